@@ -1,0 +1,75 @@
+"""FedCal's scaler (Peng et al. 2024): a small network on logits that keeps the classes' order."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nucfl.calibration.metrics import Floats, Labels
+
+Scaler = Mapping[str, Floats]
+_HIDDEN = 64
+_LOCAL_STEPS = 10
+_LEARNING_RATE = 0.01
+
+
+def initial_scaler(classes: int, rng: np.random.Generator) -> dict[str, Floats]:
+    """A scaler that changes nothing: softplus(ln(e - 1)) is 1."""
+    return {
+        "weight1": rng.uniform(-1, 1, (_HIDDEN, classes)) / math.sqrt(classes),
+        "bias1": np.zeros(_HIDDEN),
+        "weight2": rng.uniform(-1, 1, (_HIDDEN, _HIDDEN)) / math.sqrt(_HIDDEN),
+        "bias2": np.zeros(_HIDDEN),
+        "weight3": np.zeros((classes, _HIDDEN)),
+        "bias3": np.full(classes, math.log(math.e - 1)),
+    }
+
+
+def scale_in_order(scaler: Mapping[str, Tensor], logits: Tensor) -> Tensor:
+    """Stretch each gap between neighbouring logits by a positive factor."""
+    ordered, order = logits.sort(1, descending=True)
+    hidden = F.linear(logits, scaler["weight1"], scaler["bias1"]).relu()
+    hidden = F.linear(hidden, scaler["weight2"], scaler["bias2"]).relu()
+    factors = F.softplus(F.linear(hidden, scaler["weight3"], scaler["bias3"]))
+    # The floor keeps a gap from rounding to nothing, which would let the order change.
+    gaps = (ordered[:, :-1] - ordered[:, 1:]) * factors[:, :-1].clamp_min(1e-4)
+    return torch.zeros_like(logits).scatter(1, order, F.pad(-gaps.cumsum(1), (1, 0)))
+
+
+def train_scaler(scaler: Scaler, logits: Floats, labels: Labels) -> dict[str, Floats]:
+    """One site's round: full-batch steps on the NLL, then alignment with the scaler it got."""
+    values = {name: torch.tensor(value, requires_grad=True) for name, value in scaler.items()}
+    inputs, targets = torch.tensor(logits), torch.tensor(labels)
+    for _ in range(_LOCAL_STEPS):
+        loss = F.cross_entropy(scale_in_order(values, inputs), targets)
+        slopes = torch.autograd.grad(loss, list(values.values()))
+        length = torch.cat([slope.reshape(-1) for slope in slopes]).norm().clamp_min(1)
+        for value, slope in zip(values.values(), slopes, strict=True):
+            value.data -= _LEARNING_RATE * slope / length
+    return align({name: value.detach().numpy() for name, value in values.items()}, scaler)
+
+
+def align(scaler: Scaler, reference: Scaler) -> dict[str, Floats]:
+    """Reorder hidden units to match the reference's (Ainsworth et al. 2023)."""
+    from scipy.optimize import linear_sum_assignment
+
+    def units(values: Scaler, layer: int) -> Floats:
+        incoming, bias = values[f"weight{layer}"], values[f"bias{layer}"]
+        return np.column_stack([incoming, bias, values[f"weight{layer + 1}"].T])
+
+    aligned = dict(scaler)
+    improved = True
+    while improved:
+        improved = False
+        for layer in (1, 2):
+            scores = units(reference, layer) @ units(aligned, layer).T
+            rows, order = linear_sum_assignment(scores, maximize=True)
+            if scores[rows, order].sum() > scores.trace() + 1e-9:
+                improved = True
+                for name in (f"weight{layer}", f"bias{layer}"):
+                    aligned[name] = aligned[name][order]
+                aligned[f"weight{layer + 1}"] = aligned[f"weight{layer + 1}"][:, order]
+    return aligned

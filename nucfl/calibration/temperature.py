@@ -1,0 +1,77 @@
+"""Temperature scaling (Guo et al. 2017), fitted from sums.
+
+The NLL is convex in 1/T and its slope is a sum over rows. So each site reports its slope on one
+fixed grid, and the root of the summed curve is the pooled optimum, in a single exchange.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nucfl.calibration.metrics import Floats, Labels, checked
+
+LOWEST, HIGHEST = 0.05, 100.0
+# The slope is smooth in log T: at this spacing a cubic spline finds its root to about 1e-7.
+LOG_GRID = np.linspace(np.log(LOWEST), np.log(HIGHEST), 257)
+
+
+def _slope(logits: Floats, labels: Labels) -> Callable[[float], float]:
+    """The summed derivative of the NLL by 1/T, as a function of log T."""
+    below_top = logits - logits.max(1, keepdims=True)
+    above_truth = logits - logits[np.arange(len(labels)), labels][:, None]
+
+    def at(log_temperature: float) -> float:
+        powers = np.exp(below_top / np.exp(log_temperature))
+        return float(((powers * above_truth).sum(1) / powers.sum(1)).sum())
+
+    return at
+
+
+def grid_slopes(logits: Floats, labels: Labels) -> Floats:
+    return np.array(list(map(_slope(logits, labels), LOG_GRID)))
+
+
+def _root(slope: Callable[[float], float]) -> float:
+    from scipy.optimize import brentq
+
+    sharpest, softest = slope(LOG_GRID[0]), slope(LOG_GRID[-1])
+    if sharpest == softest == 0:  # every temperature fits equally well
+        return 1.0
+    if sharpest <= 0:
+        return LOWEST
+    if softest >= 0:
+        return HIGHEST
+    return float(np.exp(brentq(slope, LOG_GRID[0], LOG_GRID[-1], xtol=1e-12)))
+
+
+def temperature_from_slopes(slopes: Floats) -> float:
+    from scipy.interpolate import CubicSpline
+
+    spline = CubicSpline(LOG_GRID, slopes)
+    # A spline's rounding could flip the sign of an end that is exactly 0.
+    ends = {LOG_GRID[0]: slopes[0], LOG_GRID[-1]: slopes[-1]}
+    return _root(lambda point: float(ends.get(point, spline(point))))
+
+
+def pooled_temperature(logits: Floats, labels: Labels) -> float:
+    return _root(_slope(logits, labels))
+
+
+def bound_warning(temperature: float) -> str | None:
+    if temperature == LOWEST:
+        cause = "the held-out rows hold almost no errors, so the result is likely overconfident"
+    elif temperature == HIGHEST:
+        cause = "the model is little better than chance on the held-out rows"
+    else:
+        return None
+    return f"The temperature stopped at its bound, {temperature:g}: {cause}."
+
+
+def fit_temperature(logits: Any, labels: Any) -> float:
+    """The T in [0.05, 100] that minimises the NLL of softmax(logits / T). Warns at a bound."""
+    temperature = pooled_temperature(*checked(logits, labels, "logits"))
+    if warning := bound_warning(temperature):
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    return temperature

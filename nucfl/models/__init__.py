@@ -1,0 +1,1 @@
+"""The architectures, and a model's weights as flat arrays."""

@@ -1,0 +1,89 @@
+"""The built-in models. Each takes the shape of one encoded row, and the number of classes."""
+
+import math
+from collections.abc import Callable
+
+from torch import nn
+
+Shape = tuple[int, ...]
+
+
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(math.prod(shape), 200),
+        nn.ReLU(inplace=True),
+        nn.Linear(200, 200),
+        nn.ReLU(inplace=True),
+        nn.Linear(200, classes),
+    )
+
+
+def _halve() -> nn.Module:
+    # Rounding up lets a side of one pixel through.
+    return nn.MaxPool2d(2, ceil_mode=True)
+
+
+def _flatten(shape: Shape, halvings: int, most: int) -> tuple[list[nn.Module], int]:
+    """Layers that pool a large map down to `most` a side and flatten it, and the positions left."""
+    height, width = (math.ceil(side / 2**halvings) for side in shape[1:])
+    window = (math.ceil(height / most), math.ceil(width / most))
+    pool: list[nn.Module] = [nn.MaxPool2d(window, ceil_mode=True)] if max(window) > 1 else []
+    return [*pool, nn.Flatten()], math.ceil(height / window[0]) * math.ceil(width / window[1])
+
+
+def cnn(shape: Shape, classes: int) -> nn.Module:
+    """McMahan et al. 2017. Pooling before ReLU is the same function at a quarter of the work."""
+    flatten, positions = _flatten(shape, halvings=2, most=8)
+    return nn.Sequential(
+        nn.Conv2d(shape[0], 32, 5, padding=2),
+        _halve(),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 5, padding=2),
+        _halve(),
+        nn.ReLU(),
+        *flatten,
+        nn.Linear(64 * positions, 512),
+        nn.ReLU(inplace=True),
+        nn.Linear(512, classes),
+    )
+
+
+def alexnet(shape: Shape, classes: int) -> nn.Module:
+    """AlexNet's widths, with a 3x3 first layer that suits small images."""
+    flatten, positions = _flatten(shape, halvings=3, most=4)
+    return nn.Sequential(
+        nn.Conv2d(shape[0], 64, 3, padding=1),
+        _halve(),
+        nn.ReLU(),
+        nn.Conv2d(64, 192, 5, padding=2),
+        _halve(),
+        nn.ReLU(),
+        nn.Conv2d(192, 384, 3, padding=1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(384, 256, 3, padding=1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(256, 256, 3, padding=1),
+        _halve(),
+        nn.ReLU(),
+        *flatten,
+        nn.Linear(256 * positions, classes),
+    )
+
+
+def resnet34(shape: Shape, classes: int) -> nn.Module:
+    """torchvision's ResNet-34, with a 3x3 stem and no first pooling, for small images."""
+    from torchvision.models import resnet34 as for_imagenet
+
+    model: nn.Module = for_imagenet(num_classes=classes)
+    model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    model.maxpool = nn.Identity()
+    return model
+
+
+ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "mlp": mlp,
+    "cnn": cnn,
+    "alexnet": alexnet,
+    "resnet34": resnet34,
+}
