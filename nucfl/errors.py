@@ -1,7 +1,7 @@
 """The two ways a command fails, and the words that messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class InputError(ValueError):
@@ -29,6 +29,16 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
+
+
+def reasons(by_site: Mapping[str, str], most: int = 5) -> str:
+    """Sites and why they were left out, with those that share a reason named together."""
+    sites: dict[str, list[str]] = {}
+    for site, reason in by_site.items():
+        sites.setdefault(reason.rstrip("."), []).append(site)
+    sentences = [f"{listing(sorted(names))}: {reason}." for reason, names in sites.items()]
+    rest = [site for names in list(sites.values())[most:] for site in names]
+    return " ".join(sentences[:most] + ([f"Also {listing(rest)}."] if rest else []))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -1,0 +1,142 @@
+"""From a file and `--set` flags to a config whose methods exist and accept their settings."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from nucfl.calibration.losses import LOSSES, PENALTIES
+from nucfl.config import Calibration, Config, anchored, merged, nested, parse_assignments, read_toml
+from nucfl.errors import InputError
+from nucfl.plugins import look_up
+from nucfl.runs.folder import RunFolder
+from nucfl.settings import Settings, validate
+from nucfl.strategies.algorithms import chosen_algorithm
+
+Source = str | PathLike[str] | Mapping[str, Any] | Config | None
+_MODELS = ("mlp", "cnn", "alexnet", "resnet34")
+# These leave the finished rounds as they were. The sites' descriptions vouch for moved files.
+_MAY_CHANGE_ON_RESUME = (
+    "rounds",
+    "posthoc.",
+    "evaluation.",
+    "decision.",
+    "strategy.timeout",
+    "strategy.min_clients",
+    "training.device",
+    "data.source",
+    "data.sites",
+    "data.test_source",
+    "data.share",
+)
+
+
+def load_config(source: Source = None, assignments: Sequence[str] = ()) -> Config:
+    return _checked(_values(source, assignments))
+
+
+def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] = ()) -> Config:
+    """The run's own config, with the changes asked for."""
+    run = RunFolder(folder)
+    run.check(resume=True)
+    before, changes = run.config_values(), _values(source, assignments)
+    for section, key in (("strategy", "name"), ("calibration", "loss")):
+        asked = changes.get(section)
+        if isinstance(asked, Mapping) and asked.get(key) not in (None, before[section][key]):
+            raise _cannot_change(f"{section}.{key}", before[section][key], asked[key])
+    config = _checked(merged(before, changes))
+    check_resumable(before, config)
+    return config
+
+
+def check_resumable(before: Mapping[str, Any], config: Config) -> None:
+    earlier = validate(Config, before)
+    old, new = _flat(resolved(earlier)), _flat(resolved(config))
+    for key in sorted(old.keys() | new.keys()):
+        if old.get(key) != new.get(key) and not key.startswith(_MAY_CHANGE_ON_RESUME):
+            raise _cannot_change(key, old.get(key), new.get(key))
+    if config.calibration.loss == "global-dca" and earlier.decision.wanted != config.decision.wanted:
+        raise InputError(
+            "[decision] cannot be added to or removed from a global-dca run, because it decides "
+            "which held-out rows steer the training. Start a new run."
+        )
+
+
+def resolved(config: Config) -> dict[str, Any]:
+    """Every value, the chosen methods' own defaults included, as config.toml holds them."""
+    values = config.model_dump(exclude_none=True)
+    values["strategy"].update(chosen_algorithm(config.strategy).model_dump(exclude_none=True))
+    values["calibration"].update(_loss_settings(config.calibration))
+    if config.data.site_column:
+        values["data"]["partition"] = "natural"
+    if config.data.sites:
+        del values["data"]["source"]
+    elif config.data.clients is None and values["data"]["partition"] != "natural":
+        values["data"]["clients"] = 10
+    return values
+
+
+def base_loss(calibration: Calibration) -> Callable[..., Any] | None:
+    """What stands in for cross-entropy, if anything does."""
+    if calibration.loss == "none" or calibration.loss in PENALTIES:
+        return None
+    return partial(_loss(calibration), **_loss_settings(calibration))
+
+
+def _values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
+    if isinstance(source, Config):
+        values = anchored(resolved(source), Path.cwd())
+    elif source is None or isinstance(source, Mapping):
+        values = anchored(nested(source or {}), Path.cwd())
+    else:
+        values = anchored(read_toml(Path(source)), Path(source).parent)
+    return merged(values, anchored(parse_assignments(assignments), Path.cwd()))
+
+
+def _checked(values: Mapping[str, Any]) -> Config:
+    config = validate(Config, values)
+    look_up("model.name", config.model.name, dict.fromkeys(_MODELS))
+    chosen_algorithm(config.strategy)
+    _loss_settings(config.calibration)
+    return config
+
+
+def _loss(calibration: Calibration) -> Callable[..., Any]:
+    loss: Callable[..., Any] = look_up("calibration.loss", calibration.loss, LOSSES | PENALTIES)
+    if not callable(loss):
+        raise InputError(f"calibration.loss: {calibration.loss} must be a function.")
+    return loss
+
+
+def _loss_settings(calibration: Calibration) -> dict[str, Any]:
+    """A loss's keyword-only arguments are its keys."""
+    loss = _loss(calibration)
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(loss).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            # The other arguments' types may exist for the type checker only.
+            hints = typing.get_type_hints(loss, localns={"Tensor": Any}, include_extras=True)
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[name] = (hints.get(name, Any), default)
+    if not fields and not calibration.own_settings:
+        return {}
+    model = create_model("Loss", __base__=Settings, **fields)
+    settings = validate(model, calibration.own_settings, "calibration", Calibration.model_fields)
+    return settings.model_dump(exclude_none=True)
+
+
+def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    tables = {k: v for k, v in values.items() if isinstance(v, dict)}
+    inner = {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items()}
+    return {k: v for k, v in values.items() if k not in tables} | inner
+
+
+def _cannot_change(key: str, old: object, new: object) -> InputError:
+    return InputError(
+        f"{key} was {old!r} in this run, and cannot become {new!r} on a resume. Start a new run."
+    )

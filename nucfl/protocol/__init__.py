@@ -1,0 +1,1 @@
+"""Every message between the server and a site, and its Flower encoding."""

@@ -1,0 +1,1 @@
+"""The run folder: history, checkpoint and the finished model."""

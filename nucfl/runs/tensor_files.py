@@ -1,0 +1,38 @@
+"""Our safetensors files: arrays, with a format number and one typed JSON value as metadata."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from nucfl.errors import InputError
+from nucfl.files import check_format
+
+Facts = TypeVar("Facts", bound=BaseModel)
+
+
+def header(number: int, facts: BaseModel) -> dict[str, str]:
+    # One key, since safetensors orders several at random and equal runs should give equal files.
+    return {"nucfl": f'{{"format": {number}, "content": {facts.model_dump_json()}}}'}
+
+
+def read_tensors(
+    path: Path, framework: str, number: int, kind: type[Facts]
+) -> tuple[dict[str, Any], Facts]:
+    if not path.is_file():
+        raise InputError(f"There is no {path}. Name the folder that a run wrote.")
+    try:
+        with safe_open(path, framework) as file:
+            stored = json.loads((file.metadata() or {})["nucfl"])
+            check_format(stored["format"], number, path)
+            facts = kind.model_validate_json(json.dumps(stored["content"]))
+            return {name: file.get_tensor(name) for name in list(file.keys())}, facts
+    except InputError:
+        raise
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or nucfl did not write it ({type(error).__name__}). "
+            "Restore it from a copy."
+        ) from error

@@ -1,0 +1,127 @@
+"""The two halves of a federated algorithm, on one flat vector of trainable parameters.
+
+The defaults are FedAvg (McMahan et al. 2017). This module and the algorithms import neither
+PyTorch nor Flower, so that a config can be checked at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Vector = NDArray[Any]
+State = dict[str, Vector]
+_CHUNK = 1 << 15
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    sites: int  # all of them, sampled or not
+    examples: float  # of all sites
+    sampled: int
+    layers: Sequence[int]  # sizes of the vector's consecutive layers
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True)
+class Update:
+    slot: int  # the site's place among those sampled
+    examples: int
+    effective_steps: float
+    weights: Vector
+    change: Vector  # the weights that it got, minus those that it returned
+    extras: Mapping[str, Vector]
+
+
+@dataclass
+class Sums:
+    """A round's running totals in float64. `change` is always there, weighted by examples."""
+
+    totals: State = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    kept: dict[int, Vector] = field(default_factory=dict)
+
+    def add(self, name: str, value: Vector | float, weight: float = 1.0) -> None:
+        value = np.asarray(value)
+        if name not in self.totals:
+            self.totals[name] = np.zeros(value.shape)
+        total, flat = self.totals[name].reshape(-1), value.reshape(-1)
+        # In pieces, so that the float64 products stay in the cache.
+        for start in range(0, len(flat), _CHUNK):
+            total[start : start + _CHUNK] += flat[start : start + _CHUNK] * np.float64(weight)
+        self.weights[name] = self.weights.get(name, 0.0) + weight
+
+    def mean(self, name: str) -> Vector:
+        return np.asarray(self.totals[name] / self.weights[name])
+
+
+@dataclass(frozen=True)
+class Local:
+    """What a site knows as its round starts."""
+
+    start: Tensor
+    received: Mapping[str, Tensor]
+    state: Mapping[str, Tensor]  # empty the first time
+    relative_size: float  # its examples over the mean site's
+    lr: float
+
+
+def effective_steps(steps: int, momentum: float) -> float:
+    """The total weight that a constant gradient gets in so many steps of SGD with momentum."""
+    return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+
+
+class Algorithm(Settings):
+    """Subclass it, and declare your settings as fields: they become keys of [strategy]."""
+
+    extras: ClassVar[tuple[str, ...]] = ()  # the vectors that `conclude` sends
+    keeps_site_state: ClassVar[bool] = False
+
+    # The server's half.
+
+    def broadcast(self, state: State, weights: Vector, this: Round) -> State:
+        """Vectors that every site gets beside the model."""
+        return {}
+
+    def starts(self, state: State, weights: Vector, this: Round) -> Sequence[Vector] | None:
+        """A different model for each slot, or None to send `weights` to all."""
+        return None
+
+    def fold(self, sums: Sums, update: Update) -> None:
+        """Add what `finish` needs from one site."""
+
+    def finish(
+        self, state: State, weights: Vector, sums: Sums, this: Round
+    ) -> tuple[Vector, State]:
+        """The new model and the new state. Leave the arguments unchanged."""
+        return weights - sums.mean("change"), state
+
+    # The site's half.
+
+    def logit_shift(self, class_counts: Tensor) -> Tensor | None:
+        """What to add to the logits of the base loss."""
+        return None
+
+    def gradient(self, backward: Callable[[], None], weights: Tensor, gradient: Tensor) -> None:
+        """Leave a step's gradient in `gradient`, which each call of `backward` overwrites."""
+        backward()
+
+    def correction(self, local: Local) -> Callable[[Tensor, Tensor], object] | None:
+        """A function of (gradient, weights) that changes the gradient in place at each step."""
+        return None
+
+    def conclude(
+        self, local: Local, weights: Tensor, effective_steps: float
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The state to keep, and the extra vectors to send."""
+        return {}, {}

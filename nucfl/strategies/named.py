@@ -1,0 +1,56 @@
+"""The five algorithms as Flower strategies.
+
+Each also takes fraction_train, fraction_evaluate, min_available_nodes, seed and buffers.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import TypedDict, Unpack
+
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.serverapp import Grid
+
+from nucfl.settings import validate
+from nucfl.strategies import algorithms
+from nucfl.strategies.algorithm import Algorithm
+from nucfl.strategies.base import AlgorithmStrategy
+
+
+class Options(TypedDict, total=False):
+    fraction_train: float
+    fraction_evaluate: float
+    min_available_nodes: int
+    seed: int
+    buffers: Collection[str] | None
+
+
+class FedAvg(AlgorithmStrategy):
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(Algorithm(), **options)
+
+
+class FedProx(AlgorithmStrategy):
+    def __init__(self, mu: float = 1.0, **options: Unpack[Options]) -> None:
+        super().__init__(validate(algorithms.FedProx, {"mu": mu}), **options)
+        self._mu = float(mu)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        # Clients written for Flower's own FedProx look here.
+        config = ConfigRecord({**config, "proximal-mu": self._mu})
+        return super().configure_train(server_round, arrays, config, grid)
+
+
+class FedNova(AlgorithmStrategy):
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(algorithms.FedNova(), **options)
+
+
+class Scaffold(AlgorithmStrategy):
+    def __init__(self, server_lr: float = 1.0, **options: Unpack[Options]) -> None:
+        super().__init__(validate(algorithms.Scaffold, {"server_lr": server_lr}), **options)
+
+
+class FedDyn(AlgorithmStrategy):
+    def __init__(self, alpha: float = 0.1, **options: Unpack[Options]) -> None:
+        super().__init__(validate(algorithms.FedDyn, {"alpha": alpha}), **options)
