@@ -1,0 +1,50 @@
+"""HOST:PORT, as users write it."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from nucfl.errors import InputError
+
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?"
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, option: str) -> Self:
+        host, _, port = text.strip().rpartition(":")
+        if host.startswith("[") and host.endswith("]"):
+            host = host[1:-1]
+            sound = as_ip(host) is not None
+        else:
+            sound = re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", host) is not None
+        if not (sound and port.isdecimal() and 0 < int(port) < 2**16):
+            raise InputError(
+                f"{option} takes HOST:PORT, as in fl.example.org:9092 or [2001:db8::1]:9092, "
+                f"but got {text!r}."
+            )
+        return cls(host.lower(), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def listening(self) -> "Address":
+        """Where a server listens so that sites reach it here: a name may be a router's."""
+        ip = as_ip(self.host)
+        if self.host == "localhost":
+            return Address("127.0.0.1", self.port)
+        if ip and ip.is_loopback:
+            return self
+        return Address("::" if ip and ip.version == 6 else "0.0.0.0", self.port)
