@@ -23,7 +23,9 @@ def checked(scores: Any, labels: Any, what: str) -> tuple[Floats, Labels]:
     if scores.ndim != 2 or not len(scores) or scores.shape[1] < 2:
         raise ValueError(f"{what} must be rows x classes, not of shape {scores.shape}")
     if labels.shape not in ((len(scores),), (len(scores), 1)):
-        raise ValueError(f"there are {len(scores)} rows of {what} but labels of shape {labels.shape}")
+        raise ValueError(
+            f"there are {len(scores)} rows of {what} but labels of shape {labels.shape}"
+        )
     if not np.isfinite(scores).all():
         raise ValueError(f"{what} hold NaN or infinity")
     if not np.isin(labels, np.arange(scores.shape[1])).all():

@@ -76,7 +76,9 @@ def resnet34(shape: Shape, classes: int) -> nn.Module:
     from torchvision.models import resnet34 as for_imagenet
 
     model: nn.Module = for_imagenet(num_classes=classes)
-    model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    # Under 9 pixels a side the last map would be 1x1, where BatchNorm cannot take a single row.
+    border = max(0, math.ceil((9 - max(shape[1:])) / 2))
+    model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1 + border, bias=False)
     model.maxpool = nn.Identity()
     return model
 

@@ -1,0 +1,76 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from nucfl.calibration import fit_temperature
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.temperature import (
+    HIGHEST,
+    LOWEST,
+    grid_slopes,
+    pooled_temperature,
+    temperature_from_slopes,
+)
+
+
+def federated(logits, labels, parts):
+    return temperature_from_slopes(sum(grid_slopes(logits[rows], labels[rows]) for rows in parts))
+
+
+def test_fit_minimises_the_nll_and_finds_the_true_temperature(outputs):
+    logits, labels = outputs(0, rows=20_000, temperature=2.5)
+    best = minimize_scalar(
+        lambda t: -log_softmax(logits / t, 1)[np.arange(len(labels)), labels].mean(),
+        bounds=(0.1, 20),
+        options={"xatol": 1e-8},
+    )
+    assert fit_temperature(logits, labels) == pytest.approx(best.x, abs=1e-5)
+    assert best.x == pytest.approx(2.5, rel=0.03)
+
+
+@pytest.mark.parametrize("cut", range(5))
+def test_closed_form_however_the_rows_are_split(cut):
+    logits, labels = np.tile([4.0, 0.0], (4, 1)), np.array([0, 0, 0, 1])
+    assert federated(logits, labels, np.split(np.arange(4), [cut])) == pytest.approx(
+        4 / math.log(3)
+    )
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_summed_slopes_equal_the_pooled_fit_under_any_split(outputs, split, seed):
+    rng = np.random.default_rng(seed)
+    rows, classes = int(rng.integers(5, 300)), int(rng.integers(2, 30))
+    logits, labels = outputs(seed, rows, classes, temperature=np.exp(rng.uniform(-3, 4.5)))
+    pooled = pooled_temperature(logits, labels)
+    assert federated(logits, labels, split(seed, rows)) == pytest.approx(pooled, abs=1e-4)
+
+
+def test_doubling_the_logits_doubles_the_temperature(outputs):
+    logits, labels = outputs(1)
+    doubled = fit_temperature(torch.tensor(2 * logits + 1000), torch.tensor(labels))
+    assert doubled == pytest.approx(2 * fit_temperature(logits, labels))
+
+
+@pytest.mark.parametrize("temperature", [LOWEST, 1.7, HIGHEST])
+def test_no_prediction_changes(outputs, temperature):
+    logits, _ = outputs(2)
+    probs = Calibrator.temperature(temperature)(logits)
+    assert (probs.argmax(1) == logits.argmax(1)).all()
+    assert np.allclose(probs, np.exp(log_softmax(logits / temperature, 1)))
+
+
+@pytest.mark.parametrize("gap", [1.0, 30.0, 1e4])
+@pytest.mark.parametrize(("label", "bound"), [(0, LOWEST), (1, HIGHEST)])
+def test_no_errors_or_only_errors_stop_at_a_bound_with_a_warning(gap, label, bound):
+    logits, labels = np.tile([gap, 0.0], (6, 1)), np.full(6, label)
+    with pytest.warns(RuntimeWarning, match="bound"):
+        assert fit_temperature(logits, labels) == bound
+    assert federated(logits, labels, [slice(2), slice(2, 6)]) == bound
+
+
+def test_equal_logits_leave_the_temperature_at_one():
+    assert fit_temperature(np.zeros((4, 3)), [0, 1, 2, 0]) == 1

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from torch import nn
+
+from nucfl.models.architectures import ARCHITECTURES
+
+
+def convolution(inputs, outputs, side):
+    return outputs * (inputs * side * side + 1)
+
+
+ALEXNET = sum(
+    convolution(*layer)
+    for layer in [(3, 64, 3), (64, 192, 5), (192, 384, 3), (384, 256, 3), (256, 256, 3)]
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "classes", "count"),
+    [
+        ("mlp", (1, 28, 28), 10, 199_210),
+        ("cnn", (1, 28, 28), 10, 1_663_370),
+        ("alexnet", (3, 32, 32), 10, ALEXNET + 4096 * 10 + 10),
+        ("resnet34", (3, 32, 32), 100, 21_328_292),
+    ],
+)
+def test_parameter_counts(name, shape, classes, count):
+    with torch.device("meta"):
+        assert sum(p.numel() for p in ARCHITECTURES[name](shape, classes).parameters()) == count
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 5, 67), (4, 33, 31), (3, 224, 150)])
+def test_any_image_size_gives_one_logit_a_class(name, shape):
+    with torch.device("meta"):
+        assert ARCHITECTURES[name](shape, 7).eval()(torch.zeros(2, *shape)).shape == (2, 7)
+
+
+def test_the_cnn_is_the_textbook_one_with_relu_before_pooling():
+    ours = ARCHITECTURES["cnn"]((1, 28, 28), 10)
+    first, second, hidden, last = (layer for layer in ours if list(layer.parameters()))
+    block = nn.ReLU(), nn.MaxPool2d(2)
+    textbook = nn.Sequential(first, *block, second, *block, nn.Flatten(), hidden, nn.ReLU(), last)
+    images = torch.randn(3, 1, 28, 28, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(ours(images), textbook(images))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_batch_of_one_small_image_trains(name):
+    model = ARCHITECTURES[name]((1, 8, 8), 3).train()
+    model(torch.randn(1, 1, 8, 8, generator=torch.Generator().manual_seed(0)))[0, 0].backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
