@@ -1,0 +1,72 @@
+"""From raw rows to a model's input. The same module runs in training, prediction and ONNX."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nucfl.data.schema import Schema, channel_axis
+from nucfl.errors import shareable
+
+
+class Encoder(nn.Module):
+    """Scaled images, channels first; or scaled numbers, one-hot categories and missing flags."""
+
+    mean: Tensor
+    deviation: Tensor
+    scaled: Tensor
+    flagged: Tensor
+    hot_columns: Tensor
+    hot_codes: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self._is_image = schema.is_image
+        self._channel_axis = channel_axis(schema.shape)
+        scaled = [] if schema.is_image else schema.scaled
+        moments = schema.moments if schema.is_image else [schema.moments[i] for i in scaled]
+        layout = (-1, 1, 1) if schema.is_image else (len(moments),)
+        columns = schema.by_name if schema.columns else []
+        hot = [(i, float(code)) for i in columns for code in schema.columns[i].codes]
+        tables = {
+            "mean": torch.tensor([m.mean for m in moments], dtype=torch.float32).view(layout),
+            "deviation": torch.tensor([m.deviation for m in moments]).float().view(layout),
+            "scaled": torch.tensor(scaled, dtype=torch.int64),
+            "flagged": torch.tensor([] if schema.is_image else schema.flagged, dtype=torch.int64),
+            "hot_columns": torch.tensor([column for column, _ in hot], dtype=torch.int64),
+            "hot_codes": torch.tensor([code for _, code in hot], dtype=torch.float32),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        if self._is_image:
+            if self._channel_axis is None:
+                raw = raw.unsqueeze(1)
+            elif self._channel_axis == 2:
+                raw = raw.permute(0, 3, 1, 2).contiguous()
+            return (raw.float() - self.mean) / self.deviation
+        raw = raw.float()
+        parts = []
+        if len(self.scaled):
+            numbers = raw.index_select(1, self.scaled)
+            parts.append(torch.where(numbers.isnan(), 0.0, (numbers - self.mean) / self.deviation))
+        if len(self.hot_columns):
+            parts.append((raw.index_select(1, self.hot_columns) == self.hot_codes).float())
+        if len(self.flagged):
+            parts.append(raw.index_select(1, self.flagged).isnan().float())
+        return torch.cat(parts, 1)
+
+
+def augment(encoded: Tensor, generator: torch.Generator) -> Tensor:
+    """Shift each image by up to an eighth of its side, and mirror half of them."""
+    if encoded.ndim != 4:
+        raise shareable("data.augment crops and flips images, which these rows are not. Remove it.")
+    rows, channels, height, width = encoded.shape
+    down, across = max(1, height // 8), max(1, width // 8)
+    ys = torch.randint(2 * down + 1, (rows, 1), generator=generator) + torch.arange(height)
+    xs = torch.randint(2 * across + 1, (rows, 1), generator=generator) + torch.arange(width)
+    xs = torch.where(torch.rand(rows, 1, generator=generator) < 0.5, xs.flip(1), xs)
+    places = (ys[:, :, None] * (width + 2 * across) + xs[:, None, :]).flatten(1)
+    places = places.to(encoded.device, non_blocking=True)[:, None].expand(-1, channels, -1)
+    padded = F.pad(encoded, (across, across, down, down))
+    return padded.flatten(2).gather(2, places).view(encoded.shape)
