@@ -78,7 +78,11 @@ class Data(Reading):
             raise ValueError("data.source and data.sites are both set; keep one")
         if self.site_column and self.sites:
             raise ValueError("data.site_column splits one data.source, so remove it or data.sites")
-        if self.site_column and "partition" in self.model_fields_set and self.partition != "natural":
+        if (
+            self.site_column
+            and "partition" in self.model_fields_set
+            and self.partition != "natural"
+        ):
             raise ValueError('data.site_column needs data.partition = "natural", or none')
         return self
 
@@ -134,7 +138,9 @@ class Calibration(MethodChoice):
     @classmethod
     def _similarity_or_number(cls, value: object) -> object:
         if isinstance(value, str) and value not in SIMILARITIES:
-            raise ValueError(f"it should be a number or a similarity. {suggestion(value, SIMILARITIES)}")
+            raise ValueError(
+                f"it should be a number or a similarity. {suggestion(value, SIMILARITIES)}"
+            )
         if not isinstance(value, str) and not (
             isinstance(value, int | float) and 0 <= value < math.inf
         ):

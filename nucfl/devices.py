@@ -22,7 +22,11 @@ def choose_device(name: str) -> torch.device:
     kind, _, index = name.partition(":")
     if name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
         return torch.device(name)
-    if kind == "cuda" and (index or "0").isdecimal() and int(index or 0) < torch.cuda.device_count():
+    if (
+        kind == "cuda"
+        and (index or "0").isdecimal()
+        and int(index or 0) < torch.cuda.device_count()
+    ):
         return torch.device(name)
     raise InputError(f"There is no device {name!r} on this machine. Use auto or cpu.")
 

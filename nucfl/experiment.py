@@ -60,7 +60,10 @@ def check_resumable(before: Mapping[str, Any], config: Config) -> None:
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key) and not key.startswith(_MAY_CHANGE_ON_RESUME):
             raise _cannot_change(key, old.get(key), new.get(key))
-    if config.calibration.loss == "global-dca" and earlier.decision.wanted != config.decision.wanted:
+    if (
+        config.calibration.loss == "global-dca"
+        and earlier.decision.wanted != config.decision.wanted
+    ):
         raise InputError(
             "[decision] cannot be added to or removed from a global-dca run, because it decides "
             "which held-out rows steer the training. Start a new run."

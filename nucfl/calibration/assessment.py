@@ -1,6 +1,6 @@
 """Everything measured on the evaluation rows at the end of a run, as arrays that add up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def assess(
     return sums | {name: np.array(float(flags.sum())) for name, flags in counts.items()}
 
 
-def added(parts: list[Sums]) -> dict[str, Floats]:
+def added(parts: Sequence[Sums]) -> dict[str, Floats]:
     return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
 
 

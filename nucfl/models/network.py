@@ -1,5 +1,6 @@
 """A model whose trainable parameters, and their gradients, each live in one flat tensor."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,13 @@ from nucfl.plugins import is_custom, look_up
 
 PARAMETERS = "parameters"
 _VALUES_PER_BATCH = 200_000
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
+    """A view, to be read only: arrays from a message share its bytes."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
 
 
 def build_module(name: str, shape: Shape, classes: int, seed: int = 0) -> nn.Module:
@@ -81,7 +89,9 @@ class Network:
         """One view a parameter, output units first, with its axes in memory order."""
         parts = flat.split([shape.numel() for shape in self._shapes.values()])
         return [
-            part.view(s[0], s[2], s[3], s[1]) if len(s) == 4 and self._channels_last else part.view(s)
+            part.view(s[0], s[2], s[3], s[1])
+            if len(s) == 4 and self._channels_last
+            else part.view(s)
             for part, s in zip(parts, self._shapes.values(), strict=True)
         ]
 
@@ -93,17 +103,17 @@ class Network:
             sizes[layer] = sizes.get(layer, 0) + shape.numel()
         return list(sizes.values())
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        """A copy of the parameters as one array, and of the buffers as one array a dtype."""
-        arrays = {PARAMETERS: self.weights.to("cpu", copy=True).numpy()}
+    def arrays(self, copy: bool = True) -> dict[str, NDArray[Any]]:
+        """The parameters as one array, and the buffers as one array a dtype."""
+        arrays = {PARAMETERS: self.weights.to("cpu", copy=copy).numpy()}
         for group, buffers in self._buffers().items():
             arrays[group] = torch.cat([buffer.reshape(-1) for buffer in buffers]).cpu().numpy()
         return arrays
 
     def load(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self.weights.copy_(torch.from_numpy(arrays[PARAMETERS]))
+        self.weights.copy_(as_tensor(arrays[PARAMETERS]))
         for group, buffers in self._buffers().items():
-            parts = torch.from_numpy(arrays[group]).split([buffer.numel() for buffer in buffers])
+            parts = as_tensor(arrays[group]).split([buffer.numel() for buffer in buffers])
             for buffer, part in zip(buffers, parts, strict=True):
                 buffer.copy_(part.view(buffer.shape))
 

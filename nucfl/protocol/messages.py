@@ -50,6 +50,12 @@ class Plan(Typed):
     bins: int = Field(ge=1, le=1000)
     reserve: bool  # keep half of the holdout for the promises alone
 
+    @property
+    def agreed(self) -> Schema:
+        if self.data_schema is None:
+            raise shareable("The server sent work before the sites had agreed on a schema.")
+        return self.data_schema
+
 
 class Orders(Typed):
     """What differs from message to message."""

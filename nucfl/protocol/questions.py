@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from nucfl.calibration.calibrator import Calibrator
 from nucfl.config import SHARES, Share
 from nucfl.protocol.records import Arrays, pack, unpack
 
@@ -38,6 +39,16 @@ def prefixed(prefix: str, arrays: Arrays) -> Arrays:
 def under(prefix: str, arrays: Arrays) -> Arrays:
     start = f"{prefix}/"
     return {k.removeprefix(start): array for k, array in arrays.items() if k.startswith(start)}
+
+
+def given_calibrator(calibrator: Calibrator) -> Arrays:
+    name = np.frombuffer(calibrator.method.encode(), np.uint8)
+    return {"method": name, **prefixed("calibrator", dict(calibrator.values))}
+
+
+def read_calibrator(given: Arrays) -> Calibrator:
+    method = given["method"].tobytes().decode() if "method" in given else "none"
+    return Calibrator(method, under("calibrator", given))
 
 
 def pack_answers(answers: Answers) -> bytes:

@@ -30,6 +30,7 @@ class Progress(BaseModel):
     round: int = 0
     data_schema: Schema | None = None
     sites: dict[str, Member] = Field(default_factory=dict)
+    state_is_stale: bool = False  # a site's share of the algorithm's state has gone
     integral: float = 0.0  # global DCA's controller
     pressure: float = 0.0
     notes: list[str] = Field(default_factory=list)

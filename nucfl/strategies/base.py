@@ -67,6 +67,7 @@ class AlgorithmStrategy(Strategy):
         self._seed = seed
         self._buffers = buffers
         self._books = Books()
+        self._last_accepted: dict[str, int] = {}
         self._sent: _Sent | None = None
 
     def summary(self) -> None:
@@ -75,6 +76,8 @@ class AlgorithmStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if server_round == 1:  # the strategy may have been started before
+            self._books.state, self._last_accepted = {}, {}
         nodes = self._nodes(grid)
         sampled = self._sample(nodes, "train", server_round)
         known = self._books.examples.values()
@@ -97,18 +100,15 @@ class AlgorithmStrategy(Strategy):
 
         shared = RecordDict({records.ARRAYS: arrays})
         shared[records.CONFIG] = ConfigRecord({**config, "server-round": server_round})
-        shared[records.ALGORITHM] = ConfigRecord(
-            {
-                "name": type(self._algorithm).__name__.lower(),
-                "settings": self._algorithm.model_dump_json(),
-                "mean-examples": mean_examples,
-            }
-        )
+        name, settings = type(self._algorithm).__name__.lower(), self._algorithm.model_dump_json()
+        about = ConfigRecord({"name": name, "settings": settings, "mean-examples": mean_examples})
         for name, vector in self._algorithm.broadcast(state, weights, this).items():
             shared[records.EXTRA + name] = to_record(layout.unflatten(vector))
         messages = []
         for node, slot in slots.items():
             content = RecordDict(dict(shared))
+            last = self._last_accepted.get(self._name(node), 0)
+            content[records.ALGORITHM] = ConfigRecord({**about, "last-accepted-round": last})
             if starts is not None:
                 content[records.ARRAYS] = to_record(layout.assemble(starts[slot], named))
             messages.append(Message(content, node, "train", group_id=str(server_round)))
@@ -193,6 +193,7 @@ class AlgorithmStrategy(Strategy):
             raise RunError(f"Training diverged in round {number}: the model overflowed.")
         books.state, books.mean_change = state, sums.mean("change")
         books.examples.update({n: int(m[records.EXAMPLES]) for n, m in books.accepted.items()})
+        self._last_accepted.update(dict.fromkeys(books.accepted, number))
         self._sent = None
         return to_record(arrays)
 

@@ -1,0 +1,69 @@
+"""The list of commands, and the exit status of each kind of failure."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nucfl.cli import analyse, federation, simulate, use
+from nucfl.errors import InputError, RunError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    simulate.run,
+    federation.provision,
+    federation.server,
+    federation.client,
+    use.predict,
+    use.export,
+    analyse.report,
+    analyse.audit,
+    analyse.compare,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"nucfl {version('nucfl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Federated learning whose confidences can be trusted."""
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the progress bar stands in for stderr while it is shown.
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log, notices = logging.getLogger("nucfl"), _Notices()
+    log.addHandler(notices)
+    log.setLevel(logging.INFO)
+    # Last, so that a user's `module:name` is found and yet shadows nothing.
+    sys.path.append(str(Path.cwd()))
+    try:
+        app(arguments, prog_name="nucfl")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        log.removeHandler(notices)

@@ -1,0 +1,98 @@
+"""What a run shows on the screen."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from nucfl.runs.folder import RunFolder
+
+
+@contextmanager
+def progress(rounds: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A bar on a terminal, and a line a round in a log."""
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    bar = Progress(
+        "Round",
+        *columns,
+        TextColumn("{task.description}"),
+        console=console,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+        transient=True,
+    )
+    task = bar.add_task("starting", total=rounds)
+
+    def on_round(record: dict[str, Any]) -> None:
+        metrics = record["metrics"]
+        text = f"accuracy {metrics['accuracy']:.1%}  ECE {metrics['ece']:.1%}" if metrics else ""
+        bar.update(task, completed=record["round"], description=text)
+        if bar.disable:
+            print(f"Round {record['round']}/{rounds}  {text}".rstrip(), file=sys.stderr, flush=True)
+
+    bar.start()
+    try:
+        yield on_round
+    finally:
+        if not bar.disable:
+            bar.stop()
+
+
+@contextmanager
+def interruptible(resume_command: str, out: Path | None = None) -> Iterator[None]:
+    """Ctrl-C and SIGTERM unwind the run, and say how to go on."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if out is None or RunFolder(out).checkpoint_path.exists():
+            print(
+                f"Stopped. Finished rounds are saved. Continue with:\n  {resume_command}",
+                file=sys.stderr,
+            )
+        else:
+            print("Stopped before training began.", file=sys.stderr)
+        raise typer.Exit(1) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def show_summary(summary: dict[str, Any], folder: Path | RunFolder) -> None:
+    path = folder.path if isinstance(folder, RunFolder) else folder
+    if raw := summary["raw"]:
+        table = Table("", box=box.SIMPLE_HEAD)
+        for heading in ("Accuracy", "ECE", "SCE", "NLL"):
+            table.add_column(heading, justify="right")
+        stages = {"As trained": raw}
+        if summary["calibrated"]:
+            temperature = summary["temperature"]
+            name = f"Temperature {temperature:.2f}" if temperature else summary["posthoc"]["method"]
+            stages[name] = summary["calibrated"]
+        for name, metrics in stages.items():
+            shares = (f"{metrics[key]:.2%}" for key in ("accuracy", "ece", "sce"))
+            table.add_row(name, *shares, f"{metrics['nll']:.3f}")
+        Console().print(table)
+        print(
+            f"Measured on {raw['count']:,} test rows, where noise alone gives an ECE of about "
+            f"{list(stages.values())[-1]['noise_floor']:.2%}."
+        )
+    decision = summary["decision"] or {}
+    if decision.get("accept_threshold") is not None:
+        print(
+            f"Accept from confidence {decision['accept_threshold']:.2%}: such predictions err at "
+            f"most {100 * decision['max_error']:g}% of the time, with 95% confidence."
+        )
+    if decision.get("set_threshold") is not None:
+        print(
+            f"Prediction sets hold the true class {100 * decision['coverage']:g}% of the time or more."
+        )
+    print(f"Run folder: {path}\nReport:     {path / 'report.html'}")

@@ -1,0 +1,1 @@
+"""Where the apps run: inline, on Ray, under `flwr run`, or as a real federation."""

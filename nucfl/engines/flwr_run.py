@@ -1,0 +1,103 @@
+"""The apps as `flwr run .` starts them. Each of Flower's simulated SuperNodes is a site."""
+
+import logging
+import shlex
+import sys
+import time
+from functools import lru_cache, partial
+from pathlib import Path
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from nucfl.config import Config
+from nucfl.data.federation import Federation, simulated_federation
+from nucfl.engines.simulated_sites import ContextStore, simulated_app, simulated_sites
+from nucfl.errors import InputError
+from nucfl.experiment import load_config
+from nucfl.report import write_report
+from nucfl.runs.folder import RunFolder, fresh_path
+from nucfl.runs.history import Record
+from nucfl.server.app import coordinate
+from nucfl.server.transport import Transport
+
+log = logging.getLogger("nucfl")
+server_app = ServerApp()
+client_app = ClientApp()
+
+
+@lru_cache(maxsize=1)
+def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Federation]:
+    config = load_config(path or None, shlex.split(assignments))
+    data = config.data
+    if data.clients is None and not (data.sites or data.site_column or data.partition == "natural"):
+        config = load_config(config, [f"data.clients={nodes}"])
+    return config, simulated_federation(config.data, config.seed)
+
+
+@lru_cache(maxsize=1)
+def _sites_app(path: str, assignments: str, nodes: int) -> ClientApp:
+    sites = simulated_sites(*_experiment(path, assignments, nodes))
+    return simulated_app(sites, partial(ContextStore, keeps_accepted=True))
+
+
+def _settings(context: Context) -> tuple[str, str]:
+    return str(context.run_config["config"]), str(context.run_config["set"])
+
+
+@client_app.query("place")
+def _place(message: Message, context: Context) -> Message:
+    return Message(RecordDict({"place": ConfigRecord(dict(context.node_config))}), reply_to=message)
+
+
+@client_app.query("describe")
+@client_app.query("ask")
+@client_app.train()
+def _play(message: Message, context: Context) -> Message:
+    nodes = int(context.node_config["num-partitions"])
+    return _sites_app(*_settings(context), nodes)(message, context)
+
+
+def _partitions(grid: Grid) -> dict[int, int]:
+    """Each node's partition, once all of them have registered."""
+    places: dict[int, int] = {}
+    expected = 1
+    while len(places) < expected:
+        time.sleep(0.1)
+        asked = [
+            Message(RecordDict(), n, "query.place") for n in grid.get_node_ids() if n not in places
+        ]
+        for reply in grid.send_and_receive(asked) if asked else []:
+            place = dict(reply.content.config_records["place"]) if reply.has_content() else {}
+            if "partition-id" not in place or "num-partitions" not in place:
+                raise InputError("flwr run is for simulation. For real sites, use nucfl server.")
+            places[reply.metadata.src_node_id] = int(str(place["partition-id"]))
+            expected = int(str(place["num-partitions"]))
+    return places
+
+
+def _show(record: Record) -> None:
+    metrics = record["metrics"]
+    measured = f": accuracy {metrics['accuracy']:.1%}, ECE {metrics['ece']:.1%}" if metrics else ""
+    log.info("Round %d%s", record["round"], measured)
+
+
+@server_app.main()
+def _main(grid: Grid, context: Context) -> None:
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
+    places = _partitions(grid)
+    config, federation = _experiment(*_settings(context), len(places))
+    sites = simulated_sites(config, federation)
+    if len(sites) > len(places):
+        raise InputError(
+            f"The config has {len(sites)} sites, and Flower started {len(places)} nodes. "
+            f'Add --federation-config "num-supernodes={len(sites)}".'
+        )
+    names = {node: sites[place].name for node, place in places.items() if place < len(sites)}
+    folder = RunFolder(Path(str(context.run_config["out"]) or fresh_path()).absolute())
+    with folder.opened(resume=False):
+        transport = Transport(grid, names, workers=2, wait=lambda _: time.sleep(0.02))
+        coordinate(transport, config, folder, federation.test, on_round=_show)
+    log.info("The report is %s", write_report(folder.path))

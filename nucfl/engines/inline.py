@@ -1,0 +1,29 @@
+"""Every site in this process, one after another: for tests, debuggers and sweeps."""
+
+from collections.abc import Iterable
+
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from nucfl.devices import threads
+from nucfl.engines.local_grid import LocalGrid
+
+
+class InlineGrid(LocalGrid):
+    def __init__(self, app: ClientApp, nodes: Iterable[int], thread_count: int = 1) -> None:
+        super().__init__(nodes)
+        self._app = app
+        self._threads = thread_count
+        self._contexts = {
+            node: Context(1, node, {"partition-id": index}, RecordDict(), {})
+            for index, node in enumerate(self.get_node_ids())
+        }
+
+    def work(self, seconds: float) -> None:
+        if self.queued:
+            message_id = next(iter(self.queued))
+            message = self.queued.pop(message_id)
+            # Sums depend on the thread count, so the same count gives the same weights as on Ray.
+            with threads(self._threads):
+                reply = self._app(message, self._contexts[message.metadata.dst_node_id])
+            self.replies[message_id] = reply

@@ -1,0 +1,1 @@
+"""The ServerApp: rounds, quorum, evaluation and post-hoc fitting."""

@@ -1,0 +1,71 @@
+"""The server's own copy of the model, and any rows that the server holds."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord
+from torch import Tensor
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.config import SITE_SOURCES, Config
+from nucfl.data.dataset import Dataset
+from nucfl.data.encoder import Encoder
+from nucfl.data.reading import read_dataset
+from nucfl.data.schema import Schema
+from nucfl.devices import choose_device
+from nucfl.errors import InputError
+from nucfl.models.network import Network, infer
+from nucfl.protocol.records import from_record, to_record
+from nucfl.seeds import derive_seed
+
+Labelled = tuple[Tensor, Tensor]
+
+
+def read_holdout(config: Config, test: Dataset | None) -> Dataset | None:
+    """The consented holdout file, if posthoc.source names one."""
+    source = config.posthoc.source
+    if config.posthoc.method == "none" or source in SITE_SOURCES:
+        return None
+    if not Path(source).exists():
+        raise InputError(
+            f"posthoc.source is federated, donated or a path, and there is no {source}."
+        )
+    holdout = read_dataset(Path(source), config.data.reading().model_copy(update={"limit": None}))
+    is_test = test is not None and holdout.fingerprint() == test.fingerprint()
+    if is_test or source in (config.data.source, config.data.test_source, *config.data.sites):
+        raise InputError(
+            f"posthoc.source: {source} is also used for training or evaluation. "
+            "Calibration needs rows of its own."
+        )
+    return holdout
+
+
+class ServerModel:
+    def __init__(
+        self, config: Config, schema: Schema, test: Dataset | None, holdout: Dataset | None
+    ) -> None:
+        if config.data.augment and len(schema.encoded_shape) != 3:
+            raise InputError("data.augment crops and flips images, which these rows are not.")
+        self._shape = schema.encoded_shape
+        self.test = test.tensors(schema) if test is not None else None
+        self.holdout = holdout.tensors(schema) if holdout is not None else None
+        # Without rows the server computes next to nothing, and need not have the sites' hardware.
+        device = choose_device(config.training.device if self.test or self.holdout else "cpu")
+        seed = derive_seed(config.seed, "model")
+        self.network = Network(config.model.name, self._shape, len(schema.classes), device, seed)
+        self._encoder = Encoder(schema).to(device)
+        self.record = to_record(self.network.arrays())
+
+    def adopt(self, record: ArrayRecord) -> None:
+        self.network.load(from_record(record))
+        self.record = record
+
+    def outputs(self, rows: Labelled) -> tuple[Floats, Labels]:
+        return infer(self.network.module, self._encoder, rows[0]), rows[1].numpy()
+
+    def is_finite_on_a_probe(self) -> bool:
+        """Weights can be finite and yet so large that every output overflows."""
+        probe = torch.ones(2, *self._shape, device=self.network.device)
+        with torch.no_grad():
+            return bool(np.isfinite(self.network.module.eval()(probe).cpu().numpy()).all())

@@ -1,0 +1,138 @@
+"""One exchange over a Flower Grid: deadlines, resending, and few replies in memory at a time."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from nucfl.protocol.messages import NO_REPLY
+from nucfl.protocol.records import size_of
+
+_REPLY_BYTES_IN_MEMORY = 64 << 20
+_POLL_SECONDS = 0.1
+_RESEND_SECONDS = 1.0
+_WORTH_RESENDING = (
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+)
+
+
+@dataclass
+class _Call:
+    message: Message
+    id: str | None = None  # None while the message is not out
+    not_before: float = 0.0
+    reply: Message | None = None
+
+    @property
+    def node(self) -> int:
+        return self.message.metadata.dst_node_id
+
+
+class Transport:
+    """`workers` says that sites take turns on so many workers; None, that all work at once."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        names: Mapping[int, str],
+        workers: int | None = None,
+        wait: Callable[[float], object] = time.sleep,
+        cancel: Callable[[str], object] = lambda message_id: None,
+    ) -> None:
+        self.grid = grid
+        self.names = dict(names)
+        self.bytes_sent = self.bytes_received = 0
+        self._workers = workers
+        self._wait = wait
+        self._cancel = cancel
+        self._absent: set[int] = set()  # they missed their last deadline
+
+    def online(self) -> set[int]:
+        return set(self.grid.get_node_ids()) & self.names.keys()
+
+    def exchange(
+        self,
+        messages: Iterable[Message],
+        timeout: float,
+        enough: Callable[[], bool] = lambda: True,
+        on_waiting: Callable[[list[str]], None] | None = None,
+    ) -> Generator[Message, None, None]:
+        """One reply to each message, in their order; silence becomes an error reply.
+
+        A site that missed its last deadline and is still offline goes last, and is awaited only
+        while the replies are not `enough`. Otherwise one dead site would cost every round its
+        whole timeout.
+        """
+        online = self.online()
+        calls = sorted(map(_Call, messages), key=lambda call: self._is_away(call.node, online))
+        if not calls:
+            return
+        window = _REPLY_BYTES_IN_MEMORY // max(1, size_of(calls[0].message))
+        window = min(max(window, (self._workers or 1) + 1), 8 * (self._workers or 32))
+        queue, deadline = deque(calls), time.monotonic() + timeout
+        del calls
+        try:
+            while queue:
+                head = queue[0]
+                if self._workers:  # waiting for a worker is not the site's fault
+                    deadline = time.monotonic() + timeout
+                while head.reply is None:
+                    self._send(islice(queue, window) if self._workers else queue, online)
+                    self._collect(islice(queue, window))
+                    left = deadline - time.monotonic()
+                    if head.reply or left <= 0 or (self._is_away(head.node, online) and enough()):
+                        break
+                    self._wait(min(left, _POLL_SECONDS))
+                    if not self._workers:
+                        online = self.online()
+                        if on_waiting:
+                            on_waiting([self.names[c.node] for c in queue if c.node not in online])
+                yield self._close(queue.popleft(), timeout)
+        finally:
+            for call in queue:
+                if call.id and call.reply is None:
+                    self._cancel(call.id)
+
+    def _is_away(self, node: int, online: set[int]) -> bool:
+        return node in self._absent and node not in online
+
+    def _send(self, calls: Iterable[_Call], online: set[int]) -> None:
+        now = time.monotonic()
+        due = [c for c in calls if c.id is None and c.node in online and c.not_before <= now]
+        if not due:
+            return
+        ids = self.grid.push_messages([call.message for call in due])
+        for call, message_id in zip(due, ids, strict=True):
+            call.id, call.not_before = message_id or None, now + _RESEND_SECONDS
+            self.bytes_sent += size_of(call.message)
+
+    def _collect(self, calls: Iterable[_Call]) -> None:
+        out = {call.id: call for call in calls if call.id and call.reply is None}
+        for reply in self.grid.pull_messages(list(out)) if out else []:
+            call = out[reply.metadata.reply_to_message_id]
+            if reply.has_error() and reply.error.code in _WORTH_RESENDING:
+                sent = call.message
+                kind, group = sent.metadata.message_type, sent.metadata.group_id
+                call.message, call.id = Message(sent.content, call.node, kind, group_id=group), None
+            elif reply.has_error():  # the link's own errors do not name the site
+                call.reply = Message(reply.error, reply_to=call.message)
+            else:
+                call.reply = reply
+                self.bytes_received += size_of(reply)
+
+    def _close(self, call: _Call, timeout: float) -> Message:
+        if call.reply is not None:
+            self._absent.discard(call.node)
+            return call.reply
+        self._absent.add(call.node)
+        if call.id:
+            self._cancel(call.id)
+        reason = f"no reply within {timeout:g} s" if call.id else "not connected"
+        return Message(Error(NO_REPLY, reason), reply_to=call.message)
