@@ -1,0 +1,152 @@
+"""`nucfl provision`, `nucfl server` and `nucfl client`."""
+
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption
+from nucfl.errors import InputError, listing, suggestion
+
+
+def provision(
+    out: Annotated[Path, typer.Option(help="The folder of kits.")] = Path("kits"),
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where the sites reach the server.")
+    ] = None,
+    sites: Annotated[
+        str, typer.Option(metavar="A,B,C", help="Sites to add. Those already there are kept.")
+    ] = "",
+    revoke: Annotated[
+        str, typer.Option(metavar="A,B", help="Sites whose keys the server is to refuse.")
+    ] = "",
+) -> None:
+    """Make a kit for the server and for each site, or add or revoke a site."""
+    from nucfl.engines.federation import provision as kits
+
+    changes = kits.provision(out, server, _names(sites), _names(revoke))
+    print(f"Server's kit: {out / kits.SERVER}")
+    for name in changes.added:
+        print(f"New kit for {name}: {out / name}")
+    if changes.kept:
+        print(f"Kept: {listing(changes.kept)}. To remove a site, use --revoke.")
+    if changes.revoked:
+        print(f"Revoked: {listing(changes.revoked)}.")
+    if changes.moved:
+        print("The server's address changed: each site needs it in its kit.json.")
+    if changes.revoked or changes.moved or (changes.kept and changes.added):
+        print("This takes effect when the server next starts with its updated kit.")
+    print(f"Hand each kit to its owner alone, and keep {out / kits.AUTHORITY_KEY} to yourself.")
+
+
+def server(
+    kit: Annotated[Path, typer.Argument(help="The server's kit.", show_default=False)],
+    config: ConfigArgument = None,
+    assignments: SetOption = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. [default: runs/N]")] = None,
+    resume: ResumeOption = False,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Listen here, not on the kit's port everywhere."),
+    ] = None,
+) -> None:
+    """Coordinate a run with the sites of a kit."""
+    from nucfl.cli.display import interruptible, progress, show_summary
+    from nucfl.engines.federation.address import Address
+    from nucfl.engines.federation.kits import read_server_kit
+    from nucfl.experiment import config_for_resume, load_config
+    from nucfl.runs.folder import RunFolder, fresh_path
+
+    if resume and out is None:
+        raise InputError("To resume, name the run's folder with --out.")
+    if config:
+        sys.path.append(str(config.parent.absolute()))
+    out = out or fresh_path()
+    identity = read_server_kit(kit)
+    address = Address.parse(listen, "--listen") if listen else identity.address.listening()
+    RunFolder(out).check(resume)
+    if resume:
+        checked = config_for_resume(out, config, assignments or [])
+    else:
+        checked = load_config(config, assignments or [])
+
+    again = ["nucfl", "server", str(kit), "--out", str(out), "--resume"]
+    with interruptible(shlex.join(again + (["--listen", listen] if listen else [])), out):
+        from nucfl.engines.federation.serve import serve
+        from nucfl.report import write_report
+
+        with progress(checked.rounds) as on_round:
+            summary = serve(identity, address, checked, out, resume, on_round)
+        write_report(out)
+    show_summary(summary, out)
+
+
+def client(
+    kit: Annotated[Path, typer.Argument(help="This site's kit.", show_default=False)],
+    data: Annotated[Path, typer.Option(help="This site's file or folder.", show_default=False)],
+    device: Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
+    share: Annotated[
+        str, typer.Option(help="What may leave beside model updates: none, statistics or samples.")
+    ] = "statistics",
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="Installed code that the server may ask for."),
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(help="Folder for state and sent.log. [default: KIT/state]")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="The run's TOML file, to check a table before connecting.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="One key for that check: data.label=NAME."),
+    ] = None,
+    give_up_after: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", min=0, help="Exit once the server is away for so long."),
+    ] = None,
+) -> None:
+    """Take part as a site, with its own data and its own policy."""
+    from nucfl.config import SHARES, Config, merged, parse_assignments, read_toml
+    from nucfl.engines.federation.kits import read_site_kit
+    from nucfl.settings import validate
+
+    if share not in SHARES:
+        raise InputError(f"--share: there is no {share!r}. {suggestion(share, SHARES)}")
+    for name in allow or []:
+        if ":" not in name:
+            raise InputError(f"--allow takes MODULE:NAME, but got {name!r}.")
+    identity = read_site_kit(kit)
+    reading = None
+    if config or assignments:
+        values = merged(read_toml(config) if config else {}, parse_assignments(assignments or []))
+        reading = validate(Config, values).data.reading()
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from nucfl.engines.federation.join import join
+
+        join(
+            identity,
+            data,
+            state or kit / "state",
+            reading=reading,
+            share=share,
+            device=device,
+            allow=allow or [],
+            patience=give_up_after,
+        )
+    except KeyboardInterrupt:
+        print("Stopped. The same command rejoins the run with this site's state.", file=sys.stderr)
+        raise typer.Exit(1) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    print("The run has finished.")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]

@@ -1,0 +1,100 @@
+"""Taking part as a site: the work of `nucfl client`."""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nucfl.config import Reading, Share
+from nucfl.data.dataset import Dataset
+from nucfl.data.reading import read_dataset
+from nucfl.engines.federation.kits import SiteKit
+from nucfl.errors import InputError
+
+log = logging.getLogger("nucfl")
+
+SENT_LOG = "sent.log"
+
+
+def join(
+    kit: SiteKit,
+    data: Path,
+    state: Path,
+    *,
+    reading: Reading | None = None,
+    share: Share = "statistics",
+    device: str | None = None,
+    allow: Collection[str] = (),
+    patience: float | None = None,
+) -> None:
+    """Check the data, then answer the server until its run has finished."""
+    read = _checked_reader(data, reading)
+
+    # PyTorch and Flower take seconds to load, and bad data should be named before that.
+    from nucfl.client.app import client_app
+    from nucfl.client.site import Site
+    from nucfl.client.state import DiskStore
+    from nucfl.devices import choose_device
+    from nucfl.engines.federation.node import Node
+
+    if device:
+        choose_device(device)
+
+    def record(line: str) -> None:
+        with (state / SENT_LOG).open("a", encoding="utf-8") as file:
+            file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {line}\n")
+        log.info("%s", line)
+
+    with _holding(state):
+        record(f"started as {kit.name} for {kit.server}, with share = {share}")
+        site = Site(kit.name, read, share, device, DiskStore(state), allow, record)
+        Node(kit, client_app(lambda context: site), patience).run()
+
+
+def _checked_reader(path: Path, reading: Reading | None) -> Callable[[Reading], Dataset]:
+    """Read the data now. Without `reading`, a fault that the server's settings may mend waits."""
+    tried = reading or Reading.model_validate({})
+    ready: list[Dataset] = []
+    try:
+        ready.append(read_dataset(path, tried))
+        log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
+    except InputError as error:
+        names_a_setting = rf"\bdata\.({'|'.join(Reading.model_fields)})\b"
+        if reading is not None or not re.search(names_a_setting, str(error)):
+            raise
+        log.info(
+            "%s needs the server's settings, and is checked in full when they arrive. "
+            "To check it now, give --config or --set.",
+            path,
+        )
+
+    def read(asked: Reading) -> Dataset:
+        if ready and asked == tried:
+            return ready.pop()
+        ready.clear()
+        return read_dataset(path, asked)
+
+    return read
+
+
+@contextmanager
+def _holding(state: Path) -> Iterator[None]:
+    lock = FileLock(state / "lock", timeout=0)
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (state / SENT_LOG).touch(0o600)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another nucfl client is already running with {state}.") from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {state}: {error.strerror}. Name another folder with --state."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
