@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nucfl.data.features import Column, Moments, channel_axis
 from nucfl.data.fitting import fit_columns, fit_pixels, fit_shape, pixel_range
 from nucfl.data.names import in_order, mapped, positions
-from nucfl.data.schema import Column, Kind, Moments, Schema, channel_axis
+from nucfl.data.schema import Kind, Schema
 from nucfl.errors import InputError, listing
 
 if TYPE_CHECKING:

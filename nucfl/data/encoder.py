@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nucfl.data.schema import Schema, channel_axis
+from nucfl.data.features import channel_axis
+from nucfl.data.schema import Schema
 from nucfl.errors import shareable
 
 

@@ -134,7 +134,9 @@ def pooled(parts: Sequence[Dataset]) -> Dataset:
         return part.kind, part.x.shape[1:], list(part.classes), list(part.columns)
 
     if any(layout(part) != layout(first) for part in parts):
-        schema = agree({f"{n + 1} ({p.origin})": p.description() for n, p in enumerate(parts)})
+        # From the files' vocabularies alone, so that any rows of the same files pool alike.
+        blank = [p.take([]).description().model_copy(update={"columns": p.columns}) for p in parts]
+        schema = agree({part.origin: own for part, own in zip(parts, blank, strict=True)})
         parts = [part.fitted(schema) for part in parts]
     x, y = np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
     return replace(parts[0], x=x, y=y, groups=None, group_names=())

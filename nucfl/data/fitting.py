@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.schema import FLOAT32_MAX, Column, PixelRange, Schema, channel_axis
+from nucfl.data.features import FLOAT32_MAX, Column, channel_axis
+from nucfl.data.schema import PixelRange, Schema
 from nucfl.errors import InputError, listing
 
 log = logging.getLogger("nucfl")
@@ -40,10 +41,10 @@ def compact(x: NDArray[Any], origin: str) -> NDArray[Any]:
 
 def pixel_range(x: NDArray[Any]) -> PixelRange | None:
     """The scale of images, where their values show it."""
+    if x.ndim > 2 and x.dtype == np.uint8:
+        return "0 to 255"
     if x.ndim < 3 or not x.size:
         return None
-    if x.dtype == np.uint8:
-        return "0 to 255"
     low, high = x.min(), x.max()
     if low >= 0 and high <= 1 and ((x > 0) & (x < 1)).any():
         return "0 to 1"

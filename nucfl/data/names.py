@@ -26,7 +26,8 @@ def tidy(text: str) -> str:
 
 def fold(text: str) -> str:
     """The form in which values are compared."""
-    return tidy(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)).casefold()
+    text = tidy(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)).casefold()
+    return text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
 
 
 def column_key(name: str) -> str:

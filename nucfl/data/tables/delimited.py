@@ -59,8 +59,10 @@ def _encoding(path: Path, fallback: str | None) -> str:
         for name, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
             if 2 * high_bytes.count(0) > len(high_bytes) and start.count(0) <= 0.55 * len(start):
                 return name
-        if b"\0" in start:
-            raise misfit(str(path), _NOT_A_TABLE)
+        if (nul := start.find(0)) >= 0:
+            row = start.count(b"\n", 0, nul) + 1
+            stray = f"has a NUL character in row {row}, so it is damaged or is not text. Mend it."
+            raise misfit(str(path), stray if row > 1 else _NOT_A_TABLE)
         file.seek(0)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         broken = accented = 0

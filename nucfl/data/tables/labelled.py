@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from nucfl.config import Reading
 from nucfl.data.dataset import Dataset
+from nucfl.data.features import Column
 from nucfl.data.fitting import misfit
 from nucfl.data.names import column_key, fold, in_order, is_number, mapped
-from nucfl.data.schema import Column
 from nucfl.data.tables import screening
 from nucfl.data.tables.layout import Wanted
 from nucfl.data.tables.numbers import matches

@@ -28,6 +28,7 @@ class Wanted:
     names: Sequence[str]
     layouts: Sequence[Sequence[str]] = ()
     is_label: bool = False
+    named_by: str = "data.columns names"
 
     def not_found(self, origin: str, seen: Sequence[str]) -> InputError:
         """`seen` may be a row of data, so it stays out of the public wording."""
@@ -35,7 +36,7 @@ class Wanted:
         hint = suggestion(self.names[0], seen) if self.is_label else ""
         hint = hint if hint.startswith("Did") else f"Its widest top row has: {listing(seen)}."
         if self.layouts:
-            problem = f"does not have the {len(self.layouts[0])} columns that data.columns names."
+            problem = f"does not have the {len(self.layouts[0])} columns that {self.named_by}."
             return InputError(
                 f"{origin} {problem} Its rows have {len(seen)}.", public=f"The table {problem}"
             )

@@ -1,6 +1,7 @@
 """Numbers written with a decimal point or a decimal comma, with or without thousands marks."""
 
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,6 +15,13 @@ log = logging.getLogger("nucfl")
 _SPACES = "[ '\u2019\xa0\u2009\u202f]"
 _PLAIN = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 _OTHER = {".": ",", ",": "."}
+DOUBTFUL = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"
+
+
+def cell_text(value: object) -> str:
+    """A typed cell as text. The number 1.234 gains a zero, so that it cannot pass for 1234."""
+    text = str(value)
+    return f"{text}0" if not isinstance(value, str) and re.fullmatch(DOUBTFUL, text) else text
 
 
 def _pattern(mark: str) -> str:
@@ -70,9 +78,10 @@ class NumberReader:
 
     def _try_both(self, cells: Cells) -> _Readings:
         valid = {mark: matches(cells.values, _pattern(mark)) for mark in _OTHER}
-        # A typed cell was written out by this program, whatever the file's language.
-        typed = self._table.delimiter is None
-        return _Readings(valid, matches(cells.values, _PLAIN if typed else "[+-]?[0-9]+"))
+        if self._table.delimiter:
+            return _Readings(valid, matches(cells.values, "[+-]?[0-9]+"))
+        # Typed numbers were written out by this program, whatever the file's language.
+        return _Readings(valid, matches(cells.values, _PLAIN) & ~matches(cells.values, DOUBTFUL))
 
     def _mark(self, cells: Cells, among: Mask) -> str:
         readings = self._readings[cells]

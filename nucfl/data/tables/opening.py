@@ -11,6 +11,7 @@ from nucfl.config import Reading
 from nucfl.data.fitting import misfit
 from nucfl.data.tables.delimited import read_delimited
 from nucfl.data.tables.layout import Wanted
+from nucfl.data.tables.numbers import DOUBTFUL, cell_text
 from nucfl.data.tables.table import MAX_FILE_BYTES, Cells, Table, check_size
 
 
@@ -38,7 +39,7 @@ def from_frame(frame: pd.DataFrame, origin: str) -> Table:
         if values.dtype.kind in "iuf":
             texts = _as_text(pa.array(values, from_pandas=True))
         else:
-            texts = values.astype("str")
+            texts = values.astype(object).map(cell_text, na_action="ignore").astype("str")
         columns.append(Cells.of(str(heading), texts))
     return Table(origin, columns, np.arange(1, len(frame) + 1))
 
@@ -63,4 +64,8 @@ def _as_text(values: Any) -> pd.Series:
         return (
             pd.Series(values.to_pylist(), dtype=object).map(repr, na_action="ignore").astype("str")
         )
-    return pd.Series(values.cast(pa.large_string()), dtype="str")
+    texts = pd.Series(values.cast(pa.large_string()), dtype="str")
+    if pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
+        # cell_text, for a whole column at once.
+        return texts.mask(texts.str.fullmatch(DOUBTFUL), texts + "0")
+    return texts

@@ -5,8 +5,8 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.data.features import Column
 from nucfl.data.fitting import misfit
-from nucfl.data.schema import Column
 from nucfl.data.tables.table import Cells
 
 MAX_CATEGORIES = 1000

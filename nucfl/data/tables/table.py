@@ -19,6 +19,7 @@ MAX_CELLS = 300_000_000
 
 Mask = NDArray[np.bool_]
 _BLANKS = " \t\r\n\xa0\u2009\u202f\u3000\u200b\ufeff\x1a"
+_FULL_WIDTH_NUMBER = "[-.,\uff0b-\uff0e\uff10-\uff19]+"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +32,11 @@ class Cells:
 
     @classmethod
     def of(cls, heading: str, texts: pd.Series) -> "Cells":
-        index, values = pd.factorize(texts.fillna("").str.strip(_BLANKS))
-        return cls(heading.strip(_BLANKS), pd.Series(values, dtype="str"), index.astype(np.int32))
+        index, distinct = pd.factorize(texts.fillna("").str.strip(_BLANKS))
+        values = pd.Series(distinct, dtype="str")
+        if (wide := values.str.fullmatch(_FULL_WIDTH_NUMBER)).any():
+            values = values.mask(wide, values.str.normalize("NFKC"))
+        return cls(heading.strip(_BLANKS), values, index.astype(np.int32))
 
     @cached_property
     def name(self) -> str:

@@ -1,18 +1,19 @@
 """A table of new rows, read by a trained model's schema."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from nucfl.config import Reading
-from nucfl.data.fitting import fit_columns, misfit
-from nucfl.data.names import column_key
-from nucfl.data.schema import Column, Schema
+from nucfl.data.fitting import fit_columns, fit_shape, misfit
+from nucfl.data.names import column_key, is_number
+from nucfl.data.schema import Schema
 from nucfl.data.tables.layout import Wanted
 from nucfl.data.tables.opening import from_frame, open_table
-from nucfl.data.tables.table import Cells
-from nucfl.data.tables.values import ColumnReader, Values
+from nucfl.data.tables.table import Cells, Table
+from nucfl.data.tables.values import MISSING, ColumnReader, Values
 from nucfl.errors import listing
 
 
@@ -37,7 +38,7 @@ def read_rows(
     reader = ColumnReader(table, found.values(), reading)
     x, columns = np.full((len(table), len(names)), np.nan, np.float32), []
     for place, wanted in enumerate(schema.columns):
-        column: Column = wanted
+        column = wanted
         if wanted.kind == "number":
             x[:, place] = reader.numbers(found[wanted.name])
         elif wanted.kind == "category":
@@ -45,3 +46,35 @@ def read_rows(
         columns.append(column)
     unused = [cells for cells in table.columns if cells.name and cells.name not in found]
     return fit_columns(x, columns, schema, table.origin), unused
+
+
+def read_flat_rows(
+    source: Path | pd.DataFrame, schema: Schema, reading: Reading
+) -> tuple[Values, list[Cells]]:
+    """For a model trained on arrays: one flattened input a row, with or without a header."""
+    width = math.prod(schema.shape)
+    if isinstance(source, Path):
+        layout = [str(place) for place in range(width)]
+        wanted = Wanted([reading.label], [layout], named_by="the model takes")
+        table = open_table(source, wanted, reading)
+        if [cells.heading for cells in table.columns] == layout:
+            table = _without_header(table, layout)
+    else:
+        table = from_frame(source, "The input")
+    label = table.find(reading.label)
+    columns = [cells for cells in table.columns if cells is not label]
+    if len(columns) != width:
+        raise misfit(table.origin, f"has {len(columns)} columns, but the model takes {width}.")
+    reader = ColumnReader(table, columns, reading)
+    x = np.column_stack([reader.numbers(cells) for cells in columns])
+    return fit_shape(x, schema, table.origin), [label] if label else []
+
+
+def _without_header(table: Table, numbering: list[str]) -> Table:
+    """Drop a first row of words, or the 0, 1, 2, ... that pandas writes for unnamed columns."""
+    first = [cells.values.iloc[cells.index[0]] for cells in table.columns if len(table)]
+    words = all(not is_number(t.replace(",", ".")) and t.lower() not in MISSING for t in first)
+    if not words and first != numbering:
+        return table
+    columns = [Cells.of(c.heading, c.values.take(c.index[1:])) for c in table.columns]
+    return Table(table.origin, columns, table.lines[1:], table.delimiter)

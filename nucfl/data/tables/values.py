@@ -8,12 +8,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from nucfl.config import Reading
+from nucfl.data.features import FLOAT32_MAX, Column
 from nucfl.data.names import fold, in_order, is_number, tidy
-from nucfl.data.schema import FLOAT32_MAX, Column
 from nucfl.data.tables.numbers import NumberReader, matches
 from nucfl.data.tables.table import Cells, Mask, Table
 
-MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "\\n")
+MISSING = ("", "?", "na", "n/a", "n.a.", "n.a", "nan", "null", "#n/a", "<na>", "\\n")
 # Among words these can be answers; among numbers they can only be gaps.
 MISSING_NUMBER = ("none", "missing", "unknown", "-", "--", ".", "\u2013", "\u2014")
 

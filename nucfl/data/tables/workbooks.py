@@ -17,6 +17,7 @@ from openpyxl.utils import get_column_letter, range_boundaries
 from nucfl.data.fitting import misfit
 from nucfl.data.names import fold
 from nucfl.data.tables.layout import HEAD_ROWS, Record, Wanted, collect, find_layout, widest
+from nucfl.data.tables.numbers import cell_text
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table
 from nucfl.errors import InputError, listing
 
@@ -103,7 +104,7 @@ class _Workbook:
                             "Open the workbook in a spreadsheet program and save it.",
                         )
                 row = saved
-            yield line, ["" if cell.value is None else str(cell.value) for cell in row]
+            yield line, ["" if cell.value is None else cell_text(cell.value) for cell in row]
 
     def _refuse_merged(self, title: str, header_line: int) -> None:
         """All but the first of some merged cells would read as missing values."""

@@ -1,0 +1,143 @@
+"""A finished model as one ONNX file, from unscaled inputs to calibrated probabilities."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nucfl.calibration.calibrator import apply
+from nucfl.data.encoder import Encoder
+from nucfl.data.schema import Schema
+from nucfl.errors import InputError, RunError, listing
+from nucfl.predict import Model
+from nucfl.predict.output import check_destination, writing
+from nucfl.runs.model import Card
+
+FORMAT = 1
+_OPSET = 18
+_TOLERANCE = 1e-3
+
+log = logging.getLogger("nucfl")
+
+
+class _Pipeline(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.encoder, self.network = Encoder(model.card.data_schema), model.module
+        calibrator = model.card.calibrator
+        self._method, self._names = calibrator.method, list(calibrator.values)
+        # A step function's edges crowd near 1, closer than float32 can tell apart.
+        self._dtype = torch.float64 if "edges" in calibrator.values else torch.float32
+        for name, value in calibrator.values.items():
+            self.register_buffer(name, torch.tensor(value, dtype=self._dtype))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        logits = self.network(self.encoder(raw)).to(self._dtype)
+        values = {name: getattr(self, name) for name in self._names}
+        return apply(self._method, values, logits).float()
+
+
+def export_onnx(run: Path, out: Path) -> None:
+    """Write the file, once onnxruntime has shown that it answers as the model does."""
+    if not all(find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
+        raise InputError("Exporting needs the extra `export`: pip install 'nucfl[export]'.")
+    check_destination(out, run)
+    model = Model.load(run)
+    schema = model.card.data_schema
+    probe = _plausible_rows(schema, rows=9)
+    graph = _trace(model, probe[:2])
+    for key, value in _metadata(model.card).items():
+        graph.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
+    content = graph.SerializeToString()
+    _verify(content, model, probe)
+    with writing(out) as scratch:
+        scratch.write_bytes(content)
+    shape = ", ".join(map(str, ("batch", *schema.shape)))
+    log.info(f"Wrote {out}. Input: float32 ({shape}). Output: {listing(schema.classes)}.")
+    if schema.columns:
+        names = listing((column.name for column in schema.columns), most=30)
+        log.info(f"The columns are {names}; NaN is a missing value.")
+    if worded := [column.name for column in schema.columns if not column.coded_by_value]:
+        log.info(f"Give {listing(worded)} as the codes in the file's `columns` metadata.")
+
+
+def _plausible_rows(schema: Schema, rows: int) -> NDArray[np.float32]:
+    rng = np.random.default_rng(0)
+    mean, deviation = np.array([(m.mean, m.deviation) for m in schema.moments]).T
+    if schema.is_image:
+        mean, deviation = mean.mean(), deviation.mean()
+    x = rng.normal(mean, deviation, (rows, *schema.shape)).astype(np.float32)
+    for place, column in enumerate(schema.columns):
+        if column.categories:
+            x[:, place] = rng.choice(column.codes, rows)
+    if not schema.is_image:
+        x[rng.random(x.shape) < 0.1] = np.nan
+    return x
+
+
+def _trace(model: Model, example: NDArray[np.float32]) -> Any:
+    exporter_log = logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
+    try:
+        # The exporter warns of its own internals; _verify checks what matters.
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Pipeline(model).eval(),
+                (torch.from_numpy(example),),
+                input_names=["input"],
+                output_names=["probabilities"],
+                dynamic_shapes=({0: "batch"},),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RunError(f"PyTorch cannot export {model.card.model} to ONNX: {cause}") from error
+    finally:
+        exporter_log.setLevel(level)
+    assert program is not None
+    graph = program.model_proto
+    for node in graph.graph.node:
+        # Stack traces, with this machine's paths.
+        del node.metadata_props[:]
+    return graph
+
+
+def _metadata(card: Card) -> dict[str, object]:
+    columns = [
+        {"name": c.name, "codes": dict(zip(c.categories, c.codes.tolist(), strict=True)) or None}
+        for c in card.data_schema.columns
+    ]
+    promises = card.model_dump(
+        include={"max_error", "accept_threshold", "coverage", "set_threshold"}
+    )
+    return {"format": FORMAT, "classes": card.data_schema.classes, "columns": columns, **promises}
+
+
+def _verify(content: bytes, model: Model, probe: NDArray[np.float32]) -> None:
+    import onnxruntime
+
+    try:
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        exported = [session.run(None, {"input": rows})[0] for rows in (probe[:1], probe[1:])]
+    except Exception as error:  # onnxruntime's errors have no common base
+        raise RunError(
+            f"onnxruntime cannot run the exported {model.card.model} on batches of any size, so "
+            f"nothing was written: {error}"
+        ) from error
+    errors = np.abs(np.concatenate(exported) - model.probabilities(probe)).max(1)
+    # One row may fall on the other side of a step in a binning calibrator.
+    if not np.sort(errors)[-2] <= _TOLERANCE:
+        raise RunError(
+            f"The exported {model.card.model} differs from the model by up to {errors.max():.2g} "
+            "in probability, so nothing was written. Does its forward pass draw random numbers?"
+        )

@@ -1,0 +1,68 @@
+"""A finished model, from raw inputs to calibrated probabilities."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from nucfl.calibration.metrics import Floats
+from nucfl.data.encoder import Encoder
+from nucfl.errors import InputError
+from nucfl.models.network import build_module, infer
+from nucfl.predict.inputs import read_inputs
+from nucfl.runs.folder import RunFolder
+from nucfl.runs.model import Card, load_model
+
+
+@dataclass(frozen=True, repr=False)
+class Model:
+    """What `nucfl.load` returns. `classes` and `predict_proba` are its public part."""
+
+    module: nn.Module
+    card: Card
+
+    @classmethod
+    def load(cls, run: Path) -> Self:
+        """Read a run folder, or its model.safetensors. A custom model's module is imported."""
+        run = Path(run)
+        path = run if run.is_file() else RunFolder(run).model_path
+        state, card = load_model(path)
+        schema = card.data_schema
+        module = build_module(card.model, schema.encoded_shape, len(schema.classes))
+        try:
+            module.load_state_dict(state)
+        except RuntimeError as error:
+            raise InputError(
+                f"The weights in {path} do not fit {card.model} as it is now. "
+                "Restore the code that the run was trained with."
+            ) from error
+        return cls(module.eval(), card)
+
+    @property
+    def classes(self) -> list[str]:
+        """The class of each column of `predict_proba`."""
+        return list(self.card.data_schema.classes)
+
+    def predict_proba(self, x: Any) -> Floats:
+        """Calibrated probabilities of an array, a DataFrame or a path, as in the training files."""
+        return self.probabilities(read_inputs(x, self.card.data_schema, self.card.reading).raw)
+
+    def probabilities(self, raw: NDArray[Any]) -> Floats:
+        """Of rows that already have the schema's layout."""
+        if not len(raw):
+            return np.zeros((0, len(self.classes)))
+        rows = torch.from_numpy(np.require(raw, requirements=["C", "W"]))
+        logits = infer(self.module, Encoder(self.card.data_schema), rows)
+        if not (finite := np.isfinite(logits).all(1)).all():
+            raise InputError(
+                f"The model overflows on input {finite.argmin() + 1}, whose values lie far outside "
+                "those it was trained on. Check that row."
+            )
+        return self.card.calibrator(logits)
+
+    def __repr__(self) -> str:
+        return f"<nucfl model: {self.card.model}, {len(self.classes)} classes>"
