@@ -1,0 +1,74 @@
+"""Models, losses and an algorithm, named in configs as a user's own would be."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from nucfl.strategies import Algorithm
+
+
+def linear(shape, classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(shape[0], classes))
+
+
+def small(shape, classes):
+    return nn.Sequential(nn.Linear(shape[0], 8), nn.Tanh(), nn.Linear(8, classes))
+
+
+def normed(shape, classes):
+    return nn.Sequential(
+        nn.Linear(shape[0], 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, classes)
+    )
+
+
+def with_dropout(shape, classes):
+    return nn.Sequential(nn.Linear(shape[0], 8), nn.Dropout(0.5), nn.Linear(8, classes))
+
+
+def in_bfloat16(shape, classes):
+    return linear(shape, classes).bfloat16()
+
+
+class OneWeight(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(1))
+
+    def forward(self, rows):
+        return self.w.expand(len(rows), 2)
+
+
+def quadratic_pair(logits, labels):
+    w = logits[:, 0]
+    return torch.where(labels == 0, w**2 / 2, 1.5 * (w - 4) ** 2).mean()
+
+
+def scaled(logits, labels, *, factor: float = 1.0):
+    return factor * nn.functional.cross_entropy(logits, labels)
+
+
+def fails_on_seven_rows(logits, labels, *, how: str = "raise"):
+    if len(labels) == 7:
+        if how == "nan":
+            return logits.sum() * float("nan")
+        if how == "exit":
+            os._exit(1)
+        if how == "hang":
+            time.sleep(600)
+        raise ValueError("patient 4711")
+    return nn.functional.cross_entropy(logits, labels)
+
+
+def notes_its_folder(logits, labels):
+    Path("trained-here").touch()
+    return nn.functional.cross_entropy(logits, labels)
+
+
+class Damped(Algorithm):
+    step: float = 0.5
+
+    def finish(self, state, weights, sums, this):
+        return weights - self.step * sums.mean("change"), state
