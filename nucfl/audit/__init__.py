@@ -1,0 +1,1 @@
+"""The calibration of any model's saved outputs, with no training."""

@@ -1,0 +1,111 @@
+"""Outputs and labels in an .npz file."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.audit.outputs import TRUTH_NAMES, Outputs, Saved
+from nucfl.calibration.metrics import Labels
+from nucfl.data.arrays import load_array, npz_keys
+from nucfl.data.names import column_key, positions
+from nucfl.errors import InputError, listing
+
+_PARTS = {"test": ("test",), "val": ("val", "valid", "validation", "calib", "calibration")}
+_LOGITS = ("logits", "logit", "log_probs")
+_PROBABILITIES = ("probs", "probabilities", "prob", "proba", "y_prob", "y_proba", "softmax")
+_EITHER = ("predictions", "preds", "outputs", "scores", "y_score", "y_pred")
+
+
+def read_npz_outputs(path: Path, kind: str | None, label: str | None) -> Saved:
+    keys = npz_keys(path)
+    parts: dict[str, dict[str, str]] = {}
+    for key in keys:
+        part, name = _split_key(key)
+        parts.setdefault(part, {})[name] = key
+    first, second = (
+        (_PROBABILITIES, _LOGITS) if kind == "probabilities" else (_LOGITS, _PROBABILITIES)
+    )
+    wanted = (*first, *second, *_EITHER), (_split_key(label)[1],) if label else TRUTH_NAMES
+    pairs = {}
+    for part, names in parts.items():
+        scores, labels = (next((names[n] for n in each if n in names), None) for each in wanted)
+        if scores and labels:
+            pairs[part] = scores, labels
+        elif part and (scores or labels):
+            missing = "labels" if scores else "logits"
+            raise InputError(
+                f"{path} has {scores or labels}, but no {part}_{missing} to go with it."
+            )
+    if not pairs:
+        raise InputError(
+            f"{path} holds {listing(keys) or 'nothing'}. It needs an array named logits or probs, "
+            f"and one named {label or 'labels (or give --label)'}. "
+            "Both may start with val_ or test_."
+        )
+    measured = pairs.get("test") or pairs.get("") or pairs["val"]
+    fitting = pairs["val"] if pairs.get("val", measured) != measured else None
+    used = [pair for pair in (fitting, measured) if pair]
+    scores_keys, label_keys = (" and ".join(names) for names in zip(*used, strict=True))
+    assumption = f"The outputs are in {scores_keys}, and the true labels in {label_keys}."
+    rows, fit = _outputs(path, *measured), fitting and _outputs(path, *fitting)
+    if fit and fit.scores.shape[1] != rows.scores.shape[1]:
+        raise InputError(f"{path}: {scores_keys} differ in their number of classes.")
+    return Saved(rows, fit, [assumption])
+
+
+def _split_key(key: str) -> tuple[str, str]:
+    """val_logits and logits_val are both the logits of the part val."""
+    words = column_key(key).split("_")
+    for part, markers in _PARTS.items():
+        if words[0] in markers or words[-1] in markers:
+            return part, "_".join(word for word in words if word not in markers)
+    return "", "_".join(words)
+
+
+def _outputs(path: Path, key: str, label_key: str) -> Outputs:
+    scores = load_array(path, key)
+    if scores.dtype.kind != "f" or scores.ndim not in (1, 2) or not scores.size:
+        raise InputError(
+            f"{path}: {key} should hold floating-point logits or probabilities, rows x classes, "
+            f"but is {scores.dtype} of shape {scores.shape}."
+        )
+    scores = scores.astype(np.float64).reshape(len(scores), -1)
+
+    def place(row: int) -> str:
+        return f"{path}, {key}[{row}]"
+
+    # A logit of minus infinity is the log of a probability of 0.
+    if not (usable := np.isfinite(scores.max(1))).all():
+        raise InputError(f"{place(int(usable.argmin()))} holds NaN or infinity. Remove that row.")
+    return Outputs(scores, _labels(path, label_key, scores), key, place)
+
+
+def _labels(path: Path, key: str, scores: NDArray[Any]) -> Labels:
+    labels, classes = load_array(path, key), max(2, scores.shape[1])
+    marks = labels.shape == (len(scores), classes) and np.isin(labels, (0, 1)).all()
+    if marks and (labels.sum(1) == 1).all():  # one-hot
+        return np.asarray(labels.argmax(1), dtype=np.int64)
+    if labels.shape not in ((len(scores),), (len(scores), 1)):
+        raise InputError(
+            f"{path} has outputs of shape {scores.shape}, but {key} has shape {labels.shape}. "
+            "It needs one row of outputs for each label."
+        )
+    labels = places = labels.reshape(-1)
+    if labels.dtype.kind in "US":
+        names = load_array(path, "classes").astype(str) if "classes" in npz_keys(path) else None
+        if names is None or names.shape != (classes,):
+            raise InputError(
+                f"{path}: {key} holds text, so the file needs an array `classes` that names the "
+                f"{classes} columns in order."
+            )
+        texts, index = np.unique_inverse(labels.astype(str))
+        places = np.array(positions(texts.tolist(), names.tolist()))[index]
+    if not (known := np.isin(places, np.arange(classes))).all():
+        row = int(known.argmin())
+        raise InputError(
+            f"{path}, {key}[{row}]: {labels[row]} is no class. A label is a column's place, from "
+            f"0 to {classes - 1}, or a name in `classes`."
+        )
+    return np.asarray(places, dtype=np.int64)

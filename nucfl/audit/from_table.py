@@ -1,0 +1,193 @@
+"""Outputs and labels in a table: one column a class, or only the top label and its confidence."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nucfl.audit.outputs import TRUTH_NAMES, Outputs, Saved, TopLabels
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.config import Reading
+from nucfl.data.names import fold, in_order, is_number, positions
+from nucfl.data.tables.layout import Wanted
+from nucfl.data.tables.numbers import NumberReader
+from nucfl.data.tables.opening import open_table
+from nucfl.data.tables.table import Cells, Table
+from nucfl.data.tables.values import MISSING, ColumnReader
+from nucfl.errors import InputError, listing
+from nucfl.settings import validate
+
+_PREDICTED = (
+    *("pred_label", "predicted_label", "pred_class", "predicted_class"),
+    *("predicted", "prediction", "pred", "y_pred"),
+)
+_CONFIDENCE = ("confidence", "conf")
+_CORRECT = ("correct", "is_correct")
+# A column is named for its kind of output and its class: logit_3, prob cat, p(cat), p3.
+_FAMILIES = {
+    kind: re.compile(rf"(?:{words})(?:[ _.:(\[-]+|(?=\d)|$)(.*?)[)\]]?", re.IGNORECASE)
+    for kind, words in (
+        ("logits", "logits?|log_probs?"),
+        ("probabilities", "probabilit(?:y|ies)|probas?|probs?|y_proba?|p(?!$)"),
+        ("scores", "scores?|y_score|outputs?"),
+    )
+}
+_YES_NO = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+
+
+class _Header(Wanted):
+    def not_found(self, origin: str, seen: Sequence[str]) -> InputError:
+        return InputError(
+            f"{origin} has no column of true labels; its top row has {listing(seen)}. Give the "
+            "file a header with a column true_label, or name that column with --label."
+        )
+
+
+def read_table_outputs(path: Path, kind: str | None, label: str | None) -> Saved:
+    header = _Header([label] if label else [*TRUTH_NAMES, *_CORRECT])
+    table = open_table(path, header, validate(Reading, {}))
+    if not len(table):
+        raise InputError(f"{path} has a header but no rows.")
+    # Model outputs have no thousands marks, so 0,125 and 1,125 are both decimals.
+    commas = any(cells.values.str.fullmatch(r"[+-]?\d+,\d+").any() for cells in table.columns)
+    reader = ColumnReader(table, table.columns, validate(Reading, {"decimal": ".,"[commas]}))
+    truth = _first(table, [label] if label else TRUTH_NAMES)
+    others = [cells for cells in table.columns if cells is not truth]
+    columns = _score_columns(table, others, kind)
+    confidence = _first(table, _CONFIDENCE)
+    answer = (truth and _first(table, _PREDICTED)) or _first(table, _CORRECT)
+    if confidence and answer and (len(columns) < 2 or truth is None):
+        return _top_labels(reader, truth, answer, confidence, kind)
+    if truth is None:
+        raise header.not_found(table.origin, [cells.heading for cells in table.columns])
+    if not columns:
+        raise InputError(
+            f"{path} has no outputs beside {truth.heading}. It needs a column for each class "
+            "(logit_0, logit_1, ... or prob_cat, prob_dog, ...), or pred_label and confidence."
+        )
+    return _all_classes(reader, truth, columns, others)
+
+
+def _first(table: Table, names: Sequence[str]) -> Cells | None:
+    return next((cells for name in names if (cells := table.find(name))), None)
+
+
+def _score_columns(table: Table, others: list[Cells], kind: str | None) -> dict[Cells, str]:
+    """Each column of outputs, and the class that its heading names."""
+    taken = {*TRUTH_NAMES, *_PREDICTED, *_CONFIDENCE, *_CORRECT}
+    free = [cells for cells in others if cells.name and cells.name not in taken]
+    for family in sorted(_FAMILIES, key=lambda family: family != kind):
+        found = {c: match[1] for c in free if (match := _FAMILIES[family].fullmatch(c.heading))}
+        if found:
+            return found
+    numbers = NumberReader(table, free, None)
+    # Whole numbers above 1 are an identifier or a count; a model's outputs have fractions.
+    return {
+        cells: cells.heading
+        for cells in free
+        if numbers.is_number(cells)[cells.index].mean() > 0.5
+        and not (cells.values.str.fullmatch(r"\d*").all() and set(cells.values) - {"0", "1"})
+    }
+
+
+def _numbers(reader: ColumnReader, cells: Cells) -> Floats:
+    numbers = NumberReader(reader.table, [cells], None).is_number(cells)
+    if not numbers.all():
+        raise reader.table.bad_cell(cells, ~numbers, "is not a number. Mend or remove the row.")
+    return reader.numbers(cells)
+
+
+def _texts(reader: ColumnReader, cells: Cells) -> list[str]:
+    texts = reader.texts(cells)
+    if (gaps := np.isin([fold(text) for text in texts], MISSING)).any():
+        raise reader.table.bad_cell(cells, gaps, "is no label. Fill it in, or remove the row.")
+    return texts
+
+
+def _all_classes(
+    reader: ColumnReader, truth: Cells, columns: dict[Cells, str], others: list[Cells]
+) -> Saved:
+    table = reader.table
+    if len(set(columns.values())) < len(columns):
+        raise InputError(f"{table.origin} has two columns for one class. Remove one.")
+    if all(map(is_number, columns.values())):
+        columns = dict(sorted(columns.items(), key=lambda pair: float(pair[1])))
+    scores = np.column_stack([_numbers(reader, cells) for cells in columns])
+    headings = [cells.heading for cells in columns]
+    labels, matching = _labels(reader, truth, list(columns.values()))
+    assumptions = [
+        f"The outputs are in {listing(headings, 6)}, and the true labels in {truth.heading}.",
+        matching,
+    ]
+    if ignored := [cells.heading for cells in others if cells not in columns and cells.heading]:
+        assumptions.append(f"Other columns play no part: {listing(ignored)}.")
+    name = headings[0] if headings[0] not in columns.values() else ""
+    outputs = Outputs(scores, labels, name, lambda row: f"{table.origin}, row {table.lines[row]}")
+    return Saved(outputs, None, assumptions)
+
+
+def _labels(reader: ColumnReader, truth: Cells, classes: list[str]) -> tuple[Labels, str]:
+    texts = _texts(reader, truth)
+    by_name = np.array(positions(texts, classes))
+    if len(classes) == 1:
+        if by_name.max() == 0 and len({fold(text) for text in texts}) <= 2:
+            return (by_name + 1)[truth.index], f"The one output is for the class {classes[0]}."
+        answers = _yes_or_no(reader, truth, "as a single column of outputs needs")
+        return answers, "The one output is for the class 1 (or yes, or true)."
+    if by_name.min() >= 0:
+        return by_name[truth.index], "A label names its class's column."
+    by_place = np.array(positions(texts, [str(place) for place in range(len(classes))]))
+    if by_place.min() >= 0:
+        return by_place[truth.index], "A label is its class's place in that order, counted from 0."
+    unknown = min(by_name < 0, by_place < 0, key=lambda mask: mask[truth.index].sum())
+    raise reader.table.bad_cell(
+        truth,
+        unknown,
+        f"is no class. A label is a column's class ({listing(classes, 6)}), or its place from 0 "
+        f"to {len(classes) - 1}.",
+    )
+
+
+def _yes_or_no(reader: ColumnReader, cells: Cells, why: str) -> Labels:
+    answers = np.array([_YES_NO.get(fold(text), -1) for text in _texts(reader, cells)])
+    if answers.min() < 0:
+        raise reader.table.bad_cell(cells, answers < 0, f"is not 0 or 1 (no or yes), {why}.")
+    return answers[cells.index]
+
+
+def _top_labels(
+    reader: ColumnReader, truth: Cells | None, answer: Cells, column: Cells, kind: str | None
+) -> Saved:
+    table = reader.table
+    if kind == "logits":
+        raise InputError(f"{table.origin} holds confidences, not logits. Leave out --kind.")
+    if truth is None or answer.name in _CORRECT:
+        correct = _yes_or_no(reader, answer, "to say whether the prediction was right") == 1
+        rule = f"a prediction is right where {answer.heading} says so"
+    else:
+        correct = _agreeing(reader, truth, answer)
+        rule = f"a prediction is right where {answer.heading} equals {truth.heading}"
+    confidence = _numbers(reader, column)
+    assumptions = [f"Each row holds the top label only, with its {column.heading}; {rule}."]
+    if confidence.min() > 1:
+        confidence = confidence / 100
+        assumptions.append("The confidences are percentages, because all are above 1.")
+    if (outside := (confidence < 0) | (confidence > 1 + 1e-6)).any():
+        among = np.isin(np.arange(len(column.values)), column.index[outside])
+        raise table.bad_cell(column, among, "is no confidence. Give fractions from 0 to 1.")
+    return Saved(TopLabels(confidence.clip(max=1), correct), None, assumptions)
+
+
+def _agreeing(reader: ColumnReader, truth: Cells, predicted: Cells) -> np.ndarray:
+    sides = [_texts(reader, cells) for cells in (truth, predicted)]
+    # Only in an alphabet are A and a two classes.
+    alphabet = all(len(text) == 1 for side in sides for text in side)
+    true, guessed = (np.array(side if alphabet else list(map(fold, side))) for side in sides)
+    if len(truth.index) > 20 and not np.isin(guessed, true).any():
+        raise InputError(
+            f"{reader.table.origin}: {truth.heading} ({listing(in_order(sides[0]), 3)}) and "
+            f"{predicted.heading} ({listing(in_order(sides[1]), 3)}) have no class in common. "
+            "Write the classes the same way in both."
+        )
+    return np.asarray(true[truth.index] == guessed[predicted.index])

@@ -1,0 +1,73 @@
+"""A model's saved outputs, and telling logits from probabilities."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.calibration.metrics import SUM_TOLERANCE, Floats, Labels
+from nucfl.errors import InputError
+
+# Names for the true labels, the least ambiguous first.
+TRUTH_NAMES = (
+    *("true_label", "true_labels", "true_class", "y_true", "ground_truth", "truth", "actual"),
+    *("target", "targets", "label", "labels", "y", "class"),
+)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    scores: Floats  # rows x classes, or rows x 1 for the second of two classes
+    labels: Labels
+    name: str  # what the file calls the scores
+    place: Callable[[int], str]  # a row's place in the file, for a message
+
+
+@dataclass(frozen=True)
+class TopLabels:
+    confidence: Floats
+    correct: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """`fitting` holds rows that the file sets apart for it. `assumptions` say how it was read."""
+
+    rows: Outputs | TopLabels
+    fitting: Outputs | None
+    assumptions: list[str]
+
+
+def kind_of(outputs: Outputs, told: str | None) -> tuple[str, str]:
+    """logits, probabilities or percentages, and the reason. Where in doubt, an InputError."""
+    scores = outputs.scores
+    if told == "logits":
+        return told, "as --kind says"
+    fits = _sum_to(scores, 1)
+    if fits.all():
+        check = "each lies in [0, 1]" if scores.shape[1] == 1 else "each row sums to 1"
+        return "probabilities", "as --kind says" if told else f"because {check}"
+    if scores.shape[1] > 1 and _sum_to(scores, 100).all():
+        return "percentages", "because each row sums to 100"
+    name = outputs.name.lower()
+    log_named = "log" in name
+    bounded = scores.min() >= 0 and scores.max() <= 1
+    mostly = fits.mean() > (0.5 if scores.shape[1] > 1 else 0.9)
+    if told or (not log_named and ("prob" in name or bounded or mostly)):
+        row = int(fits.argmin())
+        raise InputError(
+            f"{outputs.place(row)}: these look like probabilities, but they run from "
+            f"{scores[row].min():g} to {scores[row].max():g} and sum to {scores[row].sum():g}. "
+            "Probabilities lie in [0, 1], and over all classes sum to 1. Mend the row, or give "
+            "--kind logits."
+        )
+    check = "some lie outside [0, 1]" if scores.shape[1] == 1 else "rows do not sum to 1"
+    return "logits", f"because {check}"
+
+
+def _sum_to(scores: Floats, total: float) -> NDArray[np.bool_]:
+    fits = (scores.min(1) >= 0) & (scores.max(1) <= total * (1 + 1e-6))
+    if scores.shape[1] > 1:
+        fits &= np.abs(scores.sum(1) / total - 1) <= SUM_TOLERANCE
+    return np.asarray(fits)

@@ -1,0 +1,56 @@
+"""An audit as a table of text, a page, plots and JSON."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nucfl.errors import InputError
+from nucfl.files import write_atomically
+from nucfl.report.calibration_plots import add_calibration_plots
+from nucfl.report.drawing import Gallery
+from nucfl.report.html import write_html, writing
+from nucfl.report.verdict import POSTHOC_NAMES, Verdict, verdict
+
+Audit = Mapping[str, Any]
+_METHOD = POSTHOC_NAMES["temperature"]
+_FIGURES = {
+    "count": ("Rows", ","),
+    "accuracy": ("Accuracy", ".2%"),
+    "confidence": ("Mean confidence", ".2%"),
+    "ece": ("ECE", ".3%"),
+    "noise_floor": ("Noise floor", ".3%"),
+    "sce": ("SCE", ".4%"),
+    "nll": ("NLL", ".4f"),
+    "brier": ("Brier score", ".4f"),
+}
+
+
+def verdict_of(audit: Audit) -> Verdict:
+    """About the model as it was saved, since that is the one its owner has."""
+    return verdict(audit["raw"], audit["calibrated"], _METHOD, delivered=False)
+
+
+def figure_rows(audit: Audit) -> list[list[str]]:
+    stages = {"As saved": audit["raw"]}
+    if audit["calibrated"]:
+        stages[f"With T = {audit['temperature']:.4f}"] = audit["calibrated"]
+    if audit["all_rows"]:
+        stages["As saved, all rows"] = audit["all_rows"]
+    rows = [[f"{len(audit['raw']['bins']['count'])} bins", *stages]]
+    for key, (name, style) in _FIGURES.items():
+        if key in audit["raw"]:
+            rows.append([name, *(format(stage[key], style) for stage in stages.values())])
+    return rows
+
+
+def write_audit(audit: Audit, out: Path) -> Path:
+    record = out / "audit.json"
+    with writing(out):
+        if out.is_file() or (out.exists() and any(out.iterdir()) and not record.exists()):
+            raise InputError(f"{out} exists and holds no audit. Name another --out.")
+        write_atomically(record, json.dumps(audit, indent=1) + "\n")
+        with Gallery(out / "plots") as gallery:
+            plots = add_calibration_plots(gallery, audit["raw"], audit["calibrated"], _METHOD)
+        values = {"title": audit["file"], "verdict": verdict_of(audit), "plots": plots}
+        return write_html(out / "report.html", "audit.html", **values, **audit)

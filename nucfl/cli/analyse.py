@@ -1,0 +1,87 @@
+"""nucfl report, audit and compare."""
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nucfl.cli.options import SetOption
+from nucfl.errors import RunError
+
+
+class Kind(StrEnum):
+    logits = "logits"
+    probabilities = "probabilities"
+
+
+def report(run: Annotated[Path, typer.Argument(help="A finished run's folder.")]) -> None:
+    """Write a run's report.html and plots again."""
+    from nucfl.report import write_report
+
+    typer.echo(f"Report: {write_report(run)}")
+
+
+def audit(
+    predictions: Annotated[Path, typer.Argument(help="An .npz or CSV of outputs and true labels.")],
+    kind: Annotated[
+        Kind | None,
+        typer.Option(help="What the outputs are. By default, probabilities if rows sum to 1."),
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(help="The column or array that holds the true labels.")
+    ] = None,
+    bins: Annotated[int, typer.Option(min=1, max=1000, help="Confidence bins.")] = 20,
+    out: Annotated[
+        Path | None, typer.Option(help="Folder for the page and plots. By default NAME-audit.")
+    ] = None,
+) -> None:
+    """Measure the calibration of any model's saved outputs, and fit its temperature."""
+    from nucfl.audit.measuring import audit_file
+    from nucfl.audit.page import figure_rows, verdict_of, write_audit
+
+    result = audit_file(predictions, kind, label, bins)
+    page = write_audit(result, out or Path(f"{predictions.stem}-audit"))
+    verdict = verdict_of(result)
+    typer.echo("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]) + "\n")
+    _show_table(figure_rows(result))
+    typer.echo("\n".join(["", verdict.headline, *verdict.sentences]))
+    for note in result["notes"]:
+        typer.echo(f"Note: {note}")
+    typer.echo(f"Report: {page}")
+
+
+def compare(
+    sweep: Annotated[Path, typer.Argument(help="A sweep file (TOML).")],
+    out: Annotated[Path, typer.Option(help="Folder for runs and tables. Name it again to resume.")],
+    jobs: Annotated[int, typer.Option(min=1, help="Runs at a time. They share the cores.")] = 1,
+    assignments: SetOption = None,
+) -> None:
+    """Run a grid of settings, methods and seeds, and write the tables."""
+    from nucfl.compare.formats import HEADINGS, texts
+    from nucfl.compare.runner import compare as run_sweep
+
+    try:
+        tables, problems = run_sweep(sweep, out, jobs, assignments or ())
+    except KeyboardInterrupt:
+        typer.echo("Stopped. Run the same command again to resume.", err=True)
+        raise typer.Exit(130) from None
+    shown = [HEADINGS.index(heading) for heading in ("Method", "Accuracy", "ECE", "ΔECE")]
+    for table in tables:
+        typer.echo(f"\n{table.setting}".rstrip(" "))
+        _show_table([row[i] for i in shown] for row in (HEADINGS, *map(texts, table.rows)))
+    typer.echo(f"\nPercentages. Full tables: {out / 'comparison.html'}, and table.md, .csv, .tex.")
+    if problems:
+        raise RunError(
+            f"{len(problems)} of the sweep's runs failed; the same command tries them again. "
+            f"The first was {problems[0]}"
+        )
+
+
+def _show_table(rows: Iterable[Sequence[str]]) -> None:
+    """Plain columns, which a narrow terminal or a pipe cannot cut figures from."""
+    rows = list(rows)
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        typer.echo("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip())

@@ -1,0 +1,148 @@
+"""Runs what is missing of a sweep, and keeps its tables up to date."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nucfl.compare.formats import write_tables
+from nucfl.compare.results import Outcome, Table, outcomes_of, tabulate
+from nucfl.compare.store import jobs_of
+from nucfl.compare.sweep import Cell, read_sweep
+from nucfl.compare.worker import Failure, Worker
+from nucfl.config import BUILT_IN_DATA, SITE_SOURCES
+from nucfl.errors import InputError
+from nucfl.report.html import writing
+from nucfl.runs.folder import RunFolder
+
+log = logging.getLogger("nucfl")
+
+
+def compare(
+    sweep: Path, out: Path, jobs: int = 1, assignments: Sequence[str] = ()
+) -> tuple[list[Table], list[str]]:
+    """The tables, and one sentence for each failure. Both are written under `out` too."""
+    cells = read_sweep(sweep, assignments)
+    out = out.absolute()
+    _check_paths(cells, out)
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"Another nucfl compare is working in {out}. Wait for it.") from error
+    with lock:
+        return _complete(sweep.stem, cells, out, jobs)
+
+
+def _check_paths(cells: list[Cell], out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"--out should be a folder, and {out} is a file.")
+    for cell in cells:
+        data = cell.trained.data
+        sources = [config.posthoc.source for config in cell.variants.values()]
+        for path in (data.source, data.test_source, *data.sites, *sources):
+            if path and path not in (*BUILT_IN_DATA, *SITE_SOURCES) and not Path(path).exists():
+                raise InputError(f"{cell} reads {path}, which does not exist.")
+
+
+def _complete(title: str, cells: list[Cell], out: Path, jobs: int) -> tuple[list[Table], list[str]]:
+    from nucfl.compare.page import write_page
+
+    by_key = {cell.key: cell for cell in cells}
+    outcomes: dict[tuple[str, str, int], list[Outcome]] = {}
+    todo = []
+    for listed in cells:
+        cell = _resolved(listed, by_key, out)
+        for job in jobs_of(cell, out):
+            job.check_unchanged(("calibration.weight",) if cell.weight_from else ())
+        outcomes[cell.key] = [] if cell.weight_from else outcomes_of(cell, out)
+        if len(outcomes[cell.key]) <= len(cell.variants):
+            todo.append(listed)
+    log.info("%d cells, of which %d are still to run.", len(cells), len(todo))
+
+    problems: list[str] = []
+    all_bad_input = True
+
+    def publish() -> list[Table]:
+        tables = tabulate(cells, [outcome for each in outcomes.values() for outcome in each])
+        write_tables(tables, problems, out)
+        return tables
+
+    for count, (cell, failures, seconds) in enumerate(_run(todo, by_key, out, jobs), 1):
+        outcomes[cell.key] = [] if cell.weight_from else outcomes_of(cell, out)
+        for failure in failures:
+            problems.append(f"{cell}: {failure.message}")
+            all_bad_input &= failure.bad_input or bool(cell.weight_from)
+            log.warning("[%d/%d] %s failed: %s", count, len(todo), cell, failure.message)
+        if not failures:
+            plain = outcomes[cell.key][0].metrics
+            figures = f"accuracy {plain['accuracy']:.2%}, ECE {plain['ece']:.2%}"
+            log.info("[%d/%d] %s: %s (%.0f s)", count, len(todo), cell, figures, seconds)
+        publish()
+    if problems and all_bad_input and not any(outcomes.values()):
+        raise InputError(problems[0])
+    tables = publish()
+    write_page(title, tables, problems, out)
+    return tables, problems
+
+
+def _resolved(cell: Cell, by_key: dict[tuple[str, str, int], Cell], out: Path) -> Cell:
+    """The cell with its borrowed weight filled in, if the lender has finished."""
+    if cell.weight_from is None:
+        return cell
+    lender = jobs_of(by_key[cell.setting, cell.weight_from, cell.seed], out)[0]
+    if not lender.finished:
+        return cell
+    return cell.with_weight(float(RunFolder(lender.folder).summary()["mean_beta"]))
+
+
+def _run(
+    todo: list[Cell], by_key: dict[tuple[str, str, int], Cell], out: Path, jobs: int
+) -> Iterator[tuple[Cell, list[Failure], float]]:
+    """Each cell as it ends, with its failures and its seconds."""
+    waiting, unfinished = list(todo), {cell.key for cell in todo}
+    jobs = min(jobs, len(todo))
+    idle: list[Worker] = []
+    busy: dict[Worker, tuple[Cell, float]] = {}
+
+    def ready() -> Cell | None:
+        free = (c for c in waiting if (c.setting, c.weight_from, c.seed) not in unfinished)
+        return next(free, None)
+
+    try:
+        while waiting or busy:
+            while len(busy) < jobs and (listed := ready()):
+                waiting.remove(listed)
+                cell = _resolved(listed, by_key, out)
+                if obstacle := _obstacle(cell, out):
+                    yield listed, [obstacle], 0.0
+                    continue
+                worker = idle.pop() if idle else Worker(among=jobs)
+                busy[worker] = cell, time.monotonic()
+                worker.start(jobs_of(cell, out))
+            answered = wait([worker.connection for worker in busy]) if busy else []
+            for worker in [worker for worker in busy if worker.connection in answered]:
+                failures = worker.failures()
+                cell, started = busy.pop(worker)
+                if worker.alive:
+                    idle.append(worker)
+                unfinished.remove(cell.key)
+                yield cell, failures, time.monotonic() - started
+    finally:
+        for worker in (*idle, *busy):
+            worker.stop()
+
+
+def _obstacle(cell: Cell, out: Path) -> Failure | None:
+    if cell.weight_from:
+        return Failure(f"its weight comes from {cell.weight_from}, which failed.")
+    try:
+        for job in jobs_of(cell, out):
+            job.check_unchanged()
+    except InputError as error:  # the lender was run again, and gave another mean beta
+        return Failure(str(error), bad_input=True)
+    return None

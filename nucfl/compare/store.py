@@ -1,0 +1,87 @@
+"""Where a sweep's runs lie, and whether what lies there is what the sweep asks for."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nucfl.compare.sweep import Cell, flattened
+from nucfl.config import Config
+from nucfl.errors import InputError
+from nucfl.experiment import resolved
+from nucfl.files import check_format, write_atomically
+from nucfl.report.names import file_name
+from nucfl.runs.folder import RunFolder
+from nucfl.settings import validate
+
+FORMAT = 1
+# A sweep may move to another machine half way.
+_FREE_KEYS = ("training.device", "strategy.timeout")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run folder of a cell. A record beside it says what was asked, and whether it ended."""
+
+    variant: str | None  # None is the training run
+    config: Config
+    folder: Path
+
+    @property
+    def _record_path(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.json")
+
+    def _record(self) -> dict[str, Any] | None:
+        if not (self.folder.is_dir() and self._record_path.exists()):
+            return None
+        try:
+            record: dict[str, Any] = json.loads(self._record_path.read_bytes())
+        except ValueError as error:
+            raise InputError(
+                f"{self._record_path} is damaged. Delete {self.folder.parent} to run it again."
+            ) from error
+        check_format(record.get("format"), FORMAT, self._record_path)
+        return record
+
+    @property
+    def finished(self) -> bool:
+        record = self._record()
+        return record is not None and record["finished"] and RunFolder(self.folder).finished
+
+    def mark(self, finished: bool) -> None:
+        asked = _values(self.config)
+        record = {"format": FORMAT, "finished": finished, "config": asked}
+        write_atomically(self._record_path, json.dumps(record, indent=1))
+
+    def check_unchanged(self, unknown: tuple[str, ...] = ()) -> None:
+        if (record := self._record()) is None:
+            return
+        # A key that a later nucfl adds counts as having had its default.
+        before = _values(validate(Config, {})) | record["config"]
+        now = _values(self.config)
+        for key in sorted((before.keys() | now.keys()) - {*_FREE_KEYS, *unknown}):
+            if before.get(key) != now.get(key):
+                stale = self.folder if self.variant else self.folder.parent
+                raise InputError(
+                    f"{stale} was run with {key} = {before.get(key)!r}, and the sweep now says "
+                    f"{now.get(key)!r}. Undo the change, choose another --out, or delete that "
+                    "folder to run it again."
+                )
+
+
+def _values(config: Config) -> dict[str, Any]:
+    """Every key, so that writing out a default is no change."""
+    return flattened(config.model_dump()) | flattened(resolved(config))
+
+
+def jobs_of(cell: Cell, out: Path) -> list[Job]:
+    """The training run, then its variants."""
+    setting = file_name(cell.setting) if cell.setting else "base"
+    folder = out / "runs" / setting / file_name(cell.method) / f"seed-{cell.seed}"
+    return [
+        Job(None, cell.trained, folder / "trained"),
+        *(
+            Job(name, config, folder / f"with-{file_name(name)}")
+            for name, config in cell.variants.items()
+        ),
+    ]

@@ -1,0 +1,179 @@
+"""A sweep file, checked whole and expanded into cells before anything trains."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from nucfl.calibration.losses import PENALTIES
+from nucfl.config import Config, Posthoc, anchored, merged, nested, parse_assignments, read_toml
+from nucfl.errors import InputError, suggestion
+from nucfl.experiment import load_config
+from nucfl.settings import Settings, validate
+
+Table = dict[str, Any]
+_WEIGHT_FROM = "weight_from"
+
+
+class _SweepFile(Settings):
+    seeds: list[Annotated[int, Field(ge=0, strict=True)]] = Field([0], min_length=1)
+    base: Table = Field(default_factory=dict)
+    settings: dict[str, Table] = Field(default_factory=dict)
+    grid: Table = Field(default_factory=dict)
+    methods: dict[str, Table] = Field(min_length=1)
+    posthoc: dict[str, Table] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One training run, and the post-hoc variants fitted on its model."""
+
+    setting: str
+    method: str
+    seed: int
+    trained: Config
+    variants: Mapping[str, Config]
+    weight_from: str | None
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.setting, self.method, self.seed
+
+    def __str__(self) -> str:
+        return " | ".join(filter(None, [self.setting, self.method, f"seed {self.seed}"]))
+
+    def with_weight(self, weight: float) -> Self:
+        def weighted(config: Config) -> Config:
+            calibration = config.calibration.model_copy(update={"weight": weight})
+            return config.model_copy(update={"calibration": calibration})
+
+        variants = {name: weighted(config) for name, config in self.variants.items()}
+        return replace(self, trained=weighted(self.trained), variants=variants, weight_from=None)
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> Table:
+    """Nested tables as dotted keys."""
+    flat: Table = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
+    """Every cell, a seed at a time, so that a sweep cut short still fills each table."""
+    values = read_toml(path)
+    forced = anchored(parse_assignments(assignments), Path.cwd())
+    if "seeds" in forced:
+        seeds = forced.pop("seeds")
+        values["seeds"] = seeds if isinstance(seeds, list) else [seeds]
+    try:
+        sweep = validate(_SweepFile, values)
+        _check_names(sweep, forced)
+        settings = list(_settings(sweep, forced))
+        cells = [
+            _cell(sweep, path.parent, setting, changes, method, seed, forced)
+            for seed in sweep.seeds
+            for setting, changes in settings
+            for method in sweep.methods
+        ]
+        _check_borrowed_weights(cells)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return cells
+
+
+def _check_borrowed_weights(cells: list[Cell]) -> None:
+    losses = {(cell.setting, cell.method): cell.trained.calibration.loss for cell in cells}
+    for cell in cells:
+        if cell.weight_from is None:
+            continue
+        if (loss := losses[cell.setting, cell.method]) not in PENALTIES:
+            raise InputError(
+                f"methods.{cell.method}: loss {loss} takes no weight. Use dca or mdca."
+            )
+        if losses[cell.setting, cell.weight_from] not in PENALTIES:
+            raise InputError(
+                f"methods.{cell.method}: {cell.weight_from} has no weight to lend. "
+                "Name a method that trains with dca or mdca."
+            )
+
+
+def _check_names(sweep: _SweepFile, forced: Table) -> None:
+    if len(set(sweep.seeds)) < len(sweep.seeds):
+        raise InputError("seeds lists a seed twice, which would count one run as two.")
+    tables = [sweep.base, sweep.grid, forced, *sweep.settings.values(), *sweep.methods.values()]
+    if any("seed" in table for table in tables):
+        raise InputError("a sweep sets each run's seed itself. Use seeds = [0, 1, 2].")
+    if not all(name.strip() for name in (*sweep.settings, *sweep.methods, *sweep.posthoc)):
+        raise InputError("a setting, method or post-hoc variant has an empty name.")
+    sources = [name for name, changes in sweep.methods.items() if _WEIGHT_FROM not in changes]
+    for name, changes in sweep.methods.items():
+        keys = set(flattened(changes))
+        if _WEIGHT_FROM in changes:
+            if changes[_WEIGHT_FROM] not in sources:
+                raise InputError(
+                    f"methods.{name}: weight_from names a method that has a weight of its own. "
+                    + suggestion(str(changes[_WEIGHT_FROM]), sources)
+                )
+            if "calibration.weight" in keys:
+                raise InputError(
+                    f"methods.{name} has weight_from and calibration.weight; keep one."
+                )
+            keys.add("calibration.weight")
+        if shared := sorted(keys & set(flattened(forced))):
+            raise InputError(f"--set {shared[0]} would undo methods.{name}. Edit the file instead.")
+
+
+def _settings(sweep: _SweepFile, forced: Table) -> Iterator[tuple[str, Table]]:
+    """Each named setting at each point of the grid. --set narrows an axis to one value."""
+    axes, narrowed = flattened(sweep.grid), flattened(forced)
+    for key, choices in axes.items():
+        if not isinstance(choices, list) or not choices:
+            raise InputError(f"grid.{key} should be a list of values, as in [1, 5, 10].")
+        if len(set(map(str, choices))) < len(choices):
+            raise InputError(f"grid.{key} lists a value twice.")
+        axes[key] = [narrowed[key]] if key in narrowed else choices
+    for name, changes in (sweep.settings or {"": {}}).items():
+        for choices in itertools.product(*axes.values()):
+            point = dict(zip(axes, choices, strict=True))
+            words = [name, *(f"{key}={value}" for key, value in point.items())]
+            yield ", ".join(filter(None, words)), merged(nested(changes), nested(point))
+
+
+def _cell(
+    sweep: _SweepFile,
+    folder: Path,
+    setting: str,
+    setting_changes: Table,
+    method: str,
+    seed: int,
+    forced: Table,
+) -> Cell:
+    changes = dict(sweep.methods[method])
+    weight_from = changes.pop(_WEIGHT_FROM, None)
+    if weight_from:
+        changes["calibration.weight"] = 1.0  # stands in until the other method has run
+    values = merged(merged(nested(sweep.base), setting_changes), nested(changes))
+
+    def config(variant: str, posthoc: Table) -> Config:
+        chosen = anchored(merged(values, {"seed": seed, "posthoc": posthoc}), folder)
+        try:
+            return load_config(merged(chosen, forced))
+        except InputError as error:
+            places = [setting, f"methods.{method}", variant and f"posthoc.{variant}"]
+            raise InputError(f"in {', '.join(filter(None, places))}: {error}") from error
+
+    variants = {name: config(name, posthoc) for name, posthoc in sweep.posthoc.items()}
+    if not variants:
+        only = config("", {})
+        variants = {only.posthoc.method: only}
+    first = next(iter(variants.values()))
+    trained = first.model_copy(update={"posthoc": validate(Posthoc, {"method": "none"})})
+    variants = {name: each for name, each in variants.items() if each.posthoc.method != "none"}
+    return Cell(setting, method, seed, trained, variants, weight_from)

@@ -1,0 +1,155 @@
+"""A process that runs cells one after another, so that a crash costs one cell and no more."""
+
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from nucfl.compare.store import Job
+from nucfl.errors import InputError, RunError
+from nucfl.runs.folder import RunFolder
+
+LOG = "log.txt"
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    bad_input: bool = False
+
+
+class Worker:
+    def __init__(self, among: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, among))
+        self._process.start()
+        theirs.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.is_alive()
+
+    def start(self, jobs: list[Job]) -> None:
+        self.connection.send(jobs)
+
+    def failures(self) -> list[Failure]:
+        try:
+            return list(self.connection.recv())
+        except (EOFError, ConnectionError):
+            self._process.join()
+            status = self._process.exitcode
+            return [Failure(f"its process ended with status {status}, perhaps out of memory.")]
+
+    def stop(self) -> None:
+        # Every file is replaced atomically, so there is nothing to wait for.
+        self._process.kill()
+        self._process.join()
+        self.connection.close()
+
+
+def _serve(connection: Connection, among: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops its workers
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    from nucfl.devices import threads, usable_cpus
+
+    with threads(max(1, usable_cpus() // among)):
+        while True:
+            try:
+                jobs = connection.recv()
+            except EOFError:
+                return
+            connection.send(run_cell(jobs))
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def run_cell(jobs: list[Job]) -> list[Failure]:
+    """Do what is left of a cell. One variant's failure does not stop the others."""
+    trained, *variants = jobs
+    log_path = trained.folder.with_name(LOG)
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    log, handler = logging.getLogger("nucfl"), logging.FileHandler(log_path, encoding="utf-8")
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        if not trained.finished:
+            for variant in variants:  # they belong to a model that is gone
+                _remove(variant.folder)
+            if failure := _attempt(trained, trained):
+                return [failure]
+        outcomes = [_attempt(job, trained) for job in variants if not job.finished]
+        return [failure for failure in outcomes if failure]
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+def _attempt(job: Job, trained: Job) -> Failure | None:
+    place = f"post-hoc {job.variant}: " if job.variant else ""
+    try:
+        if job is trained:
+            _train(job)
+        else:
+            _refit(job, trained)
+    except (InputError, RunError, OSError) as error:
+        logging.getLogger("nucfl").error("%s%s", place, error)
+        return Failure(f"{place}{error}", isinstance(error, InputError))
+    except Exception as error:  # noqa: BLE001 - a user's own method may raise anything
+        logging.getLogger("nucfl").error("%s%s", place, traceback.format_exc())
+        log_path = job.folder.with_name(LOG)
+        return Failure(f"{place}{type(error).__name__}: {error} (traceback in {log_path})")
+    return None
+
+
+def _train(job: Job) -> None:
+    from nucfl.engines.simulation import simulate
+
+    resume = RunFolder(job.folder).checkpoint_path.exists()
+    if not resume:
+        _remove(job.folder)
+    job.mark(finished=False)
+    if simulate(job.config, job.folder, "inline", resume=resume)["raw"] is None:
+        raise InputError("there are no rows to evaluate on. Set data.test_source or data.test.")
+    job.mark(finished=True)
+    _drop_site_state(job.folder)
+
+
+def _refit(job: Job, trained: Job) -> None:
+    from nucfl.engines.simulation import simulate
+
+    _remove(job.folder)
+    _drop_site_state(trained.folder)
+    job.mark(finished=False)
+    shutil.copytree(trained.folder, job.folder)
+    try:
+        summary = simulate(job.config, job.folder, "inline", resume=True)
+        if summary["posthoc"] is None:
+            raise RunError(" ".join(summary["notes"]) or "there were no rows to fit it on.")
+    except BaseException:
+        _remove(job.folder)  # it would pass for this variant while holding the plain model
+        raise
+    job.mark(finished=True)
+    _remove(RunFolder(job.folder).checkpoint_dir)
+
+
+def _drop_site_state(run: Path) -> None:
+    """A model's worth a site, under Scaffold. The server's file stays, for later variants."""
+    for path in RunFolder(run).checkpoint_dir.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+
+
+def _remove(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)

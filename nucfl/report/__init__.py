@@ -1,0 +1,12 @@
+"""Plots and the HTML page, from a run folder."""
+
+from pathlib import Path
+
+
+def write_report(run: Path) -> Path:
+    """Write RUN/report.html and RUN/plots, and return the page's path."""
+    from nucfl.report.html import writing
+    from nucfl.report.run_page import write_run_page  # Matplotlib is slow to import
+
+    with writing(run):
+        return write_run_page(Path(run))

@@ -1,0 +1,45 @@
+"""Filling a page's template. Every value is escaped, so text from users stays text."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from nucfl.errors import InputError
+from nucfl.files import write_atomically
+
+
+def percent(fraction: float | None, digits: int = 1) -> str:
+    return "" if fraction is None else f"{fraction:.{digits}%}"
+
+
+def threshold(fraction: float) -> str:
+    """With enough digits to tell a threshold near 0 or 1 from the end itself."""
+    distance = min(fraction, 1 - fraction)
+    return percent(fraction, max(2, math.ceil(-math.log10(distance))) if distance > 0 else 0)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Report a folder that cannot be written to as bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+
+
+def write_html(path: Path, template: str, **values: Any) -> Path:
+    environment = Environment(
+        loader=PackageLoader("nucfl.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": percent, "threshold": threshold, "thousands": "{:,}".format}
+    page = environment.get_template(template).render(values)
+    write_atomically(path, page.encode(errors="replace"))
+    return path

@@ -1,0 +1,81 @@
+"""What the figures mean, in words that claim no more than the rows can show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Metrics = Mapping[str, Any]
+
+POSTHOC_NAMES = {
+    "temperature": "temperature scaling",
+    "fedcal": "FedCal",
+    "vector": "vector scaling",
+    "matrix": "matrix scaling",
+    "histogram": "histogram binning",
+    "isotonic": "isotonic regression",
+    "bbq": "BBQ",
+}
+# Where chance alone reaches this ECE, finding nothing says little about the model.
+_TOO_NOISY = 0.05
+_FEWEST_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    sentences: list[str]
+
+
+def beyond_noise(metrics: Metrics) -> bool:
+    return bool(metrics["ece"] > metrics["noise_ceiling"] + 1e-12)
+
+
+def finding(metrics: Metrics) -> str:
+    """A phrase to follow "the model is"."""
+    if not beyond_noise(metrics):
+        return "not measurably miscalibrated"
+    gap = metrics["confidence"] - metrics["accuracy"]
+    if abs(gap) < metrics["ece"] / 2:
+        return f"miscalibrated in both directions, by {_points(metrics['ece'])}"
+    return f"{'overconfident' if gap > 0 else 'underconfident'} by {_points(abs(gap))}"
+
+
+def verdict(
+    raw: Metrics, calibrated: Metrics | None, method: str, delivered: bool = True
+) -> Verdict:
+    """About the model that the reader has, and then about what the post-hoc `method` does.
+
+    With `delivered`, that model includes the method.
+    """
+    final = calibrated if calibrated and delivered else raw
+    if beyond_noise(final):
+        headline = f"The model is {finding(final)}."
+    elif final["noise_floor"] > _TOO_NOISY or final["count"] < _FEWEST_ROWS:
+        headline = "There are too few rows to tell how well the model is calibrated."
+    else:
+        headline = "The model's confidence matches its accuracy, as far as these rows can tell."
+    sentences = [
+        f"On {final['count']:,} rows it was {final['confidence']:.1%} sure on average, and right "
+        f"{final['accuracy']:.1%} of the time.",
+        f"Its confidence is typically off by {_points(final['ece'])} (ECE); a perfectly calibrated "
+        f"model would seem off by about {100 * final['noise_floor']:.1f} on this many rows.",
+    ]
+    if calibrated and delivered:
+        headline = f"After {method}, {headline[0].lower()}{headline[1:]}"
+        sentences += [f"Before {method} it was {finding(raw)}.", _change(raw, calibrated)]
+    elif calibrated:
+        sentences += [f"With {method} it is {finding(calibrated)}.", _change(raw, calibrated)]
+    return Verdict(headline, sentences)
+
+
+def _change(raw: Metrics, calibrated: Metrics) -> str:
+    change = f"ECE went from {raw['ece']:.2%} to {calibrated['ece']:.2%}"
+    if calibrated["ece_interval"][1] < raw["ece_interval"][0]:
+        return f"{change}, a gain larger than noise."
+    if calibrated["ece_interval"][0] > raw["ece_interval"][1]:
+        return f"{change}: the step made calibration worse, by more than noise."
+    return f"{change}; the two intervals overlap, so that change may be noise."
+
+
+def _points(fraction: float) -> str:
+    return f"{100 * fraction:.{1 if fraction >= 0.001 else 2}f} percentage points"
