@@ -92,7 +92,5 @@ def show_summary(summary: dict[str, Any], folder: Path | RunFolder) -> None:
             f"most {100 * decision['max_error']:g}% of the time, with 95% confidence."
         )
     if decision.get("set_threshold") is not None:
-        print(
-            f"Prediction sets hold the true class {100 * decision['coverage']:g}% of the time or more."
-        )
+        print(f"Prediction sets cover at least {100 * decision['coverage']:g}% of rows.")
     print(f"Run folder: {path}\nReport:     {path / 'report.html'}")

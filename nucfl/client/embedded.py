@@ -146,7 +146,7 @@ class Correction:
         if not isinstance(record, ArrayRecord):
             raise InputError(
                 f"This node has lost its state of round {self._accepted}, as Flower's Context "
-                "does on a restart. Start the run again, or use nucfl client, which keeps it on disk."
+                "does on a restart. Start again, or use nucfl client, which keeps it on disk."
             )
         return from_record(record)
 

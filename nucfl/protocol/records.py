@@ -3,6 +3,8 @@
 import io
 import math
 from collections.abc import Mapping
+from functools import lru_cache
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -34,21 +36,38 @@ def from_record(record: ArrayRecord) -> Arrays:
 
 def _encode(array: NDArray[Any]) -> Array:
     array = np.asarray(array, order="C")
-    header = io.BytesIO()
-    npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(array))
-    data = b"".join([header.getvalue(), array.reshape(-1).view(np.uint8).data])
+    data = b"".join([_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8).data])
     return Array(str(array.dtype), array.shape, "numpy.ndarray", data)
 
 
 def _decode(array: Array) -> NDArray[Any]:
-    stream = io.BytesIO(array.data)
-    if npy.read_magic(stream) != (1, 0):
-        raise ValueError("an array has an unknown encoding")
-    shape, fortran, dtype = npy.read_array_header_1_0(stream)
+    start = 10 + int.from_bytes(array.data[8:10], "little")
+    shape, fortran, dtype = _parse_header(array.data[:start])
     if dtype.kind not in "biuf":
         raise ValueError("an array does not hold numbers")
-    values = np.frombuffer(array.data, dtype, math.prod(shape), stream.tell())
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(array.data) - start:
+        raise ValueError("an array's length does not match its shape")
+    values = np.frombuffer(array.data, dtype, offset=start)
     return values.reshape(shape, order="F" if fortran else "C")
+
+
+# Every site's arrays have the same few .npy headers, which are slow to write and to parse.
+@lru_cache(maxsize=1024)
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    stream = io.BytesIO()
+    npy.write_array_header_1_0(stream, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return stream.getvalue()
+
+
+@lru_cache(maxsize=1024)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    stream = io.BytesIO(header)
+    if npy.read_magic(stream) != (1, 0):
+        raise ValueError("an array has an unknown encoding")
+    try:
+        return npy.read_array_header_1_0(stream)
+    except (TokenError, SyntaxError, TypeError) as error:
+        raise ValueError("an array has a malformed header") from error
 
 
 def pack(arrays: Mapping[str, NDArray[Any]]) -> bytes:
@@ -67,6 +86,10 @@ def unpack(packed: object) -> Arrays:
 
 def size_of(message: Message) -> int:
     """The bytes of a message's content, without Flower's framing."""
-    if not message.has_content():
-        return 0
-    return sum(record.count_bytes() for record in message.content.values())
+    # Flower's own count_bytes raises on an empty value, which a site could send.
+    size = 0
+    for record in message.content.values() if message.has_content() else ():
+        for key, value in record.items():
+            payload = value.data if isinstance(value, Array) else value
+            size += len(key) + (len(payload) if isinstance(payload, str | bytes) else 8)
+    return size

@@ -42,7 +42,7 @@ class RunFolder:
             raise InputError(f"{self.path} holds no checkpoint to resume. Start without --resume.")
         if not resume and self.checkpoint_path.is_file():
             raise InputError(
-                f"{self.path} already holds a run. Continue it with --resume, or name another --out."
+                f"{self.path} already holds a run. Add --resume, or name another --out."
             )
         if not resume and self.path.exists() and not self._is_unused():
             raise InputError(f"{self.path} exists and is not an empty folder. Name another --out.")

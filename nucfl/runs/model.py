@@ -1,4 +1,4 @@
-"""model.safetensors: an ordinary state dict, whose metadata holds all else that predicting needs."""
+"""model.safetensors: an ordinary state dict, whose metadata holds all else needed to predict."""
 
 from collections.abc import Mapping
 from pathlib import Path

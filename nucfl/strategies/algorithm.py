@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Vector = NDArray[Any]
 State = dict[str, Vector]
-_CHUNK = 1 << 15
+_CHUNK = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ class Sums:
         total, flat = self.totals[name].reshape(-1), value.reshape(-1)
         # In pieces, so that the float64 products stay in the cache.
         for start in range(0, len(flat), _CHUNK):
-            total[start : start + _CHUNK] += flat[start : start + _CHUNK] * np.float64(weight)
+            piece = flat[start : start + _CHUNK].astype(np.float64)
+            piece *= weight
+            total[start : start + _CHUNK] += piece
         self.weights[name] = self.weights.get(name, 0.0) + weight
 
     def mean(self, name: str) -> Vector:

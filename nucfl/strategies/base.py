@@ -106,9 +106,10 @@ class AlgorithmStrategy(Strategy):
             shared[records.EXTRA + name] = to_record(layout.unflatten(vector))
         messages = []
         for node, slot in slots.items():
-            content = RecordDict(dict(shared))
+            content = shared.copy()
             last = self._last_accepted.get(self._name(node), 0)
-            content[records.ALGORITHM] = ConfigRecord({**about, "last-accepted-round": last})
+            content[records.ALGORITHM] = about = about.copy()
+            about["last-accepted-round"] = last
             if starts is not None:
                 content[records.ARRAYS] = to_record(layout.assemble(starts[slot], named))
             messages.append(Message(content, node, "train", group_id=str(server_round)))

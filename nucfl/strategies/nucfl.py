@@ -22,7 +22,7 @@ log = logging.getLogger("nucfl")
 
 
 def half_precision(update: Vector) -> Vector:
-    """Every similarity ignores scale, so the largest entry is moved to the top of float16's range."""
+    """Every similarity ignores scale, so the largest entry moves to the top of float16's range."""
     import torch  # NumPy's conversion is many times slower
 
     largest = float(np.abs(update).max())
