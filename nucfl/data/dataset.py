@@ -71,6 +71,7 @@ class Dataset:
 
     def fitted(self, schema: Schema) -> Self:
         """The same rows with the schema's shape, columns and classes."""
+        x: NDArray[Any]
         if self.kind == "table":
             x = fit_columns(self.x, self.columns, schema, self.origin)
         elif self.kind == "images":

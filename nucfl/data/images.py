@@ -54,7 +54,9 @@ def split_folder(folder: Path, part: str) -> Path | None:
 
 def image_files(folder: Path) -> list[Path]:
     """Every image under a folder, in an order that is the same on any system."""
-    found, skipped, seen = [], [], set()
+    found: list[Path] = []
+    skipped: list[Path] = []
+    seen: set[Path] = set()
 
     def refuse(error: OSError) -> None:
         raise error
@@ -118,7 +120,7 @@ def thumbnails(files: Sequence[Path], size: tuple[int, int]) -> NDArray[np.uint8
             small = _eight_bit(image, path).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
         if pixels.ndim == 3 and small.mode == "RGB" and _has_colour(np.asarray(small)):
             pixels = np.repeat(pixels[..., None], 3, axis=3)
-        pixels[row] = small.convert("L" if pixels.ndim == 3 else "RGB")
+        pixels[row] = np.asarray(small.convert("L" if pixels.ndim == 3 else "RGB"))
     return pixels
 
 

@@ -94,7 +94,8 @@ def _encoding(path: Path, fallback: str | None) -> str:
 def _dialect(lines: list[str], wanted: Wanted, origin: str) -> tuple[str, Layout]:
     if not "".join(lines).strip():
         raise misfit(origin, "is empty.")
-    heads, found = [], {}
+    heads: list[Record] = []
+    found: dict[str, Layout] = {}
     for delimiter in _DELIMITERS + " ":
         # Any title falls apart at its spaces, so they separate only where nothing else does.
         if delimiter == " " and any(len(layout.headings) > 1 for layout in found.values()):

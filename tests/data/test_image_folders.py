@@ -1,0 +1,103 @@
+"""Image folders with mixed sizes, modes and stray files."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from nucfl.config import Data, Reading
+from nucfl.data import images
+from nucfl.data.federation import simulated_federation
+from nucfl.data.reading import read_dataset
+from nucfl.data.schema import agree
+from nucfl.errors import InputError
+
+GREY = np.add.outer(np.arange(6) * 30, np.arange(8) * 5).astype(np.uint8)
+PICTURE = Image.fromarray(GREY)
+
+
+def save(path, image=PICTURE, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def test_every_mode_and_size_gives_the_same_pixels(tmp_path, caplog):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for mode in ("L", "RGB", "RGBA", "LA", "P"):
+        save(tmp_path / "cat" / f"{mode}.PNG", PICTURE.convert(mode))
+    save(tmp_path / "cat" / "cmyk.tif", PICTURE.convert("RGB").convert("CMYK"))
+    save(tmp_path / "cat" / "deep.png", Image.fromarray(GREY.astype(np.uint16) * 257))
+    save(tmp_path / "cat" / "phone.png", PICTURE.rotate(90, expand=True), exif=turned)
+    save(tmp_path / "dog " / "2024" / "big.bmp", PICTURE.resize((80, 60), Image.Resampling.NEAREST))
+    for stray in (".DS_Store", "cat/._L.PNG", "cat/Thumbs.db", "cat/notes.txt"):
+        (tmp_path / stray).write_bytes(b"\0")
+    save(tmp_path / "__MACOSX" / "cat" / "a.png")
+    dataset = read_dataset(tmp_path, Reading())
+    assert (dataset.classes, dataset.y.tolist()) == (["cat", "dog"], [0] * 8 + [1])
+    np.testing.assert_array_equal(dataset.x[:8], np.broadcast_to(GREY, (8, 6, 8)))
+    np.testing.assert_allclose(dataset.x[8], GREY, atol=4)
+    assert "notes.txt" in caplog.text
+    assert "Thumbs" not in caplog.text
+
+
+def test_transparency_is_white_and_large_images_shrink(tmp_path):
+    save(tmp_path / "a" / "clear.png", Image.new("RGBA", (400, 200)))
+    assert read_dataset(tmp_path, Reading()).x.shape == (1, 32, 64)
+    assert read_dataset(tmp_path, Reading(image_size=3)).x.tolist() == [[[255] * 3] * 3]
+
+
+def test_grey_and_colour_sites_agree(tmp_path):
+    save(tmp_path / "north" / "Cat" / "1.png", Image.new("L", (4, 4), 50))
+    save(tmp_path / "south" / "cat" / "1.png", Image.new("L", (8, 8), 10))
+    save(tmp_path / "south" / "dog" / "1.png", Image.new("RGB", (8, 8), (200, 0, 0)))
+    north, south = (read_dataset(tmp_path / name, Reading()) for name in ("north", "south"))
+    schema = agree({"north": north.description(), "south": south.description()})
+    assert (schema.encoded_shape, schema.classes) == ((3, 8, 8), ["cat", "dog"])
+    assert north.tensors(schema)[0][:, 0, 0].tolist() == [[50, 50, 50]]
+    assert south.tensors(schema)[0][:, 0, 0].tolist() == [[10, 10, 10], [200, 0, 0]]
+
+
+def test_train_and_test_folders_and_a_class_called_train(tmp_path):
+    for name in ("a/Train/cat/1", "a/Train/dog/1", "a/test/dog/1", "b/train/1", "b/car/1"):
+        save(tmp_path / f"{name}.png")
+    split = simulated_federation(Data(source=str(tmp_path / "a"), clients=1), seed=0)
+    assert (split.sites["site-0"].classes, split.test.classes) == (["cat", "dog"], ["dog"])
+    assert read_dataset(tmp_path / "b", Reading()).classes == ["car", "train"]
+
+
+def test_a_link_back_to_the_folder_repeats_nothing(tmp_path):
+    save(tmp_path / "cat" / "1.png")
+    (tmp_path / "cat" / "up").symlink_to(tmp_path)
+    assert len(read_dataset(tmp_path, Reading())) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("cat/smith.png", lambda p: p.write_bytes(save(p).read_bytes()[:50]), "is damaged"),
+        ("cat/smith.jpg", lambda p: p.write_text("hello"), "is damaged"),
+        ("cat/smith.dcm", lambda p: p.write_text("hello"), "Convert it"),
+        ("cat/smith.tif", lambda p: save(p, PICTURE.convert("F")), "32-bit"),
+        ("cat/smith.tif", lambda p: save(p, save_all=True, append_images=[PICTURE]), "frames"),
+        ("smith.png", save, "outside the class folders"),
+    ],
+)
+def test_a_bad_image_is_named_only_at_its_site(tmp_path, name, write, message):
+    save(tmp_path / "cat" / "good.png")
+    write(tmp_path / name)
+    with pytest.raises(InputError, match=f"smith.*{message}") as caught:
+        read_dataset(tmp_path, Reading())
+    assert "smith" not in caught.value.public
+
+
+def test_empty_and_oversized_folders(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="holds no data"):
+        read_dataset(tmp_path, Reading())
+    save(tmp_path / "cat" / "1.png")
+    monkeypatch.setattr(images, "MAX_THUMBNAIL_BYTES", 100)
+    with pytest.raises(InputError, match=r"data\.image_size"):
+        read_dataset(tmp_path, Reading())
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with pytest.raises(InputError, match="Shrink it"):
+        read_dataset(tmp_path, Reading())

@@ -1,0 +1,115 @@
+"""The ONNX file, run by onnxruntime, against Model.predict_proba."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from nucfl.calibration import fedcal
+from nucfl.calibration.baselines import fit_pooled
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.cli.use import export
+from nucfl.errors import InputError, RunError
+from nucfl.predict import Model
+
+
+def exported(run):
+    export(run, run / "model.onnx")
+    return onnxruntime.InferenceSession(run / "model.onnx")
+
+
+def assert_same(session, x, expected):
+    [feed] = session.get_inputs()
+    assert feed.shape == ["batch", *x.shape[1:]]
+    for rows in (slice(1), slice(None)):
+        probs = session.run(None, {feed.name: x[rows].astype(np.float32)})[0]
+        np.testing.assert_allclose(probs, expected[rows], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("mlp", (8, 8)),
+        ("cnn", (37, 9, 3)),
+        ("alexnet", (3, 9, 7)),
+        pytest.param("resnet34", (8, 8, 3), marks=pytest.mark.slow),
+    ],
+)
+def test_image_models(make_run, make_pixels, model, shape):
+    path, x = make_pixels(*shape)
+    run = make_run(path, model)
+    assert_same(exported(run), x, Model.load(run).predict_proba(x))
+    assert b"site-packages" not in (run / "model.onnx").read_bytes()
+
+
+def test_table_with_gaps_and_categories(make_run, patients, patients_csv):
+    run = make_run(patients_csv, reading={"categorical": ["pain"]}, coverage=0.9, set_threshold=0.2)
+    session = exported(run)
+    facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert (facts["classes"], facts["set_threshold"]) == (["cold", "flu", "well"], 0.2)
+    assert [column["name"] for column in facts["columns"]] == list(patients)[:4]
+    patients.loc[2, ["pain", "sex"]] = np.nan
+    coded = patients.assign(sex=patients["sex"].map(facts["columns"][3]["codes"]))
+    assert_same(session, coded.iloc[:, :4].to_numpy(float), Model.load(run).predict_proba(patients))
+
+
+def fitted(method):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 0.2, (300, 3))
+    labels = (8 * logits + rng.gumbel(size=logits.shape)).argmax(1)
+    if method == "none":
+        return Calibrator.none()
+    if method == "fedcal":
+        scaler = fedcal.initial_scaler(3, rng)
+        return Calibrator(method, scaler | {"weight3": rng.normal(0, 2, scaler["weight3"].shape)})
+    return fit_pooled(method, logits, labels, bins=20)
+
+
+@pytest.mark.parametrize(
+    "method", ["none", "temperature", "fedcal", "vector", "matrix", "histogram", "isotonic", "bbq"]
+)
+def test_every_calibrator(make_run, patients, patients_csv, method):
+    patients.drop(columns="sex").to_csv(patients_csv, index=False)
+    run = make_run(patients_csv, calibrator=fitted(method))
+    x = patients.iloc[:, :3].to_numpy(float)
+    assert_same(exported(run), x, Model.load(run).predict_proba(x))
+
+
+CUSTOM = """
+import torch
+
+class Branching(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+class Noisy(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+def branching(shape, classes):
+    return Branching(shape[0], classes)
+
+def noisy(shape, classes):
+    return Noisy(shape[0], classes)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("branching", "cannot export"), ("noisy", "differs")]
+)
+def test_a_model_that_does_not_survive_export_leaves_no_file(
+    make_run, patients_csv, tmp_path, monkeypatch, name, message
+):
+    (tmp_path / "unexportable.py").write_text(CUSTOM)
+    monkeypatch.syspath_prepend(tmp_path)
+    run = make_run(patients_csv, f"unexportable:{name}")
+    with pytest.raises(RunError, match=message):
+        exported(run)
+    assert [path.name for path in run.iterdir()] == ["model.safetensors"]
+
+
+def test_the_model_file_is_never_overwritten(make_run, patients_csv):
+    run = make_run(patients_csv)
+    with pytest.raises(InputError, match="overwrite"):
+        export(run, run / "model.safetensors")
