@@ -43,8 +43,8 @@ class Reading(Settings):
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     sheet: str | None = None
-    image_size: int | None = Field(None, ge=1, le=1024)
-    limit: int | None = Field(None, ge=1)
+    image_size: int | None = Field(default=None, ge=1, le=1024)
+    limit: int | None = Field(default=None, ge=1)
 
 
 class Data(Reading):
@@ -54,11 +54,11 @@ class Data(Reading):
     emnist_split: Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"] = (
         "balanced"
     )
-    clients: int | None = Field(None, ge=1)
+    clients: int | None = Field(default=None, ge=1)
     partition: Literal["iid", "dirichlet", "natural"] = "dirichlet"
-    alpha: float = Field(0.5, gt=0)
-    holdout: float = Field(0.1, ge=0, lt=1)
-    test: float = Field(0.2, ge=0, lt=1)
+    alpha: float = Field(default=0.5, gt=0)
+    holdout: float = Field(default=0.1, ge=0, lt=1)
+    test: float = Field(default=0.2, ge=0, lt=1)
     share: Share | dict[str, Share] = "statistics"
     augment: bool = False
 
@@ -95,11 +95,11 @@ class ModelChoice(Settings):
 
 
 class Training(Settings):
-    epochs: int = Field(5, ge=1)
-    batch_size: int = Field(64, ge=1)
-    lr: float = Field(0.01, gt=0, le=1e30)
-    momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: float = Field(1e-4, ge=0, le=1e30)
+    epochs: int = Field(default=5, ge=1)
+    batch_size: int = Field(default=64, ge=1)
+    lr: float = Field(default=0.01, gt=0, le=1e30)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    weight_decay: float = Field(default=1e-4, ge=0, le=1e30)
     device: str = "auto"
     mixed_precision: bool = False
 
@@ -123,15 +123,15 @@ class MethodChoice(Settings):
 
 class StrategyChoice(MethodChoice):
     name: str = "fedavg"
-    fraction: float = Field(1.0, gt=0, le=1)
-    timeout: float = Field(600.0, gt=0)
-    min_clients: int | None = Field(None, ge=1)
+    fraction: float = Field(default=1.0, gt=0, le=1)
+    timeout: float = Field(default=600.0, gt=0)
+    min_clients: int | None = Field(default=None, ge=1)
 
 
 class Calibration(MethodChoice):
     loss: str = "dca"
     weight: float | str = "linear-cka"
-    scale: float = Field(1.0, ge=0)
+    scale: float = Field(default=1.0, ge=0)
     reverse: bool = False
 
     @field_validator("weight", mode="before")
@@ -159,7 +159,7 @@ class Posthoc(Settings):
         "none", "temperature", "fedcal", "vector", "matrix", "histogram", "isotonic", "bbq"
     ] = "temperature"
     source: str = "federated"
-    rounds: int = Field(20, ge=1)
+    rounds: int = Field(default=20, ge=1)
 
     @model_validator(mode="after")
     def _source_suits_method(self) -> Self:
@@ -176,13 +176,13 @@ class Posthoc(Settings):
 
 
 class Evaluation(Settings):
-    bins: int = Field(20, ge=1, le=1000)
-    every: int = Field(1, ge=0)
+    bins: int = Field(default=20, ge=1, le=1000)
+    every: int = Field(default=1, ge=0)
 
 
 class Decision(Settings):
-    max_error: float | None = Field(None, gt=0, lt=1)
-    coverage: float | None = Field(None, gt=0, lt=1)
+    max_error: float | None = Field(default=None, gt=0, lt=1)
+    coverage: float | None = Field(default=None, gt=0, lt=1)
 
     @property
     def wanted(self) -> bool:
@@ -190,8 +190,8 @@ class Decision(Settings):
 
 
 class Config(Settings):
-    seed: int = Field(0, ge=0, lt=2**63)
-    rounds: int = Field(30, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    rounds: int = Field(default=30, ge=1)
     data: Data = Field(default_factory=Data)
     model: ModelChoice = Field(default_factory=ModelChoice)
     training: Training = Field(default_factory=Training)

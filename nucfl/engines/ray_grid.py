@@ -1,10 +1,10 @@
-"""A Grid on the actors of Flower's Ray backend, which stay warm and take any site in turn."""
+"""A Grid on Flower's Ray simulation actors, which stay warm and take any site in turn."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from flwr.app import Context, Error, Message, RecordDict
@@ -147,8 +147,8 @@ def ray_grid(
         workers = plan_workers(device, sampled, max(1, cpus), gpus)
         smallest = min((int(node["CPU"]) for node in nodes if node.get("CPU")), default=1)
         workers = Workers(workers.count, min(workers.threads, smallest), workers.gpu_share)
-        options = {"num_cpus": 1, "num_gpus": workers.gpu_share}
-        grid = RayGrid(sites, store_of, ClientAppActor.options(**options).remote, workers)
+        actor = cast(Any, ClientAppActor).options(num_cpus=1, num_gpus=workers.gpu_share)
+        grid = RayGrid(sites, store_of, actor.remote, workers)
         try:
             yield grid
         finally:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 
 from nucfl.calibration.assessment import added, bin_sums, metrics_of
 from nucfl.calibration.losses import PENALTIES
 from nucfl.calibration.metrics import softmax
 from nucfl.calibration.steering import steer
 from nucfl.errors import RunError
-from nucfl.protocol.messages import SITE_FAILED, STATE_LOST, Orders
+from nucfl.protocol.messages import SITE_FAILED, STATE_LOST, TRAIN, Orders
 from nucfl.protocol.questions import Answers, Question, prefixed, under
 from nucfl.protocol.records import EXAMPLES, Arrays, from_record, to_record
 from nucfl.runs.checkpoint import save_checkpoint
@@ -172,7 +172,8 @@ class Rounds:
                 try:
                     answers[name] = self._sites.read_answers(reply, questions)
                 except ValueError as reason:
-                    reply = Message(Error(SITE_FAILED, str(reason)), metadata=reply.metadata)
+                    asked = Message(RecordDict(), reply.metadata.src_node_id, TRAIN)
+                    reply = Message(Error(SITE_FAILED, str(reason)), reply_to=asked)
             yield reply
 
     def _reset_state(self, number: int) -> None:

@@ -165,7 +165,9 @@ class Sites:
         for node in sorted(names, key=names.__getitem__):
             self.address(content := RecordDict(), Orders())
             asked.append(Message(content, node, messages.DESCRIBE))
-        described, bad_input, absent = {}, {}, {}
+        described = {}
+        bad_input: dict[str, str] = {}
+        absent: dict[str, str] = {}
         timeout = self.config.strategy.timeout
         for reply in self.transport.exchange(asked, timeout, on_waiting=on_waiting):
             name = names[reply.metadata.src_node_id]

@@ -124,7 +124,8 @@ class AlgorithmStrategy(Strategy):
             raise RunError(f"Call configure_train for round {server_round} before aggregate_train.")
         if isinstance(replies, Collection):  # a stream is already in the order of the messages
             replies = sorted(replies, key=lambda r: sent.slots.get(r.metadata.src_node_id, -1))
-        sums, copied, waiting = Sums(), {}, dict(sent.slots)
+        sums, waiting = Sums(), dict(sent.slots)
+        copied: Arrays = {}
         books.accepted, books.left_out = {}, {}
         for message in replies:
             name = self._name(message.metadata.src_node_id)
