@@ -156,7 +156,15 @@ class Calibration(MethodChoice):
 
 class Posthoc(Settings):
     method: Literal[
-        "none", "temperature", "fedcal", "vector", "matrix", "histogram", "isotonic", "bbq"
+        "none",
+        "temperature",
+        "fedcal",
+        "fedcal-temperature",
+        "vector",
+        "matrix",
+        "histogram",
+        "isotonic",
+        "bbq",
     ] = "temperature"
     source: str = "federated"
     rounds: int = Field(default=20, ge=1)
@@ -170,7 +178,7 @@ class Posthoc(Settings):
             )
         if self.method == "histogram" and self.source == "donated":
             raise ValueError("histogram binning takes posthoc.source = 'federated' or a file")
-        if self.method == "fedcal" and self.source != "federated":
+        if self.method.startswith("fedcal") and self.source != "federated":
             raise ValueError("FedCal trains at the sites: set posthoc.source = 'federated'")
         return self
 

@@ -33,7 +33,7 @@ class Calibrator:
 
     @property
     def fitted_temperature(self) -> float | None:
-        return float(self.values["temperature"][0]) if self.method == "temperature" else None
+        return float(self.values["temperature"][0]) if "temperature" in self.values else None
 
     def __call__(self, logits: Floats) -> Floats:
         values = {name: torch.tensor(value) for name, value in self.values.items()}
@@ -47,6 +47,8 @@ def apply(method: str, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         logits = logits * values["weight"] + values["bias"]
     elif method == "matrix":
         logits = logits @ values["weight"].T + values["bias"]
+    elif method == "fedcal-temperature":
+        logits = scale_in_order(values, logits) / values["temperature"]
     elif method == "fedcal":
         logits = scale_in_order(values, logits)
     elif method != "none":

@@ -75,7 +75,8 @@ def show_summary(summary: dict[str, Any], folder: Path | RunFolder) -> None:
         stages = {"As trained": raw}
         if summary["calibrated"]:
             temperature = summary["temperature"]
-            name = f"Temperature {temperature:.2f}" if temperature else summary["posthoc"]["method"]
+            name = summary["posthoc"]["method"].capitalize()
+            name += f" {temperature:.2f}" if temperature else ""
             stages[name] = summary["calibrated"]
         for name, metrics in stages.items():
             shares = (f"{metrics[key]:.2%}" for key in ("accuracy", "ece", "sce"))

@@ -57,6 +57,8 @@ def _answer(question: Question, logits: Floats, labels: Labels, given: Arrays, b
         case "gap":
             return {"sums": gap_sums(softmax(logits), labels)}
         case "slopes":
+            if calibrator.method != "none":  # the temperature is to follow another method
+                logits = np.log(calibrator(logits).clip(np.finfo(np.float64).tiny))
             return {"slopes": grid_slopes(logits, labels), "rows": np.array(float(len(labels)))}
         case "promise":
             return {"counts": histograms(calibrator(logits), labels)}

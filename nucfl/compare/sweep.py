@@ -16,6 +16,7 @@ from nucfl.settings import Settings, validate
 
 Table = dict[str, Any]
 _WEIGHT_FROM = "weight_from"
+_ONLY = "only"
 
 
 class _SweepFile(Settings):
@@ -112,6 +113,10 @@ def _check_names(sweep: _SweepFile, forced: Table) -> None:
         raise InputError("a sweep sets each run's seed itself. Use seeds = [0, 1, 2].")
     if not all(name.strip() for name in (*sweep.settings, *sweep.methods, *sweep.posthoc)):
         raise InputError("a setting, method or post-hoc variant has an empty name.")
+    for name, posthoc in sweep.posthoc.items():
+        only = posthoc.get(_ONLY, [])
+        if not isinstance(only, list) or any(each not in list(sweep.methods) for each in only):
+            raise InputError(f"posthoc.{name}: only should list some of {list(sweep.methods)}.")
     sources = [name for name, changes in sweep.methods.items() if _WEIGHT_FROM not in changes]
     for name, changes in sweep.methods.items():
         keys = set(flattened(changes))
@@ -169,8 +174,14 @@ def _cell(
             places = [setting, f"methods.{method}", variant and f"posthoc.{variant}"]
             raise InputError(f"in {', '.join(filter(None, places))}: {error}") from error
 
-    variants = {name: config(name, posthoc) for name, posthoc in sweep.posthoc.items()}
-    if not variants:
+    variants = {
+        name: config(name, {key: value for key, value in posthoc.items() if key != _ONLY})
+        for name, posthoc in sweep.posthoc.items()
+        if method in posthoc.get(_ONLY, [method])
+    }
+    if sweep.posthoc and not variants:
+        variants = {"": config("", {"method": "none"})}
+    elif not variants:
         only = config("", {})
         variants = {only.posthoc.method: only}
     first = next(iter(variants.values()))

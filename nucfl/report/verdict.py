@@ -9,6 +9,7 @@ Metrics = Mapping[str, Any]
 POSTHOC_NAMES = {
     "temperature": "temperature scaling",
     "fedcal": "FedCal",
+    "fedcal-temperature": "FedCal and temperature scaling",
     "vector": "vector scaling",
     "matrix": "matrix scaling",
     "histogram": "histogram binning",

@@ -13,7 +13,7 @@ from nucfl.calibration.temperature import (
     pooled_temperature,
     temperature_from_slopes,
 )
-from nucfl.protocol.questions import QUESTIONS, Question, prefixed
+from nucfl.protocol.questions import QUESTIONS, Question, given_calibrator, prefixed
 from nucfl.protocol.records import Arrays
 from nucfl.seeds import derive_rng
 from nucfl.server.model import ServerModel
@@ -41,6 +41,8 @@ def fit_posthoc(sites: Sites, model: ServerModel) -> Fit | None:
         )
     elif posthoc.method == "fedcal":
         fit = _fedcal(sites, model)
+    elif posthoc.method == "fedcal-temperature":
+        fit = (scaled := _fedcal(sites, model)) and _then_temperature(sites, model, scaled)
     elif posthoc.method == "histogram":
         fit = _histogram(sites, model)
     else:
@@ -65,8 +67,15 @@ def _collect(
     return answers
 
 
-def _federated(sites: Sites, model: ServerModel) -> Fit | None:
-    if not (answers := _collect(sites, model, "slopes")):
+def _then_temperature(sites: Sites, model: ServerModel, first: Fit) -> Fit | None:
+    if not (second := _federated(sites, model, given_calibrator(first.calibrator))):
+        return None
+    values = {**first.calibrator.values, **second.calibrator.values}
+    return Fit(Calibrator("fedcal-temperature", values), first.rows)
+
+
+def _federated(sites: Sites, model: ServerModel, given: Arrays | None = None) -> Fit | None:
+    if not (answers := _collect(sites, model, "slopes", given)):
         return None
     sums = added(answers)
     return Fit(Calibrator.temperature(temperature_from_slopes(sums["slopes"])), int(sums["rows"]))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from sklearn.metrics import log_loss
@@ -17,8 +19,6 @@ def pooled_rows(result, base, part, test=0.2, pick=slice(None)):
     _, card = load_model(result.path / "model.safetensors")
     pieces = []
     for name, path in zip("abc", base["data"]["sites"], strict=True):
-        from pathlib import Path
-
         data = split_site(read_dataset(Path(path), Reading()), name, 0, 0.2, test)
         pieces.append([t.numpy()[pick] for t in getattr(data, part).tensors(card.data_schema)])
     x, y = (np.concatenate(column) for column in zip(*pieces, strict=True))
@@ -162,3 +162,12 @@ def test_evaluation_every(run, every, evaluated, fraction):
     history = run({"rounds": 5, "evaluation.every": every, "strategy.fraction": fraction}).history
     assert [line["round"] for line in history if line["metrics"]] == evaluated
     assert len({line["metrics"]["count"] for line in history if line["metrics"]}) == 1
+
+
+def test_a_temperature_after_fedcal_is_the_pooled_fit_on_the_scaled_logits(run, base):
+    scaled = run({"posthoc": {"method": "fedcal", "rounds": 2}})
+    both = run({"posthoc": {"method": "fedcal-temperature", "rounds": 2}})
+    probs, labels = pooled_rows(scaled, base, "holdout")
+    expected = fit_temperature(np.log(probs), labels)
+    assert both.summary["temperature"] == pytest.approx(expected, abs=1e-4)
+    assert refit(both, *pooled_rows(both, base, "holdout")) == pytest.approx(expected, abs=1e-4)

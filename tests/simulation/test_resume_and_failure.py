@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import nucfl
 from nucfl import InputError, RunError
@@ -151,8 +152,6 @@ def test_a_bfloat16_model_is_refused_at_the_start(run):
 
 
 def test_the_callers_random_state_is_untouched(run):
-    import torch
-
     before = torch.get_rng_state()
     run({"model.name": "toys:with_dropout"})
     assert torch.equal(torch.get_rng_state(), before)
