@@ -99,11 +99,11 @@ def client(
         Path | None, typer.Option(help="Folder for state and sent.log. [default: KIT/state]")
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(help="The run's TOML file, to check a table before connecting.")
+        Path | None, typer.Option(help="The run's TOML file: read the data only as it says.")
     ] = None,
     assignments: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="One key for that check: data.label=NAME."),
+        typer.Option("--set", metavar="KEY=VALUE", help="One such key, as in data.label=NAME."),
     ] = None,
     give_up_after: Annotated[
         float | None,
@@ -111,7 +111,7 @@ def client(
     ] = None,
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
-    from nucfl.config import SHARES, Config, merged, parse_assignments, read_toml
+    from nucfl.config import SHARES, Config, Reading, merged, parse_assignments, read_toml
     from nucfl.engines.federation.kits import read_site_kit
     from nucfl.settings import validate
 
@@ -124,7 +124,8 @@ def client(
     reading = None
     if config or assignments:
         values = merged(read_toml(config) if config else {}, parse_assignments(assignments or []))
-        reading = validate(Config, values).data.reading()
+        given = validate(Config, values).data
+        reading = Reading(**given.model_dump(include=set(Reading.model_fields), exclude_unset=True))
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -16,4 +16,4 @@ def deployed(tmp_path, port):
     yield deployment
     for process in deployment.processes:
         process.end()
-        print(f"--- {process.args}\n{process.output}")  # pytest shows this after a failure
+        print(f"--- {process.log.name}\n{process.output}")  # pytest shows this after a failure

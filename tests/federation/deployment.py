@@ -3,12 +3,10 @@
 import json
 import os
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
+from processes import executed, forked, wait_until
 from safetensors.numpy import load_file
 
 from nucfl.engines.federation.provision import provision
@@ -25,43 +23,6 @@ SETTINGS = (
     "training.batch_size=16",
     "training.device=cpu",
 )
-PATIENCE = 180
-
-
-def wait_until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, f"never saw {what}"
-        time.sleep(0.05)
-
-
-class Process(psutil.Popen):
-    def __init__(self, command, log, **options):
-        self.log = log
-        with log.open("w") as file:
-            super().__init__(command, stdout=file, stderr=file, **options)
-
-    @property
-    def output(self):
-        return self.log.read_text()
-
-    def says(self, words):
-        wait_until(lambda: words in self.output or self.poll() is not None, repr(words))
-        assert words in self.output, self.output
-
-    def exits_with(self, status):
-        wait_until(lambda: self.poll() is not None, "the process end")
-        assert self.poll() == status and "Traceback" not in self.output, self.output
-
-    def listening(self):
-        return {c.laddr.port for c in self.net_connections() if c.status == psutil.CONN_LISTEN}
-
-    def end(self):
-        if self.poll() is None:
-            for member in [self, *self.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-            self.wait()
 
 
 class Deployment:
@@ -76,7 +37,7 @@ class Deployment:
             labels = rng.choice(3, rows, p=shares)
             np.savez(folder / f"{site}.npz", x=rng.normal(centres[labels]), y=labels)
 
-    def start(self, command, **variables):
+    def start(self, command, launch=executed, **variables):
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         environment = inherited | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -85,11 +46,13 @@ class Deployment:
             **variables,
         }
         log = self.folder / f"{len(self.processes)}.log"
-        self.processes.append(Process(command, log, cwd=self.folder, env=environment))
+        self.processes.append(launch(command, self.folder, environment, log))
         return self.processes[-1]
 
-    def nucfl(self, *arguments, **variables):
-        return self.start([sys.executable, "-m", "nucfl", *arguments], **variables)
+    def nucfl(self, *arguments, from_scratch=False, **variables):
+        if from_scratch:
+            return self.start([sys.executable, "-m", "nucfl", *arguments], **variables)
+        return self.start(list(arguments), forked, **variables)
 
     def server(self, *settings):
         options = [f"--set={setting}" for setting in (*SETTINGS, *settings)]
@@ -98,9 +61,9 @@ class Deployment:
     def resume(self, *options):
         return self.nucfl("server", "kits/server", "--out", "run", "--resume", *options)
 
-    def site(self, name, *options, allow="held_model:small"):
+    def site(self, name, *options, allow="held_model:small", **how):
         arguments = "client", f"kits/{name}", "--data", f"{name}.npz", "--device", "cpu"
-        return self.nucfl(*arguments, "--allow", allow, *options, HOLD=f"hold-{name}")
+        return self.nucfl(*arguments, "--allow", allow, *options, HOLD=f"hold-{name}", **how)
 
     def ready_sites(self, names):
         """Sites that have loaded and are calling, so that a short timeout is enough for them."""

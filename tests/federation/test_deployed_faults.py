@@ -5,7 +5,8 @@ import signal
 
 import psutil
 import pytest
-from deployment import ROWS, wait_until
+from deployment import ROWS
+from processes import wait_until
 
 from nucfl.client.site import Site
 from nucfl.protocol.messages import read_orders
@@ -23,8 +24,7 @@ def test_a_killed_site_rejoins_at_once_with_its_state(deployed):
     server = deployed.server()
     sites = {name: deployed.site(name) for name in ROWS}
     deployed.wait_until_held("b", 3)
-    sites["b"].kill()
-    sites["b"].wait()
+    sites["b"].end()
     deployed.release("b", 3)
     deployed.site("b").exits_with(0)
     server.exits_with(0)
@@ -39,8 +39,7 @@ def test_a_server_that_is_killed_or_stopped_resumes_to_the_same_weights(deployed
 
     deployed.wait_until_held("a", 2)
     wait_until(lambda: "round 2" in deployed.sent("b"), "b's update for the round that is lost")
-    server.kill()
-    server.wait()
+    server.end()
     deployed.release("a", 2)
     checkpoint = deployed.run / "checkpoint/server.safetensors"
     half_written = checkpoint.with_name(f"{checkpoint.name}.0badf00d.partial")
@@ -80,14 +79,14 @@ def test_a_full_disk_loses_no_finished_round(deployed):
 def test_a_stragglers_late_update_is_dropped_and_its_state_does_not_advance(deployed, monkeypatch):
     deployed.hold("c", 2)
     sites = deployed.ready_sites("abc")
-    server = deployed.server("strategy.timeout=10")
+    server = deployed.server("strategy.timeout=8")
     server.says("Round 2/4")
     deployed.release("c", 2)
     server.exits_with(0)
     assert "round 2: sent a model update" in deployed.sent("c")
     assert "deadline has passed" in sites["c"].output
     assert deployed.taking_part() == ["abc", "ab", "abc", "abc"]
-    assert "no reply within 10 s" in deployed.history()[1]["left_out"]["c"]
+    assert "no reply within 8 s" in deployed.history()[1]["left_out"]["c"]
 
     work = Site.work
 
@@ -104,20 +103,20 @@ def test_a_late_joiner_takes_part_and_a_lost_quorum_ends_the_run(deployed):
     deployed.hold("a", 1), deployed.hold("c", 3), deployed.hold("b", 4)
     sites = deployed.ready_sites("abc")
     sites["c"].suspend()
-    server = deployed.server("strategy.timeout=10", "rounds=6")
+    server = deployed.server("strategy.timeout=8", "rounds=6")
     deployed.wait_until_held("a", 1)
     assert "Waiting for c." in server.output
     sites["c"].resume()
-    server.says("c joined")
+    server.says("c connected")
     deployed.release("a", 1)
 
     for name, round_number in (("c", 3), ("b", 4)):
         deployed.wait_until_held(name, round_number)
-        sites[name].kill()
+        sites[name].end()
     server.exits_with(1)
     assert deployed.taking_part() == ["ab", "abc", "ab"]
     last_words = server.output.splitlines()[-1]
-    assert "b, c" in last_words or ("b:" in last_words and "c:" in last_words)
+    assert "b, c: no reply within 8 s" in last_words
     assert "--resume" in last_words and finished_rounds(deployed) == 3
 
 

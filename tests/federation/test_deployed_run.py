@@ -6,7 +6,7 @@ import socket
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from deployment import ROWS, wait_until
+from processes import wait_until
 
 from nucfl.engines.federation.kits import read_site_kit
 from nucfl.engines.federation.provision import provision
@@ -15,7 +15,7 @@ from nucfl.engines.federation.provision import provision
 def test_three_sites_end_with_the_weights_of_a_simulation(deployed):
     deployed.hold("a", 2)
     server = deployed.server()
-    sites = [deployed.site(name) for name in ROWS]
+    sites = [deployed.site("a", from_scratch=True), deployed.site("b"), deployed.site("c")]
     deployed.wait_until_held("a", 2)
     assert server.listening() == {deployed.port}
     assert [site.listening() for site in sites] == [set()] * 3
@@ -84,7 +84,33 @@ def test_an_unregistered_key_a_revoked_key_and_a_wrong_ca_are_refused(deployed):
         site.exits_with(2)
         assert reasons[name] in site.output
     server.says("Waiting for b, c.")
-    assert "joined" not in server.output
+    assert "connected" not in server.output
+
+
+@pytest.mark.slow
+def test_tables_are_read_as_the_server_says_unless_the_site_has_said_otherwise(deployed):
+    for site in "abc":
+        rows = np.load(deployed.folder / f"{site}.npz")
+        lines = [
+            f"{x[0]:.2f},{x[1]:.2f},{'xyz'[y]}" for x, y in zip(rows["x"], rows["y"], strict=True)
+        ]
+        (deployed.folder / f"{site}.csv").write_text("\n".join(["age,dose,outcome", *lines]))
+    own = "--set", "data.label=outcome", "--set", "data.ignore=dose"
+    sites = [
+        deployed.nucfl("client", f"kits/{name}", "--data", f"{name}.csv", *options)
+        for name, options in {"a": (), "b": own, "c": ()}.items()
+    ]
+    server = deployed.server("model.name=mlp", "data.label=outcome")
+    server.exits_with(2)
+    assert "b: The server's data.ignore differs" in server.output
+    assert "schema" not in deployed.sent("b")
+
+    for process in (
+        deployed.server("model.name=mlp", "data.label=outcome", "data.ignore=dose"),
+        *sites,
+    ):
+        process.exits_with(0)
+    assert deployed.summary()["classes"] == ["x", "y", "z"]
 
 
 FOREIGN_PROJECT = """

@@ -69,7 +69,7 @@ class Fleet(FleetServicer):
             else:
                 state.deactivate_node(node_id)  # a killed site still counts as online
             response = super().ActivateNode(request, context)
-        log.info("%s joined.", self._names[response.node_id])
+        log.info("%s connected.", self._names[response.node_id])
         self._mailroom.announce()
         return response
 

@@ -13,7 +13,7 @@ from nucfl.config import Reading, Share
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import read_dataset
 from nucfl.engines.federation.kits import SiteKit
-from nucfl.errors import InputError
+from nucfl.errors import InputError, shareable
 
 log = logging.getLogger("nucfl")
 
@@ -56,7 +56,10 @@ def join(
 
 
 def _checked_reader(path: Path, reading: Reading | None) -> Callable[[Reading], Dataset]:
-    """Read the data now. Without `reading`, a fault that the server's settings may mend waits."""
+    """Read the data now. Without `reading`, a fault that the server's settings may mend waits.
+
+    The keys that were set in `reading` bind the server, so it cannot pick other columns.
+    """
     tried = reading or Reading.model_validate({})
     ready: list[Dataset] = []
     try:
@@ -73,7 +76,13 @@ def _checked_reader(path: Path, reading: Reading | None) -> Callable[[Reading], 
         )
 
     def read(asked: Reading) -> Dataset:
-        if ready and asked == tried:
+        for key in sorted(tried.model_fields_set):
+            if getattr(asked, key) != getattr(tried, key):
+                raise shareable(
+                    f"The server's data.{key} differs from the one that this site's operator "
+                    "gave to nucfl client. Agree on one."
+                )
+        if ready and asked.model_dump() == tried.model_dump():
             return ready.pop()
         ready.clear()
         return read_dataset(path, asked)

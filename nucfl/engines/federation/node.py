@@ -113,7 +113,7 @@ class Node:
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return "it does not answer"
         if code != grpc.StatusCode.UNAVAILABLE:
-            return details
+            return details.rstrip(".")
         fault = certificate_fault(self._kit)
         if fault is None:
             return "it cannot be reached"
