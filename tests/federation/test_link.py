@@ -1,5 +1,6 @@
 """The link and the node over real gRPC and TLS on loopback, in threads, with a toy ClientApp."""
 
+import logging
 import resource
 import socket
 import threading
@@ -95,6 +96,7 @@ def test_a_12_mb_array_makes_the_round_trip_and_the_node_ends_when_dismissed(kit
     numbers = np.random.default_rng(0).normal(size=1_500_000)
     with running(kits / "a", []):
         reply = answer(link, ask(link, "a", numbers))
+        assert all(path.name.startswith("link.db") for path in (kits.parent / "link").iterdir())
         link.dismiss()
     np.testing.assert_array_equal(values(reply), 2 * numbers)
     assert link.names[reply.metadata.src_node_id] == "a"
@@ -203,7 +205,7 @@ def test_a_port_in_use_is_bad_input(kits, port):
 
 def test_a_reply_that_the_disk_cannot_hold_stops_the_server_with_the_cause(kits):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(RunError, match=r"Cannot write .*--resume"), serving(kits) as link:
+    with pytest.raises(OSError, match="File too large"), serving(kits) as link:
         message_id = ask(link, "a", [1])
         with connect(read_site_kit(kits / "a")) as site:
             reply = Message(arrays(np.arange(2e6)), reply_to=site.download(*site.poll()))
@@ -214,3 +216,18 @@ def test_a_reply_that_the_disk_cannot_hold_stops_the_server_with_the_cause(kits)
             finally:
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         link.pull_messages([message_id])
+
+
+def test_a_database_that_cannot_be_written_stops_the_server_with_the_cause(kits):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(RunError, match=r"Cannot write .*link\.db"), serving(kits) as link:
+        site = read_site_kit(kits / "a")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        logging.disable()  # pytest's capture is a file too
+        try:
+            with pytest.raises(grpc.RpcError), connect(site):
+                pass
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            logging.disable(logging.NOTSET)
+        link.get_node_ids()

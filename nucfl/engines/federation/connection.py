@@ -41,7 +41,7 @@ from nucfl.engines.federation.packing import (
 )
 
 CALL_SECONDS = 20
-CHUNK_SECONDS = 170  # the link gives up on an upload after 180 s without a chunk
+CHUNK_SECONDS = 300  # two 5 MiB chunks at 0.3 Mbit/s
 PARALLEL_CHUNKS = 2
 
 

@@ -33,6 +33,7 @@ from nucfl.engines.federation.fleet import Fleet
 from nucfl.engines.federation.kits import ServerKit
 from nucfl.engines.federation.mailroom import Mailroom
 from nucfl.engines.federation.packing import FINISHED, HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, pack
+from nucfl.engines.federation.spool import Spool
 from nucfl.errors import InputError, RunError
 
 FAREWELL_SECONDS = 10
@@ -112,7 +113,7 @@ def open_link(kit: ServerKit, listen: Address, folder: Path) -> Iterator[Link]:
         state = states.state()
         names = {_register(state, key): name for name, key in kit.sites.items()}
         run = _create_run(state)
-        mailroom = Mailroom(state, run.run_id)
+        mailroom = Mailroom(state, run.run_id, Spool(folder))
         server = _listen(kit, listen, states, Fleet(states, mailroom, names, kit.revoked))
         try:
             yield Link(mailroom, run, names, faults)
@@ -123,7 +124,7 @@ def open_link(kit: ServerKit, listen: Address, folder: Path) -> Iterator[Link]:
 
 @contextmanager
 def _database(folder: Path) -> Iterator[tuple[LinkStateFactory, list[BaseException]]]:
-    """Flower swallows a failed write, and a full disk would then look like silent sites."""
+    """A write that fails in a site's request is noted, or a full disk would look like silence."""
     faults: list[BaseException] = []
 
     def note(context: ExceptionContext) -> None:
@@ -136,7 +137,7 @@ def _database(folder: Path) -> Iterator[tuple[LinkStateFactory, list[BaseExcepti
     path = str(folder / "link.db")
     event.listen(Engine, "handle_error", note)
     try:
-        yield LinkStateFactory(path, NoOpFederationManager(), ObjectStoreFactory(path)), faults
+        yield LinkStateFactory(path, NoOpFederationManager(), ObjectStoreFactory()), faults
     except (RunError, OperationalError) as error:
         if not faults:
             raise

@@ -1,10 +1,11 @@
-"""Messages in flight, kept in the SuperLink's SQLite state.
+"""Messages in flight.
 
 A stock SuperLink hands a message out once. Here it stays on offer until its whole reply is in,
-so a site that was killed or cut off gets it again. One lock guards the database, because
-Flower turns SQLite's "database is locked" into a failed request.
+so a site that was killed or cut off gets it again. One lock guards these and Flower's register
+of nodes, because Flower turns SQLite's "database is locked" into a failed request.
 """
 
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -16,9 +17,9 @@ from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate import LinkState
 from flwr.supercore.date import now
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.object_store import ObjectStore
 
 from nucfl.engines.federation.packing import Parcel, object_ids
-from nucfl.errors import RunError
 
 
 class SupersededError(Exception):
@@ -47,7 +48,7 @@ class Exchange:
 
 
 class Mailroom:
-    def __init__(self, state: LinkState, run_id: int) -> None:
+    def __init__(self, state: LinkState, run_id: int, spool: ObjectStore) -> None:
         self.lock = threading.Condition()
         self._state = state
         self._run_id = run_id
@@ -55,6 +56,8 @@ class Mailroom:
         self._polls: Counter[int] = Counter()
         self._news = threading.Event()
         self._closed = False
+        self._spool = spool
+        self._failed_write: OSError | None = None
 
     def online(self) -> set[int]:
         with self.lock:
@@ -76,31 +79,25 @@ class Mailroom:
     def post(self, parcel: Parcel) -> str:
         message_id = parcel.tree.object_id
         with self.lock:
-            session = self._state.start_session(self._run_id)
-            stored, missing = self._state.store_message_and_object_tree(
-                parcel.envelope, parcel.tree, session
-            )
-            for object_id in dict.fromkeys(missing):
-                content = parcel.objects[object_id].deflate()
-                stored &= self._state.store_object(self._run_id, session, object_id, content)
-            if not stored:
-                raise RunError("The link could not store a message for a site.")
+            for object_id in set(self._spool.preregister(self._run_id, parcel.tree)):
+                self._spool.put(object_id, parcel.objects[object_id].deflate())
             self._exchanges[message_id] = Exchange(parcel.envelope, parcel.tree)
             self.lock.notify_all()
         return message_id
 
     def collect(self, message_ids: Iterable[str]) -> list[Message]:
         """The replies that have arrived whole. Each is handed over once."""
+        if self._failed_write:
+            raise self._failed_write
         replies = (self._collect(message_id) for message_id in list(message_ids))
         return [reply for reply in replies if reply is not None]
 
     def withdraw(self, message_id: str) -> None:
         with self.lock:
             if exchange := self._exchanges.pop(message_id, None):
-                self._state.delete_messages({message_id})
-                self._state.object_store.delete(message_id)
+                self._spool.delete(message_id)
                 if exchange.reply is not None:
-                    self._state.object_store.delete(exchange.reply.object_id)
+                    self._spool.delete(exchange.reply.object_id)
 
     def next_for(self, node_id: int, seconds: float) -> Exchange | None:
         """The site's oldest unanswered message, waiting up to `seconds` for one."""
@@ -124,7 +121,7 @@ class Mailroom:
         """Part of a message to this site, and never of another's."""
         with self.lock:
             if any(object_id in object_ids(e.tree) for e in self._exchanges_of(node_id)):
-                return self._state.object_store.get(object_id)
+                return self._spool.get(object_id)
             return None
 
     def begin_reply(self, node_id: int, envelope: Message, tree: ObjectTree) -> Exchange | None:
@@ -134,17 +131,11 @@ class Mailroom:
             exchange = self._exchanges.get(message_id)
             if not exchange or exchange.node_id != node_id or exchange.answered or exchange.expired:
                 return None
-            if (broken_off := exchange.reply) is not None:
-                self._state.delete_messages({message_id})
-                self._state.store_message_ins(exchange.envelope)
-            session = self._state.start_session(self._run_id)
-            stored, missing = self._state.store_message_and_object_tree(envelope, tree, session)
-            if not stored:
-                return None
-            # Only now, so that chunks which did arrive are not sent again.
-            if broken_off is not None and broken_off.object_id != tree.object_id:
-                self._state.object_store.delete(broken_off.object_id)
-            exchange.reply, exchange.session, exchange.missing = tree, session, set(missing)
+            exchange.missing = set(self._spool.preregister(self._run_id, tree))
+            # Only now, so that the chunks of a broken-off upload need not be sent again.
+            if exchange.reply is not None and exchange.reply.object_id != tree.object_id:
+                self._spool.delete(exchange.reply.object_id)
+            exchange.reply, exchange.session = tree, secrets.token_hex(8)
             return exchange
 
     def add_object(self, node_id: int, session: str, object_id: str, content: bytes) -> bool:
@@ -152,7 +143,10 @@ class Mailroom:
             exchange = next((e for e in self._exchanges_of(node_id) if e.session == session), None)
             if exchange is None or object_id not in exchange.missing:
                 return False
-            if not self._state.store_object(self._run_id, session, object_id, content):
+            try:
+                self._spool.put(object_id, content)
+            except OSError as error:  # the server's disk is at fault, so the server must hear
+                self._failed_write = error
                 return False
             exchange.missing.remove(object_id)
             if exchange.answered:
@@ -168,8 +162,9 @@ class Mailroom:
             if exchange is None or not (exchange.answered or exchange.expired):
                 return None
             tree = exchange.reply if exchange.answered else None
-            store = self._state.object_store
-            contents = {key: store.get(key) or b"" for key in (object_ids(tree) if tree else ())}
+            contents = {
+                key: self._spool.get(key) or b"" for key in (object_ids(tree) if tree else ())
+            }
             self.withdraw(message_id)
         if tree is None:
             expired = Error(ErrorCode.MESSAGE_UNAVAILABLE, "the message expired")
