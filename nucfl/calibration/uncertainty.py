@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nucfl.calibration.metrics import Floats
+from nucfl.calibration.metrics import Floats, binned_ece
 
 _DRAWS = 2000
 
@@ -22,9 +22,16 @@ def ece_uncertainty(top: Floats) -> dict[str, Any]:
     cells = rng.multinomial(count, np.concatenate([correct, rows - correct]) / count, _DRAWS)
     right, wrong = np.split(cells, 2, axis=1)
     resampled = np.abs(right - (right + wrong) * confidence).sum(1) / count
+    # Noise only adds to a small ECE, so the resamples' own quantiles would lie above the truth, and
+    # often above the estimate. Their distance from the estimate is what carries over, and on the
+    # low side the whole of a perfect model's ECE may be noise too.
+    estimate = binned_ece(top)
+    margin = float(np.quantile(np.abs(resampled - estimate), 0.95))
+    ceiling = float(np.quantile(floors, 0.95))
+    low = max(0.0, estimate - max(margin, ceiling))
     return {
-        "ece_interval": np.quantile(resampled, [0.025, 0.975]).tolist(),
+        "ece_interval": [low, min(1.0, estimate + margin)],
         "noise_floor": float(floors.mean()),
-        "noise_ceiling": float(np.quantile(floors, 0.95)),
+        "noise_ceiling": ceiling,
         "bins": dict(zip(("count", "confidence", "correct"), top.tolist(), strict=True)),
     }

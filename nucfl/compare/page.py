@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from nucfl.compare.formats import HEADINGS, LEGEND, texts
 from nucfl.compare.results import Table
-from nucfl.report.drawing import COLOURS, GREY, Gallery, canvas
+from nucfl.report.drawing import COLOURS, Gallery, canvas
 from nucfl.report.html import write_html
 from nucfl.report.names import file_name, label
 from nucfl.runs.folder import RunFolder
@@ -50,8 +50,8 @@ def _ece_by_method(table: Table) -> Figure | None:
         bar = axes.barh(place, statistics.fmean(values), 0.9 * step, color=colour, alpha=0.6)
         axes.plot(values, [place] * len(values), "o", color=colour, markersize=3)
         handles[label(row.variant) or "as trained"] = bar[0]
-    floor = statistics.fmean(value for row in rows for value in row.values("noise_floor").values())
-    line = axes.axvline(100 * floor, color=GREY, linestyle="--")
+        floor = 100 * statistics.fmean(row.values("noise_floor").values())
+        (line,) = axes.plot(floor, place, "k|", markersize=8)
     figure.legend(
         [*handles.values(), line], [*handles, "noise floor"], loc="outside upper center", ncols=2
     )

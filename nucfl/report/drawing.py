@@ -10,6 +10,8 @@ from typing import Any, Self
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import Normal
+from matplotlib.text import Text
 
 from nucfl.files import write_atomically
 
@@ -24,11 +26,11 @@ _STYLE: dict[str, Any] = {
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,
+    "axes.titlepad": 10,
     "axes.titlesize": 11,
     "grid.color": "#e6e6e6",
     "legend.fontsize": 9,
     "legend.frameon": False,
-    "pdf.fonttype": 42,  # journals refuse the default, Type 3
     "svg.fonttype": "none",  # the browser then has a glyph for a name in any script
     "svg.hashsalt": "nucfl",
     "text.parse_math": False,  # a name may hold dollar signs
@@ -63,6 +65,9 @@ class Gallery(ExitStack):
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.set_layout_engine("none")  # laying out once is enough, and is half the work
+        # As outlines: journals refuse Type 3 fonts, and embedding another kind doubles the time.
+        for text in figure.findobj(Text):
+            text.set_path_effects([Normal()])
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         write_atomically(svg_path, svg.getvalue())
         write_atomically(pdf_path, pdf.getvalue())

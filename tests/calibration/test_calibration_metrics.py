@@ -6,7 +6,7 @@ from scipy.stats import binom
 from sklearn.metrics import accuracy_score, log_loss
 
 from nucfl.calibration import ece, sce
-from nucfl.calibration.metrics import Totals
+from nucfl.calibration.metrics import Totals, bin_index, bin_totals
 from nucfl.calibration.uncertainty import ece_uncertainty
 
 
@@ -126,6 +126,19 @@ def test_noise_of_one_bin_matches_the_binomial():
     assert found["noise_ceiling"] == pytest.approx(1.96 * 0.02, rel=0.08)
     interval = 0.8 - binom.ppf([0.975, 0.025], 400, 0.6) / 400
     assert found["ece_interval"] == pytest.approx(interval, abs=0.006)
+
+
+@pytest.mark.parametrize("gap", [0, 0.01, 0.03, 0.1])
+def test_the_interval_covers_the_true_ece_even_near_the_noise_floor(gap):
+    rng, missed = np.random.default_rng(0), 0
+    for _ in range(60):
+        confidence = 1 - 0.7 * rng.beta(0.6, 3, 500)
+        correct = rng.random(500) < confidence - gap
+        top = bin_totals(bin_index(confidence, 20), confidence, correct, 20)
+        low, high = ece_uncertainty(top)["ece_interval"]
+        assert high - low < 0.1
+        missed += not low <= gap <= high
+    assert missed <= binom.ppf(0.99, 60, 0.05)
 
 
 def test_noise_floor_is_what_a_calibrated_model_shows(outputs):
