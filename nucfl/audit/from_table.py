@@ -13,7 +13,7 @@ from nucfl.data.names import fold, in_order, is_number, positions
 from nucfl.data.tables.layout import Wanted
 from nucfl.data.tables.numbers import NumberReader
 from nucfl.data.tables.opening import open_table
-from nucfl.data.tables.table import Cells, Table
+from nucfl.data.tables.table import Cells, Mask, Table
 from nucfl.data.tables.values import MISSING, ColumnReader
 from nucfl.errors import InputError, listing
 from nucfl.settings import validate
@@ -82,13 +82,17 @@ def _score_columns(table: Table, others: list[Cells], kind: str | None) -> dict[
         if found:
             return found
     numbers = NumberReader(table, free, None)
-    # Whole numbers above 1 are an identifier or a count; a model's outputs have fractions.
     return {
         cells: cells.heading
         for cells in free
-        if numbers.is_number(cells)[cells.index].mean() > 0.5
-        and not (cells.values.str.fullmatch(r"\d*").all() and set(cells.values) - {"0", "1"})
+        if numbers.is_number(cells)[cells.index].mean() > 0.5 and not _counts(cells)
     }
+
+
+def _counts(cells: Cells) -> bool:
+    """Whole numbers past 1 are an identifier or a count; a model's outputs have fractions."""
+    whole, binary = (cells.values.str.fullmatch(rf"{n}([.,]0*)?").all() for n in (r"\d*", "[01]"))
+    return bool(whole and not binary)
 
 
 def _numbers(reader: ColumnReader, cells: Cells) -> Floats:
@@ -123,6 +127,11 @@ def _all_classes(
     if ignored := [cells.heading for cells in others if cells not in columns and cells.heading]:
         assumptions.append(f"Other columns play no part: {listing(ignored)}.")
     name = headings[0] if headings[0] not in columns.values() else ""
+    unseen = [headings[k] for k in np.setdiff1d(np.arange(len(headings)), labels)]
+    if unseen and not name:
+        assumptions.append(
+            f"No row's label is {listing(unseen)}, yet each is a class. Remove any that is not."
+        )
     outputs = Outputs(scores, labels, name, lambda row: f"{table.origin}, row {table.lines[row]}")
     return Saved(outputs, None, assumptions)
 
@@ -166,8 +175,10 @@ def _top_labels(
         correct = _yes_or_no(reader, answer, "to say whether the prediction was right") == 1
         rule = f"a prediction is right where {answer.heading} says so"
     else:
-        correct = _agreeing(reader, truth, answer)
+        correct, strays = _agreeing(reader, truth, answer)
         rule = f"a prediction is right where {answer.heading} equals {truth.heading}"
+        if strays:
+            rule += f". No row's true label is {listing(strays)}, so those predictions are wrong"
     confidence = _numbers(reader, column)
     assumptions = [f"Each row holds the top label only, with its {column.heading}; {rule}."]
     if confidence.min() > 1:
@@ -179,7 +190,8 @@ def _top_labels(
     return Saved(TopLabels(confidence.clip(max=1), correct), None, assumptions)
 
 
-def _agreeing(reader: ColumnReader, truth: Cells, predicted: Cells) -> np.ndarray:
+def _agreeing(reader: ColumnReader, truth: Cells, predicted: Cells) -> tuple[Mask, list[str]]:
+    """Which rows are right, and the predicted classes that are no row's truth."""
     sides = [_texts(reader, cells) for cells in (truth, predicted)]
     # Only in an alphabet are A and a two classes.
     alphabet = all(len(text) == 1 for side in sides for text in side)
@@ -190,4 +202,5 @@ def _agreeing(reader: ColumnReader, truth: Cells, predicted: Cells) -> np.ndarra
             f"{predicted.heading} ({listing(in_order(sides[1]), 3)}) have no class in common. "
             "Write the classes the same way in both."
         )
-    return np.asarray(true[truth.index] == guessed[predicted.index])
+    strays = in_order(np.array(sides[1])[~np.isin(guessed, true)].tolist())
+    return np.asarray(true[truth.index] == guessed[predicted.index]), strays

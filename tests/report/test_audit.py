@@ -89,7 +89,7 @@ def test_kind_and_label_settle_what_the_file_leaves_open(audit):
         {**columns(LOGITS[:, ::-1], ["logit_2", "logit_1", "logit_0"]), "label": LABELS},
         {"Target": LABELS + 1, **columns(PROBS, ["p1", "p2", "p3"]), "weight": PROBS[:, 0]},
         {"y": LABELS, **columns(PROBS, ["p1", "p2", "p3"])},
-        {"id": range(400), "file": "x.png", **columns(LOGITS, NAMES), "truth": NAMES[LABELS]},
+        {"id": np.arange(400.0), "file": "x.png", **columns(LOGITS, NAMES), "truth": NAMES[LABELS]},
         {
             "label": NAMES[PROBS.argmax(1)],
             "confidence": PROBS.max(1),
@@ -136,6 +136,14 @@ def test_sorted_rows_and_predictions_taken_for_the_truth_are_pointed_out(audit):
     order = LABELS.argsort()
     assert "shuffle" in audit({"logits": LOGITS[order], "labels": LABELS[order]})["notes"][-1]
     assert "own predictions" in audit({"logits": LOGITS, "labels": LOGITS.argmax(1)})["notes"][-1]
+
+
+def test_a_column_or_prediction_that_no_label_names_is_pointed_out(audit):
+    table = {**columns(LOGITS, NAMES), "age": PROBS[:, 0], "label": NAMES[LABELS]}
+    assert "No row's label is age" in audit(table, csv={})["assumptions"][2]
+    result = audit("label,pred,confidence\ncat,Cat,0.9\ndog,dgo,0.8\n")
+    assert "No row's true label is dgo" in result["assumptions"][0]
+    assert result["raw"]["accuracy"] == 0.5
 
 
 def spoiled(scores, value):
