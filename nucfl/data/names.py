@@ -32,7 +32,8 @@ def fold(text: str) -> str:
 
 def column_key(name: str) -> str:
     """The form in which column names are compared: `Blood pressure` is `blood_pressure`."""
-    return re.sub(r"(?<=\w)[ _-]+(?=\w)", "_", fold(name))
+    # numpy.savetxt writes its header as a comment.
+    return re.sub(r"(?<=\w)[ _-]+(?=\w)", "_", fold(name).removeprefix("# "))
 
 
 def in_order(names: Iterable[str]) -> list[str]:

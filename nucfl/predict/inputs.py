@@ -43,7 +43,7 @@ def read_inputs(source: Any, schema: Schema, reading: Reading) -> Inputs:
         inputs = _from_table(source, schema, reading)
     else:
         inputs = _from_array(_as_array(source), schema, reading, "The input")
-    _warn_of_new_gaps(inputs.raw, schema)
+    _warn_of_gaps(inputs.raw, schema)
     return inputs
 
 
@@ -122,10 +122,13 @@ def _from_array(x: NDArray[Any], schema: Schema, reading: Reading, origin: str) 
     return _from_table(pd.DataFrame(x, columns=names), schema, reading)
 
 
-def _warn_of_new_gaps(raw: NDArray[Any], schema: Schema) -> None:
+def _warn_of_gaps(raw: NDArray[Any], schema: Schema) -> None:
     if schema.is_image:
         return
-    gaps = np.isnan(raw).any(0)
+    absent = np.isnan(raw)
+    if len(blank := np.flatnonzero(absent.all(1)) + 1):
+        log.warning(f"Data rows with no input at all, counted from 1: {listing(blank, most=5)}.")
+    gaps = absent.any(0)
     new = sorted(i for i in set(schema.scaled) - set(schema.flagged) if gaps[i])
     if new:
         names = [schema.columns[i].name if schema.columns else f"feature {i}" for i in new]

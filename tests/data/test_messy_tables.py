@@ -74,6 +74,7 @@ SAME = {
     "spaces": CLEAN.replace(",", " , "),
     "title": "Export, by label\nLabel,,,\n\n" + CLEAN,
     "empty rows": HEADER + "\n,,,\n" + BODY.replace("\n", "\n \n") + ",,,\n\x1a",
+    "header as a comment": "# " + CLEAN,
     "comment": CLEAN + "# end\n",
     "header repeated": CLEAN.replace("57", "\ufeff" + HEADER + "57"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
@@ -104,6 +105,13 @@ def test_named_columns_with_or_without_a_header(read, content):
     assert_clean(read(content, columns=HEADER.strip().split(",")))
 
 
+def test_decimal_commas_are_not_separators_in_a_file_without_a_header(read):
+    assert read("1,5;2,5;0\n3,5;4,5;1\n", columns="a,b,label").x.tolist() == [
+        [1.5, 2.5],
+        [3.5, 4.5],
+    ]
+
+
 def test_declared_gaps_encoding_and_sheet(read):
     assert_clean(read(CLEAN.replace(",,", ",-9.0,"), missing=[-9]))
     assert_clean(read(CLEAN.replace(",,", ",Refused,"), missing=["refused"]))
@@ -119,6 +127,7 @@ REFUSED = [
     (CLEAN.replace("Genève,0", "Genève,"), "row 3, column label: the empty cell is no label"),
     (CLEAN.replace("Genève,0", "Genève,maybe"), "row 3, column label: 'maybe'"),
     (CLEAN.replace("120.5", "120,5"), "5 values in row 2, but 4 columns"),
+    ("ward,n,label\nx,1,1\ny,1,1\nTotal,2,2\n", "row 4, column ward.*row of totals"),
     (CLEAN[:-10], "2 values in row 4"),
     (CLEAN.replace("Genève,0", 'Genève,"0'), "row 3 that is never closed"),
     (CLEAN.replace("age", "City"), "two columns named city"),

@@ -127,6 +127,8 @@ def test_new_categories_and_gaps_are_reported(make_run, patients, patients_csv, 
     assert "Some rows lack age" in caplog.text
     usual = model.predict_proba(patients.assign(sex="?", age=patients["age"].mean()))
     np.testing.assert_allclose(odd, usual, atol=1e-6)
+    assert model.predict_proba([[80, 50, 1, "m"], [None] * 4]).sum(1) == pytest.approx([1, 1])
+    assert "no input at all, counted from 1: 2." in caplog.text
 
 
 def test_set_settles_an_ambiguous_input(make_run, patients_csv, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Finding the header among titles and blank rows, and collecting the rows under it."""
 
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ from nucfl.errors import InputError, listing, suggestion
 Record = tuple[int, list[str]]
 HEAD_ROWS = 100
 _CELLS_PER_CHUNK = 200_000
+_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,12 @@ def _without_header(rows: Sequence[Record], wanted: Wanted) -> Layout | None:
     wide = [(line, cells) for line, cells in rows if _filled(cells) > 1] or rows
     [(length, agreeing)] = Counter(len(cells) for _, cells in wide).most_common(1)
     extent = max(_extent(cells) for _, cells in wide)
+    # 1,5;2,5;0 has three cells at its commas too, but they hold the true separator.
+    unmixed = sum(not any(re.search(r"[;\t|]", cell) for cell in cells) for _, cells in wide)
     for width in (length, extent):
         for names in wanted.layouts:
             if len(names) == width:
-                return Layout(list(names), wide[0][0] - 1, (0, agreeing, width))
+                return Layout(list(names), wide[0][0] - 1, (0, agreeing, unmixed, width))
     return None
 
 
@@ -138,7 +142,20 @@ def collect(records: Iterable[Record], layout: Layout, origin: str, delimiter: s
         texts = pd.Series(pa.chunked_array(chunk, pa.large_string()), dtype="str")
         columns.append(Cells.of(heading, texts))
         chunk.clear()
-    return Table(origin, columns, np.array(lines, dtype=np.int64), delimiter)
+    table = Table(origin, columns, np.array(lines, dtype=np.int64), delimiter)
+    _refuse_total(table)
+    return table
+
+
+def _refuse_total(table: Table) -> None:
+    cells = table.columns[0]
+    if len(table) > 1 and len(table.columns) > 1:
+        last = np.arange(len(cells.values)) == cells.index[-1]
+        alone = cells.first_row(last) == len(table) - 1
+        if alone and cells.values.iloc[cells.index[-1]].lower().rstrip(":") in _TOTALS:
+            raise table.bad_cell(
+                cells, last, "begins a row of totals, not of data. Remove the row."
+            )
 
 
 def _is_filler(first: str, cells: list[str], keys: list[str]) -> bool:
