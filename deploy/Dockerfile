@@ -1,0 +1,22 @@
+# One image for the server and the sites. Build it from the repository's root.
+ARG BASE=python:3.11-slim
+
+FROM ${BASE} AS build
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG PIP_OPTIONS=
+ENV PIP_FIND_LINKS=/wheels PIP_NO_CACHE_DIR=1 PATH=/opt/nucfl/bin:$PATH
+COPY deploy/wheels /wheels
+# A base image's own PyTorch, such as a Jetson's, is kept.
+RUN python3 -m venv --system-site-packages /opt/nucfl \
+    && pip install ${PIP_OPTIONS} --index-url ${TORCH_INDEX} torch torchvision
+COPY pyproject.toml README.md /source/
+COPY nucfl /source/nucfl
+RUN pip install ${PIP_OPTIONS} /source
+
+FROM ${BASE}
+COPY --from=build /opt/nucfl /opt/nucfl
+# PyTorch and Matplotlib want a user name and a home, whichever user id the container is given.
+ENV PATH=/opt/nucfl/bin:$PATH USER=nucfl HOME=/tmp PYTHONUNBUFFERED=1
+USER 1000:1000
+WORKDIR /tmp
+ENTRYPOINT ["nucfl"]

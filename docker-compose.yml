@@ -1,0 +1,71 @@
+# A whole federation on one machine: docker compose up
+# The run ends up in federation/runs/demo. docs/deployment.md explains the variables.
+
+x-participant: &participant
+  image: nucfl:local
+  pull_policy: never
+  user: ${NUCFL_USER:-1000:1000}
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  environment:
+    OMP_NUM_THREADS: ${NUCFL_THREADS:-1}
+  depends_on:
+    provision:
+      condition: service_completed_successfully
+
+x-site: &site
+  <<: *participant
+  command: client /kit --data /data/${NUCFL_DATA_FILE:-site.npz} --give-up-after 120
+
+services:
+  provision:
+    image: nucfl:local
+    pull_policy: build
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      args:
+        BASE: ${NUCFL_BASE:-python:3.11-slim}
+        PIP_OPTIONS: ${NUCFL_PIP_OPTIONS:-}
+    # Docker creates missing folders as root, so only root can hand them to the participants.
+    user: root
+    network_mode: none
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        nucfl provision --server server:9092 --sites a,b,c --out /federation/kits
+        python3 /deploy/demo.py /federation
+        chown -R ${NUCFL_USER:-1000:1000} /federation
+    volumes:
+      - ./federation:/federation
+      - ./deploy:/deploy:ro
+
+  server:
+    <<: *participant
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        test -e /runs/demo/checkpoint/server.safetensors && resume=--resume
+        exec nucfl server /kit /config/experiment.toml --out /runs/demo $$resume
+    volumes:
+      - ./federation/kits/server:/kit:ro
+      - ./federation/config:/config:ro
+      - ./federation/runs:/runs
+
+  a:
+    <<: *site
+    volumes: [./federation/kits/a:/kit, ./federation/data/a:/data:ro]
+
+  b:
+    <<: *site
+    volumes: [./federation/kits/b:/kit, ./federation/data/b:/data:ro]
+
+  c:
+    <<: *site
+    volumes: [./federation/kits/c:/kit, ./federation/data/c:/data:ro]
+
+networks:
+  default:
+    internal: true
