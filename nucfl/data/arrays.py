@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +22,9 @@ from nucfl.errors import InputError, listing
 MAX_ARRAY_BYTES = 16 * 2**30
 
 Part = Literal["train", "test"]
-_DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, struct.error)
+# zipfile raises RuntimeError for a password or an unknown compression.
+BAD_ARCHIVE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (*BAD_ARCHIVE, gzip.BadGzipFile, struct.error, TokenError)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _IDX_PREFIXES = {"train": ("train",), "test": ("t10k", "test")}
 

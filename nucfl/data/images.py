@@ -153,7 +153,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         except Image.DecompressionBombError as error:
             limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
             raise _bad_image(path, f"has over {limit} million pixels. Shrink it.") from error
-        except (OSError, ValueError, SyntaxError, EOFError) as error:
+        except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
             raise _bad_image(
                 path, "is damaged or is not an image. Replace or remove it."
             ) from error

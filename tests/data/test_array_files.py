@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import struct
+from contextlib import suppress
 from urllib.error import URLError
 
 import numpy as np
@@ -130,6 +131,15 @@ def test_missing_foreign_and_oversized_files(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "MAX_ARRAY_BYTES", 100)
     with pytest.raises(InputError, match="the limit"):
         read_dataset(path, Reading())
+
+
+def test_any_damaged_byte_is_an_input_error_or_harmless(tmp_path):
+    path = npz(tmp_path, x=X[:2, 0], y=Y[:2])
+    whole, expected = path.read_bytes(), read_dataset(path, Reading()).fingerprint()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x61]) + whole[place + 1 :])
+        with suppress(InputError):
+            assert read_dataset(path, Reading()).fingerprint() == expected
 
 
 def test_mnist_comes_from_the_cache(tmp_path, monkeypatch):

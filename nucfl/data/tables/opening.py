@@ -54,12 +54,13 @@ def _read_parquet(path: Path) -> Table:
             # pandas stores a frame's unnamed index as a column.
             names = [name for name in schema.names if not name.startswith("__index_level_")]
             columns = [Cells.of(name, _as_text(file.read([name]).column(0))) for name in names]
-    except pa.ArrowException as error:
+    except (pa.ArrowException, UnicodeError) as error:
         raise misfit(str(path), "is not a Parquet file, or is damaged. Save it again.") from error
     return Table(str(path), columns, np.arange(1, rows + 1))
 
 
 def _as_text(values: Any) -> pd.Series:
+    values.validate(full=True)
     if pa.types.is_nested(values.type) or "binary" in str(values.type):
         return (
             pd.Series(values.to_pylist(), dtype=object).map(repr, na_action="ignore").astype("str")

@@ -3,7 +3,6 @@
 import re
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import cache
@@ -14,6 +13,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils import get_column_letter, range_boundaries
 
+from nucfl.data.arrays import BAD_ARCHIVE
 from nucfl.data.fitting import misfit
 from nucfl.data.names import fold
 from nucfl.data.tables.layout import HEAD_ROWS, Record, Wanted, collect, find_layout, widest
@@ -21,7 +21,7 @@ from nucfl.data.tables.numbers import cell_text
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table
 from nucfl.errors import InputError, listing
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError, EOFError, TypeError)
+_DAMAGE = (*BAD_ARCHIVE, LookupError, SyntaxError, TypeError)
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
