@@ -1,26 +1,22 @@
-"""Global DCA's control rule: from the federation's confidence gap to the penalty's sign and size."""
-
-import math
-import os
+"""Global DCA's control rule: from the federation's confidence gap to the penalty's pressure."""
 
 import numpy as np
 
-from nucfl.calibration.metrics import Floats
+from nucfl.calibration.metrics import Floats, Labels
 
-GAIN, DAMPING, LIMIT, FLOOR, LEAK = map(float, os.environ.get("STEER", "10,10,3,1,0").split(","))
-
-
-def gap_sums(probs: Floats, labels: np.ndarray) -> Floats:
-    """Rows, and the sum of confidence minus correctness, and of its square."""
-    gaps = probs.max(1) - (probs.argmax(1) == labels)
-    return np.array([len(gaps), gaps.sum(), np.square(gaps).sum()])
+# A gap of 2.5 points gives a pressure of 1 at once, and 0.25 more for each round that it lasts.
+PROPORTIONAL, INTEGRAL = 40.0, 10.0
+LOWEST, HIGHEST = -2.0, 3.0
 
 
-def steer(integral: float, sums: Floats) -> tuple[float, float]:
-    """One round of the rule: the new integral, and the pressure to broadcast."""
-    rows, total, squares = sums
-    gap = total / rows
-    noise = math.sqrt(max(squares / rows - gap**2, 0) / rows)
-    gap = math.copysign(max(abs(gap) - LEAK * noise, 0), gap)
-    integral = float(np.clip(integral + GAIN * gap, 0, LIMIT))
-    return integral, float(np.clip(integral + DAMPING * gap, -FLOOR, LIMIT))
+def gap_sums(probs: Floats, labels: Labels) -> Floats:
+    """Rows, and the sum of confidence minus correctness."""
+    return np.array([len(labels), (probs.max(1) - (probs.argmax(1) == labels)).sum()])
+
+
+def steer(memory: float, sums: Floats) -> tuple[float, float]:
+    """One round of the rule: what to remember, and the pressure to broadcast."""
+    gap = sums[1] / sums[0]
+    # Every model starts underconfident. Remembering that would make it overshoot later.
+    memory = float(np.clip(memory + INTEGRAL * gap, 0, HIGHEST))
+    return memory, float(np.clip(memory + PROPORTIONAL * gap, LOWEST, HIGHEST))

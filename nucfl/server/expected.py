@@ -51,7 +51,7 @@ def _fixed_shapes(classes: int, bins: int) -> dict[Question, Shapes]:
         "test": _shapes(bin_sums(row, label, bins)),
         "holdout": _shapes(bin_sums(row, label, bins)),
         "assessment": _shapes(assess(row, label, bins, Calibrator.none(), np.zeros(2))),
-        "gap": {"sums": (3,)},
+        "gap": {"sums": (2,)},
         "slopes": {"slopes": LOG_GRID.shape, "rows": ()},
         "promise": {"counts": (3, len(EDGES))},
     }
