@@ -1,7 +1,7 @@
 """The two halves of a federated algorithm, on one flat vector of trainable parameters.
 
-The defaults are FedAvg (McMahan et al. 2017). This module and the algorithms import neither
-PyTorch nor Flower, so that a config can be checked at once.
+The defaults are FedAvg (McMahan et al. 2017). This module and the algorithms import nothing
+heavy until they run, so that a config can be checked at once.
 """
 
 from __future__ import annotations
@@ -10,15 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from nucfl.settings import Settings
 
 if TYPE_CHECKING:
+    from numpy.random import Generator
+    from numpy.typing import NDArray
     from torch import Tensor
 
-Vector = NDArray[Any]
+    Vector = NDArray[Any]
+else:
+    Vector = Any
+
 State = dict[str, Vector]
 _CHUNK = 1 << 14
 
@@ -30,7 +32,7 @@ class Round:
     examples: float  # of all sites
     sampled: int
     layers: Sequence[int]  # sizes of the vector's consecutive layers
-    rng: np.random.Generator
+    rng: Generator
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Sums:
     kept: dict[int, Vector] = field(default_factory=dict)
 
     def add(self, name: str, value: Vector | float, weight: float = 1.0) -> None:
+        import numpy as np
+
         value = np.asarray(value)
         if name not in self.totals:
             self.totals[name] = np.zeros(value.shape)
@@ -64,7 +68,7 @@ class Sums:
         self.weights[name] = self.weights.get(name, 0.0) + weight
 
     def mean(self, name: str) -> Vector:
-        return np.asarray(self.totals[name] / self.weights[name])
+        return self.totals[name] / self.weights[name]
 
 
 @dataclass(frozen=True)

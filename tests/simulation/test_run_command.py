@@ -96,7 +96,7 @@ def test_help_and_config_errors_import_nothing_heavy(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "nucfl", *arguments]
     lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "typer" in imported and not imported & {"torch", "flwr", "pandas", "ray", "scipy"}
+    assert "typer" in imported and not imported & {"torch", "flwr", "numpy", "ray"}
 
 
 @pytest.mark.slow

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 from pydantic import Field
 
 from nucfl.strategies.algorithm import Algorithm, State, Vector
 
 if TYPE_CHECKING:
+    from numpy.random import Generator
     from torch import nn
 
 
 def feature_moments(features: Vector, labels: Vector, classes: Vector) -> State:
     """A site's half: for each class the count, the sum and the sum of outer products."""
+    import numpy as np
+
     groups = [features[labels == k] for k in classes]
     return {
         "count": np.array([len(group) for group in groups], dtype=np.float64),
@@ -25,7 +27,7 @@ def feature_moments(features: Vector, labels: Vector, classes: Vector) -> State:
 
 def gaussian(count: float, total: Vector, products: Vector) -> tuple[Vector, Vector]:
     mean = total / count
-    return mean, (products - count * np.outer(mean, mean)) / max(count - 1, 1)
+    return mean, (products - count * mean[:, None] * mean) / max(count - 1, 1)
 
 
 class CCVR(Algorithm):
@@ -33,12 +35,15 @@ class CCVR(Algorithm):
     head_epochs: int = Field(10, ge=1)
     head_lr: float = Field(0.001, gt=0)
 
-    def draw(self, mean: Vector, covariance: Vector, rng: np.random.Generator) -> Vector:
+    def draw(self, mean: Vector, covariance: Vector, rng: Generator) -> Vector:
+        import numpy as np
+
         variances, axes = np.linalg.eigh(covariance)
         noise = rng.standard_normal((self.samples, len(mean))) * np.sqrt(variances.clip(0))
         return np.asarray(mean + noise @ axes.T, dtype=np.float32)
 
-    def retrain(self, head: nn.Linear, drawn: dict[int, Vector], rng: np.random.Generator) -> None:
+    def retrain(self, head: nn.Linear, drawn: dict[int, Vector], rng: Generator) -> None:
+        import numpy as np
         import torch
 
         device = head.weight.device

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import numpy as np
 from pydantic import Field
 
 from nucfl.strategies.algorithm import Round, Vector
@@ -14,6 +13,8 @@ class FedCross(Population):
     partner: Literal["least-similar", "rotation"] = "least-similar"
 
     def mix(self, models: Vector, this: Round) -> Vector:
+        import numpy as np
+
         count = len(models)
         if count == 1:
             return models

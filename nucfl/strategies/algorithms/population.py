@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from nucfl.strategies.algorithm import Algorithm, Round, State, Sums, Update, Vector
 
 
@@ -22,6 +20,8 @@ class Population(Algorithm):
     def finish(
         self, state: State, weights: Vector, sums: Sums, this: Round
     ) -> tuple[Vector, State]:
+        import numpy as np
+
         # A model whose site was left out stays as it was.
         sent = self.starts(state, weights, this)
         models = self.mix(np.stack([sums.kept.get(i, old) for i, old in enumerate(sent)]), this)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import numpy as np
 from pydantic import Field
 
 from nucfl.strategies.algorithm import Algorithm, Local, Round, State, Sums, Update, Vector
@@ -22,7 +21,7 @@ class Scaffold(Algorithm):
 
     def broadcast(self, state: State, weights: Vector, this: Round) -> State:
         # The state is a sum, not a mean, so that it stays right when a site joins late.
-        return {"control": state["controls"] / this.examples if state else np.zeros_like(weights)}
+        return {"control": state["controls"] / this.examples if state else 0 * weights}
 
     def fold(self, sums: Sums, update: Update) -> None:
         sums.add("controls", update.extras["control-change"], update.examples)
