@@ -40,12 +40,22 @@ def product_seconds(config):
     return [record["seconds"] for record in records[1:]]
 
 
+def medians(configs):
+    from nucfl.engines.ray_start import start_ray
+
+    with start_ray(None):
+        return [statistics.median(product_seconds(config)) for config in configs]
+
+
 def rounds(name):
     import bare_loop
     import stock_flower
 
     workload = WORKLOADS[name]
-    ours = statistics.median(apart(product_seconds, workload.config()))
+    weights = SIMILARITIES if name != "C" else ()
+    penalties = [{"calibration.loss": "dca", "calibration.weight": weight} for weight in weights]
+    configs = [workload.config(**changes) for changes in [{}, *penalties]]
+    ours, *with_nucfl = apart(medians, configs)
     stock = statistics.median(apart(stock_flower.round_seconds, workload))
     bare = statistics.median(apart(bare_loop.round_seconds, workload))
     print(
@@ -53,17 +63,12 @@ def rounds(name):
         f"bare loop {bare:.2f} s (ours is {ours / bare:.2f}x)",
         flush=True,
     )
-    for weight in SIMILARITIES if name != "C" else ():
-        config = workload.config(**{"calibration.loss": "dca", "calibration.weight": weight})
-        seconds = statistics.median(apart(product_seconds, config))
+    for weight, seconds in zip(weights, with_nucfl, strict=True):
         print(f"{name}: with {weight} {seconds:.2f} s ({seconds / ours - 1:+.0%})", flush=True)
 
 
 def scale():
-    few, many = (
-        statistics.median(apart(product_seconds, Workload("mlp", n, 40 * n, 1, 3).config()))
-        for n in (100, 1000)
-    )
+    few, many = apart(medians, [Workload("mlp", n, 40 * n, 1, 3).config() for n in (100, 1000)])
     print(f"scale: 100 sites {few:.2f} s; 1,000 sites {many:.2f} s ({many / few:.1f}x)", flush=True)
 
 

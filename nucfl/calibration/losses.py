@@ -1,6 +1,6 @@
 """Training losses. Each is a batch mean, and its keyword arguments are its config keys.
 
-They use tensor methods only, so that a config can be checked without importing PyTorch.
+PyTorch is not imported until they run, so that a config can be checked at once.
 """
 
 from __future__ import annotations
@@ -86,8 +86,12 @@ def mbls(
 
 def dca(log_probs: Tensor, labels: Tensor) -> Tensor:
     """The gap between mean confidence and accuracy (Liang et al. 2020)."""
-    top, predicted = log_probs.max(1)
-    return (top.exp() - (predicted == labels).to(top.dtype)).mean().abs()
+    from torch.nn.functional import nll_loss
+
+    predicted = log_probs.argmax(1)
+    accuracy = (predicted == labels).mean(dtype=log_probs.dtype)
+    # nll_loss picks, averages and negates in one step, and a small model feels every step.
+    return (accuracy + nll_loss(log_probs.exp(), predicted)).abs()
 
 
 def mdca(log_probs: Tensor, labels: Tensor) -> Tensor:

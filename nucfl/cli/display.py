@@ -88,9 +88,11 @@ def show_summary(summary: dict[str, Any], folder: Path | RunFolder) -> None:
         )
     decision = summary["decision"] or {}
     if decision.get("accept_threshold") is not None:
+        threshold = decision["accept_threshold"]
+        which = f"from confidence {threshold:.2%}" if threshold else "every prediction"
         print(
-            f"Accept from confidence {decision['accept_threshold']:.2%}: such predictions err at "
-            f"most {100 * decision['max_error']:g}% of the time, with 95% confidence."
+            f"Accept {which}: at most {100 * decision['max_error']:g}% of those accepted are "
+            "wrong, with 95% confidence."
         )
     if decision.get("set_threshold") is not None:
         print(f"Prediction sets cover at least {100 * decision['coverage']:g}% of rows.")

@@ -16,7 +16,10 @@ class History:
         self._folder = folder
         self.latest = latest
         settled = latest[0]["round"] - 1 if latest else 0
-        self._lines = [json.dumps(record) for record in folder.history()[:settled]]
+        written = folder.history()
+        self._lines = [json.dumps(record) for record in written[:settled]]
+        for record, line in zip(latest, written[settled:], strict=False):
+            record["seconds"] = line["seconds"]  # the line also counts writing the checkpoint
         if len(self._lines) < settled:
             raise InputError(f"{folder.history_path} has lost rounds. Restore it from a copy.")
 

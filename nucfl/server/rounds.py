@@ -57,17 +57,15 @@ class Rounds:
             previous_update_of(self._strategy).update(under("previous", saved))
 
     def run(self, on_round: Callable[[Record], object] | None) -> None:
-        self.save()
+        if not self._folder.checkpoint_path.exists():
+            self._save_checkpoint()
+        self.history.write()
         while self._progress.round < self._config.rounds:
             self._play(self._progress.round + 1)
             if on_round:
                 # Evaluation that rode on this round belongs to the one before.
                 known = [r["metrics"] for r in self.history.latest if r["metrics"]]
                 on_round({**self.history.latest[-1], "metrics": known[-1] if known else None})
-
-    def save(self) -> None:
-        self._save_checkpoint()
-        self.history.write()
 
     def _save_checkpoint(self) -> None:
         arrays = prefixed("model", from_record(self._model.record))
