@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.history import latest_metrics
 
 
 @contextmanager
@@ -30,12 +31,11 @@ def progress(rounds: int) -> Iterator[Callable[[dict[str, Any]], None]]:
         disable=not console.is_terminal,
         transient=True,
     )
-    task = bar.add_task("starting", total=rounds)
+    task = bar.add_task("", total=rounds)
 
     def on_round(record: dict[str, Any]) -> None:
-        metrics = record["metrics"]
-        text = f"accuracy {metrics['accuracy']:.1%}  ECE {metrics['ece']:.1%}" if metrics else ""
-        bar.update(task, completed=record["round"], description=text)
+        text = latest_metrics(record)
+        bar.update(task, completed=record["round"], description=text or None)
         if bar.disable:
             print(f"Round {record['round']}/{rounds}  {text}".rstrip(), file=sys.stderr, flush=True)
 

@@ -18,7 +18,7 @@ from nucfl.errors import InputError
 from nucfl.experiment import load_config
 from nucfl.report import write_report
 from nucfl.runs.folder import RunFolder, fresh_path
-from nucfl.runs.history import Record
+from nucfl.runs.history import Record, latest_metrics
 from nucfl.server.app import coordinate
 from nucfl.server.transport import Transport
 
@@ -78,9 +78,7 @@ def _partitions(grid: Grid) -> dict[int, int]:
 
 
 def _show(record: Record) -> None:
-    metrics = record["metrics"]
-    measured = f": accuracy {metrics['accuracy']:.1%}, ECE {metrics['ece']:.1%}" if metrics else ""
-    log.info("Round %d%s", record["round"], measured)
+    log.info("Round %d  %s", record["round"], latest_metrics(record))
 
 
 @server_app.main()

@@ -9,6 +9,15 @@ from nucfl.runs.folder import RunFolder
 Record = dict[str, Any]
 
 
+def latest_metrics(progress: Record) -> str:
+    """The words for a progress line."""
+    if not (measured := progress["measured"]):
+        return ""
+    metrics = measured["metrics"]
+    when = f" (after round {measured['round']})" if measured["round"] < progress["round"] else ""
+    return f"accuracy {metrics['accuracy']:.1%}  ECE {metrics['ece']:.1%}{when}"
+
+
 class History:
     """Only the last two records can still change, because evaluation may arrive a round late."""
 

@@ -64,8 +64,8 @@ class Rounds:
             self._play(self._progress.round + 1)
             if on_round:
                 # Evaluation that rode on this round belongs to the one before.
-                known = [r["metrics"] for r in self.history.latest if r["metrics"]]
-                on_round({**self.history.latest[-1], "metrics": known[-1] if known else None})
+                known = [record for record in self.history.latest if record["metrics"]]
+                on_round({**self.history.latest[-1], "measured": known[-1] if known else None})
 
     def _save_checkpoint(self) -> None:
         arrays = prefixed("model", from_record(self._model.record))
