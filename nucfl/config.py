@@ -1,6 +1,7 @@
 """One validated description of an experiment. docs/configuration.md explains each key."""
 
 import math
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -261,6 +262,11 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in changes.items():
+        if key == "share" and isinstance(value, Mapping) and result.get(key) in ("none", "samples"):
+            raise InputError(
+                f"data.share is {result[key]!r} for every site, and a table by site would reset "
+                "the others to 'statistics'. Write the whole table in one place."
+            )
         both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
         result[key] = merged(result[key], value) if both_tables else value
     return result
@@ -274,7 +280,8 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return [absolute(item, names) for item in value]
         if not isinstance(value, str | Path) or value in names:
             return value
-        return str((folder / Path(value).expanduser()).absolute())
+        # Path.expanduser would raise on an unknown user; this leaves a path that is not found.
+        return str((folder / os.path.expanduser(value)).absolute())  # noqa: PTH111
 
     paths: list[tuple[str, str, tuple[str, ...]]] = [
         ("data", "source", BUILT_IN_DATA),

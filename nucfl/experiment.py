@@ -1,6 +1,7 @@
 """From a file and `--set` flags to a config whose methods exist and accept their settings."""
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -50,24 +51,15 @@ def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] =
         if isinstance(asked, Mapping) and asked.get(key) not in (None, before[section][key]):
             raise _cannot_change(f"{section}.{key}", before[section][key], asked[key])
     config = _checked(merged(before, changes))
-    check_resumable(before, config)
+    check_resumable(fixed_keys(validate(Config, before)), config)
     return config
 
 
-def check_resumable(before: Mapping[str, Any], config: Config) -> None:
-    earlier = validate(Config, before)
-    old, new = _flat(resolved(earlier)), _flat(resolved(config))
-    for key in sorted(old.keys() | new.keys()):
-        if old.get(key) != new.get(key) and not key.startswith(_MAY_CHANGE_ON_RESUME):
-            raise _cannot_change(key, old.get(key), new.get(key))
-    if (
-        config.calibration.loss == "global-dca"
-        and earlier.decision.wanted != config.decision.wanted
-    ):
-        raise InputError(
-            "[decision] cannot be added to or removed from a global-dca run, because it decides "
-            "which held-out rows steer the training. Start a new run."
-        )
+def check_resumable(fixed: Mapping[str, Any], config: Config) -> None:
+    now = fixed_keys(config)
+    for key, before in fixed.items():
+        if now.get(key) != before:
+            raise _cannot_change(key, before, now.get(key))
 
 
 def resolved(config: Config) -> dict[str, Any]:
@@ -98,6 +90,9 @@ def _values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
         values = anchored(nested(source or {}), Path.cwd())
     else:
         values = anchored(read_toml(Path(source)), Path(source).parent)
+        # Last, so that a `module:name` beside the file is found and yet shadows nothing.
+        if (folder := str(Path(source).parent.absolute())) not in sys.path:
+            sys.path.append(folder)
     return merged(values, anchored(parse_assignments(assignments), Path.cwd()))
 
 
@@ -131,6 +126,14 @@ def _loss_settings(calibration: Calibration) -> dict[str, Any]:
     model = create_model("Loss", __base__=Settings, **fields)
     settings = validate(model, calibration.own_settings, "calibration", Calibration.model_fields)
     return settings.model_dump(exclude_none=True)
+
+
+def fixed_keys(config: Config) -> dict[str, Any]:
+    values = _flat(config.model_dump()) | _flat(resolved(config))
+    fixed = {k: v for k, v in values.items() if not k.startswith(_MAY_CHANGE_ON_RESUME)}
+    if config.calibration.loss == "global-dca":  # it decides which held-out rows steer
+        fixed["[decision], under global-dca,"] = "set" if config.decision.wanted else "absent"
+    return fixed
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:

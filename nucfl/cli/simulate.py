@@ -1,7 +1,6 @@
 """`nucfl run`."""
 
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption
 from nucfl.errors import InputError
+from nucfl.plugins import is_custom
 
 
 def run(
@@ -29,8 +29,6 @@ def run(
 
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to continue.")
-    if config:
-        sys.path.append(str(config.parent.absolute()))
     out, changes = out or fresh_path(), assignments or []
     checked = config_for_resume(out, config, changes) if resume else load_config(config, changes)
     RunFolder(out).check(resume)
@@ -38,6 +36,9 @@ def run(
     from nucfl.cli.display import interruptible, progress, show_summary
 
     again = ["nucfl", "run", "--out", str(out), "--resume"]
+    names = (checked.model.name, checked.strategy.name, checked.calibration.loss)
+    if config and any(map(is_custom, names)):
+        again[:0] = ["env", f"PYTHONPATH={config.parent}"]
     again += ["--engine", engine] if engine != "ray" else []
     again += ["--ray-address", ray_address] if ray_address else []
     with interruptible(shlex.join(again), out):

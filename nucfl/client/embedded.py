@@ -55,10 +55,10 @@ class Penalty:
         if records.PREVIOUS_UPDATE in message.content:
             previous = _received(message, records.PREVIOUS_UPDATE, parameters)
             similarity = Similarity(str(self._settings.weight), previous)
-            pairs = [(p.detach().clone(), p.detach()) for p in parameters.values()]
+            pairs = [(p.detach().clone(), p) for p in parameters.values()]
 
-            def measure() -> float:
-                return similarity([start - now for start, now in pairs])
+            def measure() -> float:  # the model may have moved to another device since
+                return similarity([start - now.detach().to(start) for start, now in pairs])
 
         self._beta = Beta(self._settings.weight, measure)
 
@@ -184,7 +184,8 @@ def answer(message: Message, holdout: tuple[Any, Any], test: tuple[Any, Any]) ->
     questions, given = read_orders(message).questions, read_given(message)
     answers: Answers = {}
     if "slopes" in questions and len(holdout[1]):
-        answers["slopes"] = {"slopes": grid_slopes(*checked(*holdout, "logits"))}
+        slopes = grid_slopes(*checked(*holdout, "logits"))
+        answers["slopes"] = {"slopes": slopes, "rows": np.array(float(len(holdout[1])))}
     if "assessment" in questions and len(test[1]):
         logits, labels = checked(*test, "logits")
         bins, calibrator = int(given["bins"]), read_calibrator(given)

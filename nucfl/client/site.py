@@ -1,5 +1,6 @@
 """A site: its data, its policy and its state, kept warm between messages."""
 
+import hashlib
 from collections.abc import Callable, Collection, Mapping
 
 import torch
@@ -57,10 +58,12 @@ class Site:
         plan = self._admitted(message)
         self._choose_device(plan)
         data = self._divided(plan.split)
+        parts = [part.fingerprint() for part in (data.train, data.holdout, data.test)]
+        digest = hashlib.sha256("".join([plan.experiment, *parts]).encode()).hexdigest()
         description = Description(
-            data_schema=describe(data), examples=len(data.train), share=self._share
+            data_schema=describe(data), examples=len(data.train), share=self._share, digest=digest
         )
-        self.record(f"sent the schema, scaling sums and row count ({description.examples})")
+        self.record(f"sent the schema, scaling sums, a hash and row count ({description.examples})")
         return description.content()
 
     def work(self, message: Message) -> RecordDict:

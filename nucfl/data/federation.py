@@ -49,6 +49,15 @@ def simulated_federation(data: Data, seed: int) -> Federation:
         sites = _partition(limited(source, data.limit, seed), data, seed)
     if data.test_source:
         test = read_test_set(Path(data.test_source), reading)
+        trained_on = sites.values() if data.sites else [source]
+        if any(
+            len(rows) == len(test) and rows.fingerprint() == test.fingerprint()
+            for rows in trained_on
+        ):
+            raise InputError(
+                f"data.test_source: {data.test_source} holds the rows that are trained on. "
+                "Name other rows, or remove it so that each site keeps some back."
+            )
     if data.augment and any(site.x.ndim < 3 for site in sites.values()):
         raise InputError(
             "data.augment crops and flips images, which these rows are not. Remove it."

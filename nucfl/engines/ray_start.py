@@ -2,10 +2,12 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -43,16 +45,27 @@ def start_ray(address: str | None) -> Iterator[Any]:
             yield ray
             return
         quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             if address:
                 _check_reachable(address)
                 ray.init(address, runtime_env={"env_vars": {"PYTHONPATH": path}}, **quiet)
             else:
                 resources = {"num_cpus": usable_cpus(), "num_gpus": local_gpus()}
-                ray.init("local", include_dashboard=False, **resources, **quiet)
+                with _without_usage_reporter():
+                    ray.init("local", include_dashboard=False, **resources, **quiet)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray put its own there
             yield ray
         finally:
             ray.shutdown()
+
+
+def _without_usage_reporter() -> AbstractContextManager[object]:
+    """Even when told not to report, that process asks the cloud's metadata service where it is."""
+    if os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
+        return nullcontext()
+    return patch("ray._private.node.Node.start_api_server")
 
 
 def _check_reachable(address: str) -> None:

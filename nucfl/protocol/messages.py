@@ -71,6 +71,7 @@ class Description(Typed):
     data_schema: Schema
     examples: int = Field(ge=1, le=10**12)
     share: Share
+    digest: str = Field(max_length=64)  # of its rows and the experiment, to notice a change
 
     def content(self) -> RecordDict:
         return RecordDict({ENVELOPE: ConfigRecord({"description": self.model_dump_json()})})

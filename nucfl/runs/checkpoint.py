@@ -21,12 +21,14 @@ class Member(BaseModel):
 
     examples: int
     share: Share
-    digest: str  # of its description, to notice data that changed before a resume
+    digest: str  # to notice data that changed before a resume
     state: str | None = None  # the token of its last accepted algorithm state
 
 
 class Progress(BaseModel):
     experiment: str = Field(default_factory=lambda: secrets.token_hex(8))
+    fixed: dict[str, Any]  # the config keys that a resume must keep
+    server_evaluates: bool
     round: int = 0
     data_schema: Schema | None = None
     sites: dict[str, Member] = Field(default_factory=dict)

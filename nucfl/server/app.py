@@ -7,7 +7,7 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.config import Config
 from nucfl.data.dataset import Dataset
 from nucfl.errors import InputError, RunError
-from nucfl.experiment import check_resumable, resolved
+from nucfl.experiment import check_resumable, fixed_keys, resolved
 from nucfl.protocol.records import Arrays
 from nucfl.runs.checkpoint import Progress, load_checkpoint
 from nucfl.runs.folder import RunFolder
@@ -36,9 +36,10 @@ def coordinate(
     on_round: Callable[[Record], object] | None = None,
 ) -> dict[str, Any]:
     """Run the experiment in a folder that the caller has opened, and return its summary."""
-    saved, progress = _restore(config, folder) if resume else ({}, Progress())
+    progress = Progress(fixed=fixed_keys(config), server_evaluates=test is not None)
+    saved, progress = _restore(config, folder, progress) if resume else ({}, progress)
     holdout = read_holdout(config, test)
-    sites = Sites(transport, config, progress, server_evaluates=test is not None)
+    sites = Sites(transport, config, progress)
     sites.gather()
     assert progress.data_schema
     model = ServerModel(config, progress.data_schema, test, holdout)
@@ -54,28 +55,34 @@ def coordinate(
     del saved
 
     folder.write_config(resolved(config))
-    folder.reopen()
     card = Card(
         model=config.model.name, data_schema=progress.data_schema, reading=config.data.reading()
     )
     try:
         rounds.run(on_round)
+        if isinstance(algorithm, CCVR):
+            retrain_head(algorithm, sites, model)
     except RunError as error:
+        if folder.finished:
+            raise RunError(f"{error} The results in {folder.path} are as they were.") from error
         save_model(folder.model_path, model.network.state_dict(), card)
-        mend = "Lower training.lr." if "diverged" in str(error) else "Continue with --resume."
+        mend = " Continue with --resume." if progress.round < config.rounds else ""
+        mend = " Lower training.lr." if "diverged" in str(error) else mend
         raise RunError(
             f"{error} The last good model (round {progress.round}, uncalibrated) and its "
-            f"checkpoint are in {folder.path}. {mend}"
+            f"checkpoint are in {folder.path}.{mend}"
         ) from error
-
-    if isinstance(algorithm, CCVR):
-        retrain_head(algorithm, sites, model)
     return _finish(sites, model, rounds, folder, card)
 
 
-def _restore(config: Config, folder: RunFolder) -> tuple[Arrays, Progress]:
-    check_resumable(folder.config_values(), config)
+def _restore(config: Config, folder: RunFolder, fresh: Progress) -> tuple[Arrays, Progress]:
     saved, progress = load_checkpoint(folder.checkpoint_path)
+    check_resumable(progress.fixed, config)
+    if progress.server_evaluates != fresh.server_evaluates and config.data.test:
+        raise InputError(
+            "A resume cannot add or remove the server's test set, because that changes which "
+            "rows the sites train on. Start a new run."
+        )
     if progress.round > config.rounds:
         raise InputError(
             f"rounds is {config.rounds}, but {folder.path} has already finished {progress.round}."
@@ -101,6 +108,7 @@ def _finish(
         "calibrator_values": {name: value.tolist() for name, value in calibrator.values.items()},
         **{key: decision[key] for key in _PROMISES if decision},
     }
+    folder.reopen()
     save_model(folder.model_path, model.network.state_dict(), card.model_copy(update=fitted))
     folder.write_summary(
         {

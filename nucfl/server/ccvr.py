@@ -47,4 +47,7 @@ def retrain_head(ccvr: CCVR, sites: Sites, model: ServerModel) -> None:
     if len(drawn) < classes:
         sites.note(f"CCVR saw only {len(drawn)} of the {classes} classes at the consenting sites.")
     ccvr.retrain(head, drawn, rng)
+    if not model.is_finite_on_a_probe():
+        model.adopt(model.record)
+        raise RunError("CCVR's last layer overflowed. Start anew with a lower strategy.head_lr.")
     model.adopt(to_record(model.network.arrays()))

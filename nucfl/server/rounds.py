@@ -111,6 +111,7 @@ class Rounds:
         line["bytes_sent"] = transport.bytes_sent - sent
         line["bytes_received"] = transport.bytes_received - received
         self.history.add(line | ({} if pressure is None else {"pressure": pressure}))
+        self._folder.reopen()
         self._save_checkpoint()
         self.history.latest[-1]["seconds"] = time.monotonic() - started
         self.history.write()

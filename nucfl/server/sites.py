@@ -1,6 +1,5 @@
 """The sites as the server knows them: who has joined, what they agreed on, and asking them."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -11,11 +10,11 @@ from nucfl.config import Config
 from nucfl.data.schema import agree, check_fits
 from nucfl.errors import InputError, RunError, listing, reasons
 from nucfl.protocol import messages
+from nucfl.protocol.expected import check_answer
 from nucfl.protocol.messages import ENVELOPE, Description, Orders, Plan, Split, envelope, field
 from nucfl.protocol.questions import Answers, Question, allows, unpack_answers
 from nucfl.protocol.records import ARRAYS, Arrays
 from nucfl.runs.checkpoint import Member, Progress
-from nucfl.server.expected import check_answer
 from nucfl.server.transport import Transport
 from nucfl.strategies.base import sample_size
 
@@ -23,16 +22,14 @@ log = logging.getLogger("nucfl")
 
 
 class Sites:
-    def __init__(
-        self, transport: Transport, config: Config, progress: Progress, server_evaluates: bool
-    ) -> None:
+    def __init__(self, transport: Transport, config: Config, progress: Progress) -> None:
         self.transport, self.config, self.progress = transport, config, progress
         self.nodes: dict[str, int] = {}  # those that have joined, by name
         self._split = Split(
             seed=config.seed,
             reading=config.data.reading(),
             holdout=config.data.holdout,
-            test=0 if server_evaluates else config.data.test,
+            test=0 if progress.server_evaluates else config.data.test,
         )
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []
@@ -183,7 +180,7 @@ class Sites:
 
     def _enrol(self, name: str, node: int, description: Description) -> None:
         assert self.progress.data_schema
-        digest = hashlib.sha256(description.model_dump_json(exclude={"share"}).encode()).hexdigest()
+        digest = description.digest
         known = self.progress.sites.get(name)
         if known and known.digest != digest:
             raise InputError(

@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import Strategy
 
 from nucfl.errors import InputError, RunError, reasons
 from nucfl.protocol import records
-from nucfl.protocol.records import Arrays, from_record, to_record
+from nucfl.protocol.records import from_record, to_record
 from nucfl.seeds import derive_rng
 from nucfl.strategies.algorithm import Algorithm, Round, State, Sums, Update, Vector
 from nucfl.strategies.layout import Layout
@@ -42,7 +42,6 @@ class Books:
 class _Sent:
     this: Round
     layout: Layout
-    arrays: Arrays
     weights: Vector
     starts: Sequence[Vector] | None
     slots: dict[int, int]  # by node
@@ -96,7 +95,7 @@ class AlgorithmStrategy(Strategy):
         weights, state = layout.flatten(named), self._books.state
         starts = self._algorithm.starts(state, weights, this)
         slots = {node: slot for slot, node in enumerate(sampled)}
-        self._sent = _Sent(this, layout, named, weights, starts, slots)
+        self._sent = _Sent(this, layout, weights, starts, slots)
 
         shared = RecordDict({records.ARRAYS: arrays})
         shared[records.CONFIG] = ConfigRecord({**config, "server-round": server_round})
@@ -125,7 +124,6 @@ class AlgorithmStrategy(Strategy):
         if isinstance(replies, Collection):  # a stream is already in the order of the messages
             replies = sorted(replies, key=lambda r: sent.slots.get(r.metadata.src_node_id, -1))
         sums, waiting = Sums(), dict(sent.slots)
-        copied: Arrays = {}
         books.accepted, books.left_out = {}, {}
         for message in replies:
             name = self._name(message.metadata.src_node_id)
@@ -139,14 +137,10 @@ class AlgorithmStrategy(Strategy):
                 continue
             sums.add("change", update.change, update.examples)
             self._algorithm.fold(sums, update)
-            for buffer in sent.layout.buffers:
-                if sent.arrays[buffer].dtype.kind == "f":
-                    sums.add(f"buffer {buffer}", reply.arrays[buffer], reply.examples)
-                else:
-                    copied.setdefault(buffer, reply.arrays[buffer].copy())
+            sent.layout.sum_buffers(sums, reply.arrays, reply.examples)
             books.accepted[name] = reply.metrics
         books.left_out.update({self._name(node): "it did not reply" for node in waiting})
-        return self._conclude(sent, sums, copied), _mean_metrics(books.accepted.values())
+        return self._conclude(sent, sums), _mean_metrics(books.accepted.values())
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -179,7 +173,7 @@ class AlgorithmStrategy(Strategy):
         extras = {key: sent.layout.flatten(arrays) for key, arrays in reply.extras.items()}
         return Update(slot, reply.examples, steps, weights, start - weights, extras)
 
-    def _conclude(self, sent: _Sent, sums: Sums, copied: Arrays) -> ArrayRecord:
+    def _conclude(self, sent: _Sent, sums: Sums) -> ArrayRecord:
         books, number = self._books, sent.this.number
         if len(books.accepted) < books.quorum:
             raise RunError(
@@ -189,8 +183,7 @@ class AlgorithmStrategy(Strategy):
         if books.left_out:
             log.warning("Round %d went on without: %s", number, reasons(books.left_out))
         weights, state = self._algorithm.finish(books.state, sent.weights, sums, sent.this)
-        averaged = {b: sums.mean(f"buffer {b}") for b in sent.layout.buffers if b not in copied}
-        arrays = sent.layout.assemble(weights, averaged | copied)
+        arrays = sent.layout.assemble(weights, sent.layout.mean_buffers(sums))
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise RunError(f"Training diverged in round {number}: the model overflowed.")
         books.state, books.mean_change = state, sums.mean("change")

@@ -6,7 +6,7 @@ import numpy as np
 
 from nucfl.errors import InputError, listing
 from nucfl.protocol.records import Arrays
-from nucfl.strategies.algorithm import Vector
+from nucfl.strategies.algorithm import Sums, Vector
 
 _BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -42,6 +42,22 @@ class Layout:
         with np.errstate(over="ignore"):  # the caller checks for infinity
             arrays = {**buffers, **self.unflatten(vector)}
         return {name: np.asarray(arrays[name], dtype) for name, (_, dtype) in self._specs.items()}
+
+    def sum_buffers(self, sums: Sums, arrays: Arrays, examples: int) -> None:
+        for name in self.buffers:
+            if self._specs[name][1].kind == "f":
+                sums.add(f"buffer {name}", arrays[name], examples)
+            else:
+                sums.totals.setdefault(f"copy {name}", arrays[name].copy())
+
+    def mean_buffers(self, sums: Sums) -> Arrays:
+        """The plain mean, since extrapolating can make a variance negative. Integers are copied."""
+        return {
+            name: sums.mean(f"buffer {name}")
+            if self._specs[name][1].kind == "f"
+            else sums.totals[f"copy {name}"]
+            for name in self.buffers
+        }
 
     def check(self, arrays: Arrays, with_buffers: bool = True) -> None:
         """ValueError unless these are finite and shaped like the model."""

@@ -75,8 +75,14 @@ class NUCFL(Strategy):
             result = self._inner.aggregate_train(server_round, replies)
             change = books_of(self._inner).mean_change
         else:
-            valid, change = self._screen(server_round, replies, layout)
-            result = self._inner.aggregate_train(server_round, valid)
+            valid, sums = self._screen(server_round, replies, layout)
+            change = sums.mean("change") if valid else None
+            arrays, metrics = self._inner.aggregate_train(server_round, valid)
+            if arrays is not None and valid and layout.buffers:
+                # A server optimiser such as FedAdam would step BatchNorm's statistics too.
+                weights = layout.flatten(from_record(arrays))
+                arrays = to_record(layout.assemble(weights, layout.mean_buffers(sums)))
+            result = arrays, metrics
         if isinstance(self._penalty.weight, str) and change is not None:
             self._previous.update(layout.unflatten(half_precision(change), np.float16))
         return result
@@ -93,8 +99,8 @@ class NUCFL(Strategy):
 
     def _screen(
         self, server_round: int, replies: Iterable[Message], layout: Layout
-    ) -> tuple[list[Message], Vector | None]:
-        """The replies fit to aggregate, in a fixed order, and their mean update."""
+    ) -> tuple[list[Message], Sums]:
+        """The replies fit to aggregate, in a fixed order, and their sums."""
         sums, valid, start = Sums(), [], layout.flatten(self._sent)
         examples_key = getattr(self._inner, "weighted_by_key", records.EXAMPLES)
         for message in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
@@ -105,8 +111,9 @@ class NUCFL(Strategy):
                 log.warning("Round %d went on without node %d: %s", server_round, node, reason)
                 continue
             sums.add("change", start - layout.flatten(reply.arrays), reply.examples)
+            layout.sum_buffers(sums, reply.arrays, reply.examples)
             valid.append(message)
-        return valid, sums.mean("change") if valid else None
+        return valid, sums
 
 
 def previous_update_of(strategy: NUCFL) -> Arrays:

@@ -49,4 +49,6 @@ def read_reply(reply: Message, layout: Layout, examples_key: str = EXAMPLES) -> 
         layout.check(extra, with_buffers=False)
     if not math.isfinite(loss := metrics.get("loss", 0.0)) or loss > DIVERGED_LOSS:
         raise ValueError(f"its loss is {loss:.3g}, so its training diverged")
+    if not 0 <= metrics.get("beta", 0.0) < math.inf:
+        raise ValueError(f"its beta is {metrics['beta']}")
     return Reply(arrays, extras, int(examples), metrics)

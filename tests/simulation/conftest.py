@@ -64,3 +64,12 @@ def run(tmp_path, base):
         return Run(out, simulate(config, out, engine, **options))
 
     return go
+
+
+@pytest.fixture
+def stock_ray(tmp_path, monkeypatch):
+    """Keeps a Ray that nucfl does not start on loopback."""
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # Without this file, Ray asks the cloud's metadata service where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("cluster_name: test")
+    monkeypatch.setenv("HOME", str(tmp_path))

@@ -29,7 +29,7 @@ def test_the_wheel_holds_all_that_a_run_needs(tmp_path):
     assert printed.startswith(str(tmp_path)) and (tmp_path / "out/report.html").exists()
 
 
-def test_flwr_run_trains_one_site_a_supernode(tmp_path):
+def test_flwr_run_trains_one_site_a_supernode(tmp_path, stock_ray):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         port, control_port = a.getsockname()[1], b.getsockname()[1]
     home = str(tmp_path / "flwr")
@@ -39,7 +39,6 @@ def test_flwr_run_trains_one_site_a_supernode(tmp_path):
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
         "FLWR_LOCAL_CONTROL_API_PORT": str(control_port),
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
     settings = f"out='{tmp_path / 'out'}' set='rounds=2 strategy.name=scaffold'"
     command = ["flwr", "run", str(ROOT), "--stream", "--run-config", settings]

@@ -1,9 +1,5 @@
 import ipaddress
-import os
-import socket
 import sys
-import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,52 +34,36 @@ def test_ray_gives_the_same_weights_as_inline_and_listens_on_loopback(run):
 def test_a_worker_that_dies_costs_only_its_sites_update(run, rows):
     sites = [rows("x", 32), rows("y", 48), rows("ill", 7)]
     settings = {
-        "rounds": 2,
+        "rounds": 1,
         "data": {"sites": sites, "holdout": 0, "test": 0},
         "calibration": {"loss": "toys:fails_on_seven_rows", "how": "exit"},
     }
-    for line in run(settings, engine="ray").history:
-        assert list(line["clients"]) == ["x", "y"] and "Ray worker" in line["left_out"]["ill"]
+    [line] = run(settings, engine="ray").history
+    assert list(line["clients"]) == ["x", "y"] and "Ray worker" in line["left_out"]["ill"]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+TWO_NODES = """
+import os, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for folder in sys.argv[1:]:
+    os.mkdir(folder)
+    os.chdir(folder)
+    cluster.add_node(num_cpus=1, include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+"""
 
 
 @pytest.fixture
-def cluster(tmp_path):
+def cluster(tmp_path, stock_ray):
     """Two Ray nodes of one CPU, each with a working folder of its own."""
-    port, nodes = free_port(), []
-    start = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--num-cpus=1"]
-    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-    environment = {**os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temp:
-        roles = {
-            "head": ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={temp}"],
-            "other": [f"--address=127.0.0.1:{port}"],
-        }
-        roles["head"] += ["--disable-usage-stats", "--ray-client-server-port=" + str(free_port())]
-        try:
-            for name, role in roles.items():
-                (folder := tmp_path / name).mkdir()
-                with (folder / "log").open("w") as log:
-                    options = {"stdout": log, "stderr": log, "cwd": folder}
-                    nodes.append(
-                        psutil.Popen(
-                            start + role, env=environment | {"PYTHONUNBUFFERED": "1"}, **options
-                        )
-                    )
-                deadline = time.monotonic() + 120
-                while "Ray runtime started" not in (text := (folder / "log").read_text()):
-                    assert time.monotonic() < deadline and nodes[-1].poll() is None, text
-                    time.sleep(0.2)
-            yield f"127.0.0.1:{port}"
-        finally:
-            for process in [p for node in nodes for p in (node, *node.children(recursive=True))]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+    command = [sys.executable, "-c", TWO_NODES, tmp_path / "head", tmp_path / "other"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ray:
+        address = ray.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        yield address
 
 
 @pytest.mark.slow

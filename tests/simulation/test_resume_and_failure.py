@@ -155,3 +155,39 @@ def test_the_callers_random_state_is_untouched(run):
     before = torch.get_rng_state()
     run({"model.name": "toys:with_dropout"})
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_changed_labels_alone_are_noticed(run, base):
+    done, path = run(), base["data"]["sites"][0]
+    stored = dict(np.load(path))
+    np.savez(path, x=stored["x"], y=2 - stored["y"])
+    with pytest.raises(InputError, match="data of a has changed"):
+        run(out=done.path, resume=True)
+
+
+def test_editing_the_runs_own_config_does_not_change_its_past(run):
+    config = run().path / "config.toml"
+    config.write_text(config.read_text().replace('"fedavg"', '"scaffold"'))
+    with pytest.raises(InputError, match=r"strategy\.name was 'fedavg'"):
+        nucfl.run(out=config.parent, engine="inline", resume=True)
+
+
+def test_an_extension_that_fails_at_once_keeps_the_finished_results(run, monkeypatch):
+    done = run()
+    model = (done.path / "model.safetensors").read_bytes()
+    monkeypatch.setattr("nucfl.client.local_round.train", lambda *_: float("nan"))
+    with pytest.raises(RunError, match="as they were"):
+        run({"rounds": 5}, done.path, resume=True)
+    assert RunFolder(done.path).summary() == done.summary
+    assert (done.path / "model.safetensors").read_bytes() == model
+
+
+def test_an_overflowing_ccvr_head_fails_the_run(run, base):
+    base["model"]["name"] = "mlp"
+    with pytest.raises(RunError, match="head_lr"):
+        run(
+            {
+                "strategy": {"name": "ccvr", "head_lr": 1e38, "head_epochs": 2},
+                "data.share": "samples",
+            }
+        )

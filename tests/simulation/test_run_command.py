@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import tomllib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -102,7 +103,9 @@ def test_help_and_config_errors_import_nothing_heavy(arguments):
 @pytest.mark.slow
 def test_ctrl_c_on_ray_stops_cleanly_and_says_how_to_resume(cli, tmp_path):
     command = [sys.executable, "-m", "nucfl", "run", "--set", "rounds=500", "--out", "out"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A process started in the background inherits an ignored SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         try:
             assert "Round 1/500" in process.stderr.readline()
         finally:

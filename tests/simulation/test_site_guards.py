@@ -7,6 +7,7 @@ from nucfl.client import answers
 from nucfl.client.app import client_app
 from nucfl.client.site import Site
 from nucfl.client.state import DiskStore, StateLostError
+from nucfl.experiment import load_config
 
 
 @pytest.fixture
@@ -73,3 +74,30 @@ def test_workers_fit_the_hardware(sites, cpus, gpus):
     workers = devices.plan_workers("auto", sites, cpus, gpus)
     assert workers.count * workers.threads <= cpus and workers.count <= sites
     assert 0 < workers.count * workers.gpu_share <= gpus
+
+
+@pytest.mark.parametrize("spoil", [lambda t: t * 1.3, lambda t: t * 1e30, lambda t: t > 0])
+def test_impossible_counts_are_left_out(run, monkeypatch, spoil):
+    def assess(logits, labels, *rest, true=answers.assess):
+        sums = true(logits, labels, *rest)
+        return sums | {"raw/top": spoil(sums["raw/top"])} if len(labels) == 8 else sums
+
+    monkeypatch.setattr(answers, "assess", assess)
+    summary = run().summary
+    assert summary["raw"]["count"] == 12 + 18 and "impossible" in summary["notes"][0]
+
+
+def test_a_beta_of_nan_is_refused(run, monkeypatch):
+    monkeypatch.setattr("nucfl.client.local_round.Beta.mean", float("nan"))
+    with pytest.raises(RunError, match="its beta is nan"):
+        run()
+
+
+def test_one_sites_policy_cannot_silently_widen_the_others():
+    with pytest.raises(InputError, match="whole table"):
+        load_config({"data.share": "none"}, ["data.share.a=samples"])
+
+
+def test_the_test_set_cannot_be_a_sites_own_rows(run, base):
+    with pytest.raises(InputError, match="trained on"):
+        run({"data.test_source": base["data"]["sites"][1]})

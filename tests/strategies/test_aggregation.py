@@ -30,7 +30,9 @@ def test_fednova_normalises_by_steps(make, expected):
     assert values(strategy.aggregate_train(1, replies)[0])["w"] == pytest.approx([expected])
 
 
-@pytest.mark.parametrize("make", [FedAvg, FedProx, FedNova, Scaffold, FedDyn])
+@pytest.mark.parametrize(
+    "make", [FedAvg, FedProx, FedNova, Scaffold, FedDyn, lambda: NUCFL(FedAdam())]
+)
 def test_buffers_are_plainly_averaged_and_counters_copied(make):
     def arrays(weight, variance, count):
         buffers = {"bn.running_var": np.float32([variance]), "bn.num_batches_tracked": count}

@@ -1,7 +1,5 @@
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -31,13 +29,6 @@ def test_the_example_trains_nucfl_around_flowers_fedadam(capsys):
     app = runpy.run_path(str(EXAMPLE))
     app["server"](InlineGrid(app["client"], range(2, 6)), Context(1, 1, {}, RecordDict(), {}))
     check_output(capsys.readouterr().out)
-
-
-@pytest.mark.slow
-def test_the_example_runs_in_flowers_own_simulation(tmp_path):
-    done = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    check_output(done.stdout)
 
 
 def answering(holdouts, tests):

@@ -7,12 +7,23 @@ import numpy as np
 from nucfl.calibration.assessment import assess, bin_sums
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.decisions import EDGES
+from nucfl.calibration.metrics import Floats
 from nucfl.calibration.temperature import LOG_GRID
 from nucfl.protocol.questions import DONATED_ROWS, Question, check_shapes, under
 from nucfl.protocol.records import Arrays
 
 Shapes = dict[str, tuple[int, ...]]
-_COUNTS = ("rows", "count", "counts", "top", "by_class", "risk")
+_COUNTS = (
+    "count",
+    "counts",
+    "risk",
+    "changed",
+    "accepted",
+    "accepted_errors",
+    "covered",
+    "members",
+)
+_MOST_ROWS, _LARGEST_SUM = 1e12, 1e100
 
 
 def check_answer(
@@ -32,16 +43,27 @@ def check_answer(
         case _:
             shapes = _fixed_shapes(classes, bins)[question]
     check_shapes(answer, shapes)
-    for name, values in answer.items():
-        kind = name.rpartition("/")[2]
-        if kind in _COUNTS and (values.min() < 0 or (kind in ("rows", "top") and values.max() < 1)):
-            raise ValueError("its answer holds impossible counts")
-        if kind == "top" and not (values[0] >= np.maximum(values[2], 0)).all():
-            raise ValueError("its answer counts more correct rows than rows")
-        if kind == "labels" and not np.isin(values, np.arange(classes)).all():
-            raise ValueError("its labels are not among the classes")
-    if question == "gap" and answer["sums"][0] < 1:
-        raise ValueError("its answer holds impossible counts")
+    if not all(_is_possible(name, values, classes) for name, values in answer.items()):
+        raise ValueError("its answer holds impossible values")
+
+
+def _is_possible(name: str, values: Floats, classes: int) -> bool:
+    kind = name.rpartition("/")[2]
+    if kind == "labels":
+        return bool(np.isin(values, np.arange(classes)).all())
+    if values.dtype != np.float64 or np.abs(values).max(initial=0) > _LARGEST_SUM:
+        return False
+    if kind in ("top", "by_class"):
+        rows, scores, hits = values
+        bounded = (scores >= 0) & (scores <= rows * 1.001) & (hits <= rows)
+        return _are_counts(values[::2]) and bool(rows.sum() >= 1 and bounded.all())
+    if kind in ("rows", "sums"):
+        return _are_counts(rows := values.reshape(-1)[0]) and bool(rows >= 1)
+    return kind not in _COUNTS or _are_counts(values)
+
+
+def _are_counts(values: Floats) -> bool:
+    return bool(((values >= 0) & (values <= _MOST_ROWS) & (values % 1 == 0)).all())
 
 
 @lru_cache(maxsize=1)
