@@ -12,7 +12,8 @@ from typing import Any
 from pydantic import create_model
 
 from nucfl.calibration.losses import LOSSES, PENALTIES
-from nucfl.config import Calibration, Config, anchored, merged, nested, parse_assignments, read_toml
+from nucfl.config import Calibration, Config
+from nucfl.config_values import anchored, merged, nested, parse_assignments, read_toml
 from nucfl.errors import InputError
 from nucfl.plugins import look_up
 from nucfl.runs.folder import RunFolder

@@ -111,7 +111,8 @@ def client(
     ] = None,
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
-    from nucfl.config import SHARES, Config, Reading, merged, parse_assignments, read_toml
+    from nucfl.config import SHARES, Config, Reading
+    from nucfl.config_values import merged, parse_assignments, read_toml
     from nucfl.engines.federation.kits import read_site_kit
     from nucfl.settings import validate
 

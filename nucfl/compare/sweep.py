@@ -9,7 +9,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from nucfl.calibration.losses import PENALTIES
-from nucfl.config import Config, Posthoc, anchored, merged, nested, parse_assignments, read_toml
+from nucfl.config import Config, Posthoc
+from nucfl.config_values import anchored, merged, nested, parse_assignments, read_toml
 from nucfl.errors import InputError, suggestion
 from nucfl.experiment import load_config
 from nucfl.settings import Settings, validate

@@ -13,7 +13,8 @@ from typing import TextIO
 import numpy as np
 
 from nucfl.calibration.metrics import Floats
-from nucfl.config import Reading, parse_assignments
+from nucfl.config import Reading
+from nucfl.config_values import parse_assignments
 from nucfl.errors import InputError, listing
 from nucfl.files import replacing
 from nucfl.predict.inputs import Inputs, read_inputs

@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli_w
 
-from nucfl.config import read_toml
+from nucfl.config_values import read_toml
 from nucfl.errors import InputError, RunError
 from nucfl.files import PARTIAL, check_format, write_atomically
 

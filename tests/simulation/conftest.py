@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from nucfl.config import merged, nested
+from nucfl.config_values import merged, nested
 from nucfl.engines.simulation import simulate
 from nucfl.experiment import load_config
 from nucfl.runs.folder import RunFolder

@@ -1,4 +1,5 @@
 import ipaddress
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path

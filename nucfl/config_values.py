@@ -1,0 +1,89 @@
+"""Config values before they are validated: TOML files, `--set` flags, and merging them."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nucfl.config import BUILT_IN_DATA, SITE_SOURCES, as_list
+from nucfl.errors import InputError
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return tomllib.loads(content.decode(encoding))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts as nested tables. A value is TOML, or else a bare string."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set takes KEY=VALUE, as in rounds=10, but got {assignment!r}.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text.strip()
+        values = merged(values, nested({key.strip(): value}))
+    return values
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as tables. The third part stays whole: it is a site's or a label's name."""
+    tables: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, leaf = key.split(".", 2)
+        entry = {leaf: value}
+        for section in reversed(sections):
+            entry = {section: entry}
+        tables = merged(tables, entry)
+    return tables
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        if key == "share" and isinstance(value, Mapping) and result.get(key) in ("none", "samples"):
+            raise InputError(
+                f"data.share is {result[key]!r} for every site, and a table by site would reset "
+                "the others to 'statistics'. Write the whole table in one place."
+            )
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`values` with each path made absolute, starting from `folder`."""
+
+    def absolute(value: Any, names: tuple[str, ...]) -> Any:
+        if isinstance(value, list | tuple):
+            return [absolute(item, names) for item in value]
+        if not isinstance(value, str | Path) or value in names:
+            return value
+        # Path.expanduser would raise on an unknown user; this leaves a path that is not found.
+        return str((folder / os.path.expanduser(value)).absolute())  # noqa: PTH111
+
+    paths: list[tuple[str, str, tuple[str, ...]]] = [
+        ("data", "source", BUILT_IN_DATA),
+        ("data", "test_source", ()),
+        ("data", "sites", ()),
+        ("posthoc", "source", SITE_SOURCES),
+    ]
+    result = dict(values)
+    for section, key, names in paths:
+        table = result.get(section)
+        if isinstance(table, Mapping) and key in table:
+            value = as_list(table[key]) if key == "sites" else table[key]
+            result[section] = {**table, key: absolute(value, names)}
+    return result
