@@ -118,6 +118,9 @@ def test_a_late_joiner_takes_part_and_a_lost_quorum_ends_the_run(deployed):
     last_words = server.output.splitlines()[-1]
     assert "b, c: no reply within 8 s" in last_words
     assert "--resume" in last_words and finished_rounds(deployed) == 3
+    sites["a"].terminate()
+    sites["a"].exits_with(1)
+    assert "The same command rejoins" in sites["a"].output
 
 
 def test_a_site_whose_state_is_gone_is_noticed(deployed):
