@@ -1,6 +1,7 @@
 """The list of commands, and the exit status of each kind of failure."""
 
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -55,6 +56,8 @@ class _Notices(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Looking for them reads every installed package's metadata, which delays a config error.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     log, notices = logging.getLogger("nucfl"), _Notices()
     log.addHandler(notices)
     log.setLevel(logging.INFO)

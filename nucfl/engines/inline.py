@@ -19,7 +19,7 @@ class InlineGrid(LocalGrid):
             for index, node in enumerate(self.get_node_ids())
         }
 
-    def work(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> None:
         if self.queued:
             message_id = next(iter(self.queued))
             message = self.queued.pop(message_id)

@@ -63,7 +63,7 @@ class RayGrid(LocalGrid):
         self._dispatch()
         return ids
 
-    def work(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> None:
         done, _ = self._ray.wait(list(self._running), timeout=seconds)
         for future in done:
             self._finish(future)

@@ -66,10 +66,10 @@ def _transport(
     sampled, device = sample_size(len(sites), config.strategy.fraction), config.training.device
     if engine == "ray":
         with ray_grid(sites, partial(_store, folder), device, sampled, address) as grid:
-            yield Transport(grid, names, grid.workers, grid.work, grid.cancel)
+            yield Transport(grid, names, grid.workers, grid.wait, grid.cancel)
         return
     threads = plan_workers(device, sampled, usable_cpus(), local_gpus()).threads
     app = simulated_app(sites, lambda context: _store(folder, names[context.node_id]))
     inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
     with torch.random.fork_rng(devices=[]):  # the sites seed the generator, which is the caller's
-        yield Transport(inline, names, 1, inline.work, inline.cancel)
+        yield Transport(inline, names, 1, inline.wait, inline.cancel)

@@ -24,7 +24,7 @@ class Network(LocalGrid):
         down = {node for node, (start, end) in self.outages.items() if start <= self.now < end}
         return set(super().get_node_ids()) - down
 
-    def work(self, seconds):
+    def wait(self, seconds):
         self.now += seconds
         self.most_out = max(self.most_out, len(self.queued) + len(self.replies))
         for key in reversed(list(self.queued)):
@@ -39,7 +39,7 @@ def network(monkeypatch):
     def make(outages, nodes=(2, 3, 4), workers=None, content=None):
         grid = Network(nodes, outages)
         monkeypatch.setattr(transport_module, "time", grid)
-        transport = Transport(grid, {n: str(n) for n in nodes}, workers, grid.work, grid.cancel)
+        transport = Transport(grid, {n: str(n) for n in nodes}, workers, grid.wait, grid.cancel)
 
         def exchange(**options):
             messages = [Message(content or RecordDict(), node, "train") for node in nodes]

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import sqlite3
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,6 @@ from flwr.server.superlink.fleet.grpc_rere.node_auth_server_interceptor import (
     NodeAuthServerInterceptor,
 )
 from flwr.server.superlink.linkstate import LinkState, LinkStateFactory
-from flwr.serverapp import Grid
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
 from flwr.supercore.grpc import generic_create_grpc_server
 from flwr.supercore.interceptors import RpcErrorTranslationServerInterceptor
@@ -34,41 +32,29 @@ from nucfl.engines.federation.kits import ServerKit
 from nucfl.engines.federation.mailroom import Mailroom
 from nucfl.engines.federation.packing import FINISHED, HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, pack
 from nucfl.engines.federation.spool import Spool
+from nucfl.engines.grid import BaseGrid
 from nucfl.errors import InputError, RunError
 
 FAREWELL_SECONDS = 10
 CALLS_PER_SITE = 16
 
 
-class Link(Grid):
+class Link(BaseGrid):
     """The Grid of a real federation. A message waits for its site until it is cancelled."""
 
     def __init__(
         self, mailroom: Mailroom, run: Run, names: dict[int, str], faults: list[BaseException]
     ) -> None:
+        super().__init__(run)
         self.names = names
-        self.wait = mailroom.wait
-        self.cancel = mailroom.withdraw
         self._mailroom = mailroom
-        self._run = run
         self._faults = faults
 
-    def set_run(self, run: Run) -> None:
-        self._run = run
+    def wait(self, seconds: float) -> None:
+        self._mailroom.wait(seconds)
 
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+    def cancel(self, message_id: str) -> None:
+        self._mailroom.withdraw(message_id)
 
     def get_node_ids(self) -> Iterable[int]:
         self._check_database()
@@ -80,20 +66,6 @@ class Link(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         self._check_database()
         return self._mailroom.collect(message_ids)
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        waiting = set(self.push_messages(messages))
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        replies: list[Message] = []
-        while waiting and (left := deadline - time.monotonic()) > 0:
-            self.wait(min(left, 1))
-            replies += self.pull_messages(waiting)
-            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
-        for message_id in waiting:
-            self.cancel(message_id)
-        return replies
 
     def dismiss(self) -> None:
         """Tell the sites that the run has finished. After a failure they wait for a resume."""
