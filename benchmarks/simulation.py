@@ -4,6 +4,7 @@ Usage: python benchmarks/simulation.py [A] [B] [C] [scale] [memory] [startup]
 Each contestant runs in a new process. A figure is the median round, without the first.
 """
 
+import logging
 import multiprocessing
 import os
 import resource
@@ -23,6 +24,7 @@ from nucfl.config import SIMILARITIES
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
 os.environ.setdefault("FLWR_LOG_LEVEL", "ERROR")
+logging.getLogger("nucfl").setLevel(logging.ERROR)
 
 
 def apart(function, *arguments):

@@ -17,7 +17,7 @@ from nucfl.errors import InputError
 from nucfl.protocol import records
 from nucfl.protocol.messages import ENVELOPE, read_given, read_orders
 from nucfl.protocol.questions import Answers, pack_answers, read_calibrator
-from nucfl.protocol.records import from_record, to_record
+from nucfl.protocol.records import from_record, records_of, to_record
 from nucfl.strategies.algorithm import Local, effective_steps
 from nucfl.strategies.algorithms import ALGORITHMS
 
@@ -25,13 +25,13 @@ _STATE = "nucfl-state"
 
 
 def _record(message: Message, name: str, strategy: str) -> ConfigRecord:
-    if name not in message.content.config_records:
+    if name not in records_of(message.content, ConfigRecord):
         raise InputError(f"This message did not come from {strategy}.")
-    return message.content.config_records[name]
+    return records_of(message.content, ConfigRecord)[name]
 
 
 def _received(message: Message, record: str, parameters: dict[str, nn.Parameter]) -> list[Tensor]:
-    arrays = from_record(message.content.array_records[record])
+    arrays = from_record(records_of(message.content, ArrayRecord)[record])
     if missing := [name for name in parameters if name not in arrays]:
         raise InputError(
             f"The server's arrays lack {missing[0]}. Send ArrayRecord(model.state_dict()), so "
@@ -93,11 +93,13 @@ class Correction:
         self._momentum, lr = _plain_sgd(optimizer)
         self._parameters = _trainable(model)
         self._context, self._steps = context, 0
-        self._round = _number(message.content.config_records[records.CONFIG]["server-round"])
+        self._round = _number(
+            records_of(message.content, ConfigRecord)[records.CONFIG]["server-round"]
+        )
         # The server cannot tell a frozen parameter from another, and expects a value for each.
         self._frozen = {
             key: np.zeros(array.shape, np.float32)
-            for name, extra in message.content.array_records.items()
+            for name, extra in records_of(message.content, ArrayRecord).items()
             if name.startswith(records.EXTRA)
             for key, array in extra.items()
             if key not in self._parameters

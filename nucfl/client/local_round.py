@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import Tensor
 
 from nucfl.calibration.losses import PENALTIES
@@ -18,7 +18,7 @@ from nucfl.experiment import base_loss
 from nucfl.models.network import PARAMETERS, Network, as_tensor
 from nucfl.protocol import records
 from nucfl.protocol.messages import Orders, Plan
-from nucfl.protocol.records import from_record, to_record
+from nucfl.protocol.records import from_record, records_of, to_record
 from nucfl.seeds import derive_seed
 from nucfl.strategies.algorithm import Local, effective_steps
 from nucfl.strategies.algorithms import chosen_algorithm
@@ -42,7 +42,7 @@ class Workbench:
         return self._similarity[1]
 
     def vector(self, message: Message, record: str) -> Tensor:
-        array = from_record(message.content.array_records[record])[PARAMETERS]
+        array = from_record(records_of(message.content, ArrayRecord)[record])[PARAMETERS]
         return as_tensor(array).to(self.network.device)
 
 
@@ -70,7 +70,7 @@ def local_round(
     plan, network, algorithm = rows.plan, bench.network, bench.algorithm
     raw, labels = rows.train
     state = store.load(plan.experiment, orders.state_in) if orders.state_in else {}
-    mean_examples = message.content.config_records[records.ALGORITHM]["mean-examples"]
+    mean_examples = records_of(message.content, ConfigRecord)[records.ALGORITHM]["mean-examples"]
     assert isinstance(mean_examples, float)
     local = Local(
         start=bench.vector(message, records.ARRAYS),

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection, Mapping
 
 import torch
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from nucfl.client.answers import answer_all
 from nucfl.client.local_round import local_round, workbench
@@ -28,7 +28,7 @@ from nucfl.protocol.messages import (
     read_plan,
 )
 from nucfl.protocol.questions import QUESTIONS, allows, pack_answers
-from nucfl.protocol.records import from_record
+from nucfl.protocol.records import from_record, records_of
 
 
 class Site:
@@ -72,7 +72,7 @@ class Site:
         if self._rows is None or self._rows.plan != plan:
             self._rows = Rows(self._divided(plan.split), plan, self._choose_device(plan))
         bench = workbench(plan, self._rows.device)
-        bench.network.load(from_record(message.content.array_records[records.ARRAYS]))
+        bench.network.load(from_record(records_of(message.content, ArrayRecord)[records.ARRAYS]))
         given = read_given(message)
         answers = answer_all(orders.questions, given, self._share, self._rows, bench.network)
 
@@ -80,7 +80,7 @@ class Site:
         if message.metadata.message_type == TRAIN:
             content = local_round(message, orders, self.name, self._rows, bench, self.store)
             if not allows(self._share, "test"):
-                del content.metric_records[records.METRICS]["loss"]
+                del records_of(content, MetricRecord)[records.METRICS]["loss"]
             sent.insert(0, "a model update, with its row count, steps and beta")
         if orders.questions:
             content[ENVELOPE] = ConfigRecord({"answers": pack_answers(answers)})

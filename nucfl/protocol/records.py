@@ -5,16 +5,17 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 from tokenize import TokenError
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from flwr.app import Array, ArrayRecord, Message
+from flwr.app import Array, ArrayRecord, Message, RecordDict
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 Arrays = dict[str, NDArray[Any]]
+Kind = TypeVar("Kind")
 
 # The record names that Flower's own strategies use.
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
@@ -23,6 +24,12 @@ EXAMPLES = "num-examples"
 ALGORITHM, PENALTY, PREVIOUS_UPDATE = "nucfl-algorithm", "nucfl-penalty", "nucfl-previous-update"
 EXTRA = "nucfl-extra."
 EFFECTIVE_STEPS = "effective-steps"
+
+
+def records_of(content: RecordDict, kind: type[Kind]) -> dict[str, Kind]:
+    # Flower's `array_records` and its like form a reference cycle, which keeps a whole message
+    # in memory until the next full garbage collection.
+    return {name: record for name, record in content.items() if isinstance(record, kind)}
 
 
 def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from flwr.app import ArrayRecord, Message
+from flwr.app import ArrayRecord, Message, MetricRecord
 
-from nucfl.protocol.records import EXAMPLES, EXTRA, Arrays, from_record
+from nucfl.protocol.records import EXAMPLES, EXTRA, Arrays, from_record, records_of
 from nucfl.strategies.layout import Layout
 
 # No classifier that is still learning has such a loss, although its weights may be finite.
@@ -26,7 +26,7 @@ def read_reply(reply: Message, layout: Layout, examples_key: str = EXAMPLES) -> 
         raise ValueError(reply.error.reason or f"it failed with Flower's code {reply.error.code}")
     metrics = {
         key: value
-        for record in reply.content.metric_records.values()
+        for record in records_of(reply.content, MetricRecord).values()
         for key, value in record.items()
         if not isinstance(value, list)
     }
@@ -34,7 +34,7 @@ def read_reply(reply: Message, layout: Layout, examples_key: str = EXAMPLES) -> 
     if examples is None or not 1 <= examples < 2**53 or examples != int(examples):
         raise ValueError(f"its {examples_key} is {examples}, not a whole number from 1 up")
 
-    records = {k: v for k, v in reply.content.items() if isinstance(v, ArrayRecord)}
+    records = records_of(reply.content, ArrayRecord)
     models = [record for name, record in records.items() if not name.startswith(EXTRA)]
     if len(models) != 1:
         raise ValueError(f"its reply holds {len(models)} models, not one")

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from nucfl import InputError
@@ -12,3 +14,8 @@ def test_a_variant_can_be_kept_to_some_methods(tmp_path):
     path.write_text(SWEEP % "c")
     with pytest.raises(InputError, match="only should list"):
         read_sweep(path)
+
+
+@pytest.mark.parametrize("name, cells", [("main", 36), ("heterogeneity", 12), ("algorithms", 60)])
+def test_the_small_studys_sweeps_are_valid(name, cells):
+    assert len(read_sweep(Path(__file__).parents[2] / f"examples/study/{name}.toml")) == cells

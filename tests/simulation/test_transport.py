@@ -1,5 +1,8 @@
 """Deadlines and resending, on a grid whose clock and nodes the test controls."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
@@ -8,6 +11,7 @@ from flwr.common.constant import ErrorCode
 from nucfl.engines.local_grid import LocalGrid
 from nucfl.server import transport as transport_module
 from nucfl.server.transport import Transport
+from nucfl.strategies import base
 
 
 class Network(LocalGrid):
@@ -76,3 +80,20 @@ def test_few_large_replies_are_held_at_once(network):
     grid, exchange = network({}, range(2, 52), workers=2, content=large)
     assert exchange() == [(node, True) for node in range(2, 52)]
     assert grid.most_out == 3
+
+
+def test_a_folded_reply_is_freed_without_the_garbage_collector(run, monkeypatch):
+    contents, most_alive = [], []
+
+    def watching(reply, *rest, read=base.read_reply):
+        contents.append(weakref.ref(reply.content))
+        most_alive.append(sum(content() is not None for content in contents))
+        return read(reply, *rest)
+
+    monkeypatch.setattr(base, "read_reply", watching)
+    gc.disable()
+    try:
+        run({"strategy.name": "scaffold"})
+    finally:
+        gc.enable()
+    assert len(contents) == 9 and max(most_alive) <= 2
