@@ -20,5 +20,5 @@ lint: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[simulation,export,dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[simulation,export,dev]'
 	touch $@
