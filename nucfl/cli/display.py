@@ -48,13 +48,13 @@ def progress(rounds: int) -> Iterator[Callable[[dict[str, Any]], None]]:
 
 
 @contextmanager
-def interruptible(resume_command: str, out: Path | None = None) -> Iterator[None]:
+def interruptible(resume_command: str, out: Path) -> Iterator[None]:
     """Ctrl-C and SIGTERM unwind the run, and say how to go on."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
-        if out is None or RunFolder(out).checkpoint_path.exists():
+        if RunFolder(out).checkpoint_path.exists():
             print(
                 f"Stopped. Finished rounds are saved. Continue with:\n  {resume_command}",
                 file=sys.stderr,
@@ -66,8 +66,7 @@ def interruptible(resume_command: str, out: Path | None = None) -> Iterator[None
         signal.signal(signal.SIGTERM, before)
 
 
-def show_summary(summary: dict[str, Any], folder: Path | RunFolder) -> None:
-    path = folder.path if isinstance(folder, RunFolder) else folder
+def show_summary(summary: dict[str, Any], path: Path) -> None:
     if raw := summary["raw"]:
         table = Table("", box=box.SIMPLE_HEAD)
         for heading in ("Accuracy", "ECE", "SCE", "NLL"):

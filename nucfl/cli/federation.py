@@ -62,8 +62,6 @@ def server(
 
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")
-    if config:
-        sys.path.append(str(config.parent.absolute()))
     out = out or fresh_path()
     identity = read_server_kit(kit)
     address = Address.parse(listen, "--listen") if listen else identity.address.listening()
