@@ -1,4 +1,5 @@
 import itertools
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,8 +69,13 @@ def run(tmp_path, base):
 
 @pytest.fixture
 def stock_ray(tmp_path, monkeypatch):
-    """Keeps a Ray that nucfl does not start on loopback."""
+    """Keeps a Ray that nucfl does not start on loopback, and apart from every other Ray."""
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     # Without this file, Ray asks the cloud's metadata service where it runs.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("cluster_name: test")
     monkeypatch.setenv("HOME", str(tmp_path))
+    # A cluster leaves its address in this folder, and Flower's Ray waits on it even once it is
+    # dead. tmp_path is too long for Ray's sockets.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield

@@ -39,6 +39,7 @@ def test_flwr_run_trains_one_site_a_supernode(tmp_path, stock_ray):
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
         "FLWR_LOCAL_CONTROL_API_PORT": str(control_port),
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "RAY_ADDRESS": "local",
     }
     settings = f"out='{tmp_path / 'out'}' set='rounds=2 strategy.name=scaffold'"
     command = ["flwr", "run", str(ROOT), "--stream", "--run-config", settings]
