@@ -17,6 +17,7 @@ def gap_sums(probs: Floats, labels: Labels) -> Floats:
 def steer(memory: float, sums: Floats) -> tuple[float, float]:
     """One round of the rule: what to remember, and the pressure to broadcast."""
     gap = sums[1] / sums[0]
-    # Every model starts underconfident. Remembering that would make it overshoot later.
-    memory = float(np.clip(memory + INTEGRAL * gap, 0, HIGHEST))
+    # Every model starts far underconfident. Remembering those rounds would make it overshoot later.
+    if memory + PROPORTIONAL * gap > LOWEST:
+        memory = float(np.clip(memory + INTEGRAL * gap, LOWEST, HIGHEST))
     return memory, float(np.clip(memory + PROPORTIONAL * gap, LOWEST, HIGHEST))

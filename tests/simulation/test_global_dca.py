@@ -13,15 +13,20 @@ def test_the_gap_is_mean_confidence_minus_accuracy():
 
 
 @pytest.mark.parametrize("sensitivity", [0.02, 0.04])
-def test_the_rule_settles_on_a_lagging_model_and_forgets_its_underconfident_start(sensitivity):
+@pytest.mark.parametrize("natural_gap", [0.05, -0.03])
+def test_the_rule_settles_on_a_lagging_model_from_either_side(sensitivity, natural_gap):
     memory = pressure = 0.0
     gap, gaps = -0.3, []
     for number in range(80):
-        unsteered = -0.3 if number < 10 else 0.05
+        unsteered = -0.3 if number < 10 else natural_gap
         applied, (memory, pressure) = pressure, steer(memory, np.array([1, gap]))
         gap += 0.3 * (unsteered - sensitivity * applied - gap)
         gaps.append(gap)
     assert np.abs(gaps[-10:]).max() < 0.001 and max(gaps) < 0.065
+
+
+def test_the_rule_does_not_remember_a_far_underconfident_start():
+    assert steer(0.0, np.array([100, -30.0])) == (0, -2)
 
 
 def test_it_costs_no_extra_exchange(run, monkeypatch):
