@@ -11,12 +11,15 @@ import pytest
 STATEFUL = {"strategy.name": "scaffold", "model.name": "toys:normed"}
 
 
-def listening():
-    addresses = set()
+def from_each_process(read):
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.NoSuchProcess, psutil.ZombieProcess):
-            sockets = process.net_connections()
-            addresses |= {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN}
+            yield read(process)
+
+
+def listening():
+    sockets = [c for each in from_each_process(psutil.Process.net_connections) for c in each]
+    addresses = {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN}
     return {ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in addresses}
 
 
@@ -41,6 +44,30 @@ def test_a_worker_that_dies_costs_only_its_sites_update(run, rows):
     }
     [line] = run(settings, engine="ray").history
     assert list(line["clients"]) == ["x", "y"] and "Ray worker" in line["left_out"]["ill"]
+
+
+@pytest.mark.slow
+def test_memory_levels_off_with_100_sites_and_10_a_round(run, tmp_path):
+    rng = np.random.default_rng(0)
+    wide = tmp_path / "wide.npz"  # 1,000 columns make the MLP 1 MB
+    np.savez(wide, x=rng.normal(size=(1000, 1000)).astype("f4"), y=np.arange(1000) % 3)
+    settings = {
+        "rounds": 50,
+        "data": {"sites": [], "source": str(wide), "clients": 100, "partition": "iid"},
+        "model.name": "mlp",
+        "strategy.fraction": 0.1,
+        "training.epochs": 1,
+        "calibration.weight": "cosine",
+        "evaluation.every": 0,
+    }
+    held = {}
+
+    def measure(record):
+        if record["round"] in (10, 50):
+            held[record["round"]] = sum(from_each_process(lambda p: p.memory_full_info().uss))
+
+    run(settings, engine="ray", on_round=measure)
+    assert held[50] - held[10] < 100e6  # keeping the replies would add 400 MB
 
 
 TWO_NODES = """
