@@ -47,7 +47,7 @@ class _Pipeline(nn.Module):
 def export_onnx(run: Path, out: Path) -> None:
     """Write the file, once onnxruntime has shown that it answers as the model does."""
     if not all(find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
-        raise InputError("Exporting needs the extra `export`: pip install 'nucfl[export]'.")
+        raise InputError("Exporting needs ONNX. In nucfl's folder, run pip install '.[export]'.")
     check_destination(out, run)
     model = Model.load(run)
     schema = model.card.data_schema

@@ -28,7 +28,8 @@ _ALWAYS = {
 def check_ray() -> None:
     if find_spec("ray") is None:
         raise InputError(
-            "The ray engine needs Ray. Install nucfl[simulation], or use --engine inline."
+            "The ray engine needs Ray. In nucfl's folder, run pip install '.[simulation]'; "
+            "or use --engine inline."
         )
 
 
