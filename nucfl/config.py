@@ -13,6 +13,8 @@ Share = Literal["none", "statistics", "samples"]
 SHARES: tuple[Share, ...] = get_args(Share)
 SIMILARITIES = ("cosine", "linear-cka", "rbf-cka")
 BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100")
+BUILT_IN_MODELS = ("mlp", "cnn", "alexnet", "resnet34")  # named here, to check without torch
+DEFAULT_CLIENTS = 10
 SITE_SOURCES = ("federated", "donated")
 POOLED_METHODS = ("vector", "matrix", "isotonic", "bbq")
 

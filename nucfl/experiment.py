@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import create_model
 
 from nucfl.calibration.losses import LOSSES, PENALTIES
-from nucfl.config import Calibration, Config
+from nucfl.config import BUILT_IN_MODELS, DEFAULT_CLIENTS, Calibration, Config
 from nucfl.config_values import anchored, merged, nested, parse_assignments, read_toml
 from nucfl.errors import InputError
 from nucfl.plugins import look_up
@@ -21,7 +21,6 @@ from nucfl.settings import Settings, validate
 from nucfl.strategies.algorithms import chosen_algorithm
 
 Source = str | PathLike[str] | Mapping[str, Any] | Config | None
-_MODELS = ("mlp", "cnn", "alexnet", "resnet34")
 # These leave the finished rounds as they were. The sites' descriptions vouch for moved files.
 _MAY_CHANGE_ON_RESUME = (
     "rounds",
@@ -73,7 +72,7 @@ def resolved(config: Config) -> dict[str, Any]:
     if config.data.sites:
         del values["data"]["source"]
     elif config.data.clients is None and values["data"]["partition"] != "natural":
-        values["data"]["clients"] = 10
+        values["data"]["clients"] = DEFAULT_CLIENTS
     return values
 
 
@@ -99,7 +98,7 @@ def _values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
 
 def _checked(values: Mapping[str, Any]) -> Config:
     config = validate(Config, values)
-    look_up("model.name", config.model.name, dict.fromkeys(_MODELS))
+    look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
     chosen_algorithm(config.strategy)
     _loss_settings(config.calibration)
     return config
@@ -129,18 +128,20 @@ def _loss_settings(calibration: Calibration) -> dict[str, Any]:
     return settings.model_dump(exclude_none=True)
 
 
+def every_key(config: Config) -> dict[str, Any]:
+    """Values by `section.key`, so that writing out a default is no change."""
+    keys = {}
+    for name, value in merged(config.model_dump(), resolved(config)).items():
+        in_section = isinstance(value, dict)
+        keys |= {f"{name}.{k}": v for k, v in value.items()} if in_section else {name: value}
+    return keys
+
+
 def fixed_keys(config: Config) -> dict[str, Any]:
-    values = _flat(config.model_dump()) | _flat(resolved(config))
-    fixed = {k: v for k, v in values.items() if not k.startswith(_MAY_CHANGE_ON_RESUME)}
+    fixed = {k: v for k, v in every_key(config).items() if not k.startswith(_MAY_CHANGE_ON_RESUME)}
     if config.calibration.loss == "global-dca":  # it decides which held-out rows steer
         fixed["[decision], under global-dca,"] = "set" if config.decision.wanted else "absent"
     return fixed
-
-
-def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
-    tables = {k: v for k, v in values.items() if isinstance(v, dict)}
-    inner = {f"{name}.{k}": v for name, table in tables.items() for k, v in table.items()}
-    return {k: v for k, v in values.items() if k not in tables} | inner
 
 
 def _cannot_change(key: str, old: object, new: object) -> InputError:

@@ -1,5 +1,6 @@
 """What a run shows on the screen."""
 
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from nucfl.config import Config
+from nucfl.plugins import is_custom
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.history import latest_metrics
 
@@ -47,8 +50,15 @@ def progress(rounds: int) -> Iterator[Callable[[dict[str, Any]], None]]:
             bar.stop()
 
 
+def resume_command(arguments: list[str], out: Path, config: Config, file: Path | None) -> str:
+    """A resume reads no config file, so it must be told where the modules beside that file are."""
+    names = (config.model.name, config.strategy.name, config.calibration.loss)
+    path = ["env", f"PYTHONPATH={file.parent}"] if file and any(map(is_custom, names)) else []
+    return shlex.join([*path, "nucfl", *arguments, "--out", str(out), "--resume"])
+
+
 @contextmanager
-def interruptible(resume_command: str, out: Path) -> Iterator[None]:
+def interruptible(how_to_resume: str, out: Path) -> Iterator[None]:
     """Ctrl-C and SIGTERM unwind the run, and say how to go on."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -56,7 +66,7 @@ def interruptible(resume_command: str, out: Path) -> Iterator[None]:
     except KeyboardInterrupt:
         if RunFolder(out).checkpoint_path.exists():
             print(
-                f"Stopped. Finished rounds are saved. Continue with:\n  {resume_command}",
+                f"Stopped. Finished rounds are saved. Continue with:\n  {how_to_resume}",
                 file=sys.stderr,
             )
         else:

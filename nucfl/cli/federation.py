@@ -1,6 +1,5 @@
 """`nucfl provision`, `nucfl server` and `nucfl client`."""
 
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -54,7 +53,7 @@ def server(
     ] = None,
 ) -> None:
     """Coordinate a run with the sites of a kit."""
-    from nucfl.cli.display import interruptible, progress, show_summary
+    from nucfl.cli.display import interruptible, progress, resume_command, show_summary
     from nucfl.engines.federation.address import Address
     from nucfl.engines.federation.kits import read_server_kit
     from nucfl.experiment import config_for_resume, load_config
@@ -71,8 +70,8 @@ def server(
     else:
         checked = load_config(config, assignments or [])
 
-    again = ["nucfl", "server", str(kit), "--out", str(out), "--resume"]
-    with interruptible(shlex.join(again + (["--listen", listen] if listen else [])), out):
+    again = ["server", str(kit), *(["--listen", listen] if listen else [])]
+    with interruptible(resume_command(again, out, checked, config), out):
         from nucfl.engines.federation.serve import serve
         from nucfl.report import write_report
 

@@ -1,6 +1,5 @@
 """`nucfl run`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,6 @@ import typer
 
 from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption
 from nucfl.errors import InputError
-from nucfl.plugins import is_custom
 
 
 def run(
@@ -33,15 +31,12 @@ def run(
     checked = config_for_resume(out, config, changes) if resume else load_config(config, changes)
     RunFolder(out).check(resume)
 
-    from nucfl.cli.display import interruptible, progress, show_summary
+    from nucfl.cli.display import interruptible, progress, resume_command, show_summary
 
-    again = ["nucfl", "run", "--out", str(out), "--resume"]
-    names = (checked.model.name, checked.strategy.name, checked.calibration.loss)
-    if config and any(map(is_custom, names)):
-        again[:0] = ["env", f"PYTHONPATH={config.parent}"]
+    again = ["run"]
     again += ["--engine", engine] if engine != "ray" else []
     again += ["--ray-address", ray_address] if ray_address else []
-    with interruptible(shlex.join(again), out):
+    with interruptible(resume_command(again, out, checked, config), out):
         with progress(checked.rounds) as on_round:
             from nucfl.engines.simulation import simulate
             from nucfl.report import write_report

@@ -7,23 +7,25 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from nucfl.client.site import Site
-from nucfl.client.state import StateLostError
+from nucfl.client.state import StateLostError, StateStore
 from nucfl.errors import InputError
 from nucfl.protocol.messages import BAD_INPUT, SITE_FAILED, STATE_LOST
 
 log = logging.getLogger("nucfl")
 
 
-def client_app(site_for: Callable[[Context], Site], simulated: bool = False) -> ClientApp:
+def client_app(
+    site_for: Callable[[Context], Site],
+    store_for: Callable[[Context], StateStore],
+    simulated: bool = False,
+) -> ClientApp:
     """A simulated site's data is the user's own, so its errors may say everything."""
     app = ClientApp()
 
-    def reply(
-        handle: Callable[[Site, Message], RecordDict], message: Message, context: Context
-    ) -> Message:
+    def reply(handle: Callable[[Site], RecordDict], message: Message, context: Context) -> Message:
         site = site_for(context)
         try:
-            return Message(handle(site, message), reply_to=message)
+            return Message(handle(site), reply_to=message)
         except Exception as cause:
             error = _error(cause, simulated)
             if not simulated:
@@ -32,9 +34,15 @@ def client_app(site_for: Callable[[Context], Site], simulated: bool = False) -> 
             site.record(f"sent an error: {error.reason}")
             return Message(error, reply_to=message)
 
-    app.query("describe")(lambda message, context: reply(Site.describe, message, context))
-    app.query("ask")(lambda message, context: reply(Site.work, message, context))
-    app.train()(lambda message, context: reply(Site.work, message, context))
+    def describe(message: Message, context: Context) -> Message:
+        return reply(lambda site: site.describe(message), message, context)
+
+    def work(message: Message, context: Context) -> Message:
+        return reply(lambda site: site.work(message, store_for(context)), message, context)
+
+    app.query("describe")(describe)
+    app.query("ask")(work)
+    app.train()(work)
     return app
 
 

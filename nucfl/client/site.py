@@ -1,4 +1,4 @@
-"""A site: its data, its policy and its state, kept warm between messages."""
+"""A site: its data and its policy, kept warm between messages."""
 
 import hashlib
 from collections.abc import Callable, Collection, Mapping
@@ -40,12 +40,10 @@ class Site:
         read: Callable[[Reading], Dataset | Mapping[str, Dataset]],
         share: Share,
         device: str | None,
-        store: StateStore,
         allow: Collection[str] | None = (),
         log: Callable[[str], None] | None = None,
     ) -> None:
         self.name = name
-        self.store = store
         self._read = read
         self._share = share
         self._device = device
@@ -66,7 +64,7 @@ class Site:
         self.record(f"sent the schema, scaling sums, a hash and row count ({description.examples})")
         return description.content()
 
-    def work(self, message: Message) -> RecordDict:
+    def work(self, message: Message, store: StateStore) -> RecordDict:
         """Answer the questions about the model that was sent; then train it, if that is asked."""
         plan, orders = self._admitted(message), read_orders(message)
         if self._rows is None or self._rows.plan != plan:
@@ -78,7 +76,7 @@ class Site:
 
         content, sent = RecordDict(), [QUESTIONS[question][1] for question in answers]
         if message.metadata.message_type == TRAIN:
-            content = local_round(message, orders, self.name, self._rows, bench, self.store)
+            content = local_round(message, orders, self.name, self._rows, bench, store)
             if not allows(self._share, "test"):
                 del records_of(content, MetricRecord)[records.METRICS]["loss"]
             sent.insert(0, "a model update, with its row count, steps and beta")

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nucfl.compare.sweep import Cell, flattened
+from nucfl.compare.sweep import Cell
 from nucfl.config import Config
 from nucfl.errors import InputError
-from nucfl.experiment import resolved
+from nucfl.experiment import every_key
 from nucfl.files import check_format, write_atomically
 from nucfl.report.names import file_name
 from nucfl.runs.folder import RunFolder
@@ -49,7 +49,7 @@ class Job:
         return record is not None and record["finished"] and RunFolder(self.folder).finished
 
     def mark(self, finished: bool) -> None:
-        asked = _values(self.config)
+        asked = every_key(self.config)
         record = {"format": FORMAT, "finished": finished, "config": asked}
         write_atomically(self._record_path, json.dumps(record, indent=1))
 
@@ -57,8 +57,8 @@ class Job:
         if (record := self._record()) is None:
             return
         # A key that a later nucfl adds counts as having had its default.
-        before = _values(validate(Config, {})) | record["config"]
-        now = _values(self.config)
+        before = every_key(validate(Config, {})) | record["config"]
+        now = every_key(self.config)
         for key in sorted((before.keys() | now.keys()) - {*_FREE_KEYS, *unknown}):
             if before.get(key) != now.get(key):
                 stale = self.folder if self.variant else self.folder.parent
@@ -67,11 +67,6 @@ class Job:
                     f"{now.get(key)!r}. Undo the change, choose another --out, or delete that "
                     "folder to run it again."
                 )
-
-
-def _values(config: Config) -> dict[str, Any]:
-    """Every key, so that writing out a default is no change."""
-    return flattened(config.model_dump()) | flattened(resolved(config))
 
 
 def jobs_of(cell: Cell, out: Path) -> list[Job]:

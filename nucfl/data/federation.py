@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nucfl.config import BUILT_IN_DATA, Data
+from nucfl.config import BUILT_IN_DATA, DEFAULT_CLIENTS, Data
 from nucfl.data import partitions
 from nucfl.data.built_in import read_built_in
 from nucfl.data.dataset import Dataset
@@ -16,8 +16,6 @@ from nucfl.data.reading import limited, read_dataset, read_source, read_test_set
 from nucfl.data.schema import Schema, agree
 from nucfl.errors import InputError, listing
 from nucfl.seeds import derive_rng
-
-DEFAULT_CLIENTS = 10
 
 
 @dataclass(frozen=True)

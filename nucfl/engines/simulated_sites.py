@@ -50,35 +50,29 @@ def simulated_app(
     @cache
     def warm(index: int) -> Site:
         site = sites[index]
-        return Site(site.name, lambda _: site.data, site.share, None, _NO_STORE, allow=None)
+        return Site(site.name, lambda _: site.data, site.share, device=None, allow=None)
 
     def site_for(context: Context) -> Site:
-        site = warm(int(context.node_config["partition-id"]))
-        site.store = store_for(context)
-        return site
+        return warm(int(context.node_config["partition-id"]))
 
-    return client_app(site_for, simulated=True)
+    return client_app(site_for, store_for, simulated=True)
 
 
 @dataclass(frozen=True)
 class ContextStore:
     """State that travels with the message, for workers that share no disk with the server."""
 
-    context: Context | None
+    context: Context
     keeps_accepted: bool = False
 
     def load(self, experiment: str, token: str) -> Arrays:
-        record = self.context.state.get(token) if self.context else None
+        record = self.context.state.get(token)
         if not isinstance(record, ArrayRecord):
             raise StateLostError(token)
         return from_record(record)
 
     def save(self, experiment: str, token: str, state: Arrays, accepted: str | None) -> None:
-        assert self.context
         for old in list(self.context.state):
             if not (self.keeps_accepted and old == accepted):
                 del self.context.state[old]
         self.context.state[token] = to_record(state)
-
-
-_NO_STORE = ContextStore(None)

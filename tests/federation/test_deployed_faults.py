@@ -90,10 +90,10 @@ def test_a_stragglers_late_update_is_dropped_and_its_state_does_not_advance(depl
 
     work = Site.work
 
-    def never_start_round_2_at_c(site, message):
+    def never_start_round_2_at_c(site, message, store):
         if site.name == "c" and read_orders(message).round == 2:
             raise ConnectionError
-        return work(site, message)
+        return work(site, message, store)
 
     monkeypatch.setattr(Site, "work", never_start_round_2_at_c)
     deployed.assert_same_as_simulation()

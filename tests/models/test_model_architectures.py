@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from nucfl.config import BUILT_IN_MODELS
 from nucfl.models.architectures import ARCHITECTURES
 
 
@@ -27,6 +28,10 @@ ALEXNET = sum(
 def test_parameter_counts(name, shape, classes, count):
     with torch.device("meta"):
         assert sum(p.numel() for p in ARCHITECTURES[name](shape, classes).parameters()) == count
+
+
+def test_a_config_knows_the_name_of_every_architecture():
+    assert set(BUILT_IN_MODELS) == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tomllib
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.datasets import load_digits
 
 import nucfl
 from nucfl.cli import main
+from nucfl.cli.display import resume_command
 from nucfl.experiment import load_config
 
 QUICK = ["--engine", "inline", "--set", "rounds=2", "--set", "training.epochs=1"]
@@ -79,6 +81,15 @@ def test_bad_input_gets_one_message_and_status_2(cli, tmp_path, assignment, word
 def test_a_diverging_run_exits_1(cli):
     status, text = cli(*QUICK, "--set", "training.lr=1e6")
     assert status == 1 and "diverged" in text and "last good model" in text
+
+
+def test_the_resume_command_finds_a_module_that_lay_beside_the_config():
+    def command(model):
+        config = load_config({"model.name": model})
+        return resume_command(["server", "kit"], Path("my run"), config, Path("study/a.toml"))
+
+    assert command("mlp") == "nucfl server kit --out 'my run' --resume"
+    assert command("toys:small") == f"env PYTHONPATH=study {command('mlp')}"
 
 
 def test_paths_are_relative_to_the_file_and_flags_to_the_working_folder(tmp_path, monkeypatch):

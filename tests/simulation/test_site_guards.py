@@ -16,10 +16,10 @@ def as_deployed(monkeypatch):
         log = []
         monkeypatch.setattr(
             "nucfl.engines.simulated_sites.Site",
-            lambda *arguments, **_: Site(*arguments, allow=allow, log=log.append),
+            lambda *arguments, **_: Site(*arguments, device=None, allow=allow, log=log.append),
         )
         monkeypatch.setattr(
-            "nucfl.engines.simulated_sites.client_app", lambda sites, **_: client_app(sites)
+            "nucfl.engines.simulated_sites.client_app", lambda *parts, **_: client_app(*parts)
         )
         return log
 

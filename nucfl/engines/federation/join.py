@@ -51,8 +51,8 @@ def join(
 
     with _holding(state):
         record(f"started as {kit.name} for {kit.server}, with share = {share}")
-        site = Site(kit.name, read, share, device, DiskStore(state), allow, record)
-        Node(kit, client_app(lambda context: site), patience).run()
+        site, store = Site(kit.name, read, share, device, allow, record), DiskStore(state)
+        Node(kit, client_app(lambda _: site, lambda _: store), patience).run()
 
 
 def _checked_reader(path: Path, reading: Reading | None) -> Callable[[Reading], Dataset]:
