@@ -130,7 +130,7 @@ def _loss_settings(calibration: Calibration) -> dict[str, Any]:
 
 def every_key(config: Config) -> dict[str, Any]:
     """Values by `section.key`, so that writing out a default is no change."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, value in merged(config.model_dump(), resolved(config)).items():
         in_section = isinstance(value, dict)
         keys |= {f"{name}.{k}": v for k, v in value.items()} if in_section else {name: value}
