@@ -18,7 +18,7 @@ def test_a_variant_can_be_kept_to_some_methods(tmp_path):
 
 @pytest.mark.parametrize(
     "name, cells",
-    [("main", 36), ("heterogeneity", 18), ("algorithms", 90), ("cnn", 18), ("alexnet", 6)],
+    [("main", 36), ("heterogeneity", 18), ("algorithms", 90), ("cnn", 18), ("alexnet", 18)],
 )
 def test_the_small_studys_sweeps_are_valid(name, cells):
     assert len(read_sweep(Path(__file__).parents[2] / f"examples/study/{name}.toml")) == cells
