@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import nucfl
 from nucfl.report import write_report
@@ -37,12 +38,15 @@ def test_a_stored_run_gets_its_report(stored):
     assert "north" in write_report(stored).read_text(encoding="utf-8")
 
 
-def test_a_stored_checkpoint_resumes_with_its_sites_state(stored, tmp_path):
+def test_a_stored_checkpoint_resumes_to_the_weights_that_its_release_reached(stored, tmp_path):
     before = RunFolder(stored).history()
-    changes = {"rounds": 3, "data.sites": write_sites(tmp_path)}
+    changes = {"rounds": 4, "data.sites": write_sites(tmp_path)}
     summary = nucfl.run(changes, stored, "inline", resume=True)
-    assert summary["rounds"] == 3 and not any("state" in note for note in summary["notes"])
+    assert summary["rounds"] == 4 and not any("state" in note for note in summary["notes"])
     assert RunFolder(stored).history()[0] == before[0]
+    weights = sorted(load_file(stored / "model.safetensors").items())
+    reached = np.loadtxt(STORED.with_name("run-1-resumed.txt"))
+    assert np.concatenate([w.ravel() for _, w in weights]) == pytest.approx(reached, abs=1e-6)
 
 
 def test_a_newer_format_is_refused_by_name(stored):
