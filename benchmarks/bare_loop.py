@@ -6,8 +6,8 @@ import time
 import torch
 from workloads import BATCH, LR, MOMENTUM, WEIGHT_DECAY, site_rows
 
-from nucfl.devices import usable_cpus
 from nucfl.models.architectures import ARCHITECTURES
+from nucfl.runtime.devices import usable_cpus
 
 
 def _share_of_rounds(workload, worker, workers):

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from workloads import WORKLOADS
 
-from nucfl.config import SIMILARITIES
+from nucfl.config.sections import SIMILARITIES
 from nucfl.engines.simulation import simulate
-from nucfl.experiment import load_config
+from nucfl.server.experiment import load_config
 
 
 class TurnOverError(Exception):

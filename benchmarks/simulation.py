@@ -20,7 +20,7 @@ import numpy as np
 from workloads import WORKLOADS, Workload
 
 import nucfl
-from nucfl.config import SIMILARITIES
+from nucfl.config.sections import SIMILARITIES
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
 os.environ.setdefault("FLWR_LOG_LEVEL", "ERROR")
@@ -34,7 +34,7 @@ def apart(function, *arguments):
 
 def product_seconds(config):
     from nucfl.engines.simulation import simulate
-    from nucfl.experiment import load_config
+    from nucfl.server.experiment import load_config
 
     records = []
     with tempfile.TemporaryDirectory() as folder:

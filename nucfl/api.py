@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nucfl.errors import InputError
-from nucfl.experiment import Source, config_for_resume, load_config
 from nucfl.runs.folder import fresh_path
+from nucfl.server.experiment import Source, config_for_resume, load_config
 
 if TYPE_CHECKING:
     from nucfl.predict import Model

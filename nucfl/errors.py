@@ -2,21 +2,64 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Code = Literal[
+    "unusable",
+    "unreadable",
+    "malformed",
+    "missing-column",
+    "identifier",
+    "bad-values",
+    "bad-labels",
+    "does-not-fit",
+    "bad-setting",
+    "setting-differs",
+    "too-few-rows",
+    "data-changed",
+    "code-not-allowed",
+    "bad-model",
+    "no-device",
+    "update-nucfl",
+    "needs-frozen",
+    "state-lost",
+    "diverged",
+    "failed",
+]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """All that the server learns of an error at a site. No field can hold text from a file."""
+
+    code: Code
+    key: str | None = None  # the config key to look at, as in data.label
+    columns: tuple[int, ...] = ()  # positions in the site's table, from 1
 
 
 class InputError(ValueError):
-    """Bad input (exit status 2).
+    """Bad input (exit status 2). The message may quote data, so only `public` leaves a site."""
 
-    The message may quote data. `public` is the wording that may leave a site, and never does.
-    """
-
-    def __init__(self, message: str, *, public: str | None = None) -> None:
+    def __init__(self, message: str, *, public: Fault | str | None = None) -> None:
         super().__init__(message)
-        self.public = public
+        self.public = public if isinstance(public, Fault) else Fault("unusable")
+
+
+class NeedsSettingsError(InputError):
+    """A file cannot be read with these [data] keys, but other values of them may mend that."""
 
 
 class RunError(RuntimeError):
     """The run failed (exit status 1)."""
+
+
+class DivergedError(RunError):
+    """The weights or the model's outputs overflowed."""
+
+
+class QuorumLostError(RunError):
+    """Too few sites gave a usable reply."""
 
 
 def shareable(message: str) -> InputError:

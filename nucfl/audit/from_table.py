@@ -8,7 +8,8 @@ import numpy as np
 
 from nucfl.audit.outputs import TRUTH_NAMES, Outputs, Saved, TopLabels
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.config import Reading
+from nucfl.config.data import Reading
+from nucfl.config.settings import validate
 from nucfl.data.names import fold, in_order, is_number, positions
 from nucfl.data.tables.layout import Wanted
 from nucfl.data.tables.numbers import NumberReader
@@ -16,7 +17,6 @@ from nucfl.data.tables.opening import open_table
 from nucfl.data.tables.table import Cells, Mask, Table
 from nucfl.data.tables.values import MISSING, ColumnReader
 from nucfl.errors import InputError, listing
-from nucfl.settings import validate
 
 _PREDICTED = (
     *("pred_label", "predicted_label", "pred_class", "predicted_class"),

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from nucfl.errors import InputError
-from nucfl.files import write_atomically
 from nucfl.report.calibration_plots import add_calibration_plots
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html, writing
 from nucfl.report.verdict import POSTHOC_NAMES, Verdict, verdict
+from nucfl.runtime.files import write_atomically
 
 Audit = Mapping[str, Any]
 _METHOD = POSTHOC_NAMES["temperature"]

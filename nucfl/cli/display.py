@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from nucfl.config import Config
-from nucfl.plugins import is_custom
+from nucfl.config.plugins import is_custom
+from nucfl.config.sections import Config
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.history import latest_metrics
 

@@ -56,8 +56,8 @@ def server(
     from nucfl.cli.display import interruptible, progress, resume_command, show_summary
     from nucfl.engines.federation.address import Address
     from nucfl.engines.federation.kits import read_server_kit
-    from nucfl.experiment import config_for_resume, load_config
     from nucfl.runs.folder import RunFolder, fresh_path
+    from nucfl.server.experiment import config_for_resume, load_config
 
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")
@@ -108,10 +108,11 @@ def client(
     ] = None,
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
-    from nucfl.config import SHARES, Config, Reading
-    from nucfl.config_values import merged, parse_assignments, read_toml
+    from nucfl.config.data import SHARES, Reading
+    from nucfl.config.sections import Config
+    from nucfl.config.settings import validate
+    from nucfl.config.values import merged, parse_assignments, read_toml
     from nucfl.engines.federation.kits import read_site_kit
-    from nucfl.settings import validate
 
     if share not in SHARES:
         raise InputError(f"--share: there is no {share!r}. {suggestion(share, SHARES)}")

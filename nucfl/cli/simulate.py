@@ -22,8 +22,8 @@ def run(
     ] = None,
 ) -> None:
     """Simulate a federation on this machine."""
-    from nucfl.experiment import config_for_resume, load_config
     from nucfl.runs.folder import RunFolder, fresh_path
+    from nucfl.server.experiment import config_for_resume, load_config
 
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to continue.")

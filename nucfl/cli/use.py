@@ -33,6 +33,6 @@ def export(
     out: Annotated[Path, typer.Option(help="The ONNX file to write.")] = Path("model.onnx"),
 ) -> None:
     """Write the model as ONNX, with its scaling and calibration included."""
-    from nucfl.export import export_onnx
+    from nucfl.predict.export import export_onnx
 
     export_onnx(run, out)

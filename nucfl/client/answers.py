@@ -13,7 +13,7 @@ from nucfl.calibration.metrics import Floats, Labels, softmax
 from nucfl.calibration.steering import gap_sums
 from nucfl.calibration.temperature import grid_slopes
 from nucfl.client.rows import Part, Rows
-from nucfl.config import Share
+from nucfl.config.data import Share
 from nucfl.models.network import Network, last_linear
 from nucfl.protocol.questions import DONATED_ROWS, Answers, Question, allows, read_calibrator, under
 from nucfl.protocol.records import Arrays

@@ -12,7 +12,7 @@ from nucfl.calibration.losses import PENALTIES
 from nucfl.calibration.metrics import checked
 from nucfl.calibration.similarity import Beta, Similarity
 from nucfl.calibration.temperature import grid_slopes
-from nucfl.config import Calibration
+from nucfl.config.sections import Calibration
 from nucfl.errors import InputError
 from nucfl.protocol import records
 from nucfl.protocol.messages import ENVELOPE, read_given, read_orders

@@ -13,13 +13,13 @@ from nucfl.calibration.similarity import Beta, Similarity
 from nucfl.client.rows import Rows
 from nucfl.client.state import StateStore
 from nucfl.client.training import Batches, train
-from nucfl.devices import seed_device
-from nucfl.experiment import base_loss
 from nucfl.models.network import PARAMETERS, Network, as_tensor
 from nucfl.protocol import records
 from nucfl.protocol.messages import Orders, Plan
 from nucfl.protocol.records import from_record, records_of, to_record
-from nucfl.seeds import derive_seed
+from nucfl.runtime.devices import seed_device
+from nucfl.runtime.seeds import derive_seed
+from nucfl.server.experiment import base_loss
 from nucfl.strategies.algorithm import Local, effective_steps
 from nucfl.strategies.algorithms import chosen_algorithm
 

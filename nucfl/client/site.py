@@ -10,12 +10,11 @@ from nucfl.client.answers import answer_all
 from nucfl.client.local_round import local_round, workbench
 from nucfl.client.rows import Rows, divide
 from nucfl.client.state import StateStore
-from nucfl.config import Reading, Share
+from nucfl.config.data import Reading, Share
+from nucfl.config.plugins import is_custom
 from nucfl.data.dataset import Dataset
 from nucfl.data.federation import SiteData, describe
-from nucfl.devices import choose_device
 from nucfl.errors import shareable
-from nucfl.plugins import is_custom
 from nucfl.protocol import records
 from nucfl.protocol.messages import (
     ENVELOPE,
@@ -29,6 +28,7 @@ from nucfl.protocol.messages import (
 )
 from nucfl.protocol.questions import QUESTIONS, allows, pack_answers
 from nucfl.protocol.records import from_record, records_of
+from nucfl.runtime.devices import choose_device
 
 
 class Site:

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 from safetensors.numpy import save
 
 from nucfl.errors import InputError
-from nucfl.files import write_atomically
 from nucfl.protocol.records import Arrays
 from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runtime.files import write_atomically
 
 FORMAT = 1
 

@@ -11,10 +11,10 @@ from torch.optim.sgd import sgd
 
 from nucfl.calibration.objective import Objective
 from nucfl.calibration.similarity import Beta
-from nucfl.config import Training
+from nucfl.config.sections import Training
 from nucfl.data.encoder import augment
-from nucfl.devices import has_fused_sgd, precision
 from nucfl.models.network import Network
+from nucfl.runtime.devices import has_fused_sgd, precision
 from nucfl.strategies.algorithm import Algorithm, Local
 
 _VALUES_PER_CHUNK = 1 << 22

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nucfl.compare.results import Difference, Row, Table
-from nucfl.files import write_atomically
+from nucfl.runtime.files import write_atomically
 
 HEADINGS = (
     "Method",

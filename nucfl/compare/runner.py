@@ -13,7 +13,8 @@ from nucfl.compare.results import Outcome, Table, outcomes_of, tabulate
 from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import Cell, read_sweep
 from nucfl.compare.worker import Failure, Worker
-from nucfl.config import BUILT_IN_DATA, SITE_SOURCES
+from nucfl.config.data import BUILT_IN_DATA
+from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
 from nucfl.report.html import writing
 from nucfl.runs.folder import RunFolder

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from nucfl.compare.sweep import Cell
-from nucfl.config import Config
+from nucfl.config.sections import Config
+from nucfl.config.settings import validate
 from nucfl.errors import InputError
-from nucfl.experiment import every_key
-from nucfl.files import check_format, write_atomically
 from nucfl.report.names import file_name
 from nucfl.runs.folder import RunFolder
-from nucfl.settings import validate
+from nucfl.runtime.files import check_format, write_atomically
+from nucfl.server.experiment import every_key
 
 FORMAT = 1
 # A sweep may move to another machine half way.

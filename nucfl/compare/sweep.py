@@ -9,11 +9,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from nucfl.calibration.losses import PENALTIES
-from nucfl.config import Config, Posthoc
-from nucfl.config_values import anchored, merged, nested, parse_assignments, read_toml
+from nucfl.config.sections import Config, Posthoc
+from nucfl.config.settings import Settings, validate
+from nucfl.config.values import anchored, merged, nested, parse_assignments, read_toml
 from nucfl.errors import InputError, suggestion
-from nucfl.experiment import load_config
-from nucfl.settings import Settings, validate
+from nucfl.server.experiment import load_config
 
 Table = dict[str, Any]
 _WEIGHT_FROM = "weight_from"

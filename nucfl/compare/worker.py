@@ -57,7 +57,7 @@ class Worker:
 def _serve(connection: Connection, among: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops its workers
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    from nucfl.devices import threads, usable_cpus
+    from nucfl.runtime.devices import threads, usable_cpus
 
     with threads(max(1, usable_cpus() // among)):
         while True:

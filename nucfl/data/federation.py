@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from nucfl.config import BUILT_IN_DATA, DEFAULT_CLIENTS, Data
+from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, Data
 from nucfl.data import partitions
 from nucfl.data.built_in import read_built_in
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import limited, read_dataset, read_source, read_test_set
 from nucfl.data.schema import Schema, agree
 from nucfl.errors import InputError, listing
-from nucfl.seeds import derive_rng
+from nucfl.runtime.seeds import derive_rng
 
 
 @dataclass(frozen=True)

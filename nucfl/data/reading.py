@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nucfl.config import BUILT_IN_DATA, Reading
+from nucfl.config.data import BUILT_IN_DATA, Reading
 from nucfl.data.arrays import Part, idx_files, read_idx_folder, read_npz
 from nucfl.data.dataset import Dataset
 from nucfl.data.fitting import misfit
 from nucfl.data.images import read_image_folder, split_folder
 from nucfl.errors import InputError, suggestion
-from nucfl.seeds import derive_rng
+from nucfl.runtime.seeds import derive_rng
 
 
 def read_dataset(path: Path, reading: Reading) -> Dataset:

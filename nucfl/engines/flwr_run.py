@@ -11,15 +11,15 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from nucfl.config import Config
+from nucfl.config.sections import Config
 from nucfl.data.federation import Federation, simulated_federation
 from nucfl.engines.simulated_sites import ContextStore, simulated_app, simulated_sites
 from nucfl.errors import InputError
-from nucfl.experiment import load_config
 from nucfl.report import write_report
 from nucfl.runs.folder import RunFolder, fresh_path
 from nucfl.runs.history import Record, latest_metrics
 from nucfl.server.app import coordinate
+from nucfl.server.experiment import load_config
 from nucfl.server.transport import Transport
 
 log = logging.getLogger("nucfl")

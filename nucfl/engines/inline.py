@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
-from nucfl.devices import threads
 from nucfl.engines.local_grid import LocalGrid
+from nucfl.runtime.devices import threads
 
 
 class InlineGrid(LocalGrid):

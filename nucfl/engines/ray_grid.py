@@ -11,12 +11,12 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from nucfl.client.state import StateLostError, StateStore
-from nucfl.devices import Workers, plan_workers
 from nucfl.engines.local_grid import LocalGrid
 from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import FIRST_NODE, ContextStore, SimulatedSite, simulated_app
 from nucfl.protocol.messages import SITE_FAILED, TRAIN, read_orders, read_plan
 from nucfl.protocol.records import from_record, to_record
+from nucfl.runtime.devices import Workers, plan_workers
 
 # A second message waits at each worker, so that it never idles while the server folds a reply.
 _DEPTH = 2

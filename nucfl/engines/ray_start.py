@@ -12,8 +12,8 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
-from nucfl.devices import local_gpus, usable_cpus
 from nucfl.errors import InputError
+from nucfl.runtime.devices import local_gpus, usable_cpus
 
 _LOCAL = {
     # Otherwise Ray swaps loopback for the host's routable address, on Linux too.

@@ -10,7 +10,8 @@ from flwr.clientapp import ClientApp
 from nucfl.client.app import client_app
 from nucfl.client.site import Site
 from nucfl.client.state import StateLostError, StateStore
-from nucfl.config import SHARES, Config, Share
+from nucfl.config.data import SHARES, Share
+from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.federation import Federation
 from nucfl.errors import InputError, suggestion

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from nucfl.client.state import DiskStore
-from nucfl.config import Config
+from nucfl.config.sections import Config
 from nucfl.data.federation import simulated_federation
-from nucfl.devices import choose_device, local_gpus, plan_workers, usable_cpus
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.ray_grid import ray_grid
 from nucfl.engines.ray_start import check_ray
@@ -20,6 +19,7 @@ from nucfl.engines.simulated_sites import FIRST_NODE, SimulatedSite, simulated_a
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.history import Record
+from nucfl.runtime.devices import choose_device, local_gpus, plan_workers, usable_cpus
 from nucfl.server.app import coordinate
 from nucfl.server.transport import Transport
 from nucfl.strategies.base import sample_size

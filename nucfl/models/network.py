@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nucfl.devices import seed_device
+from nucfl.config.plugins import is_custom, look_up
 from nucfl.errors import InputError, shareable
 from nucfl.models.architectures import ARCHITECTURES, Shape
-from nucfl.plugins import is_custom, look_up
+from nucfl.runtime.devices import seed_device
 
 PARAMETERS = "parameters"
 _VALUES_PER_BATCH = 200_000

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data import arrays, images
 from nucfl.data.fitting import fit_pixels, fit_shape, misfit, picture_layout
 from nucfl.data.reading import opening

@@ -13,15 +13,15 @@ from typing import TextIO
 import numpy as np
 
 from nucfl.calibration.metrics import Floats
-from nucfl.config import Reading
-from nucfl.config_values import parse_assignments
+from nucfl.config.data import Reading
+from nucfl.config.settings import validate
+from nucfl.config.values import parse_assignments
 from nucfl.errors import InputError, listing
-from nucfl.files import replacing
 from nucfl.predict.inputs import Inputs, read_inputs
 from nucfl.predict.model import Model
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
-from nucfl.settings import validate
+from nucfl.runtime.files import replacing
 
 log = logging.getLogger("nucfl")
 

@@ -6,7 +6,8 @@ from typing import Annotated, Self
 from flwr.app import ConfigRecord, Message, RecordDict
 from pydantic import BaseModel, ConfigDict, Field
 
-from nucfl.config import Calibration, Reading, Share, StrategyChoice, Training
+from nucfl.config.data import Reading, Share
+from nucfl.config.sections import Calibration, StrategyChoice, Training
 from nucfl.data.schema import Schema
 from nucfl.errors import shareable
 from nucfl.protocol.questions import Question

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.config import SHARES, Share
+from nucfl.config.data import SHARES, Share
 from nucfl.protocol.records import Arrays, pack, unpack
 
 Question = Literal[

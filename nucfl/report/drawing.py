@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patheffects import Normal
 from matplotlib.text import Text
 
-from nucfl.files import write_atomically
+from nucfl.runtime.files import write_atomically
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

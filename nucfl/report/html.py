@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nucfl.errors import InputError
-from nucfl.files import write_atomically
+from nucfl.runtime.files import write_atomically
 
 
 def percent(fraction: float | None, digits: int = 1) -> str:

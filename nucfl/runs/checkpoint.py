@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import BaseModel, Field
 from safetensors.numpy import save
 
-from nucfl.config import Share
+from nucfl.config.data import Share
 from nucfl.data.schema import Schema
-from nucfl.files import write_atomically
 from nucfl.protocol.records import Arrays
 from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runtime.files import write_atomically
 
 FORMAT = 1
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import tomli_w
 
-from nucfl.config_values import read_toml
+from nucfl.config.values import read_toml
 from nucfl.errors import InputError, RunError
-from nucfl.files import PARTIAL, check_format, write_atomically
+from nucfl.runtime.files import PARTIAL, check_format, write_atomically
 
 FORMAT = 1
 

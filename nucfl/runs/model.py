@@ -10,10 +10,10 @@ from safetensors.torch import save
 from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.schema import Schema
-from nucfl.files import write_atomically
 from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runtime.files import write_atomically
 
 FORMAT = 1
 

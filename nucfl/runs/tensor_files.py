@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from nucfl.errors import InputError
-from nucfl.files import check_format
+from nucfl.runtime.files import check_format
 
 Facts = TypeVar("Facts", bound=BaseModel)
 

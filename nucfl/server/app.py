@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.config import Config
+from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.errors import InputError, RunError
-from nucfl.experiment import check_resumable, fixed_keys, resolved
 from nucfl.protocol.records import Arrays
 from nucfl.runs.checkpoint import Progress, load_checkpoint
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.history import Record
 from nucfl.runs.model import Card, save_model
 from nucfl.server.ccvr import check_ccvr, retrain_head
+from nucfl.server.experiment import check_resumable, fixed_keys, resolved
 from nucfl.server.model import ServerModel, read_holdout
 from nucfl.server.posthoc import fit_posthoc
 from nucfl.server.promises import make_promises

@@ -6,7 +6,7 @@ from nucfl.calibration.assessment import added
 from nucfl.errors import InputError, RunError
 from nucfl.models.network import last_linear
 from nucfl.protocol.records import Arrays, to_record
-from nucfl.seeds import derive_rng
+from nucfl.runtime.seeds import derive_rng
 from nucfl.server.model import ServerModel
 from nucfl.server.sites import Sites
 from nucfl.strategies.algorithms.ccvr import CCVR, gaussian

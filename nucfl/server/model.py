@@ -8,16 +8,16 @@ from flwr.app import ArrayRecord
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.config import SITE_SOURCES, Config
+from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import Schema
-from nucfl.devices import choose_device
 from nucfl.errors import InputError
 from nucfl.models.network import Network, infer
 from nucfl.protocol.records import from_record, to_record
-from nucfl.seeds import derive_seed
+from nucfl.runtime.devices import choose_device
+from nucfl.runtime.seeds import derive_seed
 
 Labelled = tuple[Tensor, Tensor]
 

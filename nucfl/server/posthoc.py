@@ -15,7 +15,7 @@ from nucfl.calibration.temperature import (
 )
 from nucfl.protocol.questions import QUESTIONS, Question, given_calibrator, prefixed
 from nucfl.protocol.records import Arrays
-from nucfl.seeds import derive_rng
+from nucfl.runtime.seeds import derive_rng
 from nucfl.server.model import ServerModel
 from nucfl.server.sites import Sites
 

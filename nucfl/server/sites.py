@@ -6,7 +6,7 @@ from contextlib import closing
 
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from nucfl.config import Config
+from nucfl.config.sections import Config
 from nucfl.data.schema import agree, check_fits
 from nucfl.errors import InputError, RunError, listing, reasons
 from nucfl.protocol import messages

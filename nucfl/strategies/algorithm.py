@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nucfl.settings import Settings
+from nucfl.config.settings import Settings
 
 if TYPE_CHECKING:
     from numpy.random import Generator

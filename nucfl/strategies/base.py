@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import Strategy
 from nucfl.errors import InputError, RunError, reasons
 from nucfl.protocol import records
 from nucfl.protocol.records import from_record, to_record
-from nucfl.seeds import derive_rng
+from nucfl.runtime.seeds import derive_rng
 from nucfl.strategies.algorithm import Algorithm, Round, State, Sums, Update, Vector
 from nucfl.strategies.layout import Layout
 from nucfl.strategies.replies import Reply, read_reply

@@ -9,7 +9,7 @@ from typing import TypedDict, Unpack
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
-from nucfl.settings import validate
+from nucfl.config.settings import validate
 from nucfl.strategies import algorithms
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.base import AlgorithmStrategy

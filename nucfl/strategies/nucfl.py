@@ -8,11 +8,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from nucfl.config import Calibration
+from nucfl.config.sections import Calibration
+from nucfl.config.settings import validate
 from nucfl.errors import InputError
 from nucfl.protocol import records
 from nucfl.protocol.records import Arrays, from_record, to_record
-from nucfl.settings import validate
 from nucfl.strategies.algorithm import Sums, Vector
 from nucfl.strategies.base import AlgorithmStrategy, books_of, buffers_of
 from nucfl.strategies.layout import Layout

@@ -11,7 +11,7 @@ import pytest
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
-from nucfl.config import Data, Reading
+from nucfl.config.data import Data, Reading
 from nucfl.data import arrays
 from nucfl.data.federation import simulated_federation
 from nucfl.data.reading import read_dataset, read_test_set

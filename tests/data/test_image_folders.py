@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from nucfl.config import Data, Reading
+from nucfl.config.data import Data, Reading
 from nucfl.data import images
 from nucfl.data.federation import simulated_federation
 from nucfl.data.reading import read_dataset

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nucfl.config import Data, Reading
+from nucfl.config.data import Data, Reading
 from nucfl.data.federation import simulated_federation
 from nucfl.data.reading import read_dataset, read_test_set
 from nucfl.data.tables import opening, table

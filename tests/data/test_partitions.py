@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nucfl.config import Data
+from nucfl.config.data import Data
 from nucfl.data import partitions
 from nucfl.data.arrays import from_arrays
 from nucfl.data.federation import simulated_federation, split_site

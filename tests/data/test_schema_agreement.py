@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from sklearn.preprocessing import StandardScaler
 
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.arrays import from_arrays
 from nucfl.data.encoder import Encoder, augment
 from nucfl.data.federation import SiteData, describe, pooled, split_site

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from nucfl.engines.federation.provision import provision
 from nucfl.engines.simulation import simulate
-from nucfl.experiment import load_config
+from nucfl.server.experiment import load_config
 
 ROWS = {"a": 60, "b": 90, "c": 140}
 SETTINGS = (

@@ -3,9 +3,9 @@
 import runpy
 from pathlib import Path
 
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.reading import read_dataset
-from nucfl.experiment import load_config
+from nucfl.server.experiment import load_config
 
 prepare = runpy.run_path(str(Path(__file__).parents[2] / "deploy/demo.py"))["main"]
 

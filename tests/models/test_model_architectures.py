@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from nucfl.config import BUILT_IN_MODELS
+from nucfl.config.sections import BUILT_IN_MODELS
 from nucfl.models.architectures import ARCHITECTURES
 
 

@@ -5,9 +5,9 @@ import pytest
 
 from nucfl.calibration.assessment import assess, described
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.experiment import load_config, resolved
 from nucfl.protocol.questions import under
 from nucfl.runs.folder import RunFolder
+from nucfl.server.experiment import load_config, resolved
 
 
 def measure(temperature, rows=4000, seed=0):

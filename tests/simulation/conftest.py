@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from nucfl.config_values import merged, nested
+from nucfl.config.values import merged, nested
 from nucfl.engines.simulation import simulate
-from nucfl.experiment import load_config
 from nucfl.runs.folder import RunFolder
+from nucfl.server.experiment import load_config
 
 
 def write_rows(path, count, seed, spread=1.5):

@@ -5,7 +5,7 @@ import toys
 
 from nucfl.calibration.losses import LOSSES, PENALTIES
 from nucfl.calibration.similarity import Similarity
-from nucfl.seeds import derive_seed
+from nucfl.runtime.seeds import derive_seed
 from nucfl.strategies.algorithms import ALGORITHMS
 
 PLAIN = {"calibration.loss": "none"}

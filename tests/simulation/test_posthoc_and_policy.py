@@ -8,7 +8,7 @@ import nucfl
 from nucfl import InputError
 from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.client import site as site_module
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.federation import split_site
 from nucfl.data.reading import read_dataset
 from nucfl.runs.model import load_model

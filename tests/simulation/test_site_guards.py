@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from nucfl import InputError, RunError, devices
+from nucfl import InputError, RunError
 from nucfl.client import answers
 from nucfl.client.app import client_app
 from nucfl.client.site import Site
 from nucfl.client.state import DiskStore, StateLostError
-from nucfl.experiment import load_config
+from nucfl.runtime import devices
+from nucfl.server.experiment import load_config
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
 from nucfl.models.network import build_module

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.dataset import Dataset
 from nucfl.data.features import Column
 from nucfl.data.fitting import misfit

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.fitting import misfit
 from nucfl.data.tables.delimited import read_delimited
 from nucfl.data.tables.layout import Wanted

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.fitting import fit_columns, fit_shape, misfit
 from nucfl.data.names import column_key, is_number
 from nucfl.data.schema import Schema

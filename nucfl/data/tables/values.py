@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from nucfl.config import Reading
+from nucfl.config.data import Reading
 from nucfl.data.features import FLOAT32_MAX, Column
 from nucfl.data.names import fold, in_order, is_number, tidy
 from nucfl.data.tables.numbers import NumberReader, matches

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nucfl.config import Reading, Share
+from nucfl.config.data import Reading, Share
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import read_dataset
 from nucfl.engines.federation.kits import SiteKit
@@ -38,8 +38,8 @@ def join(
     from nucfl.client.app import client_app
     from nucfl.client.site import Site
     from nucfl.client.state import DiskStore
-    from nucfl.devices import choose_device
     from nucfl.engines.federation.node import Node
+    from nucfl.runtime.devices import choose_device
 
     if device:
         choose_device(device)

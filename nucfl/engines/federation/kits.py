@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from nucfl.engines.federation.address import Address
 from nucfl.engines.federation.certificates import Key, certificate_pem, private_pem
 from nucfl.errors import InputError
-from nucfl.files import check_format
+from nucfl.runtime.files import check_format
 
 FORMAT = 1
 MANIFEST = "kit.json"

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from nucfl.engines.federation import certificates, kits
 from nucfl.engines.federation.address import Address, as_ip
 from nucfl.errors import InputError, suggestion
-from nucfl.files import PARTIAL, write_atomically
+from nucfl.runtime.files import PARTIAL, write_atomically
 
 SERVER = "server"
 AUTHORITY_KEY = "ca.key"

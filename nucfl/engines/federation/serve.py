@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nucfl.config import Config
+from nucfl.config.sections import Config
 from nucfl.data.reading import read_test_set
 from nucfl.engines.federation.address import Address
 from nucfl.engines.federation.kits import ServerKit

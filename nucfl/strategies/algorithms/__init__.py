@@ -1,9 +1,9 @@
 """One module an algorithm, with both of its halves."""
 
-from nucfl.config import StrategyChoice
+from nucfl.config.plugins import look_up
+from nucfl.config.sections import StrategyChoice
+from nucfl.config.settings import validate
 from nucfl.errors import InputError
-from nucfl.plugins import look_up
-from nucfl.settings import validate
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.algorithms.ccvr import CCVR
 from nucfl.strategies.algorithms.fedcross import FedCross

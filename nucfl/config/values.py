@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nucfl.config import BUILT_IN_DATA, SITE_SOURCES, as_list
+from nucfl.config.data import BUILT_IN_DATA, as_list
+from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
 
 

@@ -12,12 +12,13 @@ from typing import Any
 from pydantic import create_model
 
 from nucfl.calibration.losses import LOSSES, PENALTIES
-from nucfl.config import BUILT_IN_MODELS, DEFAULT_CLIENTS, Calibration, Config
-from nucfl.config_values import anchored, merged, nested, parse_assignments, read_toml
+from nucfl.config.data import DEFAULT_CLIENTS
+from nucfl.config.plugins import look_up
+from nucfl.config.sections import BUILT_IN_MODELS, Calibration, Config
+from nucfl.config.settings import Settings, validate
+from nucfl.config.values import anchored, merged, nested, parse_assignments, read_toml
 from nucfl.errors import InputError
-from nucfl.plugins import look_up
 from nucfl.runs.folder import RunFolder
-from nucfl.settings import Settings, validate
 from nucfl.strategies.algorithms import chosen_algorithm
 
 Source = str | PathLike[str] | Mapping[str, Any] | Config | None

@@ -1,0 +1,82 @@
+"""The [data] section. docs/data.md explains each key."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from nucfl.config.settings import Settings
+
+Share = Literal["none", "statistics", "samples"]
+SHARES: tuple[Share, ...] = get_args(Share)
+BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100")
+DEFAULT_CLIENTS = 10
+
+
+def as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+Names = Annotated[list[str], BeforeValidator(as_list)]
+
+
+class Reading(Settings):
+    """How a site reads its files."""
+
+    label: str = "label"
+    columns: Names = Field(default_factory=list)
+    ignore: Names = Field(default_factory=list)
+    categorical: Names = Field(default_factory=list)
+    numeric: Names = Field(default_factory=list)
+    missing: Names = Field(default_factory=list)
+    label_map: dict[str, str] = Field(default_factory=dict)
+    site_column: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    image_size: int | None = Field(default=None, ge=1, le=1024)
+    limit: int | None = Field(default=None, ge=1)
+
+
+class Data(Reading):
+    source: str = "digits"
+    sites: Names = Field(default_factory=list)
+    test_source: str | None = None
+    emnist_split: Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"] = (
+        "balanced"
+    )
+    clients: int | None = Field(default=None, ge=1)
+    partition: Literal["iid", "dirichlet", "natural"] = "dirichlet"
+    alpha: float = Field(default=0.5, gt=0)
+    holdout: float = Field(default=0.1, ge=0, lt=1)
+    test: float = Field(default=0.2, ge=0, lt=1)
+    share: Share | dict[str, Share] = "statistics"
+    augment: bool = False
+
+    @field_validator("share", mode="before")
+    @classmethod
+    def _known_policy(cls, value: object) -> object:
+        for policy in value.values() if isinstance(value, dict) else [value]:
+            if policy not in SHARES:
+                raise ValueError(f"data.share is none, statistics or samples, not {policy!r}")
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.holdout + self.test >= 1:
+            raise ValueError("data.holdout + data.test must be under 1, to leave rows to train on")
+        if self.sites and self.source != "digits":
+            raise ValueError("data.source and data.sites are both set; keep one")
+        if self.site_column and self.sites:
+            raise ValueError("data.site_column splits one data.source, so remove it or data.sites")
+        if (
+            self.site_column
+            and "partition" in self.model_fields_set
+            and self.partition != "natural"
+        ):
+            raise ValueError('data.site_column needs data.partition = "natural", or none')
+        return self
+
+    def reading(self) -> Reading:
+        return Reading(**self.model_dump(include=set(Reading.model_fields)))

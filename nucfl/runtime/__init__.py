@@ -1,0 +1,1 @@
+"""What every part needs from the machine: safe writes, derived randomness and devices."""
