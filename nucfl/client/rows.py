@@ -12,7 +12,7 @@ from torch import Tensor
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder
-from nucfl.data.federation import SiteData, pooled, split_site
+from nucfl.data.splits import SiteData, pool, split_site
 from nucfl.models.network import Network, infer
 from nucfl.protocol.messages import Plan, Split
 
@@ -25,9 +25,9 @@ def divide(data: Dataset | Mapping[str, Dataset], name: str, split: Split) -> Si
         return split_site(data, name, split.seed, split.holdout, split.test)
     sites = [divide(dataset, own_name, split) for own_name, dataset in data.items()]
     return SiteData(
-        train=pooled([site.train for site in sites]),
-        holdout=pooled([site.holdout for site in sites]),
-        test=pooled([site.test for site in sites]),
+        train=pool([site.train for site in sites]),
+        holdout=pool([site.holdout for site in sites]),
+        test=pool([site.test for site in sites]),
     )
 
 

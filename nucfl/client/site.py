@@ -13,7 +13,7 @@ from nucfl.client.state import StateStore
 from nucfl.config.data import Reading, Share
 from nucfl.config.plugins import is_custom
 from nucfl.data.dataset import Dataset
-from nucfl.data.federation import SiteData, describe
+from nucfl.data.splits import SiteData, describe
 from nucfl.errors import shareable
 from nucfl.protocol import records
 from nucfl.protocol.messages import (

@@ -53,15 +53,15 @@ def from_arrays(
     if writers is not None and writers.shape != (len(x),):
         raise misfit(origin, f"has {len(x)} rows but writers of shape {writers.shape}.")
     labels, names = _labels(y.reshape(-1), classes, origin)
-    group_names, groups = (None, None) if writers is None else np.unique_inverse(writers)
+    owner_names, owners = (None, None) if writers is None else np.unique_inverse(writers)
     return Dataset(
         compact(x, origin),
         labels,
         names,
         origin,
         declared=classes is not None,
-        groups=groups,
-        group_names=() if group_names is None else _texts(group_names),
+        owners=owners,
+        owner_names=() if owner_names is None else _texts(owner_names),
     )
 
 
@@ -173,8 +173,8 @@ def read_idx_folder(folder: Path, part: Part) -> Dataset | None:
         )
     writers, key = folder / "writers.npz", f"{part}_writer"
     known = writers.exists() and key in npz_keys(writers)
-    groups = load_array(writers, key) if known else None
-    return from_arrays(read_idx(images[0]), read_idx(labels[0]), str(images[0]), writers=groups)
+    owners = load_array(writers, key) if known else None
+    return from_arrays(read_idx(images[0]), read_idx(labels[0]), str(images[0]), writers=owners)
 
 
 def read_idx(path: Path) -> NDArray[Any]:

@@ -25,7 +25,7 @@ _VALUES_PER_CHUNK = 2**20
 class Dataset:
     """`x` is uint8 or float32 (in a table: numbers, category codes and NaN); `y` indexes `classes`.
 
-    `groups` indexes `group_names`: each row's writer, or its value of `data.site_column`.
+    `owners` indexes `owner_names`: each row's writer, or its value of `data.site_column`.
     """
 
     x: NDArray[Any]
@@ -35,16 +35,16 @@ class Dataset:
     kind: Kind = "array"
     declared: bool = False
     columns: Sequence[Column] = ()
-    groups: NDArray[np.int64] | None = None
-    group_names: Sequence[str] = ()
+    owners: NDArray[np.int64] | None = None
+    owner_names: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, indices: ArrayLike) -> Self:
         rows = np.asarray(indices, dtype=np.int64)
-        groups = None if self.groups is None else self.groups[rows]
-        return replace(self, x=self.x[rows], y=self.y[rows], groups=groups)
+        owners = None if self.owners is None else self.owners[rows]
+        return replace(self, x=self.x[rows], y=self.y[rows], owners=owners)
 
     def fingerprint(self) -> str:
         layout = (self.x.shape, self.x.dtype.str, list(self.classes), list(self.columns))
@@ -53,7 +53,7 @@ class Dataset:
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
-    def relabelled(self, label_map: Mapping[str, str]) -> Self:
+    def relabel(self, label_map: Mapping[str, str]) -> Self:
         if not label_map:
             return self
         names = mapped(self.classes, label_map)
@@ -64,12 +64,12 @@ class Dataset:
         """Raw rows for the Encoder, and labels as places in the schema's classes."""
         import torch
 
-        fitted = self.fitted(schema)
+        fitted = self.conform(schema)
         # Ray hands out read-only arrays, which PyTorch cannot share.
         x = np.require(fitted.x, requirements=["C", "W"])
         return torch.from_numpy(x), torch.from_numpy(fitted.y)
 
-    def fitted(self, schema: Schema) -> Self:
+    def conform(self, schema: Schema) -> Self:
         """The same rows with the schema's shape, columns and classes."""
         x: NDArray[Any]
         if self.kind == "table":
@@ -90,7 +90,7 @@ class Dataset:
             self, x=x, y=y, classes=schema.classes, declared=schema.declared, columns=schema.columns
         )
 
-    def description(self, others: Sequence["Dataset"] = ()) -> Schema:
+    def describe(self, others: Sequence["Dataset"] = (), min_rows: int = 0) -> Schema:
         """The schema of these training rows, with the categories of `others` too."""
         parts = [self, *others]
         columns = [
@@ -99,7 +99,7 @@ class Dataset:
         ]
         moments = _moments(self.x)
         for place, column in enumerate(columns):
-            if column.kind != "number":
+            if column.kind != "number" or moments[place].count < min_rows:
                 moments[place] = Moments(count=0, mean=0, squares=0)
         return Schema(
             kind=self.kind,

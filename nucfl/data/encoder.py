@@ -23,16 +23,18 @@ class Encoder(nn.Module):
         super().__init__()
         self._is_image = schema.is_image
         self._channel_axis = channel_axis(schema.shape)
-        scaled = [] if schema.is_image else schema.scaled
+        scaled = [] if schema.is_image else schema.numeric_features
         moments = schema.moments if schema.is_image else [schema.moments[i] for i in scaled]
         layout = (-1, 1, 1) if schema.is_image else (len(moments),)
-        columns = schema.by_name if schema.columns else []
+        columns = schema.feature_order if schema.columns else []
         hot = [(i, float(code)) for i in columns for code in schema.columns[i].codes]
         tables = {
             "mean": torch.tensor([m.mean for m in moments], dtype=torch.float32).view(layout),
             "deviation": torch.tensor([m.deviation for m in moments]).float().view(layout),
             "scaled": torch.tensor(scaled, dtype=torch.int64),
-            "flagged": torch.tensor([] if schema.is_image else schema.flagged, dtype=torch.int64),
+            "flagged": torch.tensor(
+                [] if schema.is_image else schema.gap_features, dtype=torch.int64
+            ),
             "hot_columns": torch.tensor([column for column, _ in hot], dtype=torch.int64),
             "hot_codes": torch.tensor([code for _, code in hot], dtype=torch.float32),
         }

@@ -60,7 +60,7 @@ class Moments(Checked):
         return min(deviation, FLOAT32_MAX) if deviation > max(1e-7 * abs(self.mean), 1e-30) else 1.0
 
     @classmethod
-    def merged(cls, parts: Sequence["Moments"]) -> Self:
+    def merge(cls, parts: Sequence["Moments"]) -> Self:
         count = sum(part.count for part in parts)
         mean = math.fsum(part.count * part.mean for part in parts) / max(count, 1)
         squares = math.fsum(part.squares + part.count * (part.mean - mean) ** 2 for part in parts)

@@ -17,7 +17,7 @@ from nucfl.runtime.seeds import derive_rng
 
 def read_dataset(path: Path, reading: Reading) -> Dataset:
     """A site's rows. The limit takes no run's seed, so a site holds the same rows in every run."""
-    return limited(read_source(path, reading, with_test=False)[0], reading.limit, seed=0)
+    return limit_rows(read_source(path, reading, with_test=False)[0], reading.limit, seed=0)
 
 
 def read_source(path: Path, reading: Reading, with_test: bool) -> tuple[Dataset, Dataset | None]:
@@ -36,7 +36,7 @@ def read_test_set(path: Path, reading: Reading) -> Dataset:
     return dataset
 
 
-def limited(dataset: Dataset, limit: int | None, seed: int) -> Dataset:
+def limit_rows(dataset: Dataset, limit: int | None, seed: int) -> Dataset:
     if limit is None or limit >= len(dataset):
         return dataset
     return dataset.take(np.sort(derive_rng(seed, "limit").permutation(len(dataset))[:limit]))
@@ -73,7 +73,7 @@ def _read(path: Path, reading: Reading, part: Part, at_site: bool = True) -> Dat
             from nucfl.data.tables.labelled import read_table
 
             return read_table(path, reading, at_site)
-    return None if dataset is None else dataset.relabelled(reading.label_map)
+    return None if dataset is None else dataset.relabel(reading.label_map)
 
 
 def _read_folder(folder: Path, reading: Reading, part: Part) -> Dataset | None:

@@ -62,26 +62,28 @@ class Schema(Checked):
     def encoded_shape(self) -> tuple[int, ...]:
         if not self.is_image:
             categories = sum(len(column.categories) for column in self.columns)
-            return (len(self.scaled) + categories + len(self.flagged),)
+            return (len(self.numeric_features) + categories + len(self.gap_features),)
         if channel_axis(self.shape) == 2:
             return (self.shape[2], *self.shape[:2])
         return (1, *self.shape)[-3:]
 
     @property
-    def by_name(self) -> list[int]:
+    def feature_order(self) -> list[int]:
         """Features in the model's order, which does not depend on any file's."""
         places = range(self.shape[0])
         return sorted(places, key=lambda i: self.columns[i].name) if self.columns else list(places)
 
     @property
-    def scaled(self) -> list[int]:
+    def numeric_features(self) -> list[int]:
         """Features that are numbers."""
-        return [i for i in self.by_name if not self.columns or self.columns[i].kind == "number"]
+        return [
+            i for i in self.feature_order if not self.columns or self.columns[i].kind == "number"
+        ]
 
     @property
-    def flagged(self) -> list[int]:
+    def gap_features(self) -> list[int]:
         """Numbers that some training row lacks; the model is told where they are missing."""
-        return [i for i in self.scaled if self.moments[i].count < self.rows]
+        return [i for i in self.numeric_features if self.moments[i].count < self.rows]
 
 
 def agree(descriptions: Mapping[str, Schema]) -> Schema:
@@ -116,7 +118,7 @@ def agree(descriptions: Mapping[str, Schema]) -> Schema:
         columns=_agree_columns([column.name for column in reference.columns], sites),
         pixel_range=next(iter(ranges), None),
         rows=sum(site.rows for site in sites.values()),
-        moments=[Moments.merged(parts) for parts in zip(*moments, strict=True)],
+        moments=[Moments.merge(parts) for parts in zip(*moments, strict=True)],
     )
     if not 0 < math.prod(schema.encoded_shape) <= MAX_VALUES_PER_ROW:
         raise shareable("The columns hold no values, or too many categories. Check data.ignore.")

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from nucfl.config.sections import Config
-from nucfl.data.federation import Federation, simulated_federation
+from nucfl.data.simulated import SimulatedData, read_simulated_data
 from nucfl.engines.simulated_sites import ContextStore, simulated_app, simulated_sites
 from nucfl.errors import InputError
 from nucfl.report import write_report
@@ -28,12 +28,12 @@ client_app = ClientApp()
 
 
 @lru_cache(maxsize=1)
-def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Federation]:
+def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, SimulatedData]:
     config = load_config(path or None, shlex.split(assignments))
     data = config.data
     if data.clients is None and not (data.sites or data.site_column or data.partition == "natural"):
         config = load_config(config, [f"data.clients={nodes}"])
-    return config, simulated_federation(config.data, config.seed)
+    return config, read_simulated_data(config.data, config.seed)
 
 
 @lru_cache(maxsize=1)

@@ -13,7 +13,7 @@ from nucfl.client.state import StateLostError, StateStore
 from nucfl.config.data import SHARES, Share
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.federation import Federation
+from nucfl.data.simulated import SimulatedData
 from nucfl.errors import InputError, suggestion
 from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.strategies.algorithms import CENTRALISED
@@ -28,7 +28,7 @@ class SimulatedSite:
     share: Share
 
 
-def simulated_sites(config: Config, federation: Federation) -> list[SimulatedSite]:
+def simulated_sites(config: Config, federation: SimulatedData) -> list[SimulatedSite]:
     share = config.data.share
     by_name = share if isinstance(share, dict) else dict.fromkeys(federation.sites, share)
     for name in by_name.keys() - federation.sites.keys():

@@ -11,7 +11,7 @@ import torch
 
 from nucfl.client.state import DiskStore
 from nucfl.config.sections import Config
-from nucfl.data.federation import simulated_federation
+from nucfl.data.simulated import read_simulated_data
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.ray_grid import ray_grid
 from nucfl.engines.ray_start import check_ray
@@ -45,7 +45,7 @@ def simulate(
         choose_device(config.training.device)
     folder = RunFolder(out)
     folder.check(resume)
-    federation = simulated_federation(config.data, config.seed)
+    federation = read_simulated_data(config.data, config.seed)
     sites = simulated_sites(config, federation)
     with folder.opened(resume), _transport(config, sites, folder, engine, ray_address) as transport:
         return coordinate(transport, config, folder, federation.test, resume, on_round)

@@ -129,7 +129,7 @@ def _warn_of_gaps(raw: NDArray[Any], schema: Schema) -> None:
     if len(blank := np.flatnonzero(absent.all(1)) + 1):
         log.warning(f"Data rows with no input at all, counted from 1: {listing(blank, most=5)}.")
     gaps = absent.any(0)
-    new = sorted(i for i in set(schema.scaled) - set(schema.flagged) if gaps[i])
+    new = sorted(i for i in set(schema.numeric_features) - set(schema.gap_features) if gaps[i])
     if new:
         names = [schema.columns[i].name if schema.columns else f"feature {i}" for i in new]
         log.warning(

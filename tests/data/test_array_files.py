@@ -13,8 +13,8 @@ from torchvision import datasets
 
 from nucfl.config.data import Data, Reading
 from nucfl.data import arrays
-from nucfl.data.federation import simulated_federation
 from nucfl.data.reading import read_dataset, read_test_set
+from nucfl.data.simulated import read_simulated_data
 from nucfl.errors import InputError
 
 X = np.random.default_rng(0).integers(0, 256, (12, 5, 4), dtype=np.uint8)
@@ -39,7 +39,7 @@ def write_mnist(folder, suffix="", train="train", test="t10k"):
 
 
 def one_site(**settings):
-    federation = simulated_federation(Data(clients=1, **settings), seed=0)
+    federation = read_simulated_data(Data(clients=1, **settings), seed=0)
     return federation.sites["site-0"], federation.test
 
 
@@ -54,7 +54,7 @@ def test_digits_are_scikit_learns():
 def test_idx_folder_with_test_set_and_writers(tmp_path, suffix):
     write_mnist(tmp_path, suffix)
     np.savez(tmp_path / "writers.npz", train_writer=[7, 7, 3, 3, 3, 9, 7, 3])
-    federation = simulated_federation(Data(source=str(tmp_path), partition="natural"), seed=0)
+    federation = read_simulated_data(Data(source=str(tmp_path), partition="natural"), seed=0)
     for site, rows in zip(federation.sites.values(), ([2, 3, 4, 7], [0, 1, 6], [5]), strict=True):
         np.testing.assert_array_equal(site.x, X[rows])
     np.testing.assert_array_equal(federation.test.x, X[8:])

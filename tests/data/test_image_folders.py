@@ -6,9 +6,9 @@ from PIL import Image
 
 from nucfl.config.data import Data, Reading
 from nucfl.data import images
-from nucfl.data.federation import simulated_federation
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
+from nucfl.data.simulated import read_simulated_data
 from nucfl.errors import InputError
 
 GREY = np.add.outer(np.arange(6) * 30, np.arange(8) * 5).astype(np.uint8)
@@ -52,7 +52,7 @@ def test_grey_and_colour_sites_agree(tmp_path):
     save(tmp_path / "south" / "cat" / "1.png", Image.new("L", (8, 8), 10))
     save(tmp_path / "south" / "dog" / "1.png", Image.new("RGB", (8, 8), (200, 0, 0)))
     north, south = (read_dataset(tmp_path / name, Reading()) for name in ("north", "south"))
-    schema = agree({"north": north.description(), "south": south.description()})
+    schema = agree({"north": north.describe(), "south": south.describe()})
     assert (schema.encoded_shape, schema.classes) == ((3, 8, 8), ["cat", "dog"])
     assert north.tensors(schema)[0][:, 0, 0].tolist() == [[50, 50, 50]]
     assert south.tensors(schema)[0][:, 0, 0].tolist() == [[10, 10, 10], [200, 0, 0]]
@@ -61,7 +61,7 @@ def test_grey_and_colour_sites_agree(tmp_path):
 def test_train_and_test_folders_and_a_class_called_train(tmp_path):
     for name in ("a/Train/cat/1", "a/Train/dog/1", "a/test/dog/1", "b/train/1", "b/car/1"):
         save(tmp_path / f"{name}.png")
-    split = simulated_federation(Data(source=str(tmp_path / "a"), clients=1), seed=0)
+    split = read_simulated_data(Data(source=str(tmp_path / "a"), clients=1), seed=0)
     assert (split.sites["site-0"].classes, split.test.classes) == (["cat", "dog"], ["dog"])
     assert read_dataset(tmp_path / "b", Reading()).classes == ["car", "train"]
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nucfl.config.data import Data, Reading
-from nucfl.data.federation import simulated_federation
 from nucfl.data.reading import read_dataset, read_test_set
+from nucfl.data.simulated import read_simulated_data
 from nucfl.data.tables import opening, table
 from nucfl.errors import InputError
 
@@ -257,7 +257,7 @@ def test_misspelt_and_contradictory_settings(read, caplog):
 def test_one_file_split_by_a_column(tmp_path):
     path = tmp_path / "all.csv"
     path.write_text("Hospital,n,label\nNorth,1,a\nSouth,2,b\nnorth ,3,b\nNorth,4,a\n")
-    sites = simulated_federation(Data(source=str(path), site_column="hospital"), seed=0).sites
+    sites = read_simulated_data(Data(source=str(path), site_column="hospital"), seed=0).sites
     rows = {name: site.x.tolist() for name, site in sites.items()}
     assert rows == {"North": [[1], [3], [4]], "South": [[2]]}
 

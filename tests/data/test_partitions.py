@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from nucfl.config.data import Data
 from nucfl.data import partitions
 from nucfl.data.arrays import from_arrays
-from nucfl.data.federation import simulated_federation, split_site
+from nucfl.data.simulated import read_simulated_data
+from nucfl.data.splits import split_site
 from nucfl.errors import InputError
 
 
@@ -20,7 +21,7 @@ def numbered(path, rows, **more):
 
 
 def numbers_by_site(seed=0, **settings):
-    sites = simulated_federation(Data(**settings), seed).sites
+    sites = read_simulated_data(Data(**settings), seed).sites
     return {name: site.x[:, 0].astype(int).tolist() for name, site in sites.items()}
 
 

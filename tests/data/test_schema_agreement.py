@@ -12,14 +12,14 @@ from sklearn.preprocessing import StandardScaler
 from nucfl.config.data import Reading
 from nucfl.data.arrays import from_arrays
 from nucfl.data.encoder import Encoder, augment
-from nucfl.data.federation import SiteData, describe, pooled, split_site
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import Schema, agree, check_fits
+from nucfl.data.splits import SiteData, describe, pool, split_site
 from nucfl.errors import InputError
 
 
 def agreed(**sites):
-    return agree({name: dataset.description() for name, dataset in sites.items()})
+    return agree({name: dataset.describe() for name, dataset in sites.items()})
 
 
 def encoded(dataset, schema):
@@ -97,9 +97,9 @@ def test_pooling_unlike_tables_equals_one_file(table):
     north = table("c,n,label / x,1,a / y,2,a / x,3,a")
     south = table("n,c,label / 4,z,b / 5,y,A")
     whole = table("c,n,label / x,1,a / y,2,a / x,3,a / z,4,b / y,5,a")
-    assert pooled([north, south]).fingerprint() == whole.fingerprint()
+    assert pool([north, south]).fingerprint() == whole.fingerprint()
     sites = [split_site(rows, "site", 0, 0, 0) for rows in (north, south)]
-    parts = [pooled([getattr(s, part) for s in sites]) for part in ("train", "holdout", "test")]
+    parts = [pool([getattr(s, part) for s in sites]) for part in ("train", "holdout", "test")]
     assert describe(SiteData(*parts)).columns == list(whole.columns)
 
 
@@ -130,7 +130,7 @@ def test_class_lists():
 def test_a_mismatch_names_the_odd_site(usual, odd, message):
     for attempt in (
         lambda: agreed(aberrant=odd, b=usual, c=usual),
-        lambda: check_fits(agreed(b=usual), odd.description(), "aberrant"),
+        lambda: check_fits(agreed(b=usual), odd.describe(), "aberrant"),
     ):
         with pytest.raises(InputError, match=message) as caught:
             attempt()
@@ -150,7 +150,7 @@ def test_column_mismatches(table, odd, message):
     with pytest.raises(InputError, match=message):
         agreed(a=usual, b=usual, odd=table(odd))
     with pytest.raises(InputError, match=message):
-        check_fits(agreed(a=usual), table(odd).description(), "odd")
+        check_fits(agreed(a=usual), table(odd).describe(), "odd")
 
 
 def test_one_class_is_refused():
@@ -188,7 +188,7 @@ def test_numeric_categories_match_pandas_dummies(table):
 )
 def test_an_inconsistent_description_is_invalid(change):
     with pytest.raises(ValidationError):
-        Schema.model_validate(labelled([0, 1]).description().model_dump() | change)
+        Schema.model_validate(labelled([0, 1]).describe().model_dump() | change)
 
 
 def test_augment_draws_every_shift_and_mirror_and_nothing_else():

@@ -9,8 +9,8 @@ from nucfl import InputError
 from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.client import site as site_module
 from nucfl.config.data import Reading
-from nucfl.data.federation import split_site
 from nucfl.data.reading import read_dataset
+from nucfl.data.splits import split_site
 from nucfl.runs.model import load_model
 
 

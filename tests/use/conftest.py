@@ -19,7 +19,7 @@ HALVING = Calibrator.temperature(0.5)
 def make_run(tmp_path):
     def make(data, model="mlp", calibrator=HALVING, reading=None, **promises):
         reading = Reading(**reading or {})
-        schema = agree({"site": read_dataset(data, reading).description()})
+        schema = agree({"site": read_dataset(data, reading).describe()})
         module = build_module(model, schema.encoded_shape, len(schema.classes), seed=5)
         # Moves any BatchNorm statistics off their initial values.
         rows = torch.randn(4, *schema.encoded_shape, generator=torch.Generator().manual_seed(0))

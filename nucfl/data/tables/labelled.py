@@ -53,8 +53,8 @@ def read_table(path: Path, reading: Reading, at_site: bool = True) -> Dataset:
         return dataset
     if (blank := np.array(site.values.isin(["", "?"]), dtype=bool)).any():
         raise table.bad_cell(site, blank, "names no site. Fill it in, or remove the row.")
-    groups, names = _merge_spellings(site, reader.texts(site))
-    return replace(dataset, groups=groups, group_names=names)
+    owners, names = _merge_spellings(site, reader.texts(site))
+    return replace(dataset, owners=owners, owner_names=names)
 
 
 def _check_settings(reading: Reading) -> None:
