@@ -59,7 +59,7 @@ def compare(
     assignments: SetOption = None,
 ) -> None:
     """Run a grid of settings, methods and seeds, and write the tables."""
-    from nucfl.compare.formats import HEADINGS, texts
+    from nucfl.compare.formats import HEADINGS, format_row
     from nucfl.compare.runner import compare as run_sweep
 
     try:
@@ -70,7 +70,7 @@ def compare(
     shown = [HEADINGS.index(heading) for heading in ("Method", "Accuracy", "ECE", "ΔECE")]
     for table in tables:
         typer.echo(f"\n{table.setting}".rstrip(" "))
-        _show_table([row[i] for i in shown] for row in (HEADINGS, *map(texts, table.rows)))
+        _show_table([row[i] for i in shown] for row in (HEADINGS, *map(format_row, table.rows)))
     typer.echo(f"\nPercentages. Full tables: {out / 'comparison.html'}, and table.md, .csv, .tex.")
     if problems:
         raise RunError(
@@ -81,7 +81,7 @@ def compare(
 
 def _show_table(rows: Iterable[Sequence[str]]) -> None:
     """Plain columns, which a narrow terminal or a pipe cannot cut figures from."""
-    rows = list(rows)
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        typer.echo("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
+    from tabulate import tabulate
+
+    alignment = {"colglobalalign": "right", "colalign": ["left"]}
+    typer.echo(tabulate(rows, tablefmt="plain", disable_numparse=True, **alignment))

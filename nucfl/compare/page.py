@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nucfl.compare.formats import HEADINGS, LEGEND, texts
+from nucfl.compare.formats import HEADINGS, LEGEND, format_row
 from nucfl.compare.results import Table
 from nucfl.report.drawing import COLOURS, Gallery, canvas
 from nucfl.report.html import write_html
@@ -24,7 +24,7 @@ def write_page(title: str, tables: Sequence[Table], problems: Sequence[str], out
             sections.append(
                 {
                     "title": table.setting,
-                    "rows": [texts(row) for row in table.rows],
+                    "rows": [format_row(row) for row in table.rows],
                     "ece": gallery.add(f"{stem}-ece", _ece_by_method(table)),
                     "rounds": gallery.add(f"{stem}-rounds", _ece_by_round(table)),
                 }

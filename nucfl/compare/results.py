@@ -28,11 +28,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Difference:
     mean: float
-    margin: float | None  # half the 95% interval; None with one pair
-
-    @property
-    def clear(self) -> bool:
-        return self.margin is not None and abs(self.mean) > self.margin
+    interval: tuple[float, float] | None  # the 95% t interval; None with one pair
 
 
 @dataclass(frozen=True)
@@ -65,7 +61,8 @@ class Row:
         if len(gaps) < 2:
             return Difference(gaps[0], None) if gaps else None
         error = statistics.stdev(gaps) / math.sqrt(len(gaps))
-        return Difference(statistics.fmean(gaps), float(stdtrit(len(gaps) - 1, 0.975)) * error)
+        mean, margin = statistics.fmean(gaps), float(stdtrit(len(gaps) - 1, 0.975)) * error
+        return Difference(mean, (mean - margin, mean + margin))
 
 
 @dataclass(frozen=True)
@@ -83,15 +80,12 @@ def outcomes_of(cell: Cell, out: Path) -> list[Outcome]:
         summary = RunFolder(job.folder).summary()
         if measured := summary["calibrated" if job.variant else "raw"]:
             metrics = {**measured, **{key: summary[key] for key in ("mean_beta", "temperature")}}
-            outcomes.append(
-                Outcome(
-                    cell.setting, cell.method, job.variant or "", cell.seed, metrics, job.folder
-                )
-            )
+            names = cell.setting, cell.method, job.variant or ""
+            outcomes.append(Outcome(*names, cell.seed, metrics, job.folder))
     return outcomes
 
 
-def tabulate(cells: Sequence[Cell], outcomes: Sequence[Outcome]) -> list[Table]:
+def build_tables(cells: Sequence[Cell], outcomes: Sequence[Outcome]) -> list[Table]:
     """One table a setting: every method as trained, then every method with each variant.
 
     A row is set against the first method with the same variant, so that a post-hoc gain is not
@@ -110,8 +104,7 @@ def tabulate(cells: Sequence[Cell], outcomes: Sequence[Outcome]) -> list[Table]:
         for variant, methods in variants.items():
             for method in methods:
                 against = rows.get((baseline, variant)) or rows.get((baseline, ""))
-                rows[method, variant] = Row(
-                    method, variant, found[setting, method, variant], against
-                )
+                own = found[setting, method, variant]
+                rows[method, variant] = Row(method, variant, own, against)
         tables.append(Table(setting, list(rows.values())))
     return tables

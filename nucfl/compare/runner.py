@@ -3,16 +3,17 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from multiprocessing.connection import wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pebble import ProcessExpired
 
 from nucfl.compare.formats import write_tables
-from nucfl.compare.results import Outcome, Table, outcomes_of, tabulate
+from nucfl.compare.results import Outcome, Table, build_tables, outcomes_of
 from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import Cell, read_sweep
-from nucfl.compare.worker import Failure, Worker
+from nucfl.compare.worker import Failure, run_cell, worker_pool
 from nucfl.config.data import BUILT_IN_DATA
 from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
@@ -57,7 +58,7 @@ def _complete(title: str, cells: list[Cell], out: Path, jobs: int) -> tuple[list
     outcomes: dict[tuple[str, str, int], list[Outcome]] = {}
     todo = []
     for listed in cells:
-        cell = _resolved(listed, by_key, out)
+        cell = _borrow_weight(listed, by_key, out)
         for job in jobs_of(cell, out):
             job.check_unchanged(("calibration.weight",) if cell.weight_from else ())
         outcomes[cell.key] = [] if cell.weight_from else outcomes_of(cell, out)
@@ -69,7 +70,7 @@ def _complete(title: str, cells: list[Cell], out: Path, jobs: int) -> tuple[list
     all_bad_input = True
 
     def publish() -> list[Table]:
-        tables = tabulate(cells, [outcome for each in outcomes.values() for outcome in each])
+        tables = build_tables(cells, [outcome for each in outcomes.values() for outcome in each])
         write_tables(tables, problems, out)
         return tables
 
@@ -91,7 +92,7 @@ def _complete(title: str, cells: list[Cell], out: Path, jobs: int) -> tuple[list
     return tables, problems
 
 
-def _resolved(cell: Cell, by_key: dict[tuple[str, str, int], Cell], out: Path) -> Cell:
+def _borrow_weight(cell: Cell, by_key: dict[tuple[str, str, int], Cell], out: Path) -> Cell:
     """The cell with its borrowed weight filled in, if the lender has finished."""
     if cell.weight_from is None:
         return cell
@@ -106,39 +107,34 @@ def _run(
 ) -> Iterator[tuple[Cell, list[Failure], float]]:
     """Each cell as it ends, with its failures and its seconds."""
     waiting, unfinished = list(todo), {cell.key for cell in todo}
-    jobs = min(jobs, len(todo))
-    idle: list[Worker] = []
-    busy: dict[Worker, tuple[Cell, float]] = {}
+    jobs = max(1, min(jobs, len(todo)))
+    running: dict[Future[list[Failure]], tuple[Cell, float]] = {}
 
-    def ready() -> Cell | None:
+    def next_ready() -> Cell | None:
         free = (c for c in waiting if (c.setting, c.weight_from, c.seed) not in unfinished)
         return next(free, None)
 
-    try:
-        while waiting or busy:
-            while len(busy) < jobs and (listed := ready()):
+    with worker_pool(jobs) as pool:
+        while waiting or running:
+            while len(running) < jobs and (listed := next_ready()):
                 waiting.remove(listed)
-                cell = _resolved(listed, by_key, out)
-                if obstacle := _obstacle(cell, out):
+                cell = _borrow_weight(listed, by_key, out)
+                if obstacle := _find_obstacle(cell, out):
                     yield listed, [obstacle], 0.0
-                    continue
-                worker = idle.pop() if idle else Worker(among=jobs)
-                busy[worker] = cell, time.monotonic()
-                worker.start(jobs_of(cell, out))
-            answered = wait([worker.connection for worker in busy]) if busy else []
-            for worker in [worker for worker in busy if worker.connection in answered]:
-                failures = worker.failures()
-                cell, started = busy.pop(worker)
-                if worker.alive:
-                    idle.append(worker)
+                else:
+                    running[pool.schedule(run_cell, [jobs_of(cell, out)])] = cell, time.monotonic()
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                cell, started = running.pop(future)
                 unfinished.remove(cell.key)
+                try:
+                    failures = future.result()
+                except ProcessExpired as error:
+                    ending = f"its process ended with status {error.exitcode}"
+                    failures = [Failure(f"{ending}, perhaps out of memory.")]
                 yield cell, failures, time.monotonic() - started
-    finally:
-        for worker in (*idle, *busy):
-            worker.stop()
 
 
-def _obstacle(cell: Cell, out: Path) -> Failure | None:
+def _find_obstacle(cell: Cell, out: Path) -> Failure | None:
     if cell.weight_from:
         return Failure(f"its weight comes from {cell.weight_from}, which failed.")
     try:

@@ -15,18 +15,18 @@ from nucfl.config.values import anchored, merged, nested, parse_assignments, rea
 from nucfl.errors import InputError, suggestion
 from nucfl.server.experiment import load_config
 
-Table = dict[str, Any]
+Values = dict[str, Any]
 _WEIGHT_FROM = "weight_from"
 _ONLY = "only"
 
 
 class _SweepFile(Settings):
     seeds: list[Annotated[int, Field(ge=0, strict=True)]] = Field([0], min_length=1)
-    base: Table = Field(default_factory=dict)
-    settings: dict[str, Table] = Field(default_factory=dict)
-    grid: Table = Field(default_factory=dict)
-    methods: dict[str, Table] = Field(min_length=1)
-    posthoc: dict[str, Table] = Field(default_factory=dict)
+    base: Values = Field(default_factory=dict)
+    settings: dict[str, Values] = Field(default_factory=dict)
+    grid: Values = Field(default_factory=dict)
+    methods: dict[str, Values] = Field(min_length=1)
+    posthoc: dict[str, Values] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,20 @@ class Cell:
         return " | ".join(filter(None, [self.setting, self.method, f"seed {self.seed}"]))
 
     def with_weight(self, weight: float) -> Self:
-        def weighted(config: Config) -> Config:
+        def set_weight(config: Config) -> Config:
             calibration = config.calibration.model_copy(update={"weight": weight})
             return config.model_copy(update={"calibration": calibration})
 
-        variants = {name: weighted(config) for name, config in self.variants.items()}
-        return replace(self, trained=weighted(self.trained), variants=variants, weight_from=None)
+        variants = {name: set_weight(config) for name, config in self.variants.items()}
+        return replace(self, trained=set_weight(self.trained), variants=variants, weight_from=None)
 
 
-def flattened(table: Mapping[str, Any], prefix: str = "") -> Table:
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
     """Nested tables as dotted keys."""
-    flat: Table = {}
+    flat: Values = {}
     for key, value in table.items():
         if isinstance(value, Mapping):
-            flat |= flattened(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value
     return flat
@@ -106,7 +106,7 @@ def _check_borrowed_weights(cells: list[Cell]) -> None:
             )
 
 
-def _check_names(sweep: _SweepFile, forced: Table) -> None:
+def _check_names(sweep: _SweepFile, forced: Values) -> None:
     if len(set(sweep.seeds)) < len(sweep.seeds):
         raise InputError("seeds lists a seed twice, which would count one run as two.")
     tables = [sweep.base, sweep.grid, forced, *sweep.settings.values(), *sweep.methods.values()]
@@ -120,7 +120,7 @@ def _check_names(sweep: _SweepFile, forced: Table) -> None:
             raise InputError(f"posthoc.{name}: only should list some of {list(sweep.methods)}.")
     sources = [name for name, changes in sweep.methods.items() if _WEIGHT_FROM not in changes]
     for name, changes in sweep.methods.items():
-        keys = set(flattened(changes))
+        keys = set(flatten(changes))
         if _WEIGHT_FROM in changes:
             if changes[_WEIGHT_FROM] not in sources:
                 raise InputError(
@@ -132,13 +132,13 @@ def _check_names(sweep: _SweepFile, forced: Table) -> None:
                     f"methods.{name} has weight_from and calibration.weight; keep one."
                 )
             keys.add("calibration.weight")
-        if shared := sorted(keys & set(flattened(forced))):
+        if shared := sorted(keys & set(flatten(forced))):
             raise InputError(f"--set {shared[0]} would undo methods.{name}. Edit the file instead.")
 
 
-def _settings(sweep: _SweepFile, forced: Table) -> Iterator[tuple[str, Table]]:
+def _settings(sweep: _SweepFile, forced: Values) -> Iterator[tuple[str, Values]]:
     """Each named setting at each point of the grid. --set narrows an axis to one value."""
-    axes, narrowed = flattened(sweep.grid), flattened(forced)
+    axes, narrowed = flatten(sweep.grid), flatten(forced)
     for key, choices in axes.items():
         if not isinstance(choices, list) or not choices:
             raise InputError(f"grid.{key} should be a list of values, as in [1, 5, 10].")
@@ -156,10 +156,10 @@ def _cell(
     sweep: _SweepFile,
     folder: Path,
     setting: str,
-    setting_changes: Table,
+    setting_changes: Values,
     method: str,
     seed: int,
-    forced: Table,
+    forced: Values,
 ) -> Cell:
     changes = dict(sweep.methods[method])
     weight_from = changes.pop(_WEIGHT_FROM, None)
@@ -167,7 +167,7 @@ def _cell(
         changes["calibration.weight"] = 1.0  # stands in until the other method has run
     values = merged(merged(nested(sweep.base), setting_changes), nested(changes))
 
-    def config(variant: str, posthoc: Table) -> Config:
+    def config(variant: str, posthoc: Values) -> Config:
         chosen = anchored(merged(values, {"seed": seed, "posthoc": posthoc}), folder)
         try:
             return load_config(merged(chosen, forced))

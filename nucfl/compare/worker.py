@@ -1,15 +1,18 @@
-"""A process that runs cells one after another, so that a crash costs one cell and no more."""
+"""Cells run in worker processes, so that a crash costs one cell and no more."""
 
 import logging
 import multiprocessing
 import os
 import shutil
-import signal
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
+
+from pebble import ProcessPool
 
 from nucfl.compare.store import Job
 from nucfl.errors import InputError, RunError
@@ -24,48 +27,25 @@ class Failure:
     bad_input: bool = False
 
 
-class Worker:
-    def __init__(self, among: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, among))
-        self._process.start()
-        theirs.close()
-
-    @property
-    def alive(self) -> bool:
-        return self._process.is_alive()
-
-    def start(self, jobs: list[Job]) -> None:
-        self.connection.send(jobs)
-
-    def failures(self) -> list[Failure]:
-        try:
-            return list(self.connection.recv())
-        except (EOFError, ConnectionError):
-            self._process.join()
-            status = self._process.exitcode
-            return [Failure(f"its process ended with status {status}, perhaps out of memory.")]
-
-    def stop(self) -> None:
-        # Every file is replaced atomically, so there is nothing to wait for.
-        self._process.kill()
-        self._process.join()
-        self.connection.close()
+@contextmanager
+def worker_pool(count: int) -> Iterator[ProcessPool]:
+    """Unlike the standard library's pool, pebble's goes on when one of its processes dies."""
+    context: Any = multiprocessing.get_context("spawn")
+    pool = ProcessPool(count, initializer=_start_worker, initargs=[count], context=context)
+    try:
+        yield pool
+    finally:
+        pool.stop()  # every file is replaced atomically, so there is nothing to wait for
+        pool.join()
 
 
-def _serve(connection: Connection, among: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops its workers
+def _start_worker(among: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    from nucfl.runtime.devices import threads, usable_cpus
+    import torch
 
-    with threads(max(1, usable_cpus() // among)):
-        while True:
-            try:
-                jobs = connection.recv()
-            except EOFError:
-                return
-            connection.send(run_cell(jobs))
+    from nucfl.runtime.devices import usable_cpus
+
+    torch.set_num_threads(max(1, usable_cpus() // among))
 
 
 def _end_with_parent() -> None:
@@ -137,14 +117,14 @@ def _refit(job: Job, trained: Job) -> None:
         if summary["posthoc"] is None:
             raise RunError(" ".join(summary["notes"]) or "there were no rows to fit it on.")
     except BaseException:
-        _remove(job.folder)  # it would pass for this variant while holding the plain model
+        _remove(job.folder)  # it still holds the plain model, and could be taken for the variant
         raise
     job.mark(finished=True)
     _remove(RunFolder(job.folder).checkpoint_dir)
 
 
 def _drop_site_state(run: Path) -> None:
-    """A model's worth a site, under Scaffold. The server's file stays, for later variants."""
+    """Each site's state can be as large as the model. Later variants need only the server's."""
     for path in RunFolder(run).checkpoint_dir.iterdir():
         if path.is_dir():
             shutil.rmtree(path)

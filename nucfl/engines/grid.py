@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
+
+from nucfl.engines.flower import Run, start_run
 
 
 class BaseGrid(Grid):
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self) -> None:
+        self._run = start_run()
 
     @abstractmethod
     def wait(self, seconds: float) -> None:

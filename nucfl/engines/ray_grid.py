@@ -1,97 +1,106 @@
-"""A Grid on Flower's Ray simulation actors, which stay warm and take any site in turn."""
+"""A Grid on Ray workers, which stay warm and take any site in turn."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from flwr.app import Context, Error, Message, RecordDict
-from flwr.clientapp import ClientApp
 
 from nucfl.client.state import StateLostError, StateStore
 from nucfl.engines.local_grid import LocalGrid
-from nucfl.engines.ray_start import start_ray
+from nucfl.engines.ray_start import SHOW_GPUS, start_ray
 from nucfl.engines.simulated_sites import FIRST_NODE, ContextStore, SimulatedSite, simulated_app
 from nucfl.protocol.messages import SITE_FAILED, TRAIN, read_orders, read_plan
 from nucfl.protocol.records import from_record, to_record
 from nucfl.runtime.devices import Workers, plan_workers
 
-# A second message waits at each worker, so that it never idles while the server folds a reply.
+log = logging.getLogger("nucfl")
+
+# A second message waits at each worker, so that it never idles while the server adds a reply.
 _DEPTH = 2
-_worker_apps: dict[str, ClientApp] = {}
+# A site whose work ends so many workers in a row is taken for the cause, and left out.
+_ATTEMPTS = 3
 
 
-def _worker_app(shared: list[Any], threads: int) -> ClientApp:
-    """Runs in a worker, which fetches the sites' data once."""
-    import ray
+class _Actor:
+    """Runs in a worker's process."""
 
-    if (key := shared[0].hex()) not in _worker_apps:
+    def __init__(self, sites: list[SimulatedSite], threads: int) -> None:
         torch.set_num_threads(threads)
-        _worker_apps[key] = simulated_app(ray.get(shared[0]), ContextStore)
-    return _worker_apps[key]
+        self._app = simulated_app(sites, ContextStore)
+
+    def start(self) -> None:
+        """Returns once Ray has found room for the worker."""
+
+    def run(self, message: Message, context: Context) -> tuple[Message, Context]:
+        return self._app(message, context), context
 
 
-@dataclass(frozen=True)
-class _Job:
-    message: Message
-    worker: int
+@dataclass
+class _Worker:
+    actor: Any
+    starting: Any  # a future, and None once the worker takes messages
+    jobs: list[tuple[Any, Message]] = field(default_factory=list)  # in the order that they run
 
 
 class RayGrid(LocalGrid):
     def __init__(
-        self,
-        sites: list[SimulatedSite],
-        store_of: Callable[[str], StateStore],
-        new_actor: Callable[[], Any],
-        workers: Workers,
+        self, sites: list[SimulatedSite], store_of: Callable[[str], StateStore], plan: Workers
     ) -> None:
         import ray
 
         super().__init__(range(FIRST_NODE, FIRST_NODE + len(sites)))
         self._ray = ray
         self._stores = [store_of(site.name) for site in sites]
-        self._new_actor = new_actor
-        self._actors = [new_actor() for _ in range(workers.count)]
-        self._app = partial(_worker_app, [ray.put(sites)], workers.threads)
-        self._running: dict[Any, _Job] = {}
-        self.workers = workers.count
+        options = {"runtime_env": {"env_vars": SHOW_GPUS}} if plan.names_gpu else {}
+        self._actor_class = ray.remote(num_cpus=1, num_gpus=plan.gpu_share, **options)(_Actor)
+        self._actor_arguments = ray.put(sites), plan.threads
+        self._pool = [self._start_worker() for _ in range(plan.count)]
+        self._failures: Counter[str] = Counter()
+        self.workers = plan.count
 
-    def push_messages(self, messages: Any) -> list[str]:
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids = super().push_messages(messages)
         self._dispatch()
         return ids
 
     def wait(self, seconds: float) -> None:
-        done, _ = self._ray.wait(list(self._running), timeout=seconds)
-        for future in done:
-            self._finish(future)
+        awaited = {w.starting or w.jobs[0][0]: w for w in self._pool if w.starting or w.jobs}
+        for future in self._ray.wait(list(awaited), timeout=seconds)[0]:
+            worker = awaited[future]
+            if worker.starting:
+                worker.starting = None  # if it failed to start, its first job says why
+            else:
+                self._finish(worker)
         self._dispatch()
 
     def cancel(self, message_id: str) -> None:
+        for worker in list(self._pool):
+            if any(message.metadata.message_id == message_id for _, message in worker.jobs):
+                self._replace(worker)
         super().cancel(message_id)
-        for future, job in list(self._running.items()):
-            if job.message.metadata.message_id == message_id:
-                del self._running[future]
-                self._replace(job.worker)
 
     def close(self) -> None:
-        for actor in self._actors:
-            self._ray.kill(actor)
+        for worker in self._pool:
+            self._ray.kill(worker.actor)
+
+    def _start_worker(self) -> _Worker:
+        actor = self._actor_class.remote(*self._actor_arguments)
+        return _Worker(actor, actor.start.remote())
 
     def _dispatch(self) -> None:
-        while self.queued:
-            loads = [0] * len(self._actors)
-            for job in self._running.values():
-                loads[job.worker] += 1
-            worker = loads.index(min(loads))
+        ready = [worker for worker in self._pool if not worker.starting]
+        while ready and self.queued:
+            worker = min(ready, key=lambda each: len(each.jobs))
             # The last few wait for a free worker, lest one be left with two while another idles.
-            if loads[worker] >= (_DEPTH if len(self.queued) > len(loads) else 1):
+            if len(worker.jobs) >= (_DEPTH if len(self.queued) > len(ready) else 1):
                 return
             message = self.queued.pop(next(iter(self.queued)))
-            future = self._actors[worker].run.remote(self._app, message, "", self._context(message))
-            self._running[future] = _Job(message, worker)
+            worker.jobs.append((worker.actor.run.remote(message, self._context(message)), message))
 
     def _context(self, message: Message) -> Context:
         node, state = message.metadata.dst_node_id, RecordDict()
@@ -101,17 +110,24 @@ class RayGrid(LocalGrid):
                 state[token] = to_record(store.load(read_plan(message).experiment, token))
         return Context(1, node, {"partition-id": node - FIRST_NODE}, state, {})
 
-    def _finish(self, future: Any) -> None:
-        job = self._running.pop(future)
-        message = job.message
+    def _finish(self, worker: _Worker) -> None:
+        future, message = worker.jobs[0]
+        message_id = message.metadata.message_id
         try:
-            _, reply, context = self._ray.get(future)
+            reply, context = self._ray.get(future)
         except self._ray.exceptions.RayError as error:
-            cause = str(error).strip().splitlines()
-            reason = f"its Ray worker failed ({type(error).__name__}: {cause[-1] if cause else ''})"
+            self._replace(worker)
+            last_line = str(error).strip().rpartition("\n")[2]
+            cause = f"{type(error).__name__}: {last_line}"
+            self._failures[message_id] += 1
+            if self._failures[message_id] < _ATTEMPTS:
+                log.warning("A Ray worker failed, so its work runs again on another (%s)", cause)
+                return
+            del self.queued[message_id]
+            reason = f"its Ray worker failed {_ATTEMPTS} times ({cause})"
             reply = Message(Error(SITE_FAILED, reason), reply_to=message)
-            self._replace(job.worker)
         else:
+            del worker.jobs[0]
             if context.state and (token := read_orders(message).state_out or "") in context.state:
                 self._stores[message.metadata.dst_node_id - FIRST_NODE].save(
                     read_plan(message).experiment,
@@ -119,16 +135,14 @@ class RayGrid(LocalGrid):
                     from_record(context.state[token]),
                     read_orders(message).state_in,
                 )
-        self.replies[message.metadata.message_id] = reply
+        self.replies[message_id] = reply
 
-    def _replace(self, worker: int) -> None:
-        """Give up on a dead or stuck worker, and queue its other message again, at the front."""
-        self._ray.kill(self._actors[worker])
-        self._actors[worker] = self._new_actor()
-        for future, job in list(self._running.items()):
-            if job.worker == worker:
-                del self._running[future]
-                self.queued = {job.message.metadata.message_id: job.message, **self.queued}
+    def _replace(self, worker: _Worker) -> None:
+        """Give up on a dead or stuck worker, and put its messages at the front of the queue."""
+        self._ray.kill(worker.actor)
+        self._pool = [self._start_worker() if each is worker else each for each in self._pool]
+        unanswered = {message.metadata.message_id: message for _, message in worker.jobs}
+        self.queued = unanswered | self.queued
 
 
 @contextmanager
@@ -140,15 +154,14 @@ def ray_grid(
     address: str | None,
 ) -> Iterator[RayGrid]:
     with start_ray(address) as ray:
-        from flwr.simulation.ray_transport.ray_actor import ClientAppActor
-
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        cpus, gpus = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
-        workers = plan_workers(device, sampled, max(1, cpus), gpus)
-        smallest = min((int(node["CPU"]) for node in nodes if node.get("CPU")), default=1)
-        workers = Workers(workers.count, min(workers.threads, smallest), workers.gpu_share)
-        actor = cast(Any, ClientAppActor).options(num_cpus=1, num_gpus=workers.gpu_share)
-        grid = RayGrid(sites, store_of, actor.remote, workers)
+        free = ray.available_resources()
+        cpus, gpus = int(free.get("CPU", 0)), int(free.get("GPU", 0))
+        if not cpus:
+            log.warning("No CPU of the Ray cluster is free. Waiting for one.")
+        plan = plan_workers(device, sampled, max(1, cpus), gpus)
+        sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        threads = min([plan.threads, *filter(None, sizes)])  # a worker may land on any node
+        grid = RayGrid(sites, store_of, replace(plan, threads=threads))
         try:
             yield grid
         finally:

@@ -4,25 +4,21 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
-from nucfl.errors import InputError
+from nucfl.errors import InputError, RunError
 from nucfl.runtime.devices import local_gpus, usable_cpus
 
-_LOCAL = {
-    # Otherwise Ray swaps loopback for the host's routable address, on Linux too.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
-_ALWAYS = {
-    # A worker that is given no share of a GPU may still be told to open one by name.
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-}
+# Otherwise Ray swaps loopback for the host's routable address, on Linux too.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Otherwise Ray hides every GPU from a worker that has no share of one, but opens one by name.
+SHOW_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 def check_ray() -> None:
@@ -36,37 +32,51 @@ def check_ray() -> None:
 @contextmanager
 def start_ray(address: str | None) -> Iterator[Any]:
     """Yield the ray module. A Ray that the caller has already started is used, and left running."""
-    # Workers must find a user's own `module:name` wherever this process found it.
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
-    defaults = _ALWAYS | ({} if address else _LOCAL)
-    with patch.dict(os.environ, {**defaults, **os.environ, "PYTHONPATH": path}):
+    with ExitStack() as stack:
+        defaults = SHOW_GPUS if address else SHOW_GPUS | _LOOPBACK
+        for name in defaults.keys() - os.environ.keys():
+            os.environ[name] = defaults[name]
+            stack.callback(os.environ.pop, name)
         import ray
 
         if ray.is_initialized():
             yield ray
             return
-        quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+        # Workers must find a user's own `module:name` wherever this process found it.
+        variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        if address:
+            _check_reachable(address)
+            options["runtime_env"] = {"env_vars": variables}
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        try:
-            if address:
-                _check_reachable(address)
-                ray.init(address, runtime_env={"env_vars": {"PYTHONPATH": path}}, **quiet)
-            else:
-                resources = {"num_cpus": usable_cpus(), "num_gpus": local_gpus()}
-                with _without_usage_reporter():
-                    ray.init("local", include_dashboard=False, **resources, **quiet)
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_sigterm)  # Ray put its own there
-            yield ray
-        finally:
-            ray.shutdown()
+        address = address or stack.enter_context(_local_node(variables))
+        stack.callback(ray.shutdown)
+        ray.init(address, **options)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray put its own there
+        yield ray
 
 
-def _without_usage_reporter() -> AbstractContextManager[object]:
-    """Even when told not to report, that process asks the cloud's metadata service where it is."""
-    if os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
-        return nullcontext()
-    return patch("ray._private.node.Node.start_api_server")
+@contextmanager
+def _local_node(variables: dict[str, str]) -> Iterator[str]:
+    command = [
+        sys.executable,
+        "-m",
+        "nucfl.engines.ray_node",
+        str(usable_cpus()),
+        str(local_gpus()),
+    ]
+    with subprocess.Popen(
+        command,
+        env=os.environ | variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # so that Ctrl-C reaches the driver alone
+    ) as node:
+        if not (address := next(iter(node.stdout or ()), "").strip()):
+            raise RunError("Ray did not start; its own words are above. Try --engine inline.")
+        yield address
 
 
 def _check_reachable(address: str) -> None:

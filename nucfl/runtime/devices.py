@@ -1,10 +1,10 @@
 """Every choice that depends on the kind of device."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+import joblib
 import torch
 
 from nucfl.errors import InputError
@@ -66,9 +66,8 @@ def threads(count: int) -> Iterator[None]:
 
 
 def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Respects both the process's affinity and a container's CPU limit."""
+    return int(joblib.cpu_count())
 
 
 @dataclass(frozen=True)
@@ -78,15 +77,16 @@ class Workers:
     count: int
     threads: int
     gpu_share: float
+    names_gpu: bool = False  # every worker opens one named GPU, rather than a share from Ray
 
 
 def plan_workers(device: str, sites: int, cpus: int, gpus: int) -> Workers:
     count = min(sites, cpus)
     if not gpus or device in ("cpu", "mps"):
         return Workers(count, cpus // count, 0.0)
-    if ":" in device:  # every worker opens the named GPU itself
+    if ":" in device:
         count = min(count, WORKERS_PER_GPU)
-        return Workers(count, cpus // count, 0.0)
+        return Workers(count, cpus // count, 0.0, names_gpu=True)
     per_gpu = min(WORKERS_PER_GPU, -(-count // gpus))
     count = min(count, gpus * per_gpu)
     # Ray counts in ten-thousandths, and a share rounded up would leave no room for the last worker.

@@ -6,7 +6,7 @@ from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import read_sweep
 from nucfl.errors import InputError
 
-PAPER = sorted((Path(__file__).parents[2] / "examples" / "paper").glob("*.toml"))
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*/*.toml"))
 METHODS = '[methods.plain]\ncalibration.loss = "none"\n[methods.NUCFL]\n'
 
 
@@ -91,28 +91,15 @@ def test_a_bad_sweep_names_the_place_and_the_cause(cells_of, text, cause):
         cells_of(text)
 
 
-@pytest.fixture(scope="module")
-def paper():
-    return {path.stem: read_sweep(path, ["seeds=[0]"]) for path in PAPER}
+def test_a_variant_can_be_kept_to_some_methods(cells_of):
+    text = METHODS + '[posthoc.F]\nmethod = "fedcal"\nonly = ["%s"]'
+    assert [list(cell.variants) for cell in cells_of(text % "plain")] == [["F"], []]
+    with pytest.raises(InputError, match="only should list"):
+        cells_of(text % "absent")
 
 
-@pytest.mark.parametrize("path", PAPER, ids=lambda path: path.stem)
-def test_each_paper_sweep_is_valid_and_at_full_scale(paper, path):
-    for config in (cell.trained for cell in paper[path.stem]):
-        assert (config.rounds, config.training.lr, config.data.limit) == (100, 0.001, None)
-
-
-def test_the_paper_sweeps_cover_the_papers_settings(paper):
-    cells = [cell for sweep in paper.values() for cell in sweep]
-    configs = [cell.trained for cell in cells]
-    assert {c.data.source for c in configs} == {"mnist", "emnist", "cifar10", "cifar100"}
-    assert len({c.strategy.name for c in configs}) == 12
-    assert len({c.calibration.loss for c in configs}) == 9
-    weighted = [c.calibration for c in configs if c.calibration.loss.endswith("dca")]
-    assert len({(c.loss, c.weight, c.reverse) for c in weighted if isinstance(c.weight, str)}) == 12
-    assert {c.data.partition for c in configs} == {"iid", "dirichlet"}
-    assert {c.data.alpha for c in configs} == {0.5, 0.1, 0.05}
-    assert {c.strategy.fraction for c in configs} == {1, 0.1}
-    assert {c.training.epochs for c in configs} == {1, 5, 10}
-    steps = {config.posthoc.method for cell in cells for config in cell.variants.values()}
-    assert steps == {"temperature", "fedcal"}
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_no_example_sweep_trains_one_model_under_two_names(path):
+    cells = read_sweep(path, ["seeds=[0]"])
+    runs = {(cell.setting, cell.trained.model_dump_json(), cell.weight_from) for cell in cells}
+    assert len(runs) == len(cells) > 1

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from nucfl.compare.formats import HEADINGS, texts, write_tables
-from nucfl.compare.results import Outcome, tabulate
+from nucfl.compare.formats import HEADINGS, format_row, write_tables
+from nucfl.compare.results import Outcome, build_tables
 
 ECES = {
     ("plain", ""): {0: 0.07, 1: 0.09, 2: 0.05, 3: 0.08},
@@ -24,7 +24,7 @@ def tables_of(eces, out):
         for key, by_seed in eces.items()
         for seed, ece in by_seed.items()
     ]
-    return tabulate(cells, outcomes)
+    return build_tables(cells, outcomes)
 
 
 def test_differences_pair_the_seeds_that_both_have(tmp_path):
@@ -39,14 +39,14 @@ def test_differences_pair_the_seeds_that_both_have(tmp_path):
 
 
 def test_only_a_difference_beyond_its_interval_is_starred(tmp_path):
-    changes = [texts(row)[HEADINGS.index("ΔECE")] for row in tables_of(ECES, tmp_path)[0].rows]
+    changes = [format_row(row)[HEADINGS.index("ΔECE")] for row in tables_of(ECES, tmp_path)[0].rows]
     assert changes[:2] == ["", "-0.90 [-1.15, -0.65]*"]
     assert changes[3].endswith("]")
 
 
 def test_one_seed_has_no_interval_and_a_failed_method_an_empty_row(tmp_path):
     eces = {("plain", ""): {0: 0.07}, ("new", ""): {0: 0.05}, ("failed", ""): {}}
-    _, new, failed, *_ = map(texts, tables_of(eces, tmp_path)[0].rows)
+    _, new, failed, *_ = map(format_row, tables_of(eces, tmp_path)[0].rows)
     assert new[:6] == ["new", "1", "90.00", "5.00", "", "-2.00"]
     assert failed == ["failed", "0", *[""] * 7]
 

@@ -116,7 +116,7 @@ def test_a_late_joiner_takes_part_and_a_lost_quorum_ends_the_run(deployed):
     server.exits_with(1)
     assert deployed.taking_part() == ["ab", "abc", "ab"]
     last_words = server.output.splitlines()[-1]
-    assert "b, c: no reply within 8 s" in last_words
+    assert "b: no reply within 8 s" in last_words and "c: not connected" in last_words
     assert "--resume" in last_words and finished_rounds(deployed) == 3
     sites["a"].terminate()
     sites["a"].exits_with(1)

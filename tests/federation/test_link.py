@@ -1,27 +1,27 @@
 """The link and the node over real gRPC and TLS on loopback, in threads, with a toy ClientApp."""
 
-import logging
 import resource
 import socket
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime, timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import grpc
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
+from relay import Relay
 
-from nucfl.engines.federation import certificates, connection
-from nucfl.engines.federation.connection import connect
+from nucfl.engines.federation import certificates, connection, wire
+from nucfl.engines.federation.connection import Connection, WithdrawnError, connect
 from nucfl.engines.federation.kits import read_server_kit, read_site_kit
 from nucfl.engines.federation.link import open_link
 from nucfl.engines.federation.node import Node
-from nucfl.engines.federation.packing import pack
 from nucfl.engines.federation.provision import provision
+from nucfl.engines.federation.wire import serialize
 from nucfl.errors import InputError, RunError
 
 
@@ -75,16 +75,28 @@ def doubler(calls):
             raise ValueError("patient 4711 has no blood pressure")
         return Message(arrays(2 * values(message)), reply_to=message)
 
+    @app.query()
+    def echo(message, context):
+        return Message(message.content, reply_to=message)
+
     return app
 
 
+def connected(kits, site):
+    return connect(read_site_kit(kits / site), "a process of the test")
+
+
+def receive(site):
+    return site.download(*site.poll(), {})
+
+
 @contextmanager
-def running(kit, calls):
+def running(kit, calls, **changes):
     """A node in a thread. It must end by itself, so the block has to dismiss it."""
     ended = threading.Event()
 
     def take_part():
-        Node(read_site_kit(kit), doubler(calls), patience=20).run()
+        Node(replace(read_site_kit(kit), **changes), doubler(calls), patience=20).run()
         ended.set()
 
     threading.Thread(target=take_part, daemon=True).start()
@@ -96,11 +108,10 @@ def test_a_12_mb_array_makes_the_round_trip_and_the_node_ends_when_dismissed(kit
     numbers = np.random.default_rng(0).normal(size=1_500_000)
     with running(kits / "a", []):
         reply = answer(link, ask(link, "a", numbers))
-        assert all(path.name.startswith("link.db") for path in (kits.parent / "link").iterdir())
+        assert not any((kits.parent / "link").iterdir())
         link.dismiss()
     np.testing.assert_array_equal(values(reply), 2 * numbers)
     assert link.names[reply.metadata.src_node_id] == "a"
-    assert link.get_node_ids() == set()
 
 
 def test_an_error_reply_carries_no_data_and_the_node_goes_on(kits, link, caplog):
@@ -116,55 +127,142 @@ def test_a_site_that_dies_half_way_through_its_reply_gets_the_message_again(
     kits, link, monkeypatch
 ):
     message_id = ask(link, "a", [1, 2])
-    with monkeypatch.context() as patch, connect(read_site_kit(kits / "a")) as first_life:
-        patch.setattr(connection, "push_objects", lambda *_, **__: None)
-        message = first_life.download(*first_life.poll())
-        assert first_life.upload(pack(Message(arrays([0, 0]), reply_to=message)))
+    with monkeypatch.context() as patch, connected(kits, "a") as first_life:
+        message = receive(first_life)
+        patch.setattr(Connection, "_transfer", lambda *_: [])
+        first_life.upload(serialize(Message(arrays([0, 0]), reply_to=message)))
+        time.sleep(0.3)  # for its heartbeat to arrive
     assert link.pull_messages([message_id]) == []
     with running(kits / "a", []):
         assert list(values(answer(link, message_id))) == [2, 4]
         link.dismiss()
 
 
-def test_a_reply_that_was_cut_off_is_sent_again_without_computing_it_again(kits, link, monkeypatch):
-    push, calls = connection.push_objects, []
-
-    def break_once(*arguments, **options):
-        monkeypatch.setattr(connection, "push_objects", push)
-        raise LostError
-
-    class LostError(grpc.RpcError):
-        def code(self):
-            return grpc.StatusCode.DEADLINE_EXCEEDED
-
-        def details(self):
-            return ""
-
-    monkeypatch.setattr(connection, "push_objects", break_once)
-    with running(kits / "a", calls):
-        message_id = ask(link, "a", [3])
-        assert values(answer(link, message_id)) == [6]
+def test_records_that_are_not_arrays_may_exceed_the_size_of_a_request(kits, link):
+    large = {"bytes": np.random.default_rng(0).bytes(wire.MAX_REQUEST_BYTES + 1), "n": 3}
+    content = RecordDict({"large": ConfigRecord(large), "small": ConfigRecord({"a": "b"})})
+    with running(kits / "a", []):
+        [message_id] = link.push_messages([Message(content, min(link.names), "query")])
+        reply = answer(link, message_id)
         link.dismiss()
-    assert calls == [message_id]
+    assert dict(reply.content["large"]) == large and reply.content["small"]["a"] == "b"
 
 
 def test_a_reply_after_the_deadline_is_not_taken(kits, link):
     message_id = ask(link, "a", [1])
-    with connect(read_site_kit(kits / "a")) as site:
-        message = site.download(*site.poll())
+    with connected(kits, "a") as site:
+        message = receive(site)
         link.cancel(message_id)
-        assert not site.upload(pack(Message(arrays([2]), reply_to=message)))
+        with pytest.raises(WithdrawnError):
+            site.upload(serialize(Message(arrays([2]), reply_to=message)))
     assert link.pull_messages([message_id]) == []
+
+
+def test_a_message_and_its_reply_live_as_long_as_the_server_says(kits, link):
+    def send_a_day_ago(hours):
+        message = Message(arrays([1]), min(link.names), "train", ttl=hours * 3600)
+        message.metadata.created_at -= 24 * 3600
+        return link.push_messages([message])[0]
+
+    expired, alive = send_a_day_ago(hours=12), send_a_day_ago(hours=48)
+    calls = []
+    with running(kits / "a", calls):
+        assert values(answer(link, alive)) == [2]
+        link.dismiss()
+    assert "expired" in answer(link, expired).error.reason and calls == [alive]
 
 
 def test_a_site_can_neither_read_nor_answer_the_message_of_another(kits, link):
     message_id = ask(link, "a", [1])
-    with connect(read_site_kit(kits / "a")) as a, connect(read_site_kit(kits / "b")) as b:
+    with connected(kits, "a") as a, connected(kits, "b") as b:
         envelope, tree = a.poll()
-        with pytest.raises(ObjectPullError):
-            b.download(envelope, tree)
-        assert not b.upload(pack(Message(arrays([9]), reply_to=envelope)))
+        with pytest.raises(WithdrawnError):
+            b.download(envelope, tree, {})
+        with pytest.raises(WithdrawnError):
+            b.upload(serialize(Message(arrays([9]), reply_to=envelope)))
     assert link.pull_messages([message_id]) == []
+
+
+def test_a_second_process_with_the_same_kit_is_refused(kits, link, caplog, monkeypatch):
+    monkeypatch.setattr(wire, "HOLD_SECONDS", 0.2)
+    second_calls = []
+    with running(kits / "a", []):
+        answer(link, ask(link, "a", [1]))
+        with pytest.raises(InputError, match="another process is using this site's kit"):
+            Node(read_site_kit(kits / "a"), doubler(second_calls), patience=20).run()
+        assert values(answer(link, ask(link, "a", [2]))) == [4]
+        link.dismiss()
+    assert "Refused a second process with the kit of a" in caplog.text and not second_calls
+
+
+def test_a_signature_by_another_key_and_a_wrong_clock_are_refused(kits, link, monkeypatch):
+    class Ahead(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(minutes=1)
+
+    node = Node(read_site_kit(kits / "a"), doubler([]), patience=0)
+    monkeypatch.setattr(connection, "datetime", Ahead)
+    with pytest.raises(RunError, match="clock differs"):
+        node.run()
+    other = certificates.new_key()
+    monkeypatch.setattr(connection, "sign", lambda content, _: certificates.sign(content, other))
+    with pytest.raises(InputError, match="another key signed"):
+        node.run()
+    assert link.get_node_ids() == set()
+
+
+@pytest.mark.slow
+def test_a_flow_that_is_dropped_silently_costs_no_training_and_few_bytes(kits, link, port):
+    numbers, calls = np.random.default_rng(0).normal(size=500_000), []
+    with (
+        Relay(port, drop_after=6e6) as relay,  # half way through the reply
+        running(kits / "a", calls, server=relay.address),
+    ):
+        message_id = ask(link, "a", numbers)
+        np.testing.assert_array_equal(values(answer(link, message_id)), 2 * numbers)
+        link.dismiss()
+    assert calls == [message_id] and relay.forwarded < 9e6
+    assert relay.dropped_at < relay.connected_at[-1] < relay.dropped_at + 30
+
+
+@pytest.mark.slow
+def test_a_link_of_400_kbit_is_not_taken_for_a_dropped_one(kits, link, port):
+    reply = np.random.default_rng(0).bytes(1_200_000)  # longer in transit than any deadline
+    message_id = ask(link, "a", [1])
+    with Relay(port, bytes_per_second=50_000) as relay:
+        kit = replace(read_site_kit(kits / "a"), server=relay.address)
+        with connect(kit, "slow") as site:
+            content = RecordDict({"answer": ConfigRecord({"bytes": reply})})
+            site.upload(serialize(Message(content, reply_to=receive(site))))
+    assert answer(link, message_id).content["answer"]["bytes"] == reply
+    assert len(relay.connected_at) == 1
+
+
+def test_a_proxy_that_refuses_is_named_without_its_password(kits, link, port, monkeypatch):
+    for name in ("grpc_proxy", "https_proxy", "no_grpc_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as proxy:  # it has no CONNECT
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{proxy.server_port}")
+        with pytest.raises(RunError, match=r"proxy in \$http_proxy.*501") as refusal:
+            Node(read_site_kit(kits / "a"), doubler([]), patience=0).run()
+        proxy.shutdown()
+    assert "secret" not in str(refusal.value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with connected(kits, "a"):
+        assert len(link.get_node_ids()) == 1
+
+
+def test_an_ipv6_address_may_be_written_in_full(tmp_path, port):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    provision(tmp_path / "kits", f"[0:0:0:0:0:0:0:1]:{port}", ["a"])
+    assert not provision(tmp_path / "kits", f"[::1]:{port}", []).moved
+    with serving(tmp_path / "kits") as link, connected(tmp_path / "kits", "a"):
+        assert len(link.get_node_ids()) == 1
 
 
 def test_a_node_finds_a_server_that_was_started_again(kits):
@@ -207,27 +305,12 @@ def test_a_reply_that_the_disk_cannot_hold_stops_the_server_with_the_cause(kits)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(OSError, match="File too large"), serving(kits) as link:
         message_id = ask(link, "a", [1])
-        with connect(read_site_kit(kits / "a")) as site:
-            reply = Message(arrays(np.arange(2e6)), reply_to=site.download(*site.poll()))
-            resource.setrlimit(resource.RLIMIT_FSIZE, (4 * 2**20, limits[1]))
+        with connected(kits, "a") as site:
+            reply = Message(arrays(np.arange(2e6)), reply_to=receive(site))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2**17, limits[1]))
             try:
-                with pytest.raises(ObjectPushError):
-                    site.upload(pack(reply))
+                with pytest.raises(WithdrawnError):
+                    site.upload(serialize(reply))
             finally:
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         link.pull_messages([message_id])
-
-
-def test_a_database_that_cannot_be_written_stops_the_server_with_the_cause(kits):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(RunError, match=r"Cannot write .*link\.db"), serving(kits) as link:
-        site = read_site_kit(kits / "a")
-        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
-        logging.disable()  # pytest's capture is a file too
-        try:
-            with pytest.raises(grpc.RpcError), connect(site):
-                pass
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-            logging.disable(logging.NOTSET)
-        link.get_node_ids()

@@ -1,4 +1,5 @@
 import ipaddress
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -7,6 +8,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+
+from nucfl.engines.ray_start import start_ray
+from nucfl.runtime.devices import usable_cpus
 
 STATEFUL = {"strategy.name": "scaffold", "model.name": "toys:normed"}
 
@@ -35,7 +39,43 @@ def test_ray_gives_the_same_weights_as_inline_and_listens_on_loopback(run):
 
 
 @pytest.mark.slow
-def test_a_worker_that_dies_costs_only_its_sites_update(run, rows):
+def test_the_site_of_a_killed_worker_runs_again_to_the_same_weights(run, tmp_path, caplog):
+    marker = tmp_path / "marker"
+    settings = {
+        **STATEFUL,
+        "calibration": {"loss": "toys:ends_its_process_once", "marker": str(marker)},
+    }
+    on_ray = run(
+        settings, engine="ray", on_round=lambda line: line["round"] == 1 and marker.touch()
+    )
+    assert not marker.exists() and "runs again" in caplog.text
+    assert np.array_equal(on_ray.vector, run(settings).vector)
+
+
+@pytest.mark.slow
+def test_nothing_outlives_a_driver_that_is_killed():
+    script = "from nucfl.engines.ray_start import start_ray\nwith start_ray(None): input('up\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as driver:
+        assert driver.stdout.readline() == b"up\n"
+        processes = psutil.Process(driver.pid).children(recursive=True)
+        driver.kill()
+    _, left = psutil.wait_procs(processes, timeout=10)
+    assert len(processes) > 3 and all(each.status() == psutil.STATUS_ZOMBIE for each in left)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
+def test_a_containers_cpu_limit_bounds_the_workers(tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text("100000 100000")
+    moved = {"/sys/fs/cgroup/cpu.max": tmp_path / "cpu.max"}
+    real_open, real_exists = open, os.path.exists
+    monkeypatch.setattr(os.path, "exists", lambda path: path in moved or real_exists(path))
+    monkeypatch.setattr("builtins.open", lambda f, *a, **k: real_open(moved.get(f, f), *a, **k))
+    assert usable_cpus() == 1
+
+
+@pytest.mark.slow
+def test_a_site_that_ends_every_worker_is_left_out(run, rows):
     sites = [rows("x", 32), rows("y", 48), rows("ill", 7)]
     settings = {
         "rounds": 1,
@@ -109,3 +149,18 @@ def test_data_and_state_reach_two_nodes_that_share_no_folder(
     spread = run(settings, engine="ray", ray_address=cluster, on_round=remove_the_files)
     assert np.array_equal(spread.vector, inline.vector) and not spread.summary["notes"]
     assert all((tmp_path / node / "trained-here").exists() for node in ("head", "other"))
+
+
+@pytest.mark.slow
+def test_a_cpu_that_another_job_holds_is_not_counted_on(run, cluster):
+    import ray
+
+    @ray.remote(num_cpus=1)
+    class Busy:
+        def start(self): ...
+
+    with start_ray(cluster):
+        busy = Busy.remote()
+        ray.get(busy.start.remote())
+        [line] = run({"rounds": 1}, engine="ray").history
+    assert list(line["clients"]) == ["a", "b", "c"]

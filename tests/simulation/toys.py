@@ -1,7 +1,9 @@
 """Models, losses and an algorithm, named in configs as a user's own would be."""
 
 import os
+import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -59,6 +61,13 @@ def fails_on_seven_rows(logits, labels, *, how: str = "raise"):
         if how == "hang":
             time.sleep(600)
         raise ValueError("patient 4711")
+    return nn.functional.cross_entropy(logits, labels)
+
+
+def ends_its_process_once(logits, labels, *, marker: str = ""):
+    with suppress(FileNotFoundError):
+        Path(marker).unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
     return nn.functional.cross_entropy(logits, labels)
 
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import socket
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,21 +28,24 @@ class Address:
         host, _, port = text.strip().rpartition(":")
         if host.startswith("[") and host.endswith("]"):
             host = host[1:-1]
-            sound = as_ip(host) is not None
+            valid = as_ip(host) is not None
         else:
-            sound = re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", host) is not None
-        if not (sound and port.isdecimal() and 0 < int(port) < 2**16):
+            valid = re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", host) is not None
+        if not (valid and port.isdecimal() and 0 < int(port) < 2**16):
             raise InputError(
                 f"{option} takes HOST:PORT, as in fl.example.org:9092 or [2001:db8::1]:9092, "
                 f"but got {text!r}."
             )
+        if ":" in host and (ip := as_ip(host)):
+            # gRPC compares an address with the certificate's as text, in this shortest form.
+            host = socket.inet_ntop(socket.AF_INET6, ip.packed)
         return cls(host.lower(), int(port))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def listening(self) -> "Address":
-        """Where a server listens so that sites reach it here: a name may be a router's."""
+        """Where the server listens: on every interface, since the host may be a router's."""
         ip = as_ip(self.host)
         if self.host == "localhost":
             return Address("127.0.0.1", self.port)

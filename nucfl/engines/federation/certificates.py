@@ -3,8 +3,10 @@
 import secrets
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
+from typing import cast
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -32,6 +34,19 @@ def public_pem(key: Key) -> bytes:
     return key.public_key().public_bytes(
         serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
     )
+
+
+def sign(content: bytes, key: Key) -> bytes:
+    return key.sign(content, ec.ECDSA(hashes.SHA256()))
+
+
+def is_signed(content: bytes, signature: bytes, public_key_pem: bytes) -> bool:
+    key = cast(ec.EllipticCurvePublicKey, serialization.load_pem_public_key(public_key_pem))
+    try:
+        key.verify(signature, content, ec.ECDSA(hashes.SHA256()))
+    except InvalidSignature:
+        return False
+    return True
 
 
 def certificate_pem(certificate: x509.Certificate) -> bytes:

@@ -1,141 +1,139 @@
 """One authenticated gRPC connection from a site to its server."""
 
-import socket
-import ssl
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
 
 import grpc
 from flwr.app import Message
-from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
-from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto.fleet_pb2 import (
-    ActivateNodeRequest,
-    DeactivateNodeRequest,
-    PullMessagesRequest,
-    PushMessagesRequest,
-)
-from flwr.proto.fleet_pb2_grpc import FleetStub
-from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_protobuf_utils import (
-    make_confirm_message_received_fn_protobuf,
-    make_pull_object_fn_protobuf,
-    make_push_object_fn_protobuf,
-)
-from flwr.supercore.inflatable.inflatable_utils import (
-    pull_and_inflate_object_from_tree,
-    push_objects,
-)
 
-from nucfl.engines.federation.certificates import public_pem
+from nucfl.engines import flower
+from nucfl.engines.federation import wire
+from nucfl.engines.federation.certificates import public_pem, sign
 from nucfl.engines.federation.kits import SiteKit
-from nucfl.engines.federation.packing import (
-    HEARTBEAT_SECONDS,
-    MAX_REQUEST_BYTES,
-    POLL_SECONDS,
-    Parcel,
-)
+from nucfl.engines.flower import fleet_pb2, heartbeat_pb2, message_pb2
 
-CALL_SECONDS = 20
-CHUNK_SECONDS = 300  # two 5 MiB chunks at 0.3 Mbit/s
-PARALLEL_CHUNKS = 2
+_MOST_CHUNKS_IN_FLIGHT = 8
+_FAST_BYTES_PER_SECOND = 2 * wire.CHUNK_BYTES
+_OPTIONS = {
+    "grpc.max_receive_message_length": wire.MAX_REQUEST_BYTES,
+    "grpc.use_local_subchannel_pool": 1,  # or an earlier connection's back-off would apply
+    # Pings find a dropped flow while the site trains, and gRPC then dials again by itself.
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_timeout_ms": 15_000,
+    "grpc.http2.ping_timeout_ms": 15_000,
+    "grpc.max_reconnect_backoff_ms": 3_000,
+}
+
+
+class WithdrawnError(Exception):
+    """The server no longer offers the message, or no longer wants its reply."""
 
 
 class Connection:
-    def __init__(self, stub: FleetStub, node_id: int) -> None:
-        self._stub = stub
-        self._node = Node(node_id=node_id)
+    def __init__(self, channel: grpc.Channel, kit: SiteKit, process: str) -> None:
+        self._stub = flower.fleet_pb2_grpc.FleetStub(channel)
+        self._kit = kit
+        self._process = process
+        request = fleet_pb2.ActivateNodeRequest(
+            public_key=public_pem(kit.key), heartbeat_interval=wire.CALL_SECONDS
+        )
+        node_id = self._call(self._stub.ActivateNode, request).result().node_id
+        self._node = flower.node_pb2.Node(node_id=node_id)
 
-    def poll(self) -> tuple[Message, ObjectTree] | None:
+    def poll(self) -> tuple[Message, wire.ObjectTree] | None:
         """The next message's envelope. Our link holds the call open until there is one."""
-        request = PullMessagesRequest(node=self._node)
-        response = self._stub.PullMessages(request, timeout=POLL_SECONDS + CALL_SECONDS)
+        request = fleet_pb2.PullMessagesRequest(node=self._node)
+        response = self._call(self._stub.PullMessages, request).result()
         if not response.messages_list:
             return None
-        return message_from_proto(response.messages_list[0]), response.message_object_trees[0]
+        envelope = flower.message_from_proto(response.messages_list[0])
+        return envelope, response.message_object_trees[0]
 
-    def download(self, envelope: Message, tree: ObjectTree) -> Message:
-        run_id = envelope.metadata.run_id
-        pull = partial(self._stub.PullObject, timeout=CHUNK_SECONDS)
-        confirm = partial(self._stub.ConfirmMessageReceived, timeout=CALL_SECONDS)
-        message = pull_and_inflate_object_from_tree(
-            tree,
-            make_pull_object_fn_protobuf(pull, self._node, run_id),
-            make_confirm_message_received_fn_protobuf(confirm, self._node, run_id),
-            return_type=Message,
-            max_concurrent_pulls=PARALLEL_CHUNKS,
+    def download(
+        self, envelope: Message, tree: wire.ObjectTree, received: dict[str, bytes]
+    ) -> Message:
+        """`received` gathers the objects, so that a broken-off download can go on."""
+        ids, run_id = wire.object_ids(tree), envelope.metadata.run_id
+        for stale in received.keys() - ids:
+            del received[stale]
+        wanted = ids - received.keys()
+        requests = (
+            message_pb2.PullObjectRequest(node=self._node, run_id=run_id, object_id=object_id)
+            for object_id in wanted
         )
-        return Message(metadata=envelope.metadata, content=message.content)  # type: ignore[call-overload, no-any-return]
+        for request, response in self._transfer(self._stub.PullObject, requests):
+            if not response.object_available:
+                raise WithdrawnError
+            received[request.object_id] = response.object_content
+        return wire.with_content(envelope, wire.deserialize(tree.object_id, received).content)
 
-    def upload(self, reply: Parcel) -> bool:
-        """Whether the server still wanted the reply."""
-        request = PushMessagesRequest(
+    def upload(self, reply: wire.Serialized) -> None:
+        request = fleet_pb2.PushMessagesRequest(
             node=self._node,
-            messages_list=[message_to_proto(reply.envelope)],
+            messages_list=[flower.message_to_proto(reply.envelope)],
             message_object_trees=[reply.tree],
         )
-        response = self._stub.PushMessages(request, timeout=CALL_SECONDS)
-        push = partial(self._stub.PushObject, timeout=CHUNK_SECONDS)
-        run_id = reply.envelope.metadata.run_id
-        push_objects(
-            reply.objects,
-            make_push_object_fn_protobuf(push, self._node, run_id, response.session_id),
-            object_ids_to_push=set(response.objects_to_push),
-            keep_objects=True,
-            max_concurrent_pushes=PARALLEL_CHUNKS,
+        offer = self._call(self._stub.PushMessages, request).result()
+        requests = (
+            message_pb2.PushObjectRequest(
+                node=self._node,
+                run_id=reply.envelope.metadata.run_id,
+                session_id=offer.session_id,
+                object_id=object_id,
+                object_content=reply.objects[object_id].deflate(),
+            )
+            for object_id in offer.objects_to_push
         )
-        return bool(response.session_id)
+        responses = self._transfer(self._stub.PushObject, requests)
+        if not (offer.session_id and all(response.stored for _, response in responses)):
+            raise WithdrawnError
 
     def beat_until(self, stop: threading.Event) -> None:
-        request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_SECONDS)
-        while not stop.wait(HEARTBEAT_SECONDS / 2):
-            with suppress(
-                grpc.RpcError
-            ):  # the node's next call meets the same fault and reports it
-                self._stub.SendNodeHeartbeat(request, timeout=HEARTBEAT_SECONDS)
+        request = heartbeat_pb2.SendNodeHeartbeatRequest(
+            node=self._node, heartbeat_interval=wire.CALL_SECONDS
+        )
+        while not stop.is_set():
+            earliest_next = time.monotonic() + 0.5
+            # The node's next call meets the same fault and reports it. ValueError: channel closed.
+            with suppress(grpc.RpcError, ValueError):
+                self._call(self._stub.SendNodeHeartbeat, request).result()
+            stop.wait(earliest_next - time.monotonic())
 
-    def leave(self) -> None:
-        with suppress(grpc.RpcError):  # a server that is gone needs no notice
-            self._stub.DeactivateNode(DeactivateNodeRequest(node_id=self._node.node_id), timeout=1)
+    def _call(self, method: Any, request: Any) -> grpc.Future:
+        stamp = datetime.now(UTC).isoformat()
+        headers = (
+            (wire.KEY_HEADER, public_pem(self._kit.key)),
+            (wire.TIME_HEADER, stamp),
+            (wire.SIGNATURE_HEADER, sign(stamp.encode(), self._kit.key)),
+            (wire.PROCESS_HEADER, self._process),
+        )
+        return method.future(request, timeout=wire.CALL_SECONDS, metadata=headers)
+
+    def _transfer(self, method: Any, requests: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        """Each request with its response: several at once on a fast link, one on a slow one."""
+        requests, count = iter(requests), 1
+        while batch := list(islice(requests, count)):
+            started, size = time.monotonic(), 0
+            for request, call in [(each, self._call(method, each)) for each in batch]:
+                size += request.ByteSize() + call.result().ByteSize()
+                yield request, call.result()
+            fast = size > _FAST_BYTES_PER_SECOND * (time.monotonic() - started)
+            count = min(count + 1, _MOST_CHUNKS_IN_FLIGHT) if fast else 1
 
 
 @contextmanager
-def connect(kit: SiteKit) -> Iterator[Connection]:
-    options = [
-        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-        ("grpc.use_local_subchannel_pool", 1),  # or an earlier connection's back-off would apply
-    ]
+def connect(kit: SiteKit, process: str) -> Iterator[Connection]:
+    """`process` tells a site that reconnects from a second machine with the same kit."""
     credentials = grpc.ssl_channel_credentials(kit.authority)
-    with grpc.secure_channel(f"dns:///{kit.server}", credentials, options) as channel:
-        signing = NodeAuthClientInterceptor(kit.key, kit.key.public_key())
-        stub = FleetStub(grpc.intercept_channel(channel, signing))
-        request = ActivateNodeRequest(
-            public_key=public_pem(kit.key), heartbeat_interval=HEARTBEAT_SECONDS
-        )
-        connection = Connection(stub, stub.ActivateNode(request, timeout=CALL_SECONDS).node_id)
-        stop = threading.Event()
-        heart = threading.Thread(target=connection.beat_until, args=(stop,), daemon=True)
-        heart.start()
+    with grpc.secure_channel(f"dns:///{kit.server}", credentials, _OPTIONS.items()) as channel:
+        connection, stop = Connection(channel, kit, process), threading.Event()
+        threading.Thread(target=connection.beat_until, args=(stop,), daemon=True).start()
         try:
             yield connection
         finally:
             stop.set()
-            connection.leave()
-
-
-def certificate_fault(kit: SiteKit) -> ssl.SSLCertVerificationError | None:
-    """gRPC reports a bad certificate as it does a server that is down, so ask TLS directly."""
-    context = ssl.create_default_context(cadata=kit.authority.decode())
-    context.set_alpn_protocols(["h2"])
-    try:
-        with socket.create_connection((kit.server.host, kit.server.port), timeout=5) as plain:
-            context.wrap_socket(plain, server_hostname=kit.server.host).close()
-    except ssl.SSLCertVerificationError as fault:
-        return fault
-    except OSError:
-        return None
-    return None

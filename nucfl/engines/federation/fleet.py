@@ -1,140 +1,97 @@
-"""The SuperLink's Fleet service: all that a site can ask of the server."""
+"""Flower's Fleet service: all that a site can ask of the server."""
 
 import logging
-from collections.abc import Mapping
+import threading
+from datetime import UTC, datetime
+from typing import Any
 
-import grpc
-from flwr.common.constant import PUBLIC_KEY_HEADER
-from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto.fleet_pb2 import (
-    ActivateNodeRequest,
-    ActivateNodeResponse,
-    DeactivateNodeRequest,
-    DeactivateNodeResponse,
-    PullMessagesRequest,
-    PullMessagesResponse,
-    PushMessagesRequest,
-    PushMessagesResponse,
-)
-from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest, SendNodeHeartbeatResponse
-from flwr.proto.message_pb2 import (
-    ConfirmMessageReceivedRequest,
-    ConfirmMessageReceivedResponse,
-    PullObjectRequest,
-    PullObjectResponse,
-    PushObjectRequest,
-    PushObjectResponse,
-)
-from flwr.server.superlink.fleet.grpc_rere.fleet_servicer import FleetServicer
-from flwr.server.superlink.linkstate import LinkStateFactory
-from flwr.supercore.utils import get_metadata_bytes
+from grpc import ServicerContext, StatusCode
 
-from nucfl.engines.federation.mailroom import Mailroom, SupersededError
-from nucfl.engines.federation.packing import POLL_SECONDS
+from nucfl.engines.federation import wire
+from nucfl.engines.federation.certificates import is_signed
+from nucfl.engines.federation.kits import ServerKit
+from nucfl.engines.federation.pending import PendingMessages
+from nucfl.engines.federation.presence import Presence
+from nucfl.engines.flower import (
+    FIRST_NODE,
+    fleet_pb2,
+    fleet_pb2_grpc,
+    heartbeat_pb2,
+    message_pb2,
+    message_to_proto,
+)
 
 log = logging.getLogger("nucfl")
 
+# How far a site's clock may be from the server's, as in Flower.
+_SECONDS_AHEAD, _SECONDS_BEHIND = 5, 305
 
-class Fleet(FleetServicer):
-    """Flower's interceptor has already matched each request's node id to the key that signed it."""
 
-    def __init__(
-        self,
-        states: LinkStateFactory,
-        mailroom: Mailroom,
-        names: Mapping[int, str],
-        revoked: Mapping[bytes, str],
-    ) -> None:
-        super().__init__(states, states.objectstore_factory, enable_supernode_auth=True)
-        self._mailroom = mailroom
-        self._names = names
-        self._revoked = revoked
+class Fleet(fleet_pb2_grpc.FleetServicer):
+    """A caller is known by the key that signed its request, never by the node id inside it."""
 
-    def ActivateNode(
-        self, request: ActivateNodeRequest, context: grpc.ServicerContext
-    ) -> ActivateNodeResponse:
-        # For this one call, the interceptor does not compare the signing key with the named one.
-        signer = get_metadata_bytes(context.invocation_metadata(), PUBLIC_KEY_HEADER)
-        if signer != request.public_key:
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, "another key signed the request")
-        if name := self._revoked.get(request.public_key):
-            log.warning("Refused the revoked key of %s.", name)
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, "its key was revoked")
-        with self._mailroom.lock:
-            state = self.state_factory.state()
-            node_id = state.get_node_id_by_public_key(request.public_key)
-            if node_id is None:
-                log.warning("Refused an unregistered key from %s.", context.peer())
-                context.abort(grpc.StatusCode.PERMISSION_DENIED, "its key is not registered")
-            else:
-                state.deactivate_node(node_id)  # a killed site still counts as online
-            response = super().ActivateNode(request, context)
-        log.info("%s connected.", self._names[response.node_id])
-        self._mailroom.announce()
+    def __init__(self, kit: ServerKit, pending: PendingMessages, news: threading.Event) -> None:
+        self.names = dict(enumerate(kit.sites, FIRST_NODE))
+        self.presence = {node_id: Presence(name, news) for node_id, name in self.names.items()}
+        self._node_ids = {kit.sites[name]: node_id for node_id, name in self.names.items()}
+        self._revoked = kit.revoked
+        self._pending = pending
+
+    def ActivateNode(self, request: Any, context: ServicerContext) -> Any:
+        return fleet_pb2.ActivateNodeResponse(node_id=self._authenticate(context))
+
+    def SendNodeHeartbeat(self, request: Any, context: ServicerContext) -> Any:
+        self.presence[self._authenticate(context)].hold(context)
+        return heartbeat_pb2.SendNodeHeartbeatResponse(success=True)
+
+    def PullMessages(self, request: Any, context: ServicerContext) -> Any:
+        response = fleet_pb2.PullMessagesResponse()
+        if exchange := self._pending.next_for(self._authenticate(context), wire.HOLD_SECONDS):
+            response.messages_list.append(message_to_proto(exchange.envelope))
+            response.message_object_trees.append(exchange.tree)
         return response
 
-    def DeactivateNode(
-        self, request: DeactivateNodeRequest, context: grpc.ServicerContext
-    ) -> DeactivateNodeResponse:
-        with self._mailroom.lock:
-            self.state_factory.state().deactivate_node(request.node_id)
-        return DeactivateNodeResponse()
-
-    def SendNodeHeartbeat(
-        self, request: SendNodeHeartbeatRequest, context: grpc.ServicerContext
-    ) -> SendNodeHeartbeatResponse:
-        with self._mailroom.lock:
-            return super().SendNodeHeartbeat(request, context)
-
-    def PullMessages(
-        self, request: PullMessagesRequest, context: grpc.ServicerContext
-    ) -> PullMessagesResponse:
-        try:
-            exchange = self._mailroom.next_for(request.node.node_id, POLL_SECONDS)
-        except SupersededError:
-            context.abort(grpc.StatusCode.ABORTED, "another process is using this site's kit")
-        if exchange is None:
-            return PullMessagesResponse()
-        return PullMessagesResponse(
-            messages_list=[message_to_proto(exchange.envelope)],
-            message_object_trees=[exchange.tree],
+    def PullObject(self, request: Any, context: ServicerContext) -> Any:
+        content = self._pending.read_object(self._authenticate(context), request.object_id)
+        return message_pb2.PullObjectResponse(
+            object_found=bool(content),
+            object_available=bool(content),
+            object_content=content or b"",
         )
 
-    def PullObject(
-        self, request: PullObjectRequest, context: grpc.ServicerContext
-    ) -> PullObjectResponse:
-        content = self._mailroom.read_object(request.node.node_id, request.object_id)
-        found = bool(content)
-        return PullObjectResponse(
-            object_found=found, object_available=found, object_content=content or b""
-        )
-
-    def ConfirmMessageReceived(
-        self, request: ConfirmMessageReceivedRequest, context: grpc.ServicerContext
-    ) -> ConfirmMessageReceivedResponse:
+    def ConfirmMessageReceived(self, request: Any, context: ServicerContext) -> Any:
         """Flower would delete the message now, but the site may yet die and need it again."""
-        return ConfirmMessageReceivedResponse()
+        return message_pb2.ConfirmMessageReceivedResponse()
 
-    def PushMessages(
-        self, request: PushMessagesRequest, context: grpc.ServicerContext
-    ) -> PushMessagesResponse:
+    def PushMessages(self, request: Any, context: ServicerContext) -> Any:
+        node_id = self._authenticate(context)
         if len(request.messages_list) != 1 or len(request.message_object_trees) != 1:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "send one reply at a time")
-        envelope = message_from_proto(request.messages_list[0])
-        with self._mailroom.lock:
-            exchange = self._mailroom.begin_reply(
-                request.node.node_id, envelope, request.message_object_trees[0]
-            )
-            if exchange is None:
-                return PushMessagesResponse()
-            return PushMessagesResponse(
-                objects_to_push=exchange.missing, session_id=exchange.session
-            )
+            context.abort(StatusCode.INVALID_ARGUMENT, "send one reply at a time")
+        message_id = request.messages_list[0].metadata.reply_to_message_id
+        tree = request.message_object_trees[0]
+        session, missing = self._pending.begin_reply(node_id, message_id, tree)
+        return fleet_pb2.PushMessagesResponse(objects_to_push=missing, session_id=session)
 
-    def PushObject(
-        self, request: PushObjectRequest, context: grpc.ServicerContext
-    ) -> PushObjectResponse:
-        stored = self._mailroom.add_object(
-            request.node.node_id, request.session_id, request.object_id, request.object_content
-        )
-        return PushObjectResponse(stored=stored)
+    def PushObject(self, request: Any, context: ServicerContext) -> Any:
+        node_id = self._authenticate(context)
+        stored = self._pending.add_object(node_id, request.session_id, request.object_content)
+        return message_pb2.PushObjectResponse(stored=stored)
+
+    def _authenticate(self, context: ServicerContext) -> int:
+        """The caller's node id. Aborts the call of anyone else than a site's one process."""
+        headers = dict(context.invocation_metadata())
+        key, stamp = headers.get(wire.KEY_HEADER, b""), headers.get(wire.TIME_HEADER, "")
+        if name := self._revoked.get(key):
+            log.warning("Refused the revoked key of %s.", name)
+            context.abort(StatusCode.PERMISSION_DENIED, "its key was revoked")
+        if key not in self._node_ids:
+            log.warning("Refused an unregistered key from %s.", context.peer())
+            context.abort(StatusCode.PERMISSION_DENIED, "its key is not registered")
+        if not is_signed(stamp.encode(), headers.get(wire.SIGNATURE_HEADER, b""), key):
+            context.abort(StatusCode.PERMISSION_DENIED, "another key signed the request")
+        age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
+        if not -_SECONDS_AHEAD < age < _SECONDS_BEHIND:
+            context.abort(StatusCode.UNAUTHENTICATED, "Invalid timestamp")
+        node_id = self._node_ids[key]
+        self.presence[node_id].admit(headers.get(wire.PROCESS_HEADER, ""), context)
+        return node_id

@@ -4,25 +4,25 @@ Unlike a stock SuperNode it never fetches an app bundle, starts no process and o
 """
 
 import logging
+import secrets
 import time
+from contextlib import suppress
 
 import grpc
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
-from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
 
-from nucfl.engines.federation.connection import Connection, certificate_fault, connect
+from nucfl.engines.federation.connection import Connection, WithdrawnError, connect
+from nucfl.engines.federation.diagnosis import diagnose
 from nucfl.engines.federation.kits import SiteKit
-from nucfl.engines.federation.packing import FINISHED, Parcel, pack
-from nucfl.errors import InputError, RunError
+from nucfl.engines.federation.wire import FINISHED, Serialized, serialize
+from nucfl.engines.flower import ErrorCode
+from nucfl.errors import RunError
 
 log = logging.getLogger("nucfl")
 
 PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 3.0
-NOT_YET_VALID = 9  # OpenSSL's code; a device without a clock battery starts in the past
-WRONG_CLOCK = "this machine's clock differs from the server's; set the time on both"
 
 
 class Node:
@@ -30,26 +30,28 @@ class Node:
         self._kit = kit
         self._app = app
         self._patience = patience
-        self._ever_joined = False
-        self._last_reply: Parcel | None = None
+        # Both outlive a connection, so that no transfer or training is repeated after a break.
+        self._received: dict[str, bytes] = {}
+        self._replies: dict[str, Serialized] = {}
 
     def run(self) -> None:
         """Take part until the server says that the run has finished."""
         logging.getLogger("flwr").setLevel(logging.CRITICAL)
+        process, joined = secrets.token_hex(8), False
         lost_at: float | None = None
-        trouble = ""
+        last_cause = ""
         while True:
             try:
-                with connect(self._kit) as connection:
+                with connect(self._kit, process) as connection:
                     log.info("Joined %s as %s.", self._kit.server, self._kit.name)
-                    self._ever_joined, lost_at, trouble = True, None, ""
+                    joined, lost_at, last_cause = True, None, ""
                     self._answer_until_finished(connection)
                     return
             except grpc.RpcError as error:
-                cause = self._diagnose(error)
-            if cause != trouble:
+                cause = diagnose(error, self._kit, joined)
+            if cause != last_cause:
                 log.warning("Waiting for %s: %s.", self._kit.server, cause)
-            trouble, lost_at = cause, lost_at or time.monotonic()
+            last_cause, lost_at = cause, lost_at or time.monotonic()
             waited = time.monotonic() - lost_at
             if self._patience is not None and waited >= self._patience:
                 raise RunError(f"Gave up on {self._kit.server} after {waited:.0f} s: {cause}.")
@@ -63,25 +65,18 @@ class Node:
                 continue
             envelope, tree = offer
             if envelope.metadata.message_type == FINISHED:
-                self._acknowledge(connection, envelope)
+                with suppress(grpc.RpcError, WithdrawnError):  # the server may have left already
+                    connection.upload(serialize(Message(RecordDict(), reply_to=envelope)))
                 return
             try:
-                if not self._has_reply_to(envelope):
-                    self._last_reply = None
-                    self._last_reply = pack(self._answer(connection.download(envelope, tree)))
-                wanted = self._last_reply is not None and connection.upload(self._last_reply)
-            except (ObjectPullError, ObjectPushError):
-                wanted = False
-            if not wanted:
+                if tree.object_id not in self._replies:
+                    self._replies.clear()
+                    reply = self._answer(connection.download(envelope, tree, self._received))
+                    self._replies[tree.object_id] = serialize(reply)
+                connection.upload(self._replies[tree.object_id])
+            except WithdrawnError:
                 log.warning("The server no longer wants this reply: its deadline has passed.")
                 time.sleep(PAUSE_SECONDS)
-
-    def _has_reply_to(self, envelope: Message) -> bool:
-        """A message comes again when the connection broke before its reply was through."""
-        last = self._last_reply
-        return bool(
-            last and last.envelope.metadata.reply_to_message_id == envelope.metadata.message_id
-        )
 
     def _answer(self, message: Message) -> Message:
         context = Context(
@@ -93,36 +88,3 @@ class Node:
             log.warning("Refused a %r message: %s", message.metadata.message_type, error)
             reason = "this site runs only nucfl, and could not answer; its own log says why"
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
-
-    def _acknowledge(self, connection: Connection, farewell: Message) -> None:
-        try:
-            connection.upload(pack(Message(RecordDict(), reply_to=farewell)))
-        except (grpc.RpcError, ObjectPushError):
-            log.debug("The server left before it heard our answer to its farewell.")
-
-    def _diagnose(self, error: grpc.RpcError) -> str:
-        """Why the call failed. Raises where trying again cannot help."""
-        code, details = error.code(), str(error.details())
-        if code == grpc.StatusCode.PERMISSION_DENIED:
-            raise InputError(
-                f"{self._kit.server} refused {self._kit.name}: {details}. Ask the coordinator for "
-                "a new kit. A site added during a run is known once the server is started again."
-            ) from error
-        if code == grpc.StatusCode.UNAUTHENTICATED:
-            return WRONG_CLOCK if "timestamp" in details else "it was started again"
-        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return "it does not answer"
-        if code != grpc.StatusCode.UNAVAILABLE:
-            return details.rstrip(".")
-        fault = certificate_fault(self._kit)
-        if fault is None:
-            return "it cannot be reached"
-        if fault.verify_code == NOT_YET_VALID:
-            return WRONG_CLOCK
-        distrust = f"its certificate is not trusted by this kit's CA ({fault.verify_message})"
-        if self._ever_joined:  # the kit is right, so something on the way is answering instead
-            return distrust
-        raise InputError(
-            f"Refused to join {self._kit.server}: {distrust}. "
-            "The site's and the server's kits must come from the same nucfl provision folder."
-        ) from error

@@ -68,7 +68,7 @@ def _plan(
     else:
         raise InputError(f"{out} holds no kits yet, so give --server HOST:PORT and --sites a,b,c.")
 
-    moved = address is not None and str(address) != register.server
+    moved = address is not None and address != Address.parse(register.server, REGISTER)
     if address:
         register.server = str(address)
         register.hosts = list(dict.fromkeys([*register.hosts, address.host]))
@@ -124,7 +124,7 @@ def _check_free(out: Path, name: str) -> None:
 
 
 def _write(out: Path, register: Register, changes: Changes) -> None:
-    """The register is written after the sites' kits, so running again mends an interruption."""
+    """The register is written after the sites' kits, so a rerun completes an interrupted one."""
     authority, authority_key = _authority(out)
     trust = {kits.AUTHORITY: certificates.certificate_pem(authority)}
 
@@ -170,7 +170,7 @@ def _authority(out: Path) -> tuple[x509.Certificate, certificates.Key]:
 def _server_identity(
     folder: Path, hosts: list[str], authority: x509.Certificate, authority_key: certificates.Key
 ) -> dict[str, bytes]:
-    """The server's key and certificate, where those in `folder` will not do."""
+    """The server's key and certificate, unless those in `folder` are still good."""
     if (folder / kits.SERVER_KEY).exists() and (folder / kits.SERVER_CERTIFICATE).exists():
         if certificates.still_serves(
             kits.read_certificate(folder / kits.SERVER_CERTIFICATE), hosts

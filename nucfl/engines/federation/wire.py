@@ -1,0 +1,76 @@
+"""What the link and the node agree on: timings, signed requests, and messages cut into objects."""
+
+from dataclasses import dataclass
+
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+
+from nucfl.engines import flower
+
+FINISHED = "system.finished"
+HOLD_SECONDS = 5  # the link holds a poll or a heartbeat open for this long
+CALL_SECONDS = 20  # a call that takes longer, or a site silent for longer, counts as lost
+CHUNK_BYTES = 256 * 2**10  # 5 s at 400 kbit/s, so a slow link is never taken for a lost one
+MAX_REQUEST_BYTES = 64 * 2**20
+
+# Flower's headers for a signed request, and one of ours that names the site's process.
+KEY_HEADER = "flwr-public-key-bin"
+TIME_HEADER = "flwr-timestamp"
+SIGNATURE_HEADER = "flwr-signature-bin"
+PROCESS_HEADER = "nucfl-process"
+
+_WRAPPED = "nucfl-wrapped-record"
+
+ObjectTree = flower.message_pb2.ObjectTree
+
+
+@dataclass(frozen=True)
+class Serialized:
+    """A message as Flower moves it: an empty envelope, and objects named by their hashes."""
+
+    envelope: Message
+    tree: ObjectTree
+    objects: dict[str, flower.InflatableObject]
+
+
+def serialize(message: Message) -> Serialized:
+    if message.has_content():
+        message = with_content(message, _cut_into_chunks(message.content))
+    with flower.no_object_id_recompute():
+        flower.set_message_id(message, message.object_id)
+        return Serialized(
+            flower.remove_content_from_message(message),
+            flower.get_object_tree(message),
+            flower.get_all_nested_objects(message),
+        )
+
+
+def deserialize(root: str, contents: dict[str, bytes]) -> Message:
+    message = flower.inflate_object_from_contents(root, contents)
+    if not isinstance(message, Message):
+        raise TypeError("the object is not a message")
+    for name, record in list(message.content.items()) if message.has_content() else ():
+        if isinstance(record, ArrayRecord) and _WRAPPED in record:
+            inner = flower.inflate_object_from_contents(name, {name: record[_WRAPPED].data})
+            message.content[name] = inner  # type: ignore[assignment]  # RecordDict checks the type
+    return message
+
+
+def with_content(envelope: Message, content: RecordDict) -> Message:
+    return Message(metadata=envelope.metadata, content=content)  # type: ignore[call-overload, no-any-return]
+
+
+def object_ids(tree: ObjectTree) -> set[str]:
+    return {branch.object_id for branch in flower.iterate_object_tree(tree)}
+
+
+def _cut_into_chunks(content: RecordDict) -> RecordDict:
+    """Flower cuts only arrays, so any other large record travels as an array of its bytes."""
+    result = RecordDict()
+    for name, record in content.items():
+        if not isinstance(record, ArrayRecord) and len(data := record.deflate()) > CHUNK_BYTES:
+            record = ArrayRecord({_WRAPPED: Array("uint8", (len(data),), "bytes", data)})
+        if isinstance(record, ArrayRecord):
+            for array in record.values():
+                flower.set_chunk_size(array, CHUNK_BYTES)
+        result[name] = record
+    return result

@@ -1,0 +1,33 @@
+"""A Ray node on this machine, as a process that prints its address and ends with its input.
+
+The input closes however the driver ends, even by SIGKILL, and every process of the node is then
+stopped. A node that `ray.init` starts inside the driver would leave its agents behind.
+"""
+
+import sys
+from contextlib import suppress
+
+import psutil
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+
+class _QuietNode(Node):  # type: ignore[misc]
+    def start_api_server(self, **options: object) -> None:
+        """Skip it: even when told not to report usage, it calls the cloud's metadata service."""
+
+
+def _serve(cpus: int, gpus: int) -> None:
+    try:
+        settings = RayParams(num_cpus=cpus, num_gpus=gpus, include_dashboard=False, no_monitor=True)
+        node = _QuietNode(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        print(node.address, flush=True)
+        sys.stdin.read()
+    finally:
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+if __name__ == "__main__":
+    _serve(*map(int, sys.argv[1:]))
