@@ -1,6 +1,5 @@
 """Outputs and labels in an .npz file."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,8 @@ from numpy.typing import NDArray
 
 from nucfl.audit.outputs import TRUTH_NAMES, Outputs, Saved
 from nucfl.calibration.metrics import Labels
-from nucfl.data.arrays import load_array, npz_keys
-from nucfl.data.names import column_key, positions
+from nucfl.data.arrays import Arrays
+from nucfl.data.names import column_key, match_classes
 from nucfl.errors import InputError, listing
 
 _PARTS = {"test": ("test",), "val": ("val", "valid", "validation", "calib", "calibration")}
@@ -18,8 +17,8 @@ _PROBABILITIES = ("probs", "probabilities", "prob", "proba", "y_prob", "y_proba"
 _EITHER = ("predictions", "preds", "outputs", "scores", "y_score", "y_pred")
 
 
-def read_npz_outputs(path: Path, kind: str | None, label: str | None) -> Saved:
-    keys = npz_keys(path)
+def read_array_outputs(arrays: Arrays, kind: str | None, label: str | None) -> Saved:
+    path, keys = arrays.path, list(arrays.loaders)
     parts: dict[str, dict[str, str]] = {}
     for key in keys:
         part, name = _split_key(key)
@@ -35,9 +34,7 @@ def read_npz_outputs(path: Path, kind: str | None, label: str | None) -> Saved:
             pairs[part] = scores, labels
         elif part and (scores or labels):
             missing = "labels" if scores else "logits"
-            raise InputError(
-                f"{path} has {scores or labels}, but no {part}_{missing} to go with it."
-            )
+            raise InputError(f"{path} has {scores or labels}, but no {part}_{missing} beside it.")
     if not pairs:
         raise InputError(
             f"{path} holds {listing(keys) or 'nothing'}. It needs an array named logits or probs, "
@@ -49,7 +46,7 @@ def read_npz_outputs(path: Path, kind: str | None, label: str | None) -> Saved:
     used = [pair for pair in (fitting, measured) if pair]
     scores_keys, label_keys = (" and ".join(names) for names in zip(*used, strict=True))
     assumption = f"The outputs are in {scores_keys}, and the true labels in {label_keys}."
-    rows, fit = _outputs(path, *measured), fitting and _outputs(path, *fitting)
+    rows, fit = _outputs(arrays, *measured), fitting and _outputs(arrays, *fitting)
     if fit and fit.scores.shape[1] != rows.scores.shape[1]:
         raise InputError(f"{path}: {scores_keys} differ in their number of classes.")
     return Saved(rows, fit, [assumption])
@@ -64,8 +61,8 @@ def _split_key(key: str) -> tuple[str, str]:
     return "", "_".join(words)
 
 
-def _outputs(path: Path, key: str, label_key: str) -> Outputs:
-    scores = load_array(path, key)
+def _outputs(arrays: Arrays, key: str, label_key: str) -> Outputs:
+    path, scores = arrays.path, arrays.load(key)
     if scores.dtype.kind != "f" or scores.ndim not in (1, 2) or not scores.size:
         raise InputError(
             f"{path}: {key} should hold floating-point logits or probabilities, rows x classes, "
@@ -79,11 +76,11 @@ def _outputs(path: Path, key: str, label_key: str) -> Outputs:
     # A logit of minus infinity is the log of a probability of 0.
     if not (usable := np.isfinite(scores.max(1))).all():
         raise InputError(f"{place(int(usable.argmin()))} holds NaN or infinity. Remove that row.")
-    return Outputs(scores, _labels(path, label_key, scores), key, place)
+    return Outputs(scores, _labels(arrays, label_key, scores), key, place)
 
 
-def _labels(path: Path, key: str, scores: NDArray[Any]) -> Labels:
-    labels, classes = load_array(path, key), max(2, scores.shape[1])
+def _labels(arrays: Arrays, key: str, scores: NDArray[Any]) -> Labels:
+    path, labels, classes = arrays.path, arrays.load(key), max(2, scores.shape[1])
     marks = labels.shape == (len(scores), classes) and np.isin(labels, (0, 1)).all()
     if marks and (labels.sum(1) == 1).all():  # one-hot
         return np.asarray(labels.argmax(1), dtype=np.int64)
@@ -94,14 +91,14 @@ def _labels(path: Path, key: str, scores: NDArray[Any]) -> Labels:
         )
     labels = places = labels.reshape(-1)
     if labels.dtype.kind in "US":
-        names = load_array(path, "classes").astype(str) if "classes" in npz_keys(path) else None
+        names = arrays.load("classes").astype(str) if arrays.find("classes") else None
         if names is None or names.shape != (classes,):
             raise InputError(
                 f"{path}: {key} holds text, so the file needs an array `classes` that names the "
                 f"{classes} columns in order."
             )
         texts, index = np.unique_inverse(labels.astype(str))
-        places = np.array(positions(texts.tolist(), names.tolist()))[index]
+        places = match_classes(texts.tolist(), names.tolist())[index]
     if not (known := np.isin(places, np.arange(classes))).all():
         row = int(known.argmin())
         raise InputError(

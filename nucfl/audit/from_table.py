@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from nucfl.audit.outputs import TRUTH_NAMES, Outputs, Saved, TopLabels
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.data import Reading
-from nucfl.config.settings import validate
-from nucfl.data.names import fold, in_order, is_number, positions
-from nucfl.data.tables.layout import Wanted
-from nucfl.data.tables.numbers import NumberReader
-from nucfl.data.tables.opening import open_table
+from nucfl.data.names import fold, in_order, is_number, match_classes, merge_spellings
+from nucfl.data.tables.header import Header
+from nucfl.data.tables.numbers import matches
 from nucfl.data.tables.table import Cells, Mask, Table
-from nucfl.data.tables.values import MISSING, ColumnReader
+from nucfl.data.tables.values import ColumnReader
 from nucfl.errors import InputError, listing
 
 _PREDICTED = (
@@ -36,35 +33,31 @@ _FAMILIES = {
 _YES_NO = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 
 
-class _Header(Wanted):
-    def not_found(self, origin: str, seen: Sequence[str]) -> InputError:
-        return InputError(
-            f"{origin} has no column of true labels; its top row has {listing(seen)}. Give the "
-            "file a header with a column true_label, or name that column with --label."
-        )
+def outputs_header(label: str | None) -> Header:
+    advice = "Give the file a header with a column true_label, or name that column with --label."
+    names = [label] if label else [*TRUTH_NAMES, *_CORRECT]
+    return Header(names, f"has no column of true labels. {advice}")
 
 
-def read_table_outputs(path: Path, kind: str | None, label: str | None) -> Saved:
-    header = _Header([label] if label else [*TRUTH_NAMES, *_CORRECT])
-    table = open_table(path, header, validate(Reading, {}))
+def read_table_outputs(table: Table, kind: str | None, label: str | None) -> Saved:
     if not len(table):
-        raise InputError(f"{path} has a header but no rows.")
+        raise InputError(f"{table.origin} has a header but no rows.")
     # Model outputs have no thousands marks, so 0,125 and 1,125 are both decimals.
-    commas = any(cells.values.str.fullmatch(r"[+-]?\d+,\d+").any() for cells in table.columns)
-    reader = ColumnReader(table, table.columns, validate(Reading, {"decimal": ".,"[commas]}))
+    commas = any(matches(cells.texts, r"[+-]?\d+,\d+").any() for cells in table.columns)
+    reader = ColumnReader(table, table.columns, Reading(decimal="," if commas else "."))
     truth = _first(table, [label] if label else TRUTH_NAMES)
     others = [cells for cells in table.columns if cells is not truth]
-    columns = _score_columns(table, others, kind)
+    columns = _score_columns(reader, others, kind)
     confidence = _first(table, _CONFIDENCE)
     answer = (truth and _first(table, _PREDICTED)) or _first(table, _CORRECT)
     if confidence and answer and (len(columns) < 2 or truth is None):
         return _top_labels(reader, truth, answer, confidence, kind)
     if truth is None:
-        raise header.not_found(table.origin, [cells.heading for cells in table.columns])
+        raise outputs_header(label).not_found(table.origin, [c.heading for c in table.columns])
     if not columns:
         raise InputError(
-            f"{path} has no outputs beside {truth.heading}. It needs a column for each class "
-            "(logit_0, logit_1, ... or prob_cat, prob_dog, ...), or pred_label and confidence."
+            f"{table.origin} has no outputs beside {truth.heading}. It needs a column for each "
+            "class (logit_0, logit_1, or prob_cat, prob_dog), or pred_label and confidence."
         )
     return _all_classes(reader, truth, columns, others)
 
@@ -73,7 +66,7 @@ def _first(table: Table, names: Sequence[str]) -> Cells | None:
     return next((cells for name in names if (cells := table.find(name))), None)
 
 
-def _score_columns(table: Table, others: list[Cells], kind: str | None) -> dict[Cells, str]:
+def _score_columns(reader: ColumnReader, others: list[Cells], kind: str | None) -> dict[Cells, str]:
     """Each column of outputs, and the class that its heading names."""
     taken = {*TRUTH_NAMES, *_PREDICTED, *_CONFIDENCE, *_CORRECT}
     free = [cells for cells in others if cells.name and cells.name not in taken]
@@ -81,32 +74,20 @@ def _score_columns(table: Table, others: list[Cells], kind: str | None) -> dict[
         found = {c: match[1] for c in free if (match := _FAMILIES[family].fullmatch(c.heading))}
         if found:
             return found
-    numbers = NumberReader(table, free, None)
-    return {
-        cells: cells.heading
-        for cells in free
-        if numbers.is_number(cells)[cells.index].mean() > 0.5 and not _counts(cells)
-    }
+    numeric = [cells for cells in free if reader.is_number(cells)[cells.index].mean() > 0.5]
+    return {cells: cells.heading for cells in numeric if not _is_count(cells)}
 
 
-def _counts(cells: Cells) -> bool:
+def _is_count(cells: Cells) -> bool:
     """Whole numbers past 1 are an identifier or a count; a model's outputs have fractions."""
-    whole, binary = (cells.values.str.fullmatch(rf"{n}([.,]0*)?").all() for n in (r"\d*", "[01]"))
+    whole, binary = (matches(cells.spellings, rf"{n}([.,]0*)?").all() for n in (r"\d*", "[01]"))
     return bool(whole and not binary)
 
 
 def _numbers(reader: ColumnReader, cells: Cells) -> Floats:
-    numbers = NumberReader(reader.table, [cells], None).is_number(cells)
-    if not numbers.all():
+    if not (numbers := reader.is_number(cells)).all():
         raise reader.table.bad_cell(cells, ~numbers, "is not a number. Mend or remove the row.")
     return reader.numbers(cells)
-
-
-def _texts(reader: ColumnReader, cells: Cells) -> list[str]:
-    texts = reader.texts(cells)
-    if (gaps := np.isin([fold(text) for text in texts], MISSING)).any():
-        raise reader.table.bad_cell(cells, gaps, "is no label. Fill it in, or remove the row.")
-    return texts
 
 
 def _all_classes(
@@ -137,8 +118,8 @@ def _all_classes(
 
 
 def _labels(reader: ColumnReader, truth: Cells, classes: list[str]) -> tuple[Labels, str]:
-    texts = _texts(reader, truth)
-    by_name = np.array(positions(texts, classes))
+    texts = reader.labels(truth)
+    by_name = match_classes(texts, classes)
     if len(classes) == 1:
         if by_name.max() == 0 and len({fold(text) for text in texts}) <= 2:
             return (by_name + 1)[truth.index], f"The one output is for the class {classes[0]}."
@@ -146,7 +127,7 @@ def _labels(reader: ColumnReader, truth: Cells, classes: list[str]) -> tuple[Lab
         return answers, "The one output is for the class 1 (or yes, or true)."
     if by_name.min() >= 0:
         return by_name[truth.index], "A label names its class's column."
-    by_place = np.array(positions(texts, [str(place) for place in range(len(classes))]))
+    by_place = match_classes(texts, [str(place) for place in range(len(classes))])
     if by_place.min() >= 0:
         return by_place[truth.index], "A label is its class's place in that order, counted from 0."
     unknown = min(by_name < 0, by_place < 0, key=lambda mask: mask[truth.index].sum())
@@ -159,7 +140,7 @@ def _labels(reader: ColumnReader, truth: Cells, classes: list[str]) -> tuple[Lab
 
 
 def _yes_or_no(reader: ColumnReader, cells: Cells, why: str) -> Labels:
-    answers = np.array([_YES_NO.get(fold(text), -1) for text in _texts(reader, cells)])
+    answers = np.array([_YES_NO.get(fold(text), -1) for text in reader.labels(cells)])
     if answers.min() < 0:
         raise reader.table.bad_cell(cells, answers < 0, f"is not 0 or 1 (no or yes), {why}.")
     return answers[cells.index]
@@ -175,7 +156,7 @@ def _top_labels(
         correct = _yes_or_no(reader, answer, "to say whether the prediction was right") == 1
         rule = f"a prediction is right where {answer.heading} says so"
     else:
-        correct, strays = _agreeing(reader, truth, answer)
+        correct, strays = _compare(reader, truth, answer)
         rule = f"a prediction is right where {answer.heading} equals {truth.heading}"
         if strays:
             rule += f". No row's true label is {listing(strays)}, so those predictions are wrong"
@@ -190,12 +171,11 @@ def _top_labels(
     return Saved(TopLabels(confidence.clip(max=1), correct), None, assumptions)
 
 
-def _agreeing(reader: ColumnReader, truth: Cells, predicted: Cells) -> tuple[Mask, list[str]]:
+def _compare(reader: ColumnReader, truth: Cells, predicted: Cells) -> tuple[Mask, list[str]]:
     """Which rows are right, and the predicted classes that are no row's truth."""
-    sides = [_texts(reader, cells) for cells in (truth, predicted)]
-    # Only in an alphabet are A and a two classes.
-    alphabet = all(len(text) == 1 for side in sides for text in side)
-    true, guessed = (np.array(side if alphabet else list(map(fold, side))) for side in sides)
+    sides = [reader.labels(cells) for cells in (truth, predicted)]
+    names = sides[0] + sides[1]
+    true, guessed = np.split(merge_spellings(names, np.arange(len(names)))[0], [len(sides[0])])
     if len(truth.index) > 20 and not np.isin(guessed, true).any():
         raise InputError(
             f"{reader.table.origin}: {truth.heading} ({listing(in_order(sides[0]), 3)}) and "

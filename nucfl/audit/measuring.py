@@ -4,16 +4,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import log_softmax
+from scipy.stats import chi2_contingency
 
-from nucfl.audit.from_npz import read_npz_outputs
+from nucfl.audit.from_npz import read_array_outputs
+from nucfl.audit.from_table import outputs_header, read_table_outputs
 from nucfl.audit.outputs import Outputs, Saved, TopLabels, kind_of
 from nucfl.calibration.assessment import bin_sums, described
 from nucfl.calibration.decisions import histograms
 from nucfl.calibration.metrics import Floats, Labels, bin_index, bin_totals, binned_ece, softmax
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
 from nucfl.calibration.uncertainty import ece_uncertainty
-from nucfl.data.reading import opening
+from nucfl.config.data import Reading
+from nucfl.data.arrays import Arrays
+from nucfl.data.images import Images
+from nucfl.data.sources import open_source
 from nucfl.errors import InputError
 
 FORMAT = 1
@@ -50,33 +55,29 @@ def audit_file(path: Path, kind: str | None, label: str | None, bins: int) -> di
 
 
 def _read(path: Path, kind: str | None, label: str | None) -> Saved:
-    with opening(path):
-        suffix = path.suffix.lower()
-        if path.is_dir() or suffix in (".npy", ".pt", ".pth", ".pkl", ".pickle", ".p"):
-            raise InputError(
-                f"{path} is not an .npz file or a table. Save outputs and labels together: "
-                "numpy.savez('outputs.npz', logits=logits, labels=labels)."
-            )
-        if suffix == ".npz":
-            return read_npz_outputs(path, kind, label)
-        from nucfl.audit.from_table import read_table_outputs
-
-        return read_table_outputs(path, kind, label)
+    with open_source(path, outputs_header(label), Reading()) as source:
+        if isinstance(source, Images):
+            raise InputError(f"{path} is not an .npz file or a table of a model's outputs.")
+        if isinstance(source, Arrays):
+            return read_array_outputs(source, kind, label)
+        return read_table_outputs(source, kind, label)
 
 
 def _fit_and_measure(
-    rows: Outputs, fitting: Outputs | None, told: str | None, bins: int, result: dict[str, Any]
+    rows: Outputs, fitting: Outputs | None, stated: str | None, bins: int, result: dict[str, Any]
 ) -> None:
     assumptions, notes = result["assumptions"], result["notes"]
-    kind, reason = kind_of(rows, told)
+    kind, reason = kind_of(rows, stated)
     assumptions.append(f"The outputs are {kind}, {reason}.")
     parts = [rows] if fitting is None else [fitting, rows]
-    if fitting and (other := kind_of(fitting, told)[0]) != kind:
+    if fitting and (other := kind_of(fitting, stated)[0]) != kind:
         raise InputError(
             f"{fitting.name} holds {other} and {rows.name} holds {kind}. Save both the same way."
         )
     labels = np.concatenate([part.labels for part in parts])
-    logits, probs = _both(np.concatenate([part.scores for part in parts]), kind, assumptions)
+    logits, probs = _logits_and_probabilities(
+        np.concatenate([part.scores for part in parts]), kind, assumptions
+    )
     cut = len(fitting.labels) if fitting else len(labels) // 2
     if not cut:
         raise InputError(f"{rows.place(0)} is the only row. An audit needs many.")
@@ -101,7 +102,9 @@ def _fit_and_measure(
         )
 
 
-def _both(scores: Floats, kind: str, assumptions: list[str]) -> tuple[Floats, Floats]:
+def _logits_and_probabilities(
+    scores: Floats, kind: str, assumptions: list[str]
+) -> tuple[Floats, Floats]:
     """Logits and probabilities. Given probabilities stay as they are, and so in their own bins."""
     single = scores.shape[1] == 1
     if kind == "logits":
@@ -120,8 +123,7 @@ def _both(scores: Floats, kind: str, assumptions: list[str]) -> tuple[Floats, Fl
 
 def _metrics(logits: Floats, probs: Floats, labels: Labels, bins: int) -> dict[str, Any]:
     metrics = described({**bin_sums(probs, labels, bins), "risk": histograms(probs, labels)[:2]})
-    shifted = logits - logits.max(1, keepdims=True)
-    losses = np.log(np.exp(shifted).sum(1)) - shifted[np.arange(len(labels)), labels]
+    losses = -log_softmax(logits, 1)[np.arange(len(labels)), labels]
     return metrics | {"nll": float(losses.mean())}
 
 
@@ -148,6 +150,4 @@ def _mixes_differ(first: Labels, second: Labels) -> bool:
     """Pearson's test on the two class counts, strict enough that chance does not set it off."""
     size = max(first.max(), second.max()) + 1
     counts = np.array([np.bincount(labels, minlength=size) for labels in (first, second)])
-    counts = counts[:, counts.any(0)]
-    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
-    return bool(chdtrc(counts.shape[1] - 1, (np.square(counts - expected) / expected).sum()) < 1e-4)
+    return bool(chi2_contingency(counts[:, counts.any(0)], correction=False).pvalue < 1e-4)

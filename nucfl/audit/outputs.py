@@ -39,22 +39,22 @@ class Saved:
     assumptions: list[str]
 
 
-def kind_of(outputs: Outputs, told: str | None) -> tuple[str, str]:
+def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:
     """logits, probabilities or percentages, and the reason. Where in doubt, an InputError."""
     scores = outputs.scores
-    if told == "logits":
-        return told, "as --kind says"
+    if stated == "logits":
+        return stated, "as --kind says"
     fits = _sum_to(scores, 1)
     if fits.all():
         check = "each lies in [0, 1]" if scores.shape[1] == 1 else "each row sums to 1"
-        return "probabilities", "as --kind says" if told else f"because {check}"
+        return "probabilities", "as --kind says" if stated else f"because {check}"
     if scores.shape[1] > 1 and _sum_to(scores, 100).all():
         return "percentages", "because each row sums to 100"
     name = outputs.name.lower()
     log_named = "log" in name
     bounded = scores.min() >= 0 and scores.max() <= 1
     mostly = fits.mean() > (0.5 if scores.shape[1] > 1 else 0.9)
-    if told or (not log_named and ("prob" in name or bounded or mostly)):
+    if stated or (not log_named and ("prob" in name or bounded or mostly)):
         row = int(fits.argmin())
         raise InputError(
             f"{outputs.place(row)}: these look like probabilities, but they run from "

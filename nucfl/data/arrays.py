@@ -5,108 +5,148 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.dataset import Dataset
-from nucfl.data.fitting import compact, misfit
-from nucfl.data.names import in_order, tidy
+from nucfl.data.dataset import Dataset, Part
+from nucfl.data.faults import data_error, malformed, too_large
+from nucfl.data.fitting import compact
+from nucfl.data.names import in_order, match_classes, tidy
 from nucfl.data.schema import MAX_CLASSES, MAX_VALUES_PER_ROW
-from nucfl.errors import InputError, listing
+from nucfl.errors import listing
 
 MAX_ARRAY_BYTES = 16 * 2**30
-
-Part = Literal["train", "test"]
 # zipfile raises RuntimeError for a password or an unknown compression.
-BAD_ARCHIVE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
-_DAMAGE = (*BAD_ARCHIVE, gzip.BadGzipFile, struct.error, TokenError)
+BAD_ARCHIVE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, gzip.BadGzipFile)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_IDX_PREFIXES = {"train": ("train",), "test": ("t10k", "test")}
+# Each part's keys: ours, then MedMNIST's, then Keras's.
+_INPUTS = {"train": ("x", "X", "train_images", "x_train"), "test": ("test_images", "x_test")}
+_LABELS = {"train": ("y", "Y", "train_labels", "y_train"), "test": ("test_labels", "y_test")}
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """Named arrays, each read when it is asked for."""
+
+    path: Path
+    loaders: dict[str, Callable[[], NDArray[Any]]]
+
+    def find(self, *keys: str) -> str | None:
+        return next((key for key in keys if key in self.loaders), None)
+
+    def load(self, key: str) -> NDArray[Any]:
+        return self.loaders[key]()
+
+
+def open_npz(path: Path) -> Arrays:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except BAD_ARCHIVE as error:
+        raise malformed(path, "is not an .npz file, or is cut short. Use numpy.savez.") from error
+    if sum(member.file_size for member in members) > MAX_ARRAY_BYTES:
+        raise too_large(path, f"{MAX_ARRAY_BYTES // 2**30} GiB, unpacked")
+    keys = [member.filename.removesuffix(".npy") for member in members]
+    return Arrays(path, {key: partial(load_array, path, key) for key in keys})
+
+
+def open_folder(folder: Path) -> Arrays | None:
+    """A folder's idx files, or its train.npz and test.npz, under MedMNIST's keys."""
+    loaders: dict[str, Callable[[], NDArray[Any]]] = {}
+    for prefix, part in (("train", "train"), ("t10k", "test"), ("test", "test")):
+        for content in ("images", "labels"):
+            files = sorted(folder.glob(f"*{prefix}-{content}[-.]idx*"))
+            files = [file for file in files if file.is_file() and not file.name.startswith(".")]
+            if len({file.name.removesuffix(".gz") for file in files}) > 1:
+                raise malformed(folder, f"has several idx files of {part} {content}. Keep one.")
+            if files:
+                loaders[f"{part}_{content}"] = partial(read_idx, files[0])
+    for name in ("writers.npz", "train.npz"):
+        if (folder / name).exists():
+            loaders |= open_npz(folder / name).loaders
+    if (folder / "test.npz").exists():
+        test = open_npz(folder / "test.npz")
+        roles = {"images": _INPUTS["train"], "labels": _LABELS["train"], "classes": ("classes",)}
+        for role, keys in roles.items():
+            if key := test.find(*keys):
+                loaders[f"test_{role}"] = test.loaders[key]
+    return Arrays(folder, loaders) if loaders else None
+
+
+def read_arrays(arrays: Arrays, part: Part) -> Dataset | None:
+    """The training or the test rows. A plain x and y count as training rows."""
+    held = {p: (arrays.find(*_INPUTS[p]), arrays.find(*_LABELS[p])) for p in _INPUTS}
+    x, y = held[part]
+    if x is None or y is None:
+        if x is None and y is None and any(all(keys) for keys in held.values()):
+            return None
+        needs = "the arrays x and y (or MedMNIST's train_images and train_labels)"
+        raise malformed(arrays.path, f"holds {listing(arrays.loaders)}, but needs {needs}.")
+    listed = arrays.find(f"{part}_classes", "classes")
+    classes = _texts(arrays.load(listed)) if listed else None
+    dataset = from_arrays(arrays.load(x), arrays.load(y), str(arrays.path), classes)
+    if key := arrays.find("writer" if x in ("x", "X") else f"{part}_writer"):
+        writers, owners = np.unique_inverse(arrays.load(key))
+        if owners.shape != (len(dataset),):
+            raise malformed(arrays.path, f"has {len(dataset)} rows but {owners.shape} writers.")
+        return replace(dataset, owners=owners, owner_names=_texts(writers))
+    return dataset
 
 
 def from_arrays(
-    x: NDArray[Any],
-    y: NDArray[Any],
-    origin: str,
-    classes: Sequence[str] | None = None,
-    writers: NDArray[Any] | None = None,
+    x: NDArray[Any], y: NDArray[Any], origin: str, classes: Sequence[str] | None = None
 ) -> Dataset:
     if not 2 <= x.ndim <= 4 or not 0 < math.prod(x.shape[1:]) <= MAX_VALUES_PER_ROW:
-        raise misfit(
+        raise malformed(
             origin,
             f"has inputs of shape {x.shape}. It needs (rows, features), (rows, height, width) or "
             f"that with a channel axis, and at most {MAX_VALUES_PER_ROW:,} values a row.",
         )
     if y.shape not in ((len(x),), (len(x), 1)):
-        raise misfit(
-            origin,
-            f"has {len(x)} inputs but labels of shape {y.shape}. It needs one label a row "
-            "(for one-hot labels, save y.argmax(1)).",
-        )
+        needs = "It needs one label a row (for one-hot labels, save y.argmax(1))."
+        raise malformed(origin, f"has {len(x)} inputs but labels of shape {y.shape}. {needs}")
     if not len(x):
-        raise misfit(origin, "has no rows.")
-    if writers is not None and writers.shape != (len(x),):
-        raise misfit(origin, f"has {len(x)} rows but writers of shape {writers.shape}.")
-    labels, names = _labels(y.reshape(-1), classes, origin)
-    owner_names, owners = (None, None) if writers is None else np.unique_inverse(writers)
-    return Dataset(
-        compact(x, origin),
-        labels,
-        names,
-        origin,
-        declared=classes is not None,
-        owners=owners,
-        owner_names=() if owner_names is None else _texts(owner_names),
-    )
+        raise data_error("too-few-rows", f"{origin} has no rows.")
+    labels, names = index_labels(y.reshape(-1), classes, origin)
+    return Dataset(compact(x, origin), labels, names, origin, declared=classes is not None)
+
+
+def index_labels(
+    y: NDArray[Any], declared: Sequence[str] | None, origin: str
+) -> tuple[NDArray[np.int64], list[str]]:
+    """Each label's place among the classes, and the classes."""
+    values, index = np.unique_inverse(y)
+    if y.dtype.kind in "biuf" and (np.abs(values) < 2.0**53).all() and not (values % 1).any():
+        values = values.astype(np.int64)
+    elif y.dtype.kind not in "US":
+        raise data_error("bad-labels", f"{origin} has labels that are not whole numbers or text.")
+    if max(len(values), len(declared or ())) > MAX_CLASSES:
+        raise too_large(origin, f"{MAX_CLASSES:,} classes")
+    names = _texts(values)
+    classes = in_order(names) if declared is None else list(declared)
+    if len(set(classes)) < len(classes):
+        raise data_error("bad-labels", f"{origin} lists a class twice in `classes`.")
+    by_place = declared is not None and values.dtype.kind == "i"
+    places = match_classes(names, [str(k) for k in range(len(classes))] if by_place else classes)
+    if (places < 0).any():
+        raise data_error(
+            "bad-labels",
+            f"{origin} has the labels {listing(np.array(names)[places < 0])}. A label is a name "
+            f"in `classes`, or a place in it from 0 to {len(classes) - 1}.",
+        )
+    return places[index], classes
 
 
 def _texts(values: NDArray[Any]) -> list[str]:
     items = values.reshape(-1).tolist()
     return [tidy(v.decode(errors="replace") if isinstance(v, bytes) else str(v)) for v in items]
-
-
-def _labels(
-    y: NDArray[Any], declared: Sequence[str] | None, origin: str
-) -> tuple[NDArray[np.int64], list[str]]:
-    values, index = np.unique_inverse(y)
-    if y.dtype.kind in "biuf":
-        if not (np.isfinite(values) & (np.abs(values) < 2.0**53)).all() or (values % 1).any():
-            raise misfit(origin, "has labels that are not whole numbers. Labels name classes.")
-        values = values.astype(np.int64)
-    elif y.dtype.kind not in "US":
-        raise misfit(origin, f"has labels of type {y.dtype}; they must be whole numbers or text.")
-    if max(len(values), len(declared or ())) > MAX_CLASSES:
-        raise misfit(origin, f"has more than {MAX_CLASSES:,} classes, which is the limit.")
-    names = _texts(values)
-    classes = in_order(names) if declared is None else list(declared)
-    if len(set(classes)) < len(classes):
-        raise misfit(origin, "lists a class twice in `classes`.")
-    if declared is not None and values.dtype.kind == "i":
-        places = {str(place): place for place in range(len(classes))}
-    else:
-        places = {name: place for place, name in enumerate(classes)}
-    if unknown := [name for name in names if name not in places]:
-        mend = f"A label is a name in `classes`, or a place in it from 0 to {len(classes) - 1}."
-        raise InputError(
-            f"{origin} has the labels {listing(unknown)}. {mend}",
-            public=f"The data has labels outside its classes. {mend}",
-        )
-    return np.array([places[name] for name in names], dtype=np.int64)[index], classes
-
-
-def npz_keys(path: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-    except _DAMAGE as error:
-        raise misfit(str(path), "is not an .npz file, or is cut short. Use numpy.savez.") from error
-    _check_size(sum(member.file_size for member in members), path)
-    return [member.filename.removesuffix(".npy") for member in members]
 
 
 def load_array(path: Path, key: str | None = None) -> NDArray[Any]:
@@ -115,89 +155,25 @@ def load_array(path: Path, key: str | None = None) -> NDArray[Any]:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
             return np.asarray(loaded if key is None else loaded[key])
-    except (*_DAMAGE, MemoryError) as error:
-        raise misfit(
-            str(path),
+    except (*BAD_ARCHIVE, struct.error, TokenError, MemoryError) as error:
+        raise malformed(
+            path,
             f"has an array{f' `{key}`' if key else ''} that is damaged or holds Python objects, "
             "which are never unpickled. Save numbers, or text with .astype(str).",
         ) from error
 
 
-def npz_pair(keys: Collection[str], part: Part | None) -> tuple[str, str] | None:
-    """The keys of inputs and labels: ours for a whole file, MedMNIST's or Keras's for a part."""
-    parts = [(f"{part}_images", f"{part}_labels"), (f"x_{part}", f"y_{part}")]
-    pairs = [("x", "y"), ("X", "y"), ("X", "Y")] if part is None else parts
-    return next((pair for pair in pairs if pair[0] in keys and pair[1] in keys), None)
-
-
-def read_npz(path: Path, part: Part, classes_from: Path | None = None) -> Dataset | None:
-    """The file's training or test rows. A plain x and y count as training rows."""
-    keys = npz_keys(path)
-    whole = npz_pair(keys, None)
-    pair = (whole if part == "train" else None) or npz_pair(keys, part)
-    if pair is None:
-        if whole or npz_pair(keys, "train") or npz_pair(keys, "test"):
-            return None
-        raise InputError(
-            f"{path} holds {listing(keys) or 'nothing'}, but needs the arrays x and y "
-            "(or MedMNIST's train_images and train_labels).",
-            public="The data file lacks the arrays x and y.",
-        )
-    lists = [file for file in (path, classes_from) if file and "classes" in npz_keys(file)]
-    classes = _texts(load_array(lists[0], "classes")) if lists else None
-    writers = load_array(path, "writer") if "writer" in keys and pair == whole else None
-    x, y = (load_array(path, key) for key in pair)
-    return from_arrays(x, y, str(path), classes, writers)
-
-
-def idx_files(folder: Path, part: Part, content: str) -> list[Path]:
-    """A part's images or labels. Where a file is there both packed and unpacked, one is kept."""
-    found = {
-        path.name.removesuffix(".gz"): path
-        for prefix in _IDX_PREFIXES[part]
-        for path in sorted(folder.glob(f"*{prefix}-{content}[-.]idx*"), reverse=True)
-        if path.is_file() and not path.name.startswith(".")
-    }
-    return list(found.values())
-
-
-def read_idx_folder(folder: Path, part: Part) -> Dataset | None:
-    images, labels = (idx_files(folder, part, content) for content in ("images", "labels"))
-    if not images and not labels:
-        return None
-    if len(images) != 1 or len(labels) != 1:
-        raise misfit(
-            str(folder),
-            f"has {len(images)} idx files of {part} images and {len(labels)} of labels. "
-            "It needs one of each.",
-        )
-    writers, key = folder / "writers.npz", f"{part}_writer"
-    known = writers.exists() and key in npz_keys(writers)
-    owners = load_array(writers, key) if known else None
-    return from_arrays(read_idx(images[0]), read_idx(labels[0]), str(images[0]), writers=owners)
-
-
 def read_idx(path: Path) -> NDArray[Any]:
-    damaged = misfit(str(path), "is not an idx file, or is cut short. Fetch it again.")
     with path.open("rb") as file:
         packed = file.read(2) == b"\x1f\x8b"
     try:
         with gzip.open(path) if packed else path.open("rb") as stream:
-            zeros, code, axes = struct.unpack(">HBB", stream.read(4))
+            code, axes = struct.unpack(">xxBB", stream.read(4))
             shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
-            size = math.prod(shape) * np.dtype(_IDX_TYPES.get(code, "u1")).itemsize
-            known = not zeros and code in _IDX_TYPES
-            content = stream.read(size + 1) if known and size <= MAX_ARRAY_BYTES else b""
-    except _DAMAGE as error:
-        raise damaged from error
-    if known:
-        _check_size(size, path)
-    if not known or len(content) != size:
-        raise damaged
-    return np.frombuffer(content, _IDX_TYPES[code]).reshape(shape)
-
-
-def _check_size(size: int, path: Path) -> None:
-    if size > MAX_ARRAY_BYTES:
-        limit = MAX_ARRAY_BYTES // 2**30
-        raise misfit(str(path), f"unpacks to {size / 2**30:.0f} GiB; the limit is {limit} GiB.")
+            size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
+            if size <= MAX_ARRAY_BYTES:
+                # One byte more than is due, so that a file that is too long fails to reshape.
+                return np.frombuffer(stream.read(size + 1), _IDX_TYPES[code]).reshape(shape)
+    except (*BAD_ARCHIVE, struct.error, KeyError) as error:
+        raise malformed(path, "is not an idx file, or is cut short. Fetch it again.") from error
+    raise too_large(path, f"{MAX_ARRAY_BYTES // 2**30} GiB, unpacked")

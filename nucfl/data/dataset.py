@@ -4,20 +4,23 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from itertools import compress
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nucfl.data.faults import data_error
 from nucfl.data.features import Column, Moments, channel_axis
 from nucfl.data.fitting import fit_columns, fit_pixels, fit_shape, pixel_range
-from nucfl.data.names import in_order, mapped, positions
+from nucfl.data.names import in_order, map_labels, match_classes
 from nucfl.data.schema import Kind, Schema
-from nucfl.errors import InputError, listing
+from nucfl.errors import listing
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+Part = Literal["train", "test"]
 _VALUES_PER_CHUNK = 2**20
 
 
@@ -47,6 +50,7 @@ class Dataset:
         return replace(self, x=self.x[rows], y=self.y[rows], owners=owners)
 
     def fingerprint(self) -> str:
+        """Checkpoints hold digests of this, so its value must never change."""
         layout = (self.x.shape, self.x.dtype.str, list(self.classes), list(self.columns))
         digest = hashlib.sha256(repr(layout).encode())
         for array in (self.x, self.y):
@@ -56,9 +60,9 @@ class Dataset:
     def relabel(self, label_map: Mapping[str, str]) -> Self:
         if not label_map:
             return self
-        names = mapped(self.classes, label_map)
+        names = map_labels(self.classes, label_map)
         classes = list(dict.fromkeys(names)) if self.declared else in_order(names)
-        return replace(self, y=np.array(positions(names, classes))[self.y], classes=classes)
+        return replace(self, y=match_classes(names, classes)[self.y], classes=classes)
 
     def tensors(self, schema: Schema) -> tuple["Tensor", "Tensor"]:
         """Raw rows for the Encoder, and labels as places in the schema's classes."""
@@ -78,29 +82,27 @@ class Dataset:
             x = fit_pixels(self.x, schema, self.origin)
         else:
             x = fit_shape(self.x, schema, self.origin)
-        y = np.array(positions(self.classes, schema.classes), dtype=np.int64)[self.y]
+        y = match_classes(self.classes, schema.classes)[self.y]
         if (y < 0).any():
             unknown = listing(self.classes[k] for k in np.unique(self.y[y < 0]))
-            raise InputError(
+            raise data_error(
+                "bad-labels",
                 f"{self.origin} has the labels {unknown}, which are not among the classes that "
                 f"the sites hold ({listing(schema.classes)}). Remove them or use data.label_map.",
-                public="The data has labels that are not among the agreed classes.",
+                "data.label_map",
             )
         return replace(
             self, x=x, y=y, classes=schema.classes, declared=schema.declared, columns=schema.columns
         )
 
-    def describe(self, others: Sequence["Dataset"] = (), min_rows: int = 0) -> Schema:
+    def describe(self, others: Sequence["Dataset"] = ()) -> Schema:
         """The schema of these training rows, with the categories of `others` too."""
-        parts = [self, *others]
-        columns = [
-            _as_used(column, np.concatenate([part.x[:, place] for part in parts]))
-            for place, column in enumerate(self.columns)
-        ]
-        moments = _moments(self.x)
+        columns, moments = list(self.columns), _measure(self.x)
         for place, column in enumerate(columns):
-            if column.kind != "number" or moments[place].count < min_rows:
-                moments[place] = Moments(count=0, mean=0, squares=0)
+            values = np.concatenate([part.x[:, place] for part in (self, *others)])
+            if column.kind != "number" or np.isnan(values).all():
+                used = compress(column.categories, np.isin(column.codes, values))
+                columns[place], moments[place] = Column.of(column.name, list(used)), Moments()
         return Schema(
             kind=self.kind,
             shape=self.x.shape[1:],
@@ -113,36 +115,19 @@ class Dataset:
         )
 
 
-def _as_used(column: Column, values: NDArray[np.float32]) -> Column:
-    if np.isnan(values).all():
-        return Column(name=column.name, kind="empty")
-    if column.kind != "category":
-        return column
-    used = [column.categories[i] for i in np.flatnonzero(np.isin(column.codes, values))]
-    return Column(name=column.name, kind="category", categories=used)
-
-
-def _moments(x: NDArray[Any]) -> list[Moments]:
+def _measure(x: NDArray[Any]) -> list[Moments]:
     """One for each channel of images, or else for each feature."""
     shape = x.shape[1:]
     if len(shape) == 2:
         x = x[..., None]
     elif channel_axis(shape) == 0:
         x = np.moveaxis(x, 1, -1)
-    width = x.shape[-1]
-    count, mean, squares = np.zeros((3, width))
-    step = max(1, _VALUES_PER_CHUNK // math.prod(shape))
-    for start in range(0, len(x), step):
-        values = np.array(x[start : start + step].reshape(-1, width).T, np.float64, order="C")
-        absent = np.isnan(values)
-        values[absent] = 0
-        own_count = values.shape[1] - absent.sum(1)
-        own_mean = values.sum(1) / np.maximum(own_count, 1)
-        values -= own_mean[:, None]
-        values[absent] = 0
-        share = own_count / np.maximum(count + own_count, 1)
-        squares += np.einsum("ij,ij->i", values, values) + count * share * (own_mean - mean) ** 2
-        mean += share * (own_mean - mean)
-        count += own_count
-    parts = zip(count, mean, squares, strict=True)
-    return [Moments(count=int(n), mean=m, squares=s) for n, m, s in parts]
+    # In chunks, because a float64 copy of all the images would not fit in memory.
+    step, axes = max(1, _VALUES_PER_CHUNK // math.prod(shape)), tuple(range(x.ndim - 1))
+    chunks = [x[start : start + step] for start in range(0, len(x) + 1, step)]
+    count = np.sum([(~np.isnan(chunk)).sum(axes) for chunk in chunks], 0)
+    mean = sum(np.nansum(chunk, axes, np.float64) for chunk in chunks) / np.maximum(count, 1)
+    squares = np.sum([np.nansum(np.square(chunk - mean), axes) for chunk in chunks], 0)
+    return [
+        Moments(count=n, mean=m, squares=s) for n, m, s in zip(count, mean, squares, strict=True)
+    ]

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nucfl.data.faults import data_error
 from nucfl.data.features import channel_axis
 from nucfl.data.schema import Schema
-from nucfl.errors import shareable
 
 
 class Encoder(nn.Module):
@@ -60,16 +60,22 @@ class Encoder(nn.Module):
         return torch.cat(parts, 1)
 
 
+def check_augment(shape: tuple[int, ...]) -> None:
+    if len(shape) < 2:
+        problem = "data.augment crops and flips images, which these rows are not. Remove it."
+        raise data_error("bad-setting", problem, "data.augment")
+
+
 def augment(encoded: Tensor, generator: torch.Generator) -> Tensor:
     """Shift each image by up to an eighth of its side, and mirror half of them."""
-    if encoded.ndim != 4:
-        raise shareable("data.augment crops and flips images, which these rows are not. Remove it.")
+    check_augment(encoded.shape[1:])
     rows, channels, height, width = encoded.shape
     down, across = max(1, height // 8), max(1, width // 8)
     ys = torch.randint(2 * down + 1, (rows, 1), generator=generator) + torch.arange(height)
     xs = torch.randint(2 * across + 1, (rows, 1), generator=generator) + torch.arange(width)
     xs = torch.where(torch.rand(rows, 1, generator=generator) < 0.5, xs.flip(1), xs)
     places = (ys[:, :, None] * (width + 2 * across) + xs[:, None, :]).flatten(1)
-    places = places.to(encoded.device, non_blocking=True)[:, None].expand(-1, channels, -1)
+    # A blocking copy: on MPS, a non-blocking one may read `places` after it is freed.
+    places = places.to(encoded.device)[:, None].expand(-1, channels, -1)
     padded = F.pad(encoded, (across, across, down, down))
     return padded.flatten(2).gather(2, places).view(encoded.shape)

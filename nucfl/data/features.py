@@ -32,6 +32,10 @@ class Column(Checked):
             raise ValueError("categories must be distinct and in order")
         return self
 
+    @classmethod
+    def of(cls, name: str, categories: list[str]) -> Self:
+        return cls(name=name, kind="category" if categories else "empty", categories=categories)
+
     @property
     def coded_by_value(self) -> bool:
         """Whether the categories are numbers that float32 keeps apart."""
@@ -49,9 +53,11 @@ class Column(Checked):
 class Moments(Checked):
     """Of one channel or feature over training rows. Centred, so that merging loses no digits."""
 
-    count: int = Field(ge=0, le=2**62)
-    mean: float = Field(ge=-FLOAT32_MAX, le=FLOAT32_MAX)
-    squares: float = Field(ge=0, le=1e100)
+    count: int = Field(default=0, ge=0, le=2**62)
+    mean: float = Field(default=0.0, ge=-FLOAT32_MAX, le=FLOAT32_MAX)
+    squares: float = Field(default=0.0, ge=0, le=1e100)
+    # Values that are present, but too few at their site to be in the sums.
+    withheld: int = Field(default=0, ge=0, le=2**62)
 
     @property
     def deviation(self) -> float:
@@ -64,7 +70,7 @@ class Moments(Checked):
         count = sum(part.count for part in parts)
         mean = math.fsum(part.count * part.mean for part in parts) / max(count, 1)
         squares = math.fsum(part.squares + part.count * (part.mean - mean) ** 2 for part in parts)
-        return cls(count=count, mean=mean, squares=squares)
+        return cls(count=count, mean=mean, squares=squares, withheld=sum(p.withheld for p in parts))
 
 
 def channel_axis(shape: Sequence[int]) -> int | None:

@@ -1,20 +1,21 @@
 """Image folders, one folder a class, as 8-bit thumbnails of one size."""
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from nucfl.data.dataset import Dataset
-from nucfl.data.fitting import misfit
-from nucfl.data.names import in_order, tidy
-from nucfl.data.schema import MAX_CLASSES
+from nucfl.data.arrays import index_labels
+from nucfl.data.dataset import Dataset, Part
+from nucfl.data.faults import malformed, too_large
 from nucfl.errors import InputError, listing
 
 DEFAULT_SIDE = 64
@@ -32,6 +33,11 @@ _GREY_TOLERANCE = 4
 log = logging.getLogger("nucfl")
 
 
+@dataclass(frozen=True)
+class Images:
+    path: Path  # of one image, or of a folder of them
+
+
 def _is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.casefold() in _SYSTEM_FILES
 
@@ -40,7 +46,7 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.is_dir() and not _is_clutter(path.name)]
 
 
-def split_folder(folder: Path, part: str) -> Path | None:
+def _find_part(folder: Path, part: Part) -> Path | None:
     """Where a part's class folders are: under train/ and test/, or else in `folder` itself."""
     inside = {path.name.casefold(): path for path in _subfolders(folder)}
     splits = {p: next((inside[n] for n in _SPLITS[p] if n in inside), None) for p in _SPLITS}
@@ -48,7 +54,7 @@ def split_folder(folder: Path, part: str) -> Path | None:
     if splits["train"] and _subfolders(splits["train"]):
         return splits[part]
     if splits["train"] and splits["test"]:
-        raise misfit(str(folder), "needs one folder a class inside its train and test folders.")
+        raise malformed(folder, "needs one folder a class inside its train and test folders.")
     return folder if part == "train" else None
 
 
@@ -62,43 +68,36 @@ def image_files(folder: Path) -> list[Path]:
         raise error
 
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        real = Path(root).resolve()
-        folders[:] = [] if real in seen else sorted(n for n in folders if not _is_clutter(n))
-        for name in [] if real in seen else sorted(n for n in names if not _is_clutter(n)):
-            path = Path(root, name)
-            if path.suffix.lower() in _UNSUPPORTED:
-                raise _bad_image(
-                    path, f"is a {path.suffix.lower()} file. Convert it to PNG or JPEG."
-                )
-            (found if path.suffix.lower() in SUFFIXES else skipped).append(path)
+        # A link may lead back to a folder that has been read.
+        if (real := Path(root).resolve()) in seen:
+            folders.clear()
+            continue
         seen.add(real)
+        folders[:] = sorted(name for name in folders if not _is_clutter(name))
+        for path in (Path(root, name) for name in sorted(names) if not _is_clutter(name)):
+            if (suffix := path.suffix.lower()) in _UNSUPPORTED:
+                raise malformed(path, f"is a {suffix} file. Convert it to PNG or JPEG.")
+            (found if suffix in SUFFIXES else skipped).append(path)
     if skipped:
         names = [str(path.relative_to(folder)) for path in skipped]
         log.warning(f"{folder}: skipped files that are not images: {listing(names, most=3)}.")
     return found
 
 
-def read_image_folder(folder: Path, side: int | None) -> Dataset:
-    files = image_files(folder)
-    if not files:
-        raise misfit(
-            str(folder),
-            "holds no data. A folder needs one subfolder of images for each class, or idx files, "
-            "or train.npz. To read a table or another .npz, give the file's own path.",
+def read_images(images: Images, part: Part, side: int | None) -> Dataset | None:
+    folder = _find_part(images.path, part) if images.path.is_dir() else images.path
+    if folder is None:
+        return None
+    if folder.is_file() or not (files := image_files(folder)):
+        raise malformed(
+            folder,
+            "holds no data set. A folder needs one subfolder of images for each class, or idx "
+            "files, or train.npz. To read a table or another .npz, give the file's own path.",
         )
-    owners = [path.relative_to(folder).parts for path in files]
-    if loose := [path for path, parts in zip(files, owners, strict=True) if len(parts) == 1]:
-        raise _bad_image(
-            loose[0], "lies outside the class folders. Move it into its class's folder."
-        )
-    names = {owner: tidy(owner) for owner in {parts[0] for parts in owners}}
-    classes = in_order(names.values())
-    if len(classes) > MAX_CLASSES:
-        raise misfit(
-            str(folder), f"has more than {MAX_CLASSES:,} class folders, which is the limit."
-        )
-    places = {name: place for place, name in enumerate(classes)}
-    labels = np.array([places[names[parts[0]]] for parts in owners], dtype=np.int64)
+    if loose := [path for path in files if path.parent == folder]:
+        raise malformed(loose[0], "lies outside the class folders. Move it into its class's.")
+    names = np.array([path.relative_to(folder).parts[0] for path in files])
+    labels, classes = index_labels(names, None, str(folder))
     # By class, so that the spelling of a folder's name does not change the order of the rows.
     order = np.argsort(labels, kind="stable")
     files = [files[row] for row in order]
@@ -109,15 +108,14 @@ def read_image_folder(folder: Path, side: int | None) -> Dataset:
 def thumbnails(files: Sequence[Path], size: tuple[int, int]) -> NDArray[np.uint8]:
     """The images at (width, height): grey, unless one of them has colour."""
     if len(files) * size[0] * size[1] * 3 > MAX_THUMBNAIL_BYTES:
-        raise misfit(
-            str(files[0].parent),
-            f"has {len(files):,} images, which at {size[0]} x {size[1]} pass the limit of "
-            f"{MAX_THUMBNAIL_BYTES // 2**30} GiB. Lower data.image_size, or use fewer at a time.",
-        )
+        limit = f"{MAX_THUMBNAIL_BYTES // 2**30} GiB at {size[0]} x {size[1]} (data.image_size)"
+        raise too_large(files[0].parent, limit, "data.image_size")
     pixels = np.zeros((len(files), size[1], size[0]), np.uint8)
     for row, path in enumerate(files):
-        with _opened(path) as image:
-            small = _eight_bit(image, path).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+        with _open_image(path) as image:
+            small = _to_eight_bits(image, path).resize(
+                size, Image.Resampling.BICUBIC, reducing_gap=3
+            )
         if pixels.ndim == 3 and small.mode == "RGB" and _has_colour(np.asarray(small)):
             pixels = np.repeat(pixels[..., None], 3, axis=3)
         pixels[row] = np.asarray(small.convert("L" if pixels.ndim == 3 else "RGB"))
@@ -131,8 +129,8 @@ def _has_colour(pixels: NDArray[np.uint8]) -> bool:
 def _usual_size(files: Sequence[Path]) -> tuple[int, int]:
     """The median size of up to 1,000 images, shrunk to at most DEFAULT_SIDE a side."""
     sizes = []
-    for path in files[:: -(-len(files) // 1000)]:
-        with _opened(path) as image:
+    for path in files[:: math.ceil(len(files) / 1000)]:
+        with _open_image(path) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             sizes.append(image.size[::-1] if turned else image.size)
     median = np.sort(sizes, axis=0)[len(sizes) // 2]
@@ -141,42 +139,34 @@ def _usual_size(files: Sequence[Path]) -> tuple[int, int]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    with path.open("rb") as file:
+def _open_image(path: Path) -> Iterator[Image.Image]:
+    quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+    with path.open("rb") as file, quiet:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-                with Image.open(file, formats=_FORMATS) as image:
-                    yield image
+            with Image.open(file, formats=_FORMATS) as image:
+                yield image
         except InputError:
             raise
         except Image.DecompressionBombError as error:
             limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
-            raise _bad_image(path, f"has over {limit} million pixels. Shrink it.") from error
+            raise malformed(path, f"has over {limit} million pixels. Shrink it.") from error
         except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
-            raise _bad_image(
-                path, "is damaged or is not an image. Replace or remove it."
-            ) from error
+            raise malformed(path, "is damaged or is not an image. Replace or remove it.") from error
 
 
-def _eight_bit(image: Image.Image, path: Path) -> Image.Image:
+def _to_eight_bits(image: Image.Image, path: Path) -> Image.Image:
     """The picture upright, in mode L or RGB, on white where it was transparent."""
     # A phone's MPO file is a JPEG with a preview attached.
     if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-        raise _bad_image(path, "has several frames. Save each as an image of its own.")
+        raise malformed(path, "has several frames. Save each as an image of its own.")
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow's own conversion would clip these at 255.
         levels = np.asarray(image)
         if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
-            raise _bad_image(path, "has 32-bit pixels. Save it with 8 or 16 bits, or in an .npz.")
+            raise malformed(path, "has 32-bit pixels. Save it with 8 or 16 bits, or in an .npz.")
         return Image.fromarray(np.rint(levels / 257).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
-
-
-def _bad_image(path: Path, problem: str) -> InputError:
-    # A file's name may be a patient's.
-    return InputError(f"{path} {problem}", public=f"An image {problem}")

@@ -2,8 +2,13 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
@@ -47,14 +52,32 @@ def case_matters(classes: Sequence[str]) -> bool:
     return len({fold(name) for name in classes}) < len(classes)
 
 
-def positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
-    """Where each name stands among `classes`, or -1."""
+def is_alphabet(names: Sequence[str]) -> bool:
+    return len(set(names)) > 12 and all(len(name) == 1 for name in names)
+
+
+def match_classes(names: Iterable[str], classes: Sequence[str]) -> NDArray[np.int64]:
+    """Where each label stands among `classes`, or -1."""
     key = tidy if case_matters(classes) else fold
-    index = {key(name): position for position, name in enumerate(classes)}
-    return [index.get(key(name), -1) for name in names]
+    places = {key(name): place for place, name in enumerate(classes)}
+    return np.array([places.get(key(name), -1) for name in names], dtype=np.int64)
 
 
-def mapped(names: Iterable[str], label_map: Mapping[str, str]) -> list[str]:
+def merge_spellings(names: list[str], rows: NDArray[Any]) -> tuple[NDArray[np.int64], list[str]]:
+    """The class of each of `names[rows]`, and the classes, each in its commonest spelling.
+
+    Yes and yes are one class. A and a are two if the labels are an alphabet's letters.
+    """
+    counts = Counter[str]()
+    for name, count in zip(names, np.bincount(rows), strict=True):
+        counts[name] += count
+    key = str if is_alphabet(names) else fold
+    rarest_first = sorted(counts, key=lambda name: (counts[name], name))
+    classes = in_order({key(name): name for name in rarest_first}.values())
+    return match_classes(names, classes)[rows], classes
+
+
+def map_labels(names: Iterable[str], label_map: Mapping[str, str]) -> list[str]:
     """Each name after `data.label_map`, where an exact spelling goes before a folded one."""
     exact = {tidy(old): tidy(new) for old, new in label_map.items()}
     loose = {fold(old): new for old, new in exact.items()}

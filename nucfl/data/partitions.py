@@ -3,15 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]
+Indices = NDArray[np.int64]
 _SMALLEST_SITE = 10
 
 
-def iid(rows: int, clients: int, rng: np.random.Generator) -> list[Rows]:
+def iid(rows: int, clients: int, rng: np.random.Generator) -> list[Indices]:
     return np.array_split(rng.permutation(rows), clients)
 
 
-def dirichlet(labels: Rows, clients: int, alpha: float, rng: np.random.Generator) -> list[Rows]:
+def dirichlet(
+    labels: Indices, clients: int, alpha: float, rng: np.random.Generator
+) -> list[Indices]:
     """Each class is cut among the sites in shares drawn from Dirichlet(alpha, ..., alpha)."""
     # Past these bounds the shares no longer change, and the draw would under- or overflow.
     concentration = np.full(clients, np.clip(alpha, 1e-9, 1e12))
@@ -23,7 +25,7 @@ def dirichlet(labels: Rows, clients: int, alpha: float, rng: np.random.Generator
     return by_group(owner)
 
 
-def _top_up(owner: Rows, labels: Rows, clients: int) -> None:
+def _top_up(owner: Indices, labels: Indices, clients: int) -> None:
     """Fill the smallest sites from the largest. Drawing again may never end at a small alpha."""
     least = max(1, min(_SMALLEST_SITE, len(owner) // (2 * clients)))
     sizes = np.bincount(owner, minlength=clients)
@@ -37,13 +39,13 @@ def _top_up(owner: Rows, labels: Rows, clients: int) -> None:
             sizes[[small, large]] += count, -count
 
 
-def natural(groups: Rows, clients: int, rng: np.random.Generator) -> list[Rows]:
+def natural(groups: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
     """Whole groups, dealt at random to `clients` sites."""
     present, index = np.unique_inverse(groups)
     return by_group((rng.permutation(len(present)) % clients)[index])
 
 
-def by_group(groups: Rows) -> list[Rows]:
+def by_group(groups: Indices) -> list[Indices]:
     """The rows of each group that occurs, in the groups' order."""
     order = np.argsort(groups, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)

@@ -3,14 +3,15 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
+from nucfl.data.faults import does_not_fit
 from nucfl.data.features import Checked, Column, Moments, channel_axis
-from nucfl.data.names import case_matters, fold, in_order, is_number, positions
-from nucfl.errors import InputError, listing, shareable
+from nucfl.data.names import case_matters, fold, in_order, is_number, match_classes
+from nucfl.errors import InputError, listing
 
 MAX_CLASSES = 10_000
 MAX_VALUES_PER_ROW = 2**22
@@ -20,6 +21,7 @@ PixelRange = Literal["0 to 1", "0 to 255"]
 _KIND_WORDS = {"array": "arrays", "images": "an image folder", "table": "a table"}
 _COLUMN_WORDS = {"number": "numbers", "category": "text"}
 
+T = TypeVar("T")
 log = logging.getLogger("nucfl")
 
 
@@ -83,82 +85,81 @@ class Schema(Checked):
     @property
     def gap_features(self) -> list[int]:
         """Numbers that some training row lacks; the model is told where they are missing."""
-        return [i for i in self.numeric_features if self.moments[i].count < self.rows]
+        present = [moments.count + moments.withheld for moments in self.moments]
+        return [i for i in self.numeric_features if present[i] < self.rows]
 
 
 def agree(descriptions: Mapping[str, Schema]) -> Schema:
     """The schema that covers every site, whatever order they answered in."""
     sites = dict(sorted(descriptions.items()))
-
-    def layout(site: Schema) -> object:
-        return site.kind, site.shape, tuple(column.name for column in site.columns)
-
-    # The commonest layout is the reference, so that a message blames the odd site out.
-    counts = Counter(layout(site) for site in sites.values())
-    first = max(sites, key=lambda name: counts[layout(sites[name])])
-    reference = sites[first]
+    # What is commonest is the reference, so that a message blames the odd site out.
+    layouts = [(s.kind, s.shape, *(c.name for c in s.columns)) for s in sites.values()]
+    usual = _commonest(layouts)
+    reference = next(s for s, own in zip(sites.values(), layouts, strict=True) if own == usual)
     for name, site in sites.items():
-        _check_layout(reference, f"site {first}", site, name)
-    ranges = {site.pixel_range: name for name, site in sites.items() if site.pixel_range}
-    if len(ranges) > 1:
-        (one, a), (other, b) = ranges.items()
-        raise shareable(f"Site {a} has pixels from {one}, and site {b} from {other}. Rescale one.")
-
+        _check_layout(reference, site, name)
     shape = reference.shape
     if reference.kind == "images":
         size = max((site.shape[:2] for site in sites.values()), key=lambda s: (math.prod(s), s))
         shape = size + max(site.shape[2:] for site in sites.values())
     channels = max(len(site.moments) for site in sites.values())
-    moments = [_moments_like(reference, site, channels) for site in sites.values()]
+    by_site = [_moments_like(reference, site, channels) for site in sites.values()]
+    moments = [Moments.merge(parts) for parts in zip(*by_site, strict=True)]
     schema = Schema(
         kind=reference.kind,
         shape=shape,
         classes=_agree_classes(sites),
         declared=any(site.declared for site in sites.values()),
-        columns=_agree_columns([column.name for column in reference.columns], sites),
-        pixel_range=next(iter(ranges), None),
+        columns=_agree_columns(reference.columns, moments, sites),
+        pixel_range=_commonest(site.pixel_range for site in sites.values()),
         rows=sum(site.rows for site in sites.values()),
-        moments=[Moments.merge(parts) for parts in zip(*moments, strict=True)],
+        moments=moments,
     )
+    for name, site in sites.items():
+        check_fits(schema, site, name)
     if not 0 < math.prod(schema.encoded_shape) <= MAX_VALUES_PER_ROW:
-        raise shareable("The columns hold no values, or too many categories. Check data.ignore.")
+        raise InputError("The columns hold too few values at every site, or too many categories.")
     return schema
 
 
-def check_fits(schema: Schema, description: Schema, site_name: str) -> None:
+def _commonest(values: Iterable[T | None]) -> T | None:
+    counts = Counter(value for value in values if value)
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def check_fits(schema: Schema, site: Schema, name: str) -> None:
     """Refuse a site whose data the agreed schema cannot hold."""
-    _check_layout(schema, "the federation", description, site_name)
-    _check_classes(schema.classes, "the federation", description, site_name)
-    if len({schema.pixel_range, description.pixel_range} - {None}) > 1:
-        raise shareable(
-            f"Site {site_name} has pixels from {description.pixel_range}, and the federation "
-            f"from {schema.pixel_range}. Rescale them."
-        )
+    _check_layout(schema, site, name)
+    places = match_classes(site.classes, schema.classes).tolist()
+    if -1 in places or (site.declared and places != list(range(len(schema.classes)))):
+        own, agreed = f"the classes {listing(site.classes)}", listing(schema.classes)
+        raise _differs(name, own, agreed, "Use one list everywhere, or data.label_map.")
+    if len({schema.pixel_range, site.pixel_range} - {None}) > 1:
+        raise _differs(name, f"pixels from {site.pixel_range}", schema.pixel_range, "Rescale them.")
     kinds = {column.name: column.kind for column in schema.columns}
-    for column in description.columns:
+    for column in site.columns:
         if {column.kind, kinds[column.name]} == {"number", "category"}:
-            raise _kinds_differ(column, f"site {site_name}", "the federation")
+            own = f"{_COLUMN_WORDS[column.kind]} in column {column.name}"
+            advice = "Code it the same way, or list it in data.ignore."
+            raise _differs(name, own, _COLUMN_WORDS[kinds[column.name]], advice)
 
 
-def _check_layout(reference: Schema, whose: str, site: Schema, name: str) -> None:
+def _check_layout(reference: Schema, site: Schema, name: str) -> None:
     if site.kind != reference.kind:
-        raise shareable(
-            f"Site {name} has {_KIND_WORDS[site.kind]}, but {whose} has "
-            f"{_KIND_WORDS[reference.kind]}. Every site needs the same kind of data."
-        )
+        advice = "Every site needs the same kind of data."
+        raise _differs(name, _KIND_WORDS[site.kind], _KIND_WORDS[reference.kind], advice)
     if site.kind == "array" and site.shape != reference.shape:
-        raise shareable(
-            f"Site {name} has rows of shape {site.shape}, but {whose} has {reference.shape}. "
-            "Save them in one shape."
-        )
+        raise _differs(name, f"rows of shape {site.shape}", reference.shape, "Use one shape.")
     wanted, held = ({column.name for column in side.columns} for side in (reference, site))
     if wanted != held:
         differences = {"lacks": sorted(wanted - held), "also has": sorted(held - wanted)}
         words = " and ".join(f"{verb} {listing(n)}" for verb, n in differences.items() if n)
-        raise shareable(
-            f"Site {name} has other columns than {whose}: it {words}. "
-            "Rename them, or list them in data.ignore."
-        )
+        advice = "Rename them, or list them in data.ignore."
+        raise does_not_fit(f"Site {name}", f"has other columns than the rest: it {words}. {advice}")
+
+
+def _differs(site: str, own: str, agreed: object, advice: str) -> InputError:
+    return does_not_fit(f"Site {site}", f"has {own}, but the federation has {agreed}. {advice}")
 
 
 def _moments_like(reference: Schema, site: Schema, channels: int) -> list[Moments]:
@@ -170,71 +171,51 @@ def _moments_like(reference: Schema, site: Schema, channels: int) -> list[Moment
 
 
 def _agree_classes(sites: Mapping[str, Schema]) -> list[str]:
-    if lists := {name: tuple(site.classes) for name, site in sites.items() if site.declared}:
-        counts = Counter(lists.values())
-        first = max(lists, key=lambda name: counts[lists[name]])
-        classes = list(lists[first])
-        for name, site in sites.items():
-            _check_classes(classes, f"site {first}", site, name)
+    declared = _commonest(tuple(site.classes) for site in sites.values() if site.declared)
+    styles = {frozenset(map(is_number, site.classes)): name for name, site in sites.items()}
+    spellings = Counter(label for site in sites.values() for label in site.classes)
+    if declared:
+        classes = list(declared)
+    elif set(styles) == {frozenset([True]), frozenset([False])}:
+        a, b = styles[frozenset([True])], styles[frozenset([False])]
+        raise InputError(
+            f"Site {a} labels with numbers ({listing(sites[a].classes)}) and site {b} with "
+            f"words ({listing(sites[b].classes)}). Say which is which in data.label_map."
+        )
     else:
-        styles = {frozenset(map(is_number, site.classes)): name for name, site in sites.items()}
-        if set(styles) == {frozenset([True]), frozenset([False])}:
-            a, b = styles[frozenset([True])], styles[frozenset([False])]
-            raise shareable(
-                f"Site {a} labels with numbers ({listing(sites[a].classes)}) and site {b} with "
-                f"words ({listing(sites[b].classes)}). Say which is which in data.label_map."
-            )
-        spellings = Counter(label for site in sites.values() for label in site.classes)
-        if any(case_matters(site.classes) for site in sites.values()):
-            classes = in_order(spellings)
-        else:
-            rarest_first = sorted(spellings, key=lambda label: (spellings[label], label))
-            classes = in_order({fold(label): label for label in rarest_first}.values())
+        key = str if any(case_matters(site.classes) for site in sites.values()) else fold
+        rarest_first = sorted(spellings, key=lambda label: (spellings[label], label))
+        classes = in_order({key(label): label for label in rarest_first}.values())
     if len(classes) < 2:
-        raise shareable(f"Every row has the label {classes[0]}. A classifier needs two classes.")
+        raise InputError(f"Every row has the label {classes[0]}. A classifier needs two classes.")
     if len(classes) > MAX_CLASSES:
-        raise shareable(f"The sites hold {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
+        raise InputError(f"The sites hold {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
     return classes
 
 
-def _check_classes(classes: list[str], whose: str, site: Schema, name: str) -> None:
-    places = positions(site.classes, classes)
-    if -1 in places or (site.declared and places != list(range(len(classes)))):
-        raise shareable(
-            f"Site {name} has the classes {listing(site.classes)}, but {whose} has "
-            f"{listing(classes)}. Use one list everywhere, or data.label_map."
-        )
-
-
-def _agree_columns(names: list[str], sites: Mapping[str, Schema]) -> list[Column]:
-    filled: dict[str, dict[str, Column]] = {name: {} for name in names}
+def _agree_columns(
+    reference: list[Column], moments: list[Moments], sites: Mapping[str, Schema]
+) -> list[Column]:
+    held: dict[str, dict[str, Column]] = {column.name: {} for column in reference}
     for site_name, site in sites.items():
         for column in site.columns:
             if column.kind != "empty":
-                filled[column.name][site_name] = column
+                held[column.name][site_name] = column
     agreed = []
-    for name, held in filled.items():
-        holder = {column.kind: site_name for site_name, column in held.items()}
-        if len(holder) > 1:
-            odd = holder["category"]
-            raise _kinds_differ(held[odd], f"site {odd}", f"site {holder['number']}")
-        uses = Counter(category for column in held.values() for category in column.categories)
-        varied = {site: c.categories for site, c in held.items() if len(c.categories) > 1}
+    for (name, by_site), sums in zip(held.items(), moments, strict=False):
+        uses = Counter(category for column in by_site.values() for category in column.categories)
+        varied = {site: c.categories for site, c in by_site.items() if len(c.categories) > 1}
         apart = [site for site, own in varied.items() if all(uses[k] == 1 for k in own)]
-        if apart and len(held) > 1:
+        if apart and len(by_site) > 1:
             log.warning(
                 f"Column {name}: no other site shares a value with {listing(apart)}. If these are "
                 f"spellings of the same things, make them match: {listing(in_order(uses))}."
             )
+        numeric = _commonest(column.kind for column in by_site.values()) == "number"
+        if numeric and sums.withheld and not sums.count:
+            log.warning(f"Column {name} has too few values at every site, so it is left out.")
+            numeric = False
         agreed.append(
-            Column(name=name, kind=next(iter(holder), "empty"), categories=in_order(uses))
+            Column(name=name, kind="number") if numeric else Column.of(name, in_order(uses))
         )
     return agreed
-
-
-def _kinds_differ(column: Column, here: str, there: str) -> InputError:
-    other = "number" if column.kind == "category" else "category"
-    return shareable(
-        f"Column {column.name} holds {_COLUMN_WORDS[column.kind]} at {here}, but "
-        f"{_COLUMN_WORDS[other]} at {there}. Code it the same way, or list it in data.ignore."
-    )

@@ -1,7 +1,6 @@
 """The rows of each simulated site, and the test set that the server holds."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,13 @@ from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, Data
 from nucfl.data import partitions
 from nucfl.data.built_in import read_built_in
 from nucfl.data.dataset import Dataset
-from nucfl.data.reading import limit_rows, read_dataset, read_source, read_test_set
+from nucfl.data.reading import (
+    limit_rows,
+    read_dataset,
+    read_part,
+    read_test_set,
+    read_training_rows,
+)
 from nucfl.errors import InputError, listing
 from nucfl.runtime.seeds import derive_rng
 
@@ -32,45 +37,33 @@ def read_simulated_data(data: Data, seed: int) -> SimulatedData:
     else:
         if data.source in BUILT_IN_DATA:
             source, test = read_built_in(data.source, data.emnist_split)
-            source = source.relabel(data.label_map)
-            test = None if test is None else test.relabel(data.label_map)
+            source, test = source.relabel(data.label_map), test and test.relabel(data.label_map)
         else:
-            source, test = read_source(Path(data.source), reading, with_test=not data.test_source)
+            source = read_training_rows(Path(data.source), reading)
+            test = None if data.test_source else read_part(Path(data.source), reading, "test")
         sites = _partition(limit_rows(source, data.limit, seed), data, seed)
     if data.test_source:
         test = read_test_set(Path(data.test_source), reading)
         trained_on = sites.values() if data.sites else [source]
-        if any(
-            len(rows) == len(test) and rows.fingerprint() == test.fingerprint()
-            for rows in trained_on
-        ):
+        if test.fingerprint() in {r.fingerprint() for r in trained_on if len(r) == len(test)}:
             raise InputError(
                 f"data.test_source: {data.test_source} holds the rows that are trained on. "
                 "Name other rows, or remove it so that each site keeps some back."
             )
-    if data.augment and any(site.x.ndim < 3 for site in sites.values()):
-        raise InputError(
-            "data.augment crops and flips images, which these rows are not. Remove it."
-        )
     return SimulatedData(sites, test)
 
 
 def _name_sites(paths: Sequence[Path]) -> dict[str, Path]:
     """Each path by its stem, or by its folder and stem where stems clash."""
     stems = [path.name if path.is_dir() else path.stem for path in paths]
-    uses = Counter(stems)
     names = [
-        stem if uses[stem] == 1 else f"{path.absolute().parent.name}-{stem}"
+        stem if stems.count(stem) == 1 else f"{path.absolute().parent.name}-{stem}"
         for path, stem in zip(paths, stems, strict=True)
     ]
-    for keys in ([path.resolve() for path in paths], names):
-        key, count = Counter[object](keys).most_common(1)[0]
-        if count > 1:
-            clash = listing(path for path, own in zip(paths, keys, strict=True) if own == key)
-            raise InputError(
-                f"data.sites: {clash} would be the same site. List each file once, "
-                "under a name of its own."
-            )
+    for keys in ([str(path.resolve()) for path in paths], names):
+        if clash := [path for path, key in zip(paths, keys, strict=True) if keys.count(key) > 1]:
+            advice = "List each file once, under a name of its own."
+            raise InputError(f"data.sites: {listing(clash)} would be the same site. {advice}")
     return dict(zip(names, paths, strict=True))
 
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nucfl.data.dataset import Dataset
+from nucfl.data.features import Column, Moments
 from nucfl.data.schema import Schema, agree
 from nucfl.runtime.seeds import derive_rng
+
+MIN_VALUES = 5
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,25 @@ def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
 
 
 def describe(site: SiteData, min_rows: int = 0) -> Schema:
-    """Classes and categories of all the site's rows, and moments of its training rows."""
-    return site.train.describe([site.holdout, site.test], min_rows)
+    """What a site tells the server: the names in all its rows, and moments of its training rows.
+
+    A sum of very few values gives them away, and so do the categories of a nearly empty column.
+    """
+    parts = (site.train, site.holdout, site.test)
+    schema, rows = site.train.describe(parts[1:]), sum(map(len, parts))
+    moments = [
+        Moments(withheld=m.count)
+        if m.count < MIN_VALUES or min(m.count, schema.rows) < min_rows
+        else m
+        for m in schema.moments
+    ]
+    present = np.sum([(~np.isnan(part.x)).sum(0) for part in parts if schema.columns], 0)
+    least = max(min_rows, min(MIN_VALUES, rows // 2))
+    columns = [
+        Column.of(column.name, []) if column.categories and present[place] < least else column
+        for place, column in enumerate(schema.columns)
+    ]
+    return schema.model_copy(update={"moments": moments, "columns": columns})
 
 
 def pool(parts: Sequence[Dataset]) -> Dataset:

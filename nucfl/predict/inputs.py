@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +13,14 @@ import torch
 from numpy.typing import NDArray
 
 from nucfl.config.data import Reading
-from nucfl.data import arrays, images
-from nucfl.data.fitting import fit_pixels, fit_shape, misfit, picture_layout
-from nucfl.data.reading import opening
+from nucfl.data.arrays import Arrays
+from nucfl.data.fitting import fit_pixels, fit_shape, picture_layout
+from nucfl.data.images import Images, image_files, thumbnails
 from nucfl.data.schema import Schema
+from nucfl.data.sources import open_source
+from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.table import Cells
-from nucfl.data.tables.unlabelled import read_flat_rows, read_rows
+from nucfl.data.tables.unlabelled import input_header, read_rows
 from nucfl.errors import InputError, listing
 
 log = logging.getLogger("nucfl")
@@ -30,17 +31,15 @@ class Inputs:
     """`files` name the rows that are images; `carried` are a table's unused columns."""
 
     raw: NDArray[Any]
-    files: Sequence[str] = ()
     carried: Sequence[Cells] = ()
+    files: Sequence[str] = ()
 
 
 def read_inputs(source: Any, schema: Schema, reading: Reading) -> Inputs:
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        with opening(path):
-            inputs = _from_path(path, schema, reading)
+        inputs = _from_path(Path(source).expanduser(), schema, reading)
     elif isinstance(source, pd.DataFrame):
-        inputs = _from_table(source, schema, reading)
+        inputs = _from_frame(source, schema, reading)
     else:
         inputs = _from_array(_as_array(source), schema, reading, "The input")
     _warn_of_gaps(inputs.raw, schema)
@@ -58,54 +57,44 @@ def _as_array(source: Any) -> NDArray[Any]:
 
 
 def _from_path(path: Path, schema: Schema, reading: Reading) -> Inputs:
-    if path.is_dir():
-        held = [path / "test.npz", *arrays.idx_files(path, "test", "images")]
-        if test := next((file for file in held if file.exists()), None):
-            log.info(f"Predicting the folder's test set, {test.name}.")
-            return _from_path(test, schema, reading)
-        if not (files := images.image_files(path)):
-            raise misfit(str(path), "holds no images. For a table or an array, name the file.")
-        return _from_images(files, path, schema)
-    suffix = path.suffix.lower()
-    if suffix in images.SUFFIXES:
-        return _from_images([path], path.parent, schema)
-    if suffix == ".npz":
-        x = arrays.load_array(path, _input_key(path))
-    elif suffix == ".npy":
-        x = arrays.load_array(path)
-    elif re.search(r"[-.]idx\d", path.name):
-        x = arrays.read_idx(path)
-    else:
-        return _from_table(path, schema, reading)
-    return _from_array(x, schema, reading, str(path))
+    with open_source(path, input_header(schema, reading), reading) as source:
+        if isinstance(source, Images):
+            return _from_images(path, schema)
+        if isinstance(source, Arrays):
+            return _from_array(_find_inputs(source), schema, reading, str(path))
+        return Inputs(*read_rows(source, schema, reading))
 
 
-def _input_key(path: Path) -> str:
-    keys = arrays.npz_keys(path)
-    known = [key for key in ("x", "X", "test_images", "x_test") if key in keys]
-    if not known and len(keys) != 1:
-        raise InputError(f"{path} holds {listing(keys) or 'nothing'}. Save the inputs as x.")
-    if known and "test" in known[0]:
-        log.info(f"Predicting the file's test set, {known[0]}.")
-    return (known or keys)[0]
+def _find_inputs(arrays: Arrays) -> NDArray[Any]:
+    only = list(arrays.loaders) if len(arrays.loaders) == 1 else []
+    if not (key := arrays.find("test_images", "x", "X", "x_test", *only)):
+        raise InputError(f"{arrays.path} holds {listing(arrays.loaders)}. Save the inputs as x.")
+    if "test" in key:
+        log.info(f"Predicting the test set of {arrays.path}.")
+    return arrays.load(key)
 
 
-def _from_images(files: list[Path], folder: Path, schema: Schema) -> Inputs:
-    size, _ = picture_layout(schema, str(folder))
-    raw = fit_pixels(images.thumbnails(files, size), schema, str(folder))
+def _from_images(path: Path, schema: Schema) -> Inputs:
+    folder, files = (path, image_files(path)) if path.is_dir() else (path.parent, [path])
+    if not files:
+        raise InputError(f"{path} holds no images. For a table or an array, name the file.")
+    size, _ = picture_layout(schema, str(path))
+    raw = fit_pixels(thumbnails(files, size), schema, str(path))
     return Inputs(raw, files=[file.relative_to(folder).as_posix() for file in files])
 
 
-def _from_table(source: Path | pd.DataFrame, schema: Schema, reading: Reading) -> Inputs:
-    read = read_rows if schema.kind == "table" else read_flat_rows
-    raw, unused = read(source, schema, reading)
-    return Inputs(raw, carried=unused)
+def _from_frame(frame: pd.DataFrame, schema: Schema, reading: Reading) -> Inputs:
+    if list(frame.columns) == list(range(frame.shape[1])) and schema.kind == "table":
+        # Unnamed columns are in the schema's order, or in that of files with no header.
+        header = input_header(schema, reading)
+        if fitting := [n for n in (header.names, *header.layouts) if len(n) == frame.shape[1]]:
+            frame = frame.set_axis(fitting[0], axis=1)
+    return Inputs(*read_rows(from_frame(frame, "The input"), schema, reading))
 
 
 def _from_array(x: NDArray[Any], schema: Schema, reading: Reading, origin: str) -> Inputs:
-    if schema.kind == "images" and x.ndim in (3, 4) and x.shape[3:] in ((), (3,)):
-        pixels = x.dtype == np.uint8
-        return Inputs(fit_pixels(x, schema, origin) if pixels else fit_shape(x, schema, origin))
+    if schema.kind == "images" and x.dtype == np.uint8 and x.ndim > 2 and x.shape[3:] in ((), (3,)):
+        return Inputs(fit_pixels(x, schema, origin))
     if schema.kind != "table":
         return Inputs(fit_shape(x, schema, origin))
     names = [column.name for column in schema.columns]
@@ -119,7 +108,7 @@ def _from_array(x: NDArray[Any], schema: Schema, reading: Reading, origin: str) 
         raise InputError(
             f"{origin} holds only numbers, but {listing(worded)} should be text. Pass a DataFrame."
         )
-    return _from_table(pd.DataFrame(x, columns=names), schema, reading)
+    return _from_frame(pd.DataFrame(x, columns=names), schema, reading)
 
 
 def _warn_of_gaps(raw: NDArray[Any], schema: Schema) -> None:

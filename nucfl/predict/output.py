@@ -1,16 +1,16 @@
 """Predictions as a CSV file: label, confidence, probabilities, set and accept-or-refer."""
 
-import csv
 import io
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
+import pandas as pd
 
 from nucfl.calibration.metrics import Floats
 from nucfl.config.data import Reading
@@ -22,12 +22,12 @@ from nucfl.predict.model import Model
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import replacing
+from nucfl.runtime.spreadsheets import escape_formula
 
 log = logging.getLogger("nucfl")
 
 _FILE_KEYS = ("columns", "decimal", "encoding", "missing", "sheet")
-_ROWS_PER_CHUNK = 10_000
-_SIGNED_NUMBER = re.compile(r"[+-][0-9.,]+([eE][+-]?[0-9]+)?")
+_CSV = {"index": False, "float_format": "%.8g", "lineterminator": "\n"}
 
 
 def predict_file(
@@ -42,16 +42,14 @@ def predict_file(
     if not len(inputs.raw):
         raise InputError(f"{source} has no rows to predict.")
     probs = model.probabilities(inputs.raw)
+    write = partial(_tabulate(inputs, probs, card).to_csv, **_CSV)
     if out is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        _write(sys.stdout, inputs, probs, card)
+        write(sys.stdout)
     else:
-        with (
-            writing(out) as scratch,
-            scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-        ):
-            _write(file, inputs, probs, card)
+        with writing(out) as scratch:
+            write(scratch, errors="backslashreplace")
         log.info(f"Wrote {len(probs):,} predictions to {out}.")
     _explain(card, probs)
 
@@ -87,52 +85,28 @@ def _reading(trained: Reading, assignments: Sequence[str]) -> Reading:
     return validate(Reading, {**trained.model_dump(), **changes}, "data")
 
 
-def as_text(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula."""
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if risky and not _SIGNED_NUMBER.fullmatch(text) else text
-
-
-def _write(file: TextIO, inputs: Inputs, probs: Floats, card: Card) -> None:
-    key = "file" if inputs.files else "row"
-    own = [key, *_predictions(probs[:0], card)]
-    taken, headings = {name.casefold() for name in own}, []
-    for cells in inputs.carried:
-        heading = cells.heading
-        while heading.casefold() in taken:
-            heading = f"input_{heading}"
-        taken.add(heading.casefold())
-        headings.append(as_text(heading))
-    texts = [np.array([as_text(text) for text in c.values], dtype=object) for c in inputs.carried]
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow([key, *headings, *own[1:]])
-    for start in range(0, len(probs), _ROWS_PER_CHUNK):
-        rows = slice(start, start + _ROWS_PER_CHUNK)
-        keys = [as_text(name) for name in inputs.files[rows]] or range(1, len(probs) + 1)[rows]
-        carried = [t[c.index[rows]] for t, c in zip(texts, inputs.carried, strict=True)]
-        writer.writerows(
-            zip(keys, *carried, *_predictions(probs[rows], card).values(), strict=True)
-        )
-
-
-def _predictions(probs: Floats, card: Card) -> dict[str, Iterable[str]]:
+def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
     classes = card.data_schema.classes
-    columns: dict[str, Iterable[str]] = {
-        "label": np.array([as_text(name) for name in classes], dtype=object)[probs.argmax(1)],
-        "confidence": _numbers(probs.max(1)),
-    }
-    columns |= {f"p_{name}": _numbers(p) for name, p in zip(classes, probs.T, strict=True)}
+    labels = np.array([escape_formula(name) for name in classes], dtype=object)
+    own = {"label": labels[probs.argmax(1)], "confidence": probs.max(1)}
+    own |= {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
     if card.coverage is not None:
         names = np.array([re.sub(r"([|\\])", r"\\\1", name) for name in classes], dtype=object)
-        members = probs >= (card.set_threshold or 0)
-        columns["set"] = [as_text("|".join(names[row])) for row in members]
+        own["set"] = [
+            escape_formula("|".join(names[row])) for row in probs >= (card.set_threshold or 0)
+        ]
     if card.max_error is not None:
-        columns["decision"] = np.where(_accepted(probs, card), "accept", "refer")
-    return columns
-
-
-def _numbers(values: Floats) -> list[str]:
-    return [f"{value:.8g}" for value in values.tolist()]
+        own["decision"] = np.where(_accepted(probs, card), "accept", "refer")
+    keys = [escape_formula(name) for name in inputs.files] or range(1, len(probs) + 1)
+    copied = {"file" if inputs.files else "row": keys}
+    for cells in inputs.carried:
+        heading, taken = cells.heading, {name.casefold() for name in (*own, *copied)}
+        while escape_formula(heading).casefold() in taken:
+            heading = f"input_{heading}"
+        copied[escape_formula(heading)] = cells.spellings.map(escape_formula).to_numpy()[
+            cells.index
+        ]
+    return pd.DataFrame(copied | own)
 
 
 def _accepted(probs: Floats, card: Card) -> Floats:

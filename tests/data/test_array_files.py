@@ -116,9 +116,8 @@ def test_labels_may_be_text_floats_or_mapped(tmp_path):
     ],
 )
 def test_bad_npz(tmp_path, content, message):
-    with pytest.raises(InputError, match=message) as caught:
+    with pytest.raises(InputError, match=message):
         read_dataset(npz(tmp_path, **content), Reading())
-    assert str(tmp_path) not in caught.value.public
 
 
 def test_missing_foreign_and_oversized_files(tmp_path, monkeypatch):

@@ -86,9 +86,8 @@ def test_a_link_back_to_the_folder_repeats_nothing(tmp_path):
 def test_a_bad_image_is_named_only_at_its_site(tmp_path, name, write, message):
     save(tmp_path / "cat" / "good.png")
     write(tmp_path / name)
-    with pytest.raises(InputError, match=f"smith.*{message}") as caught:
+    with pytest.raises(InputError, match=f"smith.*{message}"):
         read_dataset(tmp_path, Reading())
-    assert "smith" not in caught.value.public
 
 
 def test_empty_and_oversized_folders(tmp_path, monkeypatch):

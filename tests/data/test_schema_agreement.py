@@ -70,8 +70,8 @@ def test_images_are_scaled_by_channel(shape, axes):
 
 
 def test_held_out_rows_give_categories_but_no_scaling(table):
-    rows = table("n,c,label / 1,x,a / 3,x,b / 1000,y,a")
-    description = describe(SiteData(rows.take([0, 1]), rows.take([2]), rows.take([])))
+    rows = table("n,c,label / 0,x,a / 0,x,b / 2,x,a / 4,x,a / 4,x,b / 1000,y,a")
+    description = describe(SiteData(rows.take(range(5)), rows.take([5]), rows.take([])))
     assert description.moments[0].mean == 2
     assert description.columns[1].categories == ["x", "y"]
 
@@ -109,9 +109,8 @@ def test_class_lists():
     schema = agreed(a=labelled([0], ["dog", "cat"]), b=labelled(["Cat"]))
     assert schema.classes == ["dog", "cat"]
     assert labelled(["Cat"]).tensors(schema)[1].tolist() == [1]
-    with pytest.raises(InputError, match="labels bird") as caught:
+    with pytest.raises(InputError, match="labels bird"):
         labelled(["bird"]).tensors(schema)
-    assert "bird" not in caught.value.public
 
 
 @pytest.mark.parametrize(
@@ -142,7 +141,7 @@ def test_a_mismatch_names_the_odd_site(usual, odd, message):
     [
         ("age,label / 1,a", "Site odd has other columns.*lacks sex"),
         ("age,sex,bmi,label / 1,m,2,a", "also has bmi"),
-        ("age,sex,label / 1,0,a", "Column sex holds .* at site odd"),
+        ("age,sex,label / 1,0,a", "Site odd has numbers in column sex"),
     ],
 )
 def test_column_mismatches(table, odd, message):

@@ -1,123 +1,109 @@
-"""Excel workbooks."""
+"""Excel workbooks. calamine reads the values, after a scan for what it would hide or choke on."""
 
 import re
-import warnings
-import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree as Xml
+from zipfile import ZipFile
 
-import openpyxl
-from openpyxl.utils import get_column_letter, range_boundaries
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from nucfl.data.arrays import BAD_ARCHIVE
-from nucfl.data.fitting import misfit
+from nucfl.data.faults import malformed, too_large
 from nucfl.data.names import fold
-from nucfl.data.tables.layout import HEAD_ROWS, Record, Wanted, collect, find_layout, widest
-from nucfl.data.tables.numbers import cell_text
-from nucfl.data.tables.table import MAX_FILE_BYTES, Table
+from nucfl.data.tables.header import HEAD_ROWS, Header, Line, find_layout, widest
+from nucfl.data.tables.table import MAX_FILE_BYTES, Table, collect
 from nucfl.errors import InputError, listing
 
-_DAMAGE = (*BAD_ARCHIVE, LookupError, SyntaxError, TypeError)
-_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
-
-def read_workbook(path: Path, wanted: Wanted, sheet: str | None) -> Table:
+def read_workbook(path: Path, header: Header, sheet: str | None) -> Table:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with ZipFile(path) as archive, path.open("rb") as file:
             if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-                limit = MAX_FILE_BYTES // 2**30
-                raise misfit(str(path), f"unpacks to over {limit} GiB, the limit for a table.")
-        with ExitStack() as stack, warnings.catch_warnings():
-            # They are about styles and extensions, which hold no data.
-            warnings.filterwarnings("ignore", module="openpyxl")
-            return _Workbook(path, stack).table(wanted, sheet)
+                raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table, unpacked")
+            book = CalamineWorkbook.from_filelike(file)
+            sheets = [_Sheet(path, archive, book, title) for title in _titles(path, book, sheet)]
     except InputError:
         raise
-    except _DAMAGE as error:
-        raise misfit(
-            str(path), "is not an xlsx workbook, or is damaged. Save it again as xlsx or CSV."
-        ) from error
+    except (*BAD_ARCHIVE, CalamineError, LookupError, SyntaxError) as error:
+        problem = "is not an xlsx workbook, or is damaged. Save it again as xlsx or CSV."
+        raise malformed(path, problem) from error
+    heads = {sheet: list(islice(sheet.lines(), HEAD_ROWS)) for sheet in sheets}
+    found = {s: layout for s, head in heads.items() if (layout := find_layout(head, header))}
+    if not found:
+        raise header.not_found(path, widest([line for head in heads.values() for line in head]))
+    best = max(layout.score[:2] for layout in found.values())
+    chosen, *rivals = [sheet for sheet, layout in found.items() if layout.score[:2] == best]
+    if rivals:
+        titles = listing(sheet.title for sheet in (chosen, *rivals))
+        problem = f"has the table on several sheets: {titles}. Choose one with data.sheet."
+        raise malformed(path, problem, "data.sheet")
+    chosen.refuse_hidden_gaps(found[chosen].after_line)
+    return collect(chosen.lines(), found[chosen], str(path), delimiter=None)
 
 
-class _Workbook:
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._origin = str(path)
+def _titles(path: Path, book: CalamineWorkbook, sheet: str | None) -> list[str]:
+    if sheet is None or len(book.sheet_names) == 1:
+        return [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+    if titles := [title for title in book.sheet_names if fold(title) == fold(sheet)]:
+        return titles
+    problem = f"has no sheet {sheet!r}, only {listing(book.sheet_names)}. Mend data.sheet."
+    raise malformed(path, problem, "data.sheet")
 
-        @cache
-        def book(results: bool) -> Any:
-            file = stack.enter_context(path.open("rb"))
-            opened = openpyxl.load_workbook(file, read_only=True, data_only=results)
-            return stack.enter_context(closing(opened))
 
-        self._book = book
+class _Sheet:
+    def __init__(self, path: Path, archive: ZipFile, book: CalamineWorkbook, title: str) -> None:
+        self.path, self.title = path, title
+        # calamine gives a formula with no result, and an error such as #DIV/0!, as an empty cell.
+        self._unsaved: list[str] = []
+        self._errors: dict[tuple[int, int], str] = {}
+        rows = columns = filled = 0
+        for cell in _cells(archive, title):
+            parts = {part.tag.rpartition("}")[2]: part.text for part in cell}
+            row, column = _place(cell.get("r", "A1"))
+            rows, columns, filled = max(rows, row), max(columns, column), filled + 1
+            if "f" in parts and not parts.get("v") and cell.get("t", "n") == "n":
+                self._unsaved.append(cell.get("r", ""))
+            elif cell.get("t") == "e":
+                self._errors[row, column] = parts.get("v") or ""
+        # calamine holds the whole rectangle in memory, and aborts the process if it cannot.
+        if rows * columns > 10**7 + 20 * filled:
+            problem = f"has stray values as far out as row {rows} and column {columns}."
+            raise malformed(path, f"{problem} Remove them from the sheet {title}.", "data.sheet")
+        self._sheet = book.get_sheet_by_name(title)
 
-    def table(self, wanted: Wanted, sheet: str | None) -> Table:
-        sheets = self._book(False).worksheets
-        titles = [s.title for s in sheets if s.sheet_state == "visible"]
-        if sheet is not None and len(sheets) > 1:
-            titles = [s.title for s in sheets if fold(s.title) == fold(sheet)]
-            if not titles:
-                raise InputError(
-                    f"{self._origin} has no sheet {sheet!r}, only "
-                    f"{listing(s.title for s in sheets)}. Mend data.sheet.",
-                    public=f"The workbook has no sheet {sheet!r}. Mend data.sheet.",
-                )
-        heads = {t: list(islice(self._records(t, checked=False), HEAD_ROWS)) for t in titles}
-        found = {t: layout for t, head in heads.items() if (layout := find_layout(head, wanted))}
-        if not found:
-            rows = [row for head in heads.values() for row in head]
-            raise wanted.not_found(self._origin, widest(rows))
-        best = max(layout.score[:2] for layout in found.values())
-        titles = [title for title, layout in found.items() if layout.score[:2] == best]
-        if len(titles) > 1:
-            raise InputError(
-                f"{self._origin} has the table on several sheets: {listing(titles)}. "
-                "Choose one with data.sheet.",
-                public="The workbook has the table on several sheets. Choose one with data.sheet.",
-            )
-        layout = found[titles[0]]
-        self._refuse_merged(titles[0], layout.after_line)
-        return collect(self._records(titles[0]), layout, self._origin, delimiter=None)
+    def lines(self) -> Iterator[Line]:
+        for row, values in enumerate(self._sheet.to_python(skip_empty_area=False), start=1):
+            cells = [self._errors.get((row, n), value) for n, value in enumerate(values, start=1)]
+            yield row, [int(v) if isinstance(v, float) and v.is_integer() else v for v in cells]
 
-    def _rows(self, title: str, results: bool) -> Iterator[tuple[int, Any]]:
-        sheet = self._book(results)[title]
-        # Some programs write a wrong extent, which would cut the table short.
-        sheet.reset_dimensions()
-        yield from enumerate(sheet.iter_rows(), start=1)
+    def refuse_hidden_gaps(self, header_line: int) -> None:
+        if self._unsaved:
+            problem = f"has a formula with no saved result in cell {self._unsaved[0]}."
+            raise malformed(self.path, f"{problem} Open it in a spreadsheet program and save it.")
+        for (top, left), (bottom, _) in self._sheet.merged_cell_ranges or ():
+            if bottom > top >= header_line:
+                problem = f"has merged cells in rows {top + 1} to {bottom + 1}, column {left + 1}."
+                raise malformed(self.path, f"{problem} Unmerge them and fill in each row.")
 
-    def _records(self, title: str, checked: bool = True) -> Iterator[Record]:
-        # Formulas and their results come from separate passes; the second starts only if needed.
-        results = self._rows(title, results=True)
-        for line, row in self._rows(title, results=False):
-            if any(cell.data_type == "f" for cell in row):
-                saved = next(cells for number, cells in results if number == line)
-                for formula, result in zip(row, saved, strict=True):
-                    unsaved = result.value is None and result.data_type == "n"
-                    if checked and formula.data_type == "f" and unsaved:
-                        raise misfit(
-                            self._origin,
-                            f"has a formula with no saved result in cell {formula.coordinate}. "
-                            "Open the workbook in a spreadsheet program and save it.",
-                        )
-                row = saved
-            yield line, ["" if cell.value is None else cell_text(cell.value) for cell in row]
 
-    def _refuse_merged(self, title: str, header_line: int) -> None:
-        """All but the first of some merged cells would read as missing values."""
-        # openpyxl lists merged cells only when it holds the whole workbook in memory.
-        with self._book(False)[title]._get_source() as source:
-            tail = b""
-            while block := source.read(2**22):
-                for span in _MERGED.findall(tail + block):
-                    left, top, _, bottom = range_boundaries(span.decode())
-                    if bottom > top > header_line:
-                        raise misfit(
-                            self._origin,
-                            f"has merged cells in rows {top} to {bottom}, column "
-                            f"{get_column_letter(left)}. Unmerge them and give each row its value.",
-                        )
-                tail = block[-64:]
+def _cells(archive: ZipFile, title: str) -> Iterator[Any]:
+    """The XML of each cell of a sheet that holds anything."""
+    sheets = Xml.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet")
+    links = {v for s in sheets if s.get("name") == title for k, v in s.items() if k.endswith("}id")}
+    for link in Xml.fromstring(archive.read("xl/_rels/workbook.xml.rels")):
+        if link.get("Id") in links:
+            with archive.open(re.sub("^(/?xl/)?", "xl/", link.attrib["Target"])) as source:
+                for _, element in Xml.iterparse(source):
+                    if element.tag.endswith("}row"):
+                        yield from (cell for cell in element if len(cell))
+                        element.clear()
+
+
+def _place(reference: str) -> tuple[int, int]:
+    """B7 is row 7, column 2."""
+    letters = reference.rstrip("0123456789")
+    column = sum((ord(letter) - 64) * 26**power for power, letter in enumerate(letters[::-1]))
+    return int(reference[len(letters) :]), column

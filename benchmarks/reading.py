@@ -1,0 +1,35 @@
+"""CPU time and peak memory of reading one table in each format, each in a new process."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+WRITE = """
+import sys, numpy as np, pandas as pd
+path, rows, rng = sys.argv[1], int(sys.argv[2]), np.random.default_rng(0)
+frame = pd.DataFrame(rng.normal(50, 20, (rows, 10)).round(3)).add_prefix("number")
+frame = frame.mask(rng.random(frame.shape) < 0.05)
+for name in ("ward", "sex", "insurer", "label"):
+    frame[name] = rng.choice(["north", "south", "east"], rows)
+getattr(frame, "to_" + path.rpartition(".")[2].replace("xlsx", "excel"))(path, index=False)
+"""
+READ = """
+import pathlib, resource, sys, time
+from nucfl.config.data import Reading
+from nucfl.data.reading import read_dataset
+start = time.process_time()
+read_dataset(pathlib.Path(sys.argv[1]), Reading()).describe()
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+print(f"{time.process_time() - start:.1f} s | {peak:.0f} MiB |")
+"""
+CASES = [("csv", 10**5), ("csv", 10**6), ("parquet", 10**6), ("xlsx", 10**5)]
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix, rows in CASES:
+            path = Path(folder, f"table.{suffix}")
+            subprocess.run([sys.executable, "-c", WRITE, path, str(rows)], check=True)
+            size = path.stat().st_size / 2**20
+            print(f"| {suffix} | {rows:,} | {size:.0f} MiB | ", end="", flush=True)
+            subprocess.run([sys.executable, "-c", READ, path], check=True)

@@ -1,0 +1,98 @@
+"""Finding a table's header among titles and blank rows."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from nucfl.config.data import Reading
+from nucfl.data.faults import data_error
+from nucfl.data.names import column_key, tidy
+from nucfl.errors import InputError, listing, suggestion
+
+# A row's number in the file, and its cells: text, and in a workbook also numbers.
+Line = tuple[int, list[Any]]
+HEAD_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Header:
+    """The `names` that mark the header, and the `layouts` that a file without one may have."""
+
+    names: Sequence[str]
+    problem: str  # what to say of a file that has neither
+    layouts: Sequence[Sequence[str]] = ()
+
+    def not_found(self, origin: object, seen: Sequence[object]) -> InputError:
+        cells = [tidy(str(cell))[:30] for cell in seen if str(cell).strip()]
+        hint = suggestion(self.names[0], cells)
+        if self.layouts or not hint.startswith("Did"):
+            hint = f"Its widest top row has {len(cells)} values: {listing(cells)}."
+        key = "data.columns" if self.layouts else "data.label"
+        return data_error("missing-column", f"{origin} {self.problem} {hint}", key)
+
+
+def training_header(reading: Reading) -> Header:
+    if reading.columns:
+        problem = f"does not have the {len(reading.columns)} columns that data.columns names."
+        return Header(reading.columns, problem, [reading.columns])
+    advice = "Set data.label to the column of classes, and data.columns if there is no header."
+    return Header([reading.label], f"has no column named {reading.label}. {advice}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    headings: list[str]
+    after_line: int  # the last line before the data
+    score: tuple[int, ...]  # higher is surer
+    # How many full rows stand above the header, or None if the file has no header.
+    rows_above: int | None = None
+
+
+def extent(cells: Sequence[Any]) -> int:
+    """The number of cells up to the last that is filled."""
+    return max((place + 1 for place, cell in enumerate(cells) if str(cell).strip()), default=0)
+
+
+def widest(head: Sequence[Line]) -> list[Any]:
+    return max((cells for _, cells in head), key=_count_filled, default=[])
+
+
+def find_layout(head: Sequence[Line], header: Header) -> Layout | None:
+    rows = [(line, [str(cell) for cell in cells]) for line, cells in head if _count_filled(cells)]
+    if not rows:
+        return None
+    widths = [_count_filled(cells) for _, cells in rows]
+    usual = median(widths[len(rows) // 2 :])
+    names = {column_key(name) for name in header.names}
+    best = None
+    for place, (line, cells) in enumerate(rows):
+        hits = len(names.intersection(column_key(cell) for cell in cells if not cell.isdigit()))
+        # A title may mention a name too, but it is narrower than the table.
+        score = (hits, int(2 * widths[place] > usual))
+        if hits and (best is None or score > best.score[:2]):
+            above = sum(width >= max(3, usual) for width in widths[:place])
+            best = Layout(cells[: extent(cells)], line, (*score, widths[place]), above)
+        if best and best.score[:2] == (len(names), 1):
+            break
+    if not header.layouts or (best and 2 * best.score[0] > len(names) and best.score[1]):
+        return best
+    return _match_by_width(rows, header)
+
+
+def _match_by_width(rows: Sequence[Line], header: Header) -> Layout | None:
+    wide = [(line, cells) for line, cells in rows if _count_filled(cells) > 1] or rows
+    [(length, agreeing)] = Counter(len(cells) for _, cells in wide).most_common(1)
+    # 1,5;2,5;0 has three cells at its commas too, but they hold the true separator.
+    unmixed = sum(not any(re.search(r"[;\t|]", cell) for cell in cells) for _, cells in wide)
+    for width in (length, max(extent(cells) for _, cells in wide)):
+        for names in header.layouts:
+            if len(names) == width:
+                return Layout(list(names), wide[0][0] - 1, (0, agreeing, unmixed, width))
+    return None
+
+
+def _count_filled(cells: Sequence[Any]) -> int:
+    return sum(1 for cell in cells if str(cell).strip())

@@ -1,0 +1,124 @@
+"""Whatever [data] settings a server names, cells leave a site only as screened names."""
+
+import dataclasses
+import json
+from collections import Counter
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nucfl.config.data import Reading
+from nucfl.data.reading import read_dataset
+from nucfl.data.schema import agree
+from nucfl.data.splits import describe, split_site
+from nucfl.errors import Code, InputError, NeedsSettingsError
+
+# The columns whose values belong to one person. The headings give nothing away.
+PRIVATE = ("first", "second", "third", "fourth", "fifth", "sixth")
+
+
+def patients(rng, rows=40):
+    def serials(pattern):
+        return [pattern.format(n) for n in rng.choice(10**6, rows, replace=False) + 10**6]
+
+    sparse = np.arange(rows) < 3
+    return pd.DataFrame(
+        {
+            "first": serials("Kowalczyk-{}"),
+            "second": serials("{}.25"),
+            "third": np.resize(serials("k{}@example.org")[:4], rows),
+            "fourth": np.where(np.arange(rows) < 6, serials("fell at home on day {} again"), "no"),
+            "fifth": np.where(sparse, serials("{}.5"), ""),
+            "sixth": np.where(sparse, serials("Rare{}"), ""),
+            "age": rng.integers(30, 36, rows),
+            "ward": rng.choice(["east", "west"], rows),
+            "outcome": rng.choice(["ill", "well"], rows),
+        }
+    ).sample(frac=1, random_state=rng)
+
+
+def hostile_settings(rng, frame):
+    """Mostly workable, with names drawn from the headings and from one row's cells."""
+    row = [str(cell) for cell in frame.iloc[rng.integers(len(frame))] if cell != ""]
+    names = row if rng.random() < 0.3 else list(frame)
+    label, *others = rng.permutation(names).tolist()
+    if names is not row and rng.random() < 0.7:
+        label, others = "outcome", [name for name in names if name != "outcome"]
+    roles = rng.choice(["ignore", "categorical", "numeric", "missing"], 9, p=[0.7, 0.2, 0.02, 0.08])
+    settings = {key: [n for n, r in zip(others, roles, strict=False) if r == key] for key in roles}
+    if rng.random() < 0.3:
+        settings["columns"] = names
+    if rng.random() < 0.2:
+        settings["limit"] = int(rng.integers(1, 8))
+    return Reading(label=label, **settings)
+
+
+def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
+    rng, path, outcomes = np.random.default_rng(0), tmp_path / "site.csv", Counter()
+    keys = {None, *(f"data.{key}" for key in Reading.model_fields)}
+    for _ in range(150):
+        frame = patients(rng).sample(frac=1, axis=1, random_state=rng)
+        reading = hostile_settings(rng, frame)
+        frame.to_csv(path, index=False, header=rng.random() < 0.8)
+        try:
+            schema = describe(split_site(read_dataset(path, reading), "a", 0, 0.1, 0))
+        except InputError as error:
+            code, key, columns = dataclasses.astuple(error.public)
+            assert code in get_args(Code)
+            assert key in keys
+            assert set(columns) <= set(range(1, 10))
+            outcomes[code] += 1
+            continue
+        outcomes["schema"] += 1
+        assert {column.name for column in schema.columns} <= {
+            name.lower().replace(" ", "_").replace("-", "_") for name in reading.columns or frame
+        }
+        # The server knew the names that it sent.
+        sent = json.dumps(schema.model_dump(exclude={"columns": {"__all__": {"name"}}})).lower()
+        private = {cell.lower() for name in PRIVATE for cell in frame[name]} - {"", "no"}
+        assert not [cell for cell in private if cell in sent]
+    assert min(outcomes[kind] for kind in ("schema", "identifier", "missing-column")) >= 10
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("columns", [["first", "age", "outcome"], ["first", "ward", "outcome"]])
+def test_a_class_named_as_the_label_makes_no_row_the_header(tmp_path, header, columns):
+    frame = patients(np.random.default_rng(1))[columns]
+    frame.to_csv(tmp_path / "a.csv", index=False, header=header)
+    for settings in ({"categorical": ["absent"]}, {"ignore": list(frame["first"])}):
+        with pytest.raises(NeedsSettingsError, match="in a row of data") as caught:
+            read_dataset(tmp_path / "a.csv", Reading(label="ill", **settings))
+        assert dataclasses.astuple(caught.value.public) == ("missing-column", "data.label", ())
+
+
+@pytest.mark.parametrize(
+    "header", ["0,1,2,3,4,label", "400.5,401,402,410,415,label", "a,b,1990,d,e,ill"]
+)
+def test_numbers_or_a_class_may_be_true_headings(tmp_path, header):
+    rows = "".join(f"{n},1,2,3,4,{'ill' if n % 2 else 'well'}\n" for n in range(9))
+    (tmp_path / "a.csv").write_text(f"{header}\n{rows}")
+    assert len(read_dataset(tmp_path / "a.csv", Reading(label=header.split(",")[-1]))) == 9
+
+
+def test_too_few_values_send_no_moments_and_are_not_taken_for_gaps(tmp_path):
+    def described(values, min_rows=0):
+        frame = pd.DataFrame({"dose": values, "label": np.resize(["a", "b"], len(values))})
+        frame.to_csv(tmp_path / "a.csv", index=False)
+        rows = read_dataset(tmp_path / "a.csv", Reading())
+        return describe(split_site(rows, "a", 0, 0, 0), min_rows)
+
+    few, many = described([7.5] * 4), described([1.5, 2.5, 3.5, 4.5, 5.5])
+    for hidden in (few, described([7.5] * 4 + [None] * 30), described([7.5] * 19, min_rows=20)):
+        assert (hidden.moments[0].mean, hidden.moments[0].squares) == (0, 0)
+    schema = agree({"few": few, "many": many})
+    assert (schema.moments[0].mean, schema.encoded_shape) == (3.5, (1,))
+    with pytest.raises(InputError, match="too few values"):
+        agree({"few": few})
+
+
+def test_arrays_labelled_by_name_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((12, 2)), y=[f"Nowak {n}" for n in range(12)])
+    with pytest.raises(InputError, match="identifiers"):
+        read_dataset(tmp_path / "a.npz", Reading())
