@@ -31,7 +31,7 @@ class Failure:
 def worker_pool(count: int) -> Iterator[ProcessPool]:
     """Unlike the standard library's pool, pebble's goes on when one of its processes dies."""
     context: Any = multiprocessing.get_context("spawn")
-    pool = ProcessPool(count, initializer=_start_worker, initargs=[count], context=context)
+    pool: Any = ProcessPool(count, initializer=_start_worker, initargs=[count], context=context)
     try:
         yield pool
     finally:

@@ -77,6 +77,11 @@ class Fleet(fleet_pb2_grpc.FleetServicer):
         stored = self._pending.add_object(node_id, request.session_id, request.object_content)
         return message_pb2.PushObjectResponse(stored=stored)
 
+    def _refuse(self, request: Any, context: ServicerContext) -> Any:
+        context.abort(StatusCode.UNIMPLEMENTED, "this server takes only nucfl client")
+
+    DeactivateNode = GetFab = GetRun = RegisterNode = UnregisterNode = _refuse
+
     def _authenticate(self, context: ServicerContext) -> int:
         """The caller's node id. Aborts the call of anyone else than a site's one process."""
         headers = dict(context.invocation_metadata())
