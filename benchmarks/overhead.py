@@ -14,7 +14,9 @@ from pathlib import Path
 from workloads import WORKLOADS
 
 from nucfl.config.sections import SIMILARITIES
-from nucfl.engines.simulation import simulate
+from nucfl.engines.launch import launch
+from nucfl.engines.simulation import Simulation
+from nucfl.runs.events import RoundFinished
 from nucfl.server.experiment import load_config
 
 
@@ -22,13 +24,14 @@ class TurnOverError(Exception):
     pass
 
 
-def end_turn(record):
-    raise TurnOverError(record["seconds"])
+def end_turn(event):
+    if isinstance(event, RoundFinished):
+        raise TurnOverError(event.record.seconds)
 
 
 def next_round_seconds(config, folder):
     try:
-        simulate(config, folder, "inline", resume=folder.exists(), on_round=end_turn)
+        launch(config, Simulation("inline"), folder, folder.exists(), [end_turn])
     except TurnOverError as over:
         return over.args[0]
     raise AssertionError("no round was left to run")

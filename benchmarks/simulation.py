@@ -33,13 +33,14 @@ def apart(function, *arguments):
 
 
 def product_seconds(config):
-    from nucfl.engines.simulation import simulate
+    from nucfl.engines.launch import launch
+    from nucfl.engines.simulation import Simulation
+    from nucfl.runs.folder import RunFolder
     from nucfl.server.experiment import load_config
 
-    records = []
     with tempfile.TemporaryDirectory() as folder:
-        simulate(load_config(config), Path(folder, "run"), "ray", on_round=records.append)
-    return [record["seconds"] for record in records[1:]]
+        launch(load_config(config), Simulation("ray"), Path(folder, "run"), with_report=False)
+        return [record.seconds for record in RunFolder(Path(folder, "run")).history()[1:]]
 
 
 def medians(configs):

@@ -4,9 +4,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nucfl.errors import InputError
-from nucfl.runs.folder import fresh_path
-from nucfl.server.experiment import Source, config_for_resume, load_config
+from nucfl.engines.launch import launch, prepare
+from nucfl.server.experiment import Source
 
 if TYPE_CHECKING:
     from nucfl.predict import Model
@@ -24,17 +23,13 @@ def run(
 
     `config` is the path of a TOML file, or a dict with the same tables or with dotted keys.
     """
-    if resume and out is None:
-        raise InputError("To resume, name the run's folder as out.")
-    folder = fresh_path() if out is None else Path(out)
-    checked = config_for_resume(folder, config) if resume else load_config(config)
+    folder = None if out is None else Path(out)
+    checked = prepare(config, (), folder, resume)
 
-    from nucfl.engines.simulation import simulate
-    from nucfl.report import write_report
+    from nucfl.engines.simulation import Simulation
 
-    summary = simulate(checked, folder, engine, resume, ray_address=ray_address)
-    write_report(folder)
-    return {**summary, "out": str(folder)}
+    finished = launch(checked, Simulation(engine, ray_address), folder, resume)
+    return {**finished.summary.model_dump(), "out": str(finished.out)}
 
 
 def load(run: str | PathLike[str]) -> "Model":

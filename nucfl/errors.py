@@ -34,20 +34,21 @@ class Fault:
     """All that the server learns of an error at a site. No field can hold text from a file."""
 
     code: Code
-    key: str | None = None  # the config key to look at, as in data.label
+    key: str | None = None  # a config key as in data.label, or the code that the server named
     columns: tuple[int, ...] = ()  # positions in the site's table, from 1
+    exception: str | None = None  # the name of an unexpected error's type
 
 
 class InputError(ValueError):
     """Bad input (exit status 2). The message may quote data, so only `public` leaves a site."""
 
-    def __init__(self, message: str, *, public: Fault | str | None = None) -> None:
+    def __init__(self, message: str, *, public: Fault | None = None) -> None:
         super().__init__(message)
-        self.public = public if isinstance(public, Fault) else Fault("unusable")
+        self.public = public or Fault("unusable")
 
 
 class NeedsSettingsError(InputError):
-    """A file cannot be read with these [data] keys, but other values of them may mend that."""
+    """A file cannot be read with these [data] keys, but other values of them may fix that."""
 
 
 class RunError(RuntimeError):
@@ -62,11 +63,6 @@ class QuorumLostError(RunError):
     """Too few sites gave a usable reply."""
 
 
-def shareable(message: str) -> InputError:
-    """An input error that quotes no data, so a site may pass it to the server as it is."""
-    return InputError(message, public=message)
-
-
 def listing(names: Iterable[object], most: int = 12) -> str:
     """Names joined by commas, cut short if there are many."""
     words = [str(name) for name in names]
@@ -74,7 +70,7 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(words[:most]) + more
 
 
-def reasons(by_site: Mapping[str, str], most: int = 5) -> str:
+def list_reasons(by_site: Mapping[str, str], most: int = 5) -> str:
     """Sites and why they were left out, with those that share a reason named together."""
     sites: dict[str, list[str]] = {}
     for site, reason in by_site.items():

@@ -10,9 +10,17 @@ from scipy.stats import chi2_contingency
 from nucfl.audit.from_npz import read_array_outputs
 from nucfl.audit.from_table import outputs_header, read_table_outputs
 from nucfl.audit.outputs import Outputs, Saved, TopLabels, kind_of
-from nucfl.calibration.assessment import bin_sums, described
 from nucfl.calibration.decisions import histograms
-from nucfl.calibration.metrics import Floats, Labels, bin_index, bin_totals, binned_ece, softmax
+from nucfl.calibration.metrics import (
+    Floats,
+    Labels,
+    bin_index,
+    bin_sums,
+    bin_totals,
+    binned_ece,
+    softmax,
+)
+from nucfl.calibration.statistics.assessment import summarise
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
 from nucfl.calibration.uncertainty import ece_uncertainty
 from nucfl.config.data import Reading
@@ -122,7 +130,7 @@ def _logits_and_probabilities(
 
 
 def _metrics(logits: Floats, probs: Floats, labels: Labels, bins: int) -> dict[str, Any]:
-    metrics = described({**bin_sums(probs, labels, bins), "risk": histograms(probs, labels)[:2]})
+    metrics = summarise({**bin_sums(probs, labels, bins), "risk": histograms(probs, labels)[:2]})
     losses = -log_softmax(logits, 1)[np.arange(len(labels)), labels]
     return metrics | {"nll": float(losses.mean())}
 

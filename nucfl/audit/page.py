@@ -9,11 +9,11 @@ from nucfl.errors import InputError
 from nucfl.report.calibration_plots import add_calibration_plots
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html, writing
-from nucfl.report.verdict import POSTHOC_NAMES, Verdict, verdict
+from nucfl.report.verdict import Verdict, verdict
 from nucfl.runtime.files import write_atomically
 
 Audit = Mapping[str, Any]
-_METHOD = POSTHOC_NAMES["temperature"]
+_METHOD = "temperature scaling"
 _FIGURES = {
     "count": ("Rows", ","),
     "accuracy": ("Accuracy", ".2%"),

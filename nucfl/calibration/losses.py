@@ -1,6 +1,7 @@
-"""Training losses. Each is a batch mean, and its keyword arguments are its config keys.
+"""Losses that stand in for cross-entropy. Each takes logits and returns a batch mean.
 
-PyTorch is not imported until they run, so that a config can be checked at once.
+A loss's keyword-only arguments are its config keys. PyTorch is not imported until it runs, so
+that a config can be checked at once.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ def _of_label(values: Tensor, labels: Tensor) -> Tensor:
     return values.gather(1, labels[:, None])[:, 0]
 
 
-def _one_hot(like: Tensor, labels: Tensor) -> Tensor:
+def one_hot(like: Tensor, labels: Tensor) -> Tensor:
     return like.new_zeros(like.shape).scatter_(1, labels[:, None], 1.0)
 
 
@@ -56,7 +57,7 @@ def label_smoothing(
 
 
 def brier(logits: Tensor, labels: Tensor) -> Tensor:
-    return (logits.softmax(1) - _one_hot(logits, labels)).square().sum(1).mean()
+    return (logits.softmax(1) - one_hot(logits, labels)).square().sum(1).mean()
 
 
 def mmce(
@@ -84,27 +85,6 @@ def mbls(
     return cross_entropy(logits, labels) + coefficient * (gaps - margin).relu().mean()
 
 
-def dca(log_probs: Tensor, labels: Tensor) -> Tensor:
-    """The gap between mean confidence and accuracy (Liang et al. 2020)."""
-    from torch.nn.functional import nll_loss
-
-    predicted = log_probs.argmax(1)
-    accuracy = (predicted == labels).mean(dtype=log_probs.dtype)
-    # nll_loss picks, averages and negates in one step, and a small model feels every step.
-    return (accuracy + nll_loss(log_probs.exp(), predicted)).abs()
-
-
-def mdca(log_probs: Tensor, labels: Tensor) -> Tensor:
-    """That gap for each class, averaged (Hebbalaguppe et al. 2022)."""
-    return (log_probs.exp() - _one_hot(log_probs, labels)).mean(0).abs().mean()
-
-
-def mean_confidence(log_probs: Tensor, labels: Tensor) -> Tensor:
-    """Global DCA's penalty. The server supplies its sign and size: see steering.py."""
-    return log_probs.max(1).values.exp().mean()
-
-
-# These stand in for cross-entropy, and take logits.
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "none": cross_entropy,
     "focal": focal,
@@ -113,10 +93,4 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "brier": brier,
     "mmce": mmce,
     "mbls": mbls,
-}
-# These are added to cross-entropy with NUCFL's weight, and take log-probabilities.
-PENALTIES: dict[str, Callable[..., Tensor]] = {
-    "dca": dca,
-    "mdca": mdca,
-    "global-dca": mean_confidence,
 }

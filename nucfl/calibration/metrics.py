@@ -1,7 +1,7 @@
 """Accuracy, ECE, SCE, NLL and Brier score, as float64 totals that add up across sites."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ SUM_TOLERANCE = 0.02
 _TINY = np.finfo(np.float64).tiny
 
 
-def checked(scores: Any, labels: Any, what: str) -> tuple[Floats, Labels]:
+def check_scores(scores: Any, labels: Any, what: str) -> tuple[Floats, Labels]:
     """Arrays or tensors as a float64 matrix and its labels, or a ValueError that says why not."""
     scores, labels = (
         np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, dtype=np.float64)
@@ -58,44 +58,40 @@ def binned_ece(top: Floats) -> float:
     return float(np.abs(top[1] - top[2]).sum() / top[0].sum())
 
 
-@dataclass(frozen=True)
-class Totals:
-    top: Floats  # bin_totals of the predicted class: 3 x bins
-    by_class: Floats  # the same for every class: 3 x classes x bins
-    losses: Floats  # summed NLL and Brier score
+def bin_sums(probs: Floats, labels: Labels, bins: int) -> dict[str, Floats]:
+    """The bin totals of the predicted class and of every class, and the summed NLL and Brier."""
+    classes = probs.shape[1]
+    truth = labels[:, None] == np.arange(classes)
+    confidence = probs.max(1)
+    top = bin_totals(bin_index(confidence, bins), confidence, probs.argmax(1) == labels, bins)
+    cells = bin_index(probs, bins) + bins * np.arange(classes)
+    by_class = bin_totals(cells, probs, truth, classes * bins).reshape(3, classes, bins)
+    nll = -np.log(np.maximum(probs[truth], _TINY)).sum()
+    losses = np.array([nll, np.square(probs - truth).sum()])
+    return {"top": top, "by_class": by_class, "losses": losses}
 
-    @classmethod
-    def of(cls, probs: Floats, labels: Labels, bins: int) -> Self:
-        classes = probs.shape[1]
-        truth = labels[:, None] == np.arange(classes)
-        confidence = probs.max(1)
-        top = bin_totals(bin_index(confidence, bins), confidence, probs.argmax(1) == labels, bins)
-        cells = bin_index(probs, bins) + bins * np.arange(classes)
-        by_class = bin_totals(cells, probs, truth, classes * bins).reshape(3, classes, bins)
-        nll = -np.log(np.maximum(probs[truth], _TINY)).sum()
-        return cls(top, by_class, np.array([nll, np.square(probs - truth).sum()]))
 
-    def metrics(self) -> dict[str, float]:
-        count = int(self.top[0].sum())
-        class_gaps = np.abs(self.by_class[1] - self.by_class[2]).sum(1)
-        return {
-            "accuracy": float(self.top[2].sum() / count),
-            "ece": binned_ece(self.top),
-            "sce": float(class_gaps.mean() / count),
-            "nll": float(self.losses[0] / count),
-            "brier": float(self.losses[1] / count),
-            "confidence": float(self.top[1].sum() / count),
-            "count": count,
-        }
+def compute_metrics(sums: Mapping[str, Floats]) -> dict[str, float]:
+    top, by_class, (nll, brier) = sums["top"], sums["by_class"], sums["losses"]
+    count = int(top[0].sum())
+    return {
+        "accuracy": float(top[2].sum() / count),
+        "ece": binned_ece(top),
+        "sce": float(np.abs(by_class[1] - by_class[2]).sum(1).mean() / count),
+        "nll": float(nll / count),
+        "brier": float(brier / count),
+        "confidence": float(top[1].sum() / count),
+        "count": count,
+    }
 
 
 def _metrics(probs: Any, labels: Any, bins: int) -> dict[str, float]:
-    probs, labels = checked(probs, labels, "probabilities")
+    probs, labels = check_scores(probs, labels, "probabilities")
     if not are_probabilities(probs):
         raise ValueError("rows must lie in [0, 1] and sum to 1; apply softmax to logits first")
     if not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins must be a whole number from 1 up, not {bins!r}")
-    return Totals.of(probs, labels, bins).metrics()
+    return compute_metrics(bin_sums(probs, labels, bins))
 
 
 def ece(probs: Any, labels: Any, bins: int = 20) -> float:

@@ -1,5 +1,6 @@
 """NUCFL's weight beta: how much a site's update resembles the federation's previous one."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -36,7 +37,7 @@ class Similarity:
             return [tensor.reshape(-1) for tensor in tensors]
         gram = _rbf_gram if self._kind == "rbf-cka" else _linear_gram
         return [
-            gram(tensor.flatten(1)[:: -(-len(tensor) // MAX_ROWS)]).reshape(-1)
+            gram(tensor.flatten(1)[:: math.ceil(len(tensor) / MAX_ROWS)]).reshape(-1)
             for tensor in tensors
             if tensor.ndim >= 2 and len(tensor) >= 2
         ]
@@ -77,24 +78,24 @@ class Beta:
         self, weight: float | str, measure: Callable[[], float] | None, reverse: bool = False
     ) -> None:
         self.value = 0.0 if isinstance(weight, str) else weight
-        self.steps = 0
+        self._steps = 0
         self._measure = measure if isinstance(weight, str) else None
         self._reverse = reverse
         self._due = False
         self._total = 0.0
 
     def start_epoch(self) -> None:
-        self._due = self.steps > 0
+        self._due = self._steps > 0
 
     def next_step(self) -> float:
-        if self._measure is not None and (self._due or self.steps == 1):
+        if self._measure is not None and (self._due or self._steps == 1):
             similarity = self._measure()
             self.value = 1 / max(similarity, 1 / REVERSED_CAP) if self._reverse else similarity
         self._due = False
-        self.steps += 1
+        self._steps += 1
         self._total += self.value
         return self.value
 
     @property
     def mean(self) -> float:
-        return self._total / self.steps if self._measure and self.steps else self.value
+        return self._total / self._steps if self._measure and self._steps else self.value

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nucfl.calibration.metrics import Floats, Labels, checked
+from nucfl.calibration.metrics import Floats, Labels, check_scores
 
 LOWEST, HIGHEST = 0.05, 100.0
 # The slope is smooth in log T: at this spacing a cubic spline finds its root to about 1e-7.
@@ -71,7 +71,7 @@ def bound_warning(temperature: float) -> str | None:
 
 def fit_temperature(logits: Any, labels: Any) -> float:
     """The T in [0.05, 100] that minimises the NLL of softmax(logits / T). Warns at a bound."""
-    temperature = pooled_temperature(*checked(logits, labels, "logits"))
+    temperature = pooled_temperature(*check_scores(logits, labels, "logits"))
     if warning := bound_warning(temperature):
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return temperature

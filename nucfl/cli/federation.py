@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -53,32 +54,21 @@ def server(
     ] = None,
 ) -> None:
     """Coordinate a run with the sites of a kit."""
-    from nucfl.cli.display import interruptible, progress, resume_command, show_summary
+    from nucfl.cli.running import run_and_show
     from nucfl.engines.federation.address import Address
     from nucfl.engines.federation.kits import read_server_kit
-    from nucfl.runs.folder import RunFolder, fresh_path
-    from nucfl.server.experiment import config_for_resume, load_config
+    from nucfl.engines.launch import Engine
 
-    if resume and out is None:
-        raise InputError("To resume, name the run's folder with --out.")
-    out = out or fresh_path()
     identity = read_server_kit(kit)
     address = Address.parse(listen, "--listen") if listen else identity.address.listening()
-    RunFolder(out).check(resume)
-    if resume:
-        checked = config_for_resume(out, config, assignments or [])
-    else:
-        checked = load_config(config, assignments or [])
+
+    def make_engine() -> Engine:
+        from nucfl.engines.federation.serve import serve
+
+        return partial(serve, identity, address)
 
     again = ["server", str(kit), *(["--listen", listen] if listen else [])]
-    with interruptible(resume_command(again, out, checked, config), out):
-        from nucfl.engines.federation.serve import serve
-        from nucfl.report import write_report
-
-        with progress(checked.rounds) as on_round:
-            summary = serve(identity, address, checked, out, resume, on_round)
-        write_report(out)
-    show_summary(summary, out)
+    run_and_show(config, assignments or [], out, resume, make_engine, again)
 
 
 def client(
@@ -88,6 +78,9 @@ def client(
     share: Annotated[
         str, typer.Option(help="What may leave beside model updates: none, statistics or samples.")
     ] = "statistics",
+    min_rows: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Withhold any sum over fewer rows than this.")
+    ] = 0,
     allow: Annotated[
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="Installed code that the server may ask for."),
@@ -111,7 +104,8 @@ def client(
     from nucfl.config.data import SHARES, Reading
     from nucfl.config.sections import Config
     from nucfl.config.settings import validate
-    from nucfl.config.values import merged, parse_assignments, read_toml
+    from nucfl.config.terms import Terms
+    from nucfl.config.values import merge_config, parse_assignments, read_toml
     from nucfl.engines.federation.kits import read_site_kit
 
     if share not in SHARES:
@@ -122,7 +116,9 @@ def client(
     identity = read_site_kit(kit)
     reading = None
     if config or assignments:
-        values = merged(read_toml(config) if config else {}, parse_assignments(assignments or []))
+        values = merge_config(
+            read_toml(config) if config else {}, parse_assignments(assignments or [])
+        )
         given = validate(Config, values).data
         reading = Reading(**given.model_dump(include=set(Reading.model_fields), exclude_unset=True))
 
@@ -135,9 +131,8 @@ def client(
             data,
             state or kit / "state",
             reading=reading,
-            share=share,
+            terms=Terms(share, min_rows, allow or []),
             device=device,
-            allow=allow or [],
             patience=give_up_after,
         )
     except KeyboardInterrupt:

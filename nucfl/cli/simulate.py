@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption
-from nucfl.errors import InputError
 
 
 def run(
@@ -22,25 +21,15 @@ def run(
     ] = None,
 ) -> None:
     """Simulate a federation on this machine."""
-    from nucfl.runs.folder import RunFolder, fresh_path
-    from nucfl.server.experiment import config_for_resume, load_config
+    from nucfl.cli.running import run_and_show
+    from nucfl.engines.launch import Engine
 
-    if resume and out is None:
-        raise InputError("--resume needs --out, the folder of the run to continue.")
-    out, changes = out or fresh_path(), assignments or []
-    checked = config_for_resume(out, config, changes) if resume else load_config(config, changes)
-    RunFolder(out).check(resume)
+    def make_engine() -> Engine:
+        from nucfl.engines.simulation import Simulation
 
-    from nucfl.cli.display import interruptible, progress, resume_command, show_summary
+        return Simulation(engine, ray_address)
 
     again = ["run"]
     again += ["--engine", engine] if engine != "ray" else []
     again += ["--ray-address", ray_address] if ray_address else []
-    with interruptible(resume_command(again, out, checked, config), out):
-        with progress(checked.rounds) as on_round:
-            from nucfl.engines.simulation import simulate
-            from nucfl.report import write_report
-
-            summary = simulate(checked, out, engine, resume, on_round, ray_address)
-        write_report(out)
-    show_summary(summary, out)
+    run_and_show(config, assignments or [], out, resume, make_engine, again)

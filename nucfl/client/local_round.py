@@ -1,124 +1,65 @@
-"""One round at a site: from a training message to the content of the reply."""
-
-from dataclasses import dataclass
-from functools import lru_cache
+"""One round at a site: from a training message to its contribution."""
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from torch import Tensor
+from flwr.app import Message
 
-from nucfl.calibration.losses import PENALTIES
 from nucfl.calibration.objective import Objective
-from nucfl.calibration.similarity import Beta, Similarity
-from nucfl.client.rows import Rows
+from nucfl.client.gate import Reply
+from nucfl.client.model import LocalModel
+from nucfl.client.rows import SiteRows
 from nucfl.client.state import StateStore
-from nucfl.client.training import Batches, train
-from nucfl.models.network import PARAMETERS, Network, as_tensor
+from nucfl.client.training import Batches, Trainer, make_backward, make_sgd, train
+from nucfl.client.update import LocalUpdate, WeightedPenalty, read_vector
 from nucfl.protocol import records
-from nucfl.protocol.messages import Orders, Plan
-from nucfl.protocol.records import from_record, records_of, to_record
 from nucfl.runtime.devices import seed_device
 from nucfl.runtime.seeds import derive_seed
-from nucfl.server.experiment import base_loss
-from nucfl.strategies.algorithm import Local, effective_steps
-from nucfl.strategies.algorithms import chosen_algorithm
+from nucfl.strategies.algorithm import Update, effective_steps
+from nucfl.strategies.contribution import Contribution, fold_update, is_additive
+from nucfl.strategies.layout import Layout
 
 
-class Workbench:
-    """What the sites of one process share: the model, and the round's half of the similarity."""
-
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        schema = plan.agreed
-        self.network = Network(plan.model, schema.encoded_shape, len(schema.classes), device)
-        self.algorithm = chosen_algorithm(plan.strategy)
-        self.base_loss = base_loss(plan.calibration)
-        self._kind = str(plan.calibration.weight)
-        self._similarity: tuple[str | None, Similarity] | None = None
-
-    def similarity(self, message: Message, attempt: str | None) -> Similarity:
-        if self._similarity is None or self._similarity[0] != attempt:
-            previous = self.vector(message, records.PREVIOUS_UPDATE).float()
-            self._similarity = attempt, Similarity(self._kind, self.network.split(previous))
-        return self._similarity[1]
-
-    def vector(self, message: Message, record: str) -> Tensor:
-        array = from_record(records_of(message.content, ArrayRecord)[record])[PARAMETERS]
-        return as_tensor(array).to(self.network.device)
-
-
-@dataclass(frozen=True)
-class _ByExperiment:
-    plan: Plan
-
-    def __hash__(self) -> int:
-        return hash(self.plan.experiment)
-
-
-def workbench(plan: Plan, device: torch.device) -> Workbench:
-    return _cached_workbench(_ByExperiment(plan), device)
-
-
-@lru_cache(maxsize=1)
-def _cached_workbench(key: _ByExperiment, device: torch.device) -> Workbench:
-    return Workbench(key.plan, device)
-
-
-def local_round(
-    message: Message, orders: Orders, name: str, rows: Rows, bench: Workbench, store: StateStore
-) -> RecordDict:
-    """Train the bench's network, which already holds the model that was sent."""
-    plan, network, algorithm = rows.plan, bench.network, bench.algorithm
-    raw, labels = rows.train
-    state = store.load(plan.experiment, orders.state_in) if orders.state_in else {}
-    mean_examples = records_of(message.content, ConfigRecord)[records.ALGORITHM]["mean-examples"]
-    assert isinstance(mean_examples, float)
-    local = Local(
-        start=bench.vector(message, records.ARRAYS),
-        received={
-            record.removeprefix(records.EXTRA): bench.vector(message, record)
-            for record in message.content
-            if record.startswith(records.EXTRA)
-        },
-        state={key: as_tensor(array).to(network.device) for key, array in state.items()},
-        relative_size=len(labels) / mean_examples,
-        lr=plan.training.lr,
+def train_round(
+    message: Message, number: int, name: str, rows: SiteRows, model: LocalModel, store: StateStore
+) -> Reply:
+    """Train the network, which already holds the model that was sent."""
+    plan, network, algorithm = rows.plan, model.network, model.algorithm
+    config, examples = plan.config, len(rows.data.train)
+    start = read_vector(message, records.ARRAYS, network)
+    local = LocalUpdate(
+        message, algorithm, network, start, store, plan.experiment, examples, config.training.lr
     )
+    penalty = WeightedPenalty(message, network, start, model.similarities)
+    trainer = _make_trainer(rows, model, penalty, derive_seed(config.seed, "train", number, name))
+    steps, loss = train(trainer, network, algorithm, local.correct, penalty)
 
-    calibration = plan.calibration
-    penalty = PENALTIES.get(calibration.loss)
-    counts = labels.bincount(minlength=len(plan.agreed.classes)).float()
-    objective = Objective(bench.base_loss, penalty, algorithm.logit_shift(counts))
+    weighted_steps = effective_steps(steps, config.training.momentum)
+    extras, metrics = local.conclude(weighted_steps)
+    metrics = {records.EXAMPLES: examples, **metrics, "beta": penalty.beta.mean, "loss": loss}
+    arrays = network.arrays(copy=False)
+    if not is_additive(algorithm):
+        sent = {records.EXTRA + key: network.to_arrays(vector) for key, vector in extras.items()}
+        return Reply(update={records.ARRAYS: arrays, **sent}, metrics=metrics)
+    layout, change = Layout(arrays, network.buffer_names), (start - network.weights).cpu().numpy()
+    vectors = {key: vector.cpu().numpy() for key, vector in extras.items()}
+    update = Update(
+        local.assignment.slot, examples, weighted_steps, layout.weights, change, vectors
+    )
+    fold_update(contribution := Contribution(), algorithm, update, layout, arrays)
+    return Reply(contribution=contribution, metrics=metrics)
 
-    def measure() -> float:
-        similarity = bench.similarity(message, orders.state_out)
-        return similarity(network.split(local.start - network.weights))
 
-    has_previous = records.PREVIOUS_UPDATE in message.content
-    weight = calibration.weight if penalty else 0.0
-    beta = Beta(weight, measure if has_previous else None, calibration.reverse)
-
-    seed = derive_seed(plan.split.seed, "train", orders.round, name)
+def _make_trainer(
+    rows: SiteRows, model: LocalModel, penalty: WeightedPenalty, seed: int
+) -> Trainer:
+    config, network, (raw, labels) = rows.plan.config, model.network, rows.tensors("train")
+    settings = config.training
+    counts = labels.bincount(minlength=len(rows.plan.agreed.classes)).float()
+    objective = Objective(model.base_loss, penalty.method, model.algorithm.logit_shift(counts))
     seed_device(network.device, derive_seed(seed, "dropout"))
     generator = torch.Generator().manual_seed(seed)
-    batches = Batches(raw, labels, rows.encoder, plan.training.batch_size, plan.augment, generator)
-    scale = calibration.scale * orders.pressure
-    loss = train(network, batches, plan.training, algorithm, local, objective, beta, scale)
-
-    steps = effective_steps(beta.steps, plan.training.momentum)
-    kept, extras = algorithm.conclude(local, network.weights, steps)
-    if kept and orders.state_out:
-        arrays = {key: tensor.cpu().numpy() for key, tensor in kept.items()}
-        store.save(plan.experiment, orders.state_out, arrays, orders.state_in)
-    content = RecordDict({records.ARRAYS: to_record(network.arrays(copy=False))})
-    for key, tensor in extras.items():
-        content[records.EXTRA + key] = to_record({PARAMETERS: tensor.cpu().numpy()})
-    content[records.METRICS] = MetricRecord(
-        {
-            records.EXAMPLES: len(labels),
-            records.EFFECTIVE_STEPS: steps,
-            "beta": beta.mean,
-            "loss": loss,
-            "keeps-state": int(bool(kept)),
-        }
+    return Trainer(
+        Batches(raw, labels, rows.encoder, settings.batch_size, config.data.augment, generator),
+        settings.epochs,
+        make_backward(network, objective, settings.mixed_precision),
+        make_sgd(network, settings),
     )
-    return content

@@ -1,29 +1,32 @@
 """A site's rows, divided by purpose and held as tensors."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.query import Part
+from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder
-from nucfl.data.splits import SiteData, pool, split_site
+from nucfl.data.splits import SiteData, pool, split_holdout, split_site
+from nucfl.errors import DivergedError, Fault, InputError
 from nucfl.models.network import Network, infer
-from nucfl.protocol.messages import Plan, Split
+from nucfl.protocol.messages import Plan
 
-Part = Literal["train", "fit", "reserved", "test"]
+FEWEST_TRAINING_ROWS = 10
 
 
-def divide(data: Dataset | Mapping[str, Dataset], name: str, split: Split) -> SiteData:
+def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> SiteData:
     """Several sites' data is pooled after each is divided, so that it trains on the same rows."""
     if not isinstance(data, Mapping):
-        return split_site(data, name, split.seed, split.holdout, split.test)
-    sites = [divide(dataset, own_name, split) for own_name, dataset in data.items()]
+        return split_site(data, name, config.seed, config.data.holdout, config.data.test)
+    sites = [divide(dataset, own_name, config) for own_name, dataset in data.items()]
     return SiteData(
         train=pool([site.train for site in sites]),
         holdout=pool([site.holdout for site in sites]),
@@ -31,36 +34,77 @@ def divide(data: Dataset | Mapping[str, Dataset], name: str, split: Split) -> Si
     )
 
 
+def check_training_rows(training: int, held: int, min_rows: int = 0) -> None:
+    """The scaling sums and the updates of a handful of rows would give those rows away."""
+    if training < (needed := max(min_rows, min(FEWEST_TRAINING_ROWS, held // 2))):
+        raise InputError(
+            f"The plan leaves {training} of this site's {held} rows to train on, and the site "
+            f"takes part with no fewer than {needed}. Lower data.holdout or data.test, or raise "
+            "data.limit.",
+            public=Fault("too-few-rows"),
+        )
+
+
 @dataclass
-class Rows:
+class SiteRows:
     data: SiteData
     plan: Plan
     device: torch.device
+
+    def __post_init__(self) -> None:
+        self._tensors: dict[Part, tuple[Tensor, Tensor]] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        parts = (self.data.train, self.data.holdout, self.data.test)
+        text = "".join([self.plan.experiment, *(part.fingerprint() for part in parts)])
+        return hashlib.sha256(text.encode()).hexdigest()
 
     @cached_property
     def encoder(self) -> Encoder:
         return Encoder(self.plan.agreed).to(self.device)
 
     @cached_property
-    def train(self) -> tuple[Tensor, Tensor]:
-        raw, labels = self.data.train.tensors(self.plan.agreed)
-        return raw.to(self.device), labels.to(self.device)
+    def parts(self) -> dict[Part, Dataset]:
+        fit, reserved = self.data.holdout, self.data.holdout.take([])
+        if self.plan.config.decision.wanted:
+            fit, reserved = split_holdout(fit, self.plan.config.seed)
+        return {"train": self.data.train, "fit": fit, "reserved": reserved, "test": self.data.test}
+
+    def tensors(self, part: Part) -> tuple[Tensor, Tensor]:
+        """Raw rows and labels. Those that train stay on the device."""
+        if part not in self._tensors:
+            raw, labels = self.parts[part].tensors(self.plan.agreed)
+            device = self.device if part == "train" else "cpu"
+            self._tensors[part] = raw.to(device), labels.to(device)
+        return self._tensors[part]
+
+
+@dataclass
+class PartPredictions:
+    """The network's predictions for one part, made when they are first read."""
+
+    rows: SiteRows
+    part: Part
+    network: Network
 
     @cached_property
-    def _held_out(self) -> dict[Part, tuple[Tensor, Tensor]]:
-        raw, labels = self.data.holdout.tensors(self.plan.agreed)
-        fit, reserved = slice(None), slice(0)
-        if self.plan.reserve:
-            fit, reserved = slice(0, None, 2), slice(1, None, 2)
-        return {
-            "fit": (raw[fit], labels[fit]),
-            "reserved": (raw[reserved], labels[reserved]),
-            "test": self.data.test.tensors(self.plan.agreed),
-        }
+    def labels(self) -> Labels:
+        return self.rows.tensors(self.part)[1].cpu().numpy()
 
-    def outputs(self, network: Network, part: Part) -> tuple[Floats, Labels]:
-        """The network's logits for one part, and the labels."""
-        raw, labels = self.train if part == "train" else self._held_out[part]
-        if not len(labels):
-            return np.zeros((0, len(self.plan.agreed.classes))), np.zeros(0, np.int64)
-        return infer(network.module, self.encoder, raw), labels.cpu().numpy()
+    @cached_property
+    def logits(self) -> Floats:
+        return self._infer()
+
+    def features(self) -> Floats:
+        batches = []
+        head = self.network.last_linear()
+        with head.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].cpu())):
+            self._infer()
+        return torch.cat(batches).numpy().astype(np.float64)
+
+    def _infer(self) -> Floats:
+        logits = infer(self.network.module, self.rows.encoder, self.rows.tensors(self.part)[0])
+        if not np.isfinite(logits).all():
+            raise DivergedError("the model gives NaN or infinity there, so training diverged")
+        return logits

@@ -1,117 +1,106 @@
-"""A site: its data and its policy, kept warm between messages."""
+"""A site: its data, kept warm between messages, and its work for each kind of message."""
 
-import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
 
-import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Message
 
-from nucfl.client.answers import answer_all
-from nucfl.client.local_round import local_round, workbench
-from nucfl.client.rows import Rows, divide
+from nucfl.client.gate import Answer, Gate, Reply
+from nucfl.client.local_round import train_round
+from nucfl.client.model import LocalModel, ModelCache, choose_methods
+from nucfl.client.rows import PartPredictions, SiteRows, check_training_rows, divide
 from nucfl.client.state import StateStore
-from nucfl.config.data import Reading, Share
-from nucfl.config.plugins import is_custom
+from nucfl.config.data import Reading
+from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.splits import SiteData, describe
-from nucfl.errors import shareable
-from nucfl.protocol import records
-from nucfl.protocol.messages import (
-    ENVELOPE,
-    TRAIN,
-    Description,
-    Plan,
-    Split,
-    read_given,
-    read_orders,
-    read_plan,
-)
-from nucfl.protocol.questions import QUESTIONS, allows, pack_answers
-from nucfl.protocol.records import from_record, records_of
+from nucfl.errors import Fault, InputError
+from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Description, Instruction
 from nucfl.runtime.devices import choose_device
 
 
 class Site:
-    """`device` None follows the server's config. `allow` None admits any `module:name`."""
+    """With no `device`, it follows the server's config."""
 
     def __init__(
         self,
         name: str,
         read: Callable[[Reading], Dataset | Mapping[str, Dataset]],
-        share: Share,
-        device: str | None,
-        allow: Collection[str] | None = (),
-        log: Callable[[str], None] | None = None,
+        gate: Gate,
+        device: str | None = None,
+        models: ModelCache | None = None,
     ) -> None:
-        self.name = name
-        self._read = read
-        self._share = share
-        self._device = device
-        self._allow = allow
-        self._log = log
-        self._data: tuple[Split, SiteData] | None = None
-        self._rows: Rows | None = None
+        self.name, self.gate = name, gate
+        self._read, self._device, self._models = read, device, models or ModelCache()
+        self._rows: SiteRows | None = None
 
-    def describe(self, message: Message) -> RecordDict:
-        plan = self._admitted(message)
-        self._choose_device(plan)
-        data = self._divided(plan.split)
-        parts = [part.fingerprint() for part in (data.train, data.holdout, data.test)]
-        digest = hashlib.sha256("".join([plan.experiment, *parts]).encode()).hexdigest()
+    def handle(self, message: Message, store: StateStore) -> Message:
+        """Whatever happens, the reply comes from the gate."""
+        work = {DESCRIBE: self._describe, ASK: self._ask, TRAIN: self._train}
+        try:
+            instruction = Instruction.read(message)
+            self.gate.admit(instruction.plan.config)
+            reply = work[message.metadata.message_type](message, instruction, store)
+            return self.gate.send(reply, message, instruction.round)
+        except Exception as error:  # noqa: BLE001 - a model may raise anything
+            return self.gate.send_error(error, message)
+
+    def _describe(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
+        choose_methods(instruction.plan)
+        rows, terms = self._prepare_rows(instruction), self.gate.terms
         description = Description(
-            data_schema=describe(data), examples=len(data.train), share=self._share, digest=digest
+            data_schema=describe(rows.data, terms.min_rows),
+            examples=len(rows.data.train),
+            share=terms.share,
+            digest=rows.digest,
         )
-        self.record(f"sent the schema, scaling sums, a hash and row count ({description.examples})")
-        return description.content()
+        return Reply(description=description)
 
-    def work(self, message: Message, store: StateStore) -> RecordDict:
-        """Answer the questions about the model that was sent; then train it, if that is asked."""
-        plan, orders = self._admitted(message), read_orders(message)
-        if self._rows is None or self._rows.plan != plan:
-            self._rows = Rows(self._divided(plan.split), plan, self._choose_device(plan))
-        bench = workbench(plan, self._rows.device)
-        bench.network.load(from_record(records_of(message.content, ArrayRecord)[records.ARRAYS]))
-        given = read_given(message)
-        answers = answer_all(orders.questions, given, self._share, self._rows, bench.network)
+    def _ask(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
+        return Reply(answers=self._answer(instruction, *self._load(message, instruction)))
 
-        content, sent = RecordDict(), [QUESTIONS[question][1] for question in answers]
-        if message.metadata.message_type == TRAIN:
-            content = local_round(message, orders, self.name, self._rows, bench, store)
-            if not allows(self._share, "test"):
-                del records_of(content, MetricRecord)[records.METRICS]["loss"]
-            sent.insert(0, "a model update, with its row count, steps and beta")
-        if orders.questions:
-            content[ENVELOPE] = ConfigRecord({"answers": pack_answers(answers)})
-        if self._log:
-            declined = [QUESTIONS[q][1] for q in orders.questions if not allows(self._share, q)]
-            size = sum(record.count_bytes() for record in content.values())
-            self.record(
-                f"round {orders.round}: sent {'; '.join(sent) or 'nothing'} ({size} bytes)"
-                + (
-                    f". Declined under share = {self._share}: {'; '.join(declined)}"
-                    * bool(declined)
-                )
+    def _train(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
+        rows, model = self._load(message, instruction)
+        answers = self._answer(instruction, rows, model)  # about the model as it was sent
+        reply = train_round(message, instruction.round, self.name, rows, model, store)
+        return replace(reply, answers=answers)
+
+    def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
+        predict = cache(lambda part: PartPredictions(rows, part, model.network))
+        queries = instruction.parse_queries(model.queries)
+        return [self.gate.answer(query, predict(query.part)) for query in queries]
+
+    def _load(self, message: Message, instruction: Instruction) -> tuple[SiteRows, LocalModel]:
+        rows = self._prepare_rows(instruction)
+        if instruction.digest != rows.digest:
+            raise InputError(
+                "This site's data has changed since it joined the run, so it takes no further "
+                "part. Restore the data, and start the site again.",
+                public=Fault("data-changed"),
             )
-        return content
+        model = self._models.get(rows.plan, rows.device)
+        model.load(message)
+        return rows, model
 
-    def record(self, line: str) -> None:
-        if self._log:
-            self._log(line)
+    def _prepare_rows(self, instruction: Instruction) -> SiteRows:
+        plan, last = instruction.plan, self._rows
+        if last is not None and (last.plan is plan or last.plan == plan):
+            return last
+        config = plan.config
+        device = choose_device(self._device or config.training.device)
+        if last and (last.plan.config.seed, last.plan.config.data) == (config.seed, config.data):
+            self._rows = SiteRows(last.data, plan, device)
+        else:
+            self._rows = SiteRows(self._divide(config), plan, device)
+        return self._rows
 
-    def _admitted(self, message: Message) -> Plan:
-        plan = read_plan(message)
-        for name in (plan.model, plan.strategy.name, plan.calibration.loss):
-            if is_custom(name) and self._allow is not None and name not in self._allow:
-                raise shareable(
-                    f"The server asks for the code {name}, which this site's operator has not "
-                    f"allowed. If you trust it, start nucfl client with --allow {name}."
-                )
-        return plan
-
-    def _choose_device(self, plan: Plan) -> torch.device:
-        return choose_device(self._device or plan.training.device)
-
-    def _divided(self, split: Split) -> SiteData:
-        if self._data is None or self._data[0] != split:
-            self._data = split, divide(self._read(split.reading), self.name, split)
-        return self._data[1]
+    def _divide(self, config: Config) -> SiteData:
+        reading = config.data.reading()
+        data = divide(self._read(reading), self.name, config)
+        if not self.gate.simulated:
+            held = len(data.train) + len(data.holdout) + len(data.test)
+            if held == reading.limit:  # the limit is the server's choice too
+                held = len(self._read(reading.model_copy(update={"limit": None})))
+            check_training_rows(len(data.train), held, self.gate.terms.min_rows)
+        return data

@@ -1,6 +1,6 @@
 """The one training loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,12 +10,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.sgd import sgd
 
 from nucfl.calibration.objective import Objective
-from nucfl.calibration.similarity import Beta
+from nucfl.client.update import WeightedPenalty
 from nucfl.config.sections import Training
 from nucfl.data.encoder import augment
 from nucfl.models.network import Network
 from nucfl.runtime.devices import has_fused_sgd, precision
-from nucfl.strategies.algorithm import Algorithm, Local
+from nucfl.strategies.algorithm import Algorithm
 
 _VALUES_PER_CHUNK = 1 << 22
 
@@ -42,52 +42,68 @@ class Batches:
             yield from zip(inputs.split(self.size), self.labels[rows].split(self.size), strict=True)
 
 
+@dataclass(frozen=True)
+class Trainer:
+    batches: Iterable[tuple[Tensor, Tensor]]  # iterated once an epoch
+    epochs: int
+    # From inputs, labels and the penalty's weight: fills the network's gradient, returns the loss.
+    backward: Callable[[Tensor, Tensor, float], Tensor]
+    step: Callable[[], None]  # the optimiser
+
+
 def train(
+    trainer: Trainer,
     network: Network,
-    batches: Batches,
-    settings: Training,
     algorithm: Algorithm,
-    local: Local,
-    objective: Objective,
-    beta: Beta,
-    scale: float,
-) -> float:
-    """Train the network in place, and return the mean loss."""
-    weights, gradient, module = network.weights, network.gradient, network.module.train()
-    correct = algorithm.correction(local)
-    step = _optimiser(network, settings)
-    norms = [
-        layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training
-    ]
+    correct: Callable[[Tensor, Tensor], object] | None,
+    penalty: WeightedPenalty,
+) -> tuple[int, float]:
+    """Train the network in place, and return the number of steps and the mean loss."""
+    network.start_training()
+    module, steps = network.module, 0
+    norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
     losses: list[Tensor] = []
 
     def backward(inputs: Tensor, labels: Tensor, weight: float) -> None:
-        again = len(losses) == beta.steps  # a second pass must leave no trace in the buffers
-        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if again else []
-        gradient.zero_()
-        with precision(network.device, settings.mixed_precision):
-            logits = module(inputs)
+        if len(losses) == steps:
+            losses.append(trainer.backward(inputs, labels, weight))
+            return
+        # An algorithm's second pass over a batch must leave no trace in the buffers.
+        saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        trainer.backward(inputs, labels, weight)
+        for buffer, before in saved:
+            buffer.copy_(before)
+
+    for _ in range(trainer.epochs):
+        penalty.beta.start_epoch()
+        for inputs, labels in trainer.batches:
+            for norm in norms:  # one row has no variance of its own, so it uses the running one
+                norm.training = len(labels) > 1
+            one_pass = partial(backward, inputs, labels, penalty.next_weight())
+            algorithm.gradient(one_pass, network.weights, network.gradient)
+            if correct:
+                correct(network.gradient, network.weights)
+            trainer.step()
+            steps += 1
+    return steps, float(torch.stack(losses).mean())
+
+
+def make_backward(
+    network: Network, objective: Objective, mixed_precision: bool
+) -> Callable[[Tensor, Tensor, float], Tensor]:
+    def backward(inputs: Tensor, labels: Tensor, weight: float) -> Tensor:
+        network.gradient.zero_()
+        with precision(network.device, mixed_precision):
+            logits = network.module(inputs)
         loss = objective(logits.float(), labels, weight)
         loss.backward()
-        for buffer, before in buffers:
-            buffer.copy_(before)
-        if not again:
-            losses.append(loss.detach())
+        network.reattach()
+        return loss.detach()
 
-    for _ in range(settings.epochs):
-        beta.start_epoch()
-        for inputs, labels in batches:
-            for norm in norms:  # one row has no spread of its own, so it uses the running one
-                norm.training = len(labels) > 1
-            weight = scale * beta.next_step()
-            algorithm.gradient(partial(backward, inputs, labels, weight), weights, gradient)
-            if correct:
-                correct(gradient, weights)
-            step()
-    return float(torch.stack(losses).mean())
+    return backward
 
 
-def _optimiser(network: Network, settings: Training) -> Callable[[], None]:
+def make_sgd(network: Network, settings: Training) -> Callable[[], None]:
     # The SGD class would import the compiler, which takes an edge device many seconds.
     return partial(
         sgd,

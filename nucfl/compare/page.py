@@ -67,8 +67,8 @@ def _ece_by_round(table: Table) -> Figure | None:
         by_round = defaultdict(list)
         for outcome in row.outcomes:
             for line in RunFolder(outcome.folder).history():
-                if line["metrics"]:
-                    by_round[line["round"]].append(100 * line["metrics"]["ece"])
+                if line.metrics:
+                    by_round[line.round].append(100 * line.metrics["ece"])
         if len(by_round) > 1:
             curves[row.method] = {key: statistics.fmean(by_round[key]) for key in sorted(by_round)}
     if not curves:

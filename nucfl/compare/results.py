@@ -78,8 +78,12 @@ def outcomes_of(cell: Cell, out: Path) -> list[Outcome]:
     outcomes = []
     for job in [trained, *(job for job in variants if job.finished)]:
         summary = RunFolder(job.folder).summary()
-        if measured := summary["calibrated" if job.variant else "raw"]:
-            metrics = {**measured, **{key: summary[key] for key in ("mean_beta", "temperature")}}
+        if measured := summary.calibrated if job.variant else summary.raw:
+            metrics = {
+                **measured,
+                "mean_beta": summary.mean_beta,
+                "temperature": summary.temperature,
+            }
             names = cell.setting, cell.method, job.variant or ""
             outcomes.append(Outcome(*names, cell.seed, metrics, job.folder))
     return outcomes

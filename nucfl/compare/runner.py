@@ -99,7 +99,7 @@ def _borrow_weight(cell: Cell, by_key: dict[tuple[str, str, int], Cell], out: Pa
     lender = jobs_of(by_key[cell.setting, cell.weight_from, cell.seed], out)[0]
     if not lender.finished:
         return cell
-    return cell.with_weight(float(RunFolder(lender.folder).summary()["mean_beta"]))
+    return cell.with_weight(RunFolder(lender.folder).summary().mean_beta)
 
 
 def _run(

@@ -12,7 +12,7 @@ from nucfl.errors import InputError
 from nucfl.report.names import file_name
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.files import check_format, write_atomically
-from nucfl.server.experiment import every_key
+from nucfl.server.experiment import flatten_config
 
 FORMAT = 1
 # A sweep may move to another machine half way.
@@ -49,7 +49,7 @@ class Job:
         return record is not None and record["finished"] and RunFolder(self.folder).finished
 
     def mark(self, finished: bool) -> None:
-        asked = every_key(self.config)
+        asked = flatten_config(self.config)
         record = {"format": FORMAT, "finished": finished, "config": asked}
         write_atomically(self._record_path, json.dumps(record, indent=1))
 
@@ -57,8 +57,8 @@ class Job:
         if (record := self._record()) is None:
             return
         # A key that a later nucfl adds counts as having had its default.
-        before = every_key(validate(Config, {})) | record["config"]
-        now = every_key(self.config)
+        before = flatten_config(validate(Config, {})) | record["config"]
+        now = flatten_config(self.config)
         for key in sorted((before.keys() | now.keys()) - {*_FREE_KEYS, *unknown}):
             if before.get(key) != now.get(key):
                 stale = self.folder if self.variant else self.folder.parent

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from nucfl.calibration.losses import PENALTIES
+from nucfl.calibration.penalties import PENALTIES
 from nucfl.config.sections import Config, Posthoc
 from nucfl.config.settings import Settings, validate
-from nucfl.config.values import anchored, merged, nested, parse_assignments, read_toml
+from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError, suggestion
 from nucfl.server.experiment import load_config
 
@@ -70,7 +70,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
 def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
     """Every cell, a seed at a time, so that a sweep cut short still fills each table."""
     values = read_toml(path)
-    forced = anchored(parse_assignments(assignments), Path.cwd())
+    forced = anchor_paths(parse_assignments(assignments), Path.cwd())
     if "seeds" in forced:
         seeds = forced.pop("seeds")
         values["seeds"] = seeds if isinstance(seeds, list) else [seeds]
@@ -149,7 +149,7 @@ def _settings(sweep: _SweepFile, forced: Values) -> Iterator[tuple[str, Values]]
         for choices in itertools.product(*axes.values()):
             point = dict(zip(axes, choices, strict=True))
             words = [name, *(f"{key}={value}" for key, value in point.items())]
-            yield ", ".join(filter(None, words)), merged(nested(changes), nested(point))
+            yield ", ".join(filter(None, words)), merge_config(nest_keys(changes), nest_keys(point))
 
 
 def _cell(
@@ -165,12 +165,12 @@ def _cell(
     weight_from = changes.pop(_WEIGHT_FROM, None)
     if weight_from:
         changes["calibration.weight"] = 1.0  # stands in until the other method has run
-    values = merged(merged(nested(sweep.base), setting_changes), nested(changes))
+    values = merge_config(merge_config(nest_keys(sweep.base), setting_changes), nest_keys(changes))
 
     def config(variant: str, posthoc: Values) -> Config:
-        chosen = anchored(merged(values, {"seed": seed, "posthoc": posthoc}), folder)
+        chosen = anchor_paths(merge_config(values, {"seed": seed, "posthoc": posthoc}), folder)
         try:
-            return load_config(merged(chosen, forced))
+            return load_config(merge_config(chosen, forced))
         except InputError as error:
             places = [setting, f"methods.{method}", variant and f"posthoc.{variant}"]
             raise InputError(f"in {', '.join(filter(None, places))}: {error}") from error

@@ -10,13 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pebble import ProcessPool
 
 from nucfl.compare.store import Job
+from nucfl.engines.launch import launch
 from nucfl.errors import InputError, RunError
 from nucfl.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from nucfl.runs.records import Summary
 
 LOG = "log.txt"
 
@@ -92,30 +96,32 @@ def _attempt(job: Job, trained: Job) -> Failure | None:
     return None
 
 
-def _train(job: Job) -> None:
-    from nucfl.engines.simulation import simulate
+def _simulate(job: Job, resume: bool) -> "Summary":
+    from nucfl.engines.simulation import Simulation
 
+    return launch(job.config, Simulation("inline"), job.folder, resume, with_report=False).summary
+
+
+def _train(job: Job) -> None:
     resume = RunFolder(job.folder).checkpoint_path.exists()
     if not resume:
         _remove(job.folder)
     job.mark(finished=False)
-    if simulate(job.config, job.folder, "inline", resume=resume)["raw"] is None:
+    if _simulate(job, resume).raw is None:
         raise InputError("there are no rows to evaluate on. Set data.test_source or data.test.")
     job.mark(finished=True)
     _drop_site_state(job.folder)
 
 
 def _refit(job: Job, trained: Job) -> None:
-    from nucfl.engines.simulation import simulate
-
     _remove(job.folder)
     _drop_site_state(trained.folder)
     job.mark(finished=False)
     shutil.copytree(trained.folder, job.folder)
     try:
-        summary = simulate(job.config, job.folder, "inline", resume=True)
-        if summary["posthoc"] is None:
-            raise RunError(" ".join(summary["notes"]) or "there were no rows to fit it on.")
+        summary = _simulate(job, resume=True)
+        if summary.posthoc is None:
+            raise RunError(" ".join(summary.notes) or "there were no rows to fit it on.")
     except BaseException:
         _remove(job.folder)  # it still holds the plain model, and could be taken for the variant
         raise

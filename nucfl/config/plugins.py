@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from nucfl.errors import InputError, suggestion
+from nucfl.errors import Fault, InputError, suggestion
 
 
 def is_custom(name: str) -> bool:
@@ -27,5 +27,5 @@ def look_up(key: str, name: str, built_in: Mapping[str, Any]) -> Any:
         raise InputError(
             f"{key}: cannot import {name} ({type(error).__name__}: {error}). "
             "Put the module in the working folder or on PYTHONPATH.",
-            public=f"{key}: cannot import {name}",
+            public=Fault("bad-model", key),
         ) from error

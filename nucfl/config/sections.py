@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -13,7 +13,6 @@ from nucfl.errors import suggestion
 SIMILARITIES = ("cosine", "linear-cka", "rbf-cka")
 BUILT_IN_MODELS = ("mlp", "cnn", "alexnet", "resnet34")  # named here, to check without torch
 SITE_SOURCES = ("federated", "donated")
-POOLED_METHODS = ("vector", "matrix", "isotonic", "bbq")
 
 
 class ModelChoice(Settings):
@@ -81,32 +80,9 @@ class Calibration(MethodChoice):
 
 
 class Posthoc(Settings):
-    method: Literal[
-        "none",
-        "temperature",
-        "fedcal",
-        "fedcal-temperature",
-        "vector",
-        "matrix",
-        "histogram",
-        "isotonic",
-        "bbq",
-    ] = "temperature"
+    method: str = "temperature"
     source: str = "federated"
     rounds: int = Field(default=20, ge=1)
-
-    @model_validator(mode="after")
-    def _source_suits_method(self) -> Self:
-        if self.method in POOLED_METHODS and self.source in SITE_SOURCES:
-            raise ValueError(
-                f"posthoc.method = {self.method!r} needs pooled rows: "
-                "set posthoc.source to a holdout file on the server"
-            )
-        if self.method == "histogram" and self.source == "donated":
-            raise ValueError("histogram binning takes posthoc.source = 'federated' or a file")
-        if self.method.startswith("fedcal") and self.source != "federated":
-            raise ValueError("FedCal trains at the sites: set posthoc.source = 'federated'")
-        return self
 
 
 class Evaluation(Settings):
@@ -137,8 +113,6 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _holdout_where_needed(self) -> Self:
-        if self.data.holdout == 0 and self.calibration.loss == "global-dca":
-            raise ValueError("global-dca steers by the sites' holdouts: set data.holdout above 0")
         if self.data.holdout == 0 and self.decision.wanted:
             raise ValueError("[decision] rests on the sites' holdouts: set data.holdout above 0")
         return self

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from nucfl.config.data import BUILT_IN_DATA, as_list
 from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
@@ -13,13 +15,12 @@ from nucfl.errors import InputError
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(content.decode(encoding))
+        text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16"], threshold=1).best()
+        if text is None:
+            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        return tomllib.loads(str(text))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
 
@@ -35,11 +36,11 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             value = text.strip()
-        values = merged(values, nested({key.strip(): value}))
+        values = merge_config(values, nest_keys({key.strip(): value}))
     return values
 
 
-def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+def nest_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys as tables. The third part stays whole: it is a site's or a label's name."""
     tables: dict[str, Any] = {}
     for key, value in values.items():
@@ -47,24 +48,33 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
         entry = {leaf: value}
         for section in reversed(sections):
             entry = {section: entry}
-        tables = merged(tables, entry)
+        tables = merge_config(tables, entry)
     return tables
 
 
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge_tables(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in changes.items():
-        if key == "share" and isinstance(value, Mapping) and result.get(key) in ("none", "samples"):
-            raise InputError(
-                f"data.share is {result[key]!r} for every site, and a table by site would reset "
-                "the others to 'statistics'. Write the whole table in one place."
-            )
         both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if both_tables else value
+        result[key] = merge_tables(result[key], value) if both_tables else value
     return result
 
 
-def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def merge_config(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` over `base`, unless that would change a site's consent unasked."""
+    old, new = (
+        data.get("share") if isinstance(data := side.get("data"), Mapping) else None
+        for side in (base, changes)
+    )
+    if isinstance(new, Mapping) and old in ("none", "samples"):
+        raise InputError(
+            f"data.share is {old!r} for every site, and a table by site would reset "
+            "the others to 'statistics'. Write the whole table in one place."
+        )
+    return merge_tables(base, changes)
+
+
+def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """`values` with each path made absolute, starting from `folder`."""
 
     def absolute(value: Any, names: tuple[str, ...]) -> Any:

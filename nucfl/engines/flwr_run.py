@@ -4,6 +4,7 @@ import logging
 import shlex
 import sys
 import time
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -11,20 +12,19 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from nucfl.client.app import client_app as make_client_app
+from nucfl.client.state import ContextStore
 from nucfl.config.sections import Config
 from nucfl.data.simulated import SimulatedData, read_simulated_data
-from nucfl.engines.simulated_sites import ContextStore, simulated_app, simulated_sites
+from nucfl.engines.launch import launch
+from nucfl.engines.simulated_sites import simulated_app, simulated_sites
 from nucfl.errors import InputError
-from nucfl.report import write_report
-from nucfl.runs.folder import RunFolder, fresh_path
-from nucfl.runs.history import Record, latest_metrics
-from nucfl.server.app import coordinate
+from nucfl.runs.events import ProgressText
 from nucfl.server.experiment import load_config
 from nucfl.server.transport import Transport
 
 log = logging.getLogger("nucfl")
 server_app = ServerApp()
-client_app = ClientApp()
 
 
 @lru_cache(maxsize=1)
@@ -39,24 +39,24 @@ def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Simula
 @lru_cache(maxsize=1)
 def _sites_app(path: str, assignments: str, nodes: int) -> ClientApp:
     sites = simulated_sites(*_experiment(path, assignments, nodes))
-    return simulated_app(sites, partial(ContextStore, keeps_accepted=True))
+    return simulated_app(sites, ContextStore)
 
 
 def _settings(context: Context) -> tuple[str, str]:
     return str(context.run_config["config"]), str(context.run_config["set"])
 
 
-@client_app.query("place")
-def _place(message: Message, context: Context) -> Message:
-    return Message(RecordDict({"place": ConfigRecord(dict(context.node_config))}), reply_to=message)
-
-
-@client_app.query("describe")
-@client_app.query("ask")
-@client_app.train()
-def _play(message: Message, context: Context) -> Message:
+def _handle(message: Message, context: Context) -> Message:
     nodes = int(context.node_config["num-partitions"])
     return _sites_app(*_settings(context), nodes)(message, context)
+
+
+client_app = make_client_app(_handle)
+
+
+@client_app.query("place")
+def _report_place(message: Message, context: Context) -> Message:
+    return Message(RecordDict({"place": ConfigRecord(dict(context.node_config))}), reply_to=message)
 
 
 def _partitions(grid: Grid) -> dict[int, int]:
@@ -77,25 +77,23 @@ def _partitions(grid: Grid) -> dict[int, int]:
     return places
 
 
-def _show(record: Record) -> None:
-    log.info("Round %d  %s", record["round"], latest_metrics(record))
-
-
 @server_app.main()
 def _main(grid: Grid, context: Context) -> None:
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     places = _partitions(grid)
-    config, federation = _experiment(*_settings(context), len(places))
-    sites = simulated_sites(config, federation)
+    config, data = _experiment(*_settings(context), len(places))
+    sites = simulated_sites(config, data)
     if len(sites) > len(places):
         raise InputError(
             f"The config has {len(sites)} sites, and Flower started {len(places)} nodes. "
             f'Add --federation-config "num-supernodes={len(sites)}".'
         )
     names = {node: sites[place].name for node, place in places.items() if place < len(sites)}
-    folder = RunFolder(Path(str(context.run_config["out"]) or fresh_path()).absolute())
-    with folder.opened(resume=False):
-        transport = Transport(grid, names, workers=2, wait=lambda _: time.sleep(0.02))
-        coordinate(transport, config, folder, federation.test, on_round=_show)
-    log.info("The report is %s", write_report(folder.path))
+    transport = Transport(grid, names, config.strategy.timeout, 2, lambda _: time.sleep(0.02))
+    out = Path(text) if (text := str(context.run_config["out"])) else None
+    progress = ProgressText(partial(log.info, "Round %d  %s"))
+    finished = launch(
+        config, lambda *_: nullcontext((transport, data.test)), out, False, [progress]
+    )
+    log.info("The report is %s", finished.out.absolute() / "report.html")

@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from flwr.app import Context, Error, Message, RecordDict
 
-from nucfl.client.state import StateLostError, StateStore
+from nucfl.client.state import STATE_PREFIX, ContextStore, StateStore
+from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.local_grid import LocalGrid
 from nucfl.engines.ray_start import SHOW_GPUS, start_ray
-from nucfl.engines.simulated_sites import FIRST_NODE, ContextStore, SimulatedSite, simulated_app
-from nucfl.protocol.messages import SITE_FAILED, TRAIN, read_orders, read_plan
-from nucfl.protocol.records import from_record, to_record
+from nucfl.engines.simulated_sites import SimulatedSite, simulated_app
+from nucfl.errors import InputError
+from nucfl.protocol.faults import SITE_FAILED
+from nucfl.protocol.messages import TRAIN, Assignment, Instruction
 from nucfl.runtime.devices import Workers, plan_workers
 
 log = logging.getLogger("nucfl")
@@ -31,7 +34,7 @@ class _Actor:
 
     def __init__(self, sites: list[SimulatedSite], threads: int) -> None:
         torch.set_num_threads(threads)
-        self._app = simulated_app(sites, ContextStore)
+        self._app = simulated_app(sites, partial(ContextStore, keeps_accepted=False))
 
     def start(self) -> None:
         """Returns once Ray has found room for the worker."""
@@ -103,12 +106,22 @@ class RayGrid(LocalGrid):
             worker.jobs.append((worker.actor.run.remote(message, self._context(message)), message))
 
     def _context(self, message: Message) -> Context:
-        node, state = message.metadata.dst_node_id, RecordDict()
-        if message.metadata.message_type == TRAIN and (token := read_orders(message).state_in):
-            store = self._stores[node - FIRST_NODE]
-            with suppress(StateLostError):  # the site finds it missing, and tells the server
-                state[token] = to_record(store.load(read_plan(message).experiment, token))
-        return Context(1, node, {"partition-id": node - FIRST_NODE}, state, {})
+        """A worker has no disk of ours, so the site's state travels with the message."""
+        node = message.metadata.dst_node_id
+        context = Context(1, node, {"partition-id": node - FIRST_NODE}, RecordDict(), {})
+        if message.metadata.message_type == TRAIN and (token := Assignment.read(message).accepted):
+            experiment = Instruction.read(message).plan.experiment
+            with suppress(InputError):  # the site finds it missing, and tells the server
+                state = self._stores[node - FIRST_NODE].load(experiment, token)
+                ContextStore(context).save(experiment, token, state, None)
+        return context
+
+    def _keep_state(self, message: Message, context: Context) -> None:
+        assignment, experiment = Assignment.read(message), Instruction.read(message).plan.experiment
+        if STATE_PREFIX + assignment.attempt in context.state:
+            state = ContextStore(context).load(experiment, assignment.attempt)
+            store = self._stores[context.node_id - FIRST_NODE]
+            store.save(experiment, assignment.attempt, state, assignment.accepted)
 
     def _finish(self, worker: _Worker) -> None:
         future, message = worker.jobs[0]
@@ -128,13 +141,8 @@ class RayGrid(LocalGrid):
             reply = Message(Error(SITE_FAILED, reason), reply_to=message)
         else:
             del worker.jobs[0]
-            if context.state and (token := read_orders(message).state_out or "") in context.state:
-                self._stores[message.metadata.dst_node_id - FIRST_NODE].save(
-                    read_plan(message).experiment,
-                    token,
-                    from_record(context.state[token]),
-                    read_orders(message).state_in,
-                )
+            if context.state:
+                self._keep_state(message, context)
         self.replies[message_id] = reply
 
     def _replace(self, worker: _Worker) -> None:

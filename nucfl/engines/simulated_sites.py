@@ -1,24 +1,28 @@
-"""The sites of a simulation, and the ClientApp that plays whichever one a message is for."""
+"""The sites of a simulation, and the ClientApp that acts as whichever one a message is for."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from flwr.app import ArrayRecord, Context
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from nucfl.client.app import client_app
+from nucfl.client.gate import Gate
+from nucfl.client.model import ModelCache
+from nucfl.client.rows import check_training_rows, divide
 from nucfl.client.site import Site
-from nucfl.client.state import StateLostError, StateStore
+from nucfl.client.state import StateStore
 from nucfl.config.data import SHARES, Share
 from nucfl.config.sections import Config
+from nucfl.config.terms import Terms
 from nucfl.data.dataset import Dataset
 from nucfl.data.simulated import SimulatedData
-from nucfl.errors import InputError, suggestion
-from nucfl.protocol.records import Arrays, from_record, to_record
+from nucfl.errors import InputError, list_reasons, suggestion
 from nucfl.strategies.algorithms import CENTRALISED
 
-FIRST_NODE = 2  # Flower keeps 1 for the server
+log = logging.getLogger("nucfl")
 
 
 @dataclass(frozen=True)
@@ -48,32 +52,36 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
 def simulated_app(
     sites: list[SimulatedSite], store_for: Callable[[Context], StateStore]
 ) -> ClientApp:
+    models = ModelCache()
+
     @cache
-    def warm(index: int) -> Site:
+    def start_site(index: int) -> Site:
         site = sites[index]
-        return Site(site.name, lambda _: site.data, site.share, device=None, allow=None)
+        gate = Gate(Terms(site.share), simulated=True)
+        return Site(site.name, lambda _: site.data, gate, models=models)
 
-    def site_for(context: Context) -> Site:
-        return warm(int(context.node_config["partition-id"]))
+    def handle(message: Message, context: Context) -> Message:
+        site = start_site(int(context.node_config["partition-id"]))
+        return site.handle(message, store_for(context))
 
-    return client_app(site_for, store_for, simulated=True)
+    return client_app(handle)
 
 
-@dataclass(frozen=True)
-class ContextStore:
-    """State that travels with the message, for workers that share no disk with the server."""
-
-    context: Context
-    keeps_accepted: bool = False
-
-    def load(self, experiment: str, token: str) -> Arrays:
-        record = self.context.state.get(token)
-        if not isinstance(record, ArrayRecord):
-            raise StateLostError(token)
-        return from_record(record)
-
-    def save(self, experiment: str, token: str, state: Arrays, accepted: str | None) -> None:
-        for old in list(self.context.state):
-            if not (self.keeps_accepted and old == accepted):
-                del self.context.state[old]
-        self.context.state[token] = to_record(state)
+def check_plan(config: Config, sites: list[SimulatedSite], has_test_set: bool) -> None:
+    """Say where a real site would refuse the split, and stop if every one would."""
+    data = config.data.model_copy(update={"test": 0}) if has_test_set else config.data
+    if data.holdout + data.test <= 0.5:
+        return
+    refusals = {}
+    for site in sites:
+        rows = divide(site.data, site.name, config.model_copy(update={"data": data}))
+        try:
+            check_training_rows(
+                len(rows.train), len(rows.train) + len(rows.holdout) + len(rows.test)
+            )
+        except InputError as error:
+            refusals[site.name] = str(error)
+    if len(refusals) == len(sites):
+        raise InputError(list_reasons(refusals))
+    if refusals:
+        log.warning("A real site would refuse this plan. %s", list_reasons(refusals))

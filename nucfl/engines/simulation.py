@@ -1,54 +1,73 @@
 """A whole federation on this machine, or on a Ray cluster."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from nucfl.client.state import DiskStore
 from nucfl.config.sections import Config
+from nucfl.data.dataset import Dataset
 from nucfl.data.simulated import read_simulated_data
+from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.ray_grid import ray_grid
 from nucfl.engines.ray_start import check_ray
-from nucfl.engines.simulated_sites import FIRST_NODE, SimulatedSite, simulated_app, simulated_sites
+from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.history import Record
 from nucfl.runtime.devices import choose_device, local_gpus, plan_workers, usable_cpus
-from nucfl.server.app import coordinate
 from nucfl.server.transport import Transport
 from nucfl.strategies.base import sample_size
 
 ENGINES = ("ray", "inline")
 
 
-def simulate(
-    config: Config,
-    out: Path,
-    engine: str,
-    resume: bool = False,
-    on_round: Callable[[Record], object] | None = None,
-    ray_address: str | None = None,
-) -> dict[str, Any]:
-    if engine not in ENGINES:
-        raise InputError(f"There is no engine {engine!r}. {suggestion(engine, ENGINES)}")
-    if engine == "ray":
-        check_ray()
-    elif ray_address:
-        raise InputError("A Ray address needs the ray engine.")
-    if not ray_address:
-        choose_device(config.training.device)
-    folder = RunFolder(out)
-    folder.check(resume)
-    federation = read_simulated_data(config.data, config.seed)
-    sites = simulated_sites(config, federation)
-    with folder.opened(resume), _transport(config, sites, folder, engine, ray_address) as transport:
-        return coordinate(transport, config, folder, federation.test, resume, on_round)
+@dataclass(frozen=True)
+class Simulation:
+    """An engine, for `launch`."""
+
+    engine: str
+    ray_address: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.engine not in ENGINES:
+            hint = suggestion(self.engine, ENGINES)
+            raise InputError(f"There is no engine {self.engine!r}. {hint}")
+        if self.engine == "ray":
+            check_ray()
+        elif self.ray_address:
+            raise InputError("A Ray address needs the ray engine.")
+
+    @contextmanager
+    def __call__(
+        self, config: Config, folder: RunFolder
+    ) -> Iterator[tuple[Transport, Dataset | None]]:
+        device, timeout = config.training.device, config.strategy.timeout
+        if not self.ray_address:
+            choose_device(device)
+        data = read_simulated_data(config.data, config.seed)
+        sites = simulated_sites(config, data)
+        check_plan(config, sites, data.test is not None)
+        names = {FIRST_NODE + index: site.name for index, site in enumerate(sites)}
+        sampled = sample_size(len(sites), config.strategy.fraction)
+        if self.engine == "ray":
+            with ray_grid(
+                sites, partial(_store, folder), device, sampled, self.ray_address
+            ) as grid:
+                yield (
+                    Transport(grid, names, timeout, grid.workers, grid.wait, grid.cancel),
+                    data.test,
+                )
+            return
+        threads = plan_workers(device, sampled, usable_cpus(), local_gpus()).threads
+        app = simulated_app(sites, lambda context: _store(folder, names[context.node_id]))
+        inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
+        with torch.random.fork_rng(devices=[]):  # the sites seed the caller's generator
+            yield Transport(inline, names, timeout, 1, inline.wait, inline.cancel), data.test
 
 
 def _store(folder: RunFolder, site: str) -> DiskStore:
@@ -56,20 +75,3 @@ def _store(folder: RunFolder, site: str) -> DiskStore:
     return DiskStore(
         folder.checkpoint_dir / "sites" / hashlib.sha256(site.encode()).hexdigest()[:16]
     )
-
-
-@contextmanager
-def _transport(
-    config: Config, sites: list[SimulatedSite], folder: RunFolder, engine: str, address: str | None
-) -> Iterator[Transport]:
-    names = {FIRST_NODE + index: site.name for index, site in enumerate(sites)}
-    sampled, device = sample_size(len(sites), config.strategy.fraction), config.training.device
-    if engine == "ray":
-        with ray_grid(sites, partial(_store, folder), device, sampled, address) as grid:
-            yield Transport(grid, names, grid.workers, grid.wait, grid.cancel)
-        return
-    threads = plan_workers(device, sampled, usable_cpus(), local_gpus()).threads
-    app = simulated_app(sites, lambda context: _store(folder, names[context.node_id]))
-    inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
-    with torch.random.fork_rng(devices=[]):  # the sites seed the generator, which is the caller's
-        yield Transport(inline, names, 1, inline.wait, inline.cancel)

@@ -1,20 +1,22 @@
 """A model whose trainable parameters, and their gradients, each live in one flat tensor."""
 
+import hashlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from nucfl.config.plugins import is_custom, look_up
-from nucfl.errors import InputError, shareable
+from nucfl.errors import Fault, InputError
 from nucfl.models.architectures import ARCHITECTURES, Shape
 from nucfl.runtime.devices import seed_device
 
-PARAMETERS = "parameters"
+PARAMETERS, BUFFERS, FROZEN = "parameters", "buffers", "frozen"
 _VALUES_PER_BATCH = 200_000
 
 
@@ -25,11 +27,15 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)
 
 
+def model_error(problem: str) -> InputError:
+    return InputError(f"model.name: {problem}", public=Fault("bad-model", "model.name"))
+
+
 def build_module(name: str, shape: Shape, classes: int, seed: int = 0) -> nn.Module:
     """The named model, tried once, so that a wrong one is refused before any training."""
     build = look_up("model.name", name, ARCHITECTURES)
     if not is_custom(name) and name != "mlp" and len(shape) != 3:
-        raise shareable(f"model.name: {name} takes images, which these rows are not. Use mlp.")
+        raise model_error(f"{name} takes images, which these rows are not. Use mlp.")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         seed_device(torch.device("cpu"), seed)
         try:
@@ -37,53 +43,84 @@ def build_module(name: str, shape: Shape, classes: int, seed: int = 0) -> nn.Mod
             dtypes = {p.dtype for p in module.parameters()}
             logits = module.eval()(torch.zeros(2, *shape)) if dtypes <= {torch.float32} else None
         except Exception as error:  # a user's model may raise anything
-            raise InputError(
-                f"model.name: {name}({shape}, {classes}) should return a torch.nn.Module for "
+            raise model_error(
+                f"{name}({shape}, {classes}) should return a torch.nn.Module for "
                 f"rows of that shape, but: {type(error).__name__}: {error}"
             ) from error
     if dtypes - {torch.float32} or any(b.dtype == torch.bfloat16 for b in module.buffers()):
-        raise shareable(
-            f"model.name: {name} must hold float32 weights, not bfloat16 or another type. "
+        raise model_error(
+            f"{name} must hold float32 weights, not bfloat16 or another type. "
             "Call .float() on it; training.mixed_precision gives bfloat16 arithmetic."
         )
     if not any(p.requires_grad for p in module.parameters()):
-        raise shareable(f"model.name: {name} has no trainable parameters.")
+        raise model_error(f"{name} has no trainable parameters.")
     if getattr(logits, "shape", None) != (2, classes):
-        raise shareable(f"model.name: {name} must return one logit for each of {classes} classes.")
+        raise model_error(f"{name} must return one logit for each of {classes} classes.")
     assert isinstance(module, nn.Module)
     return module
 
 
-def batches(inputs: Tensor) -> Iterator[Tensor]:
+def _split_batches(inputs: Tensor) -> Iterator[Tensor]:
     """Slices for inference, sized so that activations stay small whatever a row holds."""
     yield from inputs.split(max(16, _VALUES_PER_BATCH // max(1, inputs.shape[1:].numel())))
 
 
 class Network:
+    """Each tensor of the module is trainable, a buffer, or frozen.
+
+    Without `freezes`, frozen tensors count as buffers, as runs of format 1 have them.
+    """
+
     def __init__(
-        self, name: str, shape: Shape, classes: int, device: torch.device, seed: int = 0
+        self,
+        name: str,
+        shape: Shape,
+        classes: int,
+        device: torch.device,
+        seed: int = 0,
+        freezes: bool = True,
     ) -> None:
         self.module = build_module(name, shape, classes, seed).to(device)
-        self.device = device
+        self.device, self._shape, self._classes = device, shape, classes
         # A user's model may call .view() on a convolution's output, which channels-last breaks.
         self._channels_last = not is_custom(name)
         trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
         self._shapes = {name: parameter.shape for name, parameter in trainable.items()}
         self.weights = torch.empty(sum(p.numel() for p in trainable.values()), device=device)
         self.gradient = torch.zeros_like(self.weights)
+        self._views = []
         views = zip(self.split(self.weights), self.split(self.gradient), strict=True)
         for parameter, (weights, gradient) in zip(trainable.values(), views, strict=True):
             if parameter.ndim == 4 and self._channels_last:
                 weights, gradient = weights.permute(0, 3, 1, 2), gradient.permute(0, 3, 1, 2)
-            parameter.data = weights.copy_(parameter.detach())
-            parameter.grad = gradient
+            self._views.append((parameter, weights, gradient))
+        self.reattach()
 
+        self._frozen_norms = _frozen_norms(self.module) if freezes else []
+        frozen = {id(buffer) for norm in self._frozen_norms for buffer in norm.buffers()}
+        frozen |= {id(p) for p in self.module.parameters() if freezes and not p.requires_grad}
         owned = {id(parameter) for parameter in trainable.values()}
-        self._buffer_names: dict[str, list[str]] = {}
+        self._groups: dict[str, list[str]] = {}
         for key, value in self.module.state_dict(keep_vars=True).items():
             if id(value) not in owned:
-                group = "buffers." + str(value.dtype).removeprefix("torch.")
-                self._buffer_names.setdefault(group, []).append(key)
+                kind = FROZEN if id(value) in frozen else BUFFERS
+                dtype = str(value.dtype).removeprefix("torch.")
+                self._groups.setdefault(f"{kind}.{dtype}", []).append(key)
+
+    def reattach(self) -> None:
+        """Take back what the module moved out of the flat tensors, as `zero_grad()` does."""
+        for parameter, weights, gradient in self._views:
+            if parameter.data_ptr() != weights.data_ptr():
+                parameter.data = weights.copy_(parameter.detach())
+            if parameter.grad is not gradient:
+                if parameter.grad is not None:
+                    gradient.copy_(parameter.grad)
+                parameter.grad = gradient
+
+    def start_training(self) -> None:
+        self.module.train()
+        for norm in self._frozen_norms:
+            norm.eval()
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """One view a parameter, output units first, with its axes in memory order."""
@@ -95,6 +132,12 @@ class Network:
             for part, s in zip(parts, self._shapes.values(), strict=True)
         ]
 
+    def to_vector(self, arrays: Mapping[str, NDArray[Any]]) -> Tensor:
+        return as_tensor(arrays[PARAMETERS]).to(self.device)
+
+    def to_arrays(self, vector: Tensor) -> dict[str, NDArray[Any]]:
+        return {PARAMETERS: vector.cpu().numpy()}
+
     @property
     def layer_sizes(self) -> list[int]:
         sizes: dict[str, int] = {}
@@ -103,19 +146,26 @@ class Network:
             sizes[layer] = sizes.get(layer, 0) + shape.numel()
         return list(sizes.values())
 
+    @property
+    def buffer_names(self) -> list[str]:
+        return [group for group in self._groups if group.startswith(BUFFERS)]
+
     def arrays(self, copy: bool = True) -> dict[str, NDArray[Any]]:
-        """The parameters as one array, and the buffers as one array a dtype."""
-        arrays = {PARAMETERS: self.weights.to("cpu", copy=copy).numpy()}
-        for group, buffers in self._buffers().items():
-            arrays[group] = torch.cat([buffer.reshape(-1) for buffer in buffers]).cpu().numpy()
-        return arrays
+        """What travels each round: the parameters as one array, and the buffers as one a dtype."""
+        return {PARAMETERS: self.weights.to("cpu", copy=copy).numpy(), **self._flatten(BUFFERS)}
+
+    def frozen_arrays(self) -> dict[str, NDArray[Any]]:
+        return self._flatten(FROZEN)
 
     def load(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self.weights.copy_(as_tensor(arrays[PARAMETERS]))
-        for group, buffers in self._buffers().items():
-            parts = as_tensor(arrays[group]).split([buffer.numel() for buffer in buffers])
-            for buffer, part in zip(buffers, parts, strict=True):
-                buffer.copy_(part.view(buffer.shape))
+        """Take what `arrays` or `frozen_arrays` gave."""
+        self.reattach()
+        if PARAMETERS in arrays:
+            self.weights.copy_(as_tensor(arrays[PARAMETERS]))
+        for group, tensors in self._tensors(arrays.keys() - {PARAMETERS}).items():
+            parts = as_tensor(arrays[group]).split([tensor.numel() for tensor in tensors])
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.copy_(part.view(tensor.shape))
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
@@ -123,10 +173,44 @@ class Network:
             for name, value in self.module.state_dict().items()
         }
 
-    def _buffers(self) -> dict[str, list[Tensor]]:
+    def overflows(self) -> bool:
+        """Weights can be finite and yet so large that every output is not."""
+        probe = torch.ones(2, *self._shape, device=self.device)
+        return not np.isfinite(infer(self.module, nn.Identity(), probe)).all()
+
+    def last_linear(self) -> nn.Linear:
+        """The layer that makes the logits."""
+        linears = [layer for layer in self.module.modules() if isinstance(layer, nn.Linear)]
+        if not linears or linears[-1].out_features != self._classes:
+            raise model_error("this algorithm needs a model that ends in a torch.nn.Linear layer.")
+        return linears[-1]
+
+    def _flatten(self, kind: str) -> dict[str, NDArray[Any]]:
+        groups = self._tensors([group for group in self._groups if group.startswith(kind)])
+        return {
+            group: torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu().numpy()
+            for group, tensors in groups.items()
+        }
+
+    def _tensors(self, groups: Collection[str]) -> dict[str, list[Tensor]]:
         # Looked up each time, because a module may replace a buffer instead of updating it.
-        state = self.module.state_dict() if self._buffer_names else {}
-        return {group: [state[n] for n in names] for group, names in self._buffer_names.items()}
+        state = self.module.state_dict() if groups else {}
+        return {group: [state[name] for name in self._groups[group]] for group in groups}
+
+
+def _frozen_norms(module: nn.Module) -> list[nn.Module]:
+    """The normalisation layers of the parts in which nothing trains. They keep their statistics."""
+    parameters = list(module.parameters())
+    if parameters and not any(parameter.requires_grad for parameter in parameters):
+        return [layer for layer in module.modules() if isinstance(layer, _NormBase)]
+    return [norm for child in module.children() for norm in _frozen_norms(child)]
+
+
+def hash_arrays(arrays: Mapping[str, NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(arrays[name].data)
+    return digest.hexdigest()[:32]
 
 
 def infer(module: nn.Module, encoder: nn.Module, raw: Tensor) -> NDArray[np.float64]:
@@ -134,13 +218,5 @@ def infer(module: nn.Module, encoder: nn.Module, raw: Tensor) -> NDArray[np.floa
     device = next(module.parameters()).device
     module.eval()
     with torch.no_grad():
-        logits = [module(encoder(batch.to(device))) for batch in batches(raw)]
-    return torch.cat(logits).cpu().numpy().astype(np.float64)
-
-
-def last_linear(module: nn.Module, classes: int) -> nn.Linear:
-    """The layer that makes the logits, which CCVR retrains."""
-    linears = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
-    if not linears or linears[-1].out_features != classes:
-        raise shareable("CCVR needs a model that ends in a torch.nn.Linear layer.")
-    return linears[-1]
+        logits = [module(encoder(batch.to(device))) for batch in _split_batches(raw)]
+    return torch.cat(logits).detach().cpu().numpy().astype(np.float64)

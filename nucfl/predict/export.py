@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nucfl.calibration.calibrator import apply
+from nucfl.calibration.posthoc import posthoc_method
 from nucfl.data.encoder import Encoder
 from nucfl.data.schema import Schema
 from nucfl.errors import InputError, RunError, listing
@@ -32,16 +32,15 @@ class _Pipeline(nn.Module):
         super().__init__()
         self.encoder, self.network = Encoder(model.card.data_schema), model.module
         calibrator = model.card.calibrator
-        self._method, self._names = calibrator.method, list(calibrator.values)
-        # A step function's edges crowd near 1, closer than float32 can tell apart.
-        self._dtype = torch.float64 if "edges" in calibrator.values else torch.float32
-        for name, value in calibrator.values.items():
-            self.register_buffer(name, torch.tensor(value, dtype=self._dtype))
+        self._method, self._names = posthoc_method(calibrator.method), list(calibrator.values)
+        self._dtype = torch.float64 if self._method.needs_float64 else torch.float32
+        for name, value in calibrator.tensors().items():
+            self.register_buffer(name, value.to(self._dtype))
 
     def forward(self, raw: Tensor) -> Tensor:
         logits = self.network(self.encoder(raw)).to(self._dtype)
         values = {name: getattr(self, name) for name in self._names}
-        return apply(self._method, values, logits).float()
+        return self._method.apply(values, logits).float()
 
 
 def export_onnx(run: Path, out: Path) -> None:
@@ -118,7 +117,7 @@ def _metadata(card: Card) -> dict[str, object]:
         for c in card.data_schema.columns
     ]
     promises = card.model_dump(
-        include={"max_error", "accept_threshold", "coverage", "set_threshold"}
+        include={"max_error", "accept_threshold", "coverage", "set_threshold", "scope"}
     )
     return {"format": FORMAT, "classes": card.data_schema.classes, "columns": columns, **promises}
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
@@ -23,7 +23,8 @@ EXAMPLES = "num-examples"
 # What nucfl's strategies add.
 ALGORITHM, PENALTY, PREVIOUS_UPDATE = "nucfl-algorithm", "nucfl-penalty", "nucfl-previous-update"
 EXTRA = "nucfl-extra."
-EFFECTIVE_STEPS = "effective-steps"
+CONTRIBUTION, FROZEN = "nucfl-contribution", "nucfl-frozen"
+EFFECTIVE_STEPS, KEEPS_STATE = "effective-steps", "keeps-state"
 
 
 def records_of(content: RecordDict, kind: type[Kind]) -> dict[str, Kind]:
@@ -91,11 +92,11 @@ def unpack(packed: object) -> Arrays:
         raise ValueError("the packed arrays are malformed") from error
 
 
-def size_of(message: Message) -> int:
-    """The bytes of a message's content, without Flower's framing."""
+def size_of(content: RecordDict) -> int:
+    """In bytes, without Flower's framing."""
     # Flower's own count_bytes raises on an empty value, which a site could send.
     size = 0
-    for record in message.content.values() if message.has_content() else ():
+    for record in content.values():
         for key, value in record.items():
             payload = value.data if isinstance(value, Array) else value
             size += len(key) + (len(payload) if isinstance(payload, str | bytes) else 8)

@@ -7,23 +7,26 @@ from typing import Any
 
 import tomli_w
 
+from nucfl.calibration.posthoc import posthoc_method
 from nucfl.report.calibration_plots import add_calibration_plots
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
 from nucfl.report.run_plots import History, beta_by_site, by_round, sites_calibration
-from nucfl.report.verdict import POSTHOC_NAMES, Metrics, beyond_noise, verdict
+from nucfl.report.verdict import Metrics, beyond_noise, verdict
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.records import SiteResult
 
 
 def write_run_page(run: Path) -> Path:
     folder = RunFolder(run)
     summary, history, config = folder.summary(), folder.history(), folder.config_values()
-    raw, calibrated, posthoc = summary["raw"], summary["calibrated"], summary["posthoc"]
-    method = POSTHOC_NAMES[posthoc["method"]] if posthoc else ""
-    stage, sites = _ranked_sites(summary["sites"])
+    raw, calibrated, posthoc = summary.raw, summary.calibrated, summary.posthoc
+    method = posthoc_method(posthoc.method).title if posthoc else ""
+    decision = summary.decision.model_dump() if summary.decision else None
+    stage, sites = _ranked_sites(summary.sites)
 
     with Gallery(run / "plots") as gallery:
-        plots = add_calibration_plots(gallery, raw, calibrated, method, summary["decision"])
+        plots = add_calibration_plots(gallery, raw, calibrated, method, decision)
         courses = {"accuracy": "Accuracy", "confidence": "Mean confidence"}
         figures = {
             "accuracy-by-round": by_round(history, courses, "Percent"),
@@ -41,36 +44,37 @@ def write_run_page(run: Path) -> Path:
         raw=raw,
         calibrated=calibrated,
         method=method,
-        temperature=summary["temperature"],
+        temperature=summary.temperature,
         verdict=verdict(raw, calibrated, method) if raw else None,
         plots=plots,
         site_stage=stage,
-        sites=[_site_row(name, metrics, summary["sites"][name]) for name, metrics in sites],
+        sites=[_site_row(name, metrics, summary.sites[name]) for name, metrics in sites],
         left_out=_left_out(history),
-        seconds=sum(line["seconds"] for line in history),
+        seconds=sum(line.seconds for line in history),
         megabytes=[
-            sum(line[key] for line in history) / 1e6 for key in ("bytes_sent", "bytes_received")
+            sum(getattr(line, key) for line in history) / 1e6
+            for key in ("bytes_sent", "bytes_received")
         ],
         config=config,
         config_text=tomli_w.dumps(config),
     )
 
 
-def _ranked_sites(sites: Mapping[str, Any]) -> tuple[str, list[tuple[str, Metrics]]]:
+def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str, Metrics]]]:
     """The stage that every measured site has figures for, and those figures, worst first."""
-    measured = {name: site for name, site in sites.items() if site["raw"]}
-    stage = "calibrated" if all(site["calibrated"] for site in measured.values()) else "raw"
-    ranked = [(name, site[stage]) for name, site in measured.items()]
+    measured = {name: site for name, site in sites.items() if site.raw}
+    stage = "calibrated" if all(site.calibrated for site in measured.values()) else "raw"
+    ranked = [(name, getattr(site, stage)) for name, site in measured.items()]
     return stage, sorted(ranked, key=lambda pair: (-pair[1]["ece"], pair[0]))
 
 
-def _site_row(name: str, metrics: Metrics, site: Mapping[str, Any]) -> dict[str, Any]:
+def _site_row(name: str, metrics: Metrics, site: SiteResult) -> dict[str, Any]:
     return {
         "name": name,
-        "examples": site["examples"],
-        "rows": site["rows"],
+        "examples": site.examples,
+        "rows": site.rows,
         "metrics": metrics,
-        "ece_before": site["raw"]["ece"],
+        "ece_before": site.raw and site.raw["ece"],
         "beyond_noise": beyond_noise(metrics) if "noise_ceiling" in metrics else None,
     }
 
@@ -79,6 +83,6 @@ def _left_out(history: History) -> list[tuple[str, int, int, str]]:
     """For each site that was left out: its name, how often, and when and why it last was."""
     events = defaultdict(list)
     for line in history:
-        for name, reason in line["left_out"].items():
-            events[name].append((line["round"], reason))
+        for name, reason in line.left_out.items():
+            events[name].append((line.round, reason))
     return [(name, len(each), *each[-1]) for name, each in sorted(events.items())]

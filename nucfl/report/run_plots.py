@@ -1,7 +1,6 @@
 """How training went, round by round and site by site."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,20 +9,21 @@ from matplotlib.ticker import MaxNLocator
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
 from nucfl.report.names import label
 from nucfl.report.verdict import Metrics
+from nucfl.runs.records import RoundRecord
 
-History = Sequence[Mapping[str, Any]]
+History = Sequence[RoundRecord]
 _MOST_NAMED_SITES = 30
 
 
 def by_round(history: History, series: Mapping[str, str], unit: str) -> Figure | None:
     """`series` maps a metric's key to its name. One point is no curve, and is left out."""
-    lines = [line for line in history if line["metrics"]]
+    lines = [line for line in history if line.metrics]
     if len(lines) < 2:
         return None
     figure, axes = canvas()
-    rounds, marker = [line["round"] for line in lines], "." if len(lines) <= 40 else ""
+    rounds, marker = [line.round for line in lines], "." if len(lines) <= 40 else ""
     for (key, name), colour in zip(series.items(), (BEFORE, COLOURS[2]), strict=False):
-        values = [100 * line["metrics"][key] for line in lines]
+        values = [100 * line.metrics[key] for line in lines if line.metrics]
         axes.plot(rounds, values, color=colour, label=name, marker=marker)
     axes.set(xlabel="Round", ylabel=unit)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -35,17 +35,17 @@ def by_round(history: History, series: Mapping[str, str], unit: str) -> Figure |
 
 
 def beta_by_site(history: History) -> Figure | None:
-    names = sorted({name for line in history for name in line["clients"]})
+    names = sorted({name for line in history for name in line.clients})
     place = {name: index for index, name in enumerate(names)}
     betas = np.full((len(names), len(history)), np.nan)
     for column, line in enumerate(history):
-        for name, client in line["clients"].items():
-            betas[place[name], column] = client["beta"]
+        for name, client in line.clients.items():
+            betas[place[name], column] = client.beta
     if not np.nansum(betas):
         return None
     named = len(names) <= _MOST_NAMED_SITES
     figure, axes = canvas(height=max(2.6, 1 + 0.16 * len(names)) if named else 4)
-    extent = (history[0]["round"] - 0.5, history[-1]["round"] + 0.5, len(names) + 0.5, 0.5)
+    extent = (history[0].round - 0.5, history[-1].round + 0.5, len(names) + 0.5, 0.5)
     image = axes.imshow(betas, aspect="auto", interpolation="none", extent=extent, vmin=0)
     figure.colorbar(image, label="β")
     if named:

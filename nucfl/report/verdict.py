@@ -6,16 +6,6 @@ from typing import Any
 
 Metrics = Mapping[str, Any]
 
-POSTHOC_NAMES = {
-    "temperature": "temperature scaling",
-    "fedcal": "FedCal",
-    "fedcal-temperature": "FedCal and temperature scaling",
-    "vector": "vector scaling",
-    "matrix": "matrix scaling",
-    "histogram": "histogram binning",
-    "isotonic": "isotonic regression",
-    "bbq": "BBQ",
-}
 # Where chance alone reaches this ECE, finding nothing says little about the model.
 _TOO_NOISY = 0.05
 _FEWEST_ROWS = 30

@@ -2,24 +2,36 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tomli_w
+from pydantic import BaseModel, ValidationError
 
 from nucfl.config.values import read_toml
 from nucfl.errors import InputError, RunError
 from nucfl.runtime.files import PARTIAL, check_format, write_atomically
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from nucfl.runs.records import RoundRecord, Summary
+
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
-def fresh_path() -> Path:
-    """runs/1, runs/2 and so on: the first above all that exist."""
+def claim_next_folder() -> Path:
+    """runs/1, runs/2 and so on. Making the folder claims it against a run that starts just now."""
     taken = [int(path.name) for path in Path("runs").glob("*") if path.name.isdecimal()]
-    return Path("runs", str(max(taken, default=0) + 1))
+    path = Path("runs", str(max(taken, default=0) + 1))
+    try:
+        path.parent.mkdir(exist_ok=True)
+        path.mkdir()
+    except OSError as error:
+        if path.is_dir():
+            return claim_next_folder()
+        raise InputError(f"Cannot write to {path}: {error.strerror}. Name --out.") from error
+    return path
 
 
 class RunFolder:
@@ -31,6 +43,7 @@ class RunFolder:
         self.model_path = self.path / "model.safetensors"
         self.checkpoint_dir = self.path / "checkpoint"
         self.checkpoint_path = self.checkpoint_dir / "server.safetensors"
+        self.frozen_path = self.checkpoint_dir / "frozen.safetensors"
 
     @property
     def finished(self) -> bool:
@@ -56,12 +69,15 @@ class RunFolder:
         )
 
     @contextmanager
-    def opened(self, resume: bool) -> Iterator[None]:
-        """Hold the folder for one run. If the run ends before its first checkpoint, undo that."""
+    def opened(self, resume: bool, is_ours: bool = False) -> Iterator[None]:
+        """Hold the folder for one run. If the run ends before its first checkpoint, undo that.
+
+        `is_ours` says that the folder was made for this run.
+        """
         from filelock import FileLock, Timeout
 
         self.check(resume)
-        existed = self.path.exists()
+        existed = self.path.exists() and not is_ours
         lock = FileLock(self.checkpoint_dir / "lock", timeout=0)
         try:
             self.checkpoint_dir.mkdir(parents=True, exist_ok=True)
@@ -79,7 +95,7 @@ class RunFolder:
                 raise
             raise RunError(
                 f"Cannot write {error.filename}: {error.strerror}. The rounds saved so far are "
-                "safe: mend that, then add --resume."
+                "safe: fix that, then add --resume."
             ) from error
         finally:
             lock.release()
@@ -95,27 +111,28 @@ class RunFolder:
     def config_values(self) -> dict[str, Any]:
         return read_toml(self.config_path)
 
-    def write_history(self, lines: Iterable[str]) -> None:
-        write_atomically(self.history_path, "".join(f"{line}\n" for line in lines))
+    def history(self) -> list["RoundRecord"]:
+        from nucfl.runs.records import RoundRecord
 
-    def history(self) -> list[dict[str, Any]]:
-        if not self.history_path.exists():
-            return []
-        lines = self.history_path.read_bytes().splitlines()
-        return [_parse(line, self.history_path) for line in lines if line.strip()]
+        lines = self.history_path.read_bytes().splitlines() if self.history_path.exists() else []
+        return [_parse(RoundRecord, line, self.history_path) for line in lines if line.strip()]
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT, **summary}, indent=1, allow_nan=False)
+    def write_summary(self, summary: "Summary") -> None:
+        text = json.dumps(summary.model_dump(), indent=1, allow_nan=False)
         write_atomically(self.summary_path, text + "\n")
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> "Summary":
+        from nucfl.runs.records import FORMAT, Summary
+
         if not self.finished:
             unfinished = self.checkpoint_path.is_file()
-            mend = "Finish it with --resume." if unfinished else "Name the folder that a run wrote."
-            raise InputError(f"{self.path} holds no finished run. {mend}")
-        summary = _parse(self.summary_path.read_bytes(), self.summary_path)
-        check_format(summary.get("format"), FORMAT, self.summary_path)
-        return summary
+            advice = (
+                "Finish it with --resume." if unfinished else "Name the folder that a run wrote."
+            )
+            raise InputError(f"{self.path} holds no finished run. {advice}")
+        text = self.summary_path.read_bytes()
+        check_format(_parse(_Versioned, text, self.summary_path).format, FORMAT, self.summary_path)
+        return _parse(Summary, text, self.summary_path)
 
     def reopen(self) -> None:
         """Remove the results, which a resumed run is about to outdate."""
@@ -123,11 +140,14 @@ class RunFolder:
         (self.path / "report.html").unlink(missing_ok=True)
 
 
-def _parse(text: bytes, path: Path) -> dict[str, Any]:
+class _Versioned(BaseModel, defer_build=True):
+    format: object = None
+
+
+def _parse(kind: type[Stored], text: bytes, path: Path) -> Stored:
     try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
-    if not isinstance(value, dict):
-        raise InputError(f"{path} is damaged. Restore it from a copy.")
-    return value
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = " ".join([*map(str, problem["loc"]), problem["msg"]])
+        raise InputError(f"{path} is damaged ({cause}). Restore it from a copy.") from error

@@ -1,46 +1,42 @@
-"""rounds.jsonl while a run is going."""
+"""rounds.jsonl while a run is going: a listener that appends a line for each round."""
 
-import json
-from typing import Any
+import os
 
 from nucfl.errors import InputError
+from nucfl.runs.events import Event, RoundEvaluated, RoundFinished
 from nucfl.runs.folder import RunFolder
-
-Record = dict[str, Any]
-
-
-def latest_metrics(progress: Record) -> str:
-    """The words for a progress line."""
-    if not (measured := progress["measured"]):
-        return ""
-    metrics = measured["metrics"]
-    when = f" (after round {measured['round']})" if measured["round"] < progress["round"] else ""
-    return f"accuracy {metrics['accuracy']:.1%}  ECE {metrics['ece']:.1%}{when}"
+from nucfl.runs.records import RoundRecord
 
 
-class History:
-    """Only the last two records can still change, because evaluation may arrive a round late."""
+class HistoryWriter:
+    """A crash can tear the last two lines, so they are restored from the checkpoint's `latest`."""
 
-    def __init__(self, folder: RunFolder, latest: list[Record]) -> None:
-        self._folder = folder
-        self.latest = latest
-        settled = latest[0]["round"] - 1 if latest else 0
-        written = folder.history()
-        self._lines = [json.dumps(record) for record in written[:settled]]
-        for record, line in zip(latest, written[settled:], strict=False):
-            record["seconds"] = line["seconds"]  # the line also counts writing the checkpoint
-        if len(self._lines) < settled:
-            raise InputError(f"{folder.history_path} has lost rounds. Restore it from a copy.")
+    def __init__(self, folder: RunFolder, latest: list[RoundRecord]) -> None:
+        self._path = folder.history_path
+        self._last: RoundRecord | None = None
+        settled = latest[0].round - 1 if latest else 0
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        if len(lines) < settled:
+            raise InputError(f"{self._path} has lost rounds. Restore it from a copy.")
+        self._start = self._end = sum(map(len, lines[:settled]))  # of the last line
+        for record in latest:
+            self._write(record, self._end)
 
-    def add(self, record: Record) -> None:
-        self.latest.append(record)
-        if len(self.latest) > 2:
-            self._lines.append(json.dumps(self.latest.pop(0)))
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RoundFinished):
+            self._write(event.record, self._end)
+        elif isinstance(event, RoundEvaluated) and self._last:
+            self._write(self._last.model_copy(update={"metrics": event.metrics}), self._start)
 
-    def write(self) -> None:
-        self._folder.write_history([*self._lines, *map(json.dumps, self.latest)])
-
-    def mean_beta(self) -> float:
-        records = [*map(json.loads, self._lines), *self.latest]
-        betas = [site["beta"] for record in records for site in record["clients"].values()]
-        return float(sum(betas) / len(betas))
+    def _write(self, record: RoundRecord, offset: int) -> None:
+        line = record.model_dump_json(exclude_defaults=True).encode() + b"\n"
+        try:
+            with self._path.open("ab") as file:
+                file.truncate(offset)
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            error.filename = str(self._path)
+            raise
+        self._last, self._start, self._end = record, offset, offset + len(line)

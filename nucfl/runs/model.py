@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, Field
 from safetensors.torch import save
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.config.data import Reading
 from nucfl.data.schema import Schema
+from nucfl.runs.records import Scope
 from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
@@ -28,11 +28,11 @@ class Card(BaseModel):
     accept_threshold: float | None = None
     coverage: float | None = None
     set_threshold: float | None = None
+    scope: dict[str, Scope] = Field(default_factory=dict)  # as in the summary
 
     @property
     def calibrator(self) -> Calibrator:
-        values = {k: np.array(v, dtype=np.float64) for k, v in self.calibrator_values.items()}
-        return Calibrator(self.calibrator_method, values)
+        return Calibrator(method=self.calibrator_method, values=self.calibrator_values)
 
 
 def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None:

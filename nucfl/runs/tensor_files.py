@@ -1,6 +1,7 @@
 """Our safetensors files: arrays, with a format number and one typed JSON value as metadata."""
 
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,14 +20,21 @@ def header(number: int, facts: BaseModel) -> dict[str, str]:
 
 
 def read_tensors(
-    path: Path, framework: str, number: int, kind: type[Facts]
+    path: Path,
+    framework: str,
+    number: int,
+    kind: type[Facts],
+    migrations: Sequence[Callable[[dict[str, Any]], None]] = (),
 ) -> tuple[dict[str, Any], Facts]:
+    """`migrations` each raise the content by one format, from format 1 on."""
     if not path.is_file():
         raise InputError(f"There is no {path}. Name the folder that a run wrote.")
     try:
         with safe_open(path, framework) as file:
             stored = json.loads((file.metadata() or {})["nucfl"])
             check_format(stored["format"], number, path)
+            for migrate in migrations[stored["format"] - 1 :]:
+                migrate(stored["content"])
             facts = kind.model_validate_json(json.dumps(stored["content"]))
             return {name: file.get_tensor(name) for name in list(file.keys())}, facts
     except InputError:

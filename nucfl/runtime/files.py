@@ -36,9 +36,9 @@ def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> Non
 
 
 def check_format(found: object, supported: int, path: Path) -> None:
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise InputError(
-            f"{path} has format {found}, and this nucfl reads format {supported}. "
+            f"{path} has format {found}, and this nucfl reads up to format {supported}. "
             "If a newer nucfl wrote it, upgrade."
         )
 

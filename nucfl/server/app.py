@@ -1,30 +1,36 @@
 """One experiment from start to end, over any Flower Grid."""
 
-from collections.abc import Callable
-from typing import Any
-
-from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.calibration.query import UnansweredError
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.errors import InputError, RunError
-from nucfl.protocol.records import Arrays
-from nucfl.runs.checkpoint import Progress, load_checkpoint
+from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
+from nucfl.models.network import hash_arrays
+from nucfl.protocol.records import FROZEN, from_record, to_record
+from nucfl.runs.checkpoint import (
+    ServerState,
+    load_checkpoint,
+    load_frozen,
+    save_checkpoint,
+    save_frozen,
+)
+from nucfl.runs.events import Event, Listener
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.history import Record
+from nucfl.runs.history import HistoryWriter
 from nucfl.runs.model import Card, save_model
-from nucfl.server.ccvr import check_ccvr, retrain_head
-from nucfl.server.experiment import check_resumable, fixed_keys, resolved
+from nucfl.runs.records import Summary
+from nucfl.server.experiment import resolve_values
+from nucfl.server.federation import SiteFederation
+from nucfl.server.finish import finish
 from nucfl.server.model import ServerModel, read_holdout
-from nucfl.server.posthoc import fit_posthoc
-from nucfl.server.promises import make_promises
-from nucfl.server.results import evaluate
+from nucfl.server.resume import check_resumable, fixed_keys
+from nucfl.server.roster import Roster
 from nucfl.server.rounds import Rounds
-from nucfl.server.sites import Sites
 from nucfl.server.transport import Transport
-from nucfl.strategies.algorithms import chosen_algorithm
-from nucfl.strategies.algorithms.ccvr import CCVR
+from nucfl.strategies.algorithm import Algorithm
+from nucfl.strategies.algorithms import choose_algorithm
 
-_PROMISES = ("max_error", "accept_threshold", "coverage", "set_threshold")
+_ADVICE = {DivergedError: " Lower training.lr.", QuorumLostError: " Continue with --resume."}
 
 
 def coordinate(
@@ -32,91 +38,90 @@ def coordinate(
     config: Config,
     folder: RunFolder,
     test: Dataset | None,
-    resume: bool = False,
-    on_round: Callable[[Record], object] | None = None,
-) -> dict[str, Any]:
-    """Run the experiment in a folder that the caller has opened, and return its summary."""
-    progress = Progress(fixed=fixed_keys(config), server_evaluates=test is not None)
-    saved, progress = _restore(config, folder, progress) if resume else ({}, progress)
+    on_event: Listener,
+) -> Summary:
+    """Run the experiment in a folder that the caller has opened, from its checkpoint if any."""
+    state = _restore_state(config, folder, server_evaluates=test is not None)
     holdout = read_holdout(config, test)
-    sites = Sites(transport, config, progress)
-    sites.gather()
-    assert progress.data_schema
-    model = ServerModel(config, progress.data_schema, test, holdout)
-    algorithm = chosen_algorithm(config.strategy)
-    if isinstance(algorithm, CCVR):
-        check_ccvr(sites, model)
-    if config.calibration.loss == "global-dca" and not sites.willing("gap"):
-        raise InputError(
-            "global-dca steers by holdout statistics, which no site consents to send. "
-            "Use another calibration.loss, or let a site share statistics."
-        )
-    rounds = Rounds(sites, model, folder, saved)
-    del saved
+    roster = Roster(transport, config, state)
+    schema = roster.gather()
+    model = ServerModel(config, schema, test, holdout, not state.model or bool(state.frozen_hash))
+    algorithm = choose_algorithm(config.strategy)
+    algorithm.check_model(model.network)
+    _check_consent(config, algorithm, roster)
+    folder.write_config(resolve_values(config))
+    _load_or_save_model(model, state, folder)
+    transport.attachments[FROZEN] = to_record(model.network.frozen_arrays())
+    roster.update_plan()
 
-    folder.write_config(resolved(config))
-    card = Card(
-        model=config.model.name, data_schema=progress.data_schema, reading=config.data.reading()
-    )
+    history = HistoryWriter(folder, state.latest_records)
+
+    def emit(event: Event) -> None:
+        history(event)
+        on_event(event)
+
+    federation = SiteFederation(transport, roster, model, state)
+    rounds = Rounds(config, algorithm, federation, folder, emit)
+    card = Card(model=config.model.name, data_schema=schema, reading=config.data.reading())
     try:
-        rounds.run(on_round)
-        if isinstance(algorithm, CCVR):
-            retrain_head(algorithm, sites, model)
+        while state.round < config.rounds:
+            rounds.run_round()
+        try:
+            algorithm.after_training(federation, model.network, config.seed)
+        except UnansweredError as cause:
+            raise RunError(f"{config.strategy.name} cannot finish, because {cause}.") from cause
+        model.adopt(to_record(model.network.arrays()))
+        return finish(config, federation, card, folder, emit)
     except RunError as error:
         if folder.finished:
-            raise RunError(f"{error} The results in {folder.path} are as they were.") from error
+            raise type(error)(f"{error} The results in {folder.path} are as they were.") from error
+        model.network.load(state.model)
         save_model(folder.model_path, model.network.state_dict(), card)
-        mend = " Continue with --resume." if progress.round < config.rounds else ""
-        mend = " Lower training.lr." if "diverged" in str(error) else mend
-        raise RunError(
-            f"{error} The last good model (round {progress.round}, uncalibrated) and its "
-            f"checkpoint are in {folder.path}.{mend}"
+        raise type(error)(
+            f"{error} The last good model (round {state.round}, uncalibrated) and its "
+            f"checkpoint are in {folder.path}.{_ADVICE.get(type(error), '')}"
         ) from error
-    return _finish(sites, model, rounds, folder, card)
 
 
-def _restore(config: Config, folder: RunFolder, fresh: Progress) -> tuple[Arrays, Progress]:
-    saved, progress = load_checkpoint(folder.checkpoint_path)
-    check_resumable(progress.fixed, config)
-    if progress.server_evaluates != fresh.server_evaluates and config.data.test:
+def _restore_state(config: Config, folder: RunFolder, server_evaluates: bool) -> ServerState:
+    if not folder.checkpoint_path.exists():
+        return ServerState(fixed=fixed_keys(config), server_evaluates=server_evaluates)
+    state = load_checkpoint(folder.checkpoint_path)
+    check_resumable(state.fixed, config)
+    if state.server_evaluates != server_evaluates and config.data.test:
         raise InputError(
             "A resume cannot add or remove the server's test set, because that changes which "
             "rows the sites train on. Start a new run."
         )
-    if progress.round > config.rounds:
+    if state.round > config.rounds:
         raise InputError(
-            f"rounds is {config.rounds}, but {folder.path} has already finished {progress.round}."
+            f"rounds is {config.rounds}, but {folder.path} has already finished {state.round}."
         )
-    return saved, progress
+    return state
 
 
-def _finish(
-    sites: Sites, model: ServerModel, rounds: Rounds, folder: RunFolder, card: Card
-) -> dict[str, Any]:
-    fit = fit_posthoc(sites, model)
-    calibrator = fit.calibrator if fit else Calibrator.none()
-    decision = make_promises(sites, model, calibrator)
-    measured = evaluate(sites, model, fit, decision)
-    if raw := measured["raw"]:
-        last = rounds.history.latest[-1]
-        last["metrics"] = {k: raw[k] for k in ("accuracy", "ece", "sce", "nll", "brier")}
-        last["metrics"] |= {"confidence": raw["confidence"], "count": raw["count"]}
-        rounds.history.write()
+def _check_consent(config: Config, algorithm: Algorithm, roster: Roster) -> None:
+    """Refuse, before any training, a method whose statistics no site will send."""
+    needs = {config.strategy.name: algorithm.queries}
+    if penalty := PENALTIES.get(config.calibration.loss):
+        needs[config.calibration.loss] = penalty.queries
+    for method, queries in needs.items():
+        for query in (query for query in queries if not roster.consenting(query)):
+            raise InputError(
+                f"{method} needs {query.wording}, which no site consents to send. Choose another "
+                f'method, set data.share = "{query.share}", or start the sites with --share '
+                f"{query.share}."
+            )
 
-    fitted = {
-        "calibrator_method": calibrator.method,
-        "calibrator_values": {name: value.tolist() for name, value in calibrator.values.items()},
-        **{key: decision[key] for key in _PROMISES if decision},
-    }
-    folder.reopen()
-    save_model(folder.model_path, model.network.state_dict(), card.model_copy(update=fitted))
-    folder.write_summary(
-        {
-            "rounds": sites.progress.round,
-            "classes": card.data_schema.classes,
-            "mean_beta": rounds.history.mean_beta(),
-            **measured,
-            "notes": sites.progress.notes,
-        }
-    )
-    return folder.summary()
+
+def _load_or_save_model(model: ServerModel, state: ServerState, folder: RunFolder) -> None:
+    frozen = model.network.frozen_arrays()
+    if state.model:
+        if frozen:
+            model.network.load(load_frozen(folder.frozen_path))
+        model.adopt(to_record(state.model))
+        return
+    if frozen:
+        save_frozen(folder.frozen_path, frozen)
+    state.model, state.frozen_hash = from_record(model.record), hash_arrays(frozen)
+    save_checkpoint(folder.checkpoint_path, state)

@@ -2,15 +2,13 @@
 
 from pathlib import Path
 
-import numpy as np
-import torch
 from flwr.app import ArrayRecord
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.encoder import Encoder
+from nucfl.data.encoder import Encoder, check_augment
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import Schema
 from nucfl.errors import InputError
@@ -43,17 +41,22 @@ def read_holdout(config: Config, test: Dataset | None) -> Dataset | None:
 
 class ServerModel:
     def __init__(
-        self, config: Config, schema: Schema, test: Dataset | None, holdout: Dataset | None
+        self,
+        config: Config,
+        schema: Schema,
+        test: Dataset | None,
+        holdout: Dataset | None,
+        freezes: bool,
     ) -> None:
-        if config.data.augment and len(schema.encoded_shape) != 3:
-            raise InputError("data.augment crops and flips images, which these rows are not.")
-        self._shape = schema.encoded_shape
+        if config.data.augment:
+            check_augment(schema.shape)
+        self.schema, shape, classes = schema, schema.encoded_shape, len(schema.classes)
         self.test = test.tensors(schema) if test is not None else None
         self.holdout = holdout.tensors(schema) if holdout is not None else None
         # Without rows the server computes next to nothing, and need not have the sites' hardware.
         device = choose_device(config.training.device if self.test or self.holdout else "cpu")
         seed = derive_seed(config.seed, "model")
-        self.network = Network(config.model.name, self._shape, len(schema.classes), device, seed)
+        self.network = Network(config.model.name, shape, classes, device, seed, freezes)
         self._encoder = Encoder(schema).to(device)
         self.record = to_record(self.network.arrays())
 
@@ -61,11 +64,5 @@ class ServerModel:
         self.network.load(from_record(record))
         self.record = record
 
-    def outputs(self, rows: Labelled) -> tuple[Floats, Labels]:
+    def predict(self, rows: Labelled) -> tuple[Floats, Labels]:
         return infer(self.network.module, self._encoder, rows[0]), rows[1].numpy()
-
-    def is_finite_on_a_probe(self) -> bool:
-        """Weights can be finite and yet so large that every output overflows."""
-        probe = torch.ones(2, *self._shape, device=self.network.device)
-        with torch.no_grad():
-            return bool(np.isfinite(self.network.module.eval()(probe).cpu().numpy()).all())

@@ -6,21 +6,17 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
+from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from nucfl.protocol.messages import NO_REPLY
+from nucfl.protocol.faults import NO_REPLY, read_error
 from nucfl.protocol.records import size_of
 
 _REPLY_BYTES_IN_MEMORY = 64 << 20
 _POLL_SECONDS = 0.1
 _RESEND_SECONDS = 1.0
-_WORTH_RESENDING = (
-    ErrorCode.NODE_UNAVAILABLE,
-    ErrorCode.MESSAGE_UNAVAILABLE,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
-)
+# Flower's codes for a message, a reply and a node that are unavailable.
+_WORTH_RESENDING = (3, 4, 5)
 
 
 @dataclass
@@ -34,6 +30,10 @@ class _Call:
     def node(self) -> int:
         return self.message.metadata.dst_node_id
 
+    def renew(self, content: RecordDict) -> None:
+        kind, group = self.message.metadata.message_type, self.message.metadata.group_id
+        self.message, self.id = Message(content, self.node, kind, group_id=group), None
+
 
 class Transport:
     """`workers` says that sites take turns on so many workers; None, that all work at once."""
@@ -42,6 +42,7 @@ class Transport:
         self,
         grid: Grid,
         names: Mapping[int, str],
+        timeout: float,
         workers: int | None = None,
         wait: Callable[[float], object] = time.sleep,
         cancel: Callable[[str], object] = lambda message_id: None,
@@ -49,6 +50,8 @@ class Transport:
         self.grid = grid
         self.names = dict(names)
         self.bytes_sent = self.bytes_received = 0
+        self.attachments = RecordDict()  # sent only to a site that reports that it lacks them
+        self._timeout = timeout
         self._workers = workers
         self._wait = wait
         self._cancel = cancel
@@ -60,21 +63,20 @@ class Transport:
     def exchange(
         self,
         messages: Iterable[Message],
-        timeout: float,
-        enough: Callable[[], bool] = lambda: True,
+        quorum: int = 0,
         on_waiting: Callable[[list[str]], None] | None = None,
     ) -> Generator[Message, None, None]:
         """One reply to each message, in their order; silence becomes an error reply.
 
         A site that missed its last deadline and is still offline goes last, and is awaited only
-        while the replies are not `enough`. Otherwise one dead site would cost every round its
-        whole timeout.
+        while fewer than `quorum` have replied. Otherwise one dead site would cost every round
+        its whole timeout.
         """
-        online = self.online()
+        online, timeout, replied = self.online(), self._timeout, 0
         calls = sorted(map(_Call, messages), key=lambda call: self._is_away(call.node, online))
         if not calls:
             return
-        window = _REPLY_BYTES_IN_MEMORY // max(1, size_of(calls[0].message))
+        window = _REPLY_BYTES_IN_MEMORY // max(1, size_of(calls[0].message.content))
         window = min(max(window, (self._workers or 1) + 1), 8 * (self._workers or 32))
         queue, deadline = deque(calls), time.monotonic() + timeout
         del calls
@@ -87,14 +89,16 @@ class Transport:
                     self._send(islice(queue, window) if self._workers else queue, online)
                     self._collect(islice(queue, window))
                     left = deadline - time.monotonic()
-                    if head.reply or left <= 0 or (self._is_away(head.node, online) and enough()):
+                    is_spared = self._is_away(head.node, online) and replied >= quorum
+                    if head.reply or left <= 0 or is_spared:
                         break
                     self._wait(min(left, _POLL_SECONDS))
                     if not self._workers:
                         online = self.online()
                         if on_waiting:
                             on_waiting([self.names[c.node] for c in queue if c.node not in online])
-                yield self._close(queue.popleft(), timeout)
+                replied += bool(head.reply and head.reply.has_content())
+                yield self._close(queue.popleft())
         finally:
             for call in queue:
                 if call.id and call.reply is None:
@@ -108,31 +112,38 @@ class Transport:
         due = [c for c in calls if c.id is None and c.node in online and c.not_before <= now]
         if not due:
             return
+        for call in due:  # Flower drops a message, and its reply, that outlive their TTL
+            call.message.metadata.ttl = max(call.message.metadata.ttl, 2 * self._timeout)
         ids = self.grid.push_messages([call.message for call in due])
         for call, message_id in zip(due, ids, strict=True):
             call.id, call.not_before = message_id or None, now + _RESEND_SECONDS
-            self.bytes_sent += size_of(call.message)
+            self.bytes_sent += size_of(call.message.content)
 
     def _collect(self, calls: Iterable[_Call]) -> None:
         out = {call.id: call for call in calls if call.id and call.reply is None}
         for reply in self.grid.pull_messages(list(out)) if out else []:
             call = out[reply.metadata.reply_to_message_id]
             if reply.has_error() and reply.error.code in _WORTH_RESENDING:
-                sent = call.message
-                kind, group = sent.metadata.message_type, sent.metadata.group_id
-                call.message, call.id = Message(sent.content, call.node, kind, group_id=group), None
+                call.renew(call.message.content)
+            elif reply.has_error() and self._lacks_attachments(call, reply.error):
+                call.renew(RecordDict({**call.message.content, **self.attachments}))
+                call.not_before = 0.0
             elif reply.has_error():  # the link's own errors do not name the site
                 call.reply = Message(reply.error, reply_to=call.message)
             else:
                 call.reply = reply
-                self.bytes_received += size_of(reply)
+                self.bytes_received += size_of(reply.content)
 
-    def _close(self, call: _Call, timeout: float) -> Message:
+    def _lacks_attachments(self, call: _Call, error: Error) -> bool:
+        unsent = self.attachments.keys() - call.message.content.keys()
+        return bool(unsent) and read_error(error).code == "needs-frozen"
+
+    def _close(self, call: _Call) -> Message:
         if call.reply is not None:
             self._absent.discard(call.node)
             return call.reply
         self._absent.add(call.node)
         if call.id:
             self._cancel(call.id)
-        reason = f"no reply within {timeout:g} s" if call.id else "not connected"
+        reason = f"no reply within {self._timeout:g} s" if call.id else "not connected"
         return Message(Error(NO_REPLY, reason), reply_to=call.message)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nucfl.strategies.algorithm import Algorithm
-    from nucfl.strategies.calibration import calibrate
     from nucfl.strategies.named import FedAvg, FedDyn, FedNova, FedProx, Scaffold
     from nucfl.strategies.nucfl import NUCFL
+    from nucfl.strategies.posthoc import calibrate
 
 __all__ = ["NUCFL", "Algorithm", "FedAvg", "FedDyn", "FedNova", "FedProx", "Scaffold", "calibrate"]
-_MODULES = {"NUCFL": "nucfl", "Algorithm": "algorithm", "calibrate": "calibration"}
+_MODULES = {"NUCFL": "nucfl", "Algorithm": "algorithm", "calibrate": "posthoc"}
 
 
 def __getattr__(name: str) -> Any:

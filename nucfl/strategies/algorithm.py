@@ -10,12 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from nucfl.calibration.query import Query
 from nucfl.config.settings import Settings
 
 if TYPE_CHECKING:
     from numpy.random import Generator
     from numpy.typing import NDArray
     from torch import Tensor
+
+    from nucfl.calibration.query import Federation
+    from nucfl.models.network import Network
 
     Vector = NDArray[Any]
 else:
@@ -52,6 +56,7 @@ class Sums:
     totals: State = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     kept: dict[int, Vector] = field(default_factory=dict)
+    counters: State = field(default_factory=dict)  # integer buffers, from the first site
 
     def add(self, name: str, value: Vector | float, weight: float = 1.0) -> None:
         import numpy as np
@@ -91,7 +96,12 @@ class Algorithm(Settings):
     """Subclass it, and declare your settings as fields: they become keys of [strategy]."""
 
     extras: ClassVar[tuple[str, ...]] = ()  # the vectors that `conclude` sends
-    keeps_site_state: ClassVar[bool] = False
+    # `fold` only calls `sums.add`, with weights that depend on the examples and steps alone. It can
+    # then run at the site. Each class declares this for itself.
+    additive: ClassVar[bool] = True
+    needs_sizes: ClassVar[bool] = False  # it reads `local.relative_size`
+    queries: ClassVar[tuple[type[Query], ...]] = ()  # what `after_training` asks
+    keeps_site_state: ClassVar[bool] = False  # unused, but a released subclass may set it
 
     # The server's half.
 
@@ -111,6 +121,12 @@ class Algorithm(Settings):
     ) -> tuple[Vector, State]:
         """The new model and the new state. Leave the arguments unchanged."""
         return weights - sums.mean("change"), state
+
+    def check_model(self, network: Network) -> None:
+        """Raise InputError, before round 1, if the algorithm cannot work on this model."""
+
+    def after_training(self, federation: Federation, network: Network, seed: int) -> None:
+        """Ask the sites about the trained model, and change it in place."""
 
     # The site's half.
 

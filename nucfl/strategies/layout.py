@@ -1,6 +1,7 @@
-"""Named arrays as one vector of trainable parameters, with the buffers apart."""
+"""A model's named arrays as one vector of trainable parameters, with the buffers apart."""
 
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
@@ -17,12 +18,16 @@ class Layout:
             buffers = [name for name in arrays if name.endswith(_BATCH_NORM)]
         if unknown := set(buffers) - set(arrays):
             raise InputError(f"buffers names arrays that the model lacks: {listing(unknown)}.")
-        self._specs = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+        self.arrays = arrays
         self.parameters = [n for n, a in arrays.items() if n not in buffers and a.dtype.kind == "f"]
         self.buffers = [name for name in arrays if name not in self.parameters]
         if not self.parameters:
             raise InputError("The model has no floating-point arrays to train.")
         self.sizes = [arrays[name].size for name in self.parameters]
+
+    @cached_property
+    def weights(self) -> Vector:
+        return self.flatten(self.arrays)
 
     def flatten(self, arrays: Arrays) -> Vector:
         parts = [arrays[name].reshape(-1) for name in self.parameters]
@@ -30,42 +35,32 @@ class Layout:
 
     def unflatten(self, vector: Vector, dtype: type | None = None) -> Arrays:
         parts = np.split(vector, np.cumsum(self.sizes)[:-1])
+        likes = (self.arrays[name] for name in self.parameters)
         return {
-            name: part.reshape(self._specs[name][0]).astype(
-                dtype or self._specs[name][1], copy=False
-            )
-            for name, part in zip(self.parameters, parts, strict=True)
+            name: part.reshape(like.shape).astype(dtype or like.dtype, copy=False)
+            for name, part, like in zip(self.parameters, parts, likes, strict=True)
         }
 
     def assemble(self, vector: Vector, buffers: Arrays) -> Arrays:
         """All arrays in their first order and dtypes."""
         with np.errstate(over="ignore"):  # the caller checks for infinity
             arrays = {**buffers, **self.unflatten(vector)}
-        return {name: np.asarray(arrays[name], dtype) for name, (_, dtype) in self._specs.items()}
+        return {name: np.asarray(arrays[name], like.dtype) for name, like in self.arrays.items()}
 
-    def sum_buffers(self, sums: Sums, arrays: Arrays, examples: int) -> None:
+    def add_buffers(self, sums: Sums, arrays: Arrays, examples: int) -> None:
         for name in self.buffers:
-            if self._specs[name][1].kind == "f":
+            if self.arrays[name].dtype.kind == "f":
                 sums.add(f"buffer {name}", arrays[name], examples)
             else:
-                sums.totals.setdefault(f"copy {name}", arrays[name].copy())
+                sums.counters.setdefault(name, arrays[name].copy())
 
     def mean_buffers(self, sums: Sums) -> Arrays:
-        """The plain mean, since extrapolating can make a variance negative. Integers are copied."""
-        return {
-            name: sums.mean(f"buffer {name}")
-            if self._specs[name][1].kind == "f"
-            else sums.totals[f"copy {name}"]
-            for name in self.buffers
-        }
+        """The plain mean, since extrapolating can make a variance negative."""
+        averaged = (name for name in self.buffers if name not in sums.counters)
+        return {name: sums.mean(f"buffer {name}") for name in averaged} | sums.counters
 
-    def check(self, arrays: Arrays, with_buffers: bool = True) -> None:
-        """ValueError unless these are finite and shaped like the model."""
-        names = self._specs if with_buffers else self.parameters
-        if set(arrays) != set(names):
-            raise ValueError("its arrays have other names than the model's")
-        for name, array in arrays.items():
-            if array.shape != (shape := self._specs[name][0]):
-                raise ValueError(f"its array {name} has shape {array.shape}, not {shape}")
-            if not np.isfinite(array).all():
-                raise ValueError("its update holds NaN or infinity, so its training diverged")
+
+def has_overflowed(array: Vector, sent: Vector) -> bool:
+    """A buffer such as an attention mask may hold infinity, where it was sent so."""
+    finite = np.isfinite(array)
+    return not (finite.all() or (finite | (array == sent) | np.isnan(sent)).all())

@@ -13,6 +13,7 @@ from nucfl.config.settings import validate
 from nucfl.strategies import algorithms
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.base import AlgorithmStrategy
+from nucfl.strategies.interface import Setup
 
 
 class Options(TypedDict, total=False):
@@ -34,11 +35,16 @@ class FedProx(AlgorithmStrategy):
         self._mu = float(mu)
 
     def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+        self,
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+        setup: Setup | None = None,
     ) -> Iterable[Message]:
         # Clients written for Flower's own FedProx look here.
         config = ConfigRecord({**config, "proximal-mu": self._mu})
-        return super().configure_train(server_round, arrays, config, grid)
+        return super().configure_train(server_round, arrays, config, grid, setup)
 
 
 class FedNova(AlgorithmStrategy):

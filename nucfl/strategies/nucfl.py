@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Self, cast
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -14,9 +16,10 @@ from nucfl.errors import InputError
 from nucfl.protocol import records
 from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.strategies.algorithm import Sums, Vector
-from nucfl.strategies.base import AlgorithmStrategy, books_of, buffers_of
+from nucfl.strategies.base import AlgorithmStrategy
+from nucfl.strategies.interface import Aggregate, Outcome, Setup
 from nucfl.strategies.layout import Layout
-from nucfl.strategies.replies import read_reply
+from nucfl.strategies.replies import read_metrics, read_model
 
 log = logging.getLogger("nucfl")
 
@@ -47,45 +50,52 @@ class NUCFL(Strategy):
             raise InputError("Give buffers to the inner strategy; NUCFL follows it.")
         self._penalty = validate(Calibration, {"loss": loss, "weight": weight, "scale": scale})
         self._inner = inner
-        self._buffers = buffers_of(inner) if buffers is None else buffers
-        self._previous: Arrays = {}
+        self._buffers = inner.buffers if isinstance(inner, AlgorithmStrategy) else buffers
+        self._own_previous: Arrays = {}
         self._sent: Arrays = {}
+
+    @classmethod
+    def _from_config(cls, inner: Strategy, calibration: Calibration) -> Self:
+        """The config also allows the penalties that need our own server to steer them."""
+        strategy = cls(inner)
+        strategy._penalty = calibration
+        return strategy
 
     def summary(self) -> None:
         log.info("NUCFL: %s weighted by %s", self._penalty.loss, self._penalty.weight)
         self._inner.summary()
 
     def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+        self,
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+        setup: Setup | None = None,
     ) -> Iterable[Message]:
         self._sent = from_record(arrays)
-        added = RecordDict({records.PENALTY: ConfigRecord(self._penalty.model_dump())})
-        if self._previous and server_round > 1:
-            added[records.PREVIOUS_UPDATE] = to_record(self._previous)
-        messages = list(self._inner.configure_train(server_round, arrays, config, grid))
+        arguments = (server_round, arrays, config, grid, *([setup] if setup else []))
+        messages = list(self._inner.configure_train(*arguments))  # type: ignore[arg-type]
+        settings = self._penalty.model_dump() | {"factor": setup.penalty_factor if setup else 1.0}
+        own = RecordDict({records.PENALTY: ConfigRecord(settings)})
+        previous = setup.previous_update if setup else self._own_previous
+        if previous and server_round > 1:
+            own[records.PREVIOUS_UPDATE] = to_record(previous)
         for message in messages:
-            message.content.update(added)
+            message.content.update(own)
         return messages
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         layout = Layout(self._sent, self._buffers)
-        if isinstance(self._inner, AlgorithmStrategy):  # it sums the updates as they pass anyway
-            result = self._inner.aggregate_train(server_round, replies)
-            change = books_of(self._inner).mean_change
+        if type(self._inner).aggregate_train is AlgorithmStrategy.aggregate_train:
+            # Ours screen and sum the updates as they pass.
+            aggregate = cast(Aggregate, self._inner.aggregate_train(server_round, replies))
         else:
-            valid, sums = self._screen(server_round, replies, layout)
-            change = sums.mean("change") if valid else None
-            arrays, metrics = self._inner.aggregate_train(server_round, valid)
-            if arrays is not None and valid and layout.buffers:
-                # A server optimiser such as FedAdam would step BatchNorm's statistics too.
-                weights = layout.flatten(from_record(arrays))
-                arrays = to_record(layout.assemble(weights, layout.mean_buffers(sums)))
-            result = arrays, metrics
-        if isinstance(self._penalty.weight, str) and change is not None:
-            self._previous.update(layout.unflatten(half_precision(change), np.float16))
-        return result
+            aggregate = self._aggregate_screened(server_round, replies, layout)
+        outcome = aggregate.outcome
+        if isinstance(self._penalty.weight, str) and outcome.mean_change is not None:
+            self._own_previous = layout.unflatten(half_precision(outcome.mean_change), np.float16)
+        return Aggregate.of(*aggregate, replace(outcome, previous_update=self._own_previous))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -97,25 +107,27 @@ class NUCFL(Strategy):
     ) -> MetricRecord | None:
         return self._inner.aggregate_evaluate(server_round, replies)
 
-    def _screen(
+    def _aggregate_screened(
         self, server_round: int, replies: Iterable[Message], layout: Layout
-    ) -> tuple[list[Message], Sums]:
-        """The replies fit to aggregate, in a fixed order, and their sums."""
-        sums, valid, start = Sums(), [], layout.flatten(self._sent)
+    ) -> Aggregate:
+        """Give another's strategy the valid replies alone, in a fixed order."""
+        sums, valid = Sums(), []
         examples_key = getattr(self._inner, "weighted_by_key", records.EXAMPLES)
-        for message in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
+        for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
             try:
-                reply = read_reply(message, layout, examples_key)
+                examples = int(read_metrics(reply, examples_key)[examples_key])
+                arrays = read_model(reply, layout)
             except ValueError as reason:
-                node = message.metadata.src_node_id
+                node = reply.metadata.src_node_id
                 log.warning("Round %d went on without node %d: %s", server_round, node, reason)
                 continue
-            sums.add("change", start - layout.flatten(reply.arrays), reply.examples)
-            layout.sum_buffers(sums, reply.arrays, reply.examples)
-            valid.append(message)
-        return valid, sums
-
-
-def previous_update_of(strategy: NUCFL) -> Arrays:
-    """The update to broadcast next, for a checkpoint to save or fill."""
-    return strategy._previous
+            sums.add("change", layout.weights - layout.flatten(arrays), examples)
+            layout.add_buffers(sums, arrays, examples)
+            valid.append(reply)
+        record, metrics = self._inner.aggregate_train(server_round, valid)
+        if record is not None and valid and layout.buffers:
+            # A server optimiser such as FedAdam would step BatchNorm's statistics too.
+            weights = layout.flatten(from_record(record))
+            record = to_record(layout.assemble(weights, layout.mean_buffers(sums)))
+        change = sums.mean("change") if valid else None
+        return Aggregate.of(record, metrics, Outcome({}, {}, {}, change))

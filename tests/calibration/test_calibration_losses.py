@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from nucfl.calibration import ece, losses, sce
 from nucfl.calibration.objective import Objective
+from nucfl.calibration.penalties import PENALTIES
 
 
 @pytest.fixture
@@ -99,17 +100,17 @@ def test_dca_and_mdca_are_one_bin_ece_and_sce(batch):
     logits, labels = batch
     labels = labels.clamp_max(3)  # MDCA counts an absent class too
     log_probs, probs = logits.log_softmax(1), logits.softmax(1)
-    assert losses.dca(log_probs, labels).item() == pytest.approx(ece(probs, labels, bins=1))
-    assert losses.mdca(log_probs, labels).item() == pytest.approx(sce(probs, labels, bins=1))
+    assert PENALTIES["dca"](log_probs, labels).item() == pytest.approx(ece(probs, labels, bins=1))
+    assert PENALTIES["mdca"](log_probs, labels).item() == pytest.approx(sce(probs, labels, bins=1))
 
 
 def test_dca_pushes_confidence_up_once_the_batch_is_fitted(batch):
     logits = batch[0]
-    penalty = losses.dca(logits.log_softmax(1), logits.argmax(1))
+    penalty = PENALTIES["dca"](logits.log_softmax(1), logits.argmax(1))
     same(penalty, 1 - logits.softmax(1).max(1).values.mean(), logits)
 
 
-@pytest.mark.parametrize("loss", [*losses.LOSSES.values(), losses.dca, losses.mdca])
+@pytest.mark.parametrize("loss", [*losses.LOSSES.values(), PENALTIES["dca"], PENALTIES["mdca"]])
 @pytest.mark.parametrize("rows", [1, 4])
 def test_every_loss_is_finite_when_saturated(loss, rows):
     logits = torch.tensor([[200.0, 0, -200]] * rows, requires_grad=True)
@@ -122,9 +123,9 @@ def test_every_loss_is_finite_when_saturated(loss, rows):
 
 def test_objective_adds_the_weighted_penalty_on_unshifted_logits(batch):
     logits, labels = batch
-    plain, penalty = F.cross_entropy(*batch), losses.dca(logits.log_softmax(1), labels)
-    same(Objective(penalty=losses.dca)(*batch, 0.0), plain, logits)
-    same(Objective(penalty=losses.dca)(*batch, 0.4), plain + 0.4 * penalty, logits)
+    plain, penalty = F.cross_entropy(*batch), PENALTIES["dca"](logits.log_softmax(1), labels)
+    same(Objective(penalty=PENALTIES["dca"])(*batch, 0.0), plain, logits)
+    same(Objective(penalty=PENALTIES["dca"])(*batch, 0.4), plain + 0.4 * penalty, logits)
     shift = torch.arange(5.0)
     shifted = F.cross_entropy(logits + shift, labels) + 0.4 * penalty
-    same(Objective(penalty=losses.dca, shift=shift)(*batch, 0.4), shifted, logits)
+    same(Objective(penalty=PENALTIES["dca"], shift=shift)(*batch, 0.4), shifted, logits)

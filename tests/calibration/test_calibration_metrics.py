@@ -1,3 +1,5 @@
+from functools import reduce
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,8 @@ from scipy.stats import binom
 from sklearn.metrics import accuracy_score, log_loss
 
 from nucfl.calibration import ece, sce
-from nucfl.calibration.metrics import Totals, bin_index, bin_totals
+from nucfl.calibration.metrics import bin_index, bin_sums, bin_totals, compute_metrics
+from nucfl.calibration.query import add_answers
 from nucfl.calibration.uncertainty import ece_uncertainty
 
 
@@ -20,14 +23,14 @@ def by_definition(scores, hits, bins):
 
 
 def merge(parts):
-    return Totals(*(sum(getattr(p, name) for p in parts) for name in ("top", "by_class", "losses")))
+    return reduce(add_answers, parts)
 
 
 @pytest.mark.parametrize("bins", [1, 7, 20])
 def test_metrics_follow_their_definitions(outputs, bins):
     logits, labels = outputs(bins)
     probs = softmax(logits, 1)
-    measured = Totals.of(probs, labels, bins).metrics()
+    measured = compute_metrics(bin_sums(probs, labels, bins))
     assert measured == pytest.approx(
         {
             "accuracy": accuracy_score(labels, probs.argmax(1)),
@@ -63,17 +66,17 @@ def test_sce_is_bounded_by_the_missing_probability(outputs, classes):
 def test_merged_totals_equal_pooled_ones_under_any_split(outputs, split, seed):
     logits, labels = outputs(seed, rows=200, classes=2 + seed % 7)
     probs = softmax(logits, 1)
-    parts = [Totals.of(probs[rows], labels[rows], 20) for rows in split(seed, 200)]
-    assert merge(parts).metrics() == pytest.approx(
-        Totals.of(probs, labels, 20).metrics(), abs=1e-12
+    parts = [bin_sums(probs[rows], labels[rows], 20) for rows in split(seed, 200)]
+    assert compute_metrics(merge(parts)) == pytest.approx(
+        compute_metrics(bin_sums(probs, labels, 20)), abs=1e-12
     )
 
 
 def test_two_miscalibrated_sites_can_be_calibrated_together():
     probs = np.tile([0.8, 0.2], (10, 1))
-    sites = [Totals.of(probs, 1 * (np.arange(10) >= correct), 20) for correct in (10, 6)]
-    assert [site.metrics()["ece"] for site in sites] == pytest.approx([0.2, 0.2])
-    assert merge(sites).metrics()["ece"] == pytest.approx(0)
+    sites = [bin_sums(probs, 1 * (np.arange(10) >= correct), 20) for correct in (10, 6)]
+    assert [compute_metrics(site)["ece"] for site in sites] == pytest.approx([0.2, 0.2])
+    assert compute_metrics(merge(sites))["ece"] == pytest.approx(0)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +93,7 @@ def test_bins_are_closed_above(probs, labels, bins, expected):
 
 def test_probabilities_of_exactly_zero():
     assert ece([[0, 1], [1, 0]], [1, 0]) == sce([[0, 1], [1, 0]], [1, 0]) == 0
-    assert np.isfinite(Totals.of(np.eye(2), np.array([1, 0]), 20).metrics()["nll"])
+    assert np.isfinite(compute_metrics(bin_sums(np.eye(2), np.array([1, 0]), 20))["nll"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -145,9 +148,9 @@ def test_noise_floor_is_what_a_calibrated_model_shows(outputs):
     shown, floors, alarms = [], [], 0
     for seed in range(100):
         logits, labels = outputs(seed, temperature=1)
-        totals = Totals.of(softmax(logits, 1), labels, 20)
-        noise = ece_uncertainty(totals.top)
-        shown.append(totals.metrics()["ece"])
+        totals = bin_sums(softmax(logits, 1), labels, 20)
+        noise = ece_uncertainty(totals["top"])
+        shown.append(compute_metrics(totals)["ece"])
         floors.append(noise["noise_floor"])
         alarms += shown[-1] > noise["noise_ceiling"]
     assert np.mean(floors) == pytest.approx(np.mean(shown), rel=0.06)

@@ -7,18 +7,21 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from nucfl.calibration import ece, fedcal
-from nucfl.calibration.baselines import (
-    bbq,
-    fit_pooled,
-    histogram_binning,
-    isotonic,
-    smoothed_histogram,
-)
-from nucfl.calibration.calibrator import Calibrator, apply
-from nucfl.calibration.metrics import Totals
+from nucfl.calibration import ece
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.pool import Pool, StoredPredictions
+from nucfl.calibration.posthoc import fedcal, posthoc_method
+from nucfl.calibration.posthoc.binning import fit_bbq, fit_isotonic, fit_smoothed_histogram
+from nucfl.calibration.query import Federation
+from nucfl.config.sections import Config
 
 METHODS = ("temperature", "vector", "matrix", "histogram", "isotonic", "bbq")
+
+
+def fit_pooled(method, logits, labels, bins):
+    config = Config(evaluation={"bins": bins})
+    fit = posthoc_method(method).fit(Pool.of(logits, labels, print), config)
+    return Calibrator.of(method, fit.values)
 
 
 def look_up(steps, scores):
@@ -53,22 +56,26 @@ def test_richer_scalings_fit_at_least_as_well(outputs):
 
 def test_histogram_binning_gives_each_bins_share_or_its_midpoint():
     probs = np.array([[0.9, 0.1]] * 4)
-    calibrator = histogram_binning(Totals.of(probs, np.array([0, 0, 0, 1]), 4))
+    calibrator = fit_pooled("histogram", np.log(probs), np.array([0, 0, 0, 1]), 4)
     found = calibrator(np.log([[0.8, 0.2], [0.7, 0.3]]))
     assert np.allclose(found, [[0.75, 0.25], [0.625, 0.375]])
 
 
 def test_histogram_binning_from_summed_counts_is_the_pooled_fit(outputs, split):
     logits, labels = outputs(0)
-    parts = [Totals.of(softmax(logits, 1)[rows], labels[rows], 20) for rows in split(0, 500)]
-    summed = Totals(parts[0].top, sum(part.by_class for part in parts), parts[0].losses)
-    pooled = fit_pooled("histogram", logits, labels, 20)
-    assert np.allclose(histogram_binning(summed)(logits), pooled(logits))
+
+    class Sites(Federation):
+        def each(self, query):
+            for rows in split(0, 500):
+                yield "site", query.compute(StoredPredictions(logits[rows], labels[rows]))
+
+    summed = Calibrator.of("histogram", posthoc_method("histogram").fit(Sites(), Config()).values)
+    assert np.allclose(summed(logits), fit_pooled("histogram", logits, labels, 20)(logits))
 
 
 def test_isotonic_pools_adjacent_violators():
     scores = np.array([0.1, 0.2, 0.3, 0.4])
-    steps = isotonic(scores, np.array([0.0, 1, 0, 1]))
+    steps = fit_isotonic(scores, np.array([0.0, 1, 0, 1]))
     assert look_up(steps, scores).tolist() == [0, 0.5, 0.5, 1]
     assert look_up(steps, [0, 1]).tolist() == [0, 1]
 
@@ -85,7 +92,7 @@ def test_isotonic_calibrator_matches_scikit_learn_with_tied_scores(outputs):
 
 
 def test_bbq_with_one_candidate_is_the_smoothed_histogram():
-    edges, heights = bbq(np.array([0.1, 0.4, 0.5, 0.7, 0.9]), np.array([0.0, 1, 1, 1, 1]))
+    edges, heights = fit_bbq(np.array([0.1, 0.4, 0.5, 0.7, 0.9]), np.array([0.0, 1, 1, 1, 1]))
     assert (edges.tolist(), heights.tolist()) == ([], [pytest.approx(5 / 7)])
 
 
@@ -96,9 +103,9 @@ def test_bbq_weighs_its_candidates_by_their_beta_binomial_evidence():
         return betabinom.pmf(ones, rows, 2 * middle, 2 - 2 * middle) / comb(rows, ones)
 
     one, two = evidence(5, 10, 0.5), evidence(1, 5, 0.25) * evidence(4, 5, 0.75)
-    assert smoothed_histogram(scores, hits, 2)[1] == pytest.approx(np.log(two))
+    assert fit_smoothed_histogram(scores, hits, 2)[1] == pytest.approx(np.log(two))
     expected = (one * 0.5 + two * np.array([1.5 / 7, 5.5 / 7])) / (one + two)
-    assert look_up(bbq(scores, hits), [0.2, 0.8]) == pytest.approx(expected)
+    assert look_up(fit_bbq(scores, hits), [0.2, 0.8]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 8, 9, 100])
@@ -109,7 +116,7 @@ def test_the_written_out_search_equals_numpys(steps):
     probs = softmax(logits, 1)
     found = np.column_stack([look_up((edges[1:, k], heights[:, k]), probs[:, k]) for k in (0, 1)])
     values = {"edges": torch.tensor(edges), "heights": torch.tensor(heights)}
-    ours = apply("isotonic", values, torch.tensor(logits))
+    ours = posthoc_method("isotonic").apply(values, torch.tensor(logits))
     assert np.allclose(ours, found / found.sum(1, keepdims=True))
 
 
@@ -121,13 +128,13 @@ def random_scaler(seed):
 def test_fedcal_starts_as_the_identity(outputs):
     logits, _ = outputs(0)
     scaler = fedcal.initial_scaler(5, np.random.default_rng(0))
-    assert np.allclose(Calibrator("fedcal", scaler)(logits), softmax(logits, 1))
+    assert np.allclose(Calibrator.of("fedcal", scaler)(logits), softmax(logits, 1))
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_fedcal_never_changes_the_ranking(outputs, seed):
     logits, _ = outputs(seed)
-    probs = Calibrator("fedcal", random_scaler(seed))(logits)
+    probs = Calibrator.of("fedcal", random_scaler(seed))(logits)
     assert (probs.argsort(1) == logits.argsort(1)).all()
     assert not np.allclose(probs, softmax(logits, 1), atol=0.05)
 
@@ -155,6 +162,6 @@ def test_fedcal_rounds_repair_an_overconfident_model(outputs):
         ]
         scaler = {name: np.mean([each[name] for each in local], 0) for name in scaler}
     logits, labels = outputs(9, 5000, temperature=3)
-    assert ece(Calibrator("fedcal", scaler)(logits), labels) < 0.35 * ece(
+    assert ece(Calibrator.of("fedcal", scaler)(logits), labels) < 0.35 * ece(
         softmax(logits, 1), labels
     )

@@ -58,7 +58,7 @@ def test_doubling_the_logits_doubles_the_temperature(outputs):
 @pytest.mark.parametrize("temperature", [LOWEST, 1.7, HIGHEST])
 def test_no_prediction_changes(outputs, temperature):
     logits, _ = outputs(2)
-    probs = Calibrator.temperature(temperature)(logits)
+    probs = Calibrator(method="temperature", values={"temperature": [temperature]})(logits)
     assert (probs.argmax(1) == logits.argmax(1)).all()
     assert np.allclose(probs, np.exp(log_softmax(logits / temperature, 1)))
 

@@ -13,8 +13,10 @@ from nucfl.compare.runner import compare
 from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import read_sweep
 from nucfl.compare.worker import run_cell
-from nucfl.engines.simulation import simulate
+from nucfl.engines.launch import launch
+from nucfl.engines.simulation import Simulation
 from nucfl.errors import InputError
+from nucfl.runs.events import RoundFinished
 from nucfl.runs.folder import RunFolder
 
 BASE = """
@@ -73,19 +75,19 @@ def out(finished, tmp_path):
 
 def test_a_variant_equals_a_run_of_its_own(finished, tmp_path):
     config = read_sweep(finished.parent / "sweep.toml")[2].variants["T"]
-    alone = simulate(config, tmp_path / "alone", "inline")
+    alone = launch(config, Simulation("inline"), tmp_path / "alone", with_report=False).summary
     runs = runs_of(finished)
-    assert float(runs["NUCFL", "", "0"]["ece"]) == pytest.approx(alone["raw"]["ece"], abs=1e-5)
+    assert float(runs["NUCFL", "", "0"]["ece"]) == pytest.approx(alone.raw["ece"], abs=1e-5)
     variant = runs["NUCFL", "T", "0"]
-    assert float(variant["ece"]) == pytest.approx(alone["calibrated"]["ece"], abs=1e-4)
+    assert float(variant["ece"]) == pytest.approx(alone.calibrated["ece"], abs=1e-4)
     assert same_weights(finished / variant["folder"], tmp_path / "alone")
 
 
 def test_methods_share_partitions_and_variants_share_training(finished):
     runs = {key: RunFolder(finished / row["folder"]) for key, row in runs_of(finished).items()}
-    sizes = [{n: s["examples"] for n, s in run.summary()["sites"].items()} for run in runs.values()]
+    sizes = [{n: s.examples for n, s in run.summary().sites.items()} for run in runs.values()]
     assert sizes == [sizes[0]] * 6
-    timings = [[line["seconds"] for line in runs["NUCFL", v, "0"].history()] for v in ("", "T")]
+    timings = [[line.seconds for line in runs["NUCFL", v, "0"].history()] for v in ("", "T")]
     assert timings[0][:2] == timings[1][:2]
 
 
@@ -131,14 +133,14 @@ def test_a_newer_format_and_a_busy_folder_are_refused(out, tmp_path):
 
 
 def test_a_half_done_cell_goes_on_from_its_checkpoint(finished, tmp_path):
-    def interrupt(record):
-        if record["round"] == 2:
+    def interrupt(event):
+        if isinstance(event, RoundFinished) and event.record.round == 2:
             raise KeyboardInterrupt
 
     jobs = jobs_of(read_sweep(written(tmp_path, SWEEP))[2], tmp_path)
     jobs[0].mark(finished=False)
     with pytest.raises(KeyboardInterrupt):
-        simulate(jobs[0].config, jobs[0].folder, "inline", on_round=interrupt)
+        launch(jobs[0].config, Simulation("inline"), jobs[0].folder, listeners=[interrupt])
     first_round = RunFolder(jobs[0].folder).history()[0]
     assert run_cell(jobs) == []
     assert RunFolder(jobs[0].folder).history()[0] == first_round

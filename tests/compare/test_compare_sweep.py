@@ -78,7 +78,7 @@ def test_names_cannot_leave_the_folder_or_share_one(cells_of, tmp_path):
         (f"grid.rounds = [3, 3]\n{METHODS}", "twice"),
         (f"grid.rounds = [3, 0]\n{METHODS}", "rounds=0, methods.plain: rounds = 0"),
         (f"{METHODS}training.epoch = 2", "methods.NUCFL: .* Did you mean training.epochs"),
-        (f'posthoc.V.method = "vector"\n{METHODS}', "posthoc.V: .* needs pooled rows"),
+        (f'posthoc.V.method = "vector"\n{METHODS}', "posthoc.V: .* a holdout file of pooled rows"),
         (f'{METHODS}[methods.c]\nweight_from = "NUCLF"', "Did you mean NUCFL"),
         (f'{METHODS}weight_from = "NUCFL"', "weight of its own"),
         (f'{METHODS}weight_from = "plain"\ncalibration.weight = 1', "keep one"),

@@ -10,7 +10,8 @@ from processes import executed, forked, wait_until
 from safetensors.numpy import load_file
 
 from nucfl.engines.federation.provision import provision
-from nucfl.engines.simulation import simulate
+from nucfl.engines.launch import launch
+from nucfl.engines.simulation import Simulation
 from nucfl.server.experiment import load_config
 
 ROWS = {"a": 60, "b": 90, "c": 140}
@@ -41,7 +42,7 @@ class Deployment:
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         environment = inherited | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": str(Path(__file__).parent),
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]),
             "OMP_NUM_THREADS": "1",
             **variables,
         }
@@ -99,7 +100,7 @@ class Deployment:
     def assert_same_as_simulation(self, *settings):
         files = ",".join(str(self.folder / f"{site}.npz") for site in ROWS)
         config = load_config(None, [*SETTINGS, *settings, f"data.sites={files}"])
-        simulate(config, self.folder / "simulated", "inline")
+        launch(config, Simulation("inline"), self.folder / "simulated", with_report=False)
         expected = load_file(self.folder / "simulated/model.safetensors")
         found = load_file(self.run / "model.safetensors")
         assert found.keys() == expected.keys()

@@ -15,7 +15,7 @@ class Hold(nn.Module):
     def forward(self, rows):
         hold = Path(os.environ.get("HOLD", "absent"))
         if self.training and hold.exists():
-            playing = load_checkpoint(Path("run/checkpoint/server.safetensors"))[1].round + 1
+            playing = load_checkpoint(Path("run/checkpoint/server.safetensors")).round + 1
             if (hold / str(playing)).exists():
                 hold.with_suffix(f".{playing}").touch()
                 while (hold / str(playing)).exists():

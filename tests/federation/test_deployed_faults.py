@@ -9,14 +9,13 @@ from deployment import ROWS
 from processes import wait_until
 
 from nucfl.client.site import Site
-from nucfl.protocol.messages import read_orders
 from nucfl.runs.checkpoint import load_checkpoint
 
 pytestmark = pytest.mark.slow
 
 
 def finished_rounds(deployed):
-    return load_checkpoint(deployed.run / "checkpoint/server.safetensors")[1].round
+    return load_checkpoint(deployed.run / "checkpoint/server.safetensors").round
 
 
 def test_a_killed_site_rejoins_at_once_with_its_state(deployed):
@@ -88,14 +87,14 @@ def test_a_stragglers_late_update_is_dropped_and_its_state_does_not_advance(depl
     assert deployed.taking_part() == ["abc", "ab", "abc", "abc"]
     assert "no reply within 8 s" in deployed.history()[1]["left_out"]["c"]
 
-    work = Site.work
+    work = Site._train
 
-    def never_start_round_2_at_c(site, message, store):
-        if site.name == "c" and read_orders(message).round == 2:
+    def never_start_round_2_at_c(site, message, instruction, store):
+        if site.name == "c" and instruction.round == 2:
             raise ConnectionError
-        return work(site, message, store)
+        return work(site, message, instruction, store)
 
-    monkeypatch.setattr(Site, "work", never_start_round_2_at_c)
+    monkeypatch.setattr(Site, "_train", never_start_round_2_at_c)
     deployed.assert_same_as_simulation()
 
 

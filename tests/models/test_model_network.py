@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nucfl.errors import InputError
-from nucfl.models.network import PARAMETERS, Network, build_module, infer, last_linear
+from nucfl.models.network import PARAMETERS, Network, build_module, infer
 
 CPU, SHAPE = torch.device("cpu"), (2, 6, 6)
 IMAGES = torch.randn(8, *SHAPE, generator=torch.Generator().manual_seed(0))
@@ -97,7 +97,8 @@ def test_a_wrong_built_in_model_names_the_mend(name, cause):
 
 
 def test_the_last_linear_layer_must_make_the_logits():
-    module = normalised(SHAPE, 3)
-    assert last_linear(module, 3) is module[-1]
+    network = Network("mlp", (4,), 3, torch.device("cpu"))
+    assert network.last_linear() is network.module[-1]
+    del network.module[-1]
     with pytest.raises(InputError, match="Linear"):
-        last_linear(module[:-1], 3)
+        network.last_linear()

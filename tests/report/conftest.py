@@ -3,11 +3,13 @@ import json
 import numpy as np
 import pytest
 
-from nucfl.calibration.assessment import assess, described
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.protocol.questions import under
+from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import select_prefix
+from nucfl.calibration.statistics.assessment import Assessment, summarise
 from nucfl.runs.folder import RunFolder
-from nucfl.server.experiment import load_config, resolved
+from nucfl.runs.records import Summary
+from nucfl.server.experiment import load_config, resolve_values
 
 
 def measure(temperature, rows=4000, seed=0):
@@ -15,8 +17,10 @@ def measure(temperature, rows=4000, seed=0):
     rng = np.random.default_rng(seed)
     truth = rng.normal(0, 2, (rows, 4))
     labels = (truth + rng.gumbel(size=truth.shape)).argmax(1)
-    sums = assess(truth * temperature, labels, 20, Calibrator.temperature(temperature), np.zeros(2))
-    return {stage: described(under(stage, sums)) for stage in ("raw", "calibrated")}
+    calibrator = Calibrator(method="temperature", values={"temperature": [temperature]})
+    predictions = StoredPredictions(truth * temperature, labels)
+    sums = Assessment(bins=20, calibrator=calibrator).compute(predictions)
+    return {stage: summarise(select_prefix(stage, sums)) for stage in ("raw", "calibrated")}
 
 
 @pytest.fixture(scope="session")
@@ -66,9 +70,10 @@ def make_run(tmp_path_factory):
             "bytes_sent": 10**6,
             "bytes_received": 10**6,
         }
-        folder.write_history(json.dumps({"round": r + 1, **line}) for r in range(rounds))
-        folder.write_config(resolved(load_config()))
-        folder.write_summary(summary)
+        lines = (json.dumps({"round": r + 1, **line}) for r in range(rounds))
+        folder.history_path.write_text("\n".join(lines))
+        folder.write_config(resolve_values(load_config()))
+        folder.write_summary(Summary(**summary))
         return folder.path
 
     return make

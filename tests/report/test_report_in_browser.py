@@ -13,7 +13,7 @@ from selenium.webdriver.common.by import By
 from nucfl.audit.measuring import audit_file
 from nucfl.audit.page import write_audit
 from nucfl.compare.page import write_page
-from nucfl.compare.results import Outcome, tabulate
+from nucfl.compare.results import Outcome, build_tables
 from nucfl.report import write_report
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,9 @@ def pages(make_run, measured, hostile_names, tmp_path_factory):
     run = make_run(hostile_names, notes=hostile_names, left_out=dict.fromkeys(hostile_names, "<i>"))
     cells = [SimpleNamespace(setting="<s>", method=name, variants=[]) for name in hostile_names]
     metrics = measured(2)["raw"]
-    tables = tabulate(cells, [Outcome("<s>", name, "", 0, metrics, run) for name in hostile_names])
+    tables = build_tables(
+        cells, [Outcome("<s>", name, "", 0, metrics, run) for name in hostile_names]
+    )
     written = {
         "run": write_report(run),
         "many": write_report(make_run([f"site-{n}" for n in range(1000)])),

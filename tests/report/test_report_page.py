@@ -1,5 +1,6 @@
 import html
 import re
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import matplotlib
@@ -105,8 +106,8 @@ def test_the_error_curve_ends_at_the_whole_models_error(measured):
 
 def test_a_site_that_sat_out_a_round_has_no_beta_there():
     history = [
-        {"round": 1, "clients": {"b": {"beta": 0.2}}},
-        {"round": 2, "clients": {"a": {"beta": 0.5}, "b": {"beta": 0.3}}},
+        SimpleNamespace(round=number, clients={n: SimpleNamespace(beta=b) for n, b in own.items()})
+        for number, own in ((1, {"b": 0.2}), (2, {"a": 0.5, "b": 0.3}))
     ]
     assert beta_by_site(history).axes[0].images[0].get_array().tolist() == [[None, 0.5], [0.2, 0.3]]
 

@@ -1,15 +1,18 @@
 import itertools
+import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
+from real_sites import RealSites
 from safetensors.numpy import load_file
 
-from nucfl.config.values import merged, nested
-from nucfl.engines.simulation import simulate
-from nucfl.runs.folder import RunFolder
+from nucfl.config.values import merge_config, nest_keys
+from nucfl.engines.launch import launch
+from nucfl.engines.simulation import Simulation
+from nucfl.runs.events import RoundFinished
 from nucfl.server.experiment import load_config
 
 
@@ -35,7 +38,7 @@ class Run:
 
     @property
     def history(self):
-        return RunFolder(self.path).history()
+        return list(map(json.loads, (self.path / "rounds.jsonl").read_text().splitlines()))
 
 
 @pytest.fixture
@@ -57,14 +60,29 @@ def base(rows):
 
 @pytest.fixture
 def run(tmp_path, base):
+    """`engine` may also be RealSites. `on_round` gets each round's record as a dict."""
     numbers = itertools.count()
 
-    def go(changes=None, out=None, engine="inline", **options):
+    def go(changes=None, out=None, engine="inline", resume=False, on_round=None, ray_address=None):
+        def listen(event):
+            if on_round and isinstance(event, RoundFinished):
+                on_round(event.record.model_dump())
+
         out = out or tmp_path / f"run{next(numbers)}"
-        config = load_config(merged(base, nested(changes or {})))
-        return Run(out, simulate(config, out, engine, **options))
+        config = load_config(merge_config(base, nest_keys(changes or {})))
+        if isinstance(engine, RealSites):
+            finished = engine.launch(config, out, resume, [listen])
+        else:
+            finished = launch(config, Simulation(engine, ray_address), out, resume, [listen], False)
+        return Run(out, finished.summary.model_dump())
 
     return go
+
+
+@pytest.fixture
+def real_sites(tmp_path, base):
+    """Starts the sites of `base`, or those at the given paths, as `nucfl client` would."""
+    return lambda paths=None: RealSites(paths or base["data"]["sites"], tmp_path / "state")
 
 
 @pytest.fixture

@@ -1,15 +1,22 @@
 import numpy as np
 import pytest
 
-from nucfl.calibration.steering import gap_sums, steer
+from nucfl.calibration.penalties.global_dca import ConfidenceGap, GlobalDCA
+from nucfl.calibration.pool import StoredPredictions
 from nucfl.server.transport import Transport
 
 GLOBAL = {"calibration.loss": "global-dca", "evaluation.every": 0}
 
 
+def steer(integral, gap):
+    state = GlobalDCA().update({"integral": integral}, {"rows": 1, "gap": gap})
+    return state["integral"], GlobalDCA().factor(state)
+
+
 def test_the_gap_is_mean_confidence_minus_accuracy():
-    rows, total = gap_sums(np.array([[0.9, 0.1], [0.3, 0.7]]), np.array([0, 0]))
-    assert total / rows == pytest.approx(0.8 - 0.5)
+    rows = StoredPredictions(np.log([[0.9, 0.1], [0.3, 0.7]]), np.array([0, 0]))
+    sums = ConfidenceGap().compute(rows)
+    assert sums["gap"] / sums["rows"] == pytest.approx(0.8 - 0.5)
 
 
 @pytest.mark.parametrize("sensitivity", [0.02, 0.04])
@@ -19,14 +26,14 @@ def test_the_rule_settles_on_a_lagging_model_from_either_side(sensitivity, natur
     gap, gaps = -0.3, []
     for number in range(80):
         unsteered = -0.3 if number < 10 else natural_gap
-        applied, (memory, pressure) = pressure, steer(memory, np.array([1, gap]))
+        applied, (memory, pressure) = pressure, steer(memory, gap)
         gap += 0.3 * (unsteered - sensitivity * applied - gap)
         gaps.append(gap)
     assert np.abs(gaps[-10:]).max() < 0.001 and max(gaps) < 0.065
 
 
 def test_the_rule_does_not_remember_a_far_underconfident_start():
-    assert steer(0.0, np.array([100, -30.0])) == (0, -2)
+    assert steer(0.0, -0.3) == (0, -2)
 
 
 def test_it_costs_no_extra_exchange(run, monkeypatch):

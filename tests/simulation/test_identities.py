@@ -3,7 +3,8 @@ import pytest
 import torch
 import toys
 
-from nucfl.calibration.losses import LOSSES, PENALTIES
+from nucfl.calibration.losses import LOSSES
+from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.similarity import Similarity
 from nucfl.runtime.seeds import derive_seed
 from nucfl.strategies.algorithms import ALGORITHMS
@@ -35,12 +36,15 @@ def test_the_quadratic_pair_through_the_whole_product(run, tmp_path, name, expec
     assert run(settings).weights["w"].item() == pytest.approx(expected, abs=1e-3)
 
 
-def by_hand(paths, steps, **sgd):
+def by_hand(paths, steps, start=None, **sgd):
     """Full-batch training on the pooled rows with torch's own optimiser."""
     x, y = (np.concatenate([np.load(path)[key] for path in paths]) for key in "xy")
     x = torch.tensor((x - x.mean(0)) / x.std(0))
     torch.manual_seed(derive_seed(0, "model"))
     model = toys.small((4,), 3)
+    if start is not None:
+        in_order = [parameter for _, parameter in sorted(model.named_parameters())]
+        torch.nn.utils.vector_to_parameters(torch.tensor(start), in_order)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05, weight_decay=1e-4, **sgd)
     for _ in range(steps):
         optimiser.zero_grad()
@@ -113,18 +117,19 @@ def test_a_zero_weight_is_the_plain_algorithm(run, zero):
     assert not same(run(), run(PLAIN))
 
 
-def test_a_similarity_fixed_at_b_is_the_uniform_penalty(run, monkeypatch):
-    uniform = run({"calibration.weight": 0.7})
-    monkeypatch.setattr("nucfl.client.local_round.Beta.next_step", steps_at(0.7))
-    assert same(run({"calibration.weight": "cosine"}), uniform, 0)
-
-
-def steps_at(value):
-    def next_step(beta):
-        beta.steps += 1
-        return value
-
-    return next_step
+def test_beta_is_the_cosine_of_the_first_step_with_the_previous_update(run, base):
+    lone = {
+        **FULL_BATCH,
+        "calibration": {"weight": "cosine"},
+        "data.sites": base["data"]["sites"][:1],
+    }
+    del lone["calibration.loss"]
+    start, after_one = (by_hand(lone["data.sites"], steps, momentum=0.9) for steps in (0, 2))
+    first_step = after_one - by_hand(lone["data.sites"], 1, start=after_one)
+    previous = start - after_one
+    cosine = first_step @ previous / np.linalg.norm(first_step) / np.linalg.norm(previous)
+    beta = run({**lone, "rounds": 2}).history[1]["clients"]["a"]["beta"]
+    assert beta == pytest.approx(cosine / 2, abs=1e-4) and cosine < 0.9999
 
 
 @pytest.mark.parametrize("reverse, later", [(False, 0.25), (True, 4.0)])
@@ -167,10 +172,12 @@ def test_the_broadcast_update_costs_half_the_model(run):
 
 @pytest.mark.parametrize("loss", list(PENALTIES))
 @pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"centralized"}))
-def test_every_algorithm_learns_with_every_penalty_and_batch_norm(run, name, loss):
+def test_every_algorithm_lowers_the_loss_with_every_penalty_and_batch_norm(run, name, loss):
     choice = {"strategy.name": name, "calibration.loss": loss, "data.share": "samples"}
     result = run({**choice, "model.name": "toys:normed", "rounds": 4})
-    assert result.summary["raw"]["accuracy"] > 0.5
+    plain = run({**choice, **PLAIN, "model.name": "toys:normed", "rounds": 4})
+    assert result.summary["raw"]["nll"] < 0.9 * np.log(3) and not same(result, plain, 1e-4)
+    assert result.summary["raw"]["accuracy"] > plain.summary["raw"]["accuracy"] - 0.1
     assert 0 < result.summary["mean_beta"] <= 1
     counter = result.weights["1.num_batches_tracked"]
     assert (counter.shape, counter.dtype) == ((), np.int64)

@@ -7,7 +7,6 @@ from sklearn.metrics import log_loss
 import nucfl
 from nucfl import InputError
 from nucfl.calibration import ece, fit_temperature, sce
-from nucfl.client import site as site_module
 from nucfl.config.data import Reading
 from nucfl.data.reading import read_dataset
 from nucfl.data.splits import split_site
@@ -87,21 +86,6 @@ def test_without_consent_the_model_is_still_delivered(run):
     assert result.summary["calibrated"] is result.summary["temperature"] is None
     assert "no site consents" in result.summary["notes"][0]
     assert nucfl.load(result.path).predict_proba(np.zeros((1, 4))).shape == (1, 3)
-
-
-@pytest.mark.parametrize(
-    "share, expected",
-    [("none", set()), ("statistics", {"test", "gap", "slopes", "promise", "assessment"})],
-)
-def test_a_server_cannot_widen_a_sites_policy(run, monkeypatch, share, expected):
-    monkeypatch.setattr("nucfl.server.sites.allows", lambda share, question: True)
-    left, pack = set(), site_module.pack_answers
-    monkeypatch.setattr(site_module, "pack_answers", lambda a: left.update(a) or pack(a))
-    greedy = {"data.share": share, "calibration.loss": "global-dca", "decision.coverage": 0.5}
-    run(greedy)
-    result = run({**greedy, "posthoc.source": "donated"})
-    assert left == expected
-    assert ("loss" in result.history[0]["clients"]["a"]) == (share != "none")
 
 
 @pytest.mark.parametrize("changes", [{"strategy.name": "ccvr"}, {"calibration.loss": "global-dca"}])

@@ -29,6 +29,8 @@ CHOICES = [{"strategy.name": name} for name in sorted(set(ALGORITHMS) - {"centra
     {"strategy.name": "feddyn", "strategy.fraction": 0.5},
     {"calibration.loss": "global-dca"},
     {"model.name": "toys:with_dropout"},
+    {"model.name": "toys:pretrained"},
+    {"strategy.name": "toys:Damped"},
 ]
 
 
@@ -53,17 +55,19 @@ def test_a_finished_run_can_be_extended(run):
 
 @pytest.mark.parametrize("name", ["server.safetensors", "rounds.jsonl"])
 def test_a_full_disk_loses_no_finished_round(run, tmp_path, monkeypatch, name):
-    write, seen = Path.write_bytes, []
+    true_open, seen = Path.open, []
 
-    def filling(path, content):
-        if len(seen) == 2 and path.name.startswith(name):
-            write(path, content[:10])
+    def filling(path, mode="r", *rest, **options):
+        if len(seen) == 2 and path.name.startswith(name) and mode in ("wb", "ab"):
+            with true_open(path, mode) as file:
+                file.truncate(max(0, file.tell() - 30))
+                file.write(b"torn")
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(path, content)
+        return true_open(path, mode, *rest, **options)
 
     settings = {"rounds": 4, "strategy.name": "scaffold"}
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(Path, "write_bytes", filling)
+        patch.setattr(Path, "open", filling)
         run(settings, tmp_path / "full", on_round=seen.append)
     resumed, unbroken = run(settings, tmp_path / "full", resume=True), run(settings)
     assert np.array_equal(resumed.vector, unbroken.vector) and timeless(resumed) == timeless(
@@ -92,7 +96,7 @@ def test_a_resume_that_would_change_the_past_is_refused(run, changes, words):
     done = run()
     with pytest.raises(InputError, match=words):
         run(changes, done.path, resume=True)
-    assert RunFolder(done.path).summary() == done.summary
+    assert RunFolder(done.path).summary().model_dump() == done.summary
 
 
 def test_changed_data_is_refused_on_resume(run, rows):
@@ -116,7 +120,7 @@ def test_an_existing_run_or_folder_is_never_written_over(run, tmp_path):
         run({"seed": 1}, done.path)
     with pytest.raises(InputError, match="not an empty folder"):
         run(out=tmp_path)
-    assert RunFolder(done.path).summary() == done.summary
+    assert RunFolder(done.path).summary().model_dump() == done.summary
 
 
 def test_two_runs_cannot_share_a_folder(run):
@@ -175,10 +179,10 @@ def test_editing_the_runs_own_config_does_not_change_its_past(run):
 def test_an_extension_that_fails_at_once_keeps_the_finished_results(run, monkeypatch):
     done = run()
     model = (done.path / "model.safetensors").read_bytes()
-    monkeypatch.setattr("nucfl.client.local_round.train", lambda *_: float("nan"))
+    monkeypatch.setattr("nucfl.client.local_round.train", lambda *_: (1, float("nan")))
     with pytest.raises(RunError, match="as they were"):
         run({"rounds": 5}, done.path, resume=True)
-    assert RunFolder(done.path).summary() == done.summary
+    assert RunFolder(done.path).summary().model_dump() == done.summary
     assert (done.path / "model.safetensors").read_bytes() == model
 
 

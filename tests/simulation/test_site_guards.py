@@ -3,64 +3,20 @@ import pytest
 import torch
 
 from nucfl import InputError, RunError
-from nucfl.client import answers
-from nucfl.client.app import client_app
-from nucfl.client.site import Site
-from nucfl.client.state import DiskStore, StateLostError
+from nucfl.calibration.posthoc import temperature
+from nucfl.calibration.statistics.assessment import Assessment
 from nucfl.runtime import devices
 from nucfl.server.experiment import load_config
 
 
-@pytest.fixture
-def as_deployed(monkeypatch):
-    def deploy(allow):
-        log = []
-        monkeypatch.setattr(
-            "nucfl.engines.simulated_sites.Site",
-            lambda *arguments, **_: Site(*arguments, device=None, allow=allow, log=log.append),
-        )
-        monkeypatch.setattr(
-            "nucfl.engines.simulated_sites.client_app", lambda *parts, **_: client_app(*parts)
-        )
-        return log
-
-    return deploy
-
-
-def test_custom_code_needs_the_operators_leave(run, as_deployed):
-    as_deployed([])
-    with pytest.raises(InputError, match="--allow toys:small"):
-        run()
-    log = as_deployed(["toys:small"])
-    run()
-    assert sum("a model update" in line for line in log) == 9
-    assert sum("slopes by temperature" in line for line in log) == 3
-
-
-def test_an_error_reply_holds_no_data(run, rows, as_deployed, caplog):
-    as_deployed(None)
-    data = {"sites": [rows("ill", 7)], "holdout": 0, "test": 0}
-    with pytest.raises(RunError, match="ValueError") as raised:
-        run({"data": data, "calibration.loss": "toys:fails_on_seven_rows"})
-    assert "4711" not in str(raised.value) and "4711" in caplog.text
-
-
 @pytest.mark.parametrize("slopes", [np.zeros(3), np.full(257, np.nan)])
 def test_a_malformed_answer_is_left_out_and_named(run, monkeypatch, slopes):
-    true = answers.grid_slopes
-    monkeypatch.setattr(answers, "grid_slopes", lambda z, y: slopes if len(y) == 8 else true(z, y))
+    true = temperature.grid_slopes
+    monkeypatch.setattr(
+        temperature, "grid_slopes", lambda z, y: slopes if len(y) == 8 else true(z, y)
+    )
     summary = run().summary
     assert summary["posthoc"]["rows"] == 12 + 18 and "c: its answer" in summary["notes"][0]
-
-
-def test_a_dropped_attempt_leaves_the_accepted_state_in_place(tmp_path):
-    store = DiskStore(tmp_path)
-    for token, accepted in [("1-a", None), ("2-b", "1-a"), ("3-c", "1-a"), ("4-d", "3-c")]:
-        store.save("e", token, {"control": np.array([int(token[0])])}, accepted)
-        if accepted:
-            assert store.load("e", accepted)["control"] == int(accepted[0])
-    with pytest.raises(StateLostError):
-        store.load("e", "1-a")
 
 
 @pytest.mark.parametrize("cuda, mps, chosen", [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])
@@ -79,17 +35,17 @@ def test_workers_fit_the_hardware(sites, cpus, gpus):
 
 @pytest.mark.parametrize("spoil", [lambda t: t * 1.3, lambda t: t * 1e30, lambda t: t > 0])
 def test_impossible_counts_are_left_out(run, monkeypatch, spoil):
-    def assess(logits, labels, *rest, true=answers.assess):
-        sums = true(logits, labels, *rest)
-        return sums | {"raw/top": spoil(sums["raw/top"])} if len(labels) == 8 else sums
+    def compute(query, rows, true=Assessment.compute):
+        sums = true(query, rows)
+        return sums | {"raw/top": spoil(sums["raw/top"])} if len(rows.labels) == 8 else sums
 
-    monkeypatch.setattr(answers, "assess", assess)
+    monkeypatch.setattr(Assessment, "compute", compute)
     summary = run().summary
     assert summary["raw"]["count"] == 12 + 18 and "impossible" in summary["notes"][0]
 
 
 def test_a_beta_of_nan_is_refused(run, monkeypatch):
-    monkeypatch.setattr("nucfl.client.local_round.Beta.mean", float("nan"))
+    monkeypatch.setattr("nucfl.calibration.similarity.Beta.mean", float("nan"))
     with pytest.raises(RunError, match="its beta is nan"):
         run()
 

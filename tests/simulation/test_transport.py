@@ -11,7 +11,7 @@ from flwr.common.constant import ErrorCode
 from nucfl.engines.local_grid import LocalGrid
 from nucfl.server import transport as transport_module
 from nucfl.server.transport import Transport
-from nucfl.strategies import base
+from nucfl.strategies import aggregation
 
 
 class Network(LocalGrid):
@@ -43,11 +43,11 @@ def network(monkeypatch):
     def make(outages, nodes=(2, 3, 4), workers=None, content=None):
         grid = Network(nodes, outages)
         monkeypatch.setattr(transport_module, "time", grid)
-        transport = Transport(grid, {n: str(n) for n in nodes}, workers, grid.wait, grid.cancel)
+        transport = Transport(grid, {n: str(n) for n in nodes}, 10, workers, grid.wait, grid.cancel)
 
         def exchange(**options):
             messages = [Message(content or RecordDict(), node, "train") for node in nodes]
-            replies = transport.exchange(messages, 10, **options)
+            replies = transport.exchange(messages, **options)
             return [(reply.metadata.src_node_id, reply.has_content()) for reply in replies]
 
         return grid, exchange
@@ -72,7 +72,15 @@ def test_silent_sites_share_one_deadline_and_then_stop_holding_rounds_up(network
 def test_an_absent_site_is_awaited_when_the_quorum_needs_it(network):
     _, exchange = network({2: (0, 15)})
     exchange()
-    assert exchange(enough=lambda: False) == [(3, True), (4, True), (2, True)]
+    assert exchange(quorum=3) == [(3, True), (4, True), (2, True)]
+
+
+def test_a_messages_ttl_outlasts_the_timeout():
+    grid, seen = Network([2], {}), []
+    grid.push_messages = lambda sent, push=grid.push_messages: seen.extend(sent) or push(sent)
+    transport = Transport(grid, {2: "a"}, 3 * 86400, wait=grid.wait)
+    [reply] = transport.exchange([Message(RecordDict(), 2, "train")])
+    assert seen[0].metadata.ttl > 3 * 86400 and reply.metadata.ttl > 3 * 86400
 
 
 def test_few_large_replies_are_held_at_once(network):
@@ -85,12 +93,12 @@ def test_few_large_replies_are_held_at_once(network):
 def test_a_folded_reply_is_freed_without_the_garbage_collector(run, monkeypatch):
     contents, most_alive = [], []
 
-    def watching(reply, *rest, read=base.read_reply):
+    def watching(reply, *rest, read=aggregation.read_metrics):
         contents.append(weakref.ref(reply.content))
         most_alive.append(sum(content() is not None for content in contents))
         return read(reply, *rest)
 
-    monkeypatch.setattr(base, "read_reply", watching)
+    monkeypatch.setattr(aggregation, "read_metrics", watching)
     gc.disable()
     try:
         run({"strategy.name": "scaffold"})

@@ -30,6 +30,47 @@ def with_dropout(shape, classes):
     return nn.Sequential(nn.Linear(shape[0], 8), nn.Dropout(0.5), nn.Linear(8, classes))
 
 
+def partly_frozen(shape, classes):
+    body = nn.Sequential(nn.Linear(shape[0], 2000), nn.BatchNorm1d(2000), nn.Linear(2000, 8))
+    return nn.Sequential(body.requires_grad_(False), nn.Linear(8, classes))
+
+
+def pretrained(shape, classes):
+    """Its frozen weights are the same wherever it is built."""
+    torch.manual_seed(5)
+    return partly_frozen(shape, classes)
+
+
+class Wrapped(nn.Module):
+    """`small`, with a habit."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.net = small(shape, classes)
+
+
+class ZeroesItsGradients(Wrapped):
+    def forward(self, rows):
+        self.zero_grad()
+        return self.net(rows)
+
+
+class MovesItsWeights(Wrapped):
+    def forward(self, rows):
+        for parameter in self.parameters():  # as an RNN's flatten_parameters does on CUDA
+            parameter.data = parameter.data.clone()
+        return self.net(rows)
+
+
+class Masked(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+
+    def forward(self, rows):
+        return self.net(rows) * self.mask.softmax(0)[0]
+
+
 def in_bfloat16(shape, classes):
     return linear(shape, classes).bfloat16()
 
@@ -78,6 +119,7 @@ def notes_its_folder(logits, labels):
 
 class Damped(Algorithm):
     step: float = 0.5
+    unused_pair: tuple[float, float] = (0.9, 0.99)
 
     def finish(self, state, weights, sums, this):
         return weights - self.step * sums.mean("change"), state

@@ -149,3 +149,26 @@ def test_a_constant_weight_broadcasts_no_update():
 def test_bad_arguments(make):
     with pytest.raises(InputError):
         make()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: FedNova(buffers=["b"]), lambda: NUCFL(FedAdam(), buffers=["b"])]
+)
+def test_named_buffers_are_averaged_while_the_weights_are_stepped(make):
+    strategy = make()
+    first, second = configure(strategy, record(w=[0.0], b=[0.0]), 2)
+    replies = [reply(first, 5, 1.0, w=[1.0], b=[1.0]), reply(second, 5, 4.0, w=[8.0], b=[8.0])]
+    result = values(strategy.aggregate_train(1, replies)[0])
+    assert result["b"] == pytest.approx([4.5]) and result["w"] != pytest.approx([4.5])
+
+
+def test_a_subclass_that_returns_a_plain_pair_still_works_under_nucfl():
+    class Saving(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            arrays, metrics = super().aggregate_train(server_round, replies)
+            return arrays, metrics
+
+    strategy = NUCFL(Saving())
+    replies = [reply(m, 1, w=[1.0]) for m in configure(strategy, record(w=[0.0]), 2)]
+    arrays, _ = strategy.aggregate_train(1, replies)
+    assert "nucfl-previous-update" in configure(strategy, arrays, 2, number=2)[0].content

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from nucfl.strategies.algorithm import Round, Sums
-from nucfl.strategies.algorithms.ccvr import CCVR, feature_moments, gaussian
+from nucfl.strategies.algorithms.ccvr import CCVR, FeatureMoments, fit_gaussian
 from nucfl.strategies.algorithms.fedcross import FedCross
 from nucfl.strategies.algorithms.fedmr import FedMR
 
@@ -51,10 +53,12 @@ def test_merged_feature_moments_equal_pooled_ones():
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(60, 4)), rng.integers(0, 2, 60)
     parts = [
-        feature_moments(features[p], labels[p], np.arange(2))
+        FeatureMoments(labels=[0, 1], width=4).compute(
+            SimpleNamespace(features=features[p].copy, labels=labels[p])
+        )
         for p in np.split(np.arange(60), [1, 20])
     ]
-    mean, covariance = gaussian(
+    mean, covariance = fit_gaussian(
         *(sum(p[key][1] for p in parts) for key in ("count", "sum", "products"))
     )
     assert mean == pytest.approx(features[labels == 1].mean(0))

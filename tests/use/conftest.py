@@ -12,7 +12,7 @@ from nucfl.data.schema import agree
 from nucfl.models.network import build_module
 from nucfl.runs.model import Card, save_model
 
-HALVING = Calibrator.temperature(0.5)
+HALVING = Calibrator(method="temperature", values={"temperature": [0.5]})
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def make_run(tmp_path):
             data_schema=schema,
             reading=reading,
             calibrator_method=calibrator.method,
-            calibrator_values={name: value.tolist() for name, value in calibrator.values.items()},
+            calibrator_values=calibrator.values,
             **promises,
         )
         save_model(tmp_path / "run" / "model.safetensors", module.state_dict(), card)

@@ -6,10 +6,11 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from nucfl.calibration import fedcal
-from nucfl.calibration.baselines import fit_pooled
 from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.pool import Pool
+from nucfl.calibration.posthoc import fedcal, posthoc_method
 from nucfl.cli.use import export
+from nucfl.config.sections import Config
 from nucfl.errors import InputError, RunError
 from nucfl.predict import Model
 
@@ -59,11 +60,14 @@ def fitted(method):
     logits = rng.normal(0, 0.2, (300, 3))
     labels = (8 * logits + rng.gumbel(size=logits.shape)).argmax(1)
     if method == "none":
-        return Calibrator.none()
+        return Calibrator()
     if method == "fedcal":
         scaler = fedcal.initial_scaler(3, rng)
-        return Calibrator(method, scaler | {"weight3": rng.normal(0, 2, scaler["weight3"].shape)})
-    return fit_pooled(method, logits, labels, bins=20)
+        return Calibrator.of(
+            method, scaler | {"weight3": rng.normal(0, 2, scaler["weight3"].shape)}
+        )
+    fit = posthoc_method(method).fit(Pool.of(logits, labels, print), Config())
+    return Calibrator.of(method, fit.values)
 
 
 @pytest.mark.parametrize(

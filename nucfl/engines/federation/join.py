@@ -1,19 +1,19 @@
 """Taking part as a site: the work of `nucfl client`."""
 
 import logging
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nucfl.config.data import Reading, Share
+from nucfl.config.data import Reading
+from nucfl.config.terms import Terms
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import read_dataset
 from nucfl.engines.federation.kits import SiteKit
-from nucfl.errors import InputError, shareable
+from nucfl.errors import Fault, InputError, NeedsSettingsError
 
 log = logging.getLogger("nucfl")
 
@@ -26,16 +26,16 @@ def join(
     state: Path,
     *,
     reading: Reading | None = None,
-    share: Share = "statistics",
+    terms: Terms,
     device: str | None = None,
-    allow: Collection[str] = (),
     patience: float | None = None,
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
-    read = _checked_reader(data, reading)
+    read = _open_data(data, reading)
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.client.app import client_app
+    from nucfl.client.gate import Gate
     from nucfl.client.site import Site
     from nucfl.client.state import DiskStore
     from nucfl.engines.federation.node import Node
@@ -49,25 +49,25 @@ def join(
             file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {line}\n")
         log.info("%s", line)
 
-    with _holding(state):
-        record(f"started as {kit.name} for {kit.server}, with share = {share}")
-        site, store = Site(kit.name, read, share, device, allow, record), DiskStore(state)
-        Node(kit, client_app(lambda _: site, lambda _: store), patience).run()
+    with _lock_state(state):
+        record(f"started as {kit.name} for {kit.server}, with share = {terms.share}")
+        site, store = Site(kit.name, read, Gate(terms, record), device), DiskStore(state)
+        Node(kit, client_app(lambda message, _: site.handle(message, store)), patience).run()
 
 
-def _checked_reader(path: Path, reading: Reading | None) -> Callable[[Reading], Dataset]:
-    """Read the data now. Without `reading`, a fault that the server's settings may mend waits.
+def _open_data(path: Path, reading: Reading | None) -> Callable[[Reading], Dataset]:
+    """Read the data now, so that a bad file is named before the site connects.
 
-    The keys that were set in `reading` bind the server, so it cannot pick other columns.
+    Without `reading`, an error that other settings could fix waits for the server's settings.
+    With it, the keys that were set bind the server, which then cannot pick other columns.
     """
     tried = reading or Reading.model_validate({})
     ready: list[Dataset] = []
     try:
         ready.append(read_dataset(path, tried))
         log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
-    except InputError as error:
-        names_a_setting = rf"\bdata\.({'|'.join(Reading.model_fields)})\b"
-        if reading is not None or not re.search(names_a_setting, str(error)):
+    except NeedsSettingsError:
+        if reading is not None:
             raise
         log.info(
             "%s needs the server's settings, and is checked in full when they arrive. "
@@ -78,9 +78,10 @@ def _checked_reader(path: Path, reading: Reading | None) -> Callable[[Reading], 
     def read(asked: Reading) -> Dataset:
         for key in sorted(tried.model_fields_set):
             if getattr(asked, key) != getattr(tried, key):
-                raise shareable(
+                raise InputError(
                     f"The server's data.{key} differs from the one that this site's operator "
-                    "gave to nucfl client. Agree on one."
+                    "gave to nucfl client. Agree on one.",
+                    public=Fault("setting-differs", f"data.{key}"),
                 )
         if ready and asked.model_dump() == tried.model_dump():
             return ready.pop()
@@ -91,7 +92,7 @@ def _checked_reader(path: Path, reading: Reading | None) -> Callable[[Reading], 
 
 
 @contextmanager
-def _holding(state: Path) -> Iterator[None]:
+def _lock_state(state: Path) -> Iterator[None]:
     lock = FileLock(state / "lock", timeout=0)
     try:
         state.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -36,7 +36,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
-def chosen_algorithm(choice: StrategyChoice) -> Algorithm:
+def choose_algorithm(choice: StrategyChoice) -> Algorithm:
     kind = look_up("strategy.name", choice.name, ALGORITHMS)
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise InputError(f"strategy.name: {choice.name} must subclass nucfl.strategies.Algorithm.")

@@ -6,26 +6,54 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from nucfl.strategies.algorithm import Algorithm, State, Vector
+from nucfl.calibration.query import Arrays, Federation, Predictions, Query, Shapes, are_counts
+from nucfl.errors import RunError
+from nucfl.strategies.algorithm import Algorithm, Vector
 
 if TYPE_CHECKING:
     from numpy.random import Generator
     from torch import nn
 
+    from nucfl.models.network import Network
 
-def feature_moments(features: Vector, labels: Vector, classes: Vector) -> State:
-    """A site's half: for each class the count, the sum and the sum of outer products."""
-    import numpy as np
-
-    groups = [features[labels == k] for k in classes]
-    return {
-        "count": np.array([len(group) for group in groups], dtype=np.float64),
-        "sum": np.stack([group.sum(0) for group in groups]),
-        "products": np.stack([group.T @ group for group in groups]),
-    }
+_BYTES_PER_ANSWER = 64 << 20
 
 
-def gaussian(count: float, total: Vector, products: Vector) -> tuple[Vector, Vector]:
+class FeatureMoments(Query):
+    """For each class asked about: the count, the sum and the sum of outer products."""
+
+    name = "moments"
+    wording = "feature moments by class"
+    part = "train"
+    share = "samples"
+
+    labels: list[int]
+    width: int
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        import numpy as np
+
+        features = predictions.features()
+        groups = [features[predictions.labels == label] for label in self.labels]
+        return {
+            "count": np.array([len(group) for group in groups], dtype=np.float64),
+            "sum": np.stack([group.sum(0) for group in groups]),
+            "products": np.stack([group.T @ group for group in groups]),
+        }
+
+    def shapes(self, classes: int) -> Shapes:
+        count, width = len(self.labels), self.width
+        return {"count": (count,), "sum": (count, width), "products": (count, width, width)}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return are_counts(answer["count"])
+
+    def suppress(self, answer: Arrays, min_rows: int) -> Arrays:
+        kept = answer["count"] >= min_rows
+        return {name: (sums.T * kept).T for name, sums in answer.items()}
+
+
+def fit_gaussian(count: float, total: Vector, products: Vector) -> tuple[Vector, Vector]:
     mean = total / count
     return mean, (products - count * mean[:, None] * mean) / max(count - 1, 1)
 
@@ -34,6 +62,36 @@ class CCVR(Algorithm):
     samples: int = Field(200, ge=1)
     head_epochs: int = Field(10, ge=1)
     head_lr: float = Field(0.001, gt=0)
+
+    additive = True
+    queries = (FeatureMoments,)
+
+    def check_model(self, network: Network) -> None:
+        network.last_linear()
+
+    def after_training(self, federation: Federation, network: Network, seed: int) -> None:
+        from nucfl.runtime.seeds import derive_rng
+
+        head, classes = network.last_linear(), range(federation.classes)
+        rng, drawn = derive_rng(seed, "ccvr"), {}
+        at_once = max(1, _BYTES_PER_ANSWER // (8 * head.in_features**2))
+        for first in classes[::at_once]:
+            labels = list(classes[first : first + at_once])
+            sums = federation.sum(FeatureMoments(labels=labels, width=head.in_features)).sums
+            moments = zip(sums["count"], sums["sum"], sums["products"], strict=True)
+            for label, (count, total, products) in zip(labels, moments, strict=True):
+                if count:
+                    drawn[label] = self.draw(*fit_gaussian(count, total, products), rng)
+        if len(drawn) < len(classes):
+            federation.note(
+                f"CCVR saw only {len(drawn)} of the {len(classes)} classes at the consenting sites."
+            )
+        if drawn:
+            self.retrain(head, drawn, rng)
+        if network.overflows():
+            raise RunError(
+                "CCVR's last layer overflowed. Start anew with a lower strategy.head_lr."
+            )
 
     def draw(self, mean: Vector, covariance: Vector, rng: Generator) -> Vector:
         import numpy as np

@@ -4,6 +4,8 @@ from nucfl.strategies.algorithm import Algorithm, Round, State, Sums, Update, Ve
 
 
 class FedNova(Algorithm):
+    additive = True
+
     def fold(self, sums: Sums, update: Update) -> None:
         sums.add("direction", update.change, update.examples / update.effective_steps)
         sums.add("steps", update.effective_steps, update.examples)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class FedSAM(Algorithm):
     radius: float = Field(0.1, ge=0)
 
+    additive = True
+
     def gradient(self, backward: Callable[[], None], weights: Tensor, gradient: Tensor) -> None:
         backward()
         look_uphill(self.radius, backward, weights, gradient)

@@ -19,6 +19,8 @@ class FedSpeed(FedDyn):
     radius: float = Field(0.1, ge=0)
     blend: float = Field(1.0, ge=0, le=1)
 
+    additive = True
+
     def strength(self, local: Local) -> float:
         return self.alpha
 

@@ -8,12 +8,67 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.posthoc.method import Fit, PosthocMethod
+from nucfl.calibration.posthoc.temperature import Temperature
+from nucfl.calibration.query import Arrays, Federation, Predictions, Query, Shapes, are_counts
+from nucfl.config.sections import Config
+from nucfl.runtime.seeds import derive_rng
 
 Scaler = Mapping[str, Floats]
 _HIDDEN = 64
 _LOCAL_STEPS = 10
 _LEARNING_RATE = 0.01
+
+
+class TrainedScaler(Query):
+    """The scaler is multiplied by the site's rows, so that the sum gives the weighted mean."""
+
+    name = "scaler"
+    wording = "a FedCal scaler trained on the holdout"
+
+    start: Calibrator
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        start = {name: np.array(value) for name, value in self.start.values.items()}
+        scaler = train_scaler(start, predictions.logits, predictions.labels)
+        rows = np.array(float(len(predictions.labels)))
+        return {"rows": rows, **{name: rows * value for name, value in scaler.items()}}
+
+    def shapes(self, classes: int) -> Shapes:
+        return {"rows": (), **{name: np.shape(value) for name, value in self.start.values.items()}}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return are_counts(answer["rows"], least=1)
+
+
+class FedCal(PosthocMethod):
+    title = "FedCal"
+    sources = ("federated",)
+    queries = (TrainedScaler,)
+
+    def fit(self, federation: Federation, config: Config) -> Fit:
+        scaler = initial_scaler(federation.classes, derive_rng(config.seed, "fedcal"))
+        for _ in range(config.posthoc.rounds):
+            total = federation.sum(TrainedScaler(start=Calibrator.of("fedcal", scaler)))
+            scaler = {name: total.sums[name] / total.sums["rows"] for name in scaler}
+        return Fit(scaler, int(total.sums["rows"]), total.sites)
+
+    def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
+        return scale_in_order(values, logits).softmax(1)
+
+
+class FedCalThenTemperature(FedCal):
+    title = "FedCal and temperature scaling"
+
+    def fit(self, federation: Federation, config: Config) -> Fit:
+        first = super().fit(federation, config)
+        second = Temperature().fit(federation, config, Calibrator.of("fedcal", first.values))
+        return Fit(first.values | second.values, second.rows, second.sites)
+
+    def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
+        return Temperature().apply(values, scale_in_order(values, logits))
 
 
 def initial_scaler(classes: int, rng: np.random.Generator) -> dict[str, Floats]:

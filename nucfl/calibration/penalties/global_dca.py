@@ -1,0 +1,57 @@
+"""Global DCA: a penalty on mean confidence, whose sign and size follow the federation's gap."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from nucfl.calibration.penalties.method import PenaltyMethod
+from nucfl.calibration.query import Arrays, Predictions, Query, Shapes, are_counts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A PI controller. A gap of 2.5 points gives a factor of 1 at once, and 0.25 more for each round.
+PROPORTIONAL, INTEGRAL = 40.0, 10.0
+LOWEST, HIGHEST = -2.0, 3.0
+
+
+class ConfidenceGap(Query):
+    name = "gap"
+    wording = "the holdout's confidence gap"
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        import numpy as np
+
+        from nucfl.calibration.metrics import softmax
+
+        probs, labels = softmax(predictions.logits), predictions.labels
+        gaps = probs.max(1) - (probs.argmax(1) == labels)
+        return {"rows": np.array(float(len(gaps))), "gap": np.array(gaps.sum())}
+
+    def shapes(self, classes: int) -> Shapes:
+        return {"rows": (), "gap": ()}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return are_counts(answer["rows"], least=1) and bool(abs(answer["gap"]) <= answer["rows"])
+
+
+class GlobalDCA(PenaltyMethod):
+    queries = (ConfidenceGap,)
+
+    def __call__(self, log_probs: Tensor, labels: Tensor) -> Tensor:
+        return log_probs.max(1).values.exp().mean()
+
+    def factor(self, state: Mapping[str, float]) -> float:
+        return state.get("factor", 0.0)
+
+    def update(self, state: Mapping[str, float], sums: Arrays) -> dict[str, float]:
+        gap, integral = float(sums["gap"] / sums["rows"]), state.get("integral", 0.0)
+        # Every model starts far underconfident. Integrating those rounds would make it overshoot.
+        if integral + PROPORTIONAL * gap > LOWEST:
+            integral = _clip(integral + INTEGRAL * gap)
+        return {"integral": integral, "factor": _clip(integral + PROPORTIONAL * gap)}
+
+
+def _clip(value: float) -> float:
+    return min(max(value, LOWEST), HIGHEST)

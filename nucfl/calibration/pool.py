@@ -1,0 +1,39 @@
+"""A federation of one, so that rows in memory are fitted and measured by the same code."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.query import Arrays, Federation, Part, Predictions, Query
+
+
+@dataclass(frozen=True)
+class StoredPredictions:
+    logits: Floats
+    labels: Labels
+
+    def features(self) -> Floats:
+        raise ValueError("stored predictions hold no features")
+
+
+class Pool(Federation):
+    def __init__(
+        self,
+        predict: Callable[[Part], Predictions],
+        classes: int,
+        note: Callable[[str], object],
+        name: str = "pool",
+    ) -> None:
+        self.predict, self.classes, self.name, self._note = predict, classes, name, note
+
+    @classmethod
+    def of(cls, logits: Floats, labels: Labels, note: Callable[[str], object]) -> "Pool":
+        """Rows that serve as every part, for a caller that asks about one part only."""
+        return cls(lambda _: StoredPredictions(logits, labels), logits.shape[1], note)
+
+    def each(self, query: Query) -> Iterator[tuple[str, Arrays]]:
+        if len((predictions := self.predict(query.part)).labels):
+            yield self.name, query.compute(predictions)
+
+    def note(self, sentence: str) -> None:
+        self._note(sentence)

@@ -1,0 +1,50 @@
+"""Vector and matrix scaling (Guo et al. 2017)."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.posthoc.method import PooledMethod
+from nucfl.calibration.query import Arrays
+
+
+class VectorScaling(PooledMethod):
+    title = "vector scaling"
+
+    def fit_rows(self, logits: Floats, labels: Labels) -> Arrays:
+        return _fit_affine(np.ones(logits.shape[1]), logits, labels)
+
+    def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
+        return (logits * values["weight"] + values["bias"]).softmax(1)
+
+
+class MatrixScaling(PooledMethod):
+    title = "matrix scaling"
+
+    def fit_rows(self, logits: Floats, labels: Labels) -> Arrays:
+        return _fit_affine(np.eye(logits.shape[1]), logits, labels)
+
+    def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
+        return (logits @ values["weight"].T + values["bias"]).softmax(1)
+
+
+def _fit_affine(identity: Floats, logits: Floats, labels: Labels) -> Arrays:
+    from scipy.optimize import minimize
+    from scipy.special import log_softmax
+
+    classes, is_matrix = logits.shape[1], identity.ndim == 2
+    truth = np.eye(classes)[labels]
+
+    def nll(packed: Floats) -> tuple[float, Floats]:
+        weight, bias = packed[:-classes].reshape(identity.shape), packed[-classes:]
+        scaled = logits @ weight.T if is_matrix else logits * weight
+        log_probs = log_softmax(scaled + bias, axis=1)
+        residual = (np.exp(log_probs) - truth) / len(labels)
+        slope = residual.T @ logits if is_matrix else (residual * logits).sum(0)
+        return -(log_probs * truth).sum() / len(labels), np.append(slope, residual.sum(0))
+
+    start = np.append(identity, np.zeros(classes))
+    best = minimize(nll, start, jac=True, method="L-BFGS-B", options={"maxiter": 1000}).x
+    return {"weight": best[:-classes].reshape(identity.shape), "bias": best[-classes:]}

@@ -1,0 +1,56 @@
+"""What every post-hoc method is: a fit to a federation's rows, and a map from logits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from nucfl.calibration.query import Arrays, Federation, Query
+from nucfl.config.sections import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from nucfl.calibration.metrics import Floats, Labels
+
+Source = Literal["federated", "donated", "file"]
+
+
+@dataclass(frozen=True)
+class Fit:
+    values: Arrays
+    rows: int
+    sites: tuple[str, ...]
+
+
+class PosthocMethod:
+    """The default changes nothing."""
+
+    title: ClassVar[str] = ""  # as it stands in a sentence
+    sources: ClassVar[tuple[Source, ...]] = ("federated", "donated", "file")
+    queries: ClassVar[tuple[type[Query], ...]] = ()  # its own, which sites then know
+    needs_float64: ClassVar[bool] = False  # in the ONNX file
+
+    def fit(self, federation: Federation, config: Config) -> Fit:
+        return Fit({}, 0, ())
+
+    def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
+        """Probabilities. The same code runs at the sites, in `predict` and, traced, in ONNX."""
+        return logits.softmax(1)
+
+
+class PooledMethod(PosthocMethod):
+    """One that cannot be fitted from sums, and so needs a holdout file on the server."""
+
+    sources = ("file",)
+
+    def fit_rows(self, logits: Floats, labels: Labels) -> Arrays:
+        raise NotImplementedError
+
+    def fit(self, federation: Federation, config: Config) -> Fit:
+        from nucfl.calibration.pool import Pool
+
+        assert isinstance(federation, Pool)
+        rows = federation.predict("fit")
+        return Fit(self.fit_rows(rows.logits, rows.labels), len(rows.labels), (federation.name,))

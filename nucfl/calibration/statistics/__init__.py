@@ -1,0 +1,15 @@
+"""One module a statistic. One that belongs to a single method is in that method's module."""
+
+from nucfl.calibration.query import Query
+from nucfl.calibration.statistics.assessment import Assessment
+from nucfl.calibration.statistics.bins import EvaluationBins, HoldoutBins
+from nucfl.calibration.statistics.samples import Samples
+from nucfl.calibration.statistics.scores import ReservedScores
+
+STATISTICS: tuple[type[Query], ...] = (
+    EvaluationBins,
+    HoldoutBins,
+    Assessment,
+    ReservedScores,
+    Samples,
+)

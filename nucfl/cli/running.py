@@ -1,0 +1,55 @@
+"""What `nucfl run` and `nucfl server` share: launch, show progress, and say how to resume."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import typer
+
+from nucfl.config.plugins import is_custom
+from nucfl.config.sections import Config
+from nucfl.engines.launch import Engine, launch, prepare
+from nucfl.runs.folder import RunFolder
+
+
+def run_and_show(
+    file: Path | None,
+    assignments: Sequence[str],
+    out: Path | None,
+    resume: bool,
+    make_engine: Callable[[], Engine],
+    command: list[str],
+) -> None:
+    """Ctrl-C and SIGTERM unwind the run. `command` is the start of the one that resumes it."""
+    config = prepare(file, assignments, out, resume)
+    started: list[Path] = []
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from nucfl.cli.display import show_progress, show_summary
+        from nucfl.runs.events import Event, RunStarted
+
+        def note_folder(event: Event) -> None:
+            if isinstance(event, RunStarted):
+                started.append(event.out)
+
+        with show_progress(config.rounds) as progress:
+            finished = launch(config, make_engine(), out, resume, [note_folder, progress])
+    except KeyboardInterrupt:
+        text = "Stopped before training began."
+        if started and RunFolder(started[0]).checkpoint_path.exists():
+            again = resume_command(command, started[0], config, file)
+            text = f"Stopped. Finished rounds are saved. Continue with:\n  {again}"
+        print(text, file=sys.stderr)
+        raise typer.Exit(1) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    show_summary(finished.summary, finished.out)
+
+
+def resume_command(arguments: list[str], out: Path, config: Config, file: Path | None) -> str:
+    """A resume reads no config file, so it must be told where the modules beside that file are."""
+    names = (config.model.name, config.strategy.name, config.calibration.loss)
+    path = ["env", f"PYTHONPATH={file.parent}"] if file and any(map(is_custom, names)) else []
+    return shlex.join([*path, "nucfl", *arguments, "--out", str(out), "--resume"])

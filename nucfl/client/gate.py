@@ -1,0 +1,132 @@
+"""The one door out of a site. It applies the site's own terms, and logs what it really sends."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+
+from nucfl.calibration.query import Arrays, Predictions, Query
+from nucfl.config.plugins import is_custom
+from nucfl.config.sections import Config
+from nucfl.config.terms import Terms
+from nucfl.errors import DivergedError, Fault, InputError
+from nucfl.protocol import records
+from nucfl.protocol.answers import pack_answers
+from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
+from nucfl.protocol.messages import ENVELOPE, Description
+from nucfl.protocol.records import records_of, size_of, to_record
+from nucfl.strategies.contribution import Contribution
+
+log = logging.getLogger("nucfl")
+
+_METRIC_WORDS = {records.EXAMPLES: "row count", records.EFFECTIVE_STEPS: "steps"}
+_METRIC_WORDS[records.KEEPS_STATE] = "whether it keeps state"
+
+
+@dataclass(frozen=True)
+class Answer:
+    query: Query
+    sums: Arrays | None = None
+    withheld: str = ""  # the reason, for the site's own log
+
+
+@dataclass(frozen=True)
+class Reply:
+    """All that a site can have to send, other than an error."""
+
+    description: Description | None = None
+    contribution: Contribution | None = None  # of an additive algorithm
+    update: Mapping[str, Arrays] = field(default_factory=dict)  # of any other, by record
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    answers: Sequence[Answer] = ()
+
+
+class Gate:
+    """A simulated site's data and code are the user's own, so its errors may say everything."""
+
+    def __init__(
+        self, terms: Terms, write_log: Callable[[str], None] | None = None, simulated: bool = False
+    ) -> None:
+        self.terms, self.simulated, self._write_log = terms, simulated, write_log
+
+    def admit(self, config: Config) -> None:
+        """Refuse a run that the site's terms do not allow, before any of its code is imported."""
+        for name in (config.model.name, config.strategy.name, config.calibration.loss):
+            if is_custom(name) and not self.simulated and name not in self.terms.allow:
+                raise InputError(
+                    f"The server asks for the code {name}, which this site's operator has not "
+                    f"allowed. If you trust it, start nucfl client with --allow {name}.",
+                    public=Fault("code-not-allowed", name),
+                )
+
+    def answer(self, query: Query, predictions: Predictions) -> Answer:
+        """The model is not even run for a query that the terms rule out."""
+        rows, terms = len(predictions.labels), self.terms
+        if not query.allowed_by(terms.share):
+            return Answer(query, withheld=f"share = {terms.share}")
+        if not rows:
+            return Answer(query, withheld="no rows")
+        enough = rows >= terms.min_rows
+        sums = query.suppress(query.compute(predictions), terms.min_rows) if enough else None
+        return Answer(query, sums, "" if sums else f"--min-rows {terms.min_rows}")
+
+    def send(self, reply: Reply, message: Message, round_number: int) -> Message:
+        if self.terms.share == "none":
+            reply = replace(reply, metrics={k: v for k, v in reply.metrics.items() if k != "loss"})
+        content = _encode(reply)
+        if self._write_log:
+            line = f"round {round_number}: sent {_list_content(content, reply)}"
+            line += f" ({size_of(content)} bytes)"
+            if withheld := [
+                f"{a.query.wording} ({a.withheld})" for a in reply.answers if a.withheld
+            ]:
+                line += f". Withheld: {'; '.join(withheld)}"
+            self._write_log(line)
+        return Message(content, reply_to=message)
+
+    def send_error(self, cause: Exception, message: Message) -> Message:
+        number, fault = SITE_FAILED, Fault("failed", exception=type(cause).__name__)
+        detail = f"it failed with {type(cause).__name__}: {cause}"
+        if isinstance(cause, InputError):
+            number, fault, detail = BAD_INPUT, cause.public, str(cause)
+        elif isinstance(cause, DivergedError):
+            fault, detail = Fault("diverged"), str(cause)
+        error = encode_fault(number, fault, detail if self.simulated else None)
+        if not self.simulated:
+            log.error("%s", cause, exc_info=cause if fault.code == "failed" else None)
+        if self._write_log:
+            self._write_log(f"sent an error: {error.reason}")
+        return Message(error, reply_to=message)
+
+
+def _encode(reply: Reply) -> RecordDict:
+    content = RecordDict({name: to_record(arrays) for name, arrays in reply.update.items()})
+    if reply.contribution:
+        content[records.CONTRIBUTION] = to_record(reply.contribution.arrays)
+    if reply.metrics:
+        content[records.METRICS] = MetricRecord({**reply.metrics})
+    if reply.description:
+        content[ENVELOPE] = ConfigRecord({"description": reply.description.to_json()})
+    elif reply.answers:
+        answers = {answer.query.name: answer.sums for answer in reply.answers if answer.sums}
+        content[ENVELOPE] = ConfigRecord({"answers": pack_answers(answers)})
+    return content
+
+
+def _list_content(content: RecordDict, reply: Reply) -> str:
+    """In words. It is read back from the encoded message, so that the two cannot differ."""
+    items = []
+    for name, record in content.items():
+        if name in (records.CONTRIBUTION, records.ARRAYS):
+            items.append("a model update")
+        elif name in records_of(content, MetricRecord):
+            items.append(", ".join(_METRIC_WORDS.get(key, key) for key in record))
+        elif name != ENVELOPE:
+            items.append(name)
+        elif "description" in record:
+            items.append("the schema, scaling sums, a hash, the row count and the policy")
+        else:
+            sent = {key.partition("/")[0] for key in records.unpack(record["answers"])}
+            items += [answer.query.wording for answer in reply.answers if answer.query.name in sent]
+    return "; ".join(items) or "nothing"

@@ -1,0 +1,83 @@
+"""The model and the methods that a plan names, as a site holds them."""
+
+from itertools import chain
+
+import torch
+from flwr.app import ArrayRecord, Message
+
+from nucfl.calibration.choice import choose_base_loss
+from nucfl.calibration.objective import Loss
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
+from nucfl.calibration.query import Query
+from nucfl.calibration.similarity import Similarity
+from nucfl.calibration.statistics import STATISTICS
+from nucfl.errors import Fault, InputError
+from nucfl.models.network import Network, hash_arrays
+from nucfl.protocol import records
+from nucfl.protocol.messages import Plan, outdated
+from nucfl.protocol.records import from_record, records_of
+from nucfl.strategies.algorithm import Algorithm
+from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
+
+
+def known_queries(*algorithms: Algorithm) -> dict[str, type[Query]]:
+    """Every statistic that a site can be asked for, by name."""
+    queries = [*STATISTICS]
+    queries += chain(*(posthoc_method(name).queries for name in POSTHOC_METHODS))
+    queries += chain(*(penalty.queries for penalty in PENALTIES.values()))
+    queries += chain(*(kind.queries for kind in ALGORITHMS.values()))
+    queries += chain(*(algorithm.queries for algorithm in algorithms))
+    return {query.name: query for query in queries}
+
+
+def choose_methods(plan: Plan) -> tuple[Algorithm, Loss | None]:
+    try:
+        return choose_algorithm(plan.config.strategy), choose_base_loss(plan.config.calibration)
+    except InputError as error:
+        if error.public.code == "bad-model":
+            raise
+        # The server checked the same names and keys, so it must know more of them.
+        raise outdated(f"this ({error})") from error
+
+
+class LocalModel:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan, schema = plan, plan.agreed
+        self.algorithm, self.base_loss = choose_methods(plan)
+        self.queries = known_queries(self.algorithm)
+        self.network = Network(
+            plan.config.model.name,
+            schema.encoded_shape,
+            len(schema.classes),
+            device,
+            freezes=plan.frozen_hash is not None,
+        )
+        self.similarities: dict[str, Similarity] = {}
+        self._lacks_frozen = plan.frozen_hash not in (
+            None,
+            hash_arrays(self.network.frozen_arrays()),
+        )
+
+    def load(self, message: Message) -> None:
+        """Take the model that was sent. Its frozen tensors are asked for only if ours differ."""
+        sent = records_of(message.content, ArrayRecord)
+        if self._lacks_frozen:
+            if records.FROZEN not in sent:
+                text = "Asking the server for the model's frozen tensors, which differ here."
+                raise InputError(text, public=Fault("needs-frozen"))
+            self.network.load(from_record(sent[records.FROZEN]))
+            self._lacks_frozen = False
+        self.network.load(from_record(sent[records.ARRAYS]))
+
+
+class ModelCache:
+    """The sites of one process take turns on one model."""
+
+    def __init__(self) -> None:
+        self._model: LocalModel | None = None
+
+    def get(self, plan: Plan, device: torch.device) -> LocalModel:
+        if self._model is None or (self._model.plan, self._model.network.device) != (plan, device):
+            self._model = LocalModel(plan, device)
+        return self._model

@@ -1,0 +1,114 @@
+"""The site's half of a round, whoever runs the loop: `nucfl client`, or a ClientApp of your own."""
+
+from typing import Protocol
+
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from torch import Tensor
+
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.calibration.similarity import Beta, Similarity
+from nucfl.client.state import StateStore
+from nucfl.config.sections import Calibration
+from nucfl.models.network import as_tensor
+from nucfl.protocol import records
+from nucfl.protocol.messages import Assignment
+from nucfl.protocol.records import Arrays, from_record, records_of
+from nucfl.strategies.algorithm import Algorithm, Local
+
+
+class Parameters(Protocol):
+    """A model's trainable parameters as one vector."""
+
+    @property
+    def weights(self) -> Tensor: ...
+
+    def split(self, flat: Tensor) -> list[Tensor]: ...
+
+    def to_vector(self, arrays: Arrays) -> Tensor: ...
+
+    def to_arrays(self, vector: Tensor) -> Arrays: ...
+
+
+def read_vector(message: Message, name: str, parameters: Parameters) -> Tensor:
+    return parameters.to_vector(from_record(records_of(message.content, ArrayRecord)[name]))
+
+
+class WeightedPenalty:
+    """NUCFL's penalty and its weight at each step. A message with no penalty gives a weight of 0.
+
+    `similarities` may be shared by the sites of one process, which then embed an update once.
+    """
+
+    def __init__(
+        self,
+        message: Message,
+        parameters: Parameters,
+        start: Tensor,
+        similarities: dict[str, Similarity] | None = None,
+    ) -> None:
+        record = records_of(message.content, ConfigRecord).get(records.PENALTY)
+        settings = Calibration.model_validate(dict(record or {"weight": 0.0, "factor": 1.0}))
+        self.method = PENALTIES[settings.loss]
+        self._scale = settings.scale * float(settings.own_settings["factor"])
+        key = Assignment.read(message).attempt if similarities is not None else ""
+        cache = {} if similarities is None else similarities
+
+        def measure() -> float:
+            if key not in cache:
+                previous = read_vector(message, records.PREVIOUS_UPDATE, parameters).to(start)
+                cache.clear()
+                cache[key] = Similarity(str(settings.weight), parameters.split(previous))
+            return cache[key](parameters.split(start - parameters.weights.to(start)))
+
+        has_previous = records.PREVIOUS_UPDATE in message.content
+        self.beta = Beta(settings.weight, measure if has_previous else None, settings.reverse)
+
+    def next_weight(self) -> float:
+        return self._scale * self.beta.next_step()
+
+
+class LocalUpdate:
+    """The algorithm's part: what it starts from, its correction, and what it keeps and sends."""
+
+    def __init__(
+        self,
+        message: Message,
+        algorithm: Algorithm,
+        parameters: Parameters,
+        start: Tensor,
+        store: StateStore,
+        experiment: str,
+        examples: int,
+        lr: float,
+    ) -> None:
+        self.assignment = assignment = Assignment.read(message)
+        self._algorithm, self._parameters = algorithm, parameters
+        self._store, self._experiment = store, experiment
+        state = store.load(experiment, assignment.accepted) if assignment.accepted else {}
+        self.local = Local(
+            start=start,
+            received={
+                name.removeprefix(records.EXTRA): read_vector(message, name, parameters)
+                for name in message.content
+                if name.startswith(records.EXTRA)
+            },
+            state={name: as_tensor(array).to(start) for name, array in state.items()},
+            relative_size=examples / (assignment.mean_examples or examples),
+            lr=lr,
+        )
+        self.correct = algorithm.correction(self.local)
+
+    def conclude(self, effective_steps: float) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """Save the algorithm's state, and return its extra vectors and its metrics."""
+        kept, extras = self._algorithm.conclude(
+            self.local, self._parameters.weights, effective_steps
+        )
+        if kept:
+            state = {name: tensor.cpu().numpy() for name, tensor in kept.items()}
+            self._store.save(
+                self._experiment, self.assignment.attempt, state, self.assignment.accepted
+            )
+        return extras, {
+            records.EFFECTIVE_STEPS: effective_steps,
+            records.KEEPS_STATE: int(bool(kept)),
+        }

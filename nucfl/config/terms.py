@@ -1,0 +1,13 @@
+"""What a site's operator agreed to. No message from the server widens it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from nucfl.config.data import Share
+
+
+@dataclass(frozen=True)
+class Terms:
+    share: Share = "statistics"
+    min_rows: int = 0  # a sum over fewer rows is withheld
+    allow: Collection[str] = ()  # the `module:name` code that a server may ask for

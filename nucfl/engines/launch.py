@@ -1,0 +1,60 @@
+"""The one way to start a run: its config, its folder, an engine, and its report."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nucfl import report
+from nucfl.config.sections import Config
+from nucfl.errors import InputError
+from nucfl.runs.folder import RunFolder, claim_next_folder
+from nucfl.server.experiment import Source, load_config
+from nucfl.server.resume import config_for_resume
+
+if TYPE_CHECKING:
+    from nucfl.data.dataset import Dataset
+    from nucfl.runs.events import Listener, RunFinished
+    from nucfl.server.transport import Transport
+
+# It connects to the sites for the length of a run, and gives the server's test set, if any.
+Engine = Callable[[Config, RunFolder], AbstractContextManager[tuple["Transport", "Dataset | None"]]]
+
+
+def prepare(source: Source, assignments: Sequence[str], out: Path | None, resume: bool) -> Config:
+    """Check the config and the folder, before anything that is slow to import."""
+    if out is None:
+        if resume:
+            raise InputError("To resume, name the run's folder with --out.")
+        return load_config(source, assignments)
+    if resume:
+        return config_for_resume(out, source, assignments)
+    config = load_config(source, assignments)
+    RunFolder(out).check(resume)
+    return config
+
+
+def launch(
+    config: Config,
+    engine: Engine,
+    out: Path | None = None,
+    resume: bool = False,
+    listeners: Sequence["Listener"] = (),
+    with_report: bool = True,
+) -> "RunFinished":
+    from nucfl.runs.events import Event, RunFinished, RunStarted
+    from nucfl.server.app import coordinate
+
+    def emit(event: Event) -> None:
+        for listener in listeners:
+            listener(event)
+
+    folder = RunFolder(out or claim_next_folder())
+    with folder.opened(resume, is_ours=out is None):
+        emit(RunStarted(config, folder.path, resume))
+        with engine(config, folder) as (transport, test):
+            summary = coordinate(transport, config, folder, test, emit)
+    if with_report:
+        report.write_report(folder.path)
+    emit(finished := RunFinished(summary, folder.path))
+    return finished

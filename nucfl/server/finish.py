@@ -1,0 +1,75 @@
+"""After training: calibrate, choose thresholds, evaluate, and write the model and the summary."""
+
+from statistics import fmean
+
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.thresholds import fit_thresholds
+from nucfl.config.sections import Config
+from nucfl.errors import listing
+from nucfl.runs.events import Listener, RoundEvaluated
+from nucfl.runs.folder import RunFolder
+from nucfl.runs.model import Card, save_model
+from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
+from nucfl.server.evaluation import evaluate
+from nucfl.server.federation import SiteFederation
+from nucfl.server.posthoc import fit_posthoc
+
+_ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
+_THRESHOLDS = {"max_error", "accept_threshold", "coverage", "set_threshold"}
+_SCOPE_WORDS = {
+    "calibration": "the calibration",
+    "decision": "the promises",
+    "evaluation": "the figures",
+}
+
+
+def finish(
+    config: Config, federation: SiteFederation, card: Card, folder: RunFolder, emit: Listener
+) -> Summary:
+    model, state = federation.model, federation.state
+    summary = Summary(
+        rounds=state.round,
+        classes=model.schema.classes,
+        mean_beta=fmean(own.beta for line in folder.history() for own in line.clients.values()),
+        sites={
+            name: SiteResult(examples=state.sites[name].examples) for name in sorted(state.sites)
+        },
+    )
+    calibrator, covered = Calibrator(), {}
+    if fit := fit_posthoc(federation, model, config):
+        method, source = config.posthoc.method, config.posthoc.source
+        calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
+        summary.posthoc = PosthocResult(method=method, source=source, rows=fit.rows)
+        summary.temperature = calibrator.temperature
+    if config.decision.wanted:
+        thresholds = fit_thresholds(federation, calibrator, config.decision)
+        summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
+    covered["evaluation"] = evaluate(summary, federation, model, config, calibrator)
+    summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
+    for sentence in _word_scope(summary.scope):
+        state.note(sentence)
+    summary.notes = state.notes
+
+    if summary.raw:
+        emit(RoundEvaluated(state.round, {key: summary.raw[key] for key in _ROUND_METRICS}))
+    fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
+    promised = summary.decision.model_dump(include=_THRESHOLDS) if summary.decision else {}
+    card = card.model_copy(update={**fitted, **promised, "scope": summary.scope})
+    folder.reopen()
+    save_model(folder.model_path, model.network.state_dict(), card)
+    folder.write_summary(summary)
+    return summary
+
+
+def _word_scope(scopes: dict[str, Scope]) -> list[str]:
+    """A sentence for each set of sites that some result leaves out."""
+    results: dict[tuple[str, str], list[str]] = {}
+    for key, scope in scopes.items():
+        if scope.missing:
+            results.setdefault((listing(scope.sites), listing(scope.missing)), []).append(
+                _SCOPE_WORDS[key]
+            )
+    return [
+        f"Only rows from {sites} are behind {' and '.join(words)}. Not covered: {missing}."
+        for (sites, missing), words in results.items()
+    ]

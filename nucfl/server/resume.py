@@ -1,0 +1,63 @@
+"""What a resume may change."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.config.sections import Config
+from nucfl.config.settings import validate
+from nucfl.config.values import merge_config
+from nucfl.errors import InputError
+from nucfl.runs.folder import RunFolder
+from nucfl.server.experiment import Source, check_config, flatten_config, read_values
+
+# These leave the finished rounds as they were. The sites' descriptions vouch for moved files.
+_MAY_CHANGE = (
+    "rounds",
+    "posthoc.",
+    "evaluation.",
+    "decision.",
+    "strategy.timeout",
+    "strategy.min_clients",
+    "training.device",
+    "data.source",
+    "data.sites",
+    "data.test_source",
+    "data.share",
+)
+
+
+def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] = ()) -> Config:
+    """The run's own config, with the changes asked for."""
+    run = RunFolder(folder)
+    run.check(resume=True)
+    before, changes = run.config_values(), read_values(source, assignments)
+    for section, key in (("strategy", "name"), ("calibration", "loss")):
+        asked = changes.get(section)
+        if isinstance(asked, Mapping) and asked.get(key) not in (None, before[section][key]):
+            raise _cannot_change(f"{section}.{key}", before[section][key], asked[key])
+    config = check_config(merge_config(before, changes))
+    check_resumable(fixed_keys(validate(Config, before)), config)
+    return config
+
+
+def check_resumable(fixed: Mapping[str, Any], config: Config) -> None:
+    now = fixed_keys(config)
+    for key, before in fixed.items():
+        if now.get(key) != before:
+            raise _cannot_change(key, before, now.get(key))
+
+
+def fixed_keys(config: Config) -> dict[str, Any]:
+    fixed = {k: v for k, v in flatten_config(config).items() if not k.startswith(_MAY_CHANGE)}
+    # [decision] reserves rows that nothing may have been fitted to, as a steered penalty was.
+    if (penalty := PENALTIES.get(config.calibration.loss)) and penalty.queries:
+        fixed["decision"] = "set" if config.decision.wanted else "absent"
+    return fixed
+
+
+def _cannot_change(key: str, old: object, new: object) -> InputError:
+    return InputError(
+        f"{key} was {old!r} in this run, and cannot become {new!r} on a resume. Start a new run."
+    )

@@ -1,0 +1,52 @@
+"""Sites with a real gate, log and state folder, in this process and without a network."""
+
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+from nucfl.client.app import client_app
+from nucfl.client.gate import Gate
+from nucfl.client.site import Site
+from nucfl.client.state import DiskStore
+from nucfl.config.terms import Terms
+from nucfl.data.reading import read_dataset
+from nucfl.engines.inline import InlineGrid
+from nucfl.engines.launch import launch
+from nucfl.server.transport import Transport
+
+
+class AnyCode:
+    def __contains__(self, name):
+        return True
+
+
+class RealSites(InlineGrid):
+    """`exchanged` holds (site, message, reply). Add a name to `offline` to disconnect a site."""
+
+    def __init__(self, paths, folder):
+        self.paths = {Path(path).stem: Path(path) for path in paths}
+        self.names = dict(enumerate(self.paths, 2))
+        self.folder, self.sites, self.offline, self.exchanged = folder, {}, set(), []
+        self.logs = {name: [] for name in self.paths}
+        super().__init__(client_app(self._handle), self.names)
+        for name in self.paths:
+            self.start(name)
+
+    def start(self, name, **terms):
+        """Start a site, or restart it, with these terms."""
+        gate = Gate(Terms(**{"allow": AnyCode(), **terms}), self.logs[name].append)
+        self.sites[name] = Site(name, partial(read_dataset, self.paths[name]), gate, "cpu")
+
+    def get_node_ids(self):
+        return [node for node, name in self.names.items() if name not in self.offline]
+
+    def launch(self, config, out, resume=False, listeners=()):
+        transport = Transport(self, self.names, config.strategy.timeout, 1, self.wait, self.cancel)
+        engine = lambda *_: nullcontext((transport, None))  # noqa: E731
+        return launch(config, engine, out, resume, listeners, with_report=False)
+
+    def _handle(self, message, context):
+        name = self.names[context.node_id]
+        reply = self.sites[name].handle(message, DiskStore(self.folder / name))
+        self.exchanged.append((name, message, reply))
+        return reply
