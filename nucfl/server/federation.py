@@ -15,7 +15,7 @@ from nucfl.runs.checkpoint import ServerState
 from nucfl.server.model import ServerModel
 from nucfl.server.roster import Roster
 from nucfl.server.transport import Transport
-from nucfl.strategies.interface import Aggregate
+from nucfl.strategies.interface import Aggregate, PartialSum
 
 
 @dataclass
@@ -45,7 +45,7 @@ class SiteFederation(MessageFederation):
         messages: Iterable[Message],
         quorum: int,
         queries: list[Query],
-        aggregate_train: Callable[[Iterable[Message]], Aggregate],
+        aggregate_train: Callable[[Iterable[Message | PartialSum]], Aggregate],
     ) -> tuple[Aggregate, dict[str, Arrays]]:
         """Send a round, and add up the updates and the answers that come with them."""
         answers: dict[str, dict[str, Arrays]] = {}

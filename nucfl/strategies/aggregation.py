@@ -10,8 +10,8 @@ from nucfl.errors import DivergedError
 from nucfl.protocol import records
 from nucfl.protocol.faults import Failure, failure_of
 from nucfl.strategies.algorithm import Algorithm, Round, Sums, Update, Vector
-from nucfl.strategies.contribution import expect_contribution, fold_update, is_additive
-from nucfl.strategies.interface import Aggregate, Outcome, Setup
+from nucfl.strategies.contribution import expect_contribution, fold_update, is_additive, merge_sums
+from nucfl.strategies.interface import Aggregate, Outcome, PartialSum, Setup
 from nucfl.strategies.layout import Layout, has_overflowed
 from nucfl.strategies.replies import read_arrays, read_extras, read_metrics, read_model
 
@@ -28,13 +28,22 @@ class Aggregation:
     cohort: Sequence[str]  # by slot
     sizes_are_fixed: bool  # sites have declared their rows, and are held to that
 
-    def aggregate(self, replies: Iterable[Message]) -> Aggregate:
+    def aggregate(self, replies: Iterable[Message | PartialSum]) -> Aggregate:
         """The arrays are None if no update counted. Nothing here changes the setup."""
         waiting = {self.setup.nodes[name]: slot for slot, name in enumerate(self.cohort)}
         if isinstance(replies, Collection):  # a stream is already in the order of the messages
-            replies = sorted(replies, key=lambda reply: waiting.get(reply.metadata.src_node_id, -1))
-        sums, accepted, left_out = Sums(), {}, {}
+            replies = sorted(replies, key=lambda reply: waiting.get(_sender(reply), -1))
+        sums = Sums()
+        accepted: dict[str, Mapping[str, float]] = {}
+        left_out: dict[str, Failure] = {}
         for reply in replies:
+            if isinstance(reply, PartialSum):
+                merge_sums(sums, reply.sums)
+                accepted |= reply.accepted
+                left_out |= reply.left_out
+                for name in (*reply.accepted, *reply.left_out):
+                    del waiting[self.setup.nodes[name]]
+                continue
             if (slot := waiting.pop(reply.metadata.src_node_id, None)) is None:
                 left_out[f"node {reply.metadata.src_node_id}"] = Failure("it was not asked")
                 continue
@@ -82,6 +91,10 @@ class Aggregation:
         update = Update(slot, examples, steps, weights, start - weights, extras)
         fold_update(sums, algorithm, update, layout, arrays)
         return metrics
+
+
+def _sender(reply: Message | PartialSum) -> int:
+    return reply.metadata.src_node_id if isinstance(reply, Message) else -1
 
 
 def _mean_metrics(replies: Iterable[Mapping[str, float]]) -> MetricRecord:

@@ -19,7 +19,7 @@ from nucfl.protocol.records import from_record, to_record
 from nucfl.runtime.seeds import derive_rng
 from nucfl.strategies.aggregation import Aggregation
 from nucfl.strategies.algorithm import Algorithm, Round
-from nucfl.strategies.interface import Aggregate, Setup
+from nucfl.strategies.interface import Aggregate, PartialSum, Setup
 from nucfl.strategies.layout import Layout
 
 log = logging.getLogger("nucfl")
@@ -83,7 +83,9 @@ class AlgorithmStrategy(Strategy):
         self._sent = aggregation, messages, grid
         return messages
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message | PartialSum]
+    ) -> Aggregate:
         """If this raises, the model and the state are unchanged."""
         if self._sent is None or self._sent[0].this.number != server_round:
             raise RunError(f"Call configure_train for round {server_round} before aggregate_train.")

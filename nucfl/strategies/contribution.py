@@ -43,6 +43,13 @@ class Contribution(Sums):
             sums.counters.setdefault(name, arrays[name].copy())
 
 
+def merge_sums(sums: Sums, other: Sums) -> None:
+    for name, total in other.totals.items():
+        sums.totals[name] = sums.totals.get(name, 0.0) + total
+        sums.weights[name] = sums.weights.get(name, 0.0) + other.weights[name]
+    sums.counters = other.counters | sums.counters
+
+
 def is_additive(algorithm: Algorithm) -> bool:
     # Not inherited, because a subclass may look at single updates in its own hooks.
     return vars(type(algorithm)).get("additive") is True

@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 
 from nucfl.protocol.faults import Failure
 from nucfl.protocol.records import KEEPS_STATE, Arrays
-from nucfl.strategies.algorithm import State, Vector
+from nucfl.strategies.algorithm import State, Sums, Vector
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,15 @@ class Setup:
     penalty_factor: float = 1.0
     layers: Sequence[int] | None = None  # by default, each array is one
     envelope: Callable[[str], ConfigRecord] | None = None  # for a site's message
+
+
+@dataclass(frozen=True)
+class PartialSum:
+    """Several sites' contributions, already added. It can stand among the replies of a round."""
+
+    sums: Sums
+    accepted: Mapping[str, Mapping[str, float]]  # each site's metrics, with at least its examples
+    left_out: Mapping[str, Failure] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from nucfl.protocol import records
 from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.strategies.algorithm import Sums, Vector
 from nucfl.strategies.base import AlgorithmStrategy
-from nucfl.strategies.interface import Aggregate, Outcome, Setup
+from nucfl.strategies.interface import Aggregate, Outcome, PartialSum, Setup
 from nucfl.strategies.layout import Layout
 from nucfl.strategies.replies import read_metrics, read_model
 
@@ -85,13 +85,16 @@ class NUCFL(Strategy):
             message.content.update(own)
         return messages
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message | PartialSum]
+    ) -> Aggregate:
         layout = Layout(self._sent, self._buffers)
+        messages = cast(Iterable[Message], replies)  # only our own strategies get partial sums
         if type(self._inner).aggregate_train is AlgorithmStrategy.aggregate_train:
             # Ours screen and sum the updates as they pass.
-            aggregate = cast(Aggregate, self._inner.aggregate_train(server_round, replies))
+            aggregate = cast(Aggregate, self._inner.aggregate_train(server_round, messages))
         else:
-            aggregate = self._aggregate_screened(server_round, replies, layout)
+            aggregate = self._aggregate_screened(server_round, messages, layout)
         outcome = aggregate.outcome
         if isinstance(self._penalty.weight, str) and outcome.mean_change is not None:
             self._own_previous = layout.unflatten(half_precision(outcome.mean_change), np.float16)
