@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 
 @pytest.mark.parametrize("model", ["ZeroesItsGradients", "MovesItsWeights", "Masked"])
@@ -10,9 +11,13 @@ def test_a_models_habits_change_nothing(run, model, name):
         assert np.array_equal(weights[f"net.{key}"], expected)
 
 
-def test_mixed_precision_stays_near_full_precision(run):
+def test_mixed_precision_stays_near_full_precision(run, monkeypatch):
+    def on_the_cpu_too(device, mixed):
+        return torch.autocast("cpu", torch.bfloat16, enabled=mixed)
+
+    monkeypatch.setattr("nucfl.client.training.precision", on_the_cpu_too)
     mixed, full = run({"training.mixed_precision": True}), run()
-    assert np.abs(mixed.vector - full.vector).max() < 0.05
+    assert 1e-5 < np.abs(mixed.vector - full.vector).max() < 0.05
     assert mixed.vector.dtype == np.float32
 
 
