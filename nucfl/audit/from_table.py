@@ -1,7 +1,8 @@
 """Outputs and labels in a table: one column a class, or only the top label and its confidence."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from nucfl.config.data import Reading
 from nucfl.data.names import fold, in_order, is_number, match_classes, merge_spellings
 from nucfl.data.tables.header import Header
 from nucfl.data.tables.numbers import matches
+from nucfl.data.tables.problems import read_each
 from nucfl.data.tables.table import Cells, Mask, Table
 from nucfl.data.tables.values import ColumnReader
 from nucfl.errors import InputError, listing
@@ -46,8 +48,11 @@ def read_table_outputs(table: Table, kind: str | None, label: str | None) -> Sav
     commas = any(matches(cells.texts, r"[+-]?\d+,\d+").any() for cells in table.columns)
     reader = ColumnReader(table, table.columns, Reading(decimal="," if commas else "."))
     truth = _first(table, [label] if label else TRUTH_NAMES)
+    columns = _score_columns(reader, [c for c in table.columns if c is not truth], kind)
+    guess = _find_own_prediction(reader, columns)
+    if label is None and truth and truth is guess:
+        truth = _find_truth(reader, guess, list(columns.values()))
     others = [cells for cells in table.columns if cells is not truth]
-    columns = _score_columns(reader, others, kind)
     confidence = _first(table, _CONFIDENCE)
     answer = (truth and _first(table, _PREDICTED)) or _first(table, _CORRECT)
     if confidence and answer and (len(columns) < 2 or truth is None):
@@ -59,11 +64,49 @@ def read_table_outputs(table: Table, kind: str | None, label: str | None) -> Sav
             f"{table.origin} has no outputs beside {truth.heading}. It needs a column for each "
             "class (logit_0, logit_1, or prob_cat, prob_dog), or pred_label and confidence."
         )
-    return _all_classes(reader, truth, columns, others)
+    return _all_classes(reader, truth, columns, others, by_place=guess is None)
 
 
 def _first(table: Table, names: Sequence[str]) -> Cells | None:
     return next((cells for name in names if (cells := table.find(name))), None)
+
+
+def _find_own_prediction(reader: ColumnReader, columns: dict[Cells, str]) -> Cells | None:
+    """A column named like the truth that stands beside a confidence, and always names the top
+    class. `nucfl predict` writes one."""
+    table = reader.table
+    cells = _first(table, ("label", "labels", "class", "y"))
+    if not cells or len(columns) < 2 or not _first(table, _CONFIDENCE):
+        return None
+    names = [name.removeprefix("'") for name in reader.names(cells)]
+    places, scores = match_classes(names, list(columns.values())), _scores(reader, columns)
+    named = scores[np.arange(len(table)), places[cells.index]]
+    return cells if places.min() >= 0 and (named == scores.max(1)).all() else None
+
+
+def _find_truth(reader: ColumnReader, guess: Cells, classes: list[str]) -> Cells:
+    others = [cells for cells in reader.table.columns if cells is not guess]
+    named = [cells for cells in others if cells.name.removeprefix("input_") in TRUTH_NAMES]
+    alike = [
+        cells
+        for cells in others
+        if cells.name not in ("set", *_PREDICTED)
+        and len(cells.values) <= 2 * len(classes)
+        and match_classes(cells.spellings, classes).min() >= 0
+    ]
+    # Any flag looks like the classes 0 and 1, or no and yes.
+    distinctive = not any(is_number(name) or fold(name) in _YES_NO for name in classes)
+    if len(found := named or (alike if distinctive else [])) == 1:
+        return found[0]
+    hint = f" Is it {' or '.join(cells.heading for cells in alike)}?" if alike else ""
+    raise InputError(
+        f"{reader.table.origin}: {guess.heading} holds the model's own predictions. Name the "
+        f"column of true labels with --label.{hint}"
+    )
+
+
+def _scores(reader: ColumnReader, columns: Iterable[Cells]) -> Floats:
+    return np.column_stack(read_each(columns, partial(_numbers, reader), reader.table.origin))
 
 
 def _score_columns(reader: ColumnReader, others: list[Cells], kind: str | None) -> dict[Cells, str]:
@@ -91,16 +134,20 @@ def _numbers(reader: ColumnReader, cells: Cells) -> Floats:
 
 
 def _all_classes(
-    reader: ColumnReader, truth: Cells, columns: dict[Cells, str], others: list[Cells]
+    reader: ColumnReader,
+    truth: Cells,
+    columns: dict[Cells, str],
+    others: list[Cells],
+    by_place: bool,
 ) -> Saved:
     table = reader.table
     if len(set(columns.values())) < len(columns):
         raise InputError(f"{table.origin} has two columns for one class. Remove one.")
     if all(map(is_number, columns.values())):
         columns = dict(sorted(columns.items(), key=lambda pair: float(pair[1])))
-    scores = np.column_stack([_numbers(reader, cells) for cells in columns])
+    scores = _scores(reader, columns)
     headings = [cells.heading for cells in columns]
-    labels, matching = _labels(reader, truth, list(columns.values()))
+    labels, matching = _labels(reader, truth, list(columns.values()), by_place)
     assumptions = [
         f"The outputs are in {listing(headings, 6)}, and the true labels in {truth.heading}.",
         matching,
@@ -117,7 +164,9 @@ def _all_classes(
     return Saved(outputs, None, assumptions)
 
 
-def _labels(reader: ColumnReader, truth: Cells, classes: list[str]) -> tuple[Labels, str]:
+def _labels(
+    reader: ColumnReader, truth: Cells, classes: list[str], allow_places: bool
+) -> tuple[Labels, str]:
     texts = reader.labels(truth)
     by_name = match_classes(texts, classes)
     if len(classes) == 1:
@@ -127,6 +176,10 @@ def _labels(reader: ColumnReader, truth: Cells, classes: list[str]) -> tuple[Lab
         return answers, "The one output is for the class 1 (or yes, or true)."
     if by_name.min() >= 0:
         return by_name[truth.index], "A label names its class's column."
+    if not allow_places:
+        # The file's own predictions are names, so the places of the columns mean nothing.
+        problem = f"is no class. Write the true labels as the classes are: {listing(classes, 6)}."
+        raise reader.table.bad_cell(truth, by_name < 0, problem)
     by_place = match_classes(texts, [str(place) for place in range(len(classes))])
     if by_place.min() >= 0:
         return by_place[truth.index], "A label is its class's place in that order, counted from 0."

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nucfl.cli import analyse, federation, simulate, use
+from nucfl.cli import analyse, check, federation, simulate, use
 from nucfl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    check.check,
     simulate.run,
     federation.provision,
     federation.server,

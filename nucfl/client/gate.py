@@ -62,18 +62,30 @@ class Gate:
 
     def answer(self, query: Query, predictions: Predictions) -> Answer:
         """The model is not even run for a query that the terms rule out."""
-        rows, terms = len(predictions.labels), self.terms
-        if not query.allowed_by(terms.share):
-            return Answer(query, withheld=f"share = {terms.share}")
+        if cause := self.why_withheld(query, len(predictions.labels)):
+            return Answer(query, withheld=cause)
+        sums = query.suppress(query.compute(predictions), self.terms.min_rows)
+        return Answer(query, sums, "" if sums else f"--min-rows {self.terms.min_rows}")
+
+    def why_withheld(self, query: Query | type[Query], rows: int) -> str:
+        if not query.allowed_by(self.terms.share):
+            return f"share = {self.terms.share}"
         if not rows:
-            return Answer(query, withheld="no rows")
-        enough = rows >= terms.min_rows
-        sums = query.suppress(query.compute(predictions), terms.min_rows) if enough else None
-        return Answer(query, sums, "" if sums else f"--min-rows {terms.min_rows}")
+            return "no rows"
+        return f"--min-rows {self.terms.min_rows}" if rows < self.terms.min_rows else ""
+
+    def preview(self, reply: Reply) -> str:
+        """What `send` would log, for `nucfl check`."""
+        reply = self._apply_share(reply)
+        return _list_content(_encode(reply), reply)
+
+    def _apply_share(self, reply: Reply) -> Reply:
+        if self.terms.share != "none":
+            return reply
+        return replace(reply, metrics={k: v for k, v in reply.metrics.items() if k != "loss"})
 
     def send(self, reply: Reply, message: Message, round_number: int) -> Message:
-        if self.terms.share == "none":
-            reply = replace(reply, metrics={k: v for k, v in reply.metrics.items() if k != "loss"})
+        reply = self._apply_share(reply)
         content = _encode(reply)
         if self._write_log:
             line = f"round {round_number}: sent {_list_content(content, reply)}"

@@ -10,6 +10,9 @@ Share = Literal["none", "statistics", "samples"]
 SHARES: tuple[Share, ...] = get_args(Share)
 BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100")
 DEFAULT_CLIENTS = 10
+# Stand-ins for a column's name in data.bounds and data.codes.
+EVERY_INPUT = "*"
+PIXELS = "pixels"
 
 
 def as_list(value: object) -> object:
@@ -37,6 +40,18 @@ class Reading(Settings):
     sheet: str | None = None
     image_size: int | None = Field(default=None, ge=1, le=1024)
     limit: int | None = Field(default=None, ge=1)
+    group: str | None = Field(default=None, min_length=1)
+    classes: Names = Field(default_factory=list)
+    bounds: dict[str, list[float]] = Field(default_factory=dict)
+    codes: Names = Field(default_factory=list)
+
+    @field_validator("bounds")
+    @classmethod
+    def _low_then_high(cls, bounds: dict[str, list[float]]) -> dict[str, list[float]]:
+        for name, pair in bounds.items():
+            if len(pair) != 2 or not -1e38 < pair[0] < pair[1] < 1e38:
+                raise ValueError(f"data.bounds.{name} should be [low, high], with low under high")
+        return bounds
 
 
 class Data(Reading):

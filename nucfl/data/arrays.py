@@ -18,9 +18,18 @@ from numpy.typing import NDArray
 from nucfl.data.dataset import Dataset, Part
 from nucfl.data.faults import data_error, malformed, too_large
 from nucfl.data.fitting import compact
-from nucfl.data.names import in_order, match_classes, tidy
+from nucfl.data.groups import hash_ids
+from nucfl.data.names import (
+    MERGED_CODES,
+    column_key,
+    find_merged_codes,
+    in_order,
+    match_classes,
+    tidy,
+)
 from nucfl.data.schema import MAX_CLASSES, MAX_VALUES_PER_ROW
-from nucfl.errors import listing
+from nucfl.data.screening import names_person
+from nucfl.errors import listing, suggestion
 
 MAX_ARRAY_BYTES = 16 * 2**30
 # zipfile raises RuntimeError for a password or an unknown compression.
@@ -73,14 +82,14 @@ def open_folder(folder: Path) -> Arrays | None:
             loaders |= open_npz(folder / name).loaders
     if (folder / "test.npz").exists():
         test = open_npz(folder / "test.npz")
-        roles = {"images": _INPUTS["train"], "labels": _LABELS["train"], "classes": ("classes",)}
-        for role, keys in roles.items():
-            if key := test.find(*keys):
-                loaders[f"test_{role}"] = test.loaders[key]
+        roles = dict.fromkeys(_INPUTS["train"], "images") | dict.fromkeys(
+            _LABELS["train"], "labels"
+        )
+        loaders |= {f"test_{roles.get(key, key)}": load for key, load in test.loaders.items()}
     return Arrays(folder, loaders) if loaders else None
 
 
-def read_arrays(arrays: Arrays, part: Part) -> Dataset | None:
+def read_arrays(arrays: Arrays, part: Part, group: str | None, at_site: bool) -> Dataset | None:
     """The training or the test rows. A plain x and y count as training rows."""
     held = {p: (arrays.find(*_INPUTS[p]), arrays.find(*_LABELS[p])) for p in _INPUTS}
     x, y = held[part]
@@ -92,12 +101,51 @@ def read_arrays(arrays: Arrays, part: Part) -> Dataset | None:
     listed = arrays.find(f"{part}_classes", "classes")
     classes = _texts(arrays.load(listed)) if listed else None
     dataset = from_arrays(arrays.load(x), arrays.load(y), str(arrays.path), classes)
-    if key := arrays.find("writer" if x in ("x", "X") else f"{part}_writer"):
-        writers, owners = np.unique_inverse(arrays.load(key))
-        if owners.shape != (len(dataset),):
-            raise malformed(arrays.path, f"has {len(dataset)} rows but {owners.shape} writers.")
-        return replace(dataset, owners=owners, owner_names=_texts(writers))
-    return dataset
+
+    def find_beside(name: str) -> str | None:
+        plain = [name] if part == "train" and (name == group or x in ("x", "X")) else []
+        return arrays.find(f"{part}_{name}", f"{name}_{part}", *plain)
+
+    if key := find_beside("writer"):
+        owners, names = _read_per_row(arrays, key, len(dataset))
+        dataset = replace(dataset, owners=owners, owner_names=names)
+    if group and (key := find_beside(group)):
+        index, names = _read_per_row(arrays, key, len(dataset))
+        dataset = replace(dataset, groups=hash_ids(names)[index])
+    elif group and at_site:
+        problem = f"{arrays.path} has no array {group}, which data.group names."
+        hint = suggestion(group, arrays.loaders)
+        raise data_error("missing-column", f"{problem} {hint}", "data.group")
+    elif key := next((key for key in arrays.loaders if names_person(column_key(key))), None):
+        ids = arrays.load(key)
+        if ids.shape == (len(dataset),) and len(np.unique(ids)) < len(ids):
+            dataset = dataset.note(f'The array {key} repeats. Set data.group = "{key}".')
+    return dataset.note(*_note_unlike_scales(dataset.x))
+
+
+def _read_per_row(arrays: Arrays, key: str, rows: int) -> tuple[NDArray[np.int64], list[str]]:
+    values = arrays.load(key)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise malformed(arrays.path, f"has {rows} rows, but {key}s of shape {values.shape}.")
+    distinct, index = np.unique_inverse(values.reshape(-1))
+    return index, _texts(distinct)
+
+
+def _note_unlike_scales(x: NDArray[Any]) -> list[str]:
+    """Rows with two axes are scaled as one grey image, which drowns a sensor with small values."""
+    if x.ndim != 3 or x.dtype == np.uint8:
+        return []
+    sample = np.asarray(x[:: math.ceil(x.size / 10**6)], dtype=np.float64)
+    lines = [line for axis in (1, 2) for line in np.moveaxis(sample, axis, 0)]
+    # The edge of a picture hardly varies either, but that is because it is mostly one value.
+    spreads = [line.std() for line in lines if 2 * (line == np.median(line)).sum() < line.size]
+    if not spreads or sample.std() < 10 * min(spreads):
+        return []
+    return [
+        f"Each row of shape {x.shape[1:]} is scaled as one grey image, but its lines are on very "
+        "different scales, so the small ones are lost. If they are sensors, save "
+        "x.reshape(len(x), -1) instead, in which each value is scaled by itself."
+    ]
 
 
 def from_arrays(
@@ -130,6 +178,13 @@ def index_labels(
     if max(len(values), len(declared or ())) > MAX_CLASSES:
         raise too_large(origin, f"{MAX_CLASSES:,} classes")
     names = _texts(values)
+    if values.dtype.kind in "US":
+        written = [
+            v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist()
+        ]
+        if pair := find_merged_codes(written):
+            problem = f"has the labels {written[pair[0]]} and {written[pair[1]]}."
+            raise data_error("bad-labels", f"{origin} {problem} {MERGED_CODES}")
     classes = in_order(names) if declared is None else list(declared)
     if len(set(classes)) < len(classes):
         raise data_error("bad-labels", f"{origin} lists a class twice in `classes`.")

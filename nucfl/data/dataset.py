@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -16,6 +16,7 @@ from nucfl.data.fitting import fit_columns, fit_pixels, fit_shape, pixel_range
 from nucfl.data.names import in_order, map_labels, match_classes
 from nucfl.data.schema import Kind, Schema
 from nucfl.errors import listing
+from nucfl.runtime.seeds import derive_rng
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,10 +27,7 @@ _VALUES_PER_CHUNK = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`x` is uint8 or float32 (in a table: numbers, category codes and NaN); `y` indexes `classes`.
-
-    `owners` indexes `owner_names`: each row's writer, or its value of `data.site_column`.
-    """
+    """`x` is uint8 or float32 (a table: numbers, category codes, NaN); `y` indexes `classes`."""
 
     x: NDArray[Any]
     y: NDArray[np.int64]
@@ -38,22 +36,49 @@ class Dataset:
     kind: Kind = "array"
     declared: bool = False
     columns: Sequence[Column] = ()
+    # Each row's writer, or its value of data.site_column, as a place in `owner_names`.
     owners: NDArray[np.int64] | None = None
     owner_names: Sequence[str] = ()
+    # Each row's id under data.group. It is a hash of a patient's identifier, and never leaves.
+    groups: NDArray[np.int64] | None = None
+    # Other values that go with each row and are not inputs, by name.
+    side_columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    # These three are as in Schema.
+    bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    codes: Sequence[str] = ()
+    spellings: Mapping[str, list[str]] = field(default_factory=dict)
+    # Warnings about the file. They name columns and give counts, but quote no cell.
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, indices: ArrayLike) -> Self:
         rows = np.asarray(indices, dtype=np.int64)
-        owners = None if self.owners is None else self.owners[rows]
-        return replace(self, x=self.x[rows], y=self.y[rows], owners=owners)
+        return replace(
+            self,
+            x=self.x[rows],
+            y=self.y[rows],
+            owners=None if self.owners is None else self.owners[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            side_columns={name: values[rows] for name, values in self.side_columns.items()},
+        )
+
+    def one_per_group(self, seed: int) -> NDArray[np.int64]:
+        """The places of independent rows: one drawn from each group, or all if there are none."""
+        if self.groups is None:
+            return np.arange(len(self))
+        order = derive_rng(seed, "one per group").permutation(len(self))
+        return np.sort(order[np.unique(self.groups[order], return_index=True)[1]])
+
+    def note(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
 
     def fingerprint(self) -> str:
         """Checkpoints hold digests of this, so its value must never change."""
         layout = (self.x.shape, self.x.dtype.str, list(self.classes), list(self.columns))
         digest = hashlib.sha256(repr(layout).encode())
-        for array in (self.x, self.y):
+        for array in (self.x, self.y, *(() if self.groups is None else (self.groups,))):
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
@@ -102,7 +127,8 @@ class Dataset:
             values = np.concatenate([part.x[:, place] for part in (self, *others)])
             if column.kind != "number" or np.isnan(values).all():
                 used = compress(column.categories, np.isin(column.codes, values))
-                columns[place], moments[place] = Column.of(column.name, list(used)), Moments()
+                columns[place] = Column.of(column.name, list(used))
+                moments[place] = Moments(withheld=moments[place].count)
         return Schema(
             kind=self.kind,
             shape=self.x.shape[1:],
@@ -112,6 +138,8 @@ class Dataset:
             pixel_range=pixel_range(self.x),
             rows=len(self),
             moments=moments,
+            bounds=dict(self.bounds),
+            codes=list(self.codes),
         )
 
 

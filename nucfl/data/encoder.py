@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nucfl.data.faults import data_error
-from nucfl.data.features import channel_axis
+from nucfl.data.features import Moments, channel_axis
 from nucfl.data.schema import Schema
 
 
@@ -24,7 +24,13 @@ class Encoder(nn.Module):
         self._is_image = schema.is_image
         self._channel_axis = channel_axis(schema.shape)
         scaled = [] if schema.is_image else schema.numeric_features
-        moments = schema.moments if schema.is_image else [schema.moments[i] for i in scaled]
+        inputs, names = (
+            range(len(schema.moments)) if schema.is_image else scaled,
+            schema.input_names,
+        )
+        # Empty moments have a mean of 0 and a deviation of 1, so codes pass as they are.
+        codes = set(schema.codes)
+        moments = [Moments() if names[i] in codes else schema.moments[i] for i in inputs]
         layout = (-1, 1, 1) if schema.is_image else (len(moments),)
         columns = schema.feature_order if schema.columns else []
         hot = [(i, float(code)) for i in columns for code in schema.columns[i].codes]

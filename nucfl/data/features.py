@@ -56,7 +56,7 @@ class Moments(Checked):
     count: int = Field(default=0, ge=0, le=2**62)
     mean: float = Field(default=0.0, ge=-FLOAT32_MAX, le=FLOAT32_MAX)
     squares: float = Field(default=0.0, ge=0, le=1e100)
-    # Values that are present, but too few at their site to be in the sums.
+    # Values that are present but not in the sums: categories, or too few at their site.
     withheld: int = Field(default=0, ge=0, le=2**62)
 
     @property

@@ -6,16 +6,19 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
+from nucfl.config.data import PIXELS, Reading
 from nucfl.data.arrays import index_labels
 from nucfl.data.dataset import Dataset, Part
-from nucfl.data.faults import malformed, too_large
+from nucfl.data.faults import data_error, malformed, too_large
+from nucfl.data.groups import hash_ids
+from nucfl.data.scans import Window, apply_window, is_deep, note_narrow_scans
 from nucfl.errors import InputError, listing
 
 DEFAULT_SIDE = 64
@@ -84,7 +87,7 @@ def image_files(folder: Path) -> list[Path]:
     return found
 
 
-def read_images(images: Images, part: Part, side: int | None) -> Dataset | None:
+def read_images(images: Images, part: Part, reading: Reading, at_site: bool) -> Dataset | None:
     folder = _find_part(images.path, part) if images.path.is_dir() else images.path
     if folder is None:
         return None
@@ -101,11 +104,41 @@ def read_images(images: Images, part: Part, side: int | None) -> Dataset | None:
     # By class, so that the spelling of a folder's name does not change the order of the rows.
     order = np.argsort(labels, kind="stable")
     files = [files[row] for row in order]
-    pixels = thumbnails(files, (side, side) if side else _usual_size(files))
-    return Dataset(pixels, labels[order], classes, str(folder), kind="images")
+    side, window = reading.image_size, reading.bounds.get(PIXELS)
+    pixels = thumbnails(files, (side, side) if side else _usual_size(files), window)
+    dataset = Dataset(pixels, labels[order], classes, str(folder), kind="images")
+    if not window:
+        dataset = dataset.note(*note_narrow_scans(_open_sample(files, 50)))
+    return _group_by_folder(dataset, [path.relative_to(folder) for path in files], reading, at_site)
 
 
-def thumbnails(files: Sequence[Path], size: tuple[int, int]) -> NDArray[np.uint8]:
+def _group_by_folder(
+    dataset: Dataset, files: list[Path], reading: Reading, at_site: bool
+) -> Dataset:
+    """A folder's name is its id, so one patient may have a folder under several classes."""
+    folders = [path.parts[1] for path in files if len(path.parts) > 2]
+    if reading.group is None:
+        distinct = len(set(folders))
+        if 2 * len(folders) > len(files) and 3 < distinct < len(folders):
+            return dataset.note(
+                f"The images lie in {distinct:,} subfolders of their classes. If each is a "
+                "patient's, one can fall on both sides of a split, which flatters every figure "
+                'and promise. Set data.group = "folder".'
+            )
+        return dataset
+    if reading.group != "folder":
+        problem = 'For image folders data.group can only be "folder", the one under each class.'
+        raise data_error("bad-setting", problem, "data.group")
+    if len(folders) == len(files):
+        return replace(dataset, groups=hash_ids(folders))
+    if at_site or folders:
+        loose = Path(dataset.origin, next(path for path in files if len(path.parts) == 2))
+        problem = "lies in no subfolder of its class, so data.group cannot tell whose it is."
+        raise malformed(loose, problem, "data.group")
+    return dataset
+
+
+def thumbnails(files: Sequence[Path], size: tuple[int, int], window: Window) -> NDArray[np.uint8]:
     """The images at (width, height): grey, unless one of them has colour."""
     if len(files) * size[0] * size[1] * 3 > MAX_THUMBNAIL_BYTES:
         limit = f"{MAX_THUMBNAIL_BYTES // 2**30} GiB at {size[0]} x {size[1]} (data.image_size)"
@@ -113,7 +146,7 @@ def thumbnails(files: Sequence[Path], size: tuple[int, int]) -> NDArray[np.uint8
     pixels = np.zeros((len(files), size[1], size[0]), np.uint8)
     for row, path in enumerate(files):
         with _open_image(path) as image:
-            small = _to_eight_bits(image, path).resize(
+            small = _to_eight_bits(image, path, window).resize(
                 size, Image.Resampling.BICUBIC, reducing_gap=3
             )
         if pixels.ndim == 3 and small.mode == "RGB" and _has_colour(np.asarray(small)):
@@ -129,13 +162,21 @@ def _has_colour(pixels: NDArray[np.uint8]) -> bool:
 def _usual_size(files: Sequence[Path]) -> tuple[int, int]:
     """The median size of up to 1,000 images, shrunk to at most DEFAULT_SIDE a side."""
     sizes = []
-    for path in files[:: math.ceil(len(files) / 1000)]:
-        with _open_image(path) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes.append(image.size[::-1] if turned else image.size)
+    for image in _open_sample(files, 1000):
+        # Pillow gives a TIFF's size as it is when upright, and any other's as it is stored.
+        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        sizes.append(image.size[::-1] if turned and image.format != "TIFF" else image.size)
     median = np.sort(sizes, axis=0)[len(sizes) // 2]
     width, height = np.maximum(1, np.rint(median * min(1, DEFAULT_SIDE / median.max())))
     return int(width), int(height)
+
+
+def _open_sample(files: Sequence[Path], most: int) -> Iterator[Image.Image]:
+    for path in files[:: math.ceil(len(files) / most)]:
+        with _open_image(path) as image:
+            # Read here, so that a damaged header is reported like any other damage.
+            image.getexif()
+            yield image
 
 
 @contextmanager
@@ -154,18 +195,14 @@ def _open_image(path: Path) -> Iterator[Image.Image]:
             raise malformed(path, "is damaged or is not an image. Replace or remove it.") from error
 
 
-def _to_eight_bits(image: Image.Image, path: Path) -> Image.Image:
+def _to_eight_bits(image: Image.Image, path: Path, window: Window) -> Image.Image:
     """The picture upright, in mode L or RGB, on white where it was transparent."""
     # A phone's MPO file is a JPEG with a preview attached.
     if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
         raise malformed(path, "has several frames. Save each as an image of its own.")
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Pillow's own conversion would clip these at 255.
-        levels = np.asarray(image)
-        if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
-            raise malformed(path, "has 32-bit pixels. Save it with 8 or 16 bits, or in an .npz.")
-        return Image.fromarray(np.rint(levels / 257).astype(np.uint8))
+    if is_deep(image):
+        return apply_window(image, path, window)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")

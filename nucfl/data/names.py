@@ -13,6 +13,10 @@ from numpy.typing import NDArray
 _NUMBER = re.compile(r"[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u2014", "''\"\"---")
+MERGED_CODES = (
+    "Are they one value? Then write them alike. If they are different codes, put a letter before "
+    "each code."
+)
 
 
 def is_number(text: str) -> bool:
@@ -27,6 +31,24 @@ def tidy(text: str) -> str:
     digits = f"{Decimal(text):f}"
     digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
     return "0" if digits == "-0" else digits
+
+
+def code_forms(texts: Sequence[str]) -> list[str]:
+    """Numbers with the zeros that can tell codes apart (038.9, 250.10), but not those of 1.0."""
+    whole = not any("." in tidy(text) for text in texts if is_number(text))
+    padded = [re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) is not None for text in texts]
+    ending = re.compile(r"\.0+$" if whole else r"\.0$")
+    return [ending.sub("", t) if p else tidy(t) for t, p in zip(texts, padded, strict=True)]
+
+
+def find_merged_codes(texts: Sequence[str]) -> tuple[int, int] | None:
+    """The places of two texts that are one number, but may be two codes."""
+    first: dict[str, int] = {}
+    forms = code_forms(texts)
+    for place, form in enumerate(forms):
+        if forms[other := first.setdefault(tidy(form), place)] != form:
+            return other, place
+    return None
 
 
 def fold(text: str) -> str:

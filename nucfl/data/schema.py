@@ -10,11 +10,13 @@ from pydantic import Field, model_validator
 
 from nucfl.data.faults import does_not_fit
 from nucfl.data.features import Checked, Column, Moments, channel_axis
-from nucfl.data.names import case_matters, fold, in_order, is_number, match_classes
+from nucfl.data.names import case_matters, fold, in_order, is_number, match_classes, tidy
 from nucfl.errors import InputError, listing
 
 MAX_CLASSES = 10_000
 MAX_VALUES_PER_ROW = 2**22
+# The key of the classes in `spellings`. No column can have this name.
+LABELS = " labels"
 
 Kind = Literal["array", "images", "table"]
 PixelRange = Literal["0 to 1", "0 to 255"]
@@ -36,6 +38,11 @@ class Schema(Checked):
     pixel_range: PixelRange | None = None
     rows: int = Field(ge=0, le=2**62)
     moments: list[Moments]
+    # By the names in `input_names`: public ranges, and inputs that reach the model unscaled.
+    bounds: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    codes: list[str] = Field(default_factory=list)
+    # Categories that a site writes with more zeros than their number needs, such as 038.9.
+    spellings: dict[str, list[str]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -54,7 +61,14 @@ class Schema(Checked):
             raise ValueError("images are grey or have three channels, last")
         if len(self.moments) != (self.encoded_shape[0] if self.is_image else self.shape[0]):
             raise ValueError("there must be moments for each channel or feature")
+        if not {*self.bounds, *self.codes} <= set(self.input_names):
+            raise ValueError("bounds and codes must name inputs")
         return self
+
+    def names_in(self, key: str) -> list[str]:
+        """The classes, or a column's categories."""
+        found = (column.categories for column in self.columns if column.name == key)
+        return self.classes if key == LABELS else next(found, [])
 
     @property
     def is_image(self) -> bool:
@@ -70,10 +84,16 @@ class Schema(Checked):
         return (1, *self.shape)[-3:]
 
     @property
+    def input_names(self) -> list[str]:
+        """A name for each of `moments`: its column's, or else its position."""
+        return [c.name for c in self.columns] or [str(i) for i in range(len(self.moments))]
+
+    @property
     def feature_order(self) -> list[int]:
-        """Features in the model's order, which does not depend on any file's."""
-        places = range(self.shape[0])
-        return sorted(places, key=lambda i: self.columns[i].name) if self.columns else list(places)
+        """Features in the model's order, which does not depend on any file's. Codes come first."""
+        places = {name: place for place, name in enumerate(self.input_names)}
+        ordered = dict.fromkeys([*self.codes, *(sorted(places) if self.columns else places)])
+        return [places[name] for name in ordered]
 
     @property
     def numeric_features(self) -> list[int]:
@@ -114,12 +134,31 @@ def agree(descriptions: Mapping[str, Schema]) -> Schema:
         pixel_range=_commonest(site.pixel_range for site in sites.values()),
         rows=sum(site.rows for site in sites.values()),
         moments=moments,
+        bounds=reference.bounds,
+        codes=reference.codes,
     )
+    _warn_of_spellings(sites)
     for name, site in sites.items():
         check_fits(schema, site, name)
     if not 0 < math.prod(schema.encoded_shape) <= MAX_VALUES_PER_ROW:
         raise InputError("The columns hold too few values at every site, or too many categories.")
     return schema
+
+
+def _warn_of_spellings(sites: Mapping[str, Schema]) -> None:
+    """250.1 at one site and 250.10 at another are one number, but may be two diagnoses."""
+    for key in sorted({key for site in sites.values() for key in site.spellings}):
+        forms: dict[str, dict[str, str]] = {}
+        for name, site in sites.items():
+            padded = {tidy(form): form for form in site.spellings.get(key, [])}
+            for value in site.names_in(key):
+                forms.setdefault(value, {})[padded.get(value, value)] = name
+        if mixed := next((by_form for by_form in forms.values() if len(by_form) > 1), None):
+            places = " and ".join(f"{form} at {name}" for form, name in mixed.items())
+            log.warning(
+                f"{'Labels' if key == LABELS else f'Column {key}'}: {places} are read as one. "
+                "Are they different codes? Then put a letter before each code, at every site."
+            )
 
 
 def _commonest(values: Iterable[T | None]) -> T | None:

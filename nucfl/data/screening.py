@@ -22,6 +22,17 @@ _PERSONAL = re.compile(
     rf"^((first|last|full|sur|patient)_?)?name$|{_PERSON_ID}|"
     r"(^|_)(e_?mail|phone|address|notes?|comments?|remarks?)$"
 )
+# Wider patterns, which only ever lead to a warning or a suggestion.
+_NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key)\.?$"
+_PERSON = re.compile(
+    r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case)"
+    rf"({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
+    r"^((full|patient)_?)?name$"
+)
+_REFERENCE = re.compile(
+    r"[_.](no|nr|nbr|num|number|key)\.?$|(encounter|visit|admission|account|stay|order)_?id$|"
+    r"(^|_)((tele)?phone|tel|mobile|fax|iban|account|accession|barcode|zip|postcode)($|_)"
+)
 _EMAIL = re.compile(r"\S@\S+\.\S")
 
 
@@ -57,6 +68,26 @@ def numbers_identify(name: str, values: NDArray[np.float64]) -> bool:
     if _ANY_ID.search(name):
         return distinct > 10 or distinct == len(values)
     return len(values) >= 20 and bool(distinct == len(values) == np.ptp(values) + 1)
+
+
+def numbers_may_identify(name: str, values: NDArray[np.float64]) -> bool:
+    """Whether whole numbers are named like a reference, or are long and never round."""
+    values = values[~np.isnan(values)]
+    distinct = np.unique(values)
+    if len(distinct) <= 10 or (distinct % 1).any():
+        return False
+    if names_person(name) or (_REFERENCE.search(name) and distinct[-1] >= 1000):
+        return True
+    long = distinct[0] >= 1e6 and distinct[-1] < 10 * distinct[0]
+    return bool(long and 10 * len(distinct) > len(values) and (distinct % 10).any())
+
+
+def names_person(name: str) -> bool:
+    return bool(_PERSON.search(name))
+
+
+def names_id(name: str) -> bool:
+    return bool(_ANY_ID.search(name))
 
 
 def screen_classes(dataset: Dataset) -> None:

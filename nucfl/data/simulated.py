@@ -1,23 +1,25 @@
 """The rows of each simulated site, and the test set that the server holds."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, Data
+from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, Data, Reading
 from nucfl.data import partitions
 from nucfl.data.built_in import read_built_in
 from nucfl.data.dataset import Dataset
+from nucfl.data.declared import apply_declarations
+from nucfl.data.groups import commonest_labels
 from nucfl.data.reading import (
     limit_rows,
-    read_dataset,
     read_part,
     read_test_set,
     read_training_rows,
 )
+from nucfl.data.repeats import compare_with_test
 from nucfl.errors import InputError, listing
 from nucfl.runtime.seeds import derive_rng
 
@@ -26,36 +28,54 @@ from nucfl.runtime.seeds import derive_rng
 class SimulatedData:
     sites: dict[str, Dataset]
     test: Dataset | None
+    notes: Sequence[str] = ()  # warnings about the files, for the run's notes
 
 
 def read_simulated_data(data: Data, seed: int) -> SimulatedData:
-    reading = data.reading()
-    test = None
+    reading, test = data.reading(), None
     if data.sites:
         paths = _name_sites([Path(site) for site in data.sites])
-        sites = {name: read_dataset(path, reading) for name, path in paths.items()}
+        files = _read_sites(paths, reading)
+        sites = {name: limit_rows(rows, data.limit, seed=0) for name, rows in files.items()}
     else:
         if data.source in BUILT_IN_DATA:
+            if data.group:
+                raise InputError(f"{data.source} has no groups. Remove data.group.")
             source, test = read_built_in(data.source, data.emnist_split)
-            source, test = source.relabel(data.label_map), test and test.relabel(data.label_map)
+            source = apply_declarations(source.relabel(data.label_map), reading)
+            test = test and apply_declarations(test.relabel(data.label_map), reading)
         else:
             source = read_training_rows(Path(data.source), reading)
             test = None if data.test_source else read_part(Path(data.source), reading, "test")
+        files = {Path(data.source).name: source}
         sites = _partition(limit_rows(source, data.limit, seed), data, seed)
     if data.test_source:
         test = read_test_set(Path(data.test_source), reading)
-        trained_on = sites.values() if data.sites else [source]
-        if test.fingerprint() in {r.fingerprint() for r in trained_on if len(r) == len(test)}:
-            raise InputError(
-                f"data.test_source: {data.test_source} holds the rows that are trained on. "
-                "Name other rows, or remove it so that each site keeps some back."
-            )
-    return SimulatedData(sites, test)
+    notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
+    if test and (data.test_source or data.source not in BUILT_IN_DATA):
+        notes += compare_with_test(list(files.values()), test, named=bool(data.test_source))
+    return SimulatedData(sites, test, notes)
+
+
+def _read_sites(paths: Mapping[str, Path], reading: Reading) -> dict[str, Dataset]:
+    """Every file is read before any error is raised, so that one run shows them all."""
+    sites, errors = {}, []
+    for name, path in paths.items():
+        try:
+            sites[name] = read_training_rows(path, reading)
+        except InputError as error:
+            errors.append(error)
+    if messages := list(dict.fromkeys(str(error) for error in errors)):
+        more = [f"{len(messages) - 5} more files have problems."] if len(messages) > 5 else []
+        raise InputError("\n\n".join(messages[:5] + more)) from errors[0]
+    return sites
 
 
 def _name_sites(paths: Sequence[Path]) -> dict[str, Path]:
     """Each path by its stem, or by its folder and stem where stems clash."""
-    stems = [path.name if path.is_dir() else path.stem for path in paths]
+    stems = [
+        p.name if p.is_dir() else Path(re.sub(r"\.(gz|bz2|xz)$", "", p.name)).stem for p in paths
+    ]
     names = [
         stem if stems.count(stem) == 1 else f"{path.absolute().parent.name}-{stem}"
         for path, stem in zip(paths, stems, strict=True)
@@ -90,14 +110,31 @@ def _partition(source: Dataset, data: Data, seed: int) -> dict[str, Dataset]:
             )
         else:
             shares = partitions.natural(source.owners, clients, rng)
-    elif clients > len(source):
-        raise InputError(
-            f"data.clients = {clients}, but there are only {len(source)} rows to share. "
-            f"Lower data.clients{' or raise data.limit' if data.limit else ''}."
-        )
-    elif data.partition == "iid":
-        shares = partitions.iid(len(source), clients, rng)
     else:
-        shares = partitions.dirichlet(source.y, clients, data.alpha, rng)
+        shares = _deal(source, data, clients, rng)
     source = replace(source, owners=None, owner_names=())
     return {f"site-{number}": source.take(rows) for number, rows in enumerate(shares)}
+
+
+def _deal(
+    source: Dataset, data: Data, clients: int, rng: np.random.Generator
+) -> list[partitions.Indices]:
+    """Rows, or else whole groups, at random. A group counts under its commonest label."""
+    group, labels = None, source.y
+    if source.groups is not None:
+        group = np.unique_inverse(source.groups).inverse_indices
+        labels = commonest_labels(group, source.y)
+    if clients > len(labels):
+        raise InputError(
+            f"data.clients = {clients}, but there are only {len(labels)} "
+            f"{'rows' if group is None else 'groups'} to share. "
+            f"Lower data.clients{' or raise data.limit' if data.limit else ''}."
+        )
+    if data.partition == "iid":
+        shares = partitions.iid(len(labels), clients, rng)
+    else:
+        shares = partitions.dirichlet(labels, clients, data.alpha, rng)
+    if group is None:
+        return shares
+    members = partitions.by_group(group)
+    return [np.concatenate([members[number] for number in share]) for share in shares]

@@ -1,12 +1,16 @@
 """A site's split into training, holdout and test rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nucfl.data.dataset import Dataset
+from nucfl.data.faults import data_error
 from nucfl.data.features import Column, Moments
+from nucfl.data.groups import draw
+from nucfl.data.names import tidy
 from nucfl.data.schema import Schema, agree
 from nucfl.runtime.seeds import derive_rng
 
@@ -21,19 +25,33 @@ class SiteData:
 
 
 def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: float) -> SiteData:
-    """Three disjoint parts, each in random order. Training always keeps a row."""
+    """Three disjoint parts, each in random order. Training always keeps a row.
+
+    A group's side depends on the seed and its id alone, so it is the same at every site.
+    """
     rows = len(dataset)
     order = derive_rng(seed, "split", name).permutation(rows)
-    held = min(int(rows * holdout + 0.5), rows - 1)
-    tested = min(int(rows * test + 0.5), rows - 1 - held)
-    kept_back, for_test, for_training = np.split(order, [held, held + tested])
+    if dataset.groups is None:
+        held = min(int(rows * holdout + 0.5), rows - 1)
+        tested = min(int(rows * test + 0.5), rows - 1 - held)
+        kept_back, for_test, for_training = np.split(order, [held, held + tested])
+    else:
+        lots = draw(dataset.groups[order], seed, "split")
+        kept_back, for_test = order[lots < holdout], order[lots >= max(holdout, 1 - test)]
+        for_training = order[(holdout <= lots) & (lots < 1 - test)]
+        if not len(for_training):
+            problem = f"{name} has so few groups (data.group) that none is left to train on."
+            raise data_error("too-few-rows", f"{problem} Hold out less.", "data.group")
     return SiteData(dataset.take(for_training), dataset.take(kept_back), dataset.take(for_test))
 
 
 def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     """The half that fits a calibrator, and the half that is reserved for the thresholds."""
-    rows = np.arange(len(holdout))
-    return holdout.take(rows[::2]), holdout.take(rows[1::2])
+    if holdout.groups is None:
+        fits = np.arange(len(holdout)) % 2 == 0
+    else:
+        fits = draw(holdout.groups, seed, "reserve") < 0.5
+    return holdout.take(np.flatnonzero(fits)), holdout.take(np.flatnonzero(~fits))
 
 
 def describe(site: SiteData, min_rows: int = 0) -> Schema:
@@ -43,11 +61,9 @@ def describe(site: SiteData, min_rows: int = 0) -> Schema:
     """
     parts = (site.train, site.holdout, site.test)
     schema, rows = site.train.describe(parts[1:]), sum(map(len, parts))
+    enough = max(MIN_VALUES, min_rows) if schema.rows >= min_rows else math.inf
     moments = [
-        Moments(withheld=m.count)
-        if m.count < MIN_VALUES or min(m.count, schema.rows) < min_rows
-        else m
-        for m in schema.moments
+        Moments(withheld=m.count + m.withheld) if m.count < enough else m for m in schema.moments
     ]
     present = np.sum([(~np.isnan(part.x)).sum(0) for part in parts if schema.columns], 0)
     least = max(min_rows, min(MIN_VALUES, rows // 2))
@@ -55,7 +71,13 @@ def describe(site: SiteData, min_rows: int = 0) -> Schema:
         Column.of(column.name, []) if column.categories and present[place] < least else column
         for place, column in enumerate(schema.columns)
     ]
-    return schema.model_copy(update={"moments": moments, "columns": columns})
+    schema = schema.model_copy(update={"moments": moments, "columns": columns})
+    spellings = {
+        key: sent
+        for key, forms in site.train.spellings.items()
+        if (sent := [form for form in forms if tidy(form) in schema.names_in(key)])
+    }
+    return schema.model_copy(update={"spellings": spellings})
 
 
 def pool(parts: Sequence[Dataset]) -> Dataset:
@@ -71,4 +93,9 @@ def pool(parts: Sequence[Dataset]) -> Dataset:
         schema = agree({part.origin: own for part, own in zip(parts, blank, strict=True)})
         parts = [part.conform(schema) for part in parts]
     x, y = np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
-    return replace(parts[0], x=x, y=y, owners=None, owner_names=())
+    ids = [part.groups for part in parts if part.groups is not None]
+    sides = {
+        name: np.concatenate([p.side_columns[name] for p in parts]) for name in first.side_columns
+    }
+    whole = replace(parts[0], x=x, y=y, owners=None, owner_names=(), side_columns=sides)
+    return replace(whole, groups=np.concatenate(ids) if ids else None)

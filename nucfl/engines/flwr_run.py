@@ -94,6 +94,6 @@ def _main(grid: Grid, context: Context) -> None:
     out = Path(text) if (text := str(context.run_config["out"])) else None
     progress = ProgressText(partial(log.info, "Round %d  %s"))
     finished = launch(
-        config, lambda *_: nullcontext((transport, data.test)), out, False, [progress]
+        config, lambda *_: nullcontext((transport, data.test, data.notes)), out, False, [progress]
     )
     log.info("The report is %s", finished.out.absolute() / "report.html")

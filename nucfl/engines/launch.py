@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from nucfl.runs.events import Listener, RunFinished
     from nucfl.server.transport import Transport
 
-# It connects to the sites for the length of a run, and gives the server's test set, if any.
-Engine = Callable[[Config, RunFolder], AbstractContextManager[tuple["Transport", "Dataset | None"]]]
+# It connects to the sites for the length of a run. It also gives the server's test set, if any,
+# and warnings about the files that it read.
+Started = tuple["Transport", "Dataset | None", Sequence[str]]
+Engine = Callable[[Config, RunFolder], AbstractContextManager[Started]]
 
 
 def prepare(source: Source, assignments: Sequence[str], out: Path | None, resume: bool) -> Config:
@@ -52,8 +54,8 @@ def launch(
     folder = RunFolder(out or claim_next_folder())
     with folder.opened(resume, is_ours=out is None):
         emit(RunStarted(config, folder.path, resume))
-        with engine(config, folder) as (transport, test):
-            summary = coordinate(transport, config, folder, test, emit)
+        with engine(config, folder) as (transport, test, notes):
+            summary = coordinate(transport, config, folder, test, emit, notes)
     if with_report:
         report.write_report(folder.path)
     emit(finished := RunFinished(summary, folder.path))

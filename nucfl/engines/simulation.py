@@ -10,10 +10,10 @@ import torch
 
 from nucfl.client.state import DiskStore
 from nucfl.config.sections import Config
-from nucfl.data.dataset import Dataset
 from nucfl.data.simulated import read_simulated_data
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.inline import InlineGrid
+from nucfl.engines.launch import Started
 from nucfl.engines.ray_grid import ray_grid
 from nucfl.engines.ray_start import check_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
@@ -43,9 +43,7 @@ class Simulation:
             raise InputError("A Ray address needs the ray engine.")
 
     @contextmanager
-    def __call__(
-        self, config: Config, folder: RunFolder
-    ) -> Iterator[tuple[Transport, Dataset | None]]:
+    def __call__(self, config: Config, folder: RunFolder) -> Iterator[Started]:
         device, timeout = config.training.device, config.strategy.timeout
         if not self.ray_address:
             choose_device(device)
@@ -61,13 +59,15 @@ class Simulation:
                 yield (
                     Transport(grid, names, timeout, grid.workers, grid.wait, grid.cancel),
                     data.test,
+                    data.notes,
                 )
             return
         threads = plan_workers(device, sampled, usable_cpus(), local_gpus()).threads
         app = simulated_app(sites, lambda context: _store(folder, names[context.node_id]))
         inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
         with torch.random.fork_rng(devices=[]):  # the sites seed the caller's generator
-            yield Transport(inline, names, timeout, 1, inline.wait, inline.cancel), data.test
+            transport = Transport(inline, names, timeout, 1, inline.wait, inline.cancel)
+            yield transport, data.test, data.notes
 
 
 def _store(folder: RunFolder, site: str) -> DiskStore:

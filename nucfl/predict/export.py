@@ -18,6 +18,7 @@ from nucfl.data.schema import Schema
 from nucfl.errors import InputError, RunError, listing
 from nucfl.predict import Model
 from nucfl.predict.output import check_destination, writing
+from nucfl.predict.referrals import fewest_inputs, find_ranges
 from nucfl.runs.model import Card
 
 FORMAT = 1
@@ -76,6 +77,11 @@ def _plausible_rows(schema: Schema, rows: int) -> NDArray[np.float32]:
     for place, column in enumerate(schema.columns):
         if column.categories:
             x[:, place] = rng.choice(column.codes, rows)
+    for name in schema.codes:
+        place = schema.input_names.index(name)
+        # An embedding takes only whole numbers up to its last code, which is at least the mean.
+        codes = x if schema.is_image else x[:, place]
+        codes[:] = rng.integers(int(schema.moments[place].mean) + 1, size=codes.shape)
     if not schema.is_image:
         x[rng.random(x.shape) < 0.1] = np.nan
     return x
@@ -119,7 +125,9 @@ def _metadata(card: Card) -> dict[str, object]:
     promises = card.model_dump(
         include={"max_error", "accept_threshold", "coverage", "set_threshold", "scope"}
     )
-    return {"format": FORMAT, "classes": card.data_schema.classes, "columns": columns, **promises}
+    schema = card.data_schema
+    limits = {"ranges": find_ranges(schema), "fewest_inputs": fewest_inputs(schema)}
+    return {"format": FORMAT, "classes": schema.classes, "columns": columns, **promises, **limits}
 
 
 def _verify(content: bytes, model: Model, probe: NDArray[np.float32]) -> None:

@@ -2,8 +2,9 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from nucfl.config.data import Reading
+from nucfl.config.data import PIXELS, Reading
 from nucfl.data.arrays import Arrays
 from nucfl.data.fitting import fit_pixels, fit_shape, picture_layout
 from nucfl.data.images import Images, image_files, thumbnails
@@ -22,6 +23,7 @@ from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.table import Cells
 from nucfl.data.tables.unlabelled import input_header, read_rows
 from nucfl.errors import InputError, listing
+from nucfl.predict.referrals import find_reasons
 
 log = logging.getLogger("nucfl")
 
@@ -33,6 +35,7 @@ class Inputs:
     raw: NDArray[Any]
     carried: Sequence[Cells] = ()
     files: Sequence[str] = ()
+    reasons: Sequence[str] = ()  # why each row is referred whatever its confidence, or ""
 
 
 def read_inputs(source: Any, schema: Schema, reading: Reading) -> Inputs:
@@ -43,7 +46,9 @@ def read_inputs(source: Any, schema: Schema, reading: Reading) -> Inputs:
     else:
         inputs = _from_array(_as_array(source), schema, reading, "The input")
     _warn_of_gaps(inputs.raw, schema)
-    return inputs
+    reasons = find_reasons(inputs.raw, schema)
+    _warn_of_referrals(reasons)
+    return replace(inputs, reasons=reasons)
 
 
 def _as_array(source: Any) -> NDArray[Any]:
@@ -59,7 +64,7 @@ def _as_array(source: Any) -> NDArray[Any]:
 def _from_path(path: Path, schema: Schema, reading: Reading) -> Inputs:
     with open_source(path, input_header(schema, reading), reading) as source:
         if isinstance(source, Images):
-            return _from_images(path, schema)
+            return _from_images(path, schema, reading)
         if isinstance(source, Arrays):
             return _from_array(_find_inputs(source), schema, reading, str(path))
         return Inputs(*read_rows(source, schema, reading))
@@ -74,12 +79,12 @@ def _find_inputs(arrays: Arrays) -> NDArray[Any]:
     return arrays.load(key)
 
 
-def _from_images(path: Path, schema: Schema) -> Inputs:
+def _from_images(path: Path, schema: Schema, reading: Reading) -> Inputs:
     folder, files = (path, image_files(path)) if path.is_dir() else (path.parent, [path])
     if not files:
         raise InputError(f"{path} holds no images. For a table or an array, name the file.")
     size, _ = picture_layout(schema, str(path))
-    raw = fit_pixels(thumbnails(files, size), schema, str(path))
+    raw = fit_pixels(thumbnails(files, size, reading.bounds.get(PIXELS)), schema, str(path))
     return Inputs(raw, files=[file.relative_to(folder).as_posix() for file in files])
 
 
@@ -114,10 +119,7 @@ def _from_array(x: NDArray[Any], schema: Schema, reading: Reading, origin: str) 
 def _warn_of_gaps(raw: NDArray[Any], schema: Schema) -> None:
     if schema.is_image:
         return
-    absent = np.isnan(raw)
-    if len(blank := np.flatnonzero(absent.all(1)) + 1):
-        log.warning(f"Data rows with no input at all, counted from 1: {listing(blank, most=5)}.")
-    gaps = absent.any(0)
+    gaps = np.isnan(raw).any(0)
     new = sorted(i for i in set(schema.numeric_features) - set(schema.gap_features) if gaps[i])
     if new:
         names = [schema.columns[i].name if schema.columns else f"feature {i}" for i in new]
@@ -125,3 +127,17 @@ def _warn_of_gaps(raw: NDArray[Any], schema: Schema) -> None:
             f"Some rows lack {listing(names)}, which no training row did. The training mean "
             "stands in, so trust those rows' confidence less."
         )
+
+
+def _warn_of_referrals(reasons: list[str]) -> None:
+    counts = Counter(filter(None, reasons))
+    if not counts:
+        return
+    kinds = "; ".join(f"{count:,} {reason}" for reason, count in counts.most_common(3))
+    first = next(row for row, reason in enumerate(reasons, start=1) if reason)
+    many = counts.total() >= max(5, len(reasons) / 10)
+    log.warning(
+        f"The model cannot judge {counts.total():,} of {len(reasons):,} rows, whatever its "
+        f"confidence ({kinds}). The first is data row {first}."
+        + (" So many suggest another unit or coding, which spoils the rest too." if many else "")
+    )

@@ -11,7 +11,7 @@ from torch import nn
 
 from nucfl.calibration.metrics import Floats
 from nucfl.data.encoder import Encoder
-from nucfl.errors import InputError
+from nucfl.errors import InputError, listing
 from nucfl.models.network import build_module, infer
 from nucfl.predict.inputs import read_inputs
 from nucfl.runs.folder import RunFolder
@@ -20,7 +20,7 @@ from nucfl.runs.model import Card, load_model
 
 @dataclass(frozen=True, repr=False)
 class Model:
-    """What `nucfl.load` returns. `classes` and `predict_proba` are its public part."""
+    """What `nucfl.load` returns. `classes`, `predict_proba` and `reasons_to_refer` are public."""
 
     module: nn.Module
     card: Card
@@ -51,12 +51,21 @@ class Model:
         """Calibrated probabilities of an array, a DataFrame or a path, as in the training files."""
         return self.probabilities(read_inputs(x, self.card.data_schema, self.card.reading).raw)
 
+    def reasons_to_refer(self, x: Any) -> list[str]:
+        """For each row, why the model cannot judge it whatever its confidence, or empty text."""
+        return list(read_inputs(x, self.card.data_schema, self.card.reading).reasons)
+
     def probabilities(self, raw: NDArray[Any]) -> Floats:
         """Of rows that already have the schema's layout."""
         if not len(raw):
             return np.zeros((0, len(self.classes)))
         rows = torch.from_numpy(np.require(raw, requirements=["C", "W"]))
-        logits = infer(self.module, Encoder(self.card.data_schema), rows)
+        try:
+            logits = infer(self.module, Encoder(self.card.data_schema), rows)
+        except IndexError as error:
+            if not (codes := self.card.data_schema.codes):
+                raise
+            raise InputError(f"The model lacks a code that is in {listing(codes)}.") from error
         if not (finite := np.isfinite(logits).all(1)).all():
             raise InputError(
                 f"The model overflows on input {finite.argmin() + 1}, whose values lie far outside "

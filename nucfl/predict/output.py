@@ -2,23 +2,27 @@
 
 import io
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats
 from nucfl.config.data import Reading
 from nucfl.config.settings import validate
 from nucfl.config.values import parse_assignments
+from nucfl.data.names import column_key, map_labels
 from nucfl.errors import InputError, listing
 from nucfl.predict.inputs import Inputs, read_inputs
 from nucfl.predict.model import Model
+from nucfl.predict.referrals import tame
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import replacing
@@ -41,17 +45,29 @@ def predict_file(
     inputs = read_inputs(source, card.data_schema, _reading(card.reading, assignments))
     if not len(inputs.raw):
         raise InputError(f"{source} has no rows to predict.")
-    probs = model.probabilities(inputs.raw)
-    write = partial(_tabulate(inputs, probs, card).to_csv, **_CSV)
+    probs = model.probabilities(tame(inputs.raw, card.data_schema))
+    table = _tabulate(inputs, probs, card)
     if out is None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        write(sys.stdout)
+        _print(table)
     else:
         with writing(out) as scratch:
-            write(scratch, errors="backslashreplace")
+            table.to_csv(scratch, errors="backslashreplace", **_CSV)
         log.info(f"Wrote {len(probs):,} predictions to {out}.")
-    _explain(card, probs)
+    _explain(card, table)
+
+
+def _print(table: pd.DataFrame) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        table.to_csv(sys.stdout, **_CSV)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # the reader has seen enough, as `head` does; the command line ends quietly
+    except OSError as error:
+        # Or Python would try the same write again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise InputError(f"Cannot write the predictions: {error.strerror}.") from error
 
 
 def check_destination(out: Path, run: Path, *sources: Path) -> None:
@@ -86,17 +102,21 @@ def _reading(trained: Reading, assignments: Sequence[str]) -> Reading:
 
 
 def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
-    classes = card.data_schema.classes
+    classes, reasons = card.data_schema.classes, np.array(inputs.reasons, dtype=object)
+    unfit = reasons != ""
     labels = np.array([escape_formula(name) for name in classes], dtype=object)
     own = {"label": labels[probs.argmax(1)], "confidence": probs.max(1)}
     own |= {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
     if card.coverage is not None:
         names = np.array([re.sub(r"([|\\])", r"\\\1", name) for name in classes], dtype=object)
-        own["set"] = [
-            escape_formula("|".join(names[row])) for row in probs >= (card.set_threshold or 0)
-        ]
-    if card.max_error is not None:
-        own["decision"] = np.where(_accepted(probs, card), "accept", "refer")
+        members = (probs >= (card.set_threshold or 0)) | unfit[:, None]
+        own["set"] = [escape_formula("|".join(names[row])) for row in members]
+    own["decision"], own["reason"] = _decide(probs, reasons, card)
+    label = column_key(card.reading.label)
+    if card.reading.label_map and (truth := [c for c in inputs.carried if c.name == label]):
+        # For `nucfl audit`, which cannot know that a file's 1 is the model's "disease".
+        mapped = map_labels(truth[0].spellings, card.reading.label_map)
+        own["true_label"] = np.array([escape_formula(name) for name in mapped])[truth[0].index]
     keys = [escape_formula(name) for name in inputs.files] or range(1, len(probs) + 1)
     copied = {"file" if inputs.files else "row": keys}
     for cells in inputs.carried:
@@ -109,13 +129,19 @@ def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
     return pd.DataFrame(copied | own)
 
 
-def _accepted(probs: Floats, card: Card) -> Floats:
-    threshold = np.inf if card.accept_threshold is None else card.accept_threshold
-    accepted: Floats = probs.max(1) >= threshold
-    return accepted
+def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each row's decision and its reason. With no promise to keep, no row is called accepted."""
+    if card.max_error is None:
+        return np.where(reasons == "", "", "refer"), reasons
+    if card.accept_threshold is None:
+        reasons = np.where(reasons == "", "no confidence is high enough", reasons)
+    else:
+        doubtful = (reasons == "") & (probs.max(1) < card.accept_threshold)
+        reasons = np.where(doubtful, "low confidence", reasons)
+    return np.where(reasons == "", "accept", "refer"), reasons
 
 
-def _explain(card: Card, probs: Floats) -> None:
+def _explain(card: Card, table: pd.DataFrame) -> None:
     if card.max_error is None and card.coverage is None:
         log.info("For accept-or-refer and prediction sets, train with a [decision] section.")
     if card.max_error is not None and card.accept_threshold is None:
@@ -124,8 +150,9 @@ def _explain(card: Card, probs: Floats) -> None:
             "confidence, so every row is referred."
         )
     elif card.max_error is not None:
+        accepted = (table["decision"] == "accept").sum()
         log.info(
-            f"Accepted {_accepted(probs, card).sum():,} of {len(probs):,}, at a confidence of "
+            f"Accepted {accepted:,} of {len(table):,}, at a confidence of "
             f"{card.accept_threshold:.1%} or more. The promise of at most "
             f"{100 * card.max_error:g}% errors among them holds for data like the federation's."
         )

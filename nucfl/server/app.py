@@ -1,5 +1,7 @@
 """One experiment from start to end, over any Flower Grid."""
 
+from collections.abc import Sequence
+
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.query import UnansweredError
 from nucfl.config.sections import Config
@@ -39,9 +41,12 @@ def coordinate(
     folder: RunFolder,
     test: Dataset | None,
     on_event: Listener,
+    notes: Sequence[str] = (),
 ) -> Summary:
     """Run the experiment in a folder that the caller has opened, from its checkpoint if any."""
     state = _restore_state(config, folder, server_evaluates=test is not None)
+    for note in notes:
+        state.note(note)
     holdout = read_holdout(config, test)
     roster = Roster(transport, config, state)
     schema = roster.gather()

@@ -42,7 +42,7 @@ class RealSites(InlineGrid):
 
     def launch(self, config, out, resume=False, listeners=()):
         transport = Transport(self, self.names, config.strategy.timeout, 1, self.wait, self.cancel)
-        engine = lambda *_: nullcontext((transport, None))  # noqa: E731
+        engine = lambda *_: nullcontext((transport, None, ()))  # noqa: E731
         return launch(config, engine, out, resume, listeners, with_report=False)
 
     def _handle(self, message, context):

@@ -123,3 +123,14 @@ class Damped(Algorithm):
 
     def finish(self, state, weights, sums, this):
         return weights - self.step * sums.mean("change"), state
+
+
+class Embedded(nn.Module):
+    """Its first input is one of 12 codes."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.codes = nn.Embedding(12, classes)
+
+    def forward(self, x):
+        return self.codes(x[:, 0].long())

@@ -51,6 +51,9 @@ def test_table_with_gaps_and_categories(make_run, patients, patients_csv):
     assert (facts["classes"], facts["set_threshold"]) == (["cold", "flu", "well"], 0.2)
     assert [column["name"] for column in facts["columns"]] == list(patients)[:4]
     patients.loc[2, ["pain", "sex"]] = np.nan
+    age = patients["age"].mean() + 6 * patients["age"].std(ddof=0) * np.array([-1, 1])
+    assert facts["ranges"][1] == pytest.approx(age.tolist())
+    assert (facts["ranges"][3], facts["fewest_inputs"]) == (None, 2)
     coded = patients.assign(sex=patients["sex"].map(facts["columns"][3]["codes"]))
     assert_same(session, coded.iloc[:, :4].to_numpy(float), Model.load(run).predict_proba(patients))
 

@@ -87,7 +87,7 @@ def test_sets_and_decisions_follow_the_thresholds(make_run, patients_csv):
     middle = float(np.sort(probs.max(1))[15])
     promises = {"max_error": 0.1, "accept_threshold": middle, "coverage": 0.9}
     rows = predicted(make_run(patients_csv, set_threshold=middle, **promises), patients_csv)
-    own = ["label", "confidence", "p_cold", "p_flu", "p_well", "set", "decision"]
+    own = ["label", "confidence", "p_cold", "p_flu", "p_well", "set", "decision", "reason"]
     assert list(rows[0]) == ["row", "input_label", *own]
     for row, p in zip(rows, probs, strict=True):
         label = ["cold", "flu", "well"][p.argmax()]
@@ -128,7 +128,7 @@ def test_new_categories_and_gaps_are_reported(make_run, patients, patients_csv, 
     usual = model.predict_proba(patients.assign(sex="?", age=patients["age"].mean()))
     np.testing.assert_allclose(odd, usual, atol=1e-6)
     assert model.predict_proba([[80, 50, 1, "m"], [None] * 4]).sum(1) == pytest.approx([1, 1])
-    assert "no input at all, counted from 1: 2." in caplog.text
+    assert "(1 mostly empty). The first is data row 2." in caplog.text
 
 
 def test_set_settles_an_ambiguous_input(make_run, patients_csv, tmp_path, capsys):

@@ -13,7 +13,7 @@ from nucfl.data.faults import malformed
 from nucfl.data.tables.header import HEAD_ROWS, Header, Layout, Line, find_layout, widest
 from nucfl.data.tables.table import Table, collect
 
-_NOT_TEXT = "Save it as CSV in UTF-8, as xlsx or as Parquet, unpacked and without a password."
+_NOT_TEXT = "Save it as CSV in UTF-8, as xlsx or as Parquet, without a password."
 
 log = logging.getLogger("nucfl")
 
@@ -25,6 +25,8 @@ def read_delimited(content: bytes, origin: str, header: Header, encoding: str | 
         raise malformed(origin, f"has a NUL character in row {row}. {_NOT_TEXT}")
     if not re.search(r"\S", text):
         raise malformed(origin, "is empty.")
+    if re.match(r"(?:\s|%.*\n)*+@relation\b", text[: 2**16], re.IGNORECASE):
+        raise malformed(origin, "is an ARFF file, which nucfl does not read. Save it as CSV.")
     delimiter, layout = _find_delimiter(text, header, origin)
     return collect(_split(text, delimiter, origin), layout, origin, delimiter)
 
@@ -45,14 +47,18 @@ def _decode(content: bytes, origin: str, legacy: str) -> str:
 def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, Layout]:
     heads: list[Line] = []
     found: dict[str, Layout] = {}
+    guess = None
     for delimiter in ",;\t| ":
         # Any title falls apart at its spaces, so they separate only where nothing else does.
         if delimiter == " " and len(widest(heads)) > 1:
             break
         head = list(islice(_split(text, delimiter, origin, checked=False), HEAD_ROWS))
         heads += head
+        guess = guess or header.guess(head)
         if layout := find_layout(head, header):
             found[delimiter] = layout
+    if not found and guess:
+        return _find_delimiter(text, guess, origin)
     if not found:
         raise header.not_found(origin, widest(heads))
     return max(found.items(), key=lambda item: item[1].score)

@@ -1,7 +1,13 @@
 """A file in any table format, or a DataFrame, as a Table."""
 
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pandas as pd
 import pyarrow as pa
@@ -14,6 +20,21 @@ from nucfl.data.tables.header import Header
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table, check_size
 from nucfl.data.tables.workbooks import read_workbook
 
+_PACKED: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_FOREIGN = {
+    b"\xd0\xcf\x11\xe0": "an old Excel workbook or one with a password",
+    b"$FL2": "an SPSS file",
+    b"<stata_dta>": "a Stata file",
+    b"HEADER RECORD*": "a SAS transport file",
+    b"ARROW1": "a Feather file",
+    b"SQLite format": "an SQLite database",
+    b"%PDF-": "a PDF",
+}
+
 
 def open_table(path: Path, header: Header, reading: Reading) -> Table:
     """The format is told from the content, since names such as .data and .txt say nothing."""
@@ -22,12 +43,38 @@ def open_table(path: Path, header: Header, reading: Reading) -> Table:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table")
     with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"PAR1" or path.suffix.lower() == ".parquet":
-        return _read_parquet(path)
-    if magic == b"PK\x03\x04":
-        return read_workbook(path, header, reading.sheet)
-    return read_delimited(path.read_bytes(), str(path), header, reading.encoding)
+        return _read_content(_unpack(file, path), path, header, reading)
+
+
+def _unpack(file: BinaryIO, path: Path) -> BinaryIO:
+    start = file.read(8)
+    file.seek(0)
+    unpack = next((opener for magic, opener in _PACKED.items() if start.startswith(magic)), None)
+    if unpack is None:
+        return file
+    content = io.BytesIO()
+    try:
+        with unpack(file) as stream:
+            while block := stream.read(2**22):
+                if content.write(block) and content.tell() > MAX_FILE_BYTES:
+                    raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table, unpacked")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise malformed(path, "is packed, but damaged or cut short. Fetch it again.") from error
+    content.seek(0)
+    return content
+
+
+def _read_content(file: BinaryIO, path: Path, header: Header, reading: Reading) -> Table:
+    start = file.read(20)
+    file.seek(0)
+    for magic, kind in _FOREIGN.items():
+        if start.startswith(magic):
+            raise malformed(path, f"is {kind}, which nucfl does not read. Save it as CSV.")
+    if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+        return _read_parquet(file, path)
+    if start.startswith(b"PK\x03\x04"):
+        return read_workbook(file, path, header, reading.sheet)
+    return read_delimited(file.read(), str(path), header, reading.encoding)
 
 
 def from_frame(frame: pd.DataFrame, origin: str) -> Table:
@@ -35,22 +82,27 @@ def from_frame(frame: pd.DataFrame, origin: str) -> Table:
     return Table.of(origin, frame.items(), len(frame))
 
 
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(source: BinaryIO, path: Path) -> Table:
     try:
-        with parquet.ParquetFile(path) as file:
+        with parquet.ParquetFile(source) as file:
             rows, schema = file.metadata.num_rows, file.schema_arrow
             check_size(str(path), rows, len(schema))
             # pandas stores a frame's unnamed index as a column.
             names = [name for name in schema.names if not name.startswith("__index_level_")]
             return Table.of(str(path), ((n, _series(file.read([n])[0])) for n in names), rows)
-    except (pa.ArrowException, UnicodeError) as error:
+    except (pa.ArrowException, UnicodeError, OverflowError) as error:
         raise malformed(path, "is not a Parquet file, or is damaged. Save it again.") from error
 
 
 def _series(values: Any) -> pd.Series:
     values.validate(full=True)
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return values.to_pandas(types_mapper=pd.ArrowDtype)
-    if values.type in (pa.string(), pa.large_string(), pa.bool_()):
+    if values.type in (pa.string(), pa.large_string(), pa.bool_()) or (
+        # Arrow would write a duration as a count of its own unit, which differs among files.
+        pa.types.is_temporal(values.type) and not pa.types.is_duration(values.type)
+    ):
         return pd.Series(values.cast(pa.large_string()), dtype="str")
     return pd.Series(values.to_pylist(), dtype=object)

@@ -24,6 +24,18 @@ class Header:
     names: Sequence[str]
     problem: str  # what to say of a file that has neither
     layouts: Sequence[Sequence[str]] = ()
+    # Whether to read on under any row of words, so that the other problems are found too.
+    may_guess: bool = False
+
+    def guess(self, head: Sequence[Line]) -> "Header | None":
+        rows = [cells for _, cells in head if self.may_guess and _count_filled(cells)]
+        width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+        full = [cells for cells in rows if len(cells) == width and 2 * _count_filled(cells) > width]
+        if width < 2 or 2 * len(full) < len(rows):
+            return None
+        words = [str(cell) for cell in full[0] if str(cell).strip()]
+        has_numbers = any(re.fullmatch(r"[-+0-9.,: ]+", word) for word in words)
+        return None if has_numbers else Header(words, self.problem)
 
     def not_found(self, origin: object, seen: Sequence[object]) -> InputError:
         cells = [tidy(str(cell))[:30] for cell in seen if str(cell).strip()]
@@ -39,7 +51,7 @@ def training_header(reading: Reading) -> Header:
         problem = f"does not have the {len(reading.columns)} columns that data.columns names."
         return Header(reading.columns, problem, [reading.columns])
     advice = "Set data.label to the column of classes, and data.columns if there is no header."
-    return Header([reading.label], f"has no column named {reading.label}. {advice}")
+    return Header([reading.label], f"has no column named {reading.label}. {advice}", may_guess=True)
 
 
 @dataclass(frozen=True)

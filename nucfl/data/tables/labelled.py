@@ -1,7 +1,5 @@
 """A table of training or test rows as a Dataset."""
 
-import logging
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,180 +8,153 @@ from numpy.typing import NDArray
 from nucfl.config.data import Reading
 from nucfl.data import screening
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import data_error, malformed
+from nucfl.data.faults import data_error
 from nucfl.data.features import Column
+from nucfl.data.groups import Ids, hash_ids
 from nucfl.data.names import column_key, fold, is_alphabet, is_number, map_labels, merge_spellings
-from nucfl.data.tables.header import training_header
-from nucfl.data.tables.numbers import matches
+from nucfl.data.schema import LABELS
+from nucfl.data.tables.identifiers import find_repeated_ids, refuse_identifier, repeats_like_people
+from nucfl.data.tables.problems import Problems
+from nucfl.data.tables.roles import find_roles
 from nucfl.data.tables.table import Cells, Table
-from nucfl.data.tables.values import MISSING_NUMBER, ColumnReader, Values
-from nucfl.errors import InputError, listing, suggestion
+from nucfl.data.tables.values import MISSING, ColumnReader, Values
+from nucfl.errors import InputError, listing
 
-log = logging.getLogger("nucfl")
 # A text column with more spellings than this is not examined value by value.
 _MAX_SPELLINGS = 20 * screening.MAX_CATEGORIES
-_IF_IDENTIFIER = {
-    "data.label": "Set data.label to the column of classes.",
-    "data.ignore": "List it in data.ignore.",
-    "data.categorical": "List it in data.ignore, or in data.categorical if its values are "
-    "categories that other sites may see.",
-    "data.numeric": "List it in data.ignore, or in data.numeric if it is a measurement.",
-}
 
 
 def read_table(table: Table, reading: Reading, at_site: bool) -> Dataset:
     """With `at_site`, names that could identify a person are refused."""
-    _check_settings(reading)
-    if (label := table.find(reading.label)) is None:
-        raise training_header(reading).not_found(table.origin, [c.heading for c in table.columns])
     if not len(table):
         raise data_error("too-few-rows", f"{table.origin} has a header but no rows.", "data.label")
-    site = table.find(reading.site_column) if reading.site_column else None
-    if at_site and table.rows_above is not None:
-        _refuse_data_as_header(table, label, reading)
-    features = _find_features(table, reading, at_site)
-    reader = ColumnReader(table, [*features, label, *([site] if site else [])], reading)
-    y, classes = _read_labels(reader, label, reading, at_site)
-    x, columns = np.empty((len(table), len(features)), np.float32), []
-    for place, cells in enumerate(features):
-        column, x[:, place] = _read_feature(reader, cells, reading, at_site)
-        columns.append(column)
-    dataset = Dataset(x, y, classes, table.origin, kind="table", columns=columns)
-    if site is None:
-        return dataset
-    if (blank := np.array(site.spellings.isin(["", "?"]), dtype=bool)).any():
-        raise table.bad_cell(site, blank, "names no site. Fill it in, or remove the row.")
-    owners, names = merge_spellings(reader.names(site), site.index)
-    return replace(dataset, owners=owners, owner_names=names)
+    return _LabelledTable(table, reading, at_site).read()
 
 
-def _check_settings(reading: Reading) -> None:
-    roles: dict[str, str] = {}
-    compatible = ({"site_column", "ignore"}, {"label", "categorical"})
-    for key in ("label", "site_column", "ignore", "categorical", "numeric"):
-        value = getattr(reading, key)
-        for name in [value] if isinstance(value, str) else value or []:
-            other = roles.setdefault(column_key(name), key)
-            if other != key and {other, key} not in compatible:
-                message = f"{name} is in both data.{other} and data.{key}. Keep one."
-                raise data_error("bad-setting", message, f"data.{key}")
-    if reading.columns and column_key(reading.label) not in map(column_key, reading.columns):
-        problem = f"data.label = {reading.label!r} is not among data.columns."
-        hint = suggestion(reading.label, reading.columns)
-        raise data_error("bad-setting", f"{problem} {hint}", "data.label")
+class _LabelledTable:
+    def __init__(self, table: Table, reading: Reading, at_site: bool) -> None:
+        self._table, self._reading, self._at_site = table, reading, at_site
+        self._problems = Problems(table.origin, reading)
+        self._roles = roles = find_roles(table, reading, at_site, self._problems)
+        read = [*roles.inputs, *filter(None, (roles.label, roles.site))]
+        self._reader = ColumnReader(table, read, reading)
+        self._notes: list[str] = []
+        self._spellings: dict[str, list[str]] = {}
 
+    def read(self) -> Dataset:
+        table, roles, problems = self._table, self._roles, self._problems
+        x, columns = np.empty((len(table), len(roles.inputs)), np.float32), []
+        dataset = Dataset(x, np.zeros(0, np.int64), (), table.origin, kind="table")
+        if roles.label:
+            with problems.collecting():
+                y, classes = self._read_labels(roles.label)
+                dataset = replace(dataset, y=y, classes=classes)
+        for place, cells in enumerate(roles.inputs):
+            try:
+                column, x[:, place] = self._read_input(cells)
+                columns.append(column)
+            except InputError as error:
+                problems.add(error)
+                self._suggest_remedy(cells, error)
+        if roles.site:
+            with problems.collecting():
+                self._refuse_gaps(roles.site, ["", "?"], "site")
+                owners, names = merge_spellings(self._reader.names(roles.site), roles.site.index)
+                dataset = replace(dataset, owners=owners, owner_names=names)
+        if roles.group:
+            with problems.collecting():
+                dataset = replace(dataset, groups=self._read_groups(roles.group))
+        problems.raise_any()
+        dataset = replace(dataset, columns=columns, spellings=self._spellings)
+        return dataset.note(*self._notes, *self._note_ignored()) if self._at_site else dataset
 
-def _refuse_data_as_header(table: Table, label: Cells, reading: Reading) -> None:
-    """If `data.label` names a class, a patient's row is found as the header, and would leave."""
-    numbers = [float(cells.name) for cells in table.columns if is_number(cells.name)]
-    # Positions, years and wavelengths are numbers too, but they run in one direction.
-    counted = numbers == list(range(len(numbers))) or len(numbers) > 4
-    series = counted and len(set(np.sign(np.diff(numbers)))) < 2
-    # Each column votes on whether its heading is one more of its values.
-    against, votes_for = table.rows_above or 0, 0
-    for cells in table.columns[:200]:
-        texts = cells.texts.str.lower()
-        digits = matches(texts, r"[-+0-9.,e ]*") | texts.isin(MISSING_NUMBER).to_numpy()
-        if re.fullmatch(r"[-+]?[0-9][0-9.,e/: -]*", cells.name):
-            against += not series
-        elif cells.name and (texts == cells.heading.lower()).any():
-            against += 1
-        elif cells.name:
-            votes_for += digits[cells.index].mean() > 0.5 or 2 * len(texts) <= len(table)
-    recurs = (label.texts.str.lower() == label.heading.lower()).any()
-    if against > votes_for and (recurs or table.rows_above or votes_for == 0):
-        problem = f"has {reading.label} in a row of data, not in a header. Set data.label to the"
-        advice = "name of the column of classes, and data.columns if there is no header."
-        raise data_error("missing-column", f"{table.origin} {problem} {advice}", "data.label")
+    def _read_input(self, cells: Cells) -> tuple[Column, Values]:
+        reading, reader, table = self._reading, self._reader, self._table
+        categorical = cells.name in map(column_key, reading.categorical)
+        numeric = cells.name in map(column_key, (*reading.numeric, *reading.codes))
+        if categorical or (not numeric and reader.holds_text(cells)):
+            if len(cells.values) > _MAX_SPELLINGS:
+                raise refuse_identifier(table, cells, "data.ignore")
+            column, codes = reader.categories(cells)
+            rows = np.unique_counts(codes[~np.isnan(codes)]).counts
+            counts = dict(zip(column.categories, rows.tolist(), strict=True))
+            if self._at_site and screening.identifies_people(cells.name, counts):
+                raise refuse_identifier(table, cells, "data.ignore")
+            if self._at_site and not categorical and screening.may_identify(cells.name, counts):
+                raise refuse_identifier(table, cells, "data.categorical")
+            self._spellings[cells.name] = reader.padded_codes(cells)
+            return column, codes
+        values = reader.numbers(cells)
+        if self._at_site and not numeric and screening.numbers_identify(cells.name, values):
+            raise refuse_identifier(table, cells, "data.numeric")
+        if not numeric and screening.numbers_may_identify(cells.name, values):
+            role = "data.group" if repeats_like_people(cells) else "data.ignore"
+            self._notes.append(
+                f"The input {cells.heading} looks like an identifier, which teaches a model "
+                f"nothing true. Name it in {role}, or in data.numeric if it is a measurement."
+            )
+        column = Column(name=cells.name, kind="empty" if np.isnan(values).all() else "number")
+        return column, values.astype(np.float32)
 
+    def _suggest_remedy(self, cells: Cells, error: InputError) -> None:
+        problems, fault = self._problems, error.public
+        few_codes = len(cells.values) <= min(len(self._table) / 5, 100)
+        if fault.key == "data.missing" and len(words := self._reader.stray_words(cells)) <= 3:
+            problems.suggest("missing", *words)
+        elif fault.key == "data.decimal":
+            problems.suggest("decimal", "," if self._table.delimiter == ";" else ".")
+        elif fault.code != "identifier":
+            is_mixed = fault.key == "data.categorical" and few_codes
+            problems.suggest("categorical" if is_mixed else "ignore", cells.heading)
+        elif repeats_like_people(cells) and not (
+            self._reading.group or problems.has_suggested("group")
+        ):
+            problems.suggest("group", cells.heading)
+        else:
+            is_code = few_codes and fault.key != "data.ignore" and screening.names_id(cells.name)
+            is_code &= not screening.names_person(cells.name)
+            problems.suggest("categorical" if is_code else "ignore", cells.heading)
 
-def _find_features(table: Table, reading: Reading, at_site: bool) -> list[Cells]:
-    names = [cells.name for cells in table.columns]
-    for key in ("categorical", "numeric"):
-        for name in getattr(reading, key):
-            if column_key(name) not in names:
-                problem = f"{table.origin} has no column {name}, which data.{key} lists."
-                hint = suggestion(column_key(name), names)
-                raise data_error("missing-column", f"{problem} {hint}", f"data.{key}")
-    absent = [name for name in reading.ignore if column_key(name) not in names]
-    if absent and at_site:
-        log.warning(f"{table.origin} has no column {listing(absent)}, which data.ignore lists.")
-    others = {column_key(n) for n in (reading.label, reading.site_column or "", *reading.ignore)}
-    features = []
-    for cells in table.columns:
-        if cells.name and cells.name in others:
-            continue
-        if cells.name and not re.fullmatch(r"unnamed: \d+", cells.name):
-            table.find(cells.heading)  # refuses a name that is used twice
-            features.append(cells)
-        elif (cells.spellings != "").any() and not _is_row_index(cells):
-            problem = f"has values but no name in column {cells.position}. Name it or remove it."
-            raise malformed(table.origin, problem)
-    if not features:
-        raise malformed(
-            table.origin, "has no column to learn from beside the label.", "data.ignore"
-        )
-    return features
-
-
-def _is_row_index(cells: Cells) -> bool:
-    """The unnamed first column that pandas and R write."""
-    unique = len(cells.values) == len(cells.index)
-    return cells.position == 1 and unique and bool(matches(cells.spellings, "[0-9]+").all())
-
-
-def _read_feature(
-    reader: ColumnReader, cells: Cells, reading: Reading, at_site: bool
-) -> tuple[Column, Values]:
-    categorical = cells.name in map(column_key, reading.categorical)
-    numeric = cells.name in map(column_key, reading.numeric)
-    if categorical or (not numeric and reader.holds_text(cells)):
+    def _read_labels(self, cells: Cells) -> tuple[NDArray[np.int64], list[str]]:
+        table, label_map = self._table, self._reading.label_map
         if len(cells.values) > _MAX_SPELLINGS:
-            raise _identifier(reader.table, cells, "data.ignore")
-        column, codes = reader.categories(cells)
-        rows = np.unique_counts(codes[~np.isnan(codes)]).counts
-        counts = dict(zip(column.categories, rows.tolist(), strict=True))
-        if at_site and screening.identifies_people(cells.name, counts):
-            raise _identifier(reader.table, cells, "data.ignore")
-        if at_site and not categorical and screening.may_identify(cells.name, counts):
-            raise _identifier(reader.table, cells, "data.categorical")
-        return column, codes
-    values = reader.numbers(cells)
-    if at_site and not numeric and screening.numbers_identify(cells.name, values):
-        raise _identifier(reader.table, cells, "data.numeric")
-    column = Column(name=cells.name, kind="empty" if np.isnan(values).all() else "number")
-    return column, values.astype(np.float32)
+            raise refuse_identifier(table, cells, "data.label")
+        written = self._reader.labels(cells, allowed_gaps=list(label_map))
+        names = map_labels(written, label_map)
+        y, classes = merge_spellings(names, cells.index)
+        counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
+        if self._at_site and screening.identifies_people(cells.name, counts):
+            raise refuse_identifier(table, cells, "data.label")
+        if self._reading.classes:
+            return y, classes
+        if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
+            problem = f"{table.origin} has measurements, not classes, in {cells.heading}."
+            advice = "Set data.label to the column of classes, or list them in data.classes."
+            raise data_error("bad-labels", f"{problem} {advice}", "data.label", (cells.position,))
+        unmapped = ~np.isin([fold(name) for name in written], [fold(key) for key in label_map])
+        numbers = unmapped & np.array([is_number(name) for name in names])
+        words = unmapped & ~numbers
+        if numbers.any() and words.any() and not is_alphabet(classes):
+            rarer = min(words, numbers, key=lambda mask: mask[cells.index].sum())
+            problem = "stands among labels that are partly numbers and partly words. Mend it, or"
+            advice = "say in data.label_map which class it is."
+            raise table.bad_cell(cells, rarer, f"{problem} {advice}", "data.label_map")
+        self._spellings[LABELS] = self._reader.padded_codes(cells)
+        return y, classes
 
+    def _read_groups(self, cells: Cells) -> Ids:
+        self._refuse_gaps(cells, list(MISSING), "group")
+        return hash_ids(cells.spellings)[cells.index]
 
-def _read_labels(
-    reader: ColumnReader, cells: Cells, reading: Reading, at_site: bool
-) -> tuple[NDArray[np.int64], list[str]]:
-    table = reader.table
-    if len(cells.values) > _MAX_SPELLINGS:
-        raise _identifier(table, cells, "data.label")
-    written = reader.labels(cells, allowed_gaps=list(reading.label_map))
-    names = map_labels(written, reading.label_map)
-    y, classes = merge_spellings(names, cells.index)
-    counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
-    if at_site and screening.identifies_people(cells.name, counts):
-        raise _identifier(table, cells, "data.label")
-    if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
-        problem = f"{table.origin} has measurements, not classes, in {cells.heading}."
-        raise data_error("bad-labels", f"{problem} {_IF_IDENTIFIER['data.label']}", "data.label")
-    unmapped = ~np.isin([fold(name) for name in written], [fold(k) for k in reading.label_map])
-    numbers = unmapped & np.array([is_number(name) for name in names])
-    words = unmapped & ~numbers
-    if numbers.any() and words.any() and not is_alphabet(classes):
-        rarer = min(words, numbers, key=lambda mask: mask[cells.index].sum())
-        problem = "stands among labels that are partly numbers and partly words. Mend it, or say"
-        advice = "in data.label_map which class it is."
-        raise table.bad_cell(cells, rarer, f"{problem} {advice}", "data.label_map")
-    return y, classes
+    def _refuse_gaps(self, cells: Cells, gaps: list[str], what: str) -> None:
+        if (blank := np.array(cells.spellings.str.lower().isin(gaps), dtype=bool)).any():
+            problem = f"names no {what}. Fill it in, or remove the row."
+            raise self._table.bad_cell(cells, blank, problem)
 
-
-def _identifier(table: Table, cells: Cells, key: str) -> InputError:
-    message = (
-        f"{table.origin} has a column, {cells.heading}, that looks like an identifier or free text "
-        f"({len(cells.values):,} different values in {len(table):,} rows). {_IF_IDENTIFIER[key]}"
-    )
-    return data_error("identifier", message, key, (cells.position,))
+    def _note_ignored(self) -> list[str]:
+        names = {cells.name for cells in self._table.columns}
+        absent = [name for name in self._reading.ignore if column_key(name) not in names]
+        notes = (
+            [f"There is no column {listing(absent)}, which data.ignore lists."] if absent else []
+        )
+        return notes + ([] if self._roles.group else find_repeated_ids(self._roles.ignored))

@@ -11,6 +11,7 @@ from nucfl.data.fitting import fit_columns, fit_shape
 from nucfl.data.names import column_key, is_number
 from nucfl.data.schema import Schema
 from nucfl.data.tables.header import Header
+from nucfl.data.tables.problems import Problems, read_each
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import MISSING, ColumnReader, Values
 from nucfl.errors import listing
@@ -36,11 +37,18 @@ def read_rows(table: Table, schema: Schema, reading: Reading) -> tuple[Values, l
     reader = ColumnReader(table, found.values(), reading)
     columns = [column for column in schema.columns if column.name in found]
     x = np.full((len(table), len(columns)), np.nan, np.float32)
+    problems = Problems(table.origin, reading)
+    if lacking := [column.name for column in schema.columns if column.name not in found]:
+        problem = f"lacks columns that the model needs: {listing(lacking, most=100)}."
+        problems.add(does_not_fit(table.origin, problem))
     for place, column in enumerate(columns):
-        if column.kind == "number":
-            x[:, place] = reader.numbers(found[column.name])
-        elif column.kind == "category":
-            columns[place], x[:, place] = reader.categories(found[column.name], column.categories)
+        cells = found[column.name]
+        with problems.collecting():
+            if column.kind == "number":
+                x[:, place] = reader.numbers(cells)
+            elif column.kind == "category":
+                columns[place], x[:, place] = reader.categories(cells, column.categories)
+    problems.raise_any()
     unused = [cells for cells in table.columns if cells.name and cells.name not in found]
     return fit_columns(x, columns, schema, table.origin), unused
 
@@ -57,7 +65,7 @@ def _read_flat_rows(table: Table, schema: Schema, reading: Reading) -> tuple[Val
         columns = [Cells.of(c.heading, c.position, c.values.take(c.index[1:])) for c in columns]
         table = replace(table, columns=columns, lines=table.lines[1:])
     reader = ColumnReader(table, columns, reading)
-    x = np.column_stack([reader.numbers(cells) for cells in columns])
+    x = np.column_stack(read_each(columns, reader.numbers, table.origin))
     return fit_shape(x, schema, table.origin), [label] if label else []
 
 

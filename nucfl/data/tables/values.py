@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import Reading
 from nucfl.data.features import FLOAT32_MAX, Column
-from nucfl.data.names import fold, in_order, is_number, tidy
+from nucfl.data.names import (
+    MERGED_CODES,
+    code_forms,
+    find_merged_codes,
+    fold,
+    in_order,
+    is_number,
+    tidy,
+)
 from nucfl.data.tables.numbers import NumberReader, matches
 from nucfl.data.tables.table import Cells, Mask, Table
 
@@ -18,15 +26,16 @@ MISSING_NUMBER = ("none", "missing", "unknown", "-", "--", ".", "\u2013", "\u201
 
 Values = NDArray[np.float32]
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[.]?"
-_DATE = (
+DATE = (
     rf"\d{{1,4}}[-/.] ?\d{{1,2}}[-/.] ?\d{{1,4}}([ t].*)?|\d{{1,2}}:\d\d.*|\d{{4}}-[01]\d"
+    r"|-?\d+ days?,? \+?\d+:.*"
     rf"|\d{{1,2}}[.]?[ -]{_MONTH}([ ,-].*)?|{_MONTH}[ -]\d{{1,4}}([ ,].*)?"
 )
 _AMOUNT = "[-+(]?([$\u20ac\xa3\xa5]|usd|eur|gbp|chf)?[ \xa0]?[-+]?[0-9][0-9.,' \xa0\u202f]*"
 _WITH_UNIT = f"{_AMOUNT}[a-z%$\u20ac\xa3\xa5\xb0\xb5/)]{{0,8}}"
 _ADVICE = {
-    "date": "is a date or a time, which a model cannot use as it is. List the column in "
-    "data.ignore, or turn it into a number such as an age.",
+    "date": "is a date, a time or a duration, which a model cannot use as it is. List the "
+    "column in data.ignore, or turn it into a number such as an age in years.",
     "unit": "is a number with a unit or other text. Keep only the number, in one unit, or list "
     "the column in data.categorical.",
     "number": "is a number in a column of text. Mend it, or list the column in data.categorical "
@@ -53,7 +62,7 @@ class ColumnReader:
         if not words.any():
             return False
         lower = cells.texts.str.lower()
-        if 2 * (dates := words & matches(lower, _DATE)).sum() > filled.sum():
+        if 2 * (dates := words & matches(lower, DATE)).sum() > filled.sum():
             raise self.table.bad_cell(cells, dates, _ADVICE["date"], "data.ignore")
         amounts = words & matches(lower, _WITH_UNIT) & ~matches(lower, r"\d+(st|nd|rd|th)")
         if (amounts == words).all():
@@ -78,10 +87,29 @@ class ColumnReader:
 
     def names(self, cells: Cells) -> list[str]:
         """The column's distinct values as tidy text, so that 1, 1.0 and 1,0 are one."""
-        written = self.is_number(cells) & np.isnan(cells.typed)
-        names = np.array(cells.spellings, dtype=object)
-        names[written] = np.array(self._numbers.rewrite(cells, written), dtype=object)
-        return [tidy(name) for name in names]
+        written = self._as_written(cells)
+        # A typed number has no spelling of its own to differ in.
+        texts = [text if np.isnan(n) else "" for text, n in zip(written, cells.typed, strict=True)]
+        if pair := find_merged_codes(texts):
+            line = self.table.lines[cells.first_row(np.arange(len(texts)) == pair[0])]
+            problem = f"is the same number as {written[pair[0]]!r} in row {line}. {MERGED_CODES}"
+            among = np.arange(len(texts)) == pair[1]
+            raise self.table.bad_cell(cells, among, problem, "data.ignore")
+        return [tidy(text) for text in written]
+
+    def padded_codes(self, cells: Cells) -> list[str]:
+        """The values that are written with more zeros than their number needs."""
+        return sorted({form for form in code_forms(self._as_written(cells)) if form != tidy(form)})
+
+    def stray_words(self, cells: Cells) -> list[str]:
+        return list(cells.texts[~self.is_missing(cells, MISSING_NUMBER) & ~self.is_number(cells)])
+
+    def _as_written(self, cells: Cells) -> list[str]:
+        numbers = self.is_number(cells) & np.isnan(cells.typed)
+        texts = np.array(cells.spellings, dtype=object)
+        if numbers.any():
+            texts[numbers] = np.array(self._numbers.rewrite(cells, numbers), dtype=object)
+        return list(texts)
 
     def labels(self, cells: Cells, allowed_gaps: Sequence[str] = ()) -> list[str]:
         """The names, which must not be gaps."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from xml.etree import ElementTree as Xml
 from zipfile import ZipFile
 
@@ -13,27 +13,32 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from nucfl.data.arrays import BAD_ARCHIVE
 from nucfl.data.faults import malformed, too_large
 from nucfl.data.names import fold
-from nucfl.data.tables.header import HEAD_ROWS, Header, Line, find_layout, widest
+from nucfl.data.tables.header import HEAD_ROWS, Header, Layout, Line, find_layout, widest
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table, collect
 from nucfl.errors import InputError, listing
 
+_BLOCK = 2**20
 
-def read_workbook(path: Path, header: Header, sheet: str | None) -> Table:
+
+def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None) -> Table:
     try:
-        with ZipFile(path) as archive, path.open("rb") as file:
-            if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-                raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table, unpacked")
+        with ZipFile(file) as archive:
+            _check_sizes(archive, path)
+            file.seek(0)
             book = CalamineWorkbook.from_filelike(file)
             sheets = [_Sheet(path, archive, book, title) for title in _titles(path, book, sheet)]
     except InputError:
         raise
     except (*BAD_ARCHIVE, CalamineError, LookupError, SyntaxError) as error:
-        problem = "is not an xlsx workbook, or is damaged. Save it again as xlsx or CSV."
+        problem = "is not an xlsx workbook, or is damaged. Unpack it, or save it as xlsx or CSV."
         raise malformed(path, problem) from error
     heads = {sheet: list(islice(sheet.lines(), HEAD_ROWS)) for sheet in sheets}
-    found = {s: layout for s, head in heads.items() if (layout := find_layout(head, header))}
+    lines = [line for head in heads.values() for line in head]
+    if not _find_layouts(heads, header):
+        header = header.guess(lines) or header
+    found = _find_layouts(heads, header)
     if not found:
-        raise header.not_found(path, widest([line for head in heads.values() for line in head]))
+        raise header.not_found(path, widest(lines))
     best = max(layout.score[:2] for layout in found.values())
     chosen, *rivals = [sheet for sheet, layout in found.items() if layout.score[:2] == best]
     if rivals:
@@ -42,6 +47,22 @@ def read_workbook(path: Path, header: Header, sheet: str | None) -> Table:
         raise malformed(path, problem, "data.sheet")
     chosen.refuse_hidden_gaps(found[chosen].after_line)
     return collect(chosen.lines(), found[chosen], str(path), delimiter=None)
+
+
+def _find_layouts(heads: dict["_Sheet", list[Line]], header: Header) -> dict["_Sheet", Layout]:
+    return {sheet: layout for sheet, head in heads.items() if (layout := find_layout(head, header))}
+
+
+def _check_sizes(archive: ZipFile, path: Path) -> None:
+    if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
+        raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table, unpacked")
+    for name in archive.namelist():
+        if name.endswith(".xml"):
+            with archive.open(name) as source:
+                # Excel's longest cell is 32,767 characters, so every full block holds a tag.
+                while len(block := source.read(_BLOCK)) == _BLOCK:
+                    if b"<" not in block:
+                        raise malformed(path, "has a cell of over a megabyte. Remove it.")
 
 
 def _titles(path: Path, book: CalamineWorkbook, sheet: str | None) -> list[str]:
@@ -59,6 +80,8 @@ class _Sheet:
         # calamine gives a formula with no result, and an error such as #DIV/0!, as an empty cell.
         self._unsaved: list[str] = []
         self._errors: dict[tuple[int, int], str] = {}
+        zeros: dict[int, str] = {}
+        results: set[int] = set()
         rows = columns = filled = 0
         for cell in _cells(archive, title):
             parts = {part.tag.rpartition("}")[2]: part.text for part in cell}
@@ -68,6 +91,13 @@ class _Sheet:
                 self._unsaved.append(cell.get("r", ""))
             elif cell.get("t") == "e":
                 self._errors[row, column] = parts.get("v") or ""
+            elif "f" in parts and parts.get("v") == "0":
+                zeros.setdefault(column, cell.get("r", ""))
+            elif "f" in parts:
+                results.add(column)
+        # XlsxWriter saves 0 for each formula, and asks the next program to work them all out.
+        if re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml")):
+            self._unsaved += [first for column, first in zeros.items() if column not in results]
         # calamine holds the whole rectangle in memory, and aborts the process if it cannot.
         if rows * columns > 10**7 + 20 * filled:
             problem = f"has stray values as far out as row {rows} and column {columns}."

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nucfl.config.sections import Config
-from nucfl.data.dataset import Dataset
 from nucfl.data.reading import read_test_set
 from nucfl.engines.federation.address import Address
 from nucfl.engines.federation.kits import ServerKit
 from nucfl.engines.federation.link import open_link
+from nucfl.engines.launch import Started
 from nucfl.runs.folder import RunFolder
 from nucfl.server.transport import Transport
 
@@ -18,14 +18,12 @@ log = logging.getLogger("nucfl")
 
 
 @contextmanager
-def serve(
-    kit: ServerKit, listen: Address, config: Config, folder: RunFolder
-) -> Iterator[tuple[Transport, Dataset | None]]:
+def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) -> Iterator[Started]:
     """An engine, once it has its kit and address. Sites are dismissed only if the run finishes."""
     source = config.data.test_source
     test = read_test_set(Path(source), config.data.reading()) if source else None
     with open_link(kit, listen, folder.checkpoint_dir / "link") as link:
         log.info("Listening on %s (gRPC over TLS).", listen)
         timeout = config.strategy.timeout
-        yield Transport(link, link.names, timeout, wait=link.wait, cancel=link.cancel), test
+        yield Transport(link, link.names, timeout, wait=link.wait, cancel=link.cancel), test, ()
         link.dismiss()

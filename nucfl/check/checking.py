@@ -1,0 +1,43 @@
+"""Reading a file as a site would, and reporting on it."""
+
+from pathlib import Path
+
+from tabulate import tabulate
+
+from nucfl.check.contents import describe_rows, tabulate_inputs
+from nucfl.config.sections import Config
+from nucfl.data.reading import read_dataset
+from nucfl.data.splits import describe, split_site
+
+
+def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
+    """The lines of the report, or an InputError."""
+    data = config.data
+    dataset = read_dataset(path, data.reading())
+    test = 0 if data.test_source else data.test
+    site = split_site(dataset, path.stem, config.seed, data.holdout, test)
+
+    # PyTorch and Flower take seconds to load, and bad data should be named before that.
+    from nucfl.check.leaving import list_leaving
+    from nucfl.client.rows import check_training_rows
+    from nucfl.data.encoder import check_augment
+
+    check_training_rows(len(site.train), len(dataset), min_rows)
+    if data.augment:
+        check_augment(dataset.x.shape[1:])
+    schema = describe(site, min_rows)
+    roles = {"Label": data.label, "Group": data.group, "Site": data.site_column}
+    roles["Ignored"] = ", ".join(data.ignore)
+    others = " ".join(f"{role}: {name}." for role, name in roles.items() if name)
+    return [
+        f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
+        *describe_rows(dataset, site),
+        *([others] if dataset.columns else []),
+        "",
+        tabulate(tabulate_inputs(dataset, schema), tablefmt="plain", disable_numparse=True),
+        "",
+        "The schema holds these inputs' names, the last column above, and the classes' names. Its",
+        "sums are over the training rows, which depend on the seed and the site's name.",
+        "",
+        *list_leaving(site, schema, config, min_rows),
+    ]

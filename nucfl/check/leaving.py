@@ -1,0 +1,41 @@
+"""What would leave a site under each policy, as its own gate and its known queries say."""
+
+from nucfl.client.gate import Gate, Reply
+from nucfl.client.model import known_queries
+from nucfl.config.data import SHARES
+from nucfl.config.sections import Config
+from nucfl.config.terms import Terms
+from nucfl.data.schema import Schema
+from nucfl.data.splits import SiteData, split_holdout
+from nucfl.protocol.messages import Description
+from nucfl.protocol.records import ARRAYS, EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE
+
+# What training hands to the gate, less the numbers.
+_UPDATE = Reply(
+    update={ARRAYS: {}},
+    metrics=dict.fromkeys((EXAMPLES, EFFECTIVE_STEPS, KEEPS_STATE, "beta", "loss"), 0),
+)
+
+
+def list_leaving(site: SiteData, schema: Schema, config: Config, min_rows: int) -> list[str]:
+    """A server chooses its own queries, so this lists all that a policy would answer."""
+    fit, reserved = site.holdout, site.holdout.take([])
+    if config.decision.wanted:
+        fit, reserved = split_holdout(site.holdout, config.seed)
+    parts = {"train": site.train, "fit": fit, "reserved": reserved, "test": site.test}
+    lines, earlier = [], set[str]()
+    for number, share in enumerate(SHARES):
+        gate = Gate(Terms(share, min_rows))
+        description = Description(data_schema=schema, examples=schema.rows, share=share, digest="")
+        items = [f"once: {gate.preview(Reply(description=description))}"]
+        items.append(f"each round: {gate.preview(_UPDATE)}")
+        for query in known_queries().values():
+            if query.allowed_by(share):
+                rows = len(parts[query.part])
+                cause = gate.why_withheld(query, rows)
+                now = f"withheld with these settings: {cause}" if cause else f"{rows:,} rows"
+                items.append(f"if asked: {query.wording} ({now})")
+        before = f", as under {SHARES[number - 1]}, and" if number else ""
+        lines += [f"Under --share {share}{before}:", *(f"  {i}" for i in items if i not in earlier)]
+        earlier.update(items)
+    return [*lines, "An error leaves as a code, a setting's name and column positions."]

@@ -1,0 +1,28 @@
+"""The command that tries a site's file before the day."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nucfl.cli.options import ConfigArgument, SetOption
+
+
+def check(
+    path: Annotated[Path, typer.Argument(help="A site's file or folder.", show_default=False)],
+    config: ConfigArgument = None,
+    assignments: SetOption = None,
+    min_rows: Annotated[int, typer.Option(metavar="N", min=0, help="As for nucfl client.")] = 0,
+) -> None:
+    """Say whether a file is usable, and what would leave the site. It uses no network."""
+    from nucfl.config.sections import Config
+    from nucfl.config.settings import validate
+    from nucfl.config.values import merge_config, parse_assignments, read_toml
+
+    # Only validated: no code that the config names is imported.
+    values = merge_config(read_toml(config) if config else {}, parse_assignments(assignments or []))
+    checked = validate(Config, values)
+
+    from nucfl.check.checking import check_file
+
+    typer.echo("\n".join(check_file(path, checked, min_rows)))

@@ -1,0 +1,100 @@
+"""What a config declares about any kind of data: its classes, public bounds and codes."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.config.data import EVERY_INPUT, PIXELS, Reading
+from nucfl.data.dataset import Dataset
+from nucfl.data.faults import data_error
+from nucfl.data.features import channel_axis
+from nucfl.data.names import column_key, match_classes, tidy
+from nucfl.errors import listing, suggestion
+
+
+def apply_declarations(dataset: Dataset, reading: Reading) -> Dataset:
+    if reading.classes:
+        dataset = _declare_classes(dataset, [tidy(name) for name in reading.classes])
+    if reading.codes:
+        dataset = _declare_codes(dataset, reading.codes)
+    bounds = {
+        name: (low, high)
+        for key, (low, high) in sorted(reading.bounds.items(), key=lambda i: i[0] != EVERY_INPUT)
+        # The bounds of image files are their window, which is applied as they are read.
+        if dataset.kind != "images" or key != PIXELS
+        for name in _find_inputs(dataset, [key], "data.bounds")
+    }
+    return _clip(dataset, bounds) if bounds else dataset
+
+
+def _declare_classes(dataset: Dataset, classes: list[str]) -> Dataset:
+    if len(set(classes)) < len(classes):
+        problem = "data.classes lists a class twice. Numbers such as 2.1 and 2.10 are the same."
+        raise data_error("bad-setting", problem, "data.classes")
+    y = match_classes(dataset.classes, classes)[dataset.y]
+    if (y < 0).any():
+        unknown = listing(dataset.classes[k] for k in np.unique(dataset.y[y < 0]))
+        problem = f"has the labels {unknown}, which data.classes ({listing(classes)}) lacks."
+        advice = "Add them, or rename them with data.label_map."
+        raise data_error("bad-labels", f"{dataset.origin} {problem} {advice}", "data.classes")
+    return replace(dataset, y=y, classes=classes, declared=True)
+
+
+def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
+    names = _find_inputs(dataset, keys, "data.codes")
+    for name, values in zip(names, _select(dataset, dataset.x, names), strict=True):
+        # Past 2**24, float32 no longer keeps whole numbers apart.
+        if ((values % 1 > 0) | (values < 0) | (values.astype(np.float32) >= 2**24)).any():
+            problem = f"has values in input {name} that are not whole numbers from 0 to 16,777,215."
+            advice = "Number its codes from 0, or take it out of data.codes."
+            raise data_error("bad-values", f"{dataset.origin} {problem} {advice}", "data.codes")
+    return replace(dataset, codes=names)
+
+
+def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
+    """Refusing such values instead would let a server search for a site's extremes."""
+    x, moved = np.array(dataset.x, dtype=np.float32), []
+    for (name, (low, high)), values in zip(
+        bounds.items(), _select(dataset, x, bounds), strict=True
+    ):
+        if count := ((values < low) | (values > high)).sum():
+            moved.append(f"{count:,} in {name}")
+            values.clip(low, high, out=values)
+    if not moved:
+        return replace(dataset, bounds=bounds)
+    note = f"Values outside data.bounds are moved to the nearer bound: {listing(moved)}."
+    return replace(dataset, x=x.astype(dataset.x.dtype), bounds=bounds).note(note)
+
+
+def _find_inputs(dataset: Dataset, keys: Iterable[str], setting: str) -> list[str]:
+    """The numeric inputs that `keys` name: a table's columns, or else positions from 0."""
+    if dataset.kind == "images":
+        problem = f"{setting} does not apply to image files, except as bounds = {{ pixels = ... }}."
+        raise data_error("bad-setting", problem, setting)
+    names = sorted(column.name for column in dataset.columns if column.kind != "category")
+    if not dataset.columns:
+        names = [str(place) for place in range(len(_by_input(dataset.x)))]
+    found = []
+    for key in keys:
+        if key != EVERY_INPUT and column_key(key) not in names:
+            problem = (
+                f"{dataset.origin} has no input of numbers named {key}, which {setting} lists."
+            )
+            raise data_error("missing-column", f"{problem} {suggestion(key, names)}", setting)
+        found += names if key == EVERY_INPUT else [column_key(key)]
+    return list(dict.fromkeys(found))
+
+
+def _select(dataset: Dataset, x: NDArray[Any], names: Iterable[str]) -> list[NDArray[Any]]:
+    places = {column.name: place for place, column in enumerate(dataset.columns)}
+    return [_by_input(x)[places[name] if places else int(name)] for name in names]
+
+
+def _by_input(x: NDArray[Any]) -> NDArray[Any]:
+    """A view whose first axis runs over the features, or over the channels of images."""
+    if x.ndim == 3:
+        return x[None]
+    return np.moveaxis(x, 1 + (channel_axis(x.shape[1:]) or 0), 0)

@@ -1,0 +1,248 @@
+"""Declared classes, bounds and codes; many problems at once; and files from other programs."""
+
+import bz2
+import gzip
+import io
+import lzma
+import tomllib
+import uuid
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from PIL import Image
+from pyarrow import parquet
+from sklearn.datasets import load_digits
+
+from nucfl.config.data import Data, Reading
+from nucfl.data.encoder import Encoder
+from nucfl.data.reading import read_dataset
+from nucfl.data.schema import agree
+from nucfl.data.simulated import read_simulated_data
+from nucfl.data.splits import describe, split_site
+from nucfl.errors import InputError, NeedsSettingsError
+
+ROWS = np.arange(120)
+BASE = pd.DataFrame({"weight": 50.5 + ROWS / 4, "label": np.where(ROWS % 2, "ill", "well")})
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **reading):
+        if isinstance(content, pd.DataFrame):
+            content = content.to_csv(index=False).encode()
+        (tmp_path / "site.csv").write_bytes(content)
+        return read_dataset(tmp_path / "site.csv", Reading(**reading))
+
+    return read
+
+
+def pasted(error):
+    return tomllib.loads(str(error.value)[str(error.value).index("[data]") :])["data"]
+
+
+def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
+    frame = BASE.rename(columns={"label": "outcome"}).assign(
+        nr=ROWS,
+        subject_id=500 + ROWS // 3,
+        admitted="2021-05-04",
+        clinic_id=ROWS % 12,
+        height="170 cm",
+        pulse=np.where(ROWS == 7, "not taken", 60 + ROWS % 30),
+        **{'Who "else"': [f"Nowak {n}" for n in ROWS], "spare": 1.5},
+    )
+    with pytest.raises(NeedsSettingsError, match="has 8 problems") as caught:
+        read(frame, ignore=["spare"])
+    assert caught.value.public.columns == (3, 4, 5, 6, 7, 8, 9)
+    assert pasted(caught) == {
+        "label": "outcome",
+        "ignore": ["spare", "nr", "admitted", "height", 'Who "else"'],
+        "group": "subject_id",
+        "categorical": ["clinic_id"],
+        "missing": ["not taken"],
+    }
+    assert [c.name for c in read(frame, **pasted(caught)).columns] == [
+        "weight",
+        "clinic_id",
+        "pulse",
+    ]
+
+
+def test_every_sites_file_is_reported_at_once(tmp_path):
+    BASE.assign(nr=ROWS).to_csv(tmp_path / "a.csv", index=False)
+    BASE.assign(seen="2020-01-01").to_csv(tmp_path / "b.csv", index=False)
+    with pytest.raises(InputError, match=r"(?s)a\.csv.*nr.*b\.csv.*seen"):
+        read_simulated_data(Data(sites=[str(tmp_path / "a.csv"), str(tmp_path / "b.csv")]), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "noticed"),
+    [
+        ("tel", 4_155_550_000 + 37 * ROWS, True),
+        ("patient_nbr", 900 + 7 * (ROWS // 2), True),
+        ("x7", 31_000_003 + 1013 * ROWS, True),
+        ("platelets", 150_000 + 1000 * ROWS, False),
+        ("price", 1_000_000 + 5000 * ROWS, False),
+        ("tooth_number", ROWS % 32, False),
+    ],
+)
+def test_numbers_that_are_identifiers_bring_only_a_warning(read, name, values, noticed):
+    rows = read(BASE.assign(**{name: values}))
+    assert [f"{name} looks like an identifier" in note for note in rows.notes] == [True] * noticed
+    assert rows.x.shape == (120, 2)
+    assert not read(BASE.assign(**{name: values}), numeric=[name]).notes
+
+
+@pytest.mark.parametrize("pair", [("714.3", "714.30"), ("042.1", "42.1"), ("008", "8")])
+def test_codes_that_are_one_number_are_asked_about(read, tmp_path, caplog, pair):
+    frame = BASE.assign(dx=np.resize(pair, 120))
+    for settings in ({"categorical": ["dx"]}, {"label": "dx"}):
+        with pytest.raises(InputError, match=f"'{pair[1]}' is the same number as '{pair[0]}'"):
+            read(frame, **settings)
+    np.savez(tmp_path / "a.npz", x=np.eye(2), y=pair)
+    with pytest.raises(InputError, match="different codes"):
+        read_dataset(tmp_path / "a.npz", Reading())
+    assert len(read(frame.assign(dx="D" + frame["dx"]), label="dx").classes) == 2
+    sites = {code: read(BASE.assign(dx=code), categorical=["dx"]) for code in pair}
+    agree({name: describe(split_site(rows, name, 0, 0, 0)) for name, rows in sites.items()})
+    assert f"{pair[0]} at {pair[0]}" in caplog.text
+
+
+def test_one_and_one_point_zero_are_still_one(read):
+    rows = read(BASE.assign(dx=np.resize(["1", "1.0", "1.00", "2"], 120)), categorical=["dx"])
+    assert rows.columns[1].categories == ["1", "2"]
+
+
+def test_declared_classes_fix_the_list_and_its_order(read):
+    rows = read(BASE, classes=["well", "unsure", "Ill"])
+    assert agree({"a": rows.describe()}).classes == ["well", "unsure", "Ill"]
+    assert rows.y[:2].tolist() == [0, 2]
+    with pytest.raises(NeedsSettingsError, match=r"labels ill, which data\.classes"):
+        read(BASE, classes=["well", "unsure"])
+
+
+def test_declared_bounds_clip_and_reach_the_schema(read):
+    rows = read(BASE.assign(Age=np.where(ROWS < 2, 9999, 40)), bounds={"AGE": [0, 120]})
+    assert rows.x[:3, 1].tolist() == [120, 120, 40]
+    assert "2 in age" in rows.notes[0]
+    assert agree({"a": rows.describe()}).bounds == {"age": (0, 120)}
+    with pytest.raises(InputError, match="Did you mean weight"):
+        read(BASE, bounds={"wieght": [0, 1]})
+    with pytest.raises(ValueError, match="low under high"):
+        Reading(bounds={"age": [5, 5]})
+
+
+def test_codes_reach_the_model_first_and_as_they_are(read, tmp_path):
+    def encoded(rows):
+        schema = agree({"a": rows.describe()})
+        return Encoder(schema)(rows.tensors(schema)[0]).numpy()
+
+    inputs = encoded(read(BASE.assign(age=ROWS % 9, zip_id=ROWS % 40), codes=["zip_id"]))
+    np.testing.assert_array_equal(inputs[:, 0], ROWS % 40)
+    np.testing.assert_allclose(inputs[:, 1:].std(0), 1, atol=1e-5)
+    tokens = np.random.default_rng(0).integers(0, 5000, (120, 12))
+    np.savez(tmp_path / "a.npz", x=tokens, y=ROWS % 2)
+    np.testing.assert_array_equal(
+        encoded(read_dataset(tmp_path / "a.npz", Reading(codes="*"))), tokens
+    )
+    with pytest.raises(InputError, match="not whole numbers"):
+        read(BASE, codes=["weight"])
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_packed_tables(read, module):
+    packed = module.compress(BASE.to_csv(index=False).encode())
+    assert read(packed).fingerprint() == read(BASE).fingerprint()
+    with pytest.raises(InputError, match="cut short"):
+        read(packed[:-9])
+
+
+def test_arff_is_named(read):
+    with pytest.raises(InputError, match="is an ARFF file"):
+        read(b"% label, by hand\n\n@RELATION r\n@ATTRIBUTE label {a,b}\n@DATA\na\n")
+
+
+def edited_workbook(edit):
+    BASE.to_excel(source := io.BytesIO(), index=False)
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target := io.BytesIO(), "w", 8) as new:
+        for name in old.namelist():
+            new.writestr(name, edit(old.read(name).decode()))
+    return target.getvalue()
+
+
+def test_workbooks_with_far_empty_cells_a_huge_cell_or_formulas_of_zero(read):
+    far = "".join(f'<row r="{n}"><c r="XFD{n}" s="0"/></row>' for n in range(10**6, 10**6 + 999))
+    padded = edited_workbook(lambda xml: xml.replace("</sheetData>", f"{far}</sheetData>"))
+    assert read(padded).fingerprint() == read(BASE).fingerprint()
+    with pytest.raises(InputError, match="cell of over a megabyte"):
+        read(edited_workbook(lambda xml: xml.replace(">ill<", f">{'i' * 3_000_000}<", 1)))
+    zeros = edited_workbook(lambda xml: xml.replace("<v>50.5</v>", "<f>1+1</f><v>0</v>"))
+    with pytest.raises(InputError, match="no saved result in cell A2"):
+        read(zeros)
+    worked_out = edited_workbook(lambda xml: xml.replace("<v>50.5</v>", "<f>1+1</f><v>2</v>"))
+    assert read(worked_out).x[0, 0] == 2
+
+
+def test_parquet_durations_are_refused_and_uuids_are_read(read):
+    def with_column(values):
+        table = pa.Table.from_pandas(BASE).append_column("extra", values)
+        parquet.write_table(table, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    for unit in ("ns", "us", "s"):
+        with pytest.raises(InputError, match=r"column extra.*duration"):
+            read(with_column(pa.array(1000 * ROWS, pa.duration(unit))))
+    if hasattr(pa, "uuid"):
+        ids = pa.array(
+            [uuid.UUID(int=2**127 + 200 * (n // 2)).bytes for n in range(120)], pa.uuid()
+        )
+        assert read(with_column(ids), ignore=["extra"]).fingerprint() == read(BASE).fingerprint()
+        assert len(set(read(with_column(ids), group="extra").groups)) == 60
+
+
+RAMP = np.linspace(0, 1, 6 * 40).reshape(6, 40)
+
+
+@pytest.mark.parametrize(("black", "white"), [(0, 4095), (0, 1023), (31744, 35839)])
+def test_scans_that_use_little_of_16_bits_bring_a_warning_whose_remedy_works(
+    tmp_path, black, white
+):
+    (tmp_path / "a").mkdir()
+    levels = np.rint(black + RAMP * (white - black)).astype(np.uint16)
+    Image.fromarray(levels).save(tmp_path / "a" / "1.png")
+    [note] = read_dataset(tmp_path, Reading()).notes
+    rows = read_dataset(tmp_path, Reading(**tomllib.loads(note[note.index("bounds") : -1])))
+    np.testing.assert_allclose(rows.x[0], 255 * RAMP, atol=0.7)
+    assert not rows.notes
+
+
+@pytest.mark.parametrize("depth", [np.uint8, np.uint16])
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
+def test_a_turned_tiff_is_upright(tmp_path, depth, orientation, turns):
+    (tmp_path / "a").mkdir()
+    stored = np.rot90(np.rint(RAMP * np.iinfo(depth).max).astype(depth), turns)
+    Image.fromarray(stored).save(tmp_path / "a" / "1.tif", tiffinfo={274: orientation})
+    np.testing.assert_allclose(read_dataset(tmp_path, Reading()).x[0], 255 * RAMP, atol=0.6)
+
+
+def test_a_16_bit_tiff_whose_zero_is_white(tmp_path):
+    (tmp_path / "a").mkdir()
+    stored = Image.fromarray(np.rint(RAMP * 65535).astype(np.uint16))
+    stored.save(tmp_path / "a" / "1.tif", tiffinfo={262: 0})
+    np.testing.assert_allclose(read_dataset(tmp_path, Reading()).x[0], 255 - 255 * RAMP, atol=0.6)
+
+
+def test_sensors_on_unlike_scales_bring_a_notice_and_pictures_do_not(tmp_path):
+    def notes(x):
+        np.savez(tmp_path / "a.npz", x=x, y=np.arange(len(x)) % 2)
+        return read_dataset(tmp_path / "a.npz", Reading()).notes
+
+    noise = np.random.default_rng(0).normal(size=(50, 3, 20))
+    sensors = noise * [[0.2], [15], [1]] + [[36.8], [80], [97]]
+    for x in (sensors, sensors.swapaxes(1, 2)):
+        assert "x.reshape(len(x), -1)" in notes(x)[0]
+    assert not notes(noise)
+    assert not notes(sensors.reshape(50, -1))
+    assert not notes(load_digits().images / 16 - 0.3)
