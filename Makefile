@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_TESTS ?= tests/federation $(addprefix tests/simulation/test_,installed.py on_ray.py run_command.py transport.py)
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow test-oldest lint
 
 run: .venv/ready
 	$(BIN)/nucfl run
@@ -11,6 +12,10 @@ test: .venv/ready
 
 test-slow: .venv/ready
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+# The engines and the federation again, on the oldest Flower and libraries that nucfl allows.
+test-oldest: .venv/oldest
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 2 --dist loadfile $(OLDEST_TESTS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -22,3 +27,10 @@ lint: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[simulation,export,dev]'
 	touch $@
+
+# A folder to put in front of the environment, which saves a second PyTorch.
+.venv/oldest: .venv/ready
+	rm -rf $@ $@.partial
+	$(BIN)/python .ci/oldest.py > $@.txt
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@.partial -r $@.txt
+	mv $@.partial $@

@@ -4,20 +4,17 @@ import multiprocessing
 import time
 
 import torch
-from workloads import BATCH, LR, MOMENTUM, WEIGHT_DECAY, site_rows
+from workloads import BATCH, LR, MOMENTUM, WEIGHT_DECAY, site_tensors
 
 from nucfl.models.architectures import ARCHITECTURES
-from nucfl.runtime.devices import usable_cpus
+from nucfl.runtime.cpus import usable_cpus
 
 
 def _share_of_rounds(workload, worker, workers):
     torch.set_num_threads(1)
     model = ARCHITECTURES[workload.model]((1, 28, 28), 10).to(memory_format=torch.channels_last)
     sgd = torch.optim.SGD(model.parameters(), LR, MOMENTUM, weight_decay=WEIGHT_DECAY, fused=True)
-    sites = []
-    for site in range(worker, workload.sites, workers):
-        images, labels = map(torch.from_numpy, site_rows(workload, site))
-        sites.append(((images[:, None] / 255 - 0.286) / 0.353, labels))
+    sites = [site_tensors(workload, site) for site in range(worker, workload.sites, workers)]
     seconds = []
     for number in range(workload.rounds + 1):
         started = time.monotonic()

@@ -1,58 +1,50 @@
 """NUCFL's cost over plain training, with the contestants taking turns a round at a time.
 
 On a shared machine the speed drifts by more than this cost, so whole runs cannot resolve it.
-The inline engine leaves out Ray's own time, which would only make the cost look smaller.
-
-Usage: python benchmarks/overhead.py [A | B] [TURNS]
+The inline engine on one thread does what a Ray worker does, and leaves out Ray's own time, which
+would only make the cost look smaller.
 """
 
+import multiprocessing
 import statistics
-import sys
-import tempfile
-from pathlib import Path
 
-from workloads import WORKLOADS
+import torch
+from product import run_rounds
 
 from nucfl.config.sections import SIMILARITIES
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
-from nucfl.runs.events import RoundFinished
-from nucfl.server.experiment import load_config
 
 
-class TurnOverError(Exception):
-    pass
+def _contest(config, pipe):
+    def wait_for_turn(seconds):
+        pipe.send(seconds)
+        pipe.recv()
+
+    torch.set_num_threads(1)
+    run_rounds(config, wait_for_turn, "inline")
 
 
-def end_turn(event):
-    if isinstance(event, RoundFinished):
-        raise TurnOverError(event.record.seconds)
-
-
-def next_round_seconds(config, folder):
-    try:
-        launch(config, Simulation("inline"), folder, folder.exists(), [end_turn])
-    except TurnOverError as over:
-        return over.args[0]
-    raise AssertionError("no round was left to run")
-
-
-def main(name="A", turns="7"):
+def costs(workload, turns):
+    """For each similarity, the median of its round's time over the plain round's beside it."""
     penalties = {w: {"calibration.loss": "dca", "calibration.weight": w} for w in SIMILARITIES}
-    configs = {
-        method: load_config(WORKLOADS[name].config(rounds=1000, **changes))
-        for method, changes in {"plain": {}, **penalties}.items()
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    processes = []
+    for method, changes in {"plain": {}, **penalties}.items():
+        pipes[method], theirs = context.Pipe()
+        config = workload.config(rounds=turns + 1, **changes)
+        processes.append(context.Process(target=_contest, args=(config, theirs), daemon=True))
+        processes[-1].start()
+        theirs.close()
+
+    def take_turn(pipe):
+        pipe.send(None)
+        return pipe.recv()
+
+    for pipe in pipes.values():
+        pipe.recv()  # round 1 has no penalty
+    seconds = [{method: take_turn(pipe) for method, pipe in pipes.items()} for _ in range(turns)]
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(None)
+        process.join()
+    return {
+        w: statistics.median(turn[w] / turn["plain"] for turn in seconds) - 1 for w in penalties
     }
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = [
-            {method: next_round_seconds(c, Path(folder, method)) for method, c in configs.items()}
-            for _ in range(int(turns) + 1)
-        ]
-    for weight in SIMILARITIES:
-        costs = [turn[weight] / turn["plain"] - 1 for turn in seconds[1:]]
-        spread = f"{min(costs):+.0%} to {max(costs):+.0%}"
-        print(f"{name}: {weight} {statistics.median(costs):+.0%} ({spread})")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,9 +1,6 @@
-"""nucfl on Ray beside a stock Flower app and a bare loop.
+"""Every ratio of docs/speed.md's simulations, in one run. Each contestant gets a new process."""
 
-Usage: python benchmarks/simulation.py [A] [B] [C] [scale] [memory] [startup]
-Each contestant runs in a new process. A figure is the median round, without the first.
-"""
-
+import argparse
 import logging
 import multiprocessing
 import os
@@ -14,13 +11,21 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
+import bare_loop
 import numpy as np
+import overhead
+import pfl_research
+import releases
+import stock_flower
+from product import median_rounds
 from workloads import WORKLOADS, Workload
 
-import nucfl
-from nucfl.config.sections import SIMILARITIES
+from nucfl.runtime.cpus import usable_cpus
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
 os.environ.setdefault("FLWR_LOG_LEVEL", "ERROR")
@@ -32,47 +37,44 @@ def apart(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def product_seconds(config):
-    from nucfl.engines.launch import launch
-    from nucfl.engines.simulation import Simulation
-    from nucfl.runs.folder import RunFolder
-    from nucfl.server.experiment import load_config
-
-    with tempfile.TemporaryDirectory() as folder:
-        launch(load_config(config), Simulation("ray"), Path(folder, "run"), with_report=False)
-        return [record.seconds for record in RunFolder(Path(folder, "run")).history()[1:]]
+def alternate(options, *contestants):
+    """Each one's median. They take turns, so that a drift in the machine's speed hits all."""
+    turns = [[measure() for measure in contestants] for _ in range(1 if options.short else 3)]
+    return [statistics.median(own) for own in zip(*turns, strict=True)]
 
 
-def medians(configs):
-    from nucfl.engines.ray_start import start_ray
-
-    with start_ray(None):
-        return [statistics.median(product_seconds(config)) for config in configs]
-
-
-def rounds(name):
-    import bare_loop
-    import stock_flower
-
+def peers(name, options):
+    if find_spec("pfl") is None:
+        sys.exit("This needs pfl-research. In nucfl's folder, run pip install '.[benchmark]'.")
     workload = WORKLOADS[name]
-    weights = SIMILARITIES if name != "C" else ()
-    penalties = [{"calibration.loss": "dca", "calibration.weight": weight} for weight in weights]
-    configs = [workload.config(**changes) for changes in [{}, *penalties]]
-    ours, *with_nucfl = apart(medians, configs)
-    stock = statistics.median(apart(stock_flower.round_seconds, workload))
-    bare = statistics.median(apart(bare_loop.round_seconds, workload))
-    print(
-        f"{name}: nucfl {ours:.2f} s; stock Flower {stock:.2f} s ({stock / ours:.2f}x ours); "
-        f"bare loop {bare:.2f} s (ours is {ours / bare:.2f}x)",
-        flush=True,
+    ours, pfl = alternate(
+        options,
+        lambda: apart(median_rounds, [workload.config()])[0],
+        lambda: statistics.median(pfl_research.round_seconds(workload, usable_cpus())),
     )
-    for weight, seconds in zip(weights, with_nucfl, strict=True):
-        print(f"{name}: with {weight} {seconds:.2f} s ({seconds / ours - 1:+.0%})", flush=True)
+    yield f"{name}: nucfl {ours:.2f} s, pfl-research {pfl:.2f} s: {pfl / ours:.2f}x"
+    if not options.short:
+        for title, peer in {"stock Flower": stock_flower, "bare loop": bare_loop}.items():
+            seconds = statistics.median(apart(peer.round_seconds, replace(workload, rounds=3)))
+            yield f"{name}: {title} {seconds:.2f} s: {seconds / ours:.2f}x"
 
 
-def scale():
-    few, many = apart(medians, [Workload("mlp", n, 40 * n, 1, 3).config() for n in (100, 1000)])
-    print(f"scale: 100 sites {few:.2f} s; 1,000 sites {many:.2f} s ({many / few:.1f}x)", flush=True)
+def penalty(options):
+    for weight, cost in overhead.costs(WORKLOADS["A"], 5 if options.short else 15).items():
+        yield f"NUCFL on A with {weight}: {cost:+.0%}"
+
+
+def against_release(title, measure, options):
+    with releases.checkouts(options.against) as folders:
+        before, now = alternate(options, *(partial(measure, folder) for folder in folders))
+    yield f"{title}: {now:.3g} s, and {before:.3g} s at {options.against}: {before / now:.2f}x"
+
+
+def sampled(options):
+    few = Workload("mlp", sites=100, rows=600, epochs=5, rounds=7)
+    many = replace(few, sites=10_000, rows=60_000).config(**{"strategy.fraction": 0.01})
+    few, many = apart(median_rounds, [few.config(), many])
+    yield f"100 of 10,000 sites {many:.2f} s, 100 of 100 {few:.2f} s: {many / few:.2f}x as long"
 
 
 def server_peak(sites):
@@ -82,33 +84,42 @@ def server_peak(sites):
         np.savez(path := Path(folder, "rows.npz"), x=images, y=np.arange(2 * sites) % 10)
         data = {"source": str(path), "clients": sites, "partition": "iid", "holdout": 0, "test": 0}
         training = {"epochs": 1, "device": "cpu"}
-        product_seconds({"rounds": 2, "data": data, "model.name": "resnet34", "training": training})
+        median_rounds([{"rounds": 2, "data": data, "model.name": "resnet34", "training": training}])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def memory():
+def memory(options):
     few, many = apart(server_peak, 5), apart(server_peak, 50)
-    print(f"memory: 5 sites {few:.0f} MB; 50 sites {many:.0f} MB ({many / few:.2f}x)", flush=True)
+    yield f"Server's memory: 50 sites {many:.0f} MB, 5 sites {few:.0f} MB: {many / few:.2f}x"
 
 
-def startup():
+def startup(options):
     for arguments in (["--help"], ["run", "--set", "strategy.mu=1"]):
         seconds = []
         for _ in range(9):
             started = time.monotonic()
-            subprocess.run([sys.executable, "-m", nucfl.__name__, *arguments], capture_output=True)
+            subprocess.run([sys.executable, "-m", "nucfl", *arguments], capture_output=True)
             seconds.append(time.monotonic() - started)
-        print(
-            f"startup: nucfl {' '.join(arguments)} {statistics.median(seconds):.2f} s", flush=True
-        )
+        yield f"nucfl {' '.join(arguments)}: {statistics.median(seconds):.2f} s"
 
+
+PARTS = {name: partial(peers, name) for name in WORKLOADS} | {
+    "default": partial(against_release, "nucfl run", releases.default_run_seconds),
+    "penalty": penalty,
+    "predict": partial(against_release, "predict_proba on one row", releases.one_row_seconds),
+    "sampled": sampled,
+    "startup": startup,
+    "memory": memory,
+}
 
 if __name__ == "__main__":
-    others = {"scale": scale, "memory": memory, "startup": startup}
-    for name in sys.argv[1:] or [*WORKLOADS, *others]:
-        if name in WORKLOADS:
-            rounds(name)
-        elif name in others:
-            others[name]()
-        else:
-            sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
+    parser.add_argument("--short", action="store_true", help="one turn, and the main ratios alone")
+    parser.add_argument("--against", default="a5edd78", help="the commit to compare with")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    for part in options.parts or [p for p in PARTS if p != "memory" or not options.short]:
+        for line in PARTS[part](options):
+            print(line, flush=True)

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose, Normalize, ToTensor
-from workloads import BATCH, LR, MOMENTUM, WEIGHT_DECAY, site_rows
+from workloads import BATCH, LR, MOMENTUM, WEIGHT_DECAY, make_model, site_rows
 
 
 class Images(Dataset):
@@ -28,17 +28,6 @@ class Images(Dataset):
 
     def __getitem__(self, index):
         return self.transform(Image.fromarray(self.images[index])), self.labels[index]
-
-
-def make_model(name):
-    if name == "mlp":
-        hidden = [nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
-        return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, 10))
-    return nn.Sequential(
-        *[nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)],
-        *[nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)],
-        *[nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10)],
-    )
 
 
 def train(workload, message, context):

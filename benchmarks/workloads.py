@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import nn
 
 # Debian's dataset-fashion-mnist puts the idx files here.
 DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -42,8 +44,8 @@ class Workload:
 
 WORKLOADS = {
     "A": Workload("mlp", sites=20, rows=12_000, epochs=5, rounds=7),
-    "B": Workload("cnn", sites=20, rows=6_000, epochs=2, rounds=1),
-    "C": Workload("mlp", sites=500, rows=20_000, epochs=1, rounds=2),
+    "B": Workload("cnn", sites=20, rows=6_000, epochs=2, rounds=3),
+    "C": Workload("mlp", sites=500, rows=20_000, epochs=1, rounds=7),
 }
 
 
@@ -58,3 +60,20 @@ def _training_set():
 
 def site_rows(workload, site):
     return [array[: workload.rows][site :: workload.sites].copy() for array in _training_set()]
+
+
+def site_tensors(workload, site):
+    images, labels = map(torch.from_numpy, site_rows(workload, site))
+    return (images[:, None] / 255 - 0.286) / 0.353, labels
+
+
+def make_model(name):
+    """nucfl's MLP or CNN, as a PyTorch user would write it."""
+    if name == "mlp":
+        hidden = [nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
+        return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, 10))
+    return nn.Sequential(
+        *[nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)],
+        *[nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)],
+        *[nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10)],
+    )

@@ -11,7 +11,7 @@ from nucfl.client.state import StateStore
 from nucfl.client.training import Batches, Trainer, make_backward, make_sgd, train
 from nucfl.client.update import LocalUpdate, WeightedPenalty, read_vector
 from nucfl.protocol import records
-from nucfl.runtime.devices import seed_device
+from nucfl.runtime.devices import deterministic, seed_device
 from nucfl.runtime.seeds import derive_seed
 from nucfl.strategies.algorithm import Update, effective_steps
 from nucfl.strategies.contribution import Contribution, fold_update, is_additive
@@ -30,7 +30,8 @@ def train_round(
     )
     penalty = WeightedPenalty(message, network, start, model.similarities)
     trainer = _make_trainer(rows, model, penalty, derive_seed(config.seed, "train", number, name))
-    steps, loss = train(trainer, network, algorithm, local.correct, penalty)
+    with deterministic(network.device):
+        steps, loss = train(trainer, network, algorithm, local.correct, penalty)
 
     weighted_steps = effective_steps(steps, config.training.momentum)
     extras, metrics = local.conclude(weighted_steps)

@@ -50,6 +50,7 @@ class SiteRows:
     data: SiteData
     plan: Plan
     device: torch.device
+    stays_on_device: bool = True  # not where many simulated sites would fill one GPU
 
     def __post_init__(self) -> None:
         self._tensors: dict[Part, tuple[Tensor, Tensor]] = {}
@@ -72,12 +73,15 @@ class SiteRows:
         return {"train": self.data.train, "fit": fit, "reserved": reserved, "test": self.data.test}
 
     def tensors(self, part: Part) -> tuple[Tensor, Tensor]:
-        """Raw rows and labels. Those that train stay on the device."""
+        """Raw rows and labels. Those that train are on the device."""
         if part not in self._tensors:
-            raw, labels = self.parts[part].tensors(self.plan.agreed)
-            device = self.device if part == "train" else "cpu"
-            self._tensors[part] = raw.to(device), labels.to(device)
-        return self._tensors[part]
+            self._tensors[part] = self.parts[part].tensors(self.plan.agreed)
+        raw, labels = self._tensors[part]
+        if part == "train":
+            raw, labels = raw.to(self.device), labels.to(self.device)
+        if self.stays_on_device:
+            self._tensors[part] = raw, labels
+        return raw, labels
 
 
 @dataclass

@@ -90,9 +90,9 @@ class Site:
         config = plan.config
         device = choose_device(self._device or config.training.device)
         if last and (last.plan.config.seed, last.plan.config.data) == (config.seed, config.data):
-            self._rows = SiteRows(last.data, plan, device)
+            self._rows = SiteRows(last.data, plan, device, not self.gate.simulated)
         else:
-            self._rows = SiteRows(self._divide(config), plan, device)
+            self._rows = SiteRows(self._divide(config), plan, device, not self.gate.simulated)
         return self._rows
 
     def _divide(self, config: Config) -> SiteData:

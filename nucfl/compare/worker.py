@@ -47,7 +47,7 @@ def _start_worker(among: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     import torch
 
-    from nucfl.runtime.devices import usable_cpus
+    from nucfl.runtime.cpus import usable_cpus
 
     torch.set_num_threads(max(1, usable_cpus() // among))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
+from nucfl.engines.blocks import run_job
 from nucfl.engines.local_grid import LocalGrid
 from nucfl.runtime.devices import threads
 
@@ -25,5 +26,5 @@ class InlineGrid(LocalGrid):
             message = self.queued.pop(message_id)
             # Sums depend on the thread count, so the same count gives the same weights as on Ray.
             with threads(self._threads):
-                reply = self._app(message, self._contexts[message.metadata.dst_node_id])
+                reply = run_job(message, self._app, self._contexts)
             self.replies[message_id] = reply

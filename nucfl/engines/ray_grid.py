@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from nucfl.client.state import STATE_PREFIX, ContextStore, StateStore
+from nucfl.engines.blocks import run_job, split_job
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.local_grid import LocalGrid
 from nucfl.engines.ray_start import SHOW_GPUS, start_ray
@@ -19,7 +20,8 @@ from nucfl.engines.simulated_sites import SimulatedSite, simulated_app
 from nucfl.errors import InputError
 from nucfl.protocol.faults import SITE_FAILED
 from nucfl.protocol.messages import TRAIN, Assignment, Instruction
-from nucfl.runtime.devices import Workers, plan_workers
+from nucfl.protocol.records import records_of
+from nucfl.runtime.devices import Workers, local_gpus, plan_workers
 
 log = logging.getLogger("nucfl")
 
@@ -27,6 +29,8 @@ log = logging.getLogger("nucfl")
 _DEPTH = 2
 # A site whose work ends so many workers in a row is taken for the cause, and left out.
 _ATTEMPTS = 3
+
+Contexts = dict[int, Context]
 
 
 class _Actor:
@@ -39,8 +43,8 @@ class _Actor:
     def start(self) -> None:
         """Returns once Ray has found room for the worker."""
 
-    def run(self, message: Message, context: Context) -> tuple[Message, Context]:
-        return self._app(message, context), context
+    def run(self, job: Message, contexts: Contexts) -> tuple[Message, Contexts]:
+        return run_job(job, self._app, contexts), contexts
 
 
 @dataclass
@@ -63,6 +67,7 @@ class RayGrid(LocalGrid):
         self._actor_class = ray.remote(num_cpus=1, num_gpus=plan.gpu_share, **options)(_Actor)
         self._actor_arguments = ray.put(sites), plan.threads
         self._pool = [self._start_worker() for _ in range(plan.count)]
+        self._config_records: dict[int, dict[str, ConfigRecord]] = {}  # of each node's context
         self._failures: Counter[str] = Counter()
         self.workers = plan.count
 
@@ -103,12 +108,14 @@ class RayGrid(LocalGrid):
             if len(worker.jobs) >= (_DEPTH if len(self.queued) > len(ready) else 1):
                 return
             message = self.queued.pop(next(iter(self.queued)))
-            worker.jobs.append((worker.actor.run.remote(message, self._context(message)), message))
+            contexts = {own.metadata.dst_node_id: self._context(own) for own in split_job(message)}
+            worker.jobs.append((worker.actor.run.remote(message, contexts), message))
 
     def _context(self, message: Message) -> Context:
         """A worker has no disk of ours, so the site's state travels with the message."""
         node = message.metadata.dst_node_id
-        context = Context(1, node, {"partition-id": node - FIRST_NODE}, RecordDict(), {})
+        records = RecordDict({**self._config_records.get(node, {})})
+        context = Context(1, node, {"partition-id": node - FIRST_NODE}, records, {})
         if message.metadata.message_type == TRAIN and (token := Assignment.read(message).accepted):
             experiment = Instruction.read(message).plan.experiment
             with suppress(InputError):  # the site finds it missing, and tells the server
@@ -117,6 +124,9 @@ class RayGrid(LocalGrid):
         return context
 
     def _keep_state(self, message: Message, context: Context) -> None:
+        self._config_records[context.node_id] = records_of(context.state, ConfigRecord)
+        if message.metadata.message_type != TRAIN or not context.state:
+            return
         assignment, experiment = Assignment.read(message), Instruction.read(message).plan.experiment
         if STATE_PREFIX + assignment.attempt in context.state:
             state = ContextStore(context).load(experiment, assignment.attempt)
@@ -127,7 +137,7 @@ class RayGrid(LocalGrid):
         future, message = worker.jobs[0]
         message_id = message.metadata.message_id
         try:
-            reply, context = self._ray.get(future)
+            reply, contexts = self._ray.get(future)
         except self._ray.exceptions.RayError as error:
             self._replace(worker)
             last_line = str(error).strip().rpartition("\n")[2]
@@ -141,8 +151,8 @@ class RayGrid(LocalGrid):
             reply = Message(Error(SITE_FAILED, reason), reply_to=message)
         else:
             del worker.jobs[0]
-            if context.state:
-                self._keep_state(message, context)
+            for own in split_job(message):
+                self._keep_state(own, contexts[own.metadata.dst_node_id])
         self.replies[message_id] = reply
 
     def _replace(self, worker: _Worker) -> None:
@@ -164,6 +174,8 @@ def ray_grid(
     with start_ray(address) as ray:
         free = ray.available_resources()
         cpus, gpus = int(free.get("CPU", 0)), int(free.get("GPU", 0))
+        if not address and not local_gpus(device):  # Ray counts a GPU whose driver is unusable
+            gpus = 0
         if not cpus:
             log.warning("No CPU of the Ray cluster is free. Waiting for one.")
         plan = plan_workers(device, sampled, max(1, cpus), gpus)

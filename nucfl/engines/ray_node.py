@@ -11,15 +11,17 @@ import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
+from nucfl.runtime.cpus import usable_cpus
+
 
 class _QuietNode(Node):  # type: ignore[misc]
     def start_api_server(self, **options: object) -> None:
         """Skip it: even when told not to report usage, it calls the cloud's metadata service."""
 
 
-def _serve(cpus: int, gpus: int) -> None:
+def _serve() -> None:
     try:
-        settings = RayParams(num_cpus=cpus, num_gpus=gpus, include_dashboard=False, no_monitor=True)
+        settings = RayParams(num_cpus=usable_cpus(), include_dashboard=False, no_monitor=True)
         node = _QuietNode(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         print(node.address, flush=True)
         sys.stdin.read()
@@ -30,4 +32,4 @@ def _serve(cpus: int, gpus: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+    _serve()

@@ -13,7 +13,6 @@ from importlib.util import find_spec
 from typing import Any
 
 from nucfl.errors import InputError, RunError
-from nucfl.runtime.devices import local_gpus, usable_cpus
 
 # Otherwise Ray swaps loopback for the host's routable address, on Linux too.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -59,15 +58,8 @@ def start_ray(address: str | None) -> Iterator[Any]:
 
 @contextmanager
 def _local_node(variables: dict[str, str]) -> Iterator[str]:
-    command = [
-        sys.executable,
-        "-m",
-        "nucfl.engines.ray_node",
-        str(usable_cpus()),
-        str(local_gpus()),
-    ]
     with subprocess.Popen(
-        command,
+        [sys.executable, "-m", "nucfl.engines.ray_node"],
         env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -11,6 +11,7 @@ import torch
 from nucfl.client.state import DiskStore
 from nucfl.config.sections import Config
 from nucfl.data.simulated import read_simulated_data
+from nucfl.engines.blocks import BlockTransport
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.launch import Started
@@ -19,8 +20,8 @@ from nucfl.engines.ray_start import check_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
-from nucfl.runtime.devices import choose_device, local_gpus, plan_workers, usable_cpus
-from nucfl.server.transport import Transport
+from nucfl.runtime.cpus import usable_cpus
+from nucfl.runtime.devices import choose_device, local_gpus, plan_workers
 from nucfl.strategies.base import sample_size
 
 ENGINES = ("ray", "inline")
@@ -57,16 +58,16 @@ class Simulation:
                 sites, partial(_store, folder), device, sampled, self.ray_address
             ) as grid:
                 yield (
-                    Transport(grid, names, timeout, grid.workers, grid.wait, grid.cancel),
+                    BlockTransport(grid, names, timeout, grid.workers, grid.wait, grid.cancel),
                     data.test,
                     data.notes,
                 )
             return
-        threads = plan_workers(device, sampled, usable_cpus(), local_gpus()).threads
+        threads = plan_workers(device, sampled, usable_cpus(), local_gpus(device)).threads
         app = simulated_app(sites, lambda context: _store(folder, names[context.node_id]))
         inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
         with torch.random.fork_rng(devices=[]):  # the sites seed the caller's generator
-            transport = Transport(inline, names, timeout, 1, inline.wait, inline.cancel)
+            transport = BlockTransport(inline, names, timeout, 1, inline.wait, inline.cancel)
             yield transport, data.test, data.notes
 
 

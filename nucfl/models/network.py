@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from nucfl.config.plugins import is_custom, look_up
 from nucfl.errors import Fault, InputError
 from nucfl.models.architectures import ARCHITECTURES, Shape
-from nucfl.runtime.devices import seed_device
+from nucfl.runtime.devices import convolve_channels_first, has_channels_last, seed_device
 
 PARAMETERS, BUFFERS, FROZEN = "parameters", "buffers", "frozen"
 _VALUES_PER_BATCH = 200_000
@@ -84,6 +84,8 @@ class Network:
         self.device, self._shape, self._classes = device, shape, classes
         # A user's model may call .view() on a convolution's output, which channels-last breaks.
         self._channels_last = not is_custom(name)
+        if self._channels_last and not has_channels_last(device):
+            convolve_channels_first(self.module)  # the flat order is the wire format, so it stays
         trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
         self._shapes = {name: parameter.shape for name, parameter in trainable.items()}
         self.weights = torch.empty(sum(p.numel() for p in trainable.values()), device=device)

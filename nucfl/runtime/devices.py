@@ -1,34 +1,95 @@
 """Every choice that depends on the kind of device."""
 
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 
-import joblib
 import torch
+from torch import Tensor, nn
 
-from nucfl.errors import InputError
+from nucfl.errors import InputError, RunError
+
+log = logging.getLogger("nucfl")
 
 # Small models leave a GPU mostly idle, while each process costs it a context of its own.
 WORKERS_PER_GPU = 4
 
+_opened: set[torch.device] = set()
 
+
+@cache
 def choose_device(name: str) -> torch.device:
-    """`auto` takes CUDA, then MPS, then the CPU. A named device must exist."""
-    if name == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda")
-        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-    kind, _, index = name.partition(":")
-    if name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
-        return torch.device(name)
-    if (
-        kind == "cuda"
-        and (index or "0").isdecimal()
-        and int(index or 0) < torch.cuda.device_count()
-    ):
-        return torch.device(name)
-    raise InputError(f"There is no device {name!r} on this machine. Use auto or cpu.")
+    """`auto` takes the first of CUDA, MPS and the CPU that works. A named device must work."""
+    present = ["cuda"] if torch.cuda.device_count() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    numbered = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in ("auto", *present, *numbered):
+        raise InputError(f"There is no device {name!r} on this machine. Use auto or cpu.")
+    for device in map(torch.device, present if name == "auto" else [name]):
+        fault = _try_out(device)
+        if fault is None:
+            break
+        if name != "auto":
+            raise InputError(f"The device {name} does not work ({fault}). Use auto or cpu.")
+        log.warning("Not using %s, which does not work (%s).", device, fault)
+    model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    log.info("Device: %s%s.", device, model)
+    _opened.add(device)
+    return device
+
+
+def check_devices() -> None:
+    """Call after a failure. Some CUDA errors spoil every later operation of the process."""
+    for device in _opened:
+        if fault := _try_out(device):
+            raise RunError(f"The device {device} stopped working ({fault}), until a restart.")
+
+
+def _try_out(device: torch.device) -> str | None:
+    """Why one small operation fails. A GPU is counted even where its driver is unusable."""
+    # cuBLAS reads this when it starts, and gives the same sums every time only if it is set.
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    try:
+        torch.ones(2, device=device).add(1).cpu()
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
+@contextmanager
+def deterministic(device: torch.device) -> Iterator[None]:
+    """On CUDA, use kernels that repeat exactly. PyTorch warns of an operation that has none."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.benchmark = benchmark
+
+
+def has_channels_last(device: torch.device) -> bool:
+    """On MPS, channels-last convolutions can give wrong gradients or abort."""
+    return device.type != "mps"
+
+
+def convolve_channels_first(module: nn.Module) -> None:
+    """Make each convolution compute on a channels-first copy, whatever its weights' layout."""
+
+    def forward(layer: nn.Conv2d, inputs: Tensor) -> object:
+        weight = layer.weight.clone(memory_format=torch.contiguous_format)
+        return layer._conv_forward(inputs, weight, layer.bias)
+
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.forward = partial(forward, layer)  # type: ignore[method-assign]
 
 
 def seed_device(device: torch.device, seed: int) -> None:
@@ -65,11 +126,6 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def usable_cpus() -> int:
-    """Respects both the process's affinity and a container's CPU limit."""
-    return int(joblib.cpu_count())
-
-
 @dataclass(frozen=True)
 class Workers:
     """How simulated sites share the hardware."""
@@ -93,5 +149,6 @@ def plan_workers(device: str, sites: int, cpus: int, gpus: int) -> Workers:
     return Workers(count, cpus // count, 10_000 // per_gpu / 10_000)
 
 
-def local_gpus() -> int:
-    return torch.cuda.device_count()
+def local_gpus(device: str) -> int:
+    """How many of this machine's GPUs a run on `device` may use."""
+    return torch.cuda.device_count() if choose_device(device).type == "cuda" else 0

@@ -15,6 +15,7 @@ from nucfl.runs.checkpoint import ServerState
 from nucfl.server.model import ServerModel
 from nucfl.server.roster import Roster
 from nucfl.server.transport import Transport
+from nucfl.strategies.aggregation import Aggregation
 from nucfl.strategies.interface import Aggregate, PartialSum
 
 
@@ -46,21 +47,23 @@ class SiteFederation(MessageFederation):
         quorum: int,
         queries: list[Query],
         aggregate_train: Callable[[Iterable[Message | PartialSum]], Aggregate],
+        aggregation: Aggregation,
     ) -> tuple[Aggregate, dict[str, Arrays]]:
         """Send a round, and add up the updates and the answers that come with them."""
         answers: dict[str, dict[str, Arrays]] = {}
 
-        def keep_answers(replies: Iterable[Message]) -> Iterator[Message]:
-            for reply in replies:
-                name = self.transport.names[reply.metadata.src_node_id]
-                try:
-                    if queries and reply.has_content():
-                        answers[name] = read_answers(reply, queries, self.classes)
-                except ValueError as reason:
-                    self.note(f"A round's statistics lack {name}: {reason}.")
-                yield reply
+        def keep_answers(items: Iterable[Message | PartialSum]) -> Iterator[Message | PartialSum]:
+            for item in items:
+                for reply in item.answers if isinstance(item, PartialSum) else [item]:
+                    name = self.transport.names[reply.metadata.src_node_id]
+                    try:
+                        if queries and reply.has_content():
+                            answers[name] = read_answers(reply, queries, self.classes)
+                    except ValueError as reason:
+                        self.note(f"A round's statistics lack {name}: {reason}.")
+                yield item
 
-        with closing(self.transport.exchange(messages, quorum)) as replies:
+        with closing(self.transport.exchange_updates([*messages], quorum, aggregation)) as replies:
             aggregate = aggregate_train(keep_answers(replies))
         sums: dict[str, Arrays] = {}
         for site in sorted(answers.keys() & aggregate.outcome.accepted.keys()):

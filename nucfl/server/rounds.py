@@ -43,7 +43,7 @@ class Rounds:
         self._transport, self._roster = federation.transport, federation.roster
         self._model, self._state = federation.model, federation.state
         self._penalty = PENALTIES.get(config.calibration.loss, PenaltyMethod())
-        inner = AlgorithmStrategy(
+        self._inner = inner = AlgorithmStrategy(
             algorithm,
             fraction_train=config.strategy.fraction,
             seed=config.seed,
@@ -129,7 +129,9 @@ class Rounds:
         messages = self._strategy.configure_train(number, record, ConfigRecord(), grid, setup)
         quorum = roster.quorum(roster.sampled(len(roster.nodes)))
         aggregate_train = partial(self._strategy.aggregate_train, number)
-        aggregate, sums = self._federation.collect(messages, quorum, queries, aggregate_train)
+        aggregate, sums = self._federation.collect(
+            messages, quorum, queries, aggregate_train, self._inner.aggregation
+        )
 
         outcome, failures = aggregate.outcome, aggregate.outcome.left_out
         if lost := [n for n, f in failures.items() if f.code == "state-lost" and setup.accepted[n]]:

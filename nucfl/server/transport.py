@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -11,6 +11,8 @@ from flwr.serverapp import Grid
 
 from nucfl.protocol.faults import NO_REPLY, read_error
 from nucfl.protocol.records import size_of
+from nucfl.strategies.aggregation import Aggregation
+from nucfl.strategies.interface import PartialSum
 
 _REPLY_BYTES_IN_MEMORY = 64 << 20
 _POLL_SECONDS = 0.1
@@ -103,6 +105,12 @@ class Transport:
             for call in queue:
                 if call.id and call.reply is None:
                     self._cancel(call.id)
+
+    def exchange_updates(
+        self, messages: Sequence[Message], quorum: int, aggregation: Aggregation
+    ) -> Generator[Message | PartialSum, None, None]:
+        """A round of training. A simulation may add some of the replies before they get here."""
+        return self.exchange(messages, quorum)
 
     def _is_away(self, node: int, online: set[int]) -> bool:
         return node in self._absent and node not in online

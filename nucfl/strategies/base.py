@@ -83,6 +83,12 @@ class AlgorithmStrategy(Strategy):
         self._sent = aggregation, messages, grid
         return messages
 
+    @property
+    def aggregation(self) -> Aggregation:
+        """How the round that was last configured is to be added up."""
+        assert self._sent is not None
+        return self._sent[0]
+
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message | PartialSum]
     ) -> Aggregate:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 
 from nucfl.protocol.faults import Failure
 from nucfl.protocol.records import KEEPS_STATE, Arrays
@@ -33,6 +33,7 @@ class PartialSum:
     sums: Sums
     accepted: Mapping[str, Mapping[str, float]]  # each site's metrics, with at least its examples
     left_out: Mapping[str, Failure] = field(default_factory=dict)
+    answers: Sequence[Message] = ()  # the sites' replies to the round's queries, without updates
 
 
 @dataclass(frozen=True)

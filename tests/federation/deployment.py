@@ -42,7 +42,9 @@ class Deployment:
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         environment = inherited | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]),
+            "PYTHONPATH": os.pathsep.join(
+                [os.pathsep.join([str(Path(__file__).parent), *sys.path]), *sys.path]
+            ),
             "OMP_NUM_THREADS": "1",
             **variables,
         }

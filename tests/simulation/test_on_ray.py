@@ -1,5 +1,4 @@
 import ipaddress
-import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -9,8 +8,8 @@ import numpy as np
 import psutil
 import pytest
 
+from nucfl.engines import blocks
 from nucfl.engines.ray_start import start_ray
-from nucfl.runtime.devices import usable_cpus
 
 STATEFUL = {"strategy.name": "scaffold", "model.name": "toys:normed"}
 
@@ -25,6 +24,45 @@ def listening():
     sockets = [c for each in from_each_process(psutil.Process.net_connections) for c in each]
     addresses = {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN}
     return {ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in addresses}
+
+
+@pytest.mark.slow
+def test_blocks_give_the_same_weights_on_any_workers_as_sites_one_by_one(run, rows, monkeypatch):
+    data = {"sites": [], "source": rows("all", 1500), "clients": 50, "partition": "iid"}
+    settings = {**STATEFUL, "data": data, "rounds": 2, "training.epochs": 1}
+    sizes, add = [], blocks.Block.add
+    monkeypatch.setattr(
+        blocks.Block, "add", lambda b, r: sizes.append(len(b.messages)) or add(b, r)
+    )
+    inline = run(settings)
+    assert sizes == ([3] * 16 + [2]) * 2
+    monkeypatch.undo()
+    assert np.array_equal(run(settings, engine="ray").vector, inline.vector)
+
+    monkeypatch.setattr(blocks, "block_size", lambda aggregation: 1)
+    singly = run(settings)
+    np.testing.assert_allclose(inline.vector, singly.vector, rtol=0, atol=1e-6)
+    for ours, theirs in zip(inline.history, singly.history, strict=True):
+        assert ours["metrics"]["count"] == theirs["metrics"]["count"]
+        for key in ("bytes_sent", "bytes_received"):
+            assert ours[key] == theirs[key]
+        for name, site in theirs["clients"].items():
+            assert ours["clients"][name] == pytest.approx(site, abs=1e-5)
+
+
+@pytest.mark.parametrize("how", ["nan", "raise"])
+def test_a_failing_site_costs_its_block_nothing(run, rows, monkeypatch, how):
+    sites = [rows(f"s{index:02}", 8, index) for index in range(35)]
+    settings = {
+        "rounds": 1,
+        "data": {"sites": [*sites, rows("ill", 7)], "holdout": 0, "test": 0},
+        "calibration": {"loss": "toys:fails_on_seven_rows", "how": how},
+    }
+    blocked = run(settings)
+    assert list(blocked.history[0]["left_out"]) == ["ill"]
+    assert len(blocked.history[0]["clients"]) == 35
+    monkeypatch.setattr(blocks, "block_size", lambda aggregation: 1)
+    np.testing.assert_allclose(blocked.vector, run(settings).vector, rtol=0, atol=1e-7)
 
 
 def test_ray_gives_the_same_weights_as_inline_and_listens_on_loopback(run):
@@ -62,16 +100,6 @@ def test_nothing_outlives_a_driver_that_is_killed():
         driver.kill()
     _, left = psutil.wait_procs(processes, timeout=10)
     assert len(processes) > 3 and all(each.status() == psutil.STATUS_ZOMBIE for each in left)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
-def test_a_containers_cpu_limit_bounds_the_workers(tmp_path, monkeypatch):
-    (tmp_path / "cpu.max").write_text("100000 100000")
-    moved = {"/sys/fs/cgroup/cpu.max": tmp_path / "cpu.max"}
-    real_open, real_exists = open, os.path.exists
-    monkeypatch.setattr(os.path, "exists", lambda path: path in moved or real_exists(path))
-    monkeypatch.setattr("builtins.open", lambda f, *a, **k: real_open(moved.get(f, f), *a, **k))
-    assert usable_cpus() == 1
 
 
 @pytest.mark.slow

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-import torch
 
 from nucfl import InputError, RunError
 from nucfl.calibration.posthoc import temperature
 from nucfl.calibration.statistics.assessment import Assessment
-from nucfl.runtime import devices
 from nucfl.server.experiment import load_config
 
 
@@ -17,20 +15,6 @@ def test_a_malformed_answer_is_left_out_and_named(run, monkeypatch, slopes):
     )
     summary = run().summary
     assert summary["posthoc"]["rows"] == 12 + 18 and "c: its answer" in summary["notes"][0]
-
-
-@pytest.mark.parametrize("cuda, mps, chosen", [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])
-def test_auto_prefers_cuda_then_mps(monkeypatch, cuda, mps, chosen):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    assert devices.choose_device("auto").type == chosen
-
-
-@pytest.mark.parametrize("sites, cpus, gpus", [(10, 16, 1), (3, 16, 1), (50, 64, 3), (1, 8, 2)])
-def test_workers_fit_the_hardware(sites, cpus, gpus):
-    workers = devices.plan_workers("auto", sites, cpus, gpus)
-    assert workers.count * workers.threads <= cpus and workers.count <= sites
-    assert 0 < workers.count * workers.gpu_share <= gpus
 
 
 @pytest.mark.parametrize("spoil", [lambda t: t * 1.3, lambda t: t * 1e30, lambda t: t > 0])

@@ -18,6 +18,7 @@ from nucfl.engines.federation.kits import SiteKit
 from nucfl.engines.federation.wire import FINISHED, Serialized, serialize
 from nucfl.engines.flower import ErrorCode
 from nucfl.errors import RunError
+from nucfl.runtime.devices import check_devices
 
 log = logging.getLogger("nucfl")
 
@@ -74,6 +75,8 @@ class Node:
                     reply = self._answer(connection.download(envelope, tree, self._received))
                     self._replies[tree.object_id] = serialize(reply)
                 connection.upload(self._replies[tree.object_id])
+                if self._replies[tree.object_id].envelope.has_error():
+                    check_devices()  # only a new process gets a failed GPU back
             except WithdrawnError:
                 log.warning("The server no longer wants this reply: its deadline has passed.")
                 time.sleep(PAUSE_SECONDS)
