@@ -1,4 +1,4 @@
-"""The accept-or-refer threshold and conformal prediction sets, from summed histograms."""
+"""Histograms of scores, and the thresholds for prediction sets and sensitivity from their sums."""
 
 import math
 
@@ -9,16 +9,21 @@ from nucfl.calibration.metrics import Floats, Labels
 CONFIDENCE_LEVEL = 0.95
 # Lower edges of the histograms. Even steps in log-odds stay fine near both 0 and 1.
 EDGES = np.concatenate([[0.0], 1 / (1 + np.exp(-np.linspace(-16, 16, 641)))])
-# The walk starts where this many errors would still pass, so that one unlucky row cannot end it.
-_SPARE_ERRORS = 3
 
 
-def histograms(probs: Floats, labels: Labels) -> Floats:
-    """Rows by confidence, errors by confidence, and rows by the true class's probability."""
+def histograms(probs: Floats, labels: Labels, per_class: bool = False) -> Floats:
+    """Rows by confidence, errors by confidence, and rows by the true class's probability.
+
+    With `per_class`, the same three for the rows of each true class.
+    """
     by_confidence = np.searchsorted(EDGES, probs.max(1), side="right") - 1
     by_truth = np.searchsorted(EDGES, probs[np.arange(len(labels)), labels], side="right") - 1
-    cells = (by_confidence, by_confidence[probs.argmax(1) != labels], by_truth)
-    return np.array([np.bincount(cell, minlength=len(EDGES)) for cell in cells], dtype=np.float64)
+    counts = np.zeros((probs.shape[1] if per_class else 1, 3, len(EDGES)))
+    table = labels * per_class
+    np.add.at(counts, (table, 0, by_confidence), 1)
+    np.add.at(counts, (table, 1, by_confidence), probs.argmax(1) != labels)
+    np.add.at(counts, (table, 2, by_truth), 1)
+    return counts if per_class else counts[0]
 
 
 def at_or_above(counts: Floats) -> Floats:
@@ -38,26 +43,6 @@ def rows_for_threshold(max_error: float) -> int:
     return math.ceil(math.log(1 - CONFIDENCE_LEVEL) / math.log1p(-max_error))
 
 
-def accept_threshold(counts: Floats, max_error: float) -> float | None:
-    """The lowest confidence at which to accept, or None if the rows support no promise.
-
-    Thresholds are tested from high to low until one fails. The start depends on confidences
-    alone, never on errors, so the whole walk is one 95% test.
-    """
-    rows, errors, _ = at_or_above(counts)
-    spare = max(
-        (k for k in range(_SPARE_ERRORS + 1) if error_bound(k, rows[0] / 2) <= max_error), default=0
-    )
-    threshold = None
-    for cell in reversed(range(len(EDGES))):
-        if error_bound(spare, rows[cell]) > max_error:
-            continue
-        if error_bound(errors[cell], rows[cell]) > max_error:
-            break
-        threshold = float(EDGES[cell])
-    return threshold
-
-
 def rows_for_sets(coverage: float, sites: int) -> int:
     return math.ceil(round(coverage * sites / (1 - coverage), 9))
 
@@ -70,3 +55,27 @@ def set_threshold(counts: Floats, coverage: float, sites: int) -> float | None:
     covered = at_or_above(counts[2])
     rank = math.ceil(round(coverage * (covered[0] + sites), 9))
     return float(EDGES[covered >= rank][-1]) if rank <= covered[0] else None
+
+
+def class_set_thresholds(counts: Floats, coverage: float) -> list[float]:
+    """For each class, the probability from which it joins the set: 0 if its rows are too few.
+
+    Which site a row of one class comes from is a matter of chance, so the pooled rows are one
+    sample of that class in the federation, and need no allowance for the number of sites.
+    """
+    return [set_threshold(own, coverage, 1) or 0.0 for own in counts]
+
+
+def sensitivity_threshold(counts: Floats, sensitivity: float) -> float | None:
+    """The highest risk threshold that finds this share of positives, with 95% confidence.
+
+    `counts` are the positive class's histograms. Misses only grow with the threshold, so trying
+    every threshold is still one test.
+    """
+    found = at_or_above(counts[2])
+    threshold = None
+    for edge, hits in zip(EDGES, found, strict=True):
+        if error_bound(found[0] - hits, found[0]) > 1 - sensitivity:
+            break
+        threshold = float(edge)
+    return threshold

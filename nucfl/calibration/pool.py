@@ -1,7 +1,8 @@
 """A federation of one, so that rows in memory are fitted and measured by the same code."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.query import Arrays, Federation, Part, Predictions, Query
@@ -11,6 +12,8 @@ from nucfl.calibration.query import Arrays, Federation, Part, Predictions, Query
 class StoredPredictions:
     logits: Floats
     labels: Labels
+    groups: Labels | None = None
+    side_columns: Mapping[str, Any] = field(default_factory=dict)
 
     def features(self) -> Floats:
         raise ValueError("stored predictions hold no features")

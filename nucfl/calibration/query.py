@@ -31,6 +31,14 @@ class Predictions(Protocol):
     @property
     def logits(self) -> Floats: ...
 
+    @property
+    def groups(self) -> Labels | None:
+        """Each row's id under data.group."""
+
+    @property
+    def side_columns(self) -> Mapping[str, Any]:
+        """Each row's value, as text, in the columns of evaluation.subgroups."""
+
     def features(self) -> Floats:
         """The inputs of the model's last layer."""
 

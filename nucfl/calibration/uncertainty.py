@@ -3,34 +3,77 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nucfl.calibration.metrics import Floats, binned_ece
+from nucfl.calibration.grouping import Grouping, count_pairs
+from nucfl.calibration.metrics import Floats, Labels, bin_index, binned_ece
+from nucfl.calibration.proportions import exact_interval
 
 _DRAWS = 2000
+# Pairs of rows in a group are counted on this many bins at most.
+_PAIR_BINS = 20
+# Rows of each outcome added before resampling, as in Agresti and Coull's interval. Without them,
+# rows that happen to hold no error would give an interval of no width.
+_IMAGINED_ROWS = 2
 
 
-def ece_uncertainty(top: Floats) -> dict[str, Any]:
+def _blocks(bins: int) -> Labels:
+    """For each bin's right rows and then its wrong ones, their place in the table of pairs."""
+    coarse = np.arange(bins) * _PAIR_BINS // bins
+    return np.concatenate([coarse, coarse + _PAIR_BINS])
+
+
+PAIRS_SHAPE = (2 * _PAIR_BINS, 2 * _PAIR_BINS)
+
+
+def count_bin_pairs(
+    confidence: Floats, correct: NDArray[np.bool_], groups: Labels, bins: int
+) -> Floats:
+    cells = _blocks(bins)[bin_index(confidence, bins) + bins * ~correct]
+    return count_pairs(cells, groups, 2 * _PAIR_BINS)
+
+
+def _inflation(top: Floats, pairs: Floats | None) -> float:
+    """The larger of the design effects of the mean gap and of the ECE."""
+    rows, summed, correct = top
+    accuracy = correct / np.maximum(rows, 1)
+    grouping = Grouping(np.concatenate([correct, rows - correct]), pairs, _blocks(len(rows)))
+    residuals = np.concatenate([1 - accuracy, -accuracy])
+    signs = np.tile(np.where(correct < summed, -1, 1), 2)
+    return max(grouping.inflation(residuals), grouping.inflation(signs * residuals))
+
+
+def ece_uncertainty(top: Floats, pairs: Floats | None = None) -> dict[str, Any]:
     """A 95% bootstrap interval, and the mean and 95th percentile of a perfect model's ECE."""
-    rng = np.random.default_rng(0)
+    rng, inflation = np.random.default_rng(0), _inflation(top, pairs)
     rows, summed, correct = top[:, top[0] > 0]
-    count = int(rows.sum())
+    count = rows.sum()
     confidence = np.clip(summed / rows, 0, 1)
 
     perfect = rng.binomial(rows.astype(np.int64), confidence, (_DRAWS, len(rows)))
-    floors = np.abs(perfect - summed).sum(1) / count
+    floors = np.minimum(1, np.abs(perfect - summed).sum(1) / count * np.sqrt(inflation))
 
-    cells = rng.multinomial(count, np.concatenate([correct, rows - correct]) / count, _DRAWS)
-    right, wrong = np.split(cells, 2, axis=1)
-    resampled = np.abs(right - (right + wrong) * confidence).sum(1) / count
+    padded = np.concatenate([correct, rows - correct]) / inflation
+    padded += _IMAGINED_ROWS * np.tile(rows / count, 2)
+    size = round(padded.sum())
+    right, wrong = np.split(rng.multinomial(size, padded / padded.sum(), _DRAWS), 2, axis=1)
+    resampled = np.abs(right - (right + wrong) * confidence).sum(1) / size
     # Noise only adds to a small ECE, so the resamples' own quantiles would lie above the truth, and
     # often above the estimate. Their distance from the estimate is what carries over, and on the
     # low side the whole of a perfect model's ECE may be noise too.
     estimate = binned_ece(top)
     margin = float(np.quantile(np.abs(resampled - estimate), 0.95))
     ceiling = float(np.quantile(floors, 0.95))
-    low = max(0.0, estimate - max(margin, ceiling))
+    # Resampling is too coarse on few rows. The accuracy's exact interval gives the least margins.
+    accuracy = correct.sum() / count
+    lowest, highest = exact_interval(correct.sum() / inflation, count / inflation)
+    outward, inward = float(accuracy - lowest), float(highest - accuracy)
+    if correct.sum() > summed.sum():
+        outward, inward = inward, outward
+    outward = max(outward, inward - 2 * abs(accuracy - summed.sum() / count))
+    low = max(0.0, estimate - max(margin, ceiling, inward))
     return {
-        "ece_interval": [low, min(1.0, estimate + margin)],
+        "ece_interval": [low, min(1.0, estimate + max(margin, float(outward)))],
         "noise_floor": float(floors.mean()),
         "noise_ceiling": ceiling,
         "bins": dict(zip(("count", "confidence", "correct"), top.tolist(), strict=True)),

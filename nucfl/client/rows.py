@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,6 +71,8 @@ class SiteRows:
         fit, reserved = self.data.holdout, self.data.holdout.take([])
         if self.plan.config.decision.wanted:
             fit, reserved = split_holdout(fit, self.plan.config.seed)
+            # A promise takes independent rows, and one patient's are not.
+            reserved = reserved.take(reserved.one_per_group(self.plan.config.seed))
         return {"train": self.data.train, "fit": fit, "reserved": reserved, "test": self.data.test}
 
     def tensors(self, part: Part) -> tuple[Tensor, Tensor]:
@@ -99,6 +102,14 @@ class PartPredictions:
     @cached_property
     def logits(self) -> Floats:
         return self._infer()
+
+    @property
+    def groups(self) -> Labels | None:
+        return self.rows.parts[self.part].groups
+
+    @property
+    def side_columns(self) -> Mapping[str, Any]:
+        return self.rows.parts[self.part].side_columns
 
     def features(self) -> Floats:
         batches = []

@@ -88,15 +88,18 @@ class Posthoc(Settings):
 class Evaluation(Settings):
     bins: int = Field(default=20, ge=1, le=1000)
     every: int = Field(default=1, ge=0)
+    positive: str | None = Field(default=None, min_length=1)
 
 
 class Decision(Settings):
     max_error: float | None = Field(default=None, gt=0, lt=1)
     coverage: float | None = Field(default=None, gt=0, lt=1)
+    per_class: bool = False
+    sensitivity: float | None = Field(default=None, gt=0, lt=1)
 
     @property
     def wanted(self) -> bool:
-        return self.max_error is not None or self.coverage is not None
+        return bool(self.max_error or self.coverage or self.sensitivity)
 
 
 class Config(Settings):
@@ -115,4 +118,13 @@ class Config(Settings):
     def _holdout_where_needed(self) -> Self:
         if self.data.holdout == 0 and self.decision.wanted:
             raise ValueError("[decision] rests on the sites' holdouts: set data.holdout above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _decision_is_complete(self) -> Self:
+        decision = self.decision
+        if decision.per_class and not (decision.max_error or decision.coverage):
+            raise ValueError("decision.per_class needs decision.coverage or decision.max_error")
+        if decision.sensitivity and not self.evaluation.positive:
+            raise ValueError("decision.sensitivity needs evaluation.positive, the class to find")
         return self

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.errors import InputError, suggestion
+
 _NUMBER = re.compile(r"[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u2014", "''\"\"---")
@@ -83,6 +85,12 @@ def match_classes(names: Iterable[str], classes: Sequence[str]) -> NDArray[np.in
     key = tidy if case_matters(classes) else fold
     places = {key(name): place for place, name in enumerate(classes)}
     return np.array([places.get(key(name), -1) for name in names], dtype=np.int64)
+
+
+def find_class(name: str, classes: Sequence[str], setting: str) -> int:
+    if (place := int(match_classes([name], classes)[0])) < 0:
+        raise InputError(f"{setting}: there is no class {name}. {suggestion(name, classes)}")
+    return place
 
 
 def merge_spellings(names: list[str], rows: NDArray[Any]) -> tuple[NDArray[np.int64], list[str]]:

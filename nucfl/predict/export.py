@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nucfl.calibration.posthoc import posthoc_method
+from nucfl.calibration.rule import Rule
+from nucfl.calibration.thresholds import Promises
 from nucfl.data.encoder import Encoder
 from nucfl.data.schema import Schema
 from nucfl.errors import InputError, RunError, listing
@@ -122,9 +124,8 @@ def _metadata(card: Card) -> dict[str, object]:
         {"name": c.name, "codes": dict(zip(c.categories, c.codes.tolist(), strict=True)) or None}
         for c in card.data_schema.columns
     ]
-    promises = card.model_dump(
-        include={"max_error", "accept_threshold", "coverage", "set_threshold", "scope"}
-    )
+    keys = {*Promises.model_fields, *Rule.model_fields, "scope"}
+    promises = card.model_dump(include=keys)
     schema = card.data_schema
     limits = {"ranges": find_ranges(schema), "fewest_inputs": fewest_inputs(schema)}
     return {"format": FORMAT, "classes": schema.classes, "columns": columns, **promises, **limits}

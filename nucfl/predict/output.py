@@ -109,8 +109,10 @@ def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
     own |= {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
     if card.coverage is not None:
         names = np.array([re.sub(r"([|\\])", r"\\\1", name) for name in classes], dtype=object)
-        members = (probs >= (card.set_threshold or 0)) | unfit[:, None]
+        members = card.members(probs) | unfit[:, None]
         own["set"] = [escape_formula("|".join(names[row])) for row in members]
+    if card.sensitivity is not None:
+        own["flagged"] = np.where(card.flags(probs) | unfit, "yes", "no")
     own["decision"], own["reason"] = _decide(probs, reasons, card)
     label = column_key(card.reading.label)
     if card.reading.label_map and (truth := [c for c in inputs.carried if c.name == label]):
@@ -136,13 +138,13 @@ def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[A
     if card.accept_threshold is None:
         reasons = np.where(reasons == "", "no confidence is high enough", reasons)
     else:
-        doubtful = (reasons == "") & (probs.max(1) < card.accept_threshold)
+        doubtful = (reasons == "") & ~card.accepts(probs)
         reasons = np.where(doubtful, "low confidence", reasons)
     return np.where(reasons == "", "accept", "refer"), reasons
 
 
 def _explain(card: Card, table: pd.DataFrame) -> None:
-    if card.max_error is None and card.coverage is None:
+    if not (card.max_error or card.coverage or card.sensitivity):
         log.info("For accept-or-refer and prediction sets, train with a [decision] section.")
     if card.max_error is not None and card.accept_threshold is None:
         log.warning(
@@ -156,8 +158,19 @@ def _explain(card: Card, table: pd.DataFrame) -> None:
             f"{card.accept_threshold:.1%} or more. The promise of at most "
             f"{100 * card.max_error:g}% errors among them holds for data like the federation's."
         )
-    if card.coverage is not None and card.set_threshold is None:
+    if card.coverage is not None and not card.has_sets:
         log.warning(
             f"The holdout was too small for {100 * card.coverage:g}% coverage, so every set "
             "holds all classes."
+        )
+    if card.sensitivity is not None and card.risk_threshold is None:
+        log.warning(
+            f"The holdout was too small for {100 * card.sensitivity:g}% sensitivity, so every row "
+            "is flagged."
+        )
+    elif card.sensitivity is not None:
+        log.info(
+            f"Flagged {(table['flagged'] == 'yes').sum():,} of {len(table):,}, at a risk of "
+            f"{card.risk_threshold:.2%} or more, to find at least {100 * card.sensitivity:g}% of "
+            "the cases."
         )

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
-from scipy.special import betaincinv
 
-from nucfl.calibration.metrics import Floats
+from nucfl.calibration.proportions import exact_interval
 from nucfl.report.drawing import AFTER, BEFORE, GREY, WIDTH, Gallery, canvas
 from nucfl.report.verdict import Metrics
 
@@ -35,13 +34,6 @@ def add_calibration_plots(
         "error-coverage": error_by_coverage(stages, decision) if stages else None,
     }
     return {name: gallery.add(name, figure) for name, figure in figures.items()}
-
-
-def exact_interval(hits: Floats, rows: Floats) -> tuple[Floats, Floats]:
-    """Clopper and Pearson's 95% interval for a proportion."""
-    low = betaincinv(np.maximum(hits, 1), rows - hits + 1, 0.025)
-    high = betaincinv(hits + 1, np.maximum(rows - hits, 1), 0.975)
-    return np.where(hits > 0, low, 0.0), np.where(hits < rows, high, 1.0)
 
 
 def reliability(title: str, metrics: Metrics, colour: str) -> Figure:

@@ -12,6 +12,11 @@ def file_name(name: str) -> str:
     return f"{safe}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
+def quote(name: str) -> str:
+    """For a sentence, in which a class or site called "no" or "1" must still read as a name."""
+    return f'"{label(name, 60)}"'
+
+
 def label(name: str, most: int = 28) -> str:
     """One short line. A control character would make an SVG file invalid."""
     line = "".join(character if character.isprintable() else " " for character in name)

@@ -1,38 +1,43 @@
 """model.safetensors: an ordinary state dict, whose metadata holds all else needed to predict."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 from safetensors.torch import save
 from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.thresholds import Promises, Thresholds
 from nucfl.config.data import Reading
+from nucfl.config.sections import Config
+from nucfl.data.names import find_class
 from nucfl.data.schema import Schema
 from nucfl.runs.records import Scope
 from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks some fields, and their defaults are right for it
 
 
-class Card(BaseModel):
+class Card(Thresholds):
     model: str
     data_schema: Schema
     reading: Reading
     calibrator_method: str = "none"
     calibrator_values: dict[str, list[Any]] = Field(default_factory=dict)
-    max_error: float | None = None
-    accept_threshold: float | None = None
-    coverage: float | None = None
-    set_threshold: float | None = None
     scope: dict[str, Scope] = Field(default_factory=dict)  # as in the summary
 
     @property
     def calibrator(self) -> Calibrator:
         return Calibrator(method=self.calibrator_method, values=self.calibrator_values)
+
+
+def read_promises(config: Config, classes: Sequence[str]) -> Promises:
+    name = config.evaluation.positive
+    positive = None if name is None else find_class(name, classes, "evaluation.positive")
+    return Promises(**dict(config.decision), positive=positive, grouped=bool(config.data.group))
 
 
 def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None:

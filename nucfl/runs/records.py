@@ -1,14 +1,17 @@
 """A run's results as they are stored: a line of rounds.jsonl, and summary.json."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from nucfl.calibration.classes import BaseRate, ClassFigures
+from nucfl.calibration.clinical.figures import ClinicalFigures
+from nucfl.calibration.figures import Figures, MeasuredDecision, Measurement
 from nucfl.calibration.thresholds import Thresholds
 
 FORMAT = 1
 Metrics = dict[str, float | int]  # accuracy, ece, sce, nll, brier, confidence and count
-Measurement = dict[str, Any]  # those, with their intervals and the bins behind them
+_FIGURES = ("raw", "calibrated", "by_class", "base_rate", "clinical")
 
 
 class SiteRound(BaseModel):
@@ -40,14 +43,6 @@ class PosthocResult(BaseModel):
     changed_predictions: int | None = None
 
 
-class MeasuredDecision(BaseModel):
-    count: int
-    accepted: float | None
-    error: float | None
-    covered: float | None
-    set_size: float | None
-
-
 class DecisionResult(Thresholds):
     measured: MeasuredDecision | None = None
 
@@ -68,9 +63,29 @@ class Summary(BaseModel):
     evaluated_on: Literal["server", "sites"] | None = None
     raw: Measurement | None = None
     calibrated: Measurement | None = None
+    by_class: list[ClassFigures] = Field(default_factory=list)
+    base_rate: BaseRate | None = None
+    clinical: ClinicalFigures | None = None
     posthoc: PosthocResult | None = None
     decision: DecisionResult | None = None
     sites: dict[str, SiteResult]
+    external: dict[str, Figures] = Field(default_factory=dict)  # sites that only evaluate
     # By "calibration", "decision" and "evaluation", for each that rests on the sites' rows.
     scope: dict[str, Scope] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
+
+    def record(self, figures: Figures) -> None:
+        for name in _FIGURES:
+            setattr(self, name, getattr(figures, name))
+        if self.posthoc:
+            self.posthoc.changed_predictions = figures.changed_predictions
+        if self.decision:
+            self.decision.measured = figures.measured
+
+    @property
+    def figures(self) -> Figures | None:
+        """What `record` was given."""
+        if self.raw is None:
+            return None
+        measured = self.decision.measured if self.decision else None
+        return Figures(**{name: getattr(self, name) for name in _FIGURES}, measured=measured)

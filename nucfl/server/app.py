@@ -19,7 +19,7 @@ from nucfl.runs.checkpoint import (
 from nucfl.runs.events import Event, Listener
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.history import HistoryWriter
-from nucfl.runs.model import Card, save_model
+from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.records import Summary
 from nucfl.server.experiment import resolve_values
 from nucfl.server.federation import SiteFederation
@@ -50,6 +50,7 @@ def coordinate(
     holdout = read_holdout(config, test)
     roster = Roster(transport, config, state)
     schema = roster.gather()
+    read_promises(config, schema.classes)  # refuses an unknown class before any training
     model = ServerModel(config, schema, test, holdout, not state.model or bool(state.frozen_hash))
     algorithm = choose_algorithm(config.strategy)
     algorithm.check_model(model.network)

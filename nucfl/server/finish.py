@@ -8,14 +8,13 @@ from nucfl.config.sections import Config
 from nucfl.errors import listing
 from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, save_model
+from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.server.evaluation import evaluate
 from nucfl.server.federation import SiteFederation
 from nucfl.server.posthoc import fit_posthoc
 
 _ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
-_THRESHOLDS = {"max_error", "accept_threshold", "coverage", "set_threshold"}
 _SCOPE_WORDS = {
     "calibration": "the calibration",
     "decision": "the promises",
@@ -41,10 +40,11 @@ def finish(
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
         summary.posthoc = PosthocResult(method=method, source=source, rows=fit.rows)
         summary.temperature = calibrator.temperature
+    wanted = read_promises(config, summary.classes)
+    thresholds = fit_thresholds(federation, calibrator, wanted, summary.classes)
     if config.decision.wanted:
-        thresholds = fit_thresholds(federation, calibrator, config.decision)
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
-    covered["evaluation"] = evaluate(summary, federation, model, config, calibrator)
+    covered["evaluation"] = evaluate(summary, federation, config, calibrator, thresholds)
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
     for sentence in _word_scope(summary.scope):
         state.note(sentence)
@@ -53,8 +53,7 @@ def finish(
     if summary.raw:
         emit(RoundEvaluated(state.round, {key: summary.raw[key] for key in _ROUND_METRICS}))
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
-    promised = summary.decision.model_dump(include=_THRESHOLDS) if summary.decision else {}
-    card = card.model_copy(update={**fitted, **promised, "scope": summary.scope})
+    card = card.model_copy(update={**fitted, **thresholds.thresholds(), "scope": summary.scope})
     folder.reopen()
     save_model(folder.model_path, model.network.state_dict(), card)
     folder.write_summary(summary)

@@ -6,6 +6,7 @@ from flwr.app import ArrayRecord
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.pool import StoredPredictions
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder, check_augment
@@ -51,6 +52,7 @@ class ServerModel:
         if config.data.augment:
             check_augment(schema.shape)
         self.schema, shape, classes = schema, schema.encoded_shape, len(schema.classes)
+        self._test_rows = test
         self.test = test.tensors(schema) if test is not None else None
         self.holdout = holdout.tensors(schema) if holdout is not None else None
         # Without rows the server computes next to nothing, and need not have the sites' hardware.
@@ -66,3 +68,8 @@ class ServerModel:
 
     def predict(self, rows: Labelled) -> tuple[Floats, Labels]:
         return infer(self.network.module, self._encoder, rows[0]), rows[1].numpy()
+
+    def predict_test(self) -> StoredPredictions:
+        rows = self._test_rows
+        assert self.test is not None and rows is not None
+        return StoredPredictions(*self.predict(self.test), rows.groups, rows.side_columns)

@@ -5,9 +5,9 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import binom, binomtest
 
+from nucfl.calibration.acceptance import accept_threshold
 from nucfl.calibration.decisions import (
     EDGES,
-    accept_threshold,
     at_or_above,
     error_bound,
     histograms,

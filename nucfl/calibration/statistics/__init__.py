@@ -3,6 +3,7 @@
 from nucfl.calibration.query import Query
 from nucfl.calibration.statistics.assessment import Assessment
 from nucfl.calibration.statistics.bins import EvaluationBins, HoldoutBins
+from nucfl.calibration.statistics.risks import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.calibration.statistics.samples import Samples
 from nucfl.calibration.statistics.scores import ReservedScores
 
@@ -11,5 +12,8 @@ STATISTICS: tuple[type[Query], ...] = (
     HoldoutBins,
     Assessment,
     ReservedScores,
+    Risks,
+    HoldoutRisks,
+    SubgroupRisks,
     Samples,
 )

@@ -11,12 +11,14 @@ class ReservedScores(Query):
     part = "reserved"
 
     calibrator: Calibrator
+    per_class: bool = False
 
     def compute(self, predictions: Predictions) -> Arrays:
-        return {"counts": histograms(self.calibrator(predictions.logits), predictions.labels)}
+        probs = self.calibrator(predictions.logits)
+        return {"counts": histograms(probs, predictions.labels, self.per_class)}
 
     def shapes(self, classes: int) -> Shapes:
-        return {"counts": (3, len(EDGES))}
+        return {"counts": (classes, 3, len(EDGES)) if self.per_class else (3, len(EDGES))}
 
     def is_possible(self, answer: Arrays) -> bool:
         return are_counts(answer["counts"])

@@ -1,0 +1,1 @@
+"""The measures of a risk model that clinical journals ask for, from one summed histogram."""

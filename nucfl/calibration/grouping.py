@@ -1,0 +1,74 @@
+"""How much wider an interval must be when rows come in groups, such as one patient's visits.
+
+Each measure here is, to first order, a sum over rows of a value that depends only on the row's
+cell in a histogram: its influence. The variance of that sum needs, beside the histogram, only the
+number of pairs of rows that share a group, for each two cells. That table adds up over sites, and
+gives the usual cluster-robust variance for any measure.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.proportions import Z
+
+# The weight, in rows of typical influence, given to a group's rows being all alike.
+_PRIOR_ROWS = 2
+# One group supports no interval. Counting it as a little more gives a very wide one.
+_FEWEST_GROUPS = 1.5
+
+
+def count_pairs(cells: Labels, groups: Labels, size: int) -> Floats:
+    """Ordered pairs of rows in one group, by their two cells. A row also pairs with itself."""
+    from scipy.sparse import csr_array
+
+    names, group = np.unique(groups, return_inverse=True)
+    by_group = csr_array((np.ones(len(cells)), (group, cells)), shape=(len(names), size))
+    return np.asarray((by_group.T @ by_group).toarray())
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A histogram's rows, and how they pair up. Without `pairs`, rows are independent."""
+
+    counts: Floats  # rows in each cell
+    pairs: Floats | None
+    blocks: Labels  # `pairs` may be coarser than the histogram: each cell's place in it
+
+    def inflation(self, influence: Floats, among: NDArray[np.bool_] | None = None) -> float:
+        """The factor on a measure's variance: its design effect, and more where groups are few.
+
+        `influence` has a value for each cell. `among` marks the cells that the measure reads.
+        """
+        counts = self.counts if among is None else self.counts * among
+        if self.pairs is None or not counts.any():
+            return 1.0
+        rows = np.bincount(self.blocks, counts, len(self.pairs))
+        used = rows > 0
+        pairs = self.pairs[np.ix_(used, used)]
+        # The size of the group that the average row is in. No design effect can be much larger.
+        group_size = pairs.sum() / np.bincount(self.blocks, self.counts, len(used))[used].sum()
+        if group_size == 1:
+            return 1.0
+
+        centred = influence - counts @ influence / counts.sum()
+        means = np.bincount(self.blocks, counts * centred, len(used))[used] / rows[used]
+        independent, visible = counts @ centred**2, rows[used] @ means**2
+        effect = group_size
+        if independent > 0:
+            # `pairs` cannot show what varies inside a block, and few errors say little about how
+            # errors cluster. The more of either, the nearer the effect is taken to its largest.
+            unknown = (independent - visible) ** 2 + _PRIOR_ROWS * counts @ centred**4
+            unknown /= independent
+            effect = max(1.0, (means @ pairs @ means + group_size * unknown) / (visible + unknown))
+        return float(effect * _small_sample_factor(counts.sum() / group_size))
+
+
+def _small_sample_factor(groups: float) -> float:
+    """Student's t in place of the normal, and the usual G / (G - 1)."""
+    from scipy.special import stdtrit
+
+    groups = max(groups, _FEWEST_GROUPS)
+    return float(groups / (groups - 1) * (stdtrit(groups - 1, 0.975) / Z) ** 2)
