@@ -34,7 +34,7 @@ def tabulate_inputs(dataset: Dataset, sent: Schema) -> list[list[str]]:
         if not dataset.columns and place == _MOST_FEATURES:
             rows.append([f"{len(sent.moments) - place:,} more", "", "", "likewise"])
             break
-        kind = dataset.columns[place].kind if dataset.columns else "number"
+        kind: str = dataset.columns[place].kind if dataset.columns else "number"
         if name in sent.codes:
             kind = "code"
         elif name in sent.bounds:

@@ -4,10 +4,11 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from nucfl.data.arrays import index_labels
 from nucfl.data.dataset import Dataset, Part
 from nucfl.data.faults import data_error, malformed, too_large
 from nucfl.data.groups import hash_ids
-from nucfl.data.scans import Window, apply_window, is_deep, note_narrow_scans
+from nucfl.data.scans import Window, apply_window, is_deep, measure_levels, note_narrow_scans
 from nucfl.errors import InputError, listing
 
 DEFAULT_SIDE = 64
@@ -33,6 +34,7 @@ _SPLITS = {"train": ("train", "training"), "test": ("test", "testing")}
 # Lossy formats tint a grey picture by a few levels.
 _GREY_TOLERANCE = 4
 
+T = TypeVar("T")
 log = logging.getLogger("nucfl")
 
 
@@ -108,7 +110,7 @@ def read_images(images: Images, part: Part, reading: Reading, at_site: bool) -> 
     pixels = thumbnails(files, (side, side) if side else _usual_size(files), window)
     dataset = Dataset(pixels, labels[order], classes, str(folder), kind="images")
     if not window:
-        dataset = dataset.note(*note_narrow_scans(_open_sample(files, 50)))
+        dataset = dataset.note(*note_narrow_scans(_measure_sample(files, 50, measure_levels)))
     return _group_by_folder(dataset, [path.relative_to(folder) for path in files], reading, at_site)
 
 
@@ -161,22 +163,26 @@ def _has_colour(pixels: NDArray[np.uint8]) -> bool:
 
 def _usual_size(files: Sequence[Path]) -> tuple[int, int]:
     """The median size of up to 1,000 images, shrunk to at most DEFAULT_SIDE a side."""
-    sizes = []
-    for image in _open_sample(files, 1000):
-        # Pillow gives a TIFF's size as it is when upright, and any other's as it is stored.
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        sizes.append(image.size[::-1] if turned and image.format != "TIFF" else image.size)
+    sizes = _measure_sample(files, 1000, _upright_size)
     median = np.sort(sizes, axis=0)[len(sizes) // 2]
     width, height = np.maximum(1, np.rint(median * min(1, DEFAULT_SIDE / median.max())))
     return int(width), int(height)
 
 
-def _open_sample(files: Sequence[Path], most: int) -> Iterator[Image.Image]:
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    # Pillow gives a TIFF's size as it is when upright, and any other's as it is stored.
+    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return image.size[::-1] if turned and image.format != "TIFF" else image.size
+
+
+def _measure_sample(
+    files: Sequence[Path], most: int, measure: Callable[[Image.Image], T]
+) -> list[T]:
+    results = []
     for path in files[:: math.ceil(len(files) / most)]:
         with _open_image(path) as image:
-            # Read here, so that a damaged header is reported like any other damage.
-            image.getexif()
-            yield image
+            results.append(measure(image))
+    return results
 
 
 @contextmanager

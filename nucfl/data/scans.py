@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -33,27 +34,40 @@ def apply_window(image: Image.Image, path: Path, window: Window) -> Image.Image:
     return Image.fromarray(255 - grey if inverted else grey)
 
 
-def note_narrow_scans(images: Iterable[Image.Image]) -> list[str]:
-    """A note if the deep ones among these use little of their range, and so would come out flat."""
-    ranges = []
-    for image in filter(is_deep, images):
-        pixels = np.asarray(image)
-        ranges.append((float(pixels.min()), float(pixels.max()), _full_scale(image)))
-    if not ranges:
+class Levels(NamedTuple):
+    low: float
+    high: float
+    full_scale: int
+
+
+def measure_levels(image: Image.Image) -> Levels | None:
+    """The values in a picture whose file has over 8 bits a pixel."""
+    # Of a colour picture's 16 bits, Pillow keeps only the high 8.
+    truncated = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+    if not (truncated or is_deep(image)):
+        return None
+    pixels = np.asarray(image if is_deep(image) else image.convert("RGB"))
+    scale = _full_scale(image) if is_deep(image) else 255
+    return Levels(float(pixels.min()), float(pixels.max()), scale)
+
+
+def note_narrow_scans(sample: Iterable[Levels | None]) -> list[str]:
+    """A note if these use little of their range, and so would come out flat."""
+    if not (ranges := [levels for levels in sample if levels]):
         return []
     lows, highs, scales = zip(*ranges, strict=True)
     low, high = min(lows), max(highs)
     levels = round((high - low) * 255 / max(scales)) + 1
     if levels > 65:
         return []
+    problem = f"The 16-bit images use little of their range, so only {levels} levels are left."
+    if max(scales) == 255:
+        return [f"{problem} Rescale them to 8 bits."]
     # Round numbers, because a note may be shown beyond the site.
     black = 0 if 2 * low < high else int(low // 256) * 256
     white = black + 2 ** int(high - black).bit_length() - 1
-    return [
-        f"The 16-bit images use little of their range, so only {levels} grey levels are left in 8 "
-        "bits. Say which values are black and white, as in "
-        f"data.bounds = {{ pixels = [{black}, {white}] }}."
-    ]
+    example = f"data.bounds = {{ pixels = [{black}, {white}] }}"
+    return [f"{problem} Say which values are black and white, as in {example}."]
 
 
 def _full_scale(image: Image.Image) -> int:

@@ -57,16 +57,16 @@ def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
 def describe(site: SiteData, min_rows: int = 0) -> Schema:
     """What a site tells the server: the names in all its rows, and moments of its training rows.
 
-    A sum of very few values gives them away, and so do the categories of a nearly empty column.
+    A sum of very few values gives them away, and so do the categories of very few rows.
     """
     parts = (site.train, site.holdout, site.test)
-    schema, rows = site.train.describe(parts[1:]), sum(map(len, parts))
-    enough = max(MIN_VALUES, min_rows) if schema.rows >= min_rows else math.inf
+    schema = site.train.describe(parts[1:])
+    least = max(MIN_VALUES, min_rows)
+    enough = least if schema.rows >= min_rows else math.inf
     moments = [
         Moments(withheld=m.count + m.withheld) if m.count < enough else m for m in schema.moments
     ]
     present = np.sum([(~np.isnan(part.x)).sum(0) for part in parts if schema.columns], 0)
-    least = max(min_rows, min(MIN_VALUES, rows // 2))
     columns = [
         Column.of(column.name, []) if column.categories and present[place] < least else column
         for place, column in enumerate(schema.columns)

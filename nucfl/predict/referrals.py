@@ -100,7 +100,7 @@ def tame(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:
         limit = limit.max()
     else:
         limit[[limits is None for limits in ranges]] = np.inf
-    return np.clip(raw, -limit, limit).astype(np.float32)
+    return np.asarray(np.clip(raw, -limit, limit), dtype=np.float32)
 
 
 def _by_input(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:

@@ -4,9 +4,11 @@ import bz2
 import gzip
 import io
 import lzma
+import struct
 import tomllib
 import uuid
 import zipfile
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -225,6 +227,17 @@ def test_a_turned_tiff_is_upright(tmp_path, depth, orientation, turns):
     stored = np.rot90(np.rint(RAMP * np.iinfo(depth).max).astype(depth), turns)
     Image.fromarray(stored).save(tmp_path / "a" / "1.tif", tiffinfo={274: orientation})
     np.testing.assert_allclose(read_dataset(tmp_path, Reading()).x[0], 255 * RAMP, atol=0.6)
+
+
+def test_12_bits_in_a_16_bit_colour_png_bring_a_warning(tmp_path):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    row = zlib.compress(struct.pack(">x6H", 0, 900, 4095, 4095, 20, 0))
+    parts = (b"IHDR" + struct.pack(">IIBBxxx", 2, 1, 16, 2), b"IDAT" + row, b"IEND")
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "1.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+    assert "little of their range" in read_dataset(tmp_path, Reading()).notes[0]
 
 
 def test_a_16_bit_tiff_whose_zero_is_white(tmp_path):

@@ -13,7 +13,7 @@ from nucfl.config.data import Reading
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
 from nucfl.data.splits import describe, split_site
-from nucfl.errors import Code, InputError, NeedsSettingsError
+from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
 
 # The columns whose values belong to one person. The headings give nothing away.
 PRIVATE = ("first", "second", "third", "fourth", "fifth", "sixth")
@@ -52,20 +52,26 @@ def hostile_settings(rng, frame):
         settings["columns"] = names
     if rng.random() < 0.2:
         settings["limit"] = int(rng.integers(1, 8))
+    extra, other = rng.choice(["group", "site_column", "codes", "classes", *[""] * 8]), others[0]
+    if extra:
+        settings[extra] = ["ill", "well"] if extra == "classes" else other
+    if rng.random() < 0.1:
+        settings["bounds"] = {other: [0, 1]}
     return Reading(label=label, **settings)
 
 
 def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
     rng, path, outcomes = np.random.default_rng(0), tmp_path / "site.csv", Counter()
     keys = {None, *(f"data.{key}" for key in Reading.model_fields)}
-    for _ in range(150):
+    for _ in range(200):
         frame = patients(rng).sample(frac=1, axis=1, random_state=rng)
         reading = hostile_settings(rng, frame)
         frame.to_csv(path, index=False, header=rng.random() < 0.8)
         try:
             schema = describe(split_site(read_dataset(path, reading), "a", 0, 0.1, 0))
         except InputError as error:
-            code, key, columns = dataclasses.astuple(error.public)
+            code, key, columns, *rest = dataclasses.astuple(error.public)
+            assert not any(rest)
             assert code in get_args(Code)
             assert key in keys
             assert set(columns) <= set(range(1, 10))
@@ -90,7 +96,7 @@ def test_a_class_named_as_the_label_makes_no_row_the_header(tmp_path, header, co
     for settings in ({"categorical": ["absent"]}, {"ignore": list(frame["first"])}):
         with pytest.raises(NeedsSettingsError, match="in a row of data") as caught:
             read_dataset(tmp_path / "a.csv", Reading(label="ill", **settings))
-        assert dataclasses.astuple(caught.value.public) == ("missing-column", "data.label", ())
+        assert caught.value.public == Fault("missing-column", "data.label")
 
 
 @pytest.mark.parametrize(

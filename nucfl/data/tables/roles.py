@@ -64,7 +64,7 @@ def find_roles(table: Table, reading: Reading, at_site: bool, problems: Problems
                 inputs.append(cells)
         elif (cells.spellings != "").any() and not _is_row_index(cells):
             problem = f"has values but no name in column {cells.position}. Name it or remove it."
-            problems.add(malformed(table.origin, problem))
+            problems.add(malformed(table.origin, problem, "data.columns"))
     if not inputs:
         problem = "has no column to learn from beside the label."
         problems.add(malformed(table.origin, problem, "data.ignore"))
@@ -123,6 +123,6 @@ def _refuse_data_as_header(table: Table, label: Cells) -> None:
             votes_for += digits[cells.index].mean() > 0.5 or 2 * len(texts) <= len(table)
     recurs = (label.texts.str.lower() == label.heading.lower()).any()
     if against > votes_for and (recurs or table.rows_above or votes_for == 0):
-        problem = f"has {label.heading} in a row of data, not in a header. Set data.label to the"
+        problem = f"has {label.heading!r} in a row of data, not in a header. Set data.label to the"
         advice = "name of the column of classes, and data.columns if there is no header."
         raise data_error("missing-column", f"{table.origin} {problem} {advice}", "data.label")
