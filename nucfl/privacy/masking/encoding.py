@@ -1,0 +1,156 @@
+"""Named arrays as fixed-point words, which add exactly and wrap around.
+
+A vector is one buffer of little-endian words in two's complement. Sections with wider words
+come first, so that every word is aligned. Four zero words end it: if they do not add up to
+zero, some mask was not removed.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt
+
+from nucfl.privacy.masking.values import RefusedError, Value, frame, frame_list
+
+Vector = NDArray[np.uint8]
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Ring:
+    width: int  # bytes in a word
+    scale: float  # a word counts units of 1 / scale
+    largest: float  # the largest magnitude that a site's entry may have
+
+
+Kind = Literal["change", "vector", "statistic"]
+RINGS: dict[Kind, Ring] = {
+    # The sites' weights add up to at most 1, so these two sums stay within half their range.
+    "change": Ring(4, 2.0**27, 8.0),
+    "vector": Ring(8, 2.0**40, 2.0**22),
+    # Statistics are not weighted. The range is 2^127, which the sites divide among them.
+    "statistic": Ring(32, 2.0**128, 2.0**119),
+}
+_CHECK_BYTES = 16
+_CHUNK = 1 << 15  # words handled at once, so that the work stays in the cache
+
+
+class Section(Value):
+    name: str
+    shape: tuple[NonNegativeInt, ...]
+    kind: Kind
+    # A public bound on the sum of the sites' weights, such as their rows.
+    total_weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * RINGS[self.kind].width
+
+
+class Layout(Value):
+    sections: tuple[Section, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(section.size for section in self.sections) + _CHECK_BYTES
+
+    def framed(self) -> bytes:
+        return frame_list(
+            *(
+                frame(
+                    "section",
+                    name=section.name,
+                    shape=frame_list(*section.shape),
+                    kind=section.kind,
+                    total_weight=section.total_weight.hex(),
+                )
+                for section in self.sections
+            )
+        )
+
+    def spans(self) -> Iterator[tuple[Section, slice]]:
+        start = 0
+        for section in sorted(self.sections, key=lambda section: -RINGS[section.kind].width):
+            yield section, slice(start, start + section.size)
+            start += section.size
+
+    def pieces(self) -> Iterator[tuple[int, slice]]:
+        """The whole vector in order, as short runs of words, each with its words' width."""
+        for section, span in self.spans():
+            width = RINGS[section.kind].width
+            for start in range(span.start, span.stop, _CHUNK * width):
+                yield width, slice(start, min(start + _CHUNK * width, span.stop))
+        yield 4, slice(self.size - _CHECK_BYTES, self.size)
+
+
+def encode(layout: Layout, arrays: Arrays, weights: Mapping[str, float], sites: int) -> Vector:
+    """One of `sites` inputs: each array times its weight. An entry is refused, never clipped."""
+    shapes = {name: array.shape for name, array in arrays.items()}
+    if sorted(shapes.items()) != sorted((part.name, part.shape) for part in layout.sections):
+        raise RefusedError("other-layout")
+    vector = np.zeros(layout.size, np.uint8)
+    for section, span in layout.spans():
+        ring, values = RINGS[section.kind], arrays[section.name].reshape(-1)
+        share = weights.get(section.name, 1.0) / section.total_weight
+        largest = min(ring.largest, 2.0**126 / sites)
+        # NaN fails every comparison.
+        in_range = -largest <= values.min(initial=0) and values.max(initial=0) <= largest
+        if not (in_range and abs(share) <= 1):
+            raise RefusedError("out-of-range")
+        words = vector[span].reshape(-1, ring.width)
+        for start in range(0, len(values), _CHUNK):
+            scaled = values[start : start + _CHUNK].astype(np.float64) * (share * ring.scale)
+            words[start : start + _CHUNK] = _to_words(np.rint(scaled), ring.width)
+    return vector
+
+
+def decode(layout: Layout, vector: Vector) -> Arrays:
+    """The weighted sums in float64. Each errs by at most sites * total_weight / (2 * scale)."""
+    arrays = {}
+    for section, span in layout.spans():
+        ring = RINGS[section.kind]
+        values = _from_words(vector[span], ring.width)
+        values *= section.total_weight / ring.scale
+        arrays[section.name] = values.reshape(section.shape)
+    return {section.name: arrays[section.name] for section in layout.sections}
+
+
+def is_unmasked(vector: Vector) -> bool:
+    return not vector[-_CHECK_BYTES:].any()
+
+
+def add_words(total: Vector, term: Vector, width: int, sign: int = 1) -> None:
+    """Add `term` to `total` in place, or subtract it, modulo 2^(8 * width) in each word."""
+    if width <= 8:
+        words = total.view(f"<u{width}")
+        (np.add if sign > 0 else np.subtract)(words, term.view(words.dtype), out=words)
+    elif sign < 0:  # a - b = ~(~a + b)
+        np.invert(total, out=total)
+        add_words(total, term, width)
+        np.invert(total, out=total)
+    else:  # NumPy has no wider integer, so carry from one 32-bit limb to the next
+        limbs, others = (part.view("<u4").reshape(-1, width // 4).T for part in (total, term))
+        carry = np.zeros(limbs.shape[1], np.uint64)
+        for limb, other in zip(limbs, others, strict=True):
+            carry += limb
+            carry += other
+            limb[:] = carry
+            carry >>= 32
+
+
+def _to_words(whole: NDArray[np.float64], width: int) -> Vector:
+    if width <= 8:
+        return whole.astype(f"<i{width}").view(np.uint8).reshape(-1, width)
+    words = (int(value).to_bytes(width, "little", signed=True) for value in whole.tolist())
+    return np.frombuffer(b"".join(words), np.uint8).reshape(-1, width)
+
+
+def _from_words(words: Vector, width: int) -> NDArray[np.float64]:
+    if width <= 8:
+        return words.view(f"<i{width}").astype(np.float64)
+    each = words.view(f"V{width}").tolist()
+    return np.array([float(int.from_bytes(word, "little", signed=True)) for word in each])
