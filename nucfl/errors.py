@@ -23,6 +23,8 @@ Code = Literal[
     "no-device",
     "update-nucfl",
     "needs-frozen",
+    "needs-masks",
+    "no-roster",
     "state-lost",
     "diverged",
     "failed",

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nucfl.cli import analyse, check, federation, simulate, use
+from nucfl.cli import analyse, check, federation, identities, simulate, use
 from nucfl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ for command in (
     check.check,
     simulate.run,
     federation.provision,
+    identities.identity,
+    identities.roster,
     federation.server,
     federation.client,
     use.predict,

@@ -81,6 +81,16 @@ def client(
     min_rows: Annotated[
         int, typer.Option(metavar="N", min=0, help="Withhold any sum over fewer rows than this.")
     ] = 0,
+    secure_aggregation: Annotated[
+        bool, typer.Option("--secure-aggregation", help="Send no sum unmasked. Needs --roster.")
+    ] = False,
+    roster: Annotated[
+        str | None, typer.Option(metavar="FINGERPRINT", help="The one that nucfl roster printed.")
+    ] = None,
+    min_cohort: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Join no masked sum of fewer sites. [default: 3]"),
+    ] = None,
     allow: Annotated[
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="Installed code that the server may ask for."),
@@ -106,6 +116,7 @@ def client(
     from nucfl.config.settings import validate
     from nucfl.config.terms import Terms
     from nucfl.config.values import merge_config, parse_assignments, read_toml
+    from nucfl.engines.federation.identities import make_masker
     from nucfl.engines.federation.kits import read_site_kit
 
     if share not in SHARES:
@@ -114,6 +125,8 @@ def client(
         if ":" not in name:
             raise InputError(f"--allow takes MODULE:NAME, but got {name!r}.")
     identity = read_site_kit(kit)
+    state = state or kit / "state"
+    masker = make_masker(kit, state, secure_aggregation, roster, min_cohort)
     reading = None
     if config or assignments:
         values = merge_config(
@@ -129,11 +142,12 @@ def client(
         join(
             identity,
             data,
-            state or kit / "state",
+            state,
             reading=reading,
-            terms=Terms(share, min_rows, allow or []),
+            terms=Terms(share, min_rows, allow or [], secure_aggregation=secure_aggregation),
             device=device,
             patience=give_up_after,
+            masker=masker,
         )
     except KeyboardInterrupt:
         print("Stopped. The same command rejoins the run with this site's state.", file=sys.stderr)

@@ -14,6 +14,7 @@ from nucfl.errors import DivergedError, Fault, InputError
 from nucfl.protocol import records
 from nucfl.protocol.answers import pack_answers
 from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
+from nucfl.protocol.masking import Replies
 from nucfl.protocol.messages import ENVELOPE, Description
 from nucfl.protocol.records import records_of, size_of, to_record
 from nucfl.strategies.contribution import Contribution
@@ -40,6 +41,7 @@ class Reply:
     update: Mapping[str, Arrays] = field(default_factory=dict)  # of any other, by record
     metrics: Mapping[str, float] = field(default_factory=dict)
     answers: Sequence[Answer] = ()
+    masked: Replies | None = None  # if it is there, nothing else is sent
 
 
 class Gate:
@@ -52,6 +54,8 @@ class Gate:
 
     def admit(self, config: Config) -> None:
         """Refuse a run that the site's terms do not allow, before any of its code is imported."""
+        if self.terms.secure_aggregation and not config.privacy.secure_aggregation:
+            raise refuse_unmasked()
         for name in (config.model.name, config.strategy.name, config.calibration.loss):
             if is_custom(name) and not self.simulated and name not in self.terms.allow:
                 raise InputError(
@@ -112,7 +116,17 @@ class Gate:
         return Message(error, reply_to=message)
 
 
+def refuse_unmasked() -> InputError:
+    return InputError(
+        "The server asks for values without masks, which this site does not send. Its run needs "
+        "privacy.secure_aggregation = true.",
+        public=Fault("needs-masks"),
+    )
+
+
 def _encode(reply: Reply) -> RecordDict:
+    if reply.masked:
+        return reply.masked.to_records()
     content = RecordDict({name: to_record(arrays) for name, arrays in reply.update.items()})
     if reply.contribution:
         content[records.CONTRIBUTION] = to_record(reply.contribution.arrays)
@@ -128,6 +142,8 @@ def _encode(reply: Reply) -> RecordDict:
 
 def _list_content(content: RecordDict, reply: Reply) -> str:
     """In words. It is read back from the encoded message, so that the two cannot differ."""
+    if reply.masked:
+        return reply.masked.describe({a.query.name: a.query.wording for a in reply.answers})
     items = []
     for name, record in content.items():
         if name in (records.CONTRIBUTION, records.ARRAYS):
@@ -137,7 +153,9 @@ def _list_content(content: RecordDict, reply: Reply) -> str:
         elif name != ENVELOPE:
             items.append(name)
         elif "description" in record:
-            items.append("the schema, scaling sums, a hash, the row count and the policy")
+            moments = reply.description.data_schema.moments if reply.description else []
+            scaling = " scaling sums," if any(m.count or m.withheld for m in moments) else ""
+            items.append(f"the schema,{scaling} a hash, the row count and the policy")
         else:
             sent = {key.partition("/")[0] for key in records.unpack(record["answers"])}
             items += [answer.query.wording for answer in reply.answers if answer.query.name in sent]

@@ -53,6 +53,7 @@ class LocalModel:
             device,
             freezes=plan.frozen_hash is not None,
         )
+        self._array_names = set(self.network.arrays(copy=False))
         self.similarities: dict[str, Similarity] = {}
         self._lacks_frozen = plan.frozen_hash not in (
             None,
@@ -67,7 +68,10 @@ class LocalModel:
                 text = "Asking the server for the model's frozen tensors, which differ here."
                 raise InputError(text, public=Fault("needs-frozen"))
             self.network.load(from_record(sent[records.FROZEN]))
-            self._lacks_frozen = False
+            self._lacks_frozen = hash_arrays(self.network.frozen_arrays()) != self.plan.frozen_hash
+        # Otherwise sites that sign one request for a masked sum could hold different models.
+        if self._lacks_frozen or set(sent[records.ARRAYS]) != self._array_names:
+            raise InputError("The server sent other tensors than those of the plan's model.")
         self.network.load(from_record(sent[records.ARRAYS]))
 
 

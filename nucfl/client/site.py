@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from flwr.app import Message
 
 from nucfl.client.gate import Answer, Gate, Reply
 from nucfl.client.local_round import train_round
+from nucfl.client.masking import answer_step, mask_work
 from nucfl.client.model import LocalModel, ModelCache, choose_methods
 from nucfl.client.rows import PartPredictions, SiteRows, check_training_rows, divide
 from nucfl.client.state import StateStore
@@ -16,7 +17,9 @@ from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.splits import SiteData, describe
 from nucfl.errors import Fault, InputError
-from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Description, Instruction
+from nucfl.privacy.masking.site import Masker
+from nucfl.protocol.masking import Requests
+from nucfl.protocol.messages import ASK, DESCRIBE, MASK, TRAIN, Description, Instruction
 from nucfl.runtime.devices import choose_device
 
 
@@ -35,13 +38,18 @@ class Site:
         self._read, self._device, self._models = read, device, models or ModelCache()
         self._rows: SiteRows | None = None
 
-    def handle(self, message: Message, store: StateStore) -> Message:
+    def handle(self, message: Message, store: StateStore, masker: Masker | None = None) -> Message:
         """Whatever happens, the reply comes from the gate."""
         work = {DESCRIBE: self._describe, ASK: self._ask, TRAIN: self._train}
         try:
+            if message.metadata.message_type == MASK:
+                step = Requests.read(message)
+                return self.gate.send(answer_step(step, masker), message, step.round)
             instruction = Instruction.read(message)
             self.gate.admit(instruction.plan.config)
-            reply = work[message.metadata.message_type](message, instruction, store)
+            do = partial(work[message.metadata.message_type], message, instruction, store)
+            is_masked = instruction.plan.config.privacy.secure_aggregation
+            reply = mask_work(message, masker, do) if is_masked else do()
             return self.gate.send(reply, message, instruction.round)
         except Exception as error:  # noqa: BLE001 - a model may raise anything
             return self.gate.send_error(error, message)

@@ -102,6 +102,10 @@ class Decision(Settings):
         return bool(self.max_error or self.coverage or self.sensitivity)
 
 
+class Privacy(Settings):
+    secure_aggregation: bool = False
+
+
 class Config(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     rounds: int = Field(default=30, ge=1)
@@ -113,6 +117,7 @@ class Config(Settings):
     posthoc: Posthoc = Field(default_factory=Posthoc)
     evaluation: Evaluation = Field(default_factory=Evaluation)
     decision: Decision = Field(default_factory=Decision)
+    privacy: Privacy = Field(default_factory=Privacy)
 
     @model_validator(mode="after")
     def _holdout_where_needed(self) -> Self:

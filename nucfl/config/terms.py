@@ -11,3 +11,4 @@ class Terms:
     share: Share = "statistics"
     min_rows: int = 0  # a sum over fewer rows is withheld
     allow: Collection[str] = ()  # the `module:name` code that a server may ask for
+    secure_aggregation: bool = False  # no sum leaves unmasked

@@ -123,7 +123,7 @@ def agree(descriptions: Mapping[str, Schema]) -> Schema:
         size = max((site.shape[:2] for site in sites.values()), key=lambda s: (math.prod(s), s))
         shape = size + max(site.shape[2:] for site in sites.values())
     channels = max(len(site.moments) for site in sites.values())
-    by_site = [_moments_like(reference, site, channels) for site in sites.values()]
+    by_site = [align_moments(reference, site, channels) for site in sites.values()]
     moments = [Moments.merge(parts) for parts in zip(*by_site, strict=True)]
     schema = Schema(
         kind=reference.kind,
@@ -201,7 +201,7 @@ def _differs(site: str, own: str, agreed: object, advice: str) -> InputError:
     return does_not_fit(f"Site {site}", f"has {own}, but the federation has {agreed}. {advice}")
 
 
-def _moments_like(reference: Schema, site: Schema, channels: int) -> list[Moments]:
+def align_moments(reference: Schema, site: Schema, channels: int) -> list[Moments]:
     if site.kind == "table":
         by_name = {c.name: moments for c, moments in zip(site.columns, site.moments, strict=True)}
         return [by_name[column.name] for column in reference.columns]

@@ -19,7 +19,9 @@ from nucfl.config.sections import Config
 from nucfl.config.terms import Terms
 from nucfl.data.dataset import Dataset
 from nucfl.data.simulated import SimulatedData
+from nucfl.engines.simulated_masks import simulated_masker
 from nucfl.errors import InputError, list_reasons, suggestion
+from nucfl.protocol.masking import MASKING
 from nucfl.strategies.algorithms import CENTRALISED
 
 log = logging.getLogger("nucfl")
@@ -52,7 +54,7 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
 def simulated_app(
     sites: list[SimulatedSite], store_for: Callable[[Context], StateStore]
 ) -> ClientApp:
-    models = ModelCache()
+    models, names = ModelCache(), tuple(site.name for site in sites)
 
     @cache
     def start_site(index: int) -> Site:
@@ -62,7 +64,8 @@ def simulated_app(
 
     def handle(message: Message, context: Context) -> Message:
         site = start_site(int(context.node_config["partition-id"]))
-        return site.handle(message, store_for(context))
+        masker = simulated_masker(site.name, names, context) if MASKING in message.content else None
+        return site.handle(message, store_for(context), masker)
 
     return client_app(handle)
 

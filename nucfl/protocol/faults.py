@@ -32,6 +32,8 @@ _WORDING: dict[Code, str] = {
     "no-device": "it lacks the device that it was asked to use",
     "update-nucfl": "it does not know what the server sent, so update nucfl at this site",
     "needs-frozen": "it lacks the model's frozen tensors",
+    "needs-masks": "it sends nothing unmasked, so set privacy.secure_aggregation = true",
+    "no-roster": "it cannot mask until it is started with --secure-aggregation and --roster",
     "state-lost": "its algorithm state is gone",
     "diverged": "the model gives NaN or infinity there, so training diverged",
     "failed": "it failed",

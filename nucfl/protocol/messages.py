@@ -17,7 +17,8 @@ from nucfl.errors import Fault, InputError
 from nucfl.protocol.records import ALGORITHM
 
 VERSION = 2
-MESSAGE_TYPES = DESCRIBE, TRAIN, ASK = "query.describe", "train", "query.ask"
+DESCRIBE, TRAIN, ASK, MASK = "query.describe", "train", "query.ask", "query.mask"
+MESSAGE_TYPES = DESCRIBE, TRAIN, ASK, MASK
 ENVELOPE = "nucfl"
 _QUERY = "query."
 # Sites have no use for these keys, and some are paths on the server.

@@ -16,7 +16,7 @@ _FIGURES = ("raw", "calibrated", "by_class", "base_rate", "clinical")
 
 class SiteRound(BaseModel):
     examples: int
-    beta: float
+    beta: float | None  # None under secure aggregation
     loss: float | None = None  # absent where the site's policy withholds it
 
 
@@ -29,6 +29,11 @@ class RoundRecord(BaseModel, frozen=True):
     bytes_sent: int
     bytes_received: int
     pressure: float | None = None  # the factor on a penalty that the server steers
+    mean_beta: float | None = None  # under secure aggregation, in place of each site's
+
+    @property
+    def betas(self) -> list[float]:
+        return [own.beta or self.mean_beta or 0.0 for own in self.clients.values()]
 
 
 class Scope(BaseModel):

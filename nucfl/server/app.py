@@ -24,6 +24,7 @@ from nucfl.runs.records import Summary
 from nucfl.server.experiment import resolve_values
 from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import finish
+from nucfl.server.masked.start import Masking
 from nucfl.server.model import ServerModel, read_holdout
 from nucfl.server.resume import check_resumable, fixed_keys
 from nucfl.server.roster import Roster
@@ -49,12 +50,15 @@ def coordinate(
         state.note(note)
     holdout = read_holdout(config, test)
     roster = Roster(transport, config, state)
+    masking = Masking(transport, config, folder) if config.privacy.secure_aggregation else None
     schema = roster.gather()
+    if masking and not state.model:
+        schema = masking.sum_scaling(roster, state)
     read_promises(config, schema.classes)  # refuses an unknown class before any training
     model = ServerModel(config, schema, test, holdout, not state.model or bool(state.frozen_hash))
     algorithm = choose_algorithm(config.strategy)
     algorithm.check_model(model.network)
-    _check_consent(config, algorithm, roster)
+    _check_consent(config, algorithm, roster, masking.min_cohort if masking else 1)
     folder.write_config(resolve_values(config))
     _load_or_save_model(model, state, folder)
     transport.attachments[FROZEN] = to_record(model.network.frozen_arrays())
@@ -66,7 +70,9 @@ def coordinate(
         history(event)
         on_event(event)
 
-    federation = SiteFederation(transport, roster, model, state)
+    federation = (masking.make_federation if masking else SiteFederation)(
+        transport, roster, model, state
+    )
     rounds = Rounds(config, algorithm, federation, folder, emit)
     card = Card(model=config.model.name, data_schema=schema, reading=config.data.reading())
     try:
@@ -106,15 +112,16 @@ def _restore_state(config: Config, folder: RunFolder, server_evaluates: bool) ->
     return state
 
 
-def _check_consent(config: Config, algorithm: Algorithm, roster: Roster) -> None:
-    """Refuse, before any training, a method whose statistics no site will send."""
+def _check_consent(config: Config, algorithm: Algorithm, roster: Roster, fewest: int) -> None:
+    """Refuse, before any training, a method whose statistics too few sites will send."""
     needs = {config.strategy.name: algorithm.queries}
     if penalty := PENALTIES.get(config.calibration.loss):
         needs[config.calibration.loss] = penalty.queries
     for method, queries in needs.items():
-        for query in (query for query in queries if not roster.consenting(query)):
+        for query in (query for query in queries if len(roster.consenting(query)) < fewest):
+            who = "no site consents" if fewest == 1 else f"fewer than {fewest} sites consent"
             raise InputError(
-                f"{method} needs {query.wording}, which no site consents to send. Choose another "
+                f"{method} needs {query.wording}, which {who} to send. Choose another "
                 f'method, set data.share = "{query.share}", or start the sites with --share '
                 f"{query.share}."
             )

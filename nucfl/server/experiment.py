@@ -23,6 +23,7 @@ from nucfl.config.values import (
     read_toml,
 )
 from nucfl.errors import InputError
+from nucfl.server.masked.checks import check_maskable
 from nucfl.strategies.algorithms import choose_algorithm
 
 Source = str | PathLike[str] | Mapping[str, Any] | Config | None
@@ -54,6 +55,8 @@ def check_config(values: Mapping[str, Any]) -> Config:
     if loss in PENALTIES and PENALTIES[loss].queries and not config.data.holdout:
         raise InputError(f"{loss} steers by the sites' holdouts: set data.holdout above 0.")
     check_posthoc(config.posthoc)
+    if config.privacy.secure_aggregation:
+        check_maskable(config)
     return config
 
 

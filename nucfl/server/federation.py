@@ -1,5 +1,6 @@
 """The run's sites, as a federation that can be asked about the server's current model."""
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -69,6 +70,13 @@ class SiteFederation(MessageFederation):
         for site in sorted(answers.keys() & aggregate.outcome.accepted.keys()):
             sums |= {name: add_answers(sums.get(name), own) for name, own in answers[site].items()}
         return aggregate, sums
+
+    def name_attempt(self, number: int) -> str:
+        """The name under which the sites save their state of this round."""
+        return f"{number}-{secrets.token_hex(4)}"
+
+    def end_round(self) -> None:
+        """Called once the round is in the checkpoint."""
 
     def report_failures(self, asked: int, failures: Mapping[str, Failure]) -> None:
         if (valid := asked - len(failures)) < (needed := self._quorum(asked)):

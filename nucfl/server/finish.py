@@ -29,7 +29,7 @@ def finish(
     summary = Summary(
         rounds=state.round,
         classes=model.schema.classes,
-        mean_beta=fmean(own.beta for line in folder.history() for own in line.clients.values()),
+        mean_beta=fmean(beta for line in folder.history() for beta in line.betas),
         sites={
             name: SiteResult(examples=state.sites[name].examples) for name in sorted(state.sites)
         },

@@ -1,6 +1,5 @@
 """The rounds of training. Each takes the server's state one step on, and saves it."""
 
-import secrets
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -60,7 +59,7 @@ class Rounds:
         transport, state, number = self._transport, self._state, self._state.round + 1
         started, sent, received = time.monotonic(), transport.bytes_sent, transport.bytes_received
         self._roster.admit_latecomers(self._model.schema)
-        factor, attempt = self._penalty.factor(state.penalty), f"{number}-{secrets.token_hex(4)}"
+        factor, attempt = self._penalty.factor(state.penalty), self._federation.name_attempt(number)
         queries = [query() for query in self._penalty.queries]
         if self._evaluates_late and self._sites_evaluate(number - 1):
             queries.append(self._evaluation)
@@ -87,7 +86,7 @@ class Rounds:
             metrics=metrics,
             clients={
                 name: SiteRound(
-                    examples=int(own[EXAMPLES]), beta=own.get("beta", 0.0), loss=own.get("loss")
+                    examples=int(own[EXAMPLES]), beta=own.get("beta"), loss=own.get("loss")
                 )
                 for name, own in sorted(outcome.accepted.items())
             },
@@ -95,6 +94,7 @@ class Rounds:
             bytes_sent=transport.bytes_sent - sent,
             bytes_received=transport.bytes_received - received,
             pressure=factor,
+            mean_beta=outcome.mean_beta,
         )
         before = state.latest_records[-1:]
         if late:
@@ -102,6 +102,7 @@ class Rounds:
         state.latest_records = [*before, record]
         self._folder.reopen()
         save_checkpoint(self._folder.checkpoint_path, state)
+        self._federation.end_round()
         state.latest_records[-1] = record.model_copy(update={"seconds": time.monotonic() - started})
         if late:
             self._emit(RoundEvaluated(number - 1, late))
@@ -166,10 +167,12 @@ class Rounds:
                 return compute_metrics(bin_sums(softmax(logits), labels, self._evaluation.bins))
         elif not model.network.overflows():
             return None
-        worst = max(outcome.accepted, key=lambda name: outcome.accepted[name].get("loss", 0.0))
+        losses = {name: own["loss"] for name, own in outcome.accepted.items() if "loss" in own}
+        worst = (
+            f" (the highest loss was at {max(losses, key=losses.__getitem__)})" if losses else ""
+        )
         raise DivergedError(
-            f"Training diverged in round {number}: the model's outputs overflow "
-            f"(the highest loss was at {worst})."
+            f"Training diverged in round {number}: the model's outputs overflow{worst}."
         )
 
     def _is_due(self, number: int) -> bool:

@@ -9,6 +9,7 @@ from itertools import islice
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
+from nucfl.privacy.masking.roster import Roster
 from nucfl.protocol.faults import NO_REPLY, read_error
 from nucfl.protocol.records import size_of
 from nucfl.strategies.aggregation import Aggregation
@@ -53,6 +54,7 @@ class Transport:
         self.names = dict(names)
         self.bytes_sent = self.bytes_received = 0
         self.attachments = RecordDict()  # sent only to a site that reports that it lacks them
+        self.identities: Roster | None = None  # the keys of real sites, for secure aggregation
         self._timeout = timeout
         self._workers = workers
         self._wait = wait

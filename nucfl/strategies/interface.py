@@ -43,6 +43,7 @@ class Outcome:
     state: State
     mean_change: Vector | None = None
     previous_update: Arrays = field(default_factory=dict)
+    mean_beta: float | None = None  # where each site's own is hidden
 
     def tokens(self, attempt: str) -> dict[str, str | None]:
         """The state that each accepted site is to start from next."""

@@ -7,7 +7,7 @@ from nucfl.privacy.masking.encoding import Layout, Section
 from nucfl.privacy.masking.roster import Identity, Roster
 from nucfl.privacy.masking.server import Cohort, Collector, Unmasker
 from nucfl.privacy.masking.site import Masker
-from nucfl.privacy.masking.slots import SlotStore
+from nucfl.privacy.masking.slots import DiskSlots
 from nucfl.privacy.masking.values import sha256
 
 STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
@@ -57,7 +57,7 @@ class MockServer:
 
     def site(self, name):
         """A new object each time, so every step is answered as after a restart."""
-        store = SlotStore(self.folder / name)
+        store = DiskSlots(self.folder / name)
         return Masker(self.identities[name], self.pinned, store, self.site_minimum.get(name, 3))
 
     def request(self, step, name):

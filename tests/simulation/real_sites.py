@@ -27,6 +27,7 @@ class RealSites(InlineGrid):
         self.paths = {Path(path).stem: Path(path) for path in paths}
         self.names = dict(enumerate(self.paths, 2))
         self.folder, self.sites, self.offline, self.exchanged = folder, {}, set(), []
+        self.identities, self.maskers = None, {}  # for secure aggregation
         self.logs = {name: [] for name in self.paths}
         super().__init__(client_app(self._handle), self.names)
         for name in self.paths:
@@ -42,11 +43,14 @@ class RealSites(InlineGrid):
 
     def launch(self, config, out, resume=False, listeners=()):
         transport = Transport(self, self.names, config.strategy.timeout, 1, self.wait, self.cancel)
+        transport.identities = self.identities
         engine = lambda *_: nullcontext((transport, None, ()))  # noqa: E731
         return launch(config, engine, out, resume, listeners, with_report=False)
 
     def _handle(self, message, context):
         name = self.names[context.node_id]
-        reply = self.sites[name].handle(message, DiskStore(self.folder / name))
+        reply = self.sites[name].handle(
+            message, DiskStore(self.folder / name), self.maskers.get(name)
+        )
         self.exchanged.append((name, message, reply))
         return reply

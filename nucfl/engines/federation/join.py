@@ -14,6 +14,7 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.reading import read_dataset
 from nucfl.engines.federation.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
+from nucfl.privacy.masking.site import Masker
 
 log = logging.getLogger("nucfl")
 
@@ -29,6 +30,7 @@ def join(
     terms: Terms,
     device: str | None = None,
     patience: float | None = None,
+    masker: Masker | None = None,
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
     read = _open_data(data, reading)
@@ -51,8 +53,12 @@ def join(
 
     with _lock_state(state):
         record(f"started as {kit.name} for {kit.server}, with share = {terms.share}")
+        if masker:
+            record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
         site, store = Site(kit.name, read, Gate(terms, record), device), DiskStore(state)
-        Node(kit, client_app(lambda message, _: site.handle(message, store)), patience).run()
+        Node(
+            kit, client_app(lambda message, _: site.handle(message, store, masker)), patience
+        ).run()
 
 
 def _open_data(path: Path, reading: Reading | None) -> Callable[[Reading], Dataset]:

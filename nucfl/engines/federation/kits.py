@@ -39,6 +39,7 @@ class Manifest(BaseModel):
 
 @dataclass(frozen=True)
 class ServerKit:
+    folder: Path
     address: Address
     authority: bytes
     certificate: bytes
@@ -66,6 +67,7 @@ def read_server_kit(folder: Path) -> ServerKit:
             "Run nucfl provision again to renew it; the sites keep their kits."
         )
     return ServerKit(
+        folder=folder,
         address=Address.parse(manifest.server, f"server in {folder / MANIFEST}"),
         authority=certificate_pem(read_certificate(folder / AUTHORITY)),
         certificate=certificate_pem(certificate),
@@ -86,20 +88,20 @@ def read_site_kit(folder: Path) -> SiteKit:
 
 
 def read_certificate(path: Path) -> x509.Certificate:
-    return _read(path, x509.load_pem_x509_certificate)
+    return read_file(path, x509.load_pem_x509_certificate)
 
 
 def read_key(path: Path) -> Key:
-    key = _read(path, lambda pem: load_pem_private_key(pem, password=None))
+    key = read_file(path, lambda pem: load_pem_private_key(pem, password=None))
     if not isinstance(key, Key):
         raise InputError(f"{path} is not an elliptic-curve key. Use the one in the original kit.")
     return key
 
 
 def read_record(path: Path, model: type[Model]) -> Model:
-    values = _read(path, lambda content: dict(json.loads(content)))
+    values = read_file(path, lambda content: dict(json.loads(content)))
     check_format(values.get("format"), FORMAT, path)
-    return _read(path, model.model_validate_json)
+    return read_file(path, model.model_validate_json)
 
 
 def _read_manifest(folder: Path, role: str) -> Manifest:
@@ -116,7 +118,7 @@ def _read_manifest(folder: Path, role: str) -> Manifest:
     return manifest
 
 
-def _read(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
+def read_file(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
     try:
         return parse(path.read_bytes())
     except OSError as error:

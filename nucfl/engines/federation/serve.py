@@ -8,6 +8,7 @@ from pathlib import Path
 from nucfl.config.sections import Config
 from nucfl.data.reading import read_test_set
 from nucfl.engines.federation.address import Address
+from nucfl.engines.federation.identities import read_roster
 from nucfl.engines.federation.kits import ServerKit
 from nucfl.engines.federation.link import open_link
 from nucfl.engines.launch import Started
@@ -20,10 +21,13 @@ log = logging.getLogger("nucfl")
 @contextmanager
 def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) -> Iterator[Started]:
     """An engine, once it has its kit and address. Sites are dismissed only if the run finishes."""
+    identities = read_roster(kit.folder) if config.privacy.secure_aggregation else None
     source = config.data.test_source
     test = read_test_set(Path(source), config.data.reading()) if source else None
     with open_link(kit, listen, folder.checkpoint_dir / "link") as link:
         log.info("Listening on %s (gRPC over TLS).", listen)
         timeout = config.strategy.timeout
-        yield Transport(link, link.names, timeout, wait=link.wait, cancel=link.cancel), test, ()
+        transport = Transport(link, link.names, timeout, wait=link.wait, cancel=link.cancel)
+        transport.identities = identities
+        yield transport, test, ()
         link.dismiss()

@@ -8,6 +8,7 @@ zero, some mask was not removed.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -27,13 +28,15 @@ class Ring:
     largest: float  # the largest magnitude that a site's entry may have
 
 
-Kind = Literal["change", "vector", "statistic"]
+Kind = Literal["change", "vector", "statistic", "exact"]
 RINGS: dict[Kind, Ring] = {
     # The sites' weights add up to at most 1, so these two sums stay within half their range.
     "change": Ring(4, 2.0**27, 8.0),
     "vector": Ring(8, 2.0**40, 2.0**22),
-    # Statistics are not weighted. The range is 2^127, which the sites divide among them.
+    # These two are not weighted, so over 128 sites must each keep to a smaller part of the range.
     "statistic": Ring(32, 2.0**128, 2.0**119),
+    # Fractions, not floats: for sums of squares of any float32, from which a mean is subtracted.
+    "exact": Ring(96, 2.0**384, 2.0**375),
 }
 _CHECK_BYTES = 16
 _CHUNK = 1 << 15  # words handled at once, so that the work stays in the cache
@@ -96,27 +99,21 @@ def encode(layout: Layout, arrays: Arrays, weights: Mapping[str, float], sites: 
     for section, span in layout.spans():
         ring, values = RINGS[section.kind], arrays[section.name].reshape(-1)
         share = weights.get(section.name, 1.0) / section.total_weight
-        largest = min(ring.largest, 2.0**126 / sites)
+        largest = ring.largest if ring.width <= 8 else ring.largest * min(1, 128 / sites)
         # NaN fails every comparison.
         in_range = -largest <= values.min(initial=0) and values.max(initial=0) <= largest
         if not (in_range and abs(share) <= 1):
             raise RefusedError("out-of-range")
         words = vector[span].reshape(-1, ring.width)
         for start in range(0, len(values), _CHUNK):
-            scaled = values[start : start + _CHUNK].astype(np.float64) * (share * ring.scale)
-            words[start : start + _CHUNK] = _to_words(np.rint(scaled), ring.width)
+            words[start : start + _CHUNK] = _to_words(values[start : start + _CHUNK], share, ring)
     return vector
 
 
 def decode(layout: Layout, vector: Vector) -> Arrays:
-    """The weighted sums in float64. Each errs by at most sites * total_weight / (2 * scale)."""
-    arrays = {}
-    for section, span in layout.spans():
-        ring = RINGS[section.kind]
-        values = _from_words(vector[span], ring.width)
-        values *= section.total_weight / ring.scale
-        arrays[section.name] = values.reshape(section.shape)
-    return {section.name: arrays[section.name] for section in layout.sections}
+    """The weighted sums. Each errs by at most sites * total_weight / (2 * scale)."""
+    arrays = {part.name: _from_words(vector[span], part) for part, span in layout.spans()}
+    return {part.name: arrays[part.name].reshape(part.shape) for part in layout.sections}
 
 
 def is_unmasked(vector: Vector) -> bool:
@@ -142,15 +139,21 @@ def add_words(total: Vector, term: Vector, width: int, sign: int = 1) -> None:
             carry >>= 32
 
 
-def _to_words(whole: NDArray[np.float64], width: int) -> Vector:
-    if width <= 8:
-        return whole.astype(f"<i{width}").view(np.uint8).reshape(-1, width)
-    words = (int(value).to_bytes(width, "little", signed=True) for value in whole.tolist())
-    return np.frombuffer(b"".join(words), np.uint8).reshape(-1, width)
+def _to_words(values: NDArray[Any], share: float, ring: Ring) -> Vector:
+    if ring.width <= 8:
+        whole = np.rint(values.astype(np.float64) * (share * ring.scale))
+        return whole.astype(f"<i{ring.width}").view(np.uint8).reshape(-1, ring.width)
+    scale = int(ring.scale)
+    words = (round(v * scale).to_bytes(ring.width, "little", signed=True) for v in values.tolist())
+    return np.frombuffer(b"".join(words), np.uint8).reshape(-1, ring.width)
 
 
-def _from_words(words: Vector, width: int) -> NDArray[np.float64]:
-    if width <= 8:
-        return words.view(f"<i{width}").astype(np.float64)
-    each = words.view(f"V{width}").tolist()
-    return np.array([float(int.from_bytes(word, "little", signed=True)) for word in each])
+def _from_words(words: Vector, section: Section) -> NDArray[Any]:
+    ring = RINGS[section.kind]
+    if ring.width <= 8:
+        return words.view(f"<i{ring.width}") * (section.total_weight / ring.scale)
+    each, scale = words.view(f"V{ring.width}").tolist(), int(ring.scale)
+    whole = [int.from_bytes(word, "little", signed=True) for word in each]
+    if section.kind == "exact":
+        return np.array([Fraction(value, scale) for value in whole], object)
+    return np.array([value / scale for value in whole], np.float64)

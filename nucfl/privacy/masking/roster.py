@@ -1,5 +1,6 @@
 """Who may take part. Each site makes its own identity key, and pins the list of them all."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,6 +23,13 @@ class Identity:
     def generate(cls, name: str) -> Self:
         return cls(name, Ed25519PrivateKey.generate())
 
+    @classmethod
+    def simulate(cls, name: str) -> Self:
+        """A simulation's owner holds every site, so its identity keys need not be secret."""
+        return cls(
+            name, Ed25519PrivateKey.from_private_bytes(sha256(frame("simulated", site=name)))
+        )
+
     @property
     def public(self) -> bytes:
         return self.key.public_key().public_bytes_raw()
@@ -30,6 +38,10 @@ class Identity:
 class Roster(Value):
     keys: dict[str, Bytes32]  # public identity keys, by site
     min_cohort: int = MIN_COHORT
+
+    @classmethod
+    def simulate(cls, names: Iterable[str]) -> Self:
+        return cls(keys={name: Identity.simulate(name).public for name in names})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from pydantic import Field
@@ -42,7 +43,17 @@ class SlotState(Value):
     revealed: RevealedShares | None = None  # step 4
 
 
-class SlotStore:
+class SlotStore(Protocol):
+    def load(self, slot: Slot) -> SlotState | None: ...
+
+    def save(self, state: SlotState) -> None: ...
+
+    def save_vector(self, slot: Slot, masked: Vector) -> None: ...
+
+    def load_vector(self, slot: Slot) -> Vector: ...
+
+
+class DiskSlots:
     """Files in FOLDER/RUN/masks/ROUND, for a run's last two rounds. Earlier rounds are closed."""
 
     def __init__(self, folder: Path) -> None:
