@@ -1,5 +1,8 @@
 """nucfl inside a ClientApp that has its own model, data and loop. See docs/flower-app.md."""
 
+import re
+import warnings
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from nucfl.calibration.metrics import check_scores
 from nucfl.calibration.pool import StoredPredictions
 from nucfl.calibration.posthoc.temperature import Slopes
 from nucfl.calibration.statistics.assessment import Assessment
+from nucfl.client.shapes import are_probabilities, to_rows
 from nucfl.client.state import ContextStore
 from nucfl.client.update import LocalUpdate, WeightedPenalty
 from nucfl.errors import InputError
@@ -21,12 +25,34 @@ from nucfl.protocol.records import Arrays, records_of, to_record
 from nucfl.strategies.algorithm import Algorithm, effective_steps
 from nucfl.strategies.algorithms import ALGORITHMS
 
+# What DistributedDataParallel, Opacus and torch.compile put into a parameter's name.
+_WRAPPERS = re.compile(r"^(module\.)+|\b(_module|_orig_mod)\.")
+_NOT_LOGITS = "these are probabilities, and it needs logits. Remove the softmax."
+
 
 class _NamedParameters:
-    """The trainable parameters of a user's model, which stay where they are."""
+    """The trainable parameters that a user's model shares with the server, by the server's names.
 
-    def __init__(self, model: nn.Module) -> None:
-        self.by_name = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    Others, such as a BatchNorm that stays at the site, are left alone.
+    """
+
+    def __init__(self, message: Message, model: nn.Module) -> None:
+        own = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        unwrapped = {_WRAPPERS.sub("", name): name for name in own}
+        received = records_of(message.content, ArrayRecord).items()
+        sent = {
+            k: a
+            for name, record in received
+            if not name.startswith("nucfl-")
+            for k, a in record.items()
+        }
+        shared = {}
+        for key, array in sent.items():
+            name = key if key in own else unwrapped.get(_WRAPPERS.sub("", key))
+            if name and tuple(array.shape) == own[name].shape:
+                shared[name] = key
+        self.are_named = bool(shared)
+        self.by_name = {shared[n]: p for n, p in own.items() if n in shared} if shared else own
 
     @property
     def weights(self) -> Tensor:
@@ -57,15 +83,22 @@ class Penalty:
     def __init__(self, message: Message, model: nn.Module) -> None:
         if records.PENALTY not in message.content:
             raise InputError("This message did not come from nucfl.strategies.NUCFL.")
-        parameters = _NamedParameters(model)
+        parameters, self._is_first = _NamedParameters(message, model), True
+        if isinstance(message.content[records.PENALTY]["weight"], str) and not parameters.are_named:
+            parameters.to_vector({})  # say now what round 2 would
         self._penalty = WeightedPenalty(message, parameters, parameters.weights)
 
     def start_epoch(self) -> None:
         self._penalty.beta.start_epoch()
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        logits, labels = to_rows(logits, labels)
+        if self._is_first and len(labels) and are_probabilities(logits):
+            warnings.warn(f"Penalty: {_NOT_LOGITS}", RuntimeWarning, stacklevel=2)
+        self._is_first, weight = False, self._penalty.next_weight()
+        if not len(labels):  # every label was the one to ignore
+            return logits.sum()
         with torch.autocast(logits.device.type, enabled=False):
-            weight = self._penalty.next_weight()
             return weight * self._penalty.method(logits.float().log_softmax(1), labels)
 
     @property
@@ -85,11 +118,13 @@ class Correction:
         optimizer: torch.optim.SGD,
         examples: int,
     ) -> None:
+        if not isinstance(examples, Integral) or examples < 1:
+            raise InputError("Correction's examples is the number of training rows, from 1 up.")
         assignment = Assignment.read(message)
         kind = ALGORITHMS.get(assignment.algorithm, Algorithm)
-        algorithm = kind.model_validate_json(assignment.settings)
+        self._algorithm = algorithm = kind.model_validate_json(assignment.settings)
         self._momentum, lr = _read_plain_sgd(optimizer)
-        self._parameters, self._steps = _NamedParameters(model), 0
+        self._parameters, self._steps = _NamedParameters(message, model), 0
         start, store = self._parameters.weights, ContextStore(context)
         self._update = LocalUpdate(
             message, algorithm, self._parameters, start, store, "", examples, lr
@@ -115,6 +150,8 @@ class Correction:
 
     def finish(self, content: RecordDict) -> None:
         """Add the algorithm's part to the content of the reply, and keep its state."""
+        if not self._steps and type(self._algorithm) is not Algorithm:
+            raise InputError("Call Correction.step() between each backward() and optimizer.step().")
         extras, metrics = self._update.conclude(effective_steps(self._steps, self._momentum))
         for name, vector in extras.items():
             content[records.EXTRA + name] = to_record(
@@ -140,9 +177,19 @@ def answer(message: Message, holdout: tuple[Any, Any], test: tuple[Any, Any]) ->
     envelope, answers = ConfigRecord(), {}
     # These two alone, so that a server cannot get samples out of a user's app.
     for query in Instruction.read(message).parse_queries({q.name: q for q in (Slopes, Assessment)}):
-        if len((rows := test if query.part == "test" else holdout)[1]):
-            predictions = StoredPredictions(*check_scores(*rows, "logits"))
+        if predictions := _read_pair(*(test if query.part == "test" else holdout)):
             answers[query.name] = query.compute(predictions)
             envelope["classes"] = predictions.logits.shape[1]
     envelope["answers"] = pack_answers(answers)
     return Message(RecordDict({ENVELOPE: envelope}), reply_to=message)
+
+
+def _read_pair(logits: Any, labels: Any) -> StoredPredictions | None:
+    if not len(labels := torch.atleast_1d(torch.as_tensor(labels))):
+        return None
+    if isinstance(logits, np.ndarray | list):
+        logits = torch.tensor(np.asarray(logits, np.float64))
+    logits, labels = to_rows(logits, labels)
+    if len(labels) > 1 and are_probabilities(logits):
+        raise InputError(f"answer: {_NOT_LOGITS}")
+    return StoredPredictions(*check_scores(logits, labels, "logits")) if len(labels) else None

@@ -71,6 +71,8 @@ class Site:
     def _train(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
         rows, model = self._load(message, instruction)
         answers = self._answer(instruction, rows, model)  # about the model as it was sent
+        if answers and model.network.buffer_names:
+            model.load(message)  # a model that updates a buffer as it evaluates must forget that
         reply = train_round(message, instruction.round, self.name, rows, model, store)
         return replace(reply, answers=answers)
 

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.sgd import sgd
 
 from nucfl.calibration.objective import Objective
@@ -59,9 +58,7 @@ def train(
     penalty: WeightedPenalty,
 ) -> tuple[int, float]:
     """Train the network in place, and return the number of steps and the mean loss."""
-    network.start_training()
-    module, steps = network.module, 0
-    norms = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.training]
+    module, steps, rows = network.module, 0, -1
     losses: list[Tensor] = []
 
     def backward(inputs: Tensor, labels: Tensor, weight: float) -> None:
@@ -77,8 +74,8 @@ def train(
     for _ in range(trainer.epochs):
         penalty.beta.start_epoch()
         for inputs, labels in trainer.batches:
-            for norm in norms:  # one row has no variance of its own, so it uses the running one
-                norm.training = len(labels) > 1
+            if rows < 0 or (rows == 1) != (len(labels) == 1):
+                network.start_training(rows := len(labels))
             one_pass = partial(backward, inputs, labels, penalty.next_weight())
             algorithm.gradient(one_pass, network.weights, network.gradient)
             if correct:

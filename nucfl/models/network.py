@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from nucfl.config.plugins import is_custom, look_up
-from nucfl.errors import Fault, InputError
-from nucfl.models.architectures import ARCHITECTURES, Shape
-from nucfl.runtime.devices import convolve_channels_first, has_channels_last, seed_device
+from nucfl.config.plugins import is_custom
+from nucfl.models.architectures import Shape
+from nucfl.models.building import build_module, model_error
+from nucfl.runtime.devices import convolve_channels_first, has_channels_last
 
 PARAMETERS, BUFFERS, FROZEN = "parameters", "buffers", "frozen"
 _VALUES_PER_BATCH = 200_000
@@ -25,39 +25,6 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
-
-
-def model_error(problem: str) -> InputError:
-    return InputError(f"model.name: {problem}", public=Fault("bad-model", "model.name"))
-
-
-def build_module(name: str, shape: Shape, classes: int, seed: int = 0) -> nn.Module:
-    """The named model, tried once, so that a wrong one is refused before any training."""
-    build = look_up("model.name", name, ARCHITECTURES)
-    if not is_custom(name) and name != "mlp" and len(shape) != 3:
-        raise model_error(f"{name} takes images, which these rows are not. Use mlp.")
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        seed_device(torch.device("cpu"), seed)
-        try:
-            module = build(shape, classes)
-            dtypes = {p.dtype for p in module.parameters()}
-            logits = module.eval()(torch.zeros(2, *shape)) if dtypes <= {torch.float32} else None
-        except Exception as error:  # a user's model may raise anything
-            raise model_error(
-                f"{name}({shape}, {classes}) should return a torch.nn.Module for "
-                f"rows of that shape, but: {type(error).__name__}: {error}"
-            ) from error
-    if dtypes - {torch.float32} or any(b.dtype == torch.bfloat16 for b in module.buffers()):
-        raise model_error(
-            f"{name} must hold float32 weights, not bfloat16 or another type. "
-            "Call .float() on it; training.mixed_precision gives bfloat16 arithmetic."
-        )
-    if not any(p.requires_grad for p in module.parameters()):
-        raise model_error(f"{name} has no trainable parameters.")
-    if getattr(logits, "shape", None) != (2, classes):
-        raise model_error(f"{name} must return one logit for each of {classes} classes.")
-    assert isinstance(module, nn.Module)
-    return module
 
 
 def _split_batches(inputs: Tensor) -> Iterator[Tensor]:
@@ -119,10 +86,13 @@ class Network:
                     gradient.copy_(parameter.grad)
                 parameter.grad = gradient
 
-    def start_training(self) -> None:
+    def start_training(self, batch_rows: int) -> None:
         self.module.train()
         for norm in self._frozen_norms:
             norm.eval()
+        for layer in self.module.modules() if batch_rows == 1 else ():
+            if isinstance(layer, _BatchNorm):  # one row has no variance, so it uses the running one
+                layer.eval()
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """One view a parameter, output units first, with its axes in memory order."""

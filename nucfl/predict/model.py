@@ -12,7 +12,8 @@ from torch import nn
 from nucfl.calibration.metrics import Floats
 from nucfl.data.encoder import Encoder
 from nucfl.errors import InputError, listing
-from nucfl.models.network import build_module, infer
+from nucfl.models.building import build_module
+from nucfl.models.network import infer
 from nucfl.predict.inputs import read_inputs
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, load_model

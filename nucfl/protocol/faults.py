@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from flwr.app import Error
 from pydantic import BaseModel, ValidationError
 
-from nucfl.errors import Code, DivergedError, Fault, QuorumLostError, list_reasons, listing
+from nucfl.errors import (
+    Code,
+    DivergedError,
+    Fault,
+    QuorumLostError,
+    RunError,
+    list_reasons,
+    listing,
+)
 
 log = logging.getLogger("nucfl")
 
@@ -95,8 +103,11 @@ def check_quorum(
 ) -> None:
     """Raise if `step` cannot go on, and warn if it goes on without some sites."""
     if valid < needed:
-        diverged = any(failure.code == "diverged" for failure in failures.values())
-        raise (DivergedError if diverged else QuorumLostError)(
+        codes = {failure.code for failure in failures.values()}
+        kind: type[RunError] = DivergedError if "diverged" in codes else QuorumLostError
+        if codes and codes <= {"failed", "bad-model"}:  # trying again would not help
+            kind = RunError
+        raise kind(
             f"{step} got {valid} valid {what} and needs {needed}. {explain_failures(failures)}"
         )
     if failures:

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+from nucfl.calibration.choice import choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.query import UnansweredError
+from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
+from nucfl.data.schema import Schema
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.network import hash_arrays
+from nucfl.models.trial import try_model
 from nucfl.protocol.records import FROZEN, from_record, to_record
 from nucfl.runs.checkpoint import (
     ServerState,
@@ -55,12 +59,13 @@ def coordinate(
     if masking and not state.model:
         schema = masking.sum_scaling(roster, state)
     read_promises(config, schema.classes)  # refuses an unknown class before any training
-    model = ServerModel(config, schema, test, holdout, not state.model or bool(state.frozen_hash))
+    freezes = bool(state.frozen_hash) if state.model else _try_custom_code(config, schema, state)
+    model = ServerModel(config, schema, test, holdout, freezes)
     algorithm = choose_algorithm(config.strategy)
     algorithm.check_model(model.network)
     _check_consent(config, algorithm, roster, masking.min_cohort if masking else 1)
     folder.write_config(resolve_values(config))
-    _load_or_save_model(model, state, folder)
+    _load_or_save_model(model, state, folder, freezes)
     transport.attachments[FROZEN] = to_record(model.network.frozen_arrays())
     roster.update_plan()
 
@@ -112,6 +117,23 @@ def _restore_state(config: Config, folder: RunFolder, server_evaluates: bool) ->
     return state
 
 
+def _try_custom_code(config: Config, schema: Schema, state: ServerState) -> bool:
+    """Refuse a user's model or loss that cannot work. Return whether its tensors can be frozen."""
+    if not (is_custom(config.model.name) or is_custom(config.calibration.loss)):
+        return True
+    size = config.training.batch_size
+    trial = try_model(
+        config.model.name,
+        schema.encoded_shape,
+        len(schema.classes),
+        choose_base_loss(config.calibration),
+        trains_on_one_row=any((site.examples - 1) % size == 0 for site in state.sites.values()),
+    )
+    for warning in trial.warnings:
+        state.note(warning)
+    return trial.can_freeze
+
+
 def _check_consent(config: Config, algorithm: Algorithm, roster: Roster, fewest: int) -> None:
     """Refuse, before any training, a method whose statistics too few sites will send."""
     needs = {config.strategy.name: algorithm.queries}
@@ -127,7 +149,9 @@ def _check_consent(config: Config, algorithm: Algorithm, roster: Roster, fewest:
             )
 
 
-def _load_or_save_model(model: ServerModel, state: ServerState, folder: RunFolder) -> None:
+def _load_or_save_model(
+    model: ServerModel, state: ServerState, folder: RunFolder, freezes: bool
+) -> None:
     frozen = model.network.frozen_arrays()
     if state.model:
         if frozen:
@@ -136,5 +160,8 @@ def _load_or_save_model(model: ServerModel, state: ServerState, folder: RunFolde
         return
     if frozen:
         save_frozen(folder.frozen_path, frozen)
-    state.model, state.frozen_hash = from_record(model.record), hash_arrays(frozen)
+    state.model, state.frozen_hash = (
+        from_record(model.record),
+        hash_arrays(frozen) if freezes else None,
+    )
     save_checkpoint(folder.checkpoint_path, state)

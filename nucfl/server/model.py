@@ -47,7 +47,7 @@ class ServerModel:
         schema: Schema,
         test: Dataset | None,
         holdout: Dataset | None,
-        freezes: bool,
+        freezes: bool = True,
     ) -> None:
         if config.data.augment:
             check_augment(schema.shape)

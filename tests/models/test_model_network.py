@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from nucfl.errors import InputError
-from nucfl.models.network import PARAMETERS, Network, build_module, infer
+from nucfl.models.building import build_module
+from nucfl.models.network import PARAMETERS, Network, infer
 
 CPU, SHAPE = torch.device("cpu"), (2, 6, 6)
 IMAGES = torch.randn(8, *SHAPE, generator=torch.Generator().manual_seed(0))

@@ -9,7 +9,7 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.config.data import Reading
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
-from nucfl.models.network import build_module
+from nucfl.models.building import build_module
 from nucfl.runs.model import Card, save_model
 
 HALVING = Calibrator(method="temperature", values={"temperature": [0.5]})

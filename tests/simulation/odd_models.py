@@ -1,0 +1,79 @@
+"""Models as people write them. Most are `toys.small` with one habit."""
+
+from collections import namedtuple
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from toys import Wrapped
+
+Outputs = namedtuple("Outputs", ["logits", "aux_logits"])
+
+
+def with_forward(forward):
+    return type("Odd", (Wrapped,), {"forward": forward})
+
+
+Squeezes = with_forward(lambda self, x: self.net(x).squeeze())
+ReturnsATuple = with_forward(lambda self, x: (self.net(x), x) if self.training else self.net(x))
+ReturnsANamedTuple = with_forward(lambda self, x: Outputs(self.net(x), None))
+ReturnsAnObject = with_forward(lambda self, x: SimpleNamespace(logits=self.net(x)))
+ReturnsADict = with_forward(lambda self, x: {"loss": None, "logits": self.net(x)})
+EditsItsInput = with_forward(lambda self, x: self.net(x.mul_(2) / 2))
+
+EndsInSoftmax = with_forward(lambda self, x: self.net(x).softmax(1))
+EndsInSigmoid = with_forward(lambda self, x: self.net(x).sigmoid())
+EndsInLogSoftmax = with_forward(lambda self, x: self.net(x).log_softmax(1))
+AlwaysDrops = with_forward(lambda self, x: self.net(F.dropout(x)))
+CentresItsBatch = with_forward(lambda self, x: self.net(x - x.mean(0)))
+
+FailsInTraining = with_forward(lambda self, x: self.net(x[:, :2] if self.training else x))
+SqueezesItsInput = with_forward(lambda self, x: self.net(x.squeeze().flatten(1)))
+Detaches = with_forward(lambda self, x: self.net(x).detach())
+Predicts = with_forward(lambda self, x: self.net(x).argmax(1))
+Transposes = with_forward(lambda self, x: self.net(x).T)
+NeedsTwoRowsToTrain = with_forward(
+    lambda self, x: self.net(F.batch_norm(x, None, None, training=True) if self.training else x)
+)
+
+
+class Projects(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.projection = torch.randn(4, 4)
+
+    def forward(self, x):
+        return self.net(x @ self.projection)
+
+
+class ProjectsUnseeded(Projects):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.projection = torch.tensor(np.random.default_rng().normal(size=(4, 4))).float()
+
+
+class KeepsAnAverage(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.average = nn.Parameter(torch.zeros(4), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.average.data.lerp_(x.mean(0), 0.1)
+        return self.net(x)
+
+
+class CountsItsRows(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, x):
+        self.seen += len(x)
+        return self.net(x)
+
+
+def row_losses(logits, labels):
+    return F.cross_entropy(logits, labels, reduction="none")
