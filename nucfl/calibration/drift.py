@@ -1,0 +1,45 @@
+"""Whether a model's outputs on new rows differ from those on held-out rows. It needs no labels.
+
+Each class's probability gets a two-sample Kolmogorov-Smirnov test, with Bonferroni's correction
+over the classes (Rabanser et al. 2019). The level holds for one look at one sample.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nucfl.calibration.metrics import Floats
+
+# Lower edges of the cells, in even steps of log-odds. Stored histograms depend on them.
+EDGES = np.concatenate([[0.0], 1 / (1 + np.exp(-np.linspace(-16, 16, 161)))])
+# With many rows a harmless difference is significant, so an alarm also needs this distance.
+LEAST_DISTANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Drift:
+    distance: float  # the largest gap between the two samples' cumulative shares, in any class
+    column: int  # the class that has it
+    limit: float  # the distance from which these numbers of rows raise an alarm
+
+    @property
+    def alarm(self) -> bool:
+        return self.distance >= self.limit
+
+
+def output_histograms(probs: Floats) -> Floats:
+    """For each class, the rows by its probability: classes x cells."""
+    cells = np.searchsorted(EDGES, probs.T, side="right") - 1
+    return np.array([np.bincount(row, minlength=len(EDGES)) for row in cells], dtype=np.float64)
+
+
+def measure_drift(held_out: Floats, new: Floats, level: float) -> Drift:
+    """Compare two `output_histograms`. Rows from one population alarm with chance under `level`."""
+    old_rows, new_rows = held_out[0].sum(), new[0].sum()
+    distances = np.abs(held_out.cumsum(1) / old_rows - new.cumsum(1) / new_rows).max(1)
+    tests = 1 if len(new) == 2 else len(new)  # one of two probabilities fixes the other
+    effective_rows = old_rows * new_rows / (old_rows + new_rows)
+    significant = math.sqrt(math.log(2 * tests / level) / (2 * effective_rows))
+    column = int(distances[:tests].argmax())
+    return Drift(float(distances[column]), column, max(significant, LEAST_DISTANCE))

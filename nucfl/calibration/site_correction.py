@@ -1,0 +1,129 @@
+"""A site's correction of the federation's probabilities p: softmax(scale * log p + bias).
+
+This is bias-corrected temperature scaling (Alexandari et al. 2020), pulled toward no change. How
+hard to pull is not a setting: several priors are tried, and each counts as far as it explains the
+site's labels. So a site like the federation keeps almost the federation's model, and one that
+lacks a class all but drops it.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from nucfl.calibration.metrics import Floats, Labels, softmax
+
+# A probability is raised to this before its log is taken. Float32, as in ONNX, can hold it.
+FLOOR = 1e-30
+# The standard deviations of the bias's normal priors, in log-odds.
+_BIAS_SPREADS = (0.1, 0.3, 1.0, 3.0)
+# The strengths of the priors on the site's class mix, in rows for each class.
+_MIX_PRIOR_ROWS = (1, 10, 100)
+# The log of the scale has a narrow prior and, with a small weight, a wide one: a few dozen rows
+# fit a scale badly, so it moves only on strong evidence.
+_SCALE_PRIORS = ((0.95, 0.02), (0.05, 0.4))  # weight, standard deviation
+_LOG_SCALES = np.linspace(-2, 2, 201)
+_NEWTON_STEPS = 100
+_TURNS = 5  # at fitting the scale and the bias, one after the other
+
+
+@dataclass(frozen=True)
+class SiteCorrection:
+    scale: float
+    bias: Floats
+
+    @classmethod
+    def for_class_mix(cls, source: Floats, target: Floats) -> Self:
+        """Bayes' rule, for a population that differs from `source` in its class mix alone."""
+        shift = np.log(target / source)
+        return cls(1.0, shift - shift.mean())
+
+    def __call__(self, probs: Floats) -> Floats:
+        return softmax(self.scale * log_probabilities(probs) + self.bias)
+
+
+def log_probabilities(probs: Floats) -> Floats:
+    return np.log(np.maximum(probs, FLOOR))
+
+
+def fit_correction(
+    probs: Floats, labels: Labels, trained_on: int = 0, source: Floats | None = None
+) -> SiteCorrection:
+    """Fit to rows of which the model was trained on the first `trained_on`.
+
+    All rows fit the bias. Only the others fit the scale, since a model is too often right on its
+    training rows. `source` is the federation's class mix, where that is known.
+    """
+    scores, classes = log_probabilities(probs), probs.shape[1]
+    centres = [np.zeros(classes)]
+    if source is not None:
+        # A model that has memorised its training rows shows no error there for a bias to mend,
+        # though the site's class mix may be far from the federation's.
+        centres.append(SiteCorrection.for_class_mix(source, _class_mix(labels, source)).bias)
+    scale, bias = 1.0, _average_bias(scores, labels, centres)
+    for _ in range(_TURNS):
+        before = scale
+        scale = _fit_scale(scores[trained_on:] + bias / scale, labels[trained_on:])
+        bias = _average_bias(scale * scores, labels, centres)
+        if abs(scale / before - 1) < 0.01:
+            break
+    return SiteCorrection(scale, bias)
+
+
+def fit_bias(scores: Floats, labels: Labels, centre: Floats, spread: float) -> tuple[Floats, float]:
+    """The likeliest bias under a normal prior, and Laplace's log evidence for that prior."""
+    classes = len(centre)
+    counts = np.bincount(labels, minlength=classes)
+
+    def loss(bias: Floats) -> float:
+        return _nll(scores + bias, labels) + float(np.square((bias - centre) / spread).sum() / 2)
+
+    bias, least = centre, loss(centre)
+    for _ in range(_NEWTON_STEPS):
+        probs = softmax(scores + bias)
+        gradient = probs.sum(0) - counts + (bias - centre) / spread**2
+        hessian = np.diag(probs.sum(0) + 1 / spread**2) - probs.T @ probs
+        step = np.linalg.solve(hessian, gradient)
+        if gradient @ step < 1e-10 * max(1.0, least):
+            break
+        while (trial := loss(bias - step)) > least:
+            step /= 2
+        bias, least = bias - step, trial
+    return bias, -least - float(np.linalg.slogdet(hessian * spread**2)[1]) / 2
+
+
+def _class_mix(labels: Labels, source: Floats) -> Floats:
+    """The posterior mean of the labels' mix, under Dirichlet priors around `source`."""
+    from scipy.special import gammaln
+
+    counts = np.bincount(labels, minlength=len(source))
+    before = np.outer(_MIX_PRIOR_ROWS, len(source) * source)
+    after = before + counts
+    evidence = (gammaln(after) - gammaln(before)).sum(1)
+    evidence -= gammaln(after.sum(1)) - gammaln(before.sum(1))
+    return np.asarray(softmax(evidence[None])[0] @ (after / after.sum(1, keepdims=True)))
+
+
+def _average_bias(scores: Floats, labels: Labels, centres: list[Floats]) -> Floats:
+    fits = [
+        fit_bias(scores, labels, centre, spread) for centre in centres for spread in _BIAS_SPREADS
+    ]
+    biases, evidence = zip(*fits, strict=True)
+    return np.asarray(softmax(np.array([evidence]))[0] @ np.array(biases))
+
+
+def _fit_scale(scores: Floats, labels: Labels) -> float:
+    """The posterior mean of the scale's log, on a grid."""
+    prior = sum(
+        weight / spread * np.exp(-np.square(_LOG_SCALES / spread) / 2)
+        for weight, spread in _SCALE_PRIORS
+    )
+    losses = np.array([_nll(scale * scores, labels) for scale in np.exp(_LOG_SCALES)])
+    posterior = softmax((np.log(prior) - losses)[None])[0]
+    return float(np.exp(posterior @ _LOG_SCALES))
+
+
+def _nll(scores: Floats, labels: Labels) -> float:
+    below_top = scores - scores.max(1, keepdims=True)
+    truth = below_top[np.arange(len(labels)), labels]
+    return float((np.log(np.exp(below_top).sum(1)) - truth).sum())
