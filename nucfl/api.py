@@ -32,8 +32,11 @@ def run(
     return {**finished.summary.model_dump(), "out": str(finished.out)}
 
 
-def load(run: str | PathLike[str]) -> "Model":
-    """The finished model of a run, with `classes` and `predict_proba`."""
+def load(run: str | PathLike[str], site: str | None = None) -> "Model":
+    """The finished model of a run, with `classes` and `predict_proba`.
+
+    With `site`, that simulated site's own. A real site's --out folder is opened like a run.
+    """
     from nucfl.predict import Model
 
-    return Model.load(Path(run))
+    return Model.load(Path(run), site)

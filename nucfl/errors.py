@@ -27,6 +27,7 @@ Code = Literal[
     "no-roster",
     "state-lost",
     "diverged",
+    "cannot-write",
     "failed",
 ]
 

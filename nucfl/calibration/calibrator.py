@@ -9,12 +9,14 @@ from pydantic import Field
 from nucfl.calibration.metrics import Floats
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.calibration.query import Arrays
+from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.settings import Settings
 
 
 class Calibrator(Settings):
     method: str = "none"
     values: dict[str, list[Any]] = Field(default_factory=dict)
+    correction: SiteCorrection | None = None  # a site's own, which follows the method
 
     @classmethod
     def of(cls, method: str, arrays: Arrays) -> Self:
@@ -28,4 +30,5 @@ class Calibrator(Settings):
         return {k: torch.from_numpy(np.array(v, np.float64)) for k, v in self.values.items()}
 
     def __call__(self, logits: Floats) -> Floats:
-        return posthoc_method(self.method).apply(self.tensors(), torch.tensor(logits)).numpy()
+        probs = posthoc_method(self.method).apply(self.tensors(), torch.tensor(logits)).numpy()
+        return self.correction(probs) if self.correction else probs

@@ -34,6 +34,15 @@ def output_histograms(probs: Floats) -> Floats:
     return np.array([np.bincount(row, minlength=len(EDGES)) for row in cells], dtype=np.float64)
 
 
+def pack_histograms(counts: Floats) -> list[dict[int, int]]:
+    """Only the cells that hold rows, since most hold none."""
+    return [{int(cell): int(row[cell]) for cell in np.flatnonzero(row)} for row in counts]
+
+
+def unpack_histograms(packed: list[dict[int, int]]) -> Floats:
+    return np.array([[row.get(cell, 0) for cell in range(len(EDGES))] for row in packed], float)
+
+
 def measure_drift(held_out: Floats, new: Floats, level: float) -> Drift:
     """Compare two `output_histograms`. Rows from one population alarm with chance under `level`."""
     old_rows, new_rows = held_out[0].sum(), new[0].sum()

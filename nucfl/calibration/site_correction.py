@@ -6,15 +6,18 @@ site's labels. So a site like the federation keeps almost the federation's model
 lacks a class all but drops it.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nucfl.calibration.metrics import Floats, Labels, softmax
+from nucfl.config.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # A probability is raised to this before its log is taken. Float32, as in ONNX, can hold it.
-FLOOR = 1e-30
+_FLOOR = 1e-30
 # The standard deviations of the bias's normal priors, in log-odds.
 _BIAS_SPREADS = (0.1, 0.3, 1.0, 3.0)
 # The strengths of the priors on the site's class mix, in rows for each class.
@@ -27,23 +30,26 @@ _NEWTON_STEPS = 100
 _TURNS = 5  # at fitting the scale and the bias, one after the other
 
 
-@dataclass(frozen=True)
-class SiteCorrection:
+class SiteCorrection(Settings):
     scale: float
-    bias: Floats
-
-    @classmethod
-    def for_class_mix(cls, source: Floats, target: Floats) -> Self:
-        """Bayes' rule, for a population that differs from `source` in its class mix alone."""
-        shift = np.log(target / source)
-        return cls(1.0, shift - shift.mean())
+    bias: list[float]
 
     def __call__(self, probs: Floats) -> Floats:
         return softmax(self.scale * log_probabilities(probs) + self.bias)
 
+    def apply(self, probs: "Tensor") -> "Tensor":
+        """The same in PyTorch, which can be traced for ONNX."""
+        return (self.scale * probs.clamp_min(_FLOOR).log() + probs.new_tensor(self.bias)).softmax(1)
+
+
+def class_mix_bias(source: Floats, target: Floats) -> Floats:
+    """Bayes' rule, for a population that differs from `source` in its class mix alone."""
+    shift = np.log(target / source)
+    return np.asarray(shift - shift.mean())
+
 
 def log_probabilities(probs: Floats) -> Floats:
-    return np.log(np.maximum(probs, FLOOR))
+    return np.log(np.maximum(probs, _FLOOR))
 
 
 def fit_correction(
@@ -59,15 +65,14 @@ def fit_correction(
     if source is not None:
         # A model that has memorised its training rows shows no error there for a bias to mend,
         # though the site's class mix may be far from the federation's.
-        centres.append(SiteCorrection.for_class_mix(source, _class_mix(labels, source)).bias)
+        centres.append(class_mix_bias(source, _class_mix(labels, source)))
     scale, bias = 1.0, _average_bias(scores, labels, centres)
     for _ in range(_TURNS):
-        before = scale
-        scale = _fit_scale(scores[trained_on:] + bias / scale, labels[trained_on:])
-        bias = _average_bias(scale * scores, labels, centres)
-        if abs(scale / before - 1) < 0.01:
+        better = _fit_scale(scores[trained_on:] + bias / scale, labels[trained_on:])
+        if abs(better / scale - 1) < 0.01:
             break
-    return SiteCorrection(scale, bias)
+        scale, bias = better, _average_bias(better * scores, labels, centres)
+    return SiteCorrection(scale=scale, bias=bias.tolist())
 
 
 def fit_bias(scores: Floats, labels: Labels, centre: Floats, spread: float) -> tuple[Floats, float]:

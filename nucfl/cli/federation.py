@@ -98,6 +98,10 @@ def client(
     state: Annotated[
         Path | None, typer.Option(help="Folder for state and sent.log. [default: KIT/state]")
     ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Folder for this site's own model and report. [default: STATE/model]"),
+    ] = None,
     config: Annotated[
         Path | None, typer.Option(help="The run's TOML file: read the data only as it says.")
     ] = None,
@@ -143,6 +147,7 @@ def client(
             identity,
             data,
             state,
+            out or state / "model",
             reading=reading,
             terms=Terms(share, min_rows, allow or [], secure_aggregation=secure_aggregation),
             device=device,

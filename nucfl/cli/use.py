@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run or site.")]
+SiteOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Use this simulated site's own model.")
+]
 
 
 def predict(
@@ -21,18 +24,20 @@ def predict(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="How to read INPUT, as in data.sheet=New."),
     ] = None,
+    site: SiteOption = None,
 ) -> None:
     """Label new rows or images, with calibrated confidence and accept-or-refer."""
     from nucfl.predict.output import predict_file
 
-    predict_file(run, source, out, assignments or ())
+    predict_file(run, source, out, assignments or (), site)
 
 
 def export(
     run: Run,
     out: Annotated[Path, typer.Option(help="The ONNX file to write.")] = Path("model.onnx"),
+    site: SiteOption = None,
 ) -> None:
     """Write the model as ONNX, with its scaling and calibration included."""
     from nucfl.predict.export import export_onnx
 
-    export_onnx(run, out)
+    export_onnx(run, out, site)

@@ -41,6 +41,7 @@ class Reply:
     update: Mapping[str, Arrays] = field(default_factory=dict)  # of any other, by record
     metrics: Mapping[str, float] = field(default_factory=dict)
     answers: Sequence[Answer] = ()
+    own_model: str | None = None  # as JSON; only a simulated site lets it out
     masked: Replies | None = None  # if it is there, nothing else is sent
 
 
@@ -90,6 +91,8 @@ class Gate:
 
     def send(self, reply: Reply, message: Message, round_number: int) -> Message:
         reply = self._apply_share(reply)
+        if not self.simulated:
+            reply = replace(reply, own_model=None)
         content = _encode(reply)
         if self._write_log:
             line = f"round {round_number}: sent {_list_content(content, reply)}"
@@ -134,6 +137,8 @@ def _encode(reply: Reply) -> RecordDict:
         content[records.METRICS] = MetricRecord({**reply.metrics})
     if reply.description:
         content[ENVELOPE] = ConfigRecord({"description": reply.description.to_json()})
+    elif reply.own_model:
+        content[ENVELOPE] = ConfigRecord({"own_model": reply.own_model})
     elif reply.answers:
         answers = {answer.query.name: answer.sums for answer in reply.answers if answer.sums}
         content[ENVELOPE] = ConfigRecord({"answers": pack_answers(answers)})

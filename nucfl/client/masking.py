@@ -55,9 +55,10 @@ def mask_work(message: Message, masker: Masker | None, work: Callable[[], Reply]
     if MASKING not in message.content:
         if message.metadata.message_type in (TRAIN, ASK):
             raise refuse_unmasked()
-        own = work().description
+        plain = work()
+        own = plain.description
         hidden = own and own.model_copy(update={"data_schema": hide_moments(own.data_schema)})
-        return Reply(description=hidden)
+        return Reply(description=hidden, own_model=plain.own_model)
 
     masker = _require(masker)
     instruction, received = Instruction.read(message), hash_request(message)

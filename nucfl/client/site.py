@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from flwr.app import Message
 
+from nucfl.client.delivery import Keep, receive_model
 from nucfl.client.gate import Answer, Gate, Reply
 from nucfl.client.local_round import train_round
 from nucfl.client.masking import answer_step, mask_work
@@ -19,12 +20,12 @@ from nucfl.data.splits import SiteData, describe
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.masking.site import Masker
 from nucfl.protocol.masking import Requests
-from nucfl.protocol.messages import ASK, DESCRIBE, MASK, TRAIN, Description, Instruction
+from nucfl.protocol.messages import ASK, DELIVER, DESCRIBE, MASK, TRAIN, Description, Instruction
 from nucfl.runtime.devices import choose_device
 
 
 class Site:
-    """With no `device`, it follows the server's config."""
+    """With no `device`, it follows the server's config. `keep` is given its own model."""
 
     def __init__(
         self,
@@ -33,14 +34,15 @@ class Site:
         gate: Gate,
         device: str | None = None,
         models: ModelCache | None = None,
+        keep: Keep | None = None,
     ) -> None:
-        self.name, self.gate = name, gate
+        self.name, self.gate, self._keep = name, gate, keep
         self._read, self._device, self._models = read, device, models or ModelCache()
         self._rows: SiteRows | None = None
 
     def handle(self, message: Message, store: StateStore, masker: Masker | None = None) -> Message:
         """Whatever happens, the reply comes from the gate."""
-        work = {DESCRIBE: self._describe, ASK: self._ask, TRAIN: self._train}
+        work = {DESCRIBE: self._describe, ASK: self._ask, TRAIN: self._train, DELIVER: self._take}
         try:
             if message.metadata.message_type == MASK:
                 step = Requests.read(message)
@@ -75,6 +77,10 @@ class Site:
             model.load(message)  # a model that updates a buffer as it evaluates must forget that
         reply = train_round(message, instruction.round, self.name, rows, model, store)
         return replace(reply, answers=answers)
+
+    def _take(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
+        rows, model = self._load(message, instruction)
+        return Reply(own_model=receive_model(message, self.name, rows, model.network, self._keep))
 
     def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
         predict = cache(lambda part: PartPredictions(rows, part, model.network))

@@ -36,6 +36,7 @@ class _Pipeline(nn.Module):
         self.encoder, self.network = Encoder(model.card.data_schema), model.module
         calibrator = model.card.calibrator
         self._method, self._names = posthoc_method(calibrator.method), list(calibrator.values)
+        self._correction = calibrator.correction
         self._dtype = torch.float64 if self._method.needs_float64 else torch.float32
         for name, value in calibrator.tensors().items():
             self.register_buffer(name, value.to(self._dtype))
@@ -43,15 +44,16 @@ class _Pipeline(nn.Module):
     def forward(self, raw: Tensor) -> Tensor:
         logits = self.network(self.encoder(raw)).to(self._dtype)
         values = {name: getattr(self, name) for name in self._names}
-        return self._method.apply(values, logits).float()
+        probs = self._method.apply(values, logits)
+        return (self._correction.apply(probs) if self._correction else probs).float()
 
 
-def export_onnx(run: Path, out: Path) -> None:
+def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     """Write the file, once onnxruntime has shown that it answers as the model does."""
     if not all(find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
         raise InputError("Exporting needs ONNX. In nucfl's folder, run pip install '.[export]'.")
     check_destination(out, run)
-    model = Model.load(run)
+    model = Model.load(run, site)
     schema = model.card.data_schema
     probe = _plausible_rows(schema, rows=9)
     graph = _trace(model, probe[:2])

@@ -17,6 +17,7 @@ from nucfl.models.network import infer
 from nucfl.predict.inputs import read_inputs
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, load_model
+from nucfl.runs.site_models import find_site_card
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,11 +28,13 @@ class Model:
     card: Card
 
     @classmethod
-    def load(cls, run: Path) -> Self:
+    def load(cls, run: Path, site: str | None = None) -> Self:
         """Read a run folder, or its model.safetensors. A custom model's module is imported."""
         run = Path(run)
         path = run if run.is_file() else RunFolder(run).model_path
         state, card = load_model(path)
+        if site is not None:
+            card = find_site_card(path.parent, card, site)
         schema = card.data_schema
         module = build_module(card.model, schema.encoded_shape, len(schema.classes))
         try:
@@ -57,6 +60,9 @@ class Model:
         return list(read_inputs(x, self.card.data_schema, self.card.reading).reasons)
 
     def probabilities(self, raw: NDArray[Any]) -> Floats:
+        return self.card.calibrator(self.logits(raw))
+
+    def logits(self, raw: NDArray[Any]) -> Floats:
         """Of rows that already have the schema's layout."""
         if not len(raw):
             return np.zeros((0, len(self.classes)))
@@ -72,7 +78,7 @@ class Model:
                 f"The model overflows on input {finite.argmin() + 1}, whose values lie far outside "
                 "those it was trained on. Check that row."
             )
-        return self.card.calibrator(logits)
+        return logits
 
     def __repr__(self) -> str:
         return f"<nucfl model: {self.card.model}, {len(self.classes)} classes>"

@@ -35,12 +35,16 @@ _CSV = {"index": False, "float_format": "%.8g", "lineterminator": "\n"}
 
 
 def predict_file(
-    run: Path, source: Path, out: Path | None, assignments: Sequence[str] = ()
+    run: Path,
+    source: Path,
+    out: Path | None,
+    assignments: Sequence[str] = (),
+    site: str | None = None,
 ) -> None:
     """Write predictions to `out`, or to standard output."""
     if out is not None:
         check_destination(out, run, source)
-    model = Model.load(run)
+    model = Model.load(run, site)
     card = model.card
     inputs = read_inputs(source, card.data_schema, _reading(card.reading, assignments))
     if not len(inputs.raw):

@@ -44,6 +44,7 @@ _WORDING: dict[Code, str] = {
     "no-roster": "it cannot mask until it is started with --secure-aggregation and --roster",
     "state-lost": "its algorithm state is gone",
     "diverged": "the model gives NaN or infinity there, so training diverged",
+    "cannot-write": "it cannot write to its --out folder",
     "failed": "it failed",
 }
 

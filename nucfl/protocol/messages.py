@@ -18,7 +18,8 @@ from nucfl.protocol.records import ALGORITHM
 
 VERSION = 2
 DESCRIBE, TRAIN, ASK, MASK = "query.describe", "train", "query.ask", "query.mask"
-MESSAGE_TYPES = DESCRIBE, TRAIN, ASK, MASK
+DELIVER = "query.deliver"
+MESSAGE_TYPES = DESCRIBE, TRAIN, ASK, MASK, DELIVER
 ENVELOPE = "nucfl"
 _QUERY = "query."
 # Sites have no use for these keys, and some are paths on the server.

@@ -7,6 +7,8 @@ def write_report(run: Path) -> Path:
     """Write RUN/report.html and RUN/plots, and return the page's path."""
     from nucfl.report.html import writing
     from nucfl.report.run_page import write_run_page  # Matplotlib is slow to import
+    from nucfl.report.site_page import write_site_page
+    from nucfl.runs.folder import RunFolder
 
     with writing(run):
-        return write_run_page(Path(run))
+        return (write_site_page if RunFolder(run).site_path.exists() else write_run_page)(Path(run))

@@ -41,6 +41,8 @@ class RunFolder:
         self.history_path = self.path / "rounds.jsonl"
         self.summary_path = self.path / "summary.json"
         self.model_path = self.path / "model.safetensors"
+        self.sites_path = self.path / "sites.json"  # simulated sites' own models
+        self.site_path = self.path / "site.json"  # only in a site's folder
         self.checkpoint_dir = self.path / "checkpoint"
         self.checkpoint_path = self.checkpoint_dir / "server.safetensors"
         self.frozen_path = self.checkpoint_dir / "frozen.safetensors"
@@ -130,18 +132,24 @@ class RunFolder:
                 "Finish it with --resume." if unfinished else "Name the folder that a run wrote."
             )
             raise InputError(f"{self.path} holds no finished run. {advice}")
-        text = self.summary_path.read_bytes()
-        check_format(_parse(_Versioned, text, self.summary_path).format, FORMAT, self.summary_path)
-        return _parse(Summary, text, self.summary_path)
+        return read_json(self.summary_path, Summary, FORMAT)
 
     def reopen(self) -> None:
         """Remove the results, which a resumed run is about to outdate."""
         self.summary_path.unlink(missing_ok=True)
+        self.sites_path.unlink(missing_ok=True)
         (self.path / "report.html").unlink(missing_ok=True)
 
 
 class _Versioned(BaseModel, defer_build=True):
     format: object = None
+
+
+def read_json(path: Path, kind: type[Stored], number: int) -> Stored:
+    """A file whose format is at most `number`."""
+    text = path.read_bytes()
+    check_format(_parse(_Versioned, text, path).format, number, path)
+    return _parse(kind, text, path)
 
 
 def _parse(kind: type[Stored], text: bytes, path: Path) -> Stored:

@@ -9,6 +9,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.calibration.thresholds import Promises, Thresholds
 from nucfl.config.data import Reading
 from nucfl.config.sections import Config
@@ -28,9 +29,19 @@ class Card(Thresholds):
     calibrator_method: str = "none"
     calibrator_values: dict[str, list[Any]] = Field(default_factory=dict)
     scope: dict[str, Scope] = Field(default_factory=dict)  # as in the summary
+    # Of the probabilities before any correction: their mean on the federation's holdout, and
+    # their histograms on the holdout of the population that this model is for.
+    class_mix: list[float] | None = None
+    held_out: list[dict[int, int]] | None = None
+    site: str | None = None  # whose own model this is
+    correction: SiteCorrection | None = None
 
     @property
     def calibrator(self) -> Calibrator:
+        return self.federation_calibrator.model_copy(update={"correction": self.correction})
+
+    @property
+    def federation_calibrator(self) -> Calibrator:
         return Calibrator(method=self.calibrator_method, values=self.calibrator_values)
 
 

@@ -77,6 +77,7 @@ class Summary(BaseModel):
     external: dict[str, Figures] = Field(default_factory=dict)  # sites that only evaluate
     # By "calibration", "decision" and "evaluation", for each that rests on the sites' rows.
     scope: dict[str, Scope] = Field(default_factory=dict)
+    undelivered: list[str] = Field(default_factory=list)  # sites that lack the finished model
     notes: list[str] = Field(default_factory=list)
 
     def record(self, figures: Figures) -> None:

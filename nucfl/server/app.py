@@ -25,6 +25,7 @@ from nucfl.runs.folder import RunFolder
 from nucfl.runs.history import HistoryWriter
 from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.records import Summary
+from nucfl.server.delivery import deliver_late, only_delivery_is_left
 from nucfl.server.experiment import resolve_values
 from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import finish
@@ -52,6 +53,8 @@ def coordinate(
     state = _restore_state(config, folder, server_evaluates=test is not None)
     for note in notes:
         state.note(note)
+    if only_delivery_is_left(config, folder):
+        return deliver_late(transport, config, state, folder)
     holdout = read_holdout(config, test)
     roster = Roster(transport, config, state)
     masking = Masking(transport, config, folder) if config.privacy.secure_aggregation else None

@@ -3,6 +3,7 @@
 from statistics import fmean
 
 from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.statistics.outputs import describe_outputs
 from nucfl.calibration.thresholds import fit_thresholds
 from nucfl.config.sections import Config
 from nucfl.errors import listing
@@ -10,6 +11,7 @@ from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
+from nucfl.server.delivery import deliver
 from nucfl.server.evaluation import evaluate
 from nucfl.server.federation import SiteFederation
 from nucfl.server.posthoc import fit_posthoc
@@ -48,15 +50,18 @@ def finish(
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
     for sentence in _word_scope(summary.scope):
         state.note(sentence)
-    summary.notes = state.notes
+    outputs = describe_outputs(federation, calibrator) if config.data.holdout else {}
+    summary.notes, summary.undelivered = state.notes, sorted(state.sites)
 
     if summary.raw:
         emit(RoundEvaluated(state.round, {key: summary.raw[key] for key in _ROUND_METRICS}))
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
     card = card.model_copy(update={**fitted, **thresholds.thresholds(), "scope": summary.scope})
+    card = card.model_copy(update=outputs)
     folder.reopen()
     save_model(folder.model_path, model.network.state_dict(), card)
     folder.write_summary(summary)
+    deliver(federation.transport, federation.roster, model.record, card, summary, folder)
     return summary
 
 

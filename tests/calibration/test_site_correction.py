@@ -5,7 +5,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 from nucfl.calibration.label_shift import estimate_class_mix, mix_differs
-from nucfl.calibration.site_correction import SiteCorrection, fit_bias, fit_correction
+from nucfl.calibration.site_correction import class_mix_bias, fit_bias, fit_correction
 
 EVEN = np.full(4, 0.25)
 SKEWED = np.array([0.7, 0.2, 0.09, 0.01])
@@ -47,7 +47,7 @@ def test_the_bias_is_the_optimum_that_scipy_finds():
 def test_without_a_pull_mean_probabilities_are_the_class_frequencies():
     probs, labels = population(1, 500, SKEWED)
     bias, _ = fit_bias(np.log(probs), labels, np.zeros(4), 1e3)
-    mean = SiteCorrection(1.0, bias)(probs).mean(0)
+    mean = softmax(np.log(probs) + bias, 1).mean(0)
     assert mean == pytest.approx(np.bincount(labels) / 500, abs=1e-5)
 
 
@@ -118,7 +118,7 @@ def test_plain_em_finds_the_maximum_of_the_likelihood():
     mix = estimate_class_mix(probs, EVEN, prior_rows=0)
     assert mix == pytest.approx(softmax(best), abs=1e-5)
     assert mix == pytest.approx(SKEWED, abs=0.03)
-    shifted = SiteCorrection.for_class_mix(EVEN, mix)(probs)
+    shifted = softmax(np.log(probs) + class_mix_bias(EVEN, mix), 1)
     assert shifted.mean(0) == pytest.approx(mix, abs=1e-6)
 
 

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+from nucfl.adapt.member import ModelKeeper
 from nucfl.client.app import client_app
 from nucfl.client.gate import Gate
 from nucfl.client.site import Site
@@ -33,10 +34,12 @@ class RealSites(InlineGrid):
         for name in self.paths:
             self.start(name)
 
-    def start(self, name, **terms):
-        """Start a site, or restart it, with these terms."""
+    def start(self, name, out=None, **terms):
+        """Start a site, or restart it, with these terms. Its own model goes to `out`."""
         gate = Gate(Terms(**{"allow": AnyCode(), **terms}), self.logs[name].append)
-        self.sites[name] = Site(name, partial(read_dataset, self.paths[name]), gate, "cpu")
+        keep = ModelKeeper(out) if out else None
+        read = partial(read_dataset, self.paths[name])
+        self.sites[name] = Site(name, read, gate, "cpu", keep=keep)
 
     def get_node_ids(self):
         return [node for node, name in self.names.items() if name not in self.offline]

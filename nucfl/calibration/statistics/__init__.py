@@ -3,6 +3,7 @@
 from nucfl.calibration.query import Query
 from nucfl.calibration.statistics.assessment import Assessment
 from nucfl.calibration.statistics.bins import EvaluationBins, HoldoutBins
+from nucfl.calibration.statistics.outputs import HoldoutOutputs
 from nucfl.calibration.statistics.risks import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.calibration.statistics.samples import Samples
 from nucfl.calibration.statistics.scores import ReservedScores
@@ -15,5 +16,6 @@ STATISTICS: tuple[type[Query], ...] = (
     Risks,
     HoldoutRisks,
     SubgroupRisks,
+    HoldoutOutputs,
     Samples,
 )

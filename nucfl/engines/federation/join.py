@@ -25,6 +25,7 @@ def join(
     kit: SiteKit,
     data: Path,
     state: Path,
+    out: Path,
     *,
     reading: Reading | None = None,
     terms: Terms,
@@ -36,6 +37,7 @@ def join(
     read = _open_data(data, reading)
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
+    from nucfl.adapt.member import keeping_model
     from nucfl.client.app import client_app
     from nucfl.client.gate import Gate
     from nucfl.client.site import Site
@@ -51,11 +53,11 @@ def join(
             file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {line}\n")
         log.info("%s", line)
 
-    with _lock_state(state):
+    with _lock_state(state), keeping_model(out) as keep:
         record(f"started as {kit.name} for {kit.server}, with share = {terms.share}")
         if masker:
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
-        site, store = Site(kit.name, read, Gate(terms, record), device), DiskStore(state)
+        site, store = Site(kit.name, read, Gate(terms, record), device, keep=keep), DiskStore(state)
         Node(
             kit, client_app(lambda message, _: site.handle(message, store, masker)), patience
         ).run()

@@ -1,0 +1,32 @@
+"""A site's work when the finished model arrives."""
+
+from collections.abc import Callable, Mapping
+from typing import get_args
+
+from flwr.app import Message
+from torch import Tensor
+
+from nucfl.calibration.query import Part
+from nucfl.client.own_model import fit_own_model
+from nucfl.client.rows import PartPredictions, SiteRows
+from nucfl.models.network import Network
+from nucfl.protocol.delivery import read_card
+from nucfl.runs.model import Card
+from nucfl.runs.site_models import SiteModel, SiteSummary
+
+Keep = Callable[[Mapping[str, Tensor], Card, SiteSummary], None]
+
+
+def receive_model(
+    message: Message, name: str, rows: SiteRows, network: Network, keep: Keep | None
+) -> str | None:
+    """Fit the site's own model. With nowhere to `keep` it, return it as JSON."""
+    config, schema = rows.plan.config, rows.plan.agreed
+    planned = {"model": config.model.name, "data_schema": schema, "reading": config.data.reading()}
+    card = Card.model_validate(read_card(message) | planned)
+    parts = {part: PartPredictions(rows, part, network) for part in get_args(Part)}
+    own, summary = fit_own_model(name, card, parts, in_detail=keep is not None)
+    if keep is None:
+        return SiteModel.of(card, own, summary).model_dump_json()
+    keep(network.state_dict(), own, summary)
+    return None

@@ -1,0 +1,121 @@
+"""A site's own model: the federation's, corrected for the site's rows and with its own thresholds.
+
+It is fitted from the finished model alone, so nothing leaves the site for it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.drift import output_histograms, pack_histograms
+from nucfl.calibration.figures import Evaluator, Figures
+from nucfl.calibration.metrics import Floats, bin_sums, compute_metrics, softmax
+from nucfl.calibration.pool import Pool, StoredPredictions
+from nucfl.calibration.query import Part, Predictions
+from nucfl.calibration.site_correction import SiteCorrection, fit_correction, log_probabilities
+from nucfl.calibration.statistics.outputs import first_of_each_group
+from nucfl.calibration.thresholds import Thresholds, fit_thresholds
+from nucfl.runs.model import Card
+from nucfl.runs.site_models import SiteSummary
+
+_FOLDS = 5
+_BINS = 20
+_HOLDOUT: tuple[Part, ...] = ("fit", "reserved")
+
+
+def fit_own_model(
+    name: str, card: Card, parts: Mapping[Part, Predictions], in_detail: bool = True
+) -> tuple[Card, SiteSummary]:
+    """The training and fit rows fit the correction, and the reserved rows only the thresholds.
+
+    `card` says which promises are wanted. Without `in_detail`, figures have no intervals.
+    """
+    rows, classes = _Rows(card, parts), card.data_schema.classes
+    correction = rows.fit(np.ones(len(parts["fit"].labels), bool))
+    labels = np.concatenate([each.labels for each in parts.values()])
+    summary = SiteSummary(
+        site=name,
+        classes=classes,
+        basis="member",
+        rows={part: len(each.labels) for part, each in parts.items()},
+        class_mix=(np.bincount(labels, minlength=len(classes)) / len(labels)).tolist(),
+    )
+    own = card.model_copy(update={"site": name, "correction": correction, "scope": {}})
+    pool = Pool(parts.__getitem__, len(classes), summary.notes.append, name)
+    thresholds = fit_thresholds(pool, own.calibrator, card, classes)
+    _measure(summary, rows, correction, thresholds, in_detail)
+
+    held_out = np.concatenate(
+        [rows.probs[part][first_of_each_group(parts[part])] for part in _HOLDOUT]
+    )
+    outputs = pack_histograms(output_histograms(held_out)) if len(held_out) else None
+    return own.model_copy(update={**thresholds.thresholds(), "held_out": outputs}), summary
+
+
+class _Rows:
+    """A site's rows, with the probabilities that the federation's model gives them."""
+
+    def __init__(self, card: Card, parts: Mapping[Part, Predictions]) -> None:
+        self.parts, self.source = parts, np.array(card.class_mix) if card.class_mix else None
+        empty = np.zeros((0, len(card.data_schema.classes)))
+        self.probs = {
+            part: card.federation_calibrator(each.logits) if len(each.labels) else empty
+            for part, each in parts.items()
+        }
+
+    def fit(self, kept: NDArray[np.bool_]) -> SiteCorrection:
+        """To the training rows, and those of the fit rows that are `kept`."""
+        probs = np.concatenate([self.probs["train"], self.probs["fit"][kept]])
+        labels = np.concatenate([self.parts["train"].labels, self.parts["fit"].labels[kept]])
+        return fit_correction(probs, labels, len(self.probs["train"]), self.source)
+
+    def cross_validate(self) -> Floats:
+        """The fit rows' probabilities, each from a correction that saw none of the row's group."""
+        probs, groups = self.probs["fit"].copy(), self.parts["fit"].groups
+        # Where training rows are the greater part, little is lost by leaving all the others out.
+        count = 1 if len(self.probs["train"]) >= len(probs) else _FOLDS
+        folds = (np.arange(len(probs)) if groups is None else groups) % count
+        for fold in np.unique(folds):
+            probs[folds == fold] = self.fit(folds != fold)(probs[folds == fold])
+        return probs
+
+    def join(self, names: tuple[Part, ...]) -> StoredPredictions:
+        """These parts as one, with the federation's calibration folded into the logits."""
+        parts = [self.parts[name] for name in names]
+        groups = [each.groups for each in parts if each.groups is not None]
+        return StoredPredictions(
+            log_probabilities(np.concatenate([self.probs[name] for name in names])),
+            np.concatenate([each.labels for each in parts]),
+            np.concatenate(groups) if groups else None,
+        )
+
+
+def _measure(
+    summary: SiteSummary,
+    rows: _Rows,
+    correction: SiteCorrection,
+    thresholds: Thresholds,
+    in_detail: bool,
+) -> None:
+    """Compare the two models, on rows that did not fit the correction that judges them."""
+    no_promise = Thresholds(positive=thresholds.positive, grouped=thresholds.grouped)
+    if len((before := rows.join(("test",))).labels):
+        summary.measured_on, own = "test", correction(rows.probs["test"])
+    elif len((before := rows.join(_HOLDOUT)).labels):
+        own = np.concatenate([rows.cross_validate(), correction(rows.probs["reserved"])])
+        # The reserved rows chose the thresholds, so they cannot also check them.
+        summary.measured_on, thresholds = "holdout", no_promise
+    else:
+        return
+
+    def evaluate(each: StoredPredictions, promised: Thresholds) -> Figures:
+        if not in_detail:
+            return Figures(raw=compute_metrics(bin_sums(softmax(each.logits), each.labels, _BINS)))
+        pool = Pool(lambda _: each, len(summary.classes), summary.notes.append)
+        return Evaluator(Calibrator(), promised, summary.classes, _BINS).evaluate(pool)
+
+    summary.federation = evaluate(before, no_promise)
+    summary.own = evaluate(replace(before, logits=log_probabilities(own)), thresholds)
