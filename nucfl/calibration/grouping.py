@@ -45,17 +45,16 @@ class Grouping:
         counts = self.counts if among is None else self.counts * among
         if self.pairs is None or not counts.any():
             return 1.0
-        rows = np.bincount(self.blocks, counts, len(self.pairs))
-        used = rows > 0
+        used = np.bincount(self.blocks, counts, len(self.pairs)) > 0
+        rows = np.bincount(self.blocks, self.counts, len(used))[used]
         pairs = self.pairs[np.ix_(used, used)]
         # The size of the group that the average row is in. No design effect can be much larger.
-        group_size = pairs.sum() / np.bincount(self.blocks, self.counts, len(used))[used].sum()
-        if group_size == 1:
+        if (group_size := pairs.sum() / rows.sum()) == 1:
             return 1.0
 
         centred = influence - counts @ influence / counts.sum()
-        means = np.bincount(self.blocks, counts * centred, len(used))[used] / rows[used]
-        independent, visible = counts @ centred**2, rows[used] @ means**2
+        means = np.bincount(self.blocks, counts * centred, len(used))[used] / rows
+        independent, visible = counts @ centred**2, rows @ means**2
         effect = group_size
         if independent > 0:
             # `pairs` cannot show what varies inside a block, and few errors say little about how

@@ -1,12 +1,15 @@
 """Intervals and tests for a share of rows. Counts need not be whole: see grouping.py."""
 
 import math
+from typing import Annotated
 
 import numpy as np
+from pydantic import PlainSerializer
 
 from nucfl.calibration.metrics import Floats
 
-Interval = tuple[float, float]
+# A list when dumped, so that a summary equals its own JSON.
+Interval = Annotated[tuple[float, float], PlainSerializer(list)]
 Z = 1.959963984540054
 
 

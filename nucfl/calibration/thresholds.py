@@ -25,6 +25,10 @@ class Promises(BaseModel):
     grouped: bool = False  # the reserved rows are then one for each group
 
     @property
+    def wanted(self) -> bool:
+        return bool(self.max_error or self.coverage or self.sensitivity)
+
+    @property
     def unit(self) -> str:
         return "groups" if self.grouped else "rows"
 
@@ -45,7 +49,7 @@ def fit_thresholds(
     federation: Federation, calibrator: Calibrator, wanted: Promises, classes: Sequence[str]
 ) -> Thresholds:
     result = Thresholds(**wanted.model_dump(include=set(Promises.model_fields)))
-    if not (wanted.max_error or wanted.coverage or wanted.sensitivity):
+    if not result.wanted:
         return result
     by_class = wanted.per_class or wanted.sensitivity is not None
     try:

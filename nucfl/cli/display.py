@@ -1,7 +1,7 @@
 """What a run shows on the screen."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,9 +9,18 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
+from rich.text import Text
 
+from nucfl.calibration.classes import ClassFigures
+from nucfl.calibration.thresholds import Thresholds
+from nucfl.report.class_verdict import find_shortfalls, state_faults
+from nucfl.report.html import percent
+from nucfl.report.names import label
+from nucfl.report.verdict import judge, verdict
 from nucfl.runs.events import Listener, ProgressText
 from nucfl.runs.records import Summary
+
+_MOST_CLASSES = 10
 
 
 @contextmanager
@@ -44,6 +53,12 @@ def show_progress(rounds: int) -> Iterator[Listener]:
 
 
 def show_summary(summary: Summary, path: Path) -> None:
+    figures, decision = summary.figures, summary.decision
+    faults = []
+    if figures and figures.base_rate:
+        faults = state_faults(figures.by_class, figures.base_rate, figures.final["accuracy"])
+    if faults:
+        print("Warning:", *faults)
     if raw := summary.raw:
         table = Table("", box=box.SIMPLE_HEAD)
         for heading in ("Accuracy", "ECE", "SCE", "NLL"):
@@ -62,13 +77,48 @@ def show_summary(summary: Summary, path: Path) -> None:
             f"Measured on {raw['count']:,} test rows, where noise alone gives an ECE of about "
             f"{list(stages.values())[-1]['noise_floor']:.2%}."
         )
-    decision = summary.decision
-    if decision and decision.max_error and (threshold := decision.accept_threshold) is not None:
-        which = f"from confidence {threshold:.2%}" if threshold else "every prediction"
-        print(
-            f"Accept {which}: at most {100 * decision.max_error:g}% of those accepted are "
-            "wrong, with 95% confidence."
-        )
-    if decision and decision.coverage and decision.set_threshold is not None:
-        print(f"Prediction sets cover at least {100 * decision.coverage:g}% of rows.")
+    if figures and (faults or decision or figures.clinical):
+        _show_classes(figures.by_class)
+    if figures and (figures.clinical or summary.external):
+        whole = judge(figures, "calibration", external=summary.external)
+        said = [*faults, *verdict(figures.raw, figures.calibrated, "calibration").sentences]
+        print(*(line for line in whole.lines if line not in said), sep="\n")
+    for line in _state_promises(decision, summary) if decision else ():
+        print(line)
     print(f"Run folder: {path}\nReport:     {path / 'report.html'}")
+
+
+def _show_classes(by_class: Sequence[ClassFigures]) -> None:
+    """Those that are missed most often."""
+    ranked = sorted((each for each in by_class if each.rows), key=lambda each: -(each.error or 0))
+    names = {"error": "Missed", "covered": "In its set", "accepted_error": "Wrong if accepted"}
+    keys = [key for key in names if any(getattr(each, key) is not None for each in ranked)]
+    table = Table("True class", box=box.SIMPLE_HEAD)
+    for heading in ("Rows", *(names[key] for key in keys)):
+        table.add_column(heading, justify="right")
+    for each in ranked[:_MOST_CLASSES]:
+        shares = (percent(getattr(each, key)) for key in keys)
+        table.add_row(Text(label(each.name)), f"{each.rows:,}", *shares)
+    Console().print(table)
+
+
+def _state_promises(decision: Thresholds, summary: Summary) -> Iterator[str]:
+    yield from find_shortfalls(decision, summary.by_class)
+    scope = " in each class" if decision.per_class else ""
+    if decision.max_error and (threshold := decision.accept_threshold) is not None:
+        which = (
+            f"Accept from confidence {threshold:.2%}" if threshold else "Accept every prediction"
+        )
+        if not threshold and find_shortfalls(decision, summary.by_class):
+            which = "Over all classes together, with no row referred"
+        yield (
+            f"{which}: at most {100 * decision.max_error:g}% of those accepted are wrong{scope}, "
+            "with 95% confidence."
+        )
+    if decision.coverage and decision.has_sets:
+        yield f"Prediction sets cover at least {100 * decision.coverage:g}% of rows{scope}."
+    if decision.sensitivity and decision.risk_threshold is not None:
+        yield (
+            f"Flag from risk {decision.risk_threshold:.2%}: that finds at least "
+            f"{100 * decision.sensitivity:g}% of the cases, with 95% confidence."
+        )

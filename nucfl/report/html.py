@@ -8,7 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from nucfl.errors import InputError
+from nucfl.calibration.clinical.histogram import MAIN_THRESHOLDS
+from nucfl.errors import InputError, listing
+from nucfl.report.names import quote
 from nucfl.runtime.files import write_atomically
 
 
@@ -40,6 +42,8 @@ def write_html(path: Path, template: str, **values: Any) -> Path:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": percent, "threshold": threshold, "thousands": "{:,}".format}
+    environment.filters |= {"quote": quote, "listing": listing, "zip": zip}
+    environment.globals["main_thresholds"] = MAIN_THRESHOLDS.tolist()
     page = environment.get_template(template).render(values)
     write_atomically(path, page.encode(errors="replace"))
     return path

@@ -8,13 +8,18 @@ from typing import Any
 import tomli_w
 
 from nucfl.calibration.posthoc import posthoc_method
-from nucfl.report.calibration_plots import add_calibration_plots
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
+from nucfl.report.model_sections import describe_model, name_model
 from nucfl.report.run_plots import History, beta_by_site, by_round, sites_calibration
-from nucfl.report.verdict import Metrics, beyond_noise, verdict
+from nucfl.report.verdict import Metrics, beyond_noise
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.records import SiteResult
+from nucfl.runs.records import Scope, SiteResult
+
+_MASKED = (
+    "There are no figures by site here: under secure aggregation the server sees only the sites' "
+    "total. Each site has its own in the report that it writes."
+)
 
 
 def write_run_page(run: Path) -> Path:
@@ -22,30 +27,43 @@ def write_run_page(run: Path) -> Path:
     summary, history, config = folder.summary(), folder.history(), folder.config_values()
     raw, calibrated, posthoc = summary.raw, summary.calibrated, summary.posthoc
     method = posthoc_method(posthoc.method).title if posthoc else ""
-    decision = summary.decision.model_dump() if summary.decision else None
+    positive = summary.clinical.positive if summary.clinical and summary.clinical.named else None
     stage, sites = _ranked_sites(summary.sites)
+    marks_worst = len(sites) > 1 and _is_beyond_noise(sites[0][1]) is not False
+    is_masked = config.get("privacy", {}).get("secure_aggregation")
 
     with Gallery(run / "plots") as gallery:
-        plots = add_calibration_plots(gallery, raw, calibrated, method, decision)
+        model = describe_model(
+            gallery,
+            summary.figures,
+            summary.decision,
+            summary.classes,
+            method,
+            external=summary.external,
+        )
         courses = {"accuracy": "Accuracy", "confidence": "Mean confidence"}
         figures = {
             "accuracy-by-round": by_round(history, courses, "Percent"),
             "ece-by-round": by_round(history, {"ece": "ECE"}, "ECE (%)"),
             "beta": beta_by_site(history),
-            "sites": sites_calibration(sites, stage == "calibrated"),
+            "sites": sites_calibration(sites, stage == "calibrated", marks_worst),
         }
-        plots |= {name: gallery.add(name, figure) for name, figure in figures.items()}
+        plots = {name: gallery.add(name, figure) for name, figure in figures.items()}
 
     return write_html(
         run / "report.html",
         "run.html",
-        title=run.resolve().name,
+        title=name_model(summary.classes, positive, config["data"]["label"]),
+        run_name=run.resolve().name,
         summary=summary,
         raw=raw,
         calibrated=calibrated,
         method=method,
         temperature=summary.temperature,
-        verdict=verdict(raw, calibrated, method) if raw else None,
+        model=model,
+        scopes=_word_scopes(summary.scope),
+        no_sites=_MASKED if is_masked else "No site shared figures of its own.",
+        marks_worst=marks_worst,
         plots=plots,
         site_stage=stage,
         sites=[_site_row(name, metrics, summary.sites[name]) for name, metrics in sites],
@@ -65,7 +83,23 @@ def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str,
     measured = {name: site for name, site in sites.items() if site.raw}
     stage = "calibrated" if all(site.calibrated for site in measured.values()) else "raw"
     ranked = [(name, getattr(site, stage)) for name, site in measured.items()]
-    return stage, sorted(ranked, key=lambda pair: (-pair[1]["ece"], pair[0]))
+    return stage, sorted(
+        ranked, key=lambda pair: (not _is_beyond_noise(pair[1]), -pair[1]["ece"], pair[0])
+    )
+
+
+def _is_beyond_noise(metrics: Metrics) -> bool | None:
+    """None among so many sites that their noise was not measured."""
+    return beyond_noise(metrics) if "noise_ceiling" in metrics else None
+
+
+def _word_scopes(scopes: Mapping[str, Scope]) -> list[tuple[str, list[str]]]:
+    """The start of a sentence for the figures and the promises, and the sites that end it."""
+    figures, promises = (scopes.get(key) for key in ("evaluation", "decision"))
+    if figures and figures == promises:
+        return [("The figures and promises rest on", figures.sites)]
+    named = {"The figures rest on": figures, "The promises rest on": promises}
+    return [(words, scope.sites) for words, scope in named.items() if scope]
 
 
 def _site_row(name: str, metrics: Metrics, site: SiteResult) -> dict[str, Any]:
@@ -75,7 +109,7 @@ def _site_row(name: str, metrics: Metrics, site: SiteResult) -> dict[str, Any]:
         "rows": site.rows,
         "metrics": metrics,
         "ece_before": site.raw and site.raw["ece"],
-        "beyond_noise": beyond_noise(metrics) if "noise_ceiling" in metrics else None,
+        "beyond_noise": _is_beyond_noise(metrics),
     }
 
 

@@ -58,7 +58,9 @@ def beta_by_site(history: History) -> Figure | None:
     return figure
 
 
-def sites_calibration(sites: Sequence[tuple[str, Metrics]], calibrated: bool) -> Figure | None:
+def sites_calibration(
+    sites: Sequence[tuple[str, Metrics]], calibrated: bool, marks_worst: bool
+) -> Figure | None:
     """`sites` come worst first."""
     if not sites:
         return None
@@ -70,9 +72,9 @@ def sites_calibration(sites: Sequence[tuple[str, Metrics]], calibrated: bool) ->
     areas = 8 + (90 if len(sites) <= 100 else 20) * rows / rows.max()
     colour = AFTER if calibrated else BEFORE
     axes.scatter(confidence, accuracy, areas, colour, alpha=0.55, linewidths=0, clip_on=False)
-    if len(sites) > 1:
+    if marks_worst:
         ring = {"markersize": 14, "fillstyle": "none", "clip_on": False}
-        name = f"Highest ECE: {label(sites[0][0])}"
+        name = f"Worst: {label(sites[0][0])}"
         axes.plot(confidence[0], accuracy[0], "ko", label=name, **ring)  # type: ignore[arg-type]
         figure.legend(loc="outside upper center", borderpad=0.8)
     limits = (max(0, min(confidence.min(), accuracy.min()) - 5), 100)

@@ -1,20 +1,71 @@
 """What the figures mean, in words that claim no more than the rows can show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from nucfl.calibration.figures import Figures
+from nucfl.report.class_verdict import state_faults
+from nucfl.report.names import quote
+from nucfl.report.risk_verdict import describe_risks, find_gaps, state_no_gap
 
 Metrics = Mapping[str, Any]
 
 # Where chance alone reaches this ECE, finding nothing says little about the model.
 _TOO_NOISY = 0.05
 _FEWEST_ROWS = 30
+_MOST_FINDINGS = 3
 
 
 @dataclass(frozen=True)
 class Verdict:
     headline: str
     sentences: list[str]
+    warns: bool = False
+    findings: Sequence[str] = ()  # beside the headline's
+
+    @property
+    def lines(self) -> list[str]:
+        return [self.headline, *self.findings, *self.sentences]
+
+
+def judge(
+    figures: Figures,
+    method: str,
+    delivered: bool = True,
+    external: Mapping[str, Figures] | None = None,
+) -> Verdict:
+    """The gravest finding leads: a class or skill that is missing, then risks, then confidence."""
+    external, clinical, final = external or {}, figures.clinical, figures.final
+    confidence = verdict(figures.raw, figures.calibrated, method, delivered)
+    accuracy, base = (final if delivered else figures.raw)["accuracy"], figures.base_rate
+    faults = state_faults(figures.by_class, base, accuracy) if base else []
+    lead, rest, warns = [confidence.headline], confidence.sentences, confidence.warns
+    if clinical:
+        elsewhere = {name: each.clinical for name, each in external.items() if each.clinical}
+        gaps = [gap.sentence for gap in find_gaps(clinical, elsewhere)[:_MOST_FINDINGS]]
+        if clinical.named:
+            lead, rest = gaps or [state_no_gap(clinical)], describe_risks(clinical)
+            if confidence.warns and not gaps:
+                lead = [confidence.headline]
+        else:
+            lead = (lead + gaps if confidence.warns else gaps) or lead
+            rest = [*rest, *describe_risks(clinical)]
+        warns |= bool(gaps)
+        if faults and clinical.auroc_interval and clinical.auroc_interval[0] > 0.5:
+            rest = [*rest, "So its risks say more than the class that it finds likeliest."]
+    lead = faults + lead
+    new_sites = [_state_new_site(*pair) for pair in list(external.items())[:_MOST_FINDINGS]]
+    return Verdict(lead[0], rest, warns or bool(faults), [*lead[1:], *new_sites])
+
+
+def _state_new_site(name: str, figures: Figures) -> str:
+    final, clinical = figures.final, figures.clinical
+    auroc = f" (AUROC {clinical.auroc:.2f})" if clinical and clinical.auroc is not None else ""
+    return (
+        f"At {quote(name)}, which took no part, it was right on {final['accuracy']:.1%} of "
+        f"{final['count']:,} rows{auroc}, and {finding(final)}."
+    )
 
 
 def beyond_noise(metrics: Metrics) -> bool:
@@ -56,7 +107,7 @@ def verdict(
         sentences += [f"Before {method} it was {finding(raw)}.", _change(raw, calibrated)]
     elif calibrated:
         sentences += [f"With {method} it is {finding(calibrated)}.", _change(raw, calibrated)]
-    return Verdict(headline, sentences)
+    return Verdict(headline, sentences, beyond_noise(final))
 
 
 def _change(raw: Metrics, calibrated: Metrics) -> str:

@@ -175,6 +175,14 @@ def test_groups_that_share_nothing_cost_little():
         assert 1 <= np.ptp(getattr(grouped, name)) / np.ptp(getattr(plain, name)) < 1.2
 
 
+def test_no_interval_is_wider_than_if_each_group_were_one_row():
+    risks, events, alone = patients(np.random.default_rng(0), 3000)
+    risks = 0.3 + risks / 20  # so that a band of the curve is a small part of the pairs' cell
+    plain, paired = (measure_risks(sum_risks(risks, events, ids)) for ids in (None, alone // 2))
+    for one, other in zip(plain.curve, paired.curve, strict=True):
+        assert np.ptp(other.prevalence_interval) < 1.45 * np.ptp(one.prevalence_interval)
+
+
 def estimates(risks, events, groups=None):
     found = measure_risks(sum_risks(risks, events, groups), [0.2]).model_dump()
     found |= found["thresholds"][0]
