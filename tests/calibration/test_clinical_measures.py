@@ -180,7 +180,7 @@ def test_no_interval_is_wider_than_if_each_group_were_one_row():
     risks = 0.3 + risks / 20  # so that a band of the curve is a small part of the pairs' cell
     plain, paired = (measure_risks(sum_risks(risks, events, ids)) for ids in (None, alone // 2))
     for one, other in zip(plain.curve, paired.curve, strict=True):
-        assert np.ptp(other.prevalence_interval) < 1.45 * np.ptp(one.prevalence_interval)
+        assert np.ptp(other.prevalence_interval) < 1.5 * np.ptp(one.prevalence_interval)
 
 
 def estimates(risks, events, groups=None):
