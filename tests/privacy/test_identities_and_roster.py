@@ -94,3 +94,18 @@ def test_a_missing_or_wrong_file_says_what_to_do(kits):
         read_identity(kits / "a")
     with pytest.raises(InputError, match="--roster takes the fingerprint"):
         parse_fingerprint("roster.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--secure-aggregation", "needs --roster"),
+        ("--roster {pin}", "go with --secure-aggregation"),
+        ("--min-cohort 3", "go with --secure-aggregation"),
+        ("--secure-aggregation --roster {pin} --min-cohort 4", "from 3 to the number of sites, 3"),
+        ("--secure-aggregation --roster {pin} --min-cohort 2", "from 3 to the number of sites, 3"),
+    ],
+)
+def test_a_sites_options_are_checked_before_it_connects(nucfl, lines, options, words):
+    options = options.format(pin="3-" + "0" * 64)
+    assert words in nucfl(f"client kits/a --data absent.npz {options}", status=2)

@@ -3,11 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from masked_sites import MASKED
 
 from nucfl.errors import DivergedError, InputError
 from nucfl.runs.checkpoint import load_checkpoint
-
-MASKED = {"privacy.secure_aggregation": True}
 
 
 def schema_of(run):

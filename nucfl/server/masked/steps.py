@@ -110,7 +110,7 @@ class Steps:
             return
         for one in sums:
             if refusal := replies.refusals.get(one.label):
-                self._note_refusal(one, name, refusal)
+                self._note_refusal(step, one, name, refusal)
                 continue
             try:
                 _add_reply(step, one, name, replies)
@@ -119,11 +119,11 @@ class Steps:
             except (KeyError, ValueError):
                 one.failures[name] = Failure("its reply is malformed")
 
-    def _note_refusal(self, one: MaskedSum, name: str, refusal: Refusal) -> None:
+    def _note_refusal(self, step: Step, one: MaskedSum, name: str, refusal: Refusal) -> None:
         if refusal.reason == "withheld":
             one.withheld.add(name)
-        elif refusal.min_cohort and refusal.min_cohort > self.min_cohorts.get(name, 0):
-            self.min_cohorts[name] = refusal.min_cohort
+        elif step == "advertise" and (refusal.min_cohort or 0) > self.min_cohorts.get(name, 0):
+            self.min_cohorts[name] = refusal.min_cohort or 0  # the next attempt will respect it
         elif refusal.reason == "out-of-range" and one.label == UPDATE:
             text = "its update is NaN or too large to be masked, so its training diverged"
             one.failures[name] = Failure(text, "diverged")

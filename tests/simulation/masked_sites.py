@@ -1,0 +1,69 @@
+"""Real sites that mask, with a way to interfere in any step of any round."""
+
+import pytest
+from flwr.app import Error, Message
+from real_sites import RealSites
+
+from nucfl.privacy.masking.roster import Identity, Roster
+from nucfl.privacy.masking.site import Masker
+from nucfl.privacy.masking.slots import DiskSlots
+from nucfl.protocol.faults import NO_REPLY
+from nucfl.protocol.masking import MASKING, Requests
+
+MASKED = {"privacy.secure_aggregation": True}
+STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
+
+
+@pytest.fixture
+def sites(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)  # half of the time, and no power is cut here
+    return MaskedSites(base["data"]["sites"], tmp_path / "state")
+
+
+class Killed(BaseException):
+    """The server's process ends here."""
+
+
+class MaskedSites(RealSites):
+    """`before(site, round, step, message)` may edit the message, or return True to lose it."""
+
+    def __init__(self, paths, folder):
+        self.keys, self.before = {}, lambda *_: False
+        super().__init__(paths, folder)
+        self.identities = Roster(keys={name: key.public for name, key in self.keys.items()})
+        for name in self.paths:
+            self.start(name)
+
+    def start(self, name, min_cohort=3, **terms):
+        super().start(name, secure_aggregation=True, **terms)
+        key = self.keys.setdefault(name, Identity.generate(name))
+        if self.identities:
+            slots = DiskSlots(self.folder / name)
+            self.maskers[name] = Masker(key, self.identities.fingerprint, slots, min_cohort)
+
+    def drop(self, names, number, step):
+        """From that step until the end of that round."""
+        gone = set()
+
+        def before(name, now, current, message):
+            if name in names and (now, current) == (number, step):
+                gone.add(name)
+            return now == number and name in gone
+
+        self.before = before
+
+    def kill_server(self, number, step, at):
+        def before(name, now, current, message):
+            if (name, now, current) == (at, number, step):
+                self.before = lambda *_: False
+                self.queued.clear()
+                raise Killed
+
+        self.before = before
+
+    def _handle(self, message, context):
+        if MASKING in message.content:
+            asked = Requests.read(message)
+            if self.before(self.names[context.node_id], asked.round, asked.step, message):
+                return Message(Error(NO_REPLY, "not connected"), reply_to=message)
+        return super()._handle(message, context)
