@@ -21,11 +21,13 @@ _AGAIN = "To get it, start the site again, and ask for the server to be run with
 @dataclass
 class ModelKeeper:
     out: Path
+    data: Path | None = None
     was_sent: bool = False
     failure: InputError | None = None
 
     def __call__(self, weights: Mapping[str, Tensor], card: Card, summary: SiteSummary) -> None:
         self.was_sent, self.failure = True, None
+        summary.data = str(self.data.resolve()) if self.data else None
         try:
             write_site_folder(self.out, weights, card, summary)
         except InputError as error:
@@ -37,10 +39,10 @@ class ModelKeeper:
 
 
 @contextmanager
-def keeping_model(out: Path) -> Iterator[ModelKeeper]:
+def keeping_model(out: Path, data: Path) -> Iterator[ModelKeeper]:
     """For the length of a run. It checks the folder first, and at the end that the model came."""
     check_site_folder(out)
-    yield (keeper := ModelKeeper(out))
+    yield (keeper := ModelKeeper(out, data))
     if keeper.failure:
         raise RunError(f"This site did not get its model. {keeper.failure} {_AGAIN}")
     if not keeper.was_sent:

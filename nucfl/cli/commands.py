@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nucfl.cli import analyse, check, federation, identities, simulate, use
+from nucfl.cli import analyse, check, federation, identities, simulate, site, use
 from nucfl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -27,6 +27,8 @@ for command in (
     federation.client,
     use.predict,
     use.export,
+    site.adapt,
+    site.monitor,
     analyse.report,
     analyse.audit,
     analyse.compare,

@@ -16,9 +16,12 @@ from nucfl.calibration.thresholds import Thresholds
 from nucfl.report.class_verdict import find_shortfalls, state_faults
 from nucfl.report.html import percent
 from nucfl.report.names import label
+from nucfl.report.site_gain import Comparison, compare_models, compare_simulated_sites, state_gain
 from nucfl.report.verdict import judge, verdict
 from nucfl.runs.events import Listener, ProgressText
+from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
+from nucfl.runs.site_models import SiteSummary
 
 _MOST_CLASSES = 10
 
@@ -83,9 +86,31 @@ def show_summary(summary: Summary, path: Path) -> None:
         whole = judge(figures, "calibration", external=summary.external)
         said = [*faults, *verdict(figures.raw, figures.calibrated, "calibration").sentences]
         print(*(line for line in whole.lines if line not in said), sep="\n")
-    for line in _state_promises(decision, summary) if decision else ():
+    for line in _state_promises(decision, summary.by_class) if decision else ():
         print(line)
+    _show_comparison(compare_simulated_sites(path))
     print(f"Run folder: {path}\nReport:     {path / 'report.html'}")
+
+
+def show_site(card: Card, summary: SiteSummary, out: Path) -> None:
+    _show_comparison(compare_models([summary]))
+    promises = _state_promises(card, summary.own.by_class if summary.own else [])
+    for line in filter(None, [state_gain(summary), *promises]):
+        print(line)
+    for note in summary.notes:
+        print(f"Warning: {note}", file=sys.stderr)
+    print(f"Model:  {out}\nReport: {out / 'report.html'}")
+
+
+def _show_comparison(comparison: Comparison | None) -> None:
+    if comparison:
+        table = Table("Model", box=box.SIMPLE_HEAD)
+        for heading in comparison.headings:
+            table.add_column(heading, justify="right")
+        for row in comparison.rows:
+            table.add_row(*row)
+        print(comparison.caption)
+        Console().print(table)
 
 
 def _show_classes(by_class: Sequence[ClassFigures]) -> None:
@@ -102,14 +127,14 @@ def _show_classes(by_class: Sequence[ClassFigures]) -> None:
     Console().print(table)
 
 
-def _state_promises(decision: Thresholds, summary: Summary) -> Iterator[str]:
-    yield from find_shortfalls(decision, summary.by_class)
+def _state_promises(decision: Thresholds, by_class: Sequence[ClassFigures]) -> Iterator[str]:
+    yield from find_shortfalls(decision, by_class)
     scope = " in each class" if decision.per_class else ""
     if decision.max_error and (threshold := decision.accept_threshold) is not None:
         which = (
             f"Accept from confidence {threshold:.2%}" if threshold else "Accept every prediction"
         )
-        if not threshold and find_shortfalls(decision, summary.by_class):
+        if not threshold and find_shortfalls(decision, by_class):
             which = "Over all classes together, with no row referred"
         yield (
             f"{which}: at most {100 * decision.max_error:g}% of those accepted are wrong{scope}, "

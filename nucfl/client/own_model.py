@@ -12,17 +12,20 @@ from numpy.typing import NDArray
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.drift import output_histograms, pack_histograms
 from nucfl.calibration.figures import Evaluator, Figures
-from nucfl.calibration.metrics import Floats, bin_sums, compute_metrics, softmax
+from nucfl.calibration.metrics import Floats, Labels, bin_sums, compute_metrics, softmax
 from nucfl.calibration.pool import Pool, StoredPredictions
+from nucfl.calibration.proportions import Z
 from nucfl.calibration.query import Part, Predictions
 from nucfl.calibration.site_correction import SiteCorrection, fit_correction, log_probabilities
 from nucfl.calibration.statistics.outputs import first_of_each_group
 from nucfl.calibration.thresholds import Thresholds, fit_thresholds
 from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteSummary
+from nucfl.runtime.seeds import derive_rng
 
 _FOLDS = 5
 _BINS = 20
+_FEWEST_FOR_INTERVAL = 30
 _HOLDOUT: tuple[Part, ...] = ("fit", "reserved")
 
 
@@ -53,6 +56,38 @@ def fit_own_model(
     )
     outputs = pack_histograms(output_histograms(held_out)) if len(held_out) else None
     return own.model_copy(update={**thresholds.thresholds(), "held_out": outputs}), summary
+
+
+def fit_to_unseen_rows(
+    name: str, card: Card, rows: Predictions, in_detail: bool = True
+) -> tuple[Card, SiteSummary]:
+    """For a site that did not train. If promises are wanted, half of its groups are reserved."""
+    # A file may be sorted by class or by date.
+    order = derive_rng(0, "unseen rows").permutation(len(rows.labels))
+    ids = order if rows.groups is None else rows.groups[order]
+    _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
+    is_reserved = (np.argsort(np.argsort(firsts)) % 2 == 1) & card.wanted
+    places: dict[Part, Labels] = {
+        "train": order[:0],
+        "fit": order[~is_reserved[numbers]],
+        "reserved": order[firsts[is_reserved]],
+        "test": order[:0],
+    }
+    parts = {
+        part: StoredPredictions(
+            rows.logits[own], rows.labels[own], None if rows.groups is None else rows.groups[own]
+        )
+        for part, own in places.items()
+    }
+    card, summary = fit_own_model(name, card, parts, in_detail)
+    summary.basis = "labelled"
+    summary.notes = [
+        note.replace(" or decision.", " or raise decision.").replace(
+            "Raise data.holdout", "Give more labelled rows"
+        )
+        for note in summary.notes
+    ]
+    return card, summary
 
 
 class _Rows:
@@ -117,5 +152,15 @@ def _measure(
         pool = Pool(lambda _: each, len(summary.classes), summary.notes.append)
         return Evaluator(Calibrator(), promised, summary.classes, _BINS).evaluate(pool)
 
-    summary.federation = evaluate(before, no_promise)
-    summary.own = evaluate(replace(before, logits=log_probabilities(own)), thresholds)
+    after = replace(before, logits=log_probabilities(own))
+    summary.federation, summary.own = evaluate(before, no_promise), evaluate(after, thresholds)
+    gains = (after.logits - before.logits)[np.arange(len(own)), before.labels]
+    summary.gain_interval = _mean_interval(gains[first_of_each_group(before)])
+
+
+def _mean_interval(values: Floats) -> tuple[float, float] | None:
+    """None for a few rows, which may well lack the rare, large losses that offset small gains."""
+    if len(values) < _FEWEST_FOR_INTERVAL:
+        return None
+    margin = Z * values.std(ddof=1) / np.sqrt(len(values))
+    return float(values.mean() - margin), float(values.mean() + margin)

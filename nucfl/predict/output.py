@@ -15,14 +15,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats
-from nucfl.config.data import Reading
-from nucfl.config.settings import validate
 from nucfl.config.values import parse_assignments
 from nucfl.data.names import column_key, map_labels
-from nucfl.errors import InputError, listing
+from nucfl.errors import InputError
 from nucfl.predict.inputs import Inputs, read_inputs
 from nucfl.predict.model import Model
 from nucfl.predict.referrals import tame
+from nucfl.predict.settings import FILE_KEYS, change_reading
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import replacing
@@ -30,7 +29,6 @@ from nucfl.runtime.spreadsheets import escape_formula
 
 log = logging.getLogger("nucfl")
 
-_FILE_KEYS = ("columns", "decimal", "encoding", "missing", "sheet")
 _CSV = {"index": False, "float_format": "%.8g", "lineterminator": "\n"}
 
 
@@ -46,7 +44,8 @@ def predict_file(
         check_destination(out, run, source)
     model = Model.load(run, site)
     card = model.card
-    inputs = read_inputs(source, card.data_schema, _reading(card.reading, assignments))
+    reading = change_reading(card.reading, parse_assignments(assignments), FILE_KEYS)
+    inputs = read_inputs(source, card.data_schema, reading)
     if not len(inputs.raw):
         raise InputError(f"{source} has no rows to predict.")
     probs = model.probabilities(tame(inputs.raw, card.data_schema))
@@ -80,7 +79,14 @@ def check_destination(out: Path, run: Path, *sources: Path) -> None:
     if not out.is_file():
         raise InputError(f"--out takes a file's name, and {out} is a folder or a device.")
     folder = RunFolder(run)
-    kept = (run, folder.model_path, folder.config_path, folder.summary_path, folder.history_path)
+    kept: tuple[Path, ...] = (
+        run,
+        folder.model_path,
+        folder.config_path,
+        folder.summary_path,
+        folder.history_path,
+    )
+    kept += (folder.sites_path, folder.site_path)
     for path in (*sources, *kept):
         inside = path in sources and out.resolve().is_relative_to(path.resolve())
         if path.exists() and (out.samefile(path) or (inside and out.suffix.lower() != ".csv")):
@@ -94,15 +100,6 @@ def writing(out: Path) -> Iterator[Path]:
             yield scratch
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Name another --out.") from error
-
-
-def _reading(trained: Reading, assignments: Sequence[str]) -> Reading:
-    values = parse_assignments(assignments)
-    changes = values.pop("data", {})
-    if values or not isinstance(changes, dict) or set(changes) - set(_FILE_KEYS):
-        keys = listing(f"data.{key}" for key in _FILE_KEYS)
-        raise InputError(f"Here --set only says how to read the input: {keys}.")
-    return validate(Reading, {**trained.model_dump(), **changes}, "data")
 
 
 def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
@@ -160,7 +157,8 @@ def _explain(card: Card, table: pd.DataFrame) -> None:
         log.info(
             f"Accepted {accepted:,} of {len(table):,}, at a confidence of "
             f"{card.accept_threshold:.1%} or more. The promise of at most "
-            f"{100 * card.max_error:g}% errors among them holds for data like the federation's."
+            f"{100 * card.max_error:g}% errors among them holds for data like "
+            f"{card.site or 'the federation'}'s."
         )
     if card.coverage is not None and not card.has_sets:
         log.warning(

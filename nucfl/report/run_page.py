@@ -12,6 +12,7 @@ from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
 from nucfl.report.model_sections import describe_model, name_model
 from nucfl.report.run_plots import History, beta_by_site, by_round, sites_calibration
+from nucfl.report.site_gain import compare_simulated_sites
 from nucfl.report.verdict import Metrics, beyond_noise
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Scope, SiteResult
@@ -61,6 +62,7 @@ def write_run_page(run: Path) -> Path:
         method=method,
         temperature=summary.temperature,
         model=model,
+        comparison=compare_simulated_sites(run),
         scopes=_word_scopes(summary.scope),
         no_sites=_MASKED if is_masked else "No site shared figures of its own.",
         marks_worst=marks_worst,

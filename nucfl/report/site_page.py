@@ -2,28 +2,32 @@
 
 from pathlib import Path
 
-from nucfl.report.calibration_plots import reliability
-from nucfl.report.drawing import AFTER, BEFORE, Gallery
+from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
-from nucfl.report.verdict import verdict
-from nucfl.runs.folder import RunFolder, read_json
-from nucfl.runs.site_models import FORMAT, SiteSummary
+from nucfl.report.model_sections import describe_model, name_model
+from nucfl.report.site_gain import compare_models, state_gain
+from nucfl.runs.folder import RunFolder
+from nucfl.runs.model import load_model
+from nucfl.runs.site_models import read_site_summary
+
+_MOST_CLASSES = 12
 
 
 def write_site_page(out: Path) -> Path:
-    summary = read_json(RunFolder(out).site_path, SiteSummary, FORMAT)
-    before, after = (each and each.raw for each in (summary.federation, summary.own))
+    summary, (_, card) = read_site_summary(out), load_model(RunFolder(out).model_path)
+    classes = summary.classes
     with Gallery(out / "plots") as gallery:
-        figures = {
-            "reliability-before": before and reliability("The federation's", before, BEFORE),
-            "reliability-after": after and reliability("This site's own", after, AFTER),
-        }
-        plots = {name: gallery.add(name, figure or None) for name, figure in figures.items()}
+        model = describe_model(gallery, summary.own, card, classes, method="")
+    positive = None if card.positive is None else classes[card.positive]
+    shares = zip(classes, summary.class_mix, card.class_mix or [None] * len(classes), strict=True)
     return write_html(
         out / "report.html",
         "site.html",
-        title=f"The model for {summary.site}",
+        title=f"{name_model(classes, positive, card.reading.label)}, for {summary.site}",
         summary=summary,
-        verdict=after and verdict(after, None, ""),
-        plots=plots,
+        card=card,
+        model=model,
+        gain=state_gain(summary),
+        comparison=compare_models([summary]),
+        mix=sorted(shares, key=lambda row: -row[1])[:_MOST_CLASSES],
     )

@@ -28,6 +28,8 @@ class SiteSummary(BaseModel):
     measured_on: Literal["test", "holdout"] | None = None
     federation: Figures | None = None  # the federation's model, on those rows
     own: Figures | None = None
+    gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss
+    data: str | None = None  # the path of a real site's rows
     notes: list[str] = Field(default_factory=list)
 
 
@@ -47,6 +49,10 @@ class SiteModel(BaseModel):
 class SimulatedSites(BaseModel):
     format: int = FORMAT
     sites: dict[str, SiteModel]
+
+
+def read_site_summary(out: Path) -> SiteSummary:
+    return read_json(RunFolder(out).site_path, SiteSummary, FORMAT)
 
 
 def read_simulated_sites(run: Path) -> dict[str, SiteModel]:

@@ -53,7 +53,7 @@ def join(
             file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {line}\n")
         log.info("%s", line)
 
-    with _lock_state(state), keeping_model(out) as keep:
+    with _lock_state(state), keeping_model(out, data) as keep:
         record(f"started as {kit.name} for {kit.server}, with share = {terms.share}")
         if masker:
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")

@@ -1,0 +1,1 @@
+"""Whether a finished model has stopped being right, judged on new rows."""

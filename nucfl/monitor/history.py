@@ -1,0 +1,102 @@
+"""The earlier looks at a model, so that each row counts once and repeated looks stay one test."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from safetensors.numpy import save
+
+from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runtime.files import write_atomically
+
+FORMAT = 1
+# Where more rows than this repeat within a file, an equal row in another file may be a new case.
+_CHANCE_REPEATS = 0.01
+
+Keys = NDArray[np.uint64]
+
+
+class Look(BaseModel):
+    """The labelled rows of one file that no earlier look had counted."""
+
+    time: str
+    file: str
+    rows: int
+    repeats: int  # rows equal to an earlier row of the same file
+    counts: dict[str, tuple[int, int]]  # for each promise: its misses, and the rows it applies to
+    alarms: list[str] = []  # the promises that this look showed to be broken
+
+
+class _Looks(BaseModel):
+    looks: list[Look]
+
+
+@dataclass(frozen=True)
+class RowKeys:
+    keys: Keys
+    repeated: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, rows: Iterable[bytes]) -> Self:
+        """Hashes that tell equal rows of one file apart by the order in which they occur."""
+        occurrences = Counter[bytes]()
+        digests, repeated = [], []
+        for row in rows:
+            content = hashlib.sha256(row).digest()
+            repeated.append(content in occurrences)
+            occurrences[content] += 1
+            digests.append(hashlib.sha256(content + b"%d" % occurrences[content]).digest()[:8])
+        return cls(np.frombuffer(b"".join(digests), "<u8"), np.array(repeated, dtype=bool))
+
+
+@dataclass
+class History:
+    looks: list[Look] = field(default_factory=list)
+    keys: list[Keys] = field(default_factory=list)  # of each look's rows
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        if not path.exists():
+            return cls()
+        arrays, stored = read_tensors(path, "np", FORMAT, _Looks)
+        ends = np.cumsum([look.rows for look in stored.looks])
+        return cls(stored.looks, np.split(arrays["keys"], ends[:-1]))
+
+    def save(self, path: Path) -> None:
+        content = save(
+            {"keys": np.concatenate(self.keys)}, header(FORMAT, _Looks(looks=self.looks))
+        )
+        write_atomically(path, content)
+
+    def add(self, look: Look, keys: Keys) -> None:
+        self.looks.append(look)
+        self.keys.append(keys)
+
+    def find_new(self, rows: RowKeys) -> NDArray[np.bool_]:
+        """Which of a file's rows have not been counted."""
+        repeats = rows.repeated.sum() + sum(look.repeats for look in self.looks)
+        total = len(rows.keys) + sum(look.rows for look in self.looks)
+        counted = self.keys
+        if repeats > _CHANCE_REPEATS * total:
+            # Dropping every match would keep only the unusual cases, which err more often. So an
+            # earlier look's rows are dropped only if the file holds them all.
+            counted = [keys for keys in counted if np.isin(keys, rows.keys).all()]
+        return ~np.isin(rows.keys, np.concatenate([np.zeros(0, np.uint64), *counted]))
+
+    def find_included(self, rows: RowKeys) -> list[Look]:
+        """The looks of whose rows this file holds the greater part."""
+        seen = rows.keys[~self.find_new(rows)]
+        pairs = zip(self.looks, self.keys, strict=True)
+        return [look for look, keys in pairs if np.isin(keys, seen).mean() > 0.5]
+
+    def since_alarm(self, promise: str) -> tuple[list[tuple[int, int]], int]:
+        """A promise's counts in each look since its last alarm, and how many looks came before."""
+        alarms = [number for number, look in enumerate(self.looks, 1) if promise in look.alarms]
+        start = max(alarms, default=0)
+        return [look.counts[promise] for look in self.looks[start:]], start

@@ -1,0 +1,133 @@
+"""Rows that a finished model has not seen, with whatever labels and groups their file holds."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.config.data import Reading
+from nucfl.data.arrays import Arrays
+from nucfl.data.dataset import Dataset
+from nucfl.data.groups import hash_ids
+from nucfl.data.names import column_key, fold, map_labels, match_classes
+from nucfl.data.reading import read_test_set
+from nucfl.data.schema import Schema
+from nucfl.data.sources import open_source
+from nucfl.data.tables.unlabelled import input_header
+from nucfl.data.tables.values import MISSING
+from nucfl.errors import InputError, listing
+from nucfl.predict.inputs import Inputs, read_inputs
+from nucfl.predict.model import Model
+from nucfl.predict.referrals import tame
+
+log = logging.getLogger("nucfl")
+
+UNLABELLED = -1
+Texts = Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class NewRows:
+    data: Dataset  # a row with no label has UNLABELLED
+    logits: Floats
+    referred: NDArray[np.bool_]  # whatever the confidence, as `predict` would
+
+    @property
+    def labelled(self) -> Labels:
+        return np.flatnonzero(self.data.y != UNLABELLED)
+
+    def take(self, places: Labels) -> "NewRows":
+        return NewRows(self.data.take(places), self.logits[places], self.referred[places])
+
+    def independent(self) -> "NewRows":
+        """One row of each group."""
+        return self.take(self.data.one_per_group(seed=0))
+
+
+def read_new_rows(path: Path, model: Model, reading: Reading) -> NewRows:
+    """The inputs are read as `predict` reads them, so other columns do no harm."""
+    schema = model.card.data_schema
+    inputs = read_inputs(path, schema, reading)
+    if not len(inputs.raw):
+        raise InputError(f"{path} has no rows.")
+    if inputs.carried or inputs.files:
+        find = _find_in_columns if inputs.carried else _find_in_folders
+        names, ids = find(inputs, schema, reading)
+        labels = None if names is None else _match_labels(names, schema, reading, path)
+        groups = None if ids is None else _match_groups(ids, reading, path)
+    else:
+        labels, groups = _find_in_arrays(path, schema, reading)
+    if reading.group and groups is None:
+        log.warning(f"{path} has no {reading.group} (data.group), so each row counts as a group.")
+    if labels is None:
+        labels = np.full(len(inputs.raw), UNLABELLED)
+    data = Dataset(inputs.raw, labels, schema.classes, str(path), groups=groups)
+    logits = model.logits(tame(inputs.raw, schema))
+    return NewRows(data, logits, np.array(inputs.reasons) != "")
+
+
+def _find_in_columns(inputs: Inputs, schema: Schema, reading: Reading) -> tuple[Texts, Texts]:
+    def find(name: str | None) -> Texts:
+        found = [cells for cells in inputs.carried if name and cells.name == column_key(name)]
+        if len(found) > 1:
+            raise InputError(f"Two columns are named {name}. Rename or remove one.")
+        return found[0].spellings.to_numpy()[found[0].index].tolist() if found else None
+
+    return find(reading.label), find(reading.group)
+
+
+def _find_in_folders(inputs: Inputs, schema: Schema, reading: Reading) -> tuple[Texts, Texts]:
+    """Images are labelled by their first folder, if any of those is a class's."""
+    folders = [PurePosixPath(file).parts[:-1] for file in inputs.files]
+    first = [parts[0] if parts else "" for parts in folders]
+    labelled = bool(
+        (match_classes(map_labels(set(first), reading.label_map), schema.classes) >= 0).any()
+    )
+    depth = int(labelled)
+    grouped = reading.group and all(len(parts) > depth for parts in folders)
+    return first if labelled else None, [parts[depth] for parts in folders] if grouped else None
+
+
+def _find_in_arrays(
+    path: Path, schema: Schema, reading: Reading
+) -> tuple[Labels | None, Labels | None]:
+    with open_source(path, input_header(schema, reading), reading) as source:
+        if not isinstance(source, Arrays):
+            return None, None
+        if not source.find("y", "Y", "test_labels", "y_test"):
+            key = reading.group and source.find(reading.group)
+            return None, hash_ids(map(str, source.load(key).ravel())) if key else None
+    dataset = read_test_set(path, reading.model_copy(update={"classes": []}))
+    places = match_classes(dataset.classes, [str(k) for k in range(len(schema.classes))])
+    named = match_classes(dataset.classes, schema.classes)
+    if schema.declared and not dataset.declared and named.min() < 0 <= places.min():
+        # Saved without the training file's `classes`, of which these numbers are the places.
+        dataset = replace(dataset, classes=[schema.classes[place] for place in places])
+    return dataset.conform(schema).y, dataset.groups
+
+
+def _match_labels(names: Sequence[str], schema: Schema, reading: Reading, path: Path) -> Labels:
+    """An empty cell is an outcome that is not known yet."""
+    distinct, index = np.unique_inverse(np.array(names))
+    mapped = map_labels(distinct.tolist(), reading.label_map)
+    places = match_classes(mapped, schema.classes)
+    if unknown := [
+        n for n, k in zip(mapped, places, strict=True) if k < 0 and fold(n) not in MISSING
+    ]:
+        raise InputError(
+            f"{path} has the labels {listing(unknown)}, which are not among the model's classes "
+            f"({listing(schema.classes)}). Remove those rows, or rename them with data.label_map."
+        )
+    return places[index]
+
+
+def _match_groups(ids: Sequence[str], reading: Reading, path: Path) -> Labels:
+    if gaps := [row for row, name in enumerate(ids, 1) if name.lower() in MISSING]:
+        raise InputError(
+            f"{path}: data row {gaps[0]} has no {reading.group}. Fill it in, or remove the row."
+        )
+    return hash_ids(ids)
