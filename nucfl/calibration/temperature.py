@@ -15,6 +15,7 @@ from nucfl.calibration.metrics import Floats, Labels, check_scores
 LOWEST, HIGHEST = 0.05, 100.0
 # The slope is smooth in log T: at this spacing a cubic spline finds its root to about 1e-7.
 LOG_GRID = np.linspace(np.log(LOWEST), np.log(HIGHEST), 257)
+_PRIOR_SCALE, _PRIOR_DEGREES, _EXACT_FROM_ROWS = 0.2, 4, 1000
 
 
 def _slope(logits: Floats, labels: Labels) -> Callable[[float], float]:
@@ -53,6 +54,23 @@ def temperature_from_slopes(slopes: Floats) -> float:
     # A spline's rounding could flip the sign of an end that is exactly 0.
     ends = {LOG_GRID[0]: slopes[0], LOG_GRID[-1]: slopes[-1]}
     return _root(lambda point: float(ends.get(point, spline(point))))
+
+
+def shrink_temperature(exact: float, slopes: Floats, rows: int) -> float:
+    """The most probable T between 1 and the exact fit, under a Student t prior on log T.
+
+    Its heavy tails let strong evidence through. Its weight fades to nothing as the rows grow.
+    """
+    from scipy.integrate import cumulative_trapezoid
+    from scipy.interpolate import CubicSpline
+
+    if rows >= _EXACT_FROM_ROWS:
+        return exact
+    points = np.linspace(0, np.log(exact), 2001)
+    by_log_temperature = -CubicSpline(LOG_GRID, slopes)(points) / np.exp(points)
+    nll = cumulative_trapezoid(by_log_temperature, points, initial=0)
+    prior = (_PRIOR_DEGREES + 1) / 2 * np.log1p((points / _PRIOR_SCALE) ** 2 / _PRIOR_DEGREES)
+    return float(np.exp(points[np.argmin(nll + (1 - rows / _EXACT_FROM_ROWS) * prior)]))
 
 
 def pooled_temperature(logits: Floats, labels: Labels) -> float:

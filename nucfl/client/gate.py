@@ -160,7 +160,7 @@ def _list_content(content: RecordDict, reply: Reply) -> str:
         elif "description" in record:
             moments = reply.description.data_schema.moments if reply.description else []
             scaling = " scaling sums," if any(m.count or m.withheld for m in moments) else ""
-            items.append(f"the schema,{scaling} a hash, the row count and the policy")
+            items.append(f"the schema,{scaling} hashes of the data, the row count and the policy")
         else:
             sent = {key.partition("/")[0] for key in records.unpack(record["answers"])}
             items += [answer.query.wording for answer in reply.answers if answer.query.name in sent]

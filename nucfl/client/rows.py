@@ -12,9 +12,10 @@ from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.query import Part
-from nucfl.config.sections import Config
+from nucfl.config.sections import Config, Privacy
 from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder
+from nucfl.data.repeats import fingerprint_rows
 from nucfl.data.splits import SiteData, pool, split_holdout, split_site
 from nucfl.errors import DivergedError, Fault, InputError
 from nucfl.models.network import Network, infer
@@ -61,6 +62,13 @@ class SiteRows:
         parts = (self.data.train, self.data.holdout, self.data.test)
         text = "".join([self.plan.experiment, *(part.fingerprint() for part in parts)])
         return hashlib.sha256(text.encode()).hexdigest()
+
+    def hash_rows(self) -> str:
+        """Empty in a protected run, and for so few rows that two sites may share them by chance."""
+        parts = (self.data.train, self.data.holdout, self.data.test)
+        if self.plan.config.privacy != Privacy() or sum(map(len, parts)) < FEWEST_TRAINING_ROWS:
+            return ""
+        return fingerprint_rows(parts, self.plan.experiment)
 
     @cached_property
     def encoder(self) -> Encoder:

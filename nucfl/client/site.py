@@ -64,6 +64,7 @@ class Site:
             examples=len(rows.data.train),
             share=terms.share,
             digest=rows.digest,
+            rows_hash=rows.hash_rows(),
         )
         return Reply(description=description)
 

@@ -82,6 +82,7 @@ class Calibration(MethodChoice):
 class Posthoc(Settings):
     method: str = "temperature"
     source: str = "federated"
+    shrink: bool = True
     rounds: int = Field(default=20, ge=1)
 
 

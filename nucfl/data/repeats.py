@@ -1,5 +1,7 @@
 """Rows that occur twice, so that a model would be measured on what it was trained on."""
 
+import hashlib
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -55,6 +57,19 @@ def compare_with_test(training: Sequence[Dataset], test: Dataset, named: bool) -
         f"{seen.sum():,} of the {len(test):,} test rows are duplicates of the sites' rows, which "
         "flatters every figure. Remove them from the test set."
     ]
+
+
+def fingerprint_rows(parts: Sequence[Dataset], salt: str) -> str:
+    """Equal at two sites that hold the same rows, however they are ordered and split."""
+    checksums = [
+        zlib.crc32(row.tobytes(), int(label))
+        for part in parts
+        for at in range(0, len(part), _ROWS_PER_CHUNK)
+        for row, label in zip(
+            np.asarray(part.x[at : at + _ROWS_PER_CHUNK]), part.y[at:], strict=False
+        )
+    ]
+    return hashlib.sha256(salt.encode() + np.sort(checksums).tobytes()).hexdigest()
 
 
 def _hash_inputs(dataset: Dataset, names: Iterable[str]) -> NDArray[np.int64]:

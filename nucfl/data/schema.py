@@ -243,13 +243,6 @@ def _agree_columns(
     agreed = []
     for (name, by_site), sums in zip(held.items(), moments, strict=False):
         uses = Counter(category for column in by_site.values() for category in column.categories)
-        varied = {site: c.categories for site, c in by_site.items() if len(c.categories) > 1}
-        apart = [site for site, own in varied.items() if all(uses[k] == 1 for k in own)]
-        if apart and len(by_site) > 1:
-            log.warning(
-                f"Column {name}: no other site shares a value with {listing(apart)}. If these are "
-                f"spellings of the same things, make them match: {listing(in_order(uses))}."
-            )
         numeric = _commonest(column.kind for column in by_site.values()) == "number"
         if numeric and sums.withheld and not sums.count:
             log.warning(f"Column {name} has too few values at every site, so it is left out.")

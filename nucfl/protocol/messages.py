@@ -131,6 +131,7 @@ class Description(Wire):
     examples: int = Field(ge=1, le=10**12)
     share: Share
     digest: str = Field(max_length=64)  # of its rows and the experiment, to notice a change
+    rows_hash: str = Field(default="", max_length=64)  # to notice a copy of another site's file
 
 
 def read_field(message: Message, name: str) -> object:

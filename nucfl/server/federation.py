@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flwr.app import Message, RecordDict
 
@@ -14,6 +14,7 @@ from nucfl.protocol.messages import ASK, ENVELOPE, encode_queries
 from nucfl.protocol.records import ARRAYS
 from nucfl.runs.checkpoint import ServerState
 from nucfl.server.model import ServerModel
+from nucfl.server.outliers import HeldOutScores, compare_updates
 from nucfl.server.roster import Roster
 from nucfl.server.transport import Transport
 from nucfl.strategies.aggregation import Aggregation
@@ -27,6 +28,7 @@ class SiteFederation(MessageFederation):
     model: ServerModel
     state: ServerState
     needs_quorum: bool = True  # a round's own evaluation does not
+    scores: HeldOutScores = field(default_factory=HeldOutScores)
 
     def __post_init__(self) -> None:
         self.classes = len(self.model.schema.classes)
@@ -41,6 +43,12 @@ class SiteFederation(MessageFederation):
         with closing(self.transport.exchange(messages, quorum)) as replies:
             for reply in replies:
                 yield self.transport.names[reply.metadata.src_node_id], reply
+
+    def each(self, query: Query) -> Iterator[tuple[str, Arrays]]:
+        for site, answer in super().each(query):
+            self.scores.observe(site, answer)
+            yield site, answer
+        self.scores.compare(self.note)
 
     def collect(
         self,
@@ -69,6 +77,11 @@ class SiteFederation(MessageFederation):
         sums: dict[str, Arrays] = {}
         for site in sorted(answers.keys() & aggregate.outcome.accepted.keys()):
             sums |= {name: add_answers(sums.get(name), own) for name, own in answers[site].items()}
+            for answer in answers[site].values():
+                self.scores.observe(site, answer)
+        self.scores.compare(self.note)
+        for warning in compare_updates(aggregate.outcome.accepted):
+            self.note(warning)
         return aggregate, sums
 
     def name_attempt(self, number: int) -> str:

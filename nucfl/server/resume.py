@@ -33,6 +33,7 @@ def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] =
     run = RunFolder(folder)
     run.check(resume=True)
     before, changes = run.config_values(), read_values(source, assignments)
+    before.setdefault("posthoc", {}).setdefault("shrink", False)  # a run from before that key
     for section, key in (("strategy", "name"), ("calibration", "loss")):
         asked = changes.get(section)
         if isinstance(asked, Mapping) and asked.get(key) not in (None, before[section][key]):

@@ -7,12 +7,14 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
+from nucfl.data.comparison import compare_columns
 from nucfl.data.schema import Schema, agree, check_fits
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
 from nucfl.protocol.faults import BAD_INPUT, read_error
 from nucfl.protocol.messages import DESCRIBE, ENVELOPE, Description, Instruction, Plan, read_field
 from nucfl.runs.checkpoint import Member, ServerState
 from nucfl.runs.records import Scope
+from nucfl.server.outliers import compare_descriptions
 from nucfl.server.transport import Transport
 from nucfl.strategies.base import sample_size
 
@@ -83,6 +85,8 @@ class Roster:
             log.warning("Starting without: %s They may join later.", list_reasons(absent))
         if state.data_schema is None:
             state.data_schema = agree({name: own.data_schema for name, own in described.items()})
+            for warning in compare_descriptions(state.data_schema, described):
+                state.note(warning)
         for name, description in described.items():
             self._enrol(name, description, state.data_schema)
         self.nodes = {name: node for node, name in names.items() if name in members}
@@ -99,6 +103,9 @@ class Roster:
                 if name in described:
                     self._enrol(name, described[name], schema)
                     self.nodes[name] = node
+                    pair = {"the federation": schema, name: described[name].data_schema}
+                    for warning in compare_columns(schema, pair):
+                        self._state.note(warning)
                     log.info("%s has joined.", name)
             except InputError as error:
                 refused[name] = str(error)
@@ -145,7 +152,9 @@ class Roster:
     def _enrol(self, name: str, description: Description, schema: Schema) -> None:
         if not (known := self._state.sites.get(name)):
             check_fits(schema, description.data_schema, name)
-            self._state.sites[name] = Member(**description.model_dump(exclude={"data_schema"}))
+            self._state.sites[name] = Member(
+                **description.model_dump(include={"examples", "share", "digest"})
+            )
         elif known.digest == description.digest:
             known.share = description.share
         else:

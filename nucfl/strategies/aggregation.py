@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord
 
 from nucfl.errors import DivergedError
@@ -81,8 +82,8 @@ class Aggregation:
         record = reply.content.get(records.CONTRIBUTION)
         if isinstance(record, ArrayRecord) and is_additive(algorithm):
             expected = expect_contribution(algorithm, layout, slot, examples, steps)
-            expected.add_to(sums, read_arrays(record, expected.arrays))
-            return metrics
+            expected.add_to(sums, arrays := read_arrays(record, expected.arrays))
+            return metrics | _measure_update(arrays[expected.terms[0].vector])
         arrays, extras = read_model(reply, layout), read_extras(reply, layout)
         if has_site_half and set(extras) != set(algorithm.extras):
             raise ValueError(lacks_site_half)
@@ -90,7 +91,12 @@ class Aggregation:
         start = layout.weights if self.starts is None else self.starts[slot]
         update = Update(slot, examples, steps, weights, start - weights, extras)
         fold_update(sums, algorithm, update, layout, arrays)
-        return metrics
+        return metrics | _measure_update(update.change)
+
+
+def _measure_update(change: Vector) -> dict[str, float]:
+    # einsum needs no BLAS threads, which would compete with the sites for the cores.
+    return {records.UPDATE_NORM: math.sqrt(np.einsum("i,i", change, change))}
 
 
 def _sender(reply: Message | PartialSum) -> int:
@@ -104,6 +110,7 @@ def _mean_metrics(replies: Iterable[Mapping[str, float]]) -> MetricRecord:
             records.EXAMPLES,
             records.EFFECTIVE_STEPS,
             records.KEEPS_STATE,
+            records.UPDATE_NORM,
         }:
             sums.add(key, metrics[key], metrics[records.EXAMPLES])
     return MetricRecord({key: float(sums.mean(key)) for key in sorted(sums.totals)})

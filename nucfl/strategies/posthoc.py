@@ -61,7 +61,8 @@ def calibrate(
 
     The nodes reply from `@app.query("calibrate")` with `nucfl.client.answer`.
     """
-    nodes, config = _Nodes(grid, arrays, timeout), validate(Config, {"evaluation": {"bins": bins}})
+    nodes = _Nodes(grid, arrays, timeout)
+    config = validate(Config, {"evaluation": {"bins": bins}, "posthoc": {"shrink": False}})
     try:
         calibrator = Calibrator.of("temperature", Temperature().fit(nodes, config).values)
     except UnansweredError as error:

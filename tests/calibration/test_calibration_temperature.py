@@ -2,6 +2,8 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
+import scipy.stats
 import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
@@ -13,6 +15,7 @@ from nucfl.calibration.temperature import (
     LOWEST,
     grid_slopes,
     pooled_temperature,
+    shrink_temperature,
     temperature_from_slopes,
 )
 
@@ -74,3 +77,39 @@ def test_no_errors_or_only_errors_stop_at_a_bound_with_a_warning(gap, label, bou
 
 def test_equal_logits_leave_the_temperature_at_one():
     assert fit_temperature(np.zeros((4, 3)), [0, 1, 2, 0]) == 1
+
+
+def shrunk(logits, labels):
+    exact = temperature_from_slopes(slopes := grid_slopes(logits, labels))
+    return exact, shrink_temperature(exact, slopes, len(labels))
+
+
+@pytest.mark.parametrize("temperature", [0.4, 1.2, 3])
+@pytest.mark.parametrize("rows", [10, 60, 400])
+def test_the_shrunk_temperature_is_the_posterior_mode(outputs, rows, temperature):
+    logits, labels = outputs(0, rows, temperature=temperature)
+    exact, ours = shrunk(logits, labels)
+    points = np.linspace(0, np.log(exact), 4001)
+    nll = [
+        -scipy.special.log_softmax(logits / np.exp(t), 1)[np.arange(rows), labels].sum()
+        for t in points
+    ]
+    posterior = nll - (1 - rows / 1000) * scipy.stats.t.logpdf(points, 4, scale=0.2)
+    assert ours == pytest.approx(np.exp(points[posterior.argmin()]), rel=2e-3)
+
+
+def test_shrinking_lowers_the_loss_on_new_rows_when_few_rows_fit_a_calibrated_model(outputs):
+    logits, labels = outputs(99, 5000, temperature=1)
+    fits = np.array([shrunk(*outputs(seed, 30, temperature=1)) for seed in range(30)])
+    losses = [
+        [-scipy.special.log_softmax(logits / t, 1)[np.arange(5000), labels].mean() for t in each]
+        for each in (*fits.T, [1])
+    ]
+    exact, ours, best = map(np.mean, losses)
+    assert ours - best < 0.4 * (exact - best)
+
+
+@pytest.mark.parametrize("rows", [900, 1000, 5000])
+def test_with_many_rows_it_is_the_exact_fit(outputs, rows):
+    exact, ours = shrunk(*outputs(0, rows, temperature=3))
+    assert ours == pytest.approx(exact, rel=0.005 if rows < 1000 else 0)

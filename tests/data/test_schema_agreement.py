@@ -157,9 +157,8 @@ def test_one_class_is_refused():
         agreed(a=labelled([1]), b=labelled([1]))
 
 
-def test_unshared_and_unseen_categories_are_reported(table, caplog):
+def test_unseen_categories_are_reported(table, caplog):
     schema = agreed(a=table("sex,label / m,a / f,b"), b=table("sex,label / male,a / female,b"))
-    assert "no other site shares a value" in caplog.text
     assert not encoded(table("sex,label / other,a"), schema).any()
     assert "no site had other" in caplog.text
 

@@ -43,6 +43,7 @@ def test_a_stored_checkpoint_resumes_to_the_weights_that_its_release_reached(sto
     changes = {"rounds": 4, "data.sites": write_sites(tmp_path)}
     summary = nucfl.run(changes, stored, "inline", resume=True)
     assert summary["rounds"] == 4 and not any("state" in note for note in summary["notes"])
+    assert RunFolder(stored).config_values()["posthoc"]["shrink"] is False
     assert RunFolder(stored).history()[0] == before[0]
     weights = sorted(load_file(stored / "model.safetensors").items())
     reached = np.loadtxt(STORED.with_name("run-1-resumed.txt"))

@@ -13,6 +13,11 @@ from nucfl.data.splits import split_site
 from nucfl.runs.model import load_model
 
 
+@pytest.fixture
+def base(base):
+    return {**base, "posthoc": {"shrink": False}}
+
+
 def pooled_rows(result, base, part, test=0.2, pick=slice(None)):
     """Uncalibrated probabilities and labels of one part of every site, gathered by the test."""
     _, card = load_model(result.path / "model.safetensors")
@@ -129,7 +134,7 @@ def test_the_saved_model_reproduces_each_methods_summary(run, rows, method):
 
 
 def test_a_temperature_at_its_bound_warns(run, rows):
-    result = run({"data.sites": [rows(name, 60, spread=30) for name in "xy"]})
+    result = run({"data.sites": [rows(n, 60, k, spread=30) for k, n in enumerate("xy")]})
     assert result.summary["temperature"] == 0.05 and "bound" in result.summary["notes"][0]
 
 
@@ -155,3 +160,9 @@ def test_a_temperature_after_fedcal_is_the_pooled_fit_on_the_scaled_logits(run, 
     expected = fit_temperature(np.log(probs), labels)
     assert both.summary["temperature"] == pytest.approx(expected, abs=1e-4)
     assert refit(both, *pooled_rows(both, base, "holdout")) == pytest.approx(expected, abs=1e-4)
+
+
+def test_by_default_a_small_holdouts_temperature_is_pulled_toward_1(run, base):
+    exact = run().summary["temperature"]
+    del base["posthoc"]
+    assert exact + 0.02 < run().summary["temperature"] < 1

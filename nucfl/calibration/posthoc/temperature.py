@@ -12,6 +12,7 @@ from nucfl.calibration.temperature import (
     LOG_GRID,
     bound_warning,
     grid_slopes,
+    shrink_temperature,
     temperature_from_slopes,
 )
 from nucfl.config.sections import Config
@@ -42,10 +43,13 @@ class Temperature(PosthocMethod):
 
     def fit(self, federation: Federation, config: Config, after: Calibrator | None = None) -> Fit:
         total = federation.sum(Slopes(after=after))
-        temperature = temperature_from_slopes(total.sums["slopes"])
+        slopes, rows = total.sums["slopes"], int(total.sums["rows"])
+        temperature = temperature_from_slopes(slopes)
+        if config.posthoc.shrink:
+            temperature = shrink_temperature(temperature, slopes, rows)
         if warning := bound_warning(temperature):
             federation.note(warning)
-        return Fit({"temperature": np.array([temperature])}, int(total.sums["rows"]), total.sites)
+        return Fit({"temperature": np.array([temperature])}, rows, total.sites)
 
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         return (logits / values["temperature"]).softmax(1)

@@ -1,0 +1,133 @@
+"""Columns that look like another unit or coding at one site, judged from the scaling sums alone.
+
+Honest sites differ a lot, so each rule looks for the mark of a mistake, not for a mere difference.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.data.features import Moments
+from nucfl.data.schema import Schema, align_moments
+from nucfl.errors import listing
+
+_FEWEST_VALUES = 10
+_MOST_SENTENCES = 8
+Floats, Flags = NDArray[np.float64], NDArray[np.bool_]
+
+
+def compare_columns(schema: Schema, descriptions: Mapping[str, Schema]) -> list[str]:
+    """A warning for each column that stands out at some sites."""
+    aligned = {
+        site: align_moments(schema, own, len(schema.moments))
+        for site, own in sorted(descriptions.items())
+    }
+    noun = "Channel" if schema.is_image else "Column"
+    found = []
+    for place, name in enumerate(schema.input_names):
+        by_site = {site: moments[place] for site, moments in aligned.items()}
+        found += [
+            f"{noun} {name} {text}" for text in compare_moments(by_site, bool(schema.columns))
+        ]
+    found += _compare_categories(descriptions)
+    if len(found) > _MOST_SENTENCES:
+        found[_MOST_SENTENCES:] = [f"{len(found) - _MOST_SENTENCES} more columns stand out too."]
+    return found
+
+
+def compare_moments(by_site: Mapping[str, Moments], is_table: bool) -> list[str]:
+    """Sentences that follow the column's name. Each site is set against the median one."""
+    sites = {site: own for site, own in by_site.items() if own.count >= _FEWEST_VALUES}
+    if len(sites) < 2:
+        return []
+    count, mean, squares = np.array([(m.count, m.mean, m.squares) for m in sites.values()]).T
+    sd, names, sentences = np.sqrt(squares / count), np.array(list(sites)), []
+    unnamed = np.ones(len(sites), bool)
+    for cause, stands_out in _find_marks(count, mean, sd, is_table).items():
+        if (odd := stands_out & unnamed).any():
+            unnamed &= ~odd
+            first, usual = odd.argmax(), ~stands_out
+            others = listing(names[usual]) if usual.sum() <= 3 else "the other sites"
+            sentences.append(
+                f"at {listing(names[odd])} {cause}: its mean and SD are {mean[first]:.4g} and "
+                f"{sd[first]:.3g}, against {np.median(mean[usual]):.4g} and "
+                f"{np.median(sd[usual]):.3g} at {others}."
+            )
+    return sentences
+
+
+def _find_marks(count: Floats, mean: Floats, sd: Floats, is_table: bool) -> dict[str, Flags]:
+    """For each cause, the sites that show it. A site gets the first cause that fits."""
+    usual_mean, usual_sd = _median(mean), _median(sd)
+    gap = np.abs(mean - usual_mean)
+    is_alone = gap > 10 * _median(gap)
+    # A column that is mostly 0, such as a rare flag or a corner pixel, varies wildly between sites.
+    is_dense = abs(usual_mean) > usual_sd / 2 > 0
+    wider = (usual_sd > 0) & (sd > (8 if is_dense and is_table else 100) * _median(sd, 0.6))
+    narrower = is_dense & (np.abs(mean) > sd / 2) & (8 * sd < usual_sd)
+    in_proportion = np.abs(sd * usual_mean - usual_sd * mean) < np.abs(usual_sd * mean) / 2
+    apart = is_dense & is_alone & (np.abs(mean) > 2 * sd) & (gap > 1.7 * (sd + usual_sd))
+    return {
+        "looks coded in another way": _has_other_two_codes(mean, sd)
+        | (is_table & _is_off_by_one(count, mean, sd, gap)),
+        "never varies, so it may stand for a missing value (see data.missing)": is_table
+        & _is_constant_and_far(mean, sd),
+        "looks like another unit": (sd > 0) & (apart | ((wider | narrower) & in_proportion)),
+        "may hold another unit, or a code for a missing value (see data.missing)": wider,
+    }
+
+
+def _has_other_two_codes(mean: Floats, sd: Floats) -> Flags:
+    """As with 1 and 2 among sites that use 0 and 1. The mean of such codes fixes their variance."""
+    low = np.floor(mean)
+    has_two = (sd > 0) & np.isclose(sd**2, (mean - low) * (low + 1 - mean), rtol=1e-4)
+    return has_two & (has_two.mean() > 0.5) & (low != _median(low))
+
+
+def _is_off_by_one(count: Floats, mean: Floats, sd: Floats, gap: Floats) -> Flags:
+    """As with grades 1 to 4 among sites that use 0 to 3, and that agree closely."""
+    sums = np.stack([count * mean, count * (sd**2 + mean**2)])
+    are_grades = (np.abs(sums - sums.round()) < 1e-3).all() and _median(sd) < 1.5
+    others_agree = len(gap) > 2 and np.sort(gap)[-2] < 0.25
+    same_spread = np.abs(sd - _median(sd)) < _median(sd) / 3
+    return (are_grades and others_agree) & same_spread & (count >= 50) & (np.abs(gap - 1) < 0.3)
+
+
+def _is_constant_and_far(mean: Floats, sd: Floats) -> Flags:
+    varies = sd > 0
+    # A flag, such as sex at a maternity hospital, may honestly stay at one value.
+    if varies.mean() < 0.5 or (usual_sd := np.median(sd[varies])) <= 0.5:
+        return np.zeros(len(mean), bool)
+    return ~varies & (np.abs(mean - np.median(mean[varies])) > 3.3 * usual_sd)
+
+
+def _median(values: Floats, quantile: float = 0.5) -> float:
+    """One of the values, so that with two sites it is not halfway to the odd one."""
+    return float(np.quantile(values, quantile, method="lower"))
+
+
+def _compare_categories(descriptions: Mapping[str, Schema]) -> list[str]:
+    """A site that has as many categories as most do, but other ones."""
+    held: dict[str, dict[str, Sequence[str]]] = {}
+    for site, own in sorted(descriptions.items()):
+        for column in own.columns:
+            if len(column.categories) > 1:
+                held.setdefault(column.name, {})[site] = tuple(column.categories)
+    sentences = []
+    for name, by_site in held.items():
+        [(usual, times)] = Counter(by_site.values()).most_common(1)
+        odd = {
+            site: own
+            for site, own in by_site.items()
+            if not {*own} & {*usual}
+            or (own != usual and len(own) == len(usual) and times == len(by_site) - 1)
+        }
+        if odd:
+            sentences.append(
+                f"Column {name} at {listing(odd)} looks coded in another way: it holds "
+                f"{listing(next(iter(odd.values())))}, where the others hold {listing(usual)}. If "
+                "these are spellings of the same things, make them match."
+            )
+    return sentences
