@@ -92,7 +92,7 @@ def _check_count(usable: NewRows, rows: NewRows, fewest: int, what: str) -> None
 def _fit_class_mix(
     name: str, card: Card, usable: NewRows, rows: NewRows
 ) -> tuple[Card, SiteSummary]:
-    if card.class_mix is None:
+    if not (card.class_mix and card.class_mix_rows):
         raise InputError(
             f"{rows.data.origin} has no labels (data.label: {card.reading.label}), and the model "
             "lacks the federation's class mix, which adapting without labels starts from. Its run "
@@ -106,7 +106,7 @@ def _fit_class_mix(
         "fitted, and this model makes no promise. If these rows differ in another way, such as "
         "their device or population, it can be worse than the federation's."
     ]
-    if not mix_differs(probs, source, mix):
+    if not mix_differs(probs, source, mix, card.class_mix_rows):
         mix = source
         notes.append("The mix does not measurably differ, so the probabilities are unchanged.")
     changes = {

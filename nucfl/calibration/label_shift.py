@@ -28,9 +28,12 @@ def estimate_class_mix(probs: Floats, source: Floats, prior_rows: float | None =
     return mix
 
 
-def mix_differs(probs: Floats, source: Floats, mix: Floats) -> bool:
-    """Whether `mix` explains the rows better than `source` by more than chance would, at 5%."""
+def mix_differs(probs: Floats, source: Floats, mix: Floats, source_rows: float) -> bool:
+    """Whether `mix` explains the rows better than `source` by more than chance would, at 5%.
+
+    This is the likelihood-ratio test, widened because `source` is itself from `source_rows` rows.
+    """
     from scipy.special import chdtri
 
     log_ratio = np.log(probs @ (mix / source)).sum()
-    return bool(2 * log_ratio > chdtri(len(source) - 1, 0.05))
+    return bool(2 * log_ratio / (1 + len(probs) / source_rows) > chdtri(len(source) - 1, 0.05))

@@ -90,10 +90,13 @@ class History:
         return ~np.isin(rows.keys, np.concatenate([np.zeros(0, np.uint64), *counted]))
 
     def find_included(self, rows: RowKeys) -> list[Look]:
-        """The looks of whose rows this file holds the greater part."""
+        """The looks that this file repeats: most of the one's rows are among the other's."""
         seen = rows.keys[~self.find_new(rows)]
-        pairs = zip(self.looks, self.keys, strict=True)
-        return [look for look, keys in pairs if np.isin(keys, seen).mean() > 0.5]
+        return [
+            look
+            for look, keys in zip(self.looks, self.keys, strict=True)
+            if 2 * np.isin(keys, seen).sum() > min(look.rows, len(rows.keys))
+        ]
 
     def since_alarm(self, promise: str) -> tuple[list[tuple[int, int]], int]:
         """A promise's counts in each look since its last alarm, and how many looks came before."""

@@ -32,6 +32,7 @@ class Card(Thresholds):
     # Of the probabilities before any correction: their mean on the federation's holdout, and
     # their histograms on the holdout of the population that this model is for.
     class_mix: list[float] | None = None
+    class_mix_rows: int = 0
     held_out: list[dict[int, int]] | None = None
     site: str | None = None  # whose own model this is
     correction: SiteCorrection | None = None

@@ -125,7 +125,8 @@ def test_plain_em_finds_the_maximum_of_the_likelihood():
 def test_only_a_real_shift_is_called_one():
     def called(seed, mix):
         probs, _ = population(seed, 100, mix)
-        return mix_differs(probs, EVEN, estimate_class_mix(probs, EVEN))
+        source = population(1000 + seed, 100, EVEN)[0].mean(0)
+        return mix_differs(probs, source, estimate_class_mix(probs, source), 100)
 
     assert np.mean([called(seed, EVEN) for seed in range(200)]) < 0.08
     assert all(called(seed, SKEWED) for seed in range(20))

@@ -53,4 +53,8 @@ def describe_outputs(federation: Federation, calibrator: Calibrator) -> dict[str
     except UnansweredError:
         return {}  # the commands that need them say so
     mass = sums["mass"] + 1  # so that no class's share is 0
-    return {"class_mix": (mass / mass.sum()).tolist(), "held_out": pack_histograms(sums["counts"])}
+    return {
+        "class_mix": (mass / mass.sum()).tolist(),
+        "class_mix_rows": int(sums["counts"][0].sum()),
+        "held_out": pack_histograms(sums["counts"]),
+    }
