@@ -4,6 +4,7 @@ Buffers travel as changes, like the parameters. The terms' weights, beta and whe
 state are added under the masks too, so that a reply holds nothing of the site's own.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -19,6 +20,9 @@ from nucfl.strategies.layout import Layout
 from nucfl.strategies.replies import DIVERGED_LOSS
 
 WEIGHTS, BETA = "weights", "beta"
+# Training magnifies a difference in a weight's last bit, so only long words repeat a plain run.
+# Above this size, sending half as much matters more.
+_MOST_EXACT_ENTRIES = 2**22
 
 
 def to_maskable(
@@ -67,12 +71,15 @@ class MaskedUpdate:
         ]
         for index, term in enumerate(terms):
             own = weights[:, :, index]
-            # 32 bits are enough for the parameters' change, where the bound on its weight is tight.
-            is_short = term.vector == terms[0].vector and np.array_equal(*own)
-            kind: Kind = "change" if is_short else "vector"
-            name, shape = f"{index} {term.total}", vectors[term.vector].shape
-            bound = float(own.max(0).sum()) or 1.0
-            sections.append(Section(name=name, shape=shape, kind=kind, total_weight=bound))
+            name, vector = f"{index} {term.total}", vectors[term.vector]
+            # A change has a narrow range, but its few bits need a tight bound on the weights.
+            is_change = term.vector == terms[0].vector and np.array_equal(*own)
+            kind: Kind = "change" if is_change else "vector"
+            if vector.size > _MOST_EXACT_ENTRIES:
+                kind = "short-change" if is_change else "short-vector"
+            # Dividing by a power of two loses no digits.
+            bound = 2.0 ** math.ceil(math.log2(own.max(0).sum() or 1))
+            sections.append(Section(name=name, shape=vector.shape, kind=kind, total_weight=bound))
         for name, counter in self._expected.counters.items():
             sections.append(
                 Section(
@@ -89,7 +96,7 @@ class MaskedUpdate:
         bounds = {section.name: section.total_weight for section in sections.sections}
         for index, term in enumerate(self._expected.terms):
             name, weight = f"{index} {term.total}", float(total[WEIGHTS][index])
-            if abs(weight) > 1.5 * bounds[name]:  # at twice the bound, the sum could wrap around
+            if abs(weight) > 1.5 * bounds[name]:  # at twice the bound, a sum could wrap around
                 raise RunError(f"The sites' weights for {term.total} are too large to be masked.")
             vector = total[name]
             if (start := _sent_buffer(term.total, sent)) is not None:

@@ -14,7 +14,7 @@ STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
 MODEL = sha256(b"the model")
 LAYOUT = Layout(
     sections=(
-        Section(name="change", shape=(33,), kind="change", total_weight=1000),
+        Section(name="change", shape=(33,), kind="short-change", total_weight=1000),
         Section(name="control", shape=(5,), kind="vector", total_weight=1000),
         Section(name="bins", shape=(2, 3), kind="statistic"),
     )
@@ -95,7 +95,7 @@ class MockServer:
 
     def assert_sum_of(self, names):
         total = self.open()
-        for key, scale in [("change", 2**27), ("control", 2**40)]:
+        for key, scale in [("change", 2**27), ("control", 2**50)]:
             plain = sum(self.rows[name] * self.inputs[name][key] for name in names)
             assert np.abs(total[key] - plain).max() <= 1000 * len(names) / (2 * scale)
         plain = sum(self.inputs[name]["bins"] for name in names)

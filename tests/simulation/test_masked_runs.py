@@ -28,12 +28,20 @@ def schema_of(run):
 def test_masked_and_plain_runs_agree(run, changes):
     changes = {"rounds": 5} | changes
     plain, masked = run(changes), run(changes | MASKED)
-    np.testing.assert_allclose(masked.vector, plain.vector, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(masked.vector, plain.vector, rtol=0, atol=1e-9)
     for key in ("temperature", "mean_beta"):
         assert masked.summary[key] == pytest.approx(plain.summary[key], abs=1e-4)
     for ours, theirs in zip(masked.history, plain.history, strict=True):
         assert ours["metrics"] == pytest.approx(theirs["metrics"], abs=1e-4)
     assert masked.summary["scope"] == plain.summary["scope"]
+
+
+def test_a_large_model_sends_no_more_than_without_masks_and_agrees_to_rounding(run, monkeypatch):
+    monkeypatch.setattr("nucfl.strategies.masked_update._MOST_EXACT_ENTRIES", 1000)
+    changes = {"model.name": "mlp", "rounds": 1, "evaluation.every": 0}
+    plain, masked = run(changes), run(changes | MASKED)
+    np.testing.assert_allclose(masked.vector, plain.vector, rtol=0, atol=1e-7)
+    assert masked.history[0]["bytes_received"] < 1.1 * plain.history[0]["bytes_received"]
 
 
 def test_batch_norms_statistics_agree_and_its_counter_is_the_mean_sites(run):

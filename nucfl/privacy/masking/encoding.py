@@ -26,17 +26,19 @@ class Ring:
     width: int  # bytes in a word
     scale: float  # a word counts units of 1 / scale
     largest: float  # the largest magnitude that a site's entry may have
+    is_weighted: bool = True  # if not, the range holds the largest entries of 128 sites
 
 
-Kind = Literal["change", "vector", "statistic", "exact"]
+Kind = Literal["change", "vector", "short-change", "short-vector", "statistic", "exact"]
 RINGS: dict[Kind, Ring] = {
-    # The sites' weights add up to at most 1, so these two sums stay within half their range.
-    "change": Ring(4, 2.0**27, 8.0),
-    "vector": Ring(8, 2.0**40, 2.0**22),
-    # These two are not weighted, so over 128 sites must each keep to a smaller part of the range.
-    "statistic": Ring(32, 2.0**128, 2.0**119),
+    # The sites' weights add up to at most 1, so these four sums stay within half their range.
+    "change": Ring(8, 2.0**59, 8.0),
+    "vector": Ring(16, 2.0**104, 2.0**22),
+    "short-change": Ring(4, 2.0**27, 8.0),
+    "short-vector": Ring(8, 2.0**40, 2.0**22),
+    "statistic": Ring(32, 2.0**128, 2.0**119, is_weighted=False),
     # Fractions, not floats: for sums of squares of any float32, from which a mean is subtracted.
-    "exact": Ring(96, 2.0**384, 2.0**375),
+    "exact": Ring(96, 2.0**384, 2.0**375, is_weighted=False),
 }
 _CHECK_BYTES = 16
 _CHUNK = 1 << 15  # words handled at once, so that the work stays in the cache
@@ -99,14 +101,15 @@ def encode(layout: Layout, arrays: Arrays, weights: Mapping[str, float], sites: 
     for section, span in layout.spans():
         ring, values = RINGS[section.kind], arrays[section.name].reshape(-1)
         share = weights.get(section.name, 1.0) / section.total_weight
-        largest = ring.largest if ring.width <= 8 else ring.largest * min(1, 128 / sites)
+        largest = ring.largest if ring.is_weighted else ring.largest * min(1, 128 / sites)
         # NaN fails every comparison.
         in_range = -largest <= values.min(initial=0) and values.max(initial=0) <= largest
         if not (in_range and abs(share) <= 1):
             raise RefusedError("out-of-range")
         words = vector[span].reshape(-1, ring.width)
         for start in range(0, len(values), _CHUNK):
-            words[start : start + _CHUNK] = _to_words(values[start : start + _CHUNK], share, ring)
+            chunk = _to_words(values[start : start + _CHUNK], share, section.kind)
+            words[start : start + _CHUNK] = chunk.reshape(-1, ring.width)
     return vector
 
 
@@ -139,21 +142,37 @@ def add_words(total: Vector, term: Vector, width: int, sign: int = 1) -> None:
             carry >>= 32
 
 
-def _to_words(values: NDArray[Any], share: float, ring: Ring) -> Vector:
-    if ring.width <= 8:
-        whole = np.rint(values.astype(np.float64) * (share * ring.scale))
-        return whole.astype(f"<i{ring.width}").view(np.uint8).reshape(-1, ring.width)
-    scale = int(ring.scale)
-    words = (round(v * scale).to_bytes(ring.width, "little", signed=True) for v in values.tolist())
-    return np.frombuffer(b"".join(words), np.uint8).reshape(-1, ring.width)
+def _to_words(values: NDArray[Any], share: float, kind: Kind) -> Vector:
+    width, scale = RINGS[kind].width, RINGS[kind].scale
+    if kind == "exact":
+        exact = (round(v * int(scale)).to_bytes(width, "little", signed=True) for v in values)
+        return np.frombuffer(b"".join(exact), np.uint8)
+    whole = np.rint(values.astype(np.float64) * (share * scale))
+    if width <= 8:
+        return whole.astype(f"<i{width}").view(np.uint8)
+    rest, limbs = np.abs(whole), np.empty((len(whole), width // 4), "<u4")
+    for place in reversed(range(width // 4)):  # scaling by a power of two loses no digits
+        limbs[:, place] = np.floor(rest * 2.0 ** (-32 * place))
+        rest -= limbs[:, place] * 2.0 ** (32 * place)
+    return _negate_where(whole < 0, limbs).view(np.uint8).reshape(-1)
 
 
 def _from_words(words: Vector, section: Section) -> NDArray[Any]:
-    ring = RINGS[section.kind]
-    if ring.width <= 8:
-        return words.view(f"<i{ring.width}") * (section.total_weight / ring.scale)
-    each, scale = words.view(f"V{ring.width}").tolist(), int(ring.scale)
-    whole = [int.from_bytes(word, "little", signed=True) for word in each]
+    width, scale = RINGS[section.kind].width, RINGS[section.kind].scale
     if section.kind == "exact":
-        return np.array([Fraction(value, scale) for value in whole], object)
-    return np.array([value / scale for value in whole], np.float64)
+        whole = (int.from_bytes(w, "little", signed=True) for w in words.view(f"V{width}").tolist())
+        return np.array([Fraction(value, int(scale)) for value in whole], object)
+    step = section.total_weight / scale
+    if width <= 8:
+        return words.view(f"<i{width}") * step
+    limbs = words.view("<u4").reshape(-1, width // 4)
+    is_negative, magnitude = limbs[:, -1] >= 2**31, np.zeros(len(limbs))
+    for limb in _negate_where(is_negative, limbs).T[::-1]:
+        magnitude = magnitude * 2.0**32 + limb
+    return magnitude * np.where(is_negative, -step, step)
+
+
+def _negate_where(chosen: NDArray[np.bool_], limbs: NDArray[Any]) -> NDArray[Any]:
+    negated = np.zeros_like(limbs)
+    add_words(negated.view(np.uint8), limbs.view(np.uint8), 4 * limbs.shape[1], sign=-1)
+    return np.where(chosen[:, None], negated, limbs)
