@@ -1,14 +1,26 @@
 """`nucfl.run` and `nucfl.load`."""
 
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nucfl.config.data import Data
+from nucfl.config.functions import Function, name_function
+from nucfl.config.values import merge_config
 from nucfl.engines.launch import launch, prepare
-from nucfl.server.experiment import Source
+from nucfl.errors import InputError
+from nucfl.runs.folder import RunFolder
+from nucfl.server.experiment import Source, read_values
+from nucfl.tracking import track_run
 
 if TYPE_CHECKING:
+    from nucfl.data.memory import InMemory
     from nucfl.predict import Model
+    from nucfl.runs.events import Event
+
+log = logging.getLogger("nucfl")
 
 
 def run(
@@ -18,25 +30,92 @@ def run(
     *,
     resume: bool = False,
     ray_address: str | None = None,
+    data: Any = None,
+    model: Function | None = None,
+    on_event: Callable[[dict[str, Any]], object] | None = None,
+    track: str | Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Simulate a federation, write its run folder, and return what summary.json holds, plus `out`.
 
-    `config` is the path of a TOML file, or a dict with the same tables or with dotted keys.
+    config: the path of a TOML file, or a dict with the same tables or with dotted keys.
+    data: a DataFrame, an (x, y) pair, or a dict of them by site, in place of the config's files.
+    model: a function of (shape, classes) that builds a torch.nn.Module, in place of model.name.
+    on_event: gets a dict whose "event" is "started", "round", "evaluated" or "finished".
+    track: "mlflow", "tensorboard", or a list of both.
+
+    A run folder holds neither rows nor code, so a resume takes `data` and `model` again.
     """
+    from nucfl.data.memory import hold_data
+
+    if not (on_event is None or callable(on_event)):
+        raise InputError("on_event should be a function that takes one dict.")
     folder = None if out is None else Path(out)
-    checked = prepare(config, (), folder, resume)
+    given = [] if data is None else hold_data(data)
+    checked = prepare(_fill_config(config, given, model), (), folder, resume)
 
     from nucfl.engines.simulation import Simulation
+    from nucfl.runs.events import RunStarted
 
-    finished = launch(checked, Simulation(engine, ray_address), folder, resume)
+    started: list[RunFolder] = []
+
+    def listen(event: "Event") -> None:
+        if isinstance(event, RunStarted):
+            started.append(RunFolder(event.out))
+        if on_event:
+            on_event(_describe(event))
+
+    simulation = Simulation(engine, ray_address, given)
+    names = [track] if isinstance(track, str) else track or []
+    try:
+        with track_run(names, folder if resume else None) as trackers:
+            finished = launch(checked, simulation, folder, resume, [*trackers, listen])
+    except KeyboardInterrupt:
+        if started and started[0].checkpoint_path.exists():
+            log.warning(
+                "Stopped. Finished rounds are saved. To continue, make the same call with "
+                f"out={str(started[0].path)!r}, resume=True."
+            )
+        raise
     return {**finished.summary.model_dump(), "out": str(finished.out)}
 
 
-def load(run: str | PathLike[str], site: str | None = None) -> "Model":
+def load(
+    run: str | PathLike[str], site: str | None = None, *, model: Function | None = None
+) -> "Model":
     """The finished model of a run, with `classes` and `predict_proba`.
 
     With `site`, that simulated site's own. A real site's --out folder is opened like a run.
+    `model` is the function that the run was given, for a process that cannot find it by its name.
     """
     from nucfl.predict import Model
 
-    return Model.load(Path(run), site)
+    return Model.load(Path(run), site, None if model is None else name_function(model))
+
+
+def _fill_config(config: Source, given: Sequence["InMemory"], model: Function | None) -> Source:
+    """The config, with names for the arguments that it cannot hold."""
+    values = read_values(config, ())
+    if model is None and isinstance(section := values.get("model"), Mapping):
+        model = section["name"] if callable(section.get("name")) else None
+    if model is not None:
+        values = merge_config(values, {"model": {"name": name_function(model)}})
+    if given:
+        # Both keys are set, since the config or the resumed run may name files in either.
+        names = [rows.config_value for rows in given]
+        source, sites = (names[0], []) if given[0].site is None else (Data().source, names)
+        values = merge_config(values, {"data": {"source": source, "sites": sites}})
+    return values
+
+
+def _describe(event: "Event") -> dict[str, Any]:
+    """In the terms of the stored formats, which stay compatible as the event classes need not."""
+    from nucfl.runs.events import RoundEvaluated, RoundFinished, RunStarted
+
+    if isinstance(event, RunStarted):
+        rounds, out = event.config.rounds, str(event.out)
+        return {"event": "started", "out": out, "rounds": rounds, "resumed": event.resumed}
+    if isinstance(event, RoundFinished):
+        return {"event": "round", **event.record.model_dump()}
+    if isinstance(event, RoundEvaluated):
+        return {"event": "evaluated", "round": event.round, "metrics": dict(event.metrics)}
+    return {"event": "finished", **event.summary.model_dump(), "out": str(event.out)}

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption
+from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption
 from nucfl.errors import InputError, listing, suggestion
 
 
@@ -52,6 +52,7 @@ def server(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Listen here, not on the kit's port everywhere."),
     ] = None,
+    track: TrackOption = None,
 ) -> None:
     """Coordinate a run with the sites of a kit."""
     from nucfl.cli.running import run_and_show
@@ -68,7 +69,7 @@ def server(
         return partial(serve, identity, address)
 
     again = ["server", str(kit), *(["--listen", listen] if listen else [])]
-    run_and_show(config, assignments or [], out, resume, make_engine, again)
+    run_and_show(config, assignments or [], out, resume, make_engine, again, track or [])
 
 
 def client(

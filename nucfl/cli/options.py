@@ -17,3 +17,7 @@ SetOption = Annotated[
 ResumeOption = Annotated[
     bool, typer.Option("--resume", help="Continue the run in --out from its last finished round.")
 ]
+TrackOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="mlflow|tensorboard", help="Log the run there too. May be repeated."),
+]

@@ -12,6 +12,7 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
 from nucfl.engines.launch import Engine, launch, prepare
 from nucfl.runs.folder import RunFolder
+from nucfl.tracking import track_run
 
 
 def run_and_show(
@@ -21,6 +22,7 @@ def run_and_show(
     resume: bool,
     make_engine: Callable[[], Engine],
     command: list[str],
+    track: Sequence[str] = (),
 ) -> None:
     """Ctrl-C and SIGTERM unwind the run. `command` is the start of the one that resumes it."""
     config = prepare(file, assignments, out, resume)
@@ -34,12 +36,18 @@ def run_and_show(
             if isinstance(event, RunStarted):
                 started.append(event.out)
 
-        with show_progress(config.rounds) as progress:
-            finished = launch(config, make_engine(), out, resume, [note_folder, progress])
+        with (
+            track_run(track, out if resume else None) as trackers,
+            show_progress(config.rounds) as progress,
+        ):
+            finished = launch(
+                config, make_engine(), out, resume, [note_folder, *trackers, progress]
+            )
     except KeyboardInterrupt:
         text = "Stopped before training began."
         if started and RunFolder(started[0]).checkpoint_path.exists():
-            again = resume_command(command, started[0], config, file)
+            flags = [word for name in track for word in ("--track", name)]
+            again = resume_command(command + flags, started[0], config, file)
             text = f"Stopped. Finished rounds are saved. Continue with:\n  {again}"
         print(text, file=sys.stderr)
         raise typer.Exit(1) from None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption
+from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption
 
 
 def run(
@@ -19,6 +19,7 @@ def run(
     ray_address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Use an existing Ray cluster.")
     ] = None,
+    track: TrackOption = None,
 ) -> None:
     """Simulate a federation on this machine."""
     from nucfl.cli.running import run_and_show
@@ -32,4 +33,4 @@ def run(
     again = ["run"]
     again += ["--engine", engine] if engine != "ray" else []
     again += ["--ray-address", ray_address] if ray_address else []
-    run_and_show(config, assignments or [], out, resume, make_engine, again)
+    run_and_show(config, assignments or [], out, resume, make_engine, again, track or [])

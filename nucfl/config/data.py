@@ -10,6 +10,8 @@ Share = Literal["none", "statistics", "samples"]
 SHARES: tuple[Share, ...] = get_args(Share)
 BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100")
 DEFAULT_CLIENTS = 10
+# In place of a path, for rows that were given to `nucfl.run`. A site's name may follow it.
+IN_MEMORY = "<in memory>"
 # Stand-ins for a column's name in data.bounds and data.codes.
 EVERY_INPUT = "*"
 PIXELS = "pixels"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from nucfl.config.functions import find_function, is_local
 from nucfl.errors import Fault, InputError, suggestion
 
 
@@ -15,6 +16,8 @@ def look_up(key: str, name: str, built_in: Mapping[str, Any]) -> Any:
     """What the config key `key` means by `name`."""
     if name in built_in:
         return built_in[name]
+    if is_local(name):
+        return find_function(name)
     if not is_custom(name):
         raise InputError(
             f"{key}: there is no {name!r}. {suggestion(name, built_in)} "

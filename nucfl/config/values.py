@@ -8,7 +8,7 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from nucfl.config.data import BUILT_IN_DATA, as_list
+from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, as_list
 from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
 
@@ -80,7 +80,7 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def absolute(value: Any, names: tuple[str, ...]) -> Any:
         if isinstance(value, list | tuple):
             return [absolute(item, names) for item in value]
-        if not isinstance(value, str | Path) or value in names:
+        if not isinstance(value, str | Path) or value in names or str(value).startswith(IN_MEMORY):
             return value
         # Path.expanduser would raise on an unknown user; this leaves a path that is not found.
         return str((folder / os.path.expanduser(value)).absolute())  # noqa: PTH111

@@ -44,7 +44,7 @@ _LABELS = {"train": ("y", "Y", "train_labels", "y_train"), "test": ("test_labels
 class Arrays:
     """Named arrays, each read when it is asked for."""
 
-    path: Path
+    path: Path | str
     loaders: dict[str, Callable[[], NDArray[Any]]]
 
     def find(self, *keys: str) -> str | None:

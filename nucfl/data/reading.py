@@ -11,6 +11,7 @@ from nucfl.data.dataset import Dataset, Part
 from nucfl.data.declared import apply_declarations
 from nucfl.data.faults import malformed
 from nucfl.data.images import Images, read_images
+from nucfl.data.memory import InMemory
 from nucfl.data.repeats import note_repeats
 from nucfl.data.screening import screen_classes
 from nucfl.data.sources import open_source
@@ -28,7 +29,7 @@ def read_dataset(path: Path, reading: Reading) -> Dataset:
     return limit_rows(dataset, reading.limit, seed=0)
 
 
-def read_training_rows(path: Path, reading: Reading, at_site: bool = True) -> Dataset:
+def read_training_rows(path: Path | InMemory, reading: Reading, at_site: bool = True) -> Dataset:
     """With `at_site`, names that could identify a person are refused."""
     dataset = read_part(path, reading, "train", at_site)
     if dataset is None:
@@ -43,8 +44,12 @@ def read_test_set(path: Path, reading: Reading) -> Dataset:
     return read_part(path, reading, "test") or read_training_rows(path, reading, at_site=False)
 
 
-def read_part(path: Path, reading: Reading, part: Part, at_site: bool = False) -> Dataset | None:
-    if part == "test" and path.is_file() and path.suffix.lower() != ".npz":
+def read_part(
+    path: Path | InMemory, reading: Reading, part: Part, at_site: bool = False
+) -> Dataset | None:
+    if part == "test" and (
+        isinstance(path, InMemory) or (path.is_file() and path.suffix.lower() != ".npz")
+    ):
         return None
     with open_source(path, training_header(reading), reading) as source:
         if isinstance(source, Arrays):

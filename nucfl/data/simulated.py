@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, Data, Reading
+from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, IN_MEMORY, Data, Reading
 from nucfl.data import partitions
 from nucfl.data.built_in import read_built_in
 from nucfl.data.dataset import Dataset
 from nucfl.data.declared import apply_declarations
 from nucfl.data.groups import commonest_labels
+from nucfl.data.memory import InMemory
 from nucfl.data.reading import (
     limit_rows,
     read_part,
@@ -31,13 +32,16 @@ class SimulatedData:
     notes: Sequence[str] = ()  # warnings about the files, for the run's notes
 
 
-def read_simulated_data(data: Data, seed: int) -> SimulatedData:
+def read_simulated_data(data: Data, seed: int, *, given: Sequence[InMemory] = ()) -> SimulatedData:
+    """`given` are the rows that the config says are in memory."""
+    _check_given(data, given)
     reading, test = data.reading(), None
     if data.sites:
-        paths = _name_sites([Path(site) for site in data.sites])
-        files = _read_sites(paths, reading)
+        in_memory = {str(rows.site): rows for rows in given}
+        files = _read_sites(in_memory or _name_sites([Path(site) for site in data.sites]), reading)
         sites = {name: limit_rows(rows, data.limit, seed=0) for name, rows in files.items()}
     else:
+        path = given[0] if given else Path(data.source)
         if data.source in BUILT_IN_DATA:
             if data.group:
                 raise InputError(f"{data.source} has no groups. Remove data.group.")
@@ -45,9 +49,9 @@ def read_simulated_data(data: Data, seed: int) -> SimulatedData:
             source = apply_declarations(source.relabel(data.label_map), reading)
             test = test and apply_declarations(test.relabel(data.label_map), reading)
         else:
-            source = read_training_rows(Path(data.source), reading)
-            test = None if data.test_source else read_part(Path(data.source), reading, "test")
-        files = {Path(data.source).name: source}
+            source = read_training_rows(path, reading)
+            test = None if data.test_source else read_part(path, reading, "test")
+        files = {path.name: source}
         sites = _partition(limit_rows(source, data.limit, seed), data, seed)
     if data.test_source:
         test = read_test_set(Path(data.test_source), reading)
@@ -57,7 +61,15 @@ def read_simulated_data(data: Data, seed: int) -> SimulatedData:
     return SimulatedData(sites, test, notes)
 
 
-def _read_sites(paths: Mapping[str, Path], reading: Reading) -> dict[str, Dataset]:
+def _check_given(data: Data, given: Sequence[InMemory]) -> None:
+    if not given and any(name.startswith(IN_MEMORY) for name in data.sites or [data.source]):
+        raise InputError(
+            "This run's rows were given to nucfl.run, and a run folder keeps none. Pass them again "
+            f"as data=, or name files that hold them in data.{'sites' if data.sites else 'source'}."
+        )
+
+
+def _read_sites(paths: Mapping[str, Path | InMemory], reading: Reading) -> dict[str, Dataset]:
     """Every file is read before any error is raised, so that one run shows them all."""
     sites, errors = {}, []
     for name, path in paths.items():

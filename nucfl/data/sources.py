@@ -1,4 +1,4 @@
-"""The one place where a path is opened, for training, prediction and audits alike."""
+"""The one place where a source is opened, for training, prediction and audits alike."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from nucfl.data import arrays, images
 from nucfl.data.arrays import Arrays
 from nucfl.data.faults import data_error, malformed
 from nucfl.data.images import Images
+from nucfl.data.memory import InMemory
 from nucfl.data.tables.header import Header
 from nucfl.errors import suggestion
 
@@ -23,9 +24,12 @@ _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
 
 @contextmanager
 def open_source(
-    path: Path, header: Header, reading: Reading
+    path: Path | InMemory, header: Header, reading: Reading
 ) -> Iterator["Arrays | Images | Table"]:
     """What the path holds. Arrays and images are read later, so use them inside the block."""
+    if isinstance(path, InMemory):
+        yield path.open(reading)
+        return
     try:
         if not path.exists():
             beside = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []

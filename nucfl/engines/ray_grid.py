@@ -1,6 +1,7 @@
 """A Grid on Ray workers, which stay warm and take any site in turn."""
 
 import logging
+import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,12 +13,13 @@ import torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from nucfl.client.state import STATE_PREFIX, ContextStore, StateStore
+from nucfl.config.functions import Function, import_functions
 from nucfl.engines.blocks import run_job, split_job
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.local_grid import LocalGrid
 from nucfl.engines.ray_start import SHOW_GPUS, start_ray
 from nucfl.engines.simulated_sites import SimulatedSite, simulated_app
-from nucfl.errors import InputError
+from nucfl.errors import InputError, listing
 from nucfl.protocol.faults import SITE_FAILED
 from nucfl.protocol.messages import TRAIN, Assignment, Instruction
 from nucfl.protocol.records import records_of
@@ -36,7 +38,10 @@ Contexts = dict[int, Context]
 class _Actor:
     """Runs in a worker's process."""
 
-    def __init__(self, sites: list[SimulatedSite], threads: int) -> None:
+    def __init__(
+        self, sites: list[SimulatedSite], threads: int, functions: dict[str, Function]
+    ) -> None:
+        import_functions(functions)
         torch.set_num_threads(threads)
         self._app = simulated_app(sites, partial(ContextStore, keeps_accepted=False))
 
@@ -56,7 +61,11 @@ class _Worker:
 
 class RayGrid(LocalGrid):
     def __init__(
-        self, sites: list[SimulatedSite], store_of: Callable[[str], StateStore], plan: Workers
+        self,
+        sites: list[SimulatedSite],
+        store_of: Callable[[str], StateStore],
+        plan: Workers,
+        functions: dict[str, Function],
     ) -> None:
         import ray
 
@@ -65,7 +74,7 @@ class RayGrid(LocalGrid):
         self._stores = [store_of(site.name) for site in sites]
         options = {"runtime_env": {"env_vars": SHOW_GPUS}} if plan.names_gpu else {}
         self._actor_class = ray.remote(num_cpus=1, num_gpus=plan.gpu_share, **options)(_Actor)
-        self._actor_arguments = ray.put(sites), plan.threads
+        self._actor_arguments = ray.put(sites), plan.threads, _put_functions(ray, functions)
         self._pool = [self._start_worker() for _ in range(plan.count)]
         self._config_records: dict[int, dict[str, ConfigRecord]] = {}  # of each node's context
         self._failures: Counter[str] = Counter()
@@ -163,6 +172,16 @@ class RayGrid(LocalGrid):
         self.queued = unanswered | self.queued
 
 
+def _put_functions(ray: Any, functions: dict[str, Function]) -> Any:
+    try:
+        return ray.put(functions)
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"model.name: Ray cannot send {listing(functions)} to its workers, because of an "
+            f'object that it uses ({error.__cause__ or error}). Use engine="inline".'
+        ) from error
+
+
 @contextmanager
 def ray_grid(
     sites: list[SimulatedSite],
@@ -170,6 +189,7 @@ def ray_grid(
     device: str,
     sampled: int,
     address: str | None,
+    functions: dict[str, Function],
 ) -> Iterator[RayGrid]:
     with start_ray(address) as ray:
         free = ray.available_resources()
@@ -181,7 +201,7 @@ def ray_grid(
         plan = plan_workers(device, sampled, max(1, cpus), gpus)
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         threads = min([plan.threads, *filter(None, sizes)])  # a worker may land on any node
-        grid = RayGrid(sites, store_of, replace(plan, threads=threads))
+        grid = RayGrid(sites, store_of, replace(plan, threads=threads), functions)
         try:
             yield grid
         finally:

@@ -1,7 +1,7 @@
 """A whole federation on this machine, or on a Ray cluster."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,9 @@ from functools import partial
 import torch
 
 from nucfl.client.state import DiskStore
+from nucfl.config.functions import export_functions
 from nucfl.config.sections import Config
+from nucfl.data.memory import InMemory
 from nucfl.data.simulated import read_simulated_data
 from nucfl.engines.blocks import BlockTransport
 from nucfl.engines.flower import FIRST_NODE
@@ -33,6 +35,7 @@ class Simulation:
 
     engine: str
     ray_address: str | None = None
+    given: Sequence[InMemory] = ()
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
@@ -48,14 +51,15 @@ class Simulation:
         device, timeout = config.training.device, config.strategy.timeout
         if not self.ray_address:
             choose_device(device)
-        data = read_simulated_data(config.data, config.seed)
+        data = read_simulated_data(config.data, config.seed, given=self.given)
         sites = simulated_sites(config, data)
         check_plan(config, sites, data.test is not None)
         names = {FIRST_NODE + index: site.name for index, site in enumerate(sites)}
         sampled = sample_size(len(sites), config.strategy.fraction)
         if self.engine == "ray":
+            functions = export_functions(config.model.name)
             with ray_grid(
-                sites, partial(_store, folder), device, sampled, self.ray_address
+                sites, partial(_store, folder), device, sampled, self.ray_address, functions
             ) as grid:
                 yield (
                     BlockTransport(grid, names, timeout, grid.workers, grid.wait, grid.cancel),

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
 from nucfl.config.data import PIXELS, Reading
 from nucfl.data.arrays import Arrays
 from nucfl.data.fitting import fit_pixels, fit_shape, picture_layout
 from nucfl.data.images import Images, image_files, thumbnails
+from nucfl.data.memory import as_array
 from nucfl.data.schema import Schema
 from nucfl.data.sources import open_source
 from nucfl.data.tables.formats import from_frame
@@ -44,21 +44,11 @@ def read_inputs(source: Any, schema: Schema, reading: Reading) -> Inputs:
     elif isinstance(source, pd.DataFrame):
         inputs = _from_frame(source, schema, reading)
     else:
-        inputs = _from_array(_as_array(source), schema, reading, "The input")
+        inputs = _from_array(as_array(source, "The input"), schema, reading, "The input")
     _warn_of_gaps(inputs.raw, schema)
     reasons = find_reasons(inputs.raw, schema)
     _warn_of_referrals(reasons)
     return replace(inputs, reasons=reasons)
-
-
-def _as_array(source: Any) -> NDArray[Any]:
-    if isinstance(source, torch.Tensor):
-        tensor = source.detach().cpu()
-        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-    try:
-        return np.asarray(source)
-    except ValueError as error:
-        raise InputError("The input's rows differ in length. Give them all one shape.") from error
 
 
 def _from_path(path: Path, schema: Schema, reading: Reading) -> Inputs:

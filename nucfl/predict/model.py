@@ -28,13 +28,21 @@ class Model:
     card: Card
 
     @classmethod
-    def load(cls, run: Path, site: str | None = None) -> Self:
-        """Read a run folder, or its model.safetensors. A custom model's module is imported."""
+    def load(cls, run: Path, site: str | None = None, code: str | None = None) -> Self:
+        """Read a run folder, or its model.safetensors. A custom model's module is imported.
+
+        `code` names the function that the run was given, as this process knows it.
+        """
         run = Path(run)
         path = run if run.is_file() else RunFolder(run).model_path
         state, card = load_model(path)
         if site is not None:
             card = find_site_card(path.parent, card, site)
+        if card.probe:
+            card.probe.check(code or card.model)
+            card = card.model_copy(update={"model": code or card.model})
+        elif code not in (None, card.model):
+            raise InputError(f"{path} names its own model, {card.model}. Leave out model=.")
         schema = card.data_schema
         module = build_module(card.model, schema.encoded_shape, len(schema.classes))
         try:

@@ -11,6 +11,7 @@ from safetensors.numpy import save
 from nucfl.calibration.query import Arrays, add_prefix, select_prefix
 from nucfl.config.data import Share
 from nucfl.data.schema import Schema
+from nucfl.models.probe import Probe
 from nucfl.runs.records import RoundRecord
 from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
@@ -37,6 +38,7 @@ class ServerState(BaseModel):
     server_evaluates: bool
     round: int = 0
     data_schema: Schema | None = None
+    probe: Probe | None = None  # of a model that was given as a function
     frozen_hash: str | None = None  # None in a run of format 1, where nothing is frozen
     sites: dict[str, Member] = Field(default_factory=dict)
     model: Arrays = Field(default_factory=dict, exclude=True)

@@ -15,6 +15,7 @@ from nucfl.config.data import Reading
 from nucfl.config.sections import Config
 from nucfl.data.names import find_class
 from nucfl.data.schema import Schema
+from nucfl.models.probe import Probe
 from nucfl.runs.records import Scope
 from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
@@ -24,6 +25,7 @@ FORMAT = 2  # format 1 lacks some fields, and their defaults are right for it
 
 class Card(Thresholds):
     model: str
+    probe: Probe | None = None  # of a model that was given as a function
     data_schema: Schema
     reading: Reading
     calibrator_method: str = "none"

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from nucfl.calibration.choice import choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.query import UnansweredError
+from nucfl.config.functions import is_local
 from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema import Schema
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.network import hash_arrays
+from nucfl.models.probe import probe_model
 from nucfl.models.trial import try_model
 from nucfl.protocol.records import FROZEN, from_record, to_record
 from nucfl.runs.checkpoint import (
@@ -82,7 +84,12 @@ def coordinate(
         transport, roster, model, state
     )
     rounds = Rounds(config, algorithm, federation, folder, emit)
-    card = Card(model=config.model.name, data_schema=schema, reading=config.data.reading())
+    card = Card(
+        model=config.model.name,
+        probe=state.probe,
+        data_schema=schema,
+        reading=config.data.reading(),
+    )
     try:
         while state.round < config.rounds:
             rounds.run_round()
@@ -108,6 +115,8 @@ def _restore_state(config: Config, folder: RunFolder, server_evaluates: bool) ->
         return ServerState(fixed=fixed_keys(config), server_evaluates=server_evaluates)
     state = load_checkpoint(folder.checkpoint_path)
     check_resumable(state.fixed, config)
+    if state.probe:
+        state.probe.check(config.model.name)
     if state.server_evaluates != server_evaluates and config.data.test:
         raise InputError(
             "A resume cannot add or remove the server's test set, because that changes which "
@@ -134,6 +143,8 @@ def _try_custom_code(config: Config, schema: Schema, state: ServerState) -> bool
     )
     for warning in trial.warnings:
         state.note(warning)
+    if is_local(config.model.name):
+        state.probe = probe_model(config.model.name, schema.encoded_shape, len(schema.classes))
     return trial.can_freeze
 
 

@@ -1,0 +1,117 @@
+"""A run in MLflow. It uses a client of its own, so the caller's active run is left alone."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from nucfl.runs.folder import RunFolder
+from nucfl.runtime.files import check_format, write_atomically
+from nucfl.tracking.tracker import Ending, Scalar
+
+# MLflow reads some of these when it is imported. A value that the user set stays.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "true")
+os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # for a tracking URI that is a folder
+
+import mlflow
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+log = logging.getLogger("nucfl")
+
+FORMAT = 1
+_STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+
+
+class _Link(BaseModel):
+    """RUN/mlflow/run.json."""
+
+    format: int = FORMAT
+    run_id: str | None = None
+    # MLflow's default store depends on the working folder. A URI that the user set is not kept,
+    # since it may hold a password.
+    default_store: str | None = None
+
+
+class MlflowTracker:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, path = folder, folder.path / "mlflow" / "run.json"
+        link = _Link.model_validate_json(path.read_bytes()) if path.exists() else _Link()
+        check_format(link.format, FORMAT, path)
+        store = None
+        if not mlflow.is_tracking_uri_set():
+            store = link.default_store or mlflow.get_tracking_uri()
+        self._client = mlflow.MlflowClient(store)
+        self._run = self._reopen(link.run_id) if link.run_id else None
+        if self._run is None:
+            self._run = self._client.create_run(self._find_experiment(), run_name=folder.path.name)
+            link = _Link(run_id=self._run.info.run_id, default_store=store)
+            write_atomically(path, link.model_dump_json())
+        self._id, self._before = self._run.info.run_id, self._run.data
+        self._log_settings()
+
+    def read_scalars(self) -> list[Scalar]:
+        return [
+            Scalar(name, metric.step, metric.value)
+            for name in self._before.metrics
+            for metric in sorted(
+                self._client.get_metric_history(self._id, name), key=lambda m: m.timestamp
+            )
+        ]
+
+    def log_scalars(self, scalars: Sequence[Scalar]) -> None:
+        now = int(1000 * time.time())
+        self._client.log_batch(self._id, [Metric(s.name, s.value, now, s.round) for s in scalars])
+
+    def log_results(self) -> None:
+        folder = self._folder
+        report = folder.path / "report.html"
+        for path in (folder.config_path, folder.summary_path, report, folder.model_path):
+            self._client.log_artifact(self._id, str(path))
+
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, _STATUS[ending])
+
+    def _reopen(self, run_id: str) -> Any:
+        try:
+            run = self._client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+        else:
+            if run.info.lifecycle_stage == "active":
+                self._client.update_run(run_id, status="RUNNING")
+                return run
+        log.warning(f"This MLflow store lacks the run {run_id}, so a new one gets every round.")
+        return None
+
+    def _find_experiment(self) -> str:
+        # mlflow.set_experiment sets this variable too.
+        if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return chosen
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "nucfl"
+        found = self._client.get_experiment_by_name(name)
+        return str(found.experiment_id if found else self._client.create_experiment(name))
+
+    def _log_settings(self) -> None:
+        """MLflow never changes a parameter, so the value that a resume gave it goes in a tag."""
+        values: dict[str, Any] = {}
+        for name, value in self._folder.config_values().items():
+            in_section = isinstance(value, dict)
+            values |= {f"{name}.{k}": v for k, v in value.items()} if in_section else {name: value}
+        params, tags = [], [RunTag("nucfl.out", str(self._folder.path))]
+        for key, value in values.items():
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            text = text[:5000]  # within MLflow's limit. config.toml is logged whole.
+            if key not in self._before.params:
+                params.append(Param(key, text))
+            elif self._before.params[key] != text or f"resumed.{key}" in self._before.tags:
+                tags.append(RunTag(f"resumed.{key}", text))
+        self._client.log_batch(self._id, params=params, tags=tags)
