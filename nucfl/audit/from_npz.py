@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.audit.clinical import RiskOptions
 from nucfl.audit.outputs import TRUTH_NAMES, Outputs, Saved
 from nucfl.calibration.metrics import Labels
 from nucfl.data.arrays import Arrays
-from nucfl.data.names import column_key, match_classes
-from nucfl.errors import InputError, listing
+from nucfl.data.names import column_key, match_classes, tidy
+from nucfl.data.tables.subgroups import check_level_count
+from nucfl.errors import InputError, listing, suggestion
 
 _PARTS = {"test": ("test",), "val": ("val", "valid", "validation", "calib", "calibration")}
 _LOGITS = ("logits", "logit", "log_probs")
@@ -17,7 +19,9 @@ _PROBABILITIES = ("probs", "probabilities", "prob", "proba", "y_prob", "y_proba"
 _EITHER = ("predictions", "preds", "outputs", "scores", "y_score", "y_pred")
 
 
-def read_array_outputs(arrays: Arrays, kind: str | None, label: str | None) -> Saved:
+def read_array_outputs(
+    arrays: Arrays, kind: str | None, label: str | None, options: RiskOptions
+) -> Saved:
     path, keys = arrays.path, list(arrays.loaders)
     parts: dict[str, dict[str, str]] = {}
     for key in keys:
@@ -49,7 +53,22 @@ def read_array_outputs(arrays: Arrays, kind: str | None, label: str | None) -> S
     rows, fit = _outputs(arrays, *measured), fitting and _outputs(arrays, *fitting)
     if fit and fit.scores.shape[1] != rows.scores.shape[1]:
         raise InputError(f"{path}: {scores_keys} differ in their number of classes.")
-    return Saved(rows, fit, [assumption])
+    columns = {name: _read_column(arrays, name, len(rows.labels)) for name in options.columns}
+    for name in options.subgroups:
+        check_level_count(len(set(columns[name])), f"{path}, array {name}")
+    return Saved(rows, fit, [assumption], columns)
+
+
+def _read_column(arrays: Arrays, name: str, rows: int) -> NDArray[np.str_]:
+    if not arrays.find(name):
+        raise InputError(f"{arrays.path} has no array {name}. {suggestion(name, arrays.loaders)}")
+    if (values := arrays.load(name)).shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"{arrays.path}: {name} has shape {values.shape}. It needs one value for each of the "
+            f"{rows:,} rows that are measured."
+        )
+    texts, index = np.unique_inverse(values.ravel().astype(str))
+    return np.array([tidy(text) for text in texts])[index]
 
 
 def _split_key(key: str) -> tuple[str, str]:
@@ -76,7 +95,11 @@ def _outputs(arrays: Arrays, key: str, label_key: str) -> Outputs:
     # A logit of minus infinity is the log of a probability of 0.
     if not (usable := np.isfinite(scores.max(1))).all():
         raise InputError(f"{place(int(usable.argmin()))} holds NaN or infinity. Remove that row.")
-    return Outputs(scores, _labels(arrays, label_key, scores), key, place)
+    names = np.arange(max(2, scores.shape[1]))
+    if arrays.find("classes") and (listed := arrays.load("classes")).shape == names.shape:
+        names = listed
+    classes = [tidy(name) for name in names.astype(str)]
+    return Outputs(scores, _labels(arrays, label_key, scores), key, place, classes)
 
 
 def _labels(arrays: Arrays, key: str, scores: NDArray[Any]) -> Labels:

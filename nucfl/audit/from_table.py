@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from nucfl.audit.clinical import RiskOptions
 from nucfl.audit.outputs import TRUTH_NAMES, Outputs, Saved, TopLabels
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.data import Reading
@@ -13,6 +14,7 @@ from nucfl.data.names import fold, in_order, is_number, match_classes, merge_spe
 from nucfl.data.tables.header import Header
 from nucfl.data.tables.numbers import matches
 from nucfl.data.tables.problems import read_each
+from nucfl.data.tables.subgroups import find_column, read_levels
 from nucfl.data.tables.table import Cells, Mask, Table
 from nucfl.data.tables.values import ColumnReader
 from nucfl.errors import InputError, listing
@@ -41,18 +43,22 @@ def outputs_header(label: str | None) -> Header:
     return Header(names, f"has no column of true labels. {advice}")
 
 
-def read_table_outputs(table: Table, kind: str | None, label: str | None) -> Saved:
+def read_table_outputs(
+    table: Table, kind: str | None, label: str | None, options: RiskOptions
+) -> Saved:
     if not len(table):
         raise InputError(f"{table.origin} has a header but no rows.")
     # Model outputs have no thousands marks, so 0,125 and 1,125 are both decimals.
     commas = any(matches(cells.texts, r"[+-]?\d+,\d+").any() for cells in table.columns)
     reader = ColumnReader(table, table.columns, Reading(decimal="," if commas else "."))
     truth = _first(table, [label] if label else TRUTH_NAMES)
-    columns = _score_columns(reader, [c for c in table.columns if c is not truth], kind)
+    sides = {name: find_column(table, name, "the command") for name in options.columns}
+    free = [cells for cells in table.columns if cells not in sides.values()]
+    columns = _score_columns(reader, [cells for cells in free if cells is not truth], kind)
     guess = _find_own_prediction(reader, columns)
     if label is None and truth and truth is guess:
         truth = _find_truth(reader, guess, list(columns.values()))
-    others = [cells for cells in table.columns if cells is not truth]
+    others = [cells for cells in free if cells is not truth]
     confidence = _first(table, _CONFIDENCE)
     answer = (truth and _first(table, _PREDICTED)) or _first(table, _CORRECT)
     if confidence and answer and (len(columns) < 2 or truth is None):
@@ -64,7 +70,16 @@ def read_table_outputs(table: Table, kind: str | None, label: str | None) -> Sav
             f"{table.origin} has no outputs beside {truth.heading}. It needs a column for each "
             "class (logit_0, logit_1, or prob_cat, prob_dog), or pred_label and confidence."
         )
-    return _all_classes(reader, truth, columns, others, by_place=guess is None)
+    saved = _all_classes(reader, truth, columns, others, by_place=guess is None)
+    for name, cells in sides.items():
+        if name in options.subgroups:
+            saved.columns[name] = read_levels(table, cells, Reading(), at_site=False)
+        elif (gaps := reader.is_missing(cells)).any():
+            raise table.bad_cell(cells, gaps, "is empty. Fill it in, or remove the row.")
+        else:
+            places, names = merge_spellings(reader.names(cells), cells.index)
+            saved.columns[name] = np.array(names)[places]
+    return saved
 
 
 def _first(table: Table, names: Sequence[str]) -> Cells | None:
@@ -160,7 +175,15 @@ def _all_classes(
         assumptions.append(
             f"No row's label is {listing(unseen)}, yet each is a class. Remove any that is not."
         )
-    outputs = Outputs(scores, labels, name, lambda row: f"{table.origin}, row {table.lines[row]}")
+    classes = list(columns.values())
+    if len(classes) == 1:  # the two are then called as the file calls them
+        written = dict(
+            zip(labels.tolist(), np.array(reader.labels(truth))[truth.index], strict=True)
+        )
+        classes = [str(written.get(0, "other")), str(written.get(1, classes[0] or "1"))]
+    outputs = Outputs(
+        scores, labels, name, lambda row: f"{table.origin}, row {table.lines[row]}", classes
+    )
     return Saved(outputs, None, assumptions)
 
 

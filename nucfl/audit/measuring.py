@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import log_softmax
 from scipy.stats import chi2_contingency
 
+from nucfl.audit.clinical import RiskOptions, measure_classes
 from nucfl.audit.from_npz import read_array_outputs
 from nucfl.audit.from_table import outputs_header, read_table_outputs
 from nucfl.audit.outputs import Outputs, Saved, TopLabels, kind_of
@@ -22,7 +23,7 @@ from nucfl.calibration.metrics import (
 )
 from nucfl.calibration.statistics.assessment import summarise
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
-from nucfl.calibration.uncertainty import ece_uncertainty
+from nucfl.calibration.uncertainty import count_bin_pairs, ece_uncertainty
 from nucfl.config.data import Reading
 from nucfl.data.arrays import Arrays
 from nucfl.data.images import Images
@@ -35,9 +36,12 @@ _RISK_POINTS = 500
 _WIDEST_GAP = 745.0
 
 
-def audit_file(path: Path, kind: str | None, label: str | None, bins: int) -> dict[str, Any]:
+def audit_file(
+    path: Path, kind: str | None, label: str | None, bins: int, options: RiskOptions | None = None
+) -> dict[str, Any]:
     """What audit.json holds."""
-    saved = _read(path, kind, label)
+    options = options or RiskOptions()
+    saved = _read(path, kind, label, options)
     result: dict[str, Any] = {
         "format": FORMAT,
         "file": path.name,
@@ -46,14 +50,23 @@ def audit_file(path: Path, kind: str | None, label: str | None, bins: int) -> di
         "temperature": None,
         "calibrated": None,
         "all_rows": None,
+        "by_class": [],
+        "base_rate": None,
+        "clinical": None,
+        "grouped": bool(options.group),
     }
     if isinstance(saved.rows, TopLabels):
+        if options.positive or options.columns:
+            raise InputError(
+                f"{path} holds the top label only. --positive, --subgroup, --site and --group "
+                "need each class's output."
+            )
         result["raw"] = _top_label_metrics(saved.rows, bins)
         result["notes"].append(
             "A temperature, SCE and NLL need every class's output, so all rows are only measured."
         )
     else:
-        _fit_and_measure(saved.rows, saved.fitting, kind, bins, result)
+        _fit_and_measure(saved, kind, bins, options, result)
     if result["raw"]["accuracy"] == 1:
         result["notes"].append(
             "Every prediction is right. Check that the labels are the truth and not the model's "
@@ -62,18 +75,20 @@ def audit_file(path: Path, kind: str | None, label: str | None, bins: int) -> di
     return result
 
 
-def _read(path: Path, kind: str | None, label: str | None) -> Saved:
+def _read(path: Path, kind: str | None, label: str | None, options: RiskOptions) -> Saved:
     with open_source(path, outputs_header(label), Reading()) as source:
         if isinstance(source, Images):
             raise InputError(f"{path} is not an .npz file or a table of a model's outputs.")
         if isinstance(source, Arrays):
-            return read_array_outputs(source, kind, label)
-        return read_table_outputs(source, kind, label)
+            return read_array_outputs(source, kind, label, options)
+        return read_table_outputs(source, kind, label, options)
 
 
 def _fit_and_measure(
-    rows: Outputs, fitting: Outputs | None, stated: str | None, bins: int, result: dict[str, Any]
+    saved: Saved, stated: str | None, bins: int, options: RiskOptions, result: dict[str, Any]
 ) -> None:
+    rows, fitting = saved.rows, saved.fitting
+    assert isinstance(rows, Outputs)
     assumptions, notes = result["assumptions"], result["notes"]
     kind, reason = kind_of(rows, stated)
     assumptions.append(f"The outputs are {kind}, {reason}.")
@@ -89,18 +104,23 @@ def _fit_and_measure(
     cut = len(fitting.labels) if fitting else len(labels) // 2
     if not cut:
         raise InputError(f"{rows.place(0)} is the only row. An audit needs many.")
-    fit, test = slice(cut), slice(cut, None)
+    fit, test, own = slice(cut), slice(cut, None), slice(-len(rows.labels), None)
+    result |= measure_classes(probs[own], rows.labels, rows.classes, saved.columns, options)
+    groups = options.find_groups(saved.columns)
+    test_groups = None if groups is None else groups[cut - len(labels) :]
     if fitting:
         split = f"{fitting.name} ({cut:,} rows), and all is measured on {rows.name}"
     else:
         split = f"the first {cut:,} rows, and all is measured on the last {len(labels) - cut:,}"
-        result["all_rows"] = _metrics(logits, probs, labels, bins)
+        result["all_rows"] = _metrics(logits, probs, labels, groups, bins)
     assumptions.append(f"The temperature is fitted on {split}.")
+    if not fitting:
+        assumptions.append("Figures by class and of risk need no fit, and are of all the rows.")
 
     temperature = result["temperature"] = pooled_temperature(logits[fit], labels[fit])
     scaled = logits[test] / temperature
-    result["raw"] = _metrics(logits[test], probs[test], labels[test], bins)
-    result["calibrated"] = _metrics(scaled, softmax(scaled), labels[test], bins)
+    result["raw"] = _metrics(logits[test], probs[test], labels[test], test_groups, bins)
+    result["calibrated"] = _metrics(scaled, softmax(scaled), labels[test], test_groups, bins)
     if warning := bound_warning(temperature):
         notes.append(warning)
     if _mixes_differ(labels[fit], labels[test]):
@@ -129,8 +149,13 @@ def _logits_and_probabilities(
     return np.log(np.maximum(probs, floor)), probs
 
 
-def _metrics(logits: Floats, probs: Floats, labels: Labels, bins: int) -> dict[str, Any]:
-    metrics = summarise({**bin_sums(probs, labels, bins), "risk": histograms(probs, labels)[:2]})
+def _metrics(
+    logits: Floats, probs: Floats, labels: Labels, groups: Labels | None, bins: int
+) -> dict[str, Any]:
+    sums = {**bin_sums(probs, labels, bins), "risk": histograms(probs, labels)[:2]}
+    if groups is not None:
+        sums["pairs"] = count_bin_pairs(probs.max(1), probs.argmax(1) == labels, groups, bins)
+    metrics = summarise(sums)
     losses = -log_softmax(logits, 1)[np.arange(len(labels)), labels]
     return metrics | {"nll": float(losses.mean())}
 

@@ -1,7 +1,8 @@
 """A model's saved outputs, and telling logits from probabilities."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ class Outputs:
     labels: Labels
     name: str  # what the file calls the scores
     place: Callable[[int], str]  # a row's place in the file, for a message
+    classes: list[str]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Saved:
     rows: Outputs | TopLabels
     fitting: Outputs | None
     assumptions: list[str]
+    columns: dict[str, NDArray[Any]] = field(default_factory=dict)  # as text, for `rows`
 
 
 def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nucfl.calibration.figures import Figures
+from nucfl.calibration.thresholds import Thresholds
 from nucfl.errors import InputError
-from nucfl.report.calibration_plots import add_calibration_plots
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html, writing
-from nucfl.report.verdict import Verdict, verdict
+from nucfl.report.model_sections import describe_model
+from nucfl.report.verdict import Verdict, judge
 from nucfl.runtime.files import write_atomically
 
 Audit = Mapping[str, Any]
@@ -28,7 +30,7 @@ _FIGURES = {
 
 def verdict_of(audit: Audit) -> Verdict:
     """About the model as it was saved, since that is the one its owner has."""
-    return verdict(audit["raw"], audit["calibrated"], _METHOD, delivered=False)
+    return judge(Figures.model_validate(audit), _METHOD, delivered=False)
 
 
 def figure_rows(audit: Audit) -> list[list[str]]:
@@ -39,6 +41,8 @@ def figure_rows(audit: Audit) -> list[list[str]]:
         stages["As saved, all rows"] = audit["all_rows"]
     rows = [[f"{len(audit['raw']['bins']['count'])} bins", *stages]]
     for key, (name, style) in _FIGURES.items():
+        if key == "brier" and len(audit["by_class"]) == 2:
+            name += " (twice the binary one)"
         if key in audit["raw"]:
             rows.append([name, *(format(stage[key], style) for stage in stages.values())])
     return rows
@@ -50,7 +54,9 @@ def write_audit(audit: Audit, out: Path) -> Path:
         if out.is_file() or (out.exists() and any(out.iterdir()) and not record.exists()):
             raise InputError(f"{out} exists and holds no audit. Name another --out.")
         write_atomically(record, json.dumps(audit, indent=1) + "\n")
+        figures, classes = Figures.model_validate(audit), [c["name"] for c in audit["by_class"]]
         with Gallery(out / "plots") as gallery:
-            plots = add_calibration_plots(gallery, audit["raw"], audit["calibrated"], _METHOD)
-        values = {"title": audit["file"], "verdict": verdict_of(audit), "plots": plots}
-        return write_html(out / "report.html", "audit.html", **values, **audit)
+            thresholds = Thresholds(grouped=audit["grouped"])
+            model = describe_model(gallery, figures, thresholds, classes, _METHOD, delivered=False)
+        title = f"An audit of the predictions in {audit['file']}"
+        return write_html(out / "report.html", "audit.html", title=title, model=model, **audit)

@@ -32,21 +32,32 @@ def audit(
     label: Annotated[
         str | None, typer.Option(help="The column or array that holds the true labels.")
     ] = None,
+    positive: Annotated[str | None, typer.Option(help="The class whose risk to report.")] = None,
+    subgroup: Annotated[
+        list[str] | None, typer.Option(help="A column to report the risks by. Repeat for more.")
+    ] = None,
+    site: Annotated[str | None, typer.Option(help="The column of each row's site.")] = None,
+    group: Annotated[
+        str | None, typer.Option(help="The column of ids, if one patient has several rows.")
+    ] = None,
     bins: Annotated[int, typer.Option(min=1, max=1000, help="Confidence bins.")] = 20,
     out: Annotated[
         Path | None, typer.Option(help="Folder for the page and plots. By default NAME-audit.")
     ] = None,
 ) -> None:
     """Measure the calibration of any model's saved outputs, and fit its temperature."""
+    from nucfl.audit.clinical import RiskOptions
     from nucfl.audit.measuring import audit_file
     from nucfl.audit.page import figure_rows, verdict_of, write_audit
 
-    result = audit_file(predictions, kind, label, bins)
+    result = audit_file(
+        predictions, kind, label, bins, RiskOptions(positive, subgroup or (), site, group)
+    )
     page = write_audit(result, out or Path(f"{predictions.stem}-audit"))
     verdict = verdict_of(result)
     typer.echo("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]) + "\n")
     _show_table(figure_rows(result))
-    typer.echo("\n".join(["", verdict.headline, *verdict.sentences]))
+    typer.echo("\n".join(["", *verdict.lines]))
     for note in result["notes"]:
         typer.echo(f"Note: {note}")
     typer.echo(f"Report: {page}")

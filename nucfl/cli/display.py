@@ -57,9 +57,7 @@ def show_progress(rounds: int) -> Iterator[Listener]:
 
 def show_summary(summary: Summary, path: Path) -> None:
     figures, decision = summary.figures, summary.decision
-    faults = []
-    if figures and figures.base_rate:
-        faults = state_faults(figures.by_class, figures.base_rate, figures.final["accuracy"])
+    faults = state_faults(summary.by_class, summary.base_rate)
     if faults:
         print("Warning:", *faults)
     if raw := summary.raw:

@@ -13,14 +13,17 @@ _MOST_NAMED = 3
 _FEWEST_ROWS = 30
 
 
-def state_faults(by_class: Sequence[ClassFigures], base: BaseRate, accuracy: float) -> list[str]:
+def state_faults(by_class: Sequence[ClassFigures], base: BaseRate | None) -> list[str]:
     """A headline and its evidence, or nothing where the model has neither fault."""
+    if base is None:  # a summary of an earlier nucfl, or an audit of top labels
+        return []
     present = sorted((each for each in by_class if each.rows), key=lambda each: -each.rows)
     rows, faults, evidence = sum(each.rows for each in present), [], []
     if missed := [each for each in present if not each.predicted]:
         names = listing((quote(each.name) for each in missed), most=_MOST_NAMED)
         faults.append(f"never predicts {names}")
         evidence.append(f"That misses {sum(each.rows for each in missed):,} of {rows:,} test rows.")
+    accuracy = 1 - sum(each.rows * (each.error or 0) for each in present) / rows
     is_behind = accuracy <= base.accuracy + 1e-12
     # Where the rows hold one class only, no model could beat the base rate.
     if len(present) > 1 and (is_behind or (base.p_value >= 0.05 and rows >= _FEWEST_ROWS)):

@@ -29,10 +29,11 @@ class Finding:
         return self.p_value < _CERTAIN
 
 
-def format_risk(fraction: float) -> str:
-    """Whole percents, except near the ends, where that would hide a gap."""
-    distance = min(fraction, 1 - fraction)
-    return f"{fraction:.{0 if distance >= 0.1 or not distance else 1 if distance >= 0.002 else 2}%}"
+def _format_risks(figures: Agreement) -> tuple[str, str]:
+    """Predicted and observed, with as few digits as show the gap and the size."""
+    pair = figures.mean_risk, figures.prevalence
+    digits = 0 if abs(pair[0] - pair[1]) >= 0.03 else 1 if max(pair) >= 0.01 else 2
+    return f"{pair[0]:.{digits}%}", f"{pair[1]:.{digits}%}"
 
 
 def name_risk(clinical: ClinicalFigures) -> str:
@@ -70,12 +71,13 @@ def find_gaps(clinical: ClinicalFigures, external: Mapping[str, RiskFigures]) ->
 def _mean_gaps(places: Mapping[str, Agreement], risk: str, tests: int = 0) -> Iterable[Finding]:
     for place, each in places.items():
         direction = "low" if each.prevalence > each.mean_risk else "high"
+        predicted, observed = _format_risks(each)
         yield from _judge(
             each.p_value,
             tests or len(places),
             f"{place} predicted {risk}",
-            f"too {direction}: {format_risk(each.mean_risk)} on average, against "
-            f"{format_risk(each.prevalence)} observed in {each.rows:,} rows",
+            f"too {direction}: {predicted} on average, against {observed} observed in "
+            f"{each.rows:,} rows",
         )
 
 
@@ -102,18 +104,18 @@ def state_no_gap(clinical: ClinicalFigures) -> str:
     risk = name_risk(clinical)
     if min(clinical.observed, clinical.rows - clinical.observed) >= _FEWEST_OUTCOMES:
         return f"The predicted {risk} matches what happened, as far as these rows can tell."
+    predicted, observed = _format_risks(clinical)
     return (
-        f"The predicted {risk} averages {format_risk(clinical.mean_risk)}, against "
-        f"{format_risk(clinical.prevalence)} observed. It takes more rows to confirm the risks."
+        f"The predicted {risk} averages {predicted}, against {observed} observed. It takes more "
+        "rows to confirm the risks."
     )
 
 
 def describe_risks(clinical: ClinicalFigures) -> list[str]:
-    positive = quote(clinical.positive)
+    positive, (predicted, observed) = quote(clinical.positive), _format_risks(clinical)
     sentences = [
-        f"Of {clinical.rows:,} rows that the model had not seen, {clinical.observed:,} "
-        f"({format_risk(clinical.prevalence)}) were {positive}; it expected "
-        f"{clinical.expected:,.0f} ({format_risk(clinical.mean_risk)})."
+        f"Of {clinical.rows:,} test rows, {clinical.observed:,} ({observed}) were {positive}; the "
+        f"model expected {clinical.expected:,.0f} ({predicted})."
     ]
     if clinical.auroc is not None:
         sentences.append(

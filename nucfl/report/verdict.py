@@ -36,10 +36,9 @@ def judge(
     external: Mapping[str, Figures] | None = None,
 ) -> Verdict:
     """The gravest finding leads: a class or skill that is missing, then risks, then confidence."""
-    external, clinical, final = external or {}, figures.clinical, figures.final
+    external, clinical = external or {}, figures.clinical
     confidence = verdict(figures.raw, figures.calibrated, method, delivered)
-    accuracy, base = (final if delivered else figures.raw)["accuracy"], figures.base_rate
-    faults = state_faults(figures.by_class, base, accuracy) if base else []
+    faults = state_faults(figures.by_class, figures.base_rate)
     lead, rest, warns = [confidence.headline], confidence.sentences, confidence.warns
     if clinical:
         elsewhere = {name: each.clinical for name, each in external.items() if each.clinical}

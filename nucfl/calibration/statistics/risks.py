@@ -57,9 +57,9 @@ class SubgroupRisks(Risks):
     def compute(self, predictions: Predictions) -> Arrays:
         risks = self.calibrator(predictions.logits)[:, self.positive]
         events, groups = predictions.labels == self.positive, find_groups(predictions, self.grouped)
-        values, sums = np.strings.lower(predictions.side_columns[self.column]), {}
+        values, sums = predictions.side_columns[self.column], {}
         for place, level in enumerate(self.levels):
-            rows = values == level.lower()
+            rows = values == level
             own = sum_risks(risks[rows], events[rows], None if groups is None else groups[rows])
             sums |= add_prefix(str(place), own)
         return sums | {"rows": np.array(float(len(events)))}
