@@ -1,5 +1,6 @@
 """The site's half of a round, whoever runs the loop: `nucfl client`, or a ClientApp of your own."""
 
+from functools import lru_cache
 from typing import Protocol
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
@@ -33,6 +34,11 @@ def read_vector(message: Message, name: str, parameters: Parameters) -> Tensor:
     return parameters.to_vector(from_record(records_of(message.content, ArrayRecord)[name]))
 
 
+@lru_cache(maxsize=1, typed=True)  # the simulated sites of a round all get the same settings
+def _parse_penalty(**settings: object) -> Calibration:
+    return Calibration.model_validate(settings)
+
+
 class WeightedPenalty:
     """NUCFL's penalty and its weight at each step. A message with no penalty gives a weight of 0.
 
@@ -47,7 +53,7 @@ class WeightedPenalty:
         similarities: dict[str, Similarity] | None = None,
     ) -> None:
         record = records_of(message.content, ConfigRecord).get(records.PENALTY)
-        settings = Calibration.model_validate(dict(record or {"weight": 0.0, "factor": 1.0}))
+        settings = _parse_penalty(**(record or {"weight": 0.0, "factor": 1.0}))
         self.method = PENALTIES[settings.loss]
         self._scale = settings.scale * float(settings.own_settings["factor"])
         key = Assignment.read(message).attempt if similarities is not None else ""

@@ -2,6 +2,7 @@
 
 import os
 from http.client import HTTPException
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,15 @@ def cache_folder() -> Path:
 def read_built_in(name: str, emnist_split: str) -> tuple[Dataset, Dataset | None]:
     """Training rows, and the test set if there is one."""
     if name == "digits":
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        return from_arrays(digits.images, digits.target, name), None
+        return _read_digits(), None
     return _fetch(name, emnist_split, train=True), _fetch(name, emnist_split, train=False)
+
+
+def _read_digits() -> Dataset:
+    """From scikit-learn's own file, since importing that package takes seconds."""
+    package = Path(str(getattr(find_spec("sklearn"), "origin", ""))).parent
+    rows = np.loadtxt(package / "datasets" / "data" / "digits.csv.gz", delimiter=",")
+    return from_arrays(rows[:, :-1].reshape(-1, 8, 8), rows[:, -1].astype(np.int64), "digits")
 
 
 def _fetch(name: str, emnist_split: str, train: bool) -> Dataset:

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,12 +54,14 @@ def find_merged_codes(texts: Sequence[str]) -> tuple[int, int] | None:
     return None
 
 
+@lru_cache(maxsize=4096)  # every site and every prediction folds the same few names
 def fold(text: str) -> str:
     """The form in which values are compared."""
     text = tidy(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)).casefold()
     return text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """The form in which column names are compared: `Blood pressure` is `blood_pressure`."""
     # numpy.savetxt writes its header as a comment.

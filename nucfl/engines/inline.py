@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
 from nucfl.engines.blocks import run_job
-from nucfl.engines.local_grid import LocalGrid
+from nucfl.engines.local_grid import LocalGrid, node_context
 from nucfl.runtime.devices import threads
 
 
@@ -15,10 +14,7 @@ class InlineGrid(LocalGrid):
         super().__init__(nodes)
         self._app = app
         self._threads = thread_count
-        self._contexts = {
-            node: Context(1, node, {"partition-id": index}, RecordDict(), {})
-            for index, node in enumerate(self.get_node_ids())
-        }
+        self._contexts = {node: node_context(node) for node in self.get_node_ids()}
 
     def wait(self, seconds: float) -> None:
         if self.queued:

@@ -45,7 +45,6 @@ def launch(
     with_report: bool = True,
 ) -> "RunFinished":
     from nucfl.runs.events import Event, RunFinished, RunStarted
-    from nucfl.server.app import coordinate
 
     def emit(event: Event) -> None:
         for listener in listeners:
@@ -55,6 +54,8 @@ def launch(
     with folder.opened(resume, is_ours=out is None):
         emit(RunStarted(config, folder.path, resume))
         with engine(config, folder) as (transport, test, notes):
+            from nucfl.server.app import coordinate  # after the engine, which may load it sooner
+
             summary = coordinate(transport, config, folder, test, emit, notes)
     if with_report:
         report.write_report(folder.path)

@@ -3,10 +3,14 @@
 import itertools
 from collections.abc import Iterable
 
-from flwr.app import Message
+from flwr.app import Context, Message, RecordDict
 
-from nucfl.engines.flower import set_message_id
+from nucfl.engines.flower import FIRST_NODE, RUN_ID, set_message_id
 from nucfl.engines.grid import BaseGrid
+
+
+def node_context(node: int, state: RecordDict | None = None) -> Context:
+    return Context(RUN_ID, node, {"partition-id": node - FIRST_NODE}, state or RecordDict(), {})
 
 
 class LocalGrid(BaseGrid):

@@ -3,21 +3,21 @@
 import logging
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
-from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from nucfl.client.state import STATE_PREFIX, ContextStore, StateStore
 from nucfl.config.functions import Function, import_functions
 from nucfl.engines.blocks import run_job, split_job
 from nucfl.engines.flower import FIRST_NODE
-from nucfl.engines.local_grid import LocalGrid
-from nucfl.engines.ray_start import SHOW_GPUS, start_ray
+from nucfl.engines.local_grid import LocalGrid, node_context
+from nucfl.engines.ray_start import SHOW_GPUS
 from nucfl.engines.simulated_sites import SimulatedSite, simulated_app
 from nucfl.errors import InputError, listing
 from nucfl.protocol.faults import SITE_FAILED
@@ -32,7 +32,7 @@ _DEPTH = 2
 # A site whose work ends so many workers in a row is taken for the cause, and left out.
 _ATTEMPTS = 3
 
-Contexts = dict[int, Context]
+States = dict[int, RecordDict]  # by node; most are empty, and those do not travel
 
 
 class _Actor:
@@ -48,8 +48,11 @@ class _Actor:
     def start(self) -> None:
         """Returns once Ray has found room for the worker."""
 
-    def run(self, job: Message, contexts: Contexts) -> tuple[Message, Contexts]:
-        return run_job(job, self._app, contexts), contexts
+    def run(self, job: Message, states: States) -> tuple[Message, States]:
+        nodes = [message.metadata.dst_node_id for message in split_job(job)]
+        contexts = {node: node_context(node, states.get(node)) for node in nodes}
+        reply = run_job(job, self._app, contexts)
+        return reply, {node: own.state for node, own in contexts.items() if own.state}
 
 
 @dataclass
@@ -63,7 +66,7 @@ class RayGrid(LocalGrid):
     def __init__(
         self,
         sites: list[SimulatedSite],
-        store_of: Callable[[str], StateStore],
+        store_of: Callable[[int], StateStore],
         plan: Workers,
         functions: dict[str, Function],
     ) -> None:
@@ -71,7 +74,7 @@ class RayGrid(LocalGrid):
 
         super().__init__(range(FIRST_NODE, FIRST_NODE + len(sites)))
         self._ray = ray
-        self._stores = [store_of(site.name) for site in sites]
+        self._store_of = store_of
         options = {"runtime_env": {"env_vars": SHOW_GPUS}} if plan.names_gpu else {}
         self._actor_class = ray.remote(num_cpus=1, num_gpus=plan.gpu_share, **options)(_Actor)
         self._actor_arguments = ray.put(sites), plan.threads, _put_functions(ray, functions)
@@ -117,36 +120,36 @@ class RayGrid(LocalGrid):
             if len(worker.jobs) >= (_DEPTH if len(self.queued) > len(ready) else 1):
                 return
             message = self.queued.pop(next(iter(self.queued)))
-            contexts = {own.metadata.dst_node_id: self._context(own) for own in split_job(message)}
-            worker.jobs.append((worker.actor.run.remote(message, contexts), message))
+            states = {own.metadata.dst_node_id: self._load_state(own) for own in split_job(message)}
+            states = {node: state for node, state in states.items() if state}
+            worker.jobs.append((worker.actor.run.remote(message, states), message))
 
-    def _context(self, message: Message) -> Context:
+    def _load_state(self, message: Message) -> RecordDict:
         """A worker has no disk of ours, so the site's state travels with the message."""
         node = message.metadata.dst_node_id
-        records = RecordDict({**self._config_records.get(node, {})})
-        context = Context(1, node, {"partition-id": node - FIRST_NODE}, records, {})
+        context = node_context(node, RecordDict({**self._config_records.get(node, {})}))
         if message.metadata.message_type == TRAIN and (token := Assignment.read(message).accepted):
             experiment = Instruction.read(message).plan.experiment
             with suppress(InputError):  # the site finds it missing, and tells the server
-                state = self._stores[node - FIRST_NODE].load(experiment, token)
+                state = self._store_of(node).load(experiment, token)
                 ContextStore(context).save(experiment, token, state, None)
-        return context
+        return context.state
 
-    def _keep_state(self, message: Message, context: Context) -> None:
-        self._config_records[context.node_id] = records_of(context.state, ConfigRecord)
-        if message.metadata.message_type != TRAIN or not context.state:
+    def _save_state(self, message: Message, records: RecordDict | None) -> None:
+        node = message.metadata.dst_node_id
+        self._config_records[node] = records_of(records, ConfigRecord) if records else {}
+        if not records or message.metadata.message_type != TRAIN:
             return
         assignment, experiment = Assignment.read(message), Instruction.read(message).plan.experiment
-        if STATE_PREFIX + assignment.attempt in context.state:
-            state = ContextStore(context).load(experiment, assignment.attempt)
-            store = self._stores[context.node_id - FIRST_NODE]
-            store.save(experiment, assignment.attempt, state, assignment.accepted)
+        if STATE_PREFIX + assignment.attempt in records:
+            state = ContextStore(node_context(node, records)).load(experiment, assignment.attempt)
+            self._store_of(node).save(experiment, assignment.attempt, state, assignment.accepted)
 
     def _finish(self, worker: _Worker) -> None:
         future, message = worker.jobs[0]
         message_id = message.metadata.message_id
         try:
-            reply, contexts = self._ray.get(future)
+            reply, states = self._ray.get(future)
         except self._ray.exceptions.RayError as error:
             self._replace(worker)
             last_line = str(error).strip().rpartition("\n")[2]
@@ -161,7 +164,7 @@ class RayGrid(LocalGrid):
         else:
             del worker.jobs[0]
             for own in split_job(message):
-                self._keep_state(own, contexts[own.metadata.dst_node_id])
+                self._save_state(own, states.get(own.metadata.dst_node_id))
         self.replies[message_id] = reply
 
     def _replace(self, worker: _Worker) -> None:
@@ -182,27 +185,15 @@ def _put_functions(ray: Any, functions: dict[str, Function]) -> Any:
         ) from error
 
 
-@contextmanager
-def ray_grid(
-    sites: list[SimulatedSite],
-    store_of: Callable[[str], StateStore],
-    device: str,
-    sampled: int,
-    address: str | None,
-    functions: dict[str, Function],
-) -> Iterator[RayGrid]:
-    with start_ray(address) as ray:
-        free = ray.available_resources()
-        cpus, gpus = int(free.get("CPU", 0)), int(free.get("GPU", 0))
-        if not address and not local_gpus(device):  # Ray counts a GPU whose driver is unusable
-            gpus = 0
-        if not cpus:
-            log.warning("No CPU of the Ray cluster is free. Waiting for one.")
-        plan = plan_workers(device, sampled, max(1, cpus), gpus)
-        sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        threads = min([plan.threads, *filter(None, sizes)])  # a worker may land on any node
-        grid = RayGrid(sites, store_of, replace(plan, threads=threads), functions)
-        try:
-            yield grid
-        finally:
-            grid.close()
+def plan_ray_workers(device: str, sampled: int, is_local: bool) -> Workers:
+    import ray
+
+    free = ray.available_resources()
+    cpus, gpus = int(free.get("CPU", 0)), int(free.get("GPU", 0))
+    if is_local and not local_gpus(device):  # Ray counts a GPU whose driver is unusable
+        gpus = 0
+    if not cpus:
+        log.warning("No CPU of the Ray cluster is free. Waiting for one.")
+    plan = plan_workers(device, sampled, max(1, cpus), gpus)
+    sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    return replace(plan, threads=min([plan.threads, *filter(None, sizes)]))  # it may land on any

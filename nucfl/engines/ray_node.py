@@ -4,6 +4,7 @@ The input closes however the driver ends, even by SIGKILL, and every process of 
 stopped. A node that `ray.init` starts inside the driver would leave its agents behind.
 """
 
+import os
 import sys
 from contextlib import suppress
 
@@ -23,7 +24,8 @@ def _serve() -> None:
     try:
         settings = RayParams(num_cpus=usable_cpus(), include_dashboard=False, no_monitor=True)
         node = _QuietNode(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
-        print(node.address, flush=True)
+        with suppress(BrokenPipeError):  # the driver has given up already
+            os.write(sys.stdout.fileno(), f"{node.address}\n".encode())
         sys.stdin.read()
     finally:
         for process in psutil.Process().children(recursive=True):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -21,54 +21,70 @@ SHOW_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 def check_ray() -> None:
-    if find_spec("ray") is None:
-        raise InputError(
-            "The ray engine needs Ray. In nucfl's folder, run pip install '.[simulation]'; "
-            "or use --engine inline."
-        )
+    if find_spec("ray") is not None:
+        return
+    remedy = "In nucfl's folder, run pip install '.[simulation]'"
+    if sys.platform == "win32" and sys.version_info >= (3, 13):
+        remedy = "On Windows it needs Python 3.12 or older, or WSL"
+    raise InputError(f"The ray engine needs Ray. {remedy}; or use --engine inline.")
 
 
 @contextmanager
-def start_ray(address: str | None) -> Iterator[Any]:
-    """Yield the ray module. A Ray that the caller has already started is used, and left running."""
+def start_ray(address: str | None, meanwhile: Callable[[], object] = lambda: None) -> Iterator[Any]:
+    """Yield the ray module. A Ray that the caller has already started is used, and left running.
+
+    `meanwhile` is work to do while a node of our own is starting.
+    """
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield sys.modules["ray"]
+        return
     with ExitStack() as stack:
         defaults = SHOW_GPUS if address else SHOW_GPUS | _LOOPBACK
         for name in defaults.keys() - os.environ.keys():
             os.environ[name] = defaults[name]
             stack.callback(os.environ.pop, name)
-        import ray
-
-        if ray.is_initialized():
-            yield ray
-            return
         # Workers must find a user's own `module:name` wherever this process found it.
         variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         if address:
             _check_reachable(address)
             options["runtime_env"] = {"env_vars": variables}
-        on_sigterm = signal.getsignal(signal.SIGTERM)
-        address = address or stack.enter_context(_local_node(variables))
+        else:
+            node = stack.enter_context(_start_node(variables))
+            meanwhile()
+        import ray
+
         stack.callback(ray.shutdown)
-        ray.init(address, **options)
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(address or _read_address(node), **options)
+        except (RuntimeError, ConnectionError) as error:
+            if not address:
+                raise
+            raise InputError(
+                f"Cannot join the Ray cluster at {address}. This machine must be one of its nodes "
+                f"(ray start --address={address}), with the same Ray and Python. Ray says: {error}"
+            ) from error
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray put its own there
         yield ray
 
 
-@contextmanager
-def _local_node(variables: dict[str, str]) -> Iterator[str]:
-    with subprocess.Popen(
+def _start_node(variables: dict[str, str]) -> subprocess.Popen[str]:
+    return subprocess.Popen(
         [sys.executable, "-m", "nucfl.engines.ray_node"],
         env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,  # so that Ctrl-C reaches the driver alone
-    ) as node:
-        if not (address := next(iter(node.stdout or ()), "").strip()):
-            raise RunError("Ray did not start; its own words are above. Try --engine inline.")
-        yield address
+    )
+
+
+def _read_address(node: subprocess.Popen[str]) -> str:
+    if not (address := next(iter(node.stdout or ()), "").strip()):
+        raise RunError("Ray did not start; its own words are above. Try --engine inline.")
+    return address
 
 
 def _check_reachable(address: str) -> None:

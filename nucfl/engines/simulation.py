@@ -1,30 +1,20 @@
 """A whole federation on this machine, or on a Ray cluster."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-import torch
-
-from nucfl.client.state import DiskStore
-from nucfl.config.functions import export_functions
 from nucfl.config.sections import Config
-from nucfl.data.memory import InMemory
-from nucfl.data.simulated import read_simulated_data
-from nucfl.engines.blocks import BlockTransport
-from nucfl.engines.flower import FIRST_NODE
-from nucfl.engines.inline import InlineGrid
 from nucfl.engines.launch import Started
-from nucfl.engines.ray_grid import ray_grid
-from nucfl.engines.ray_start import check_ray
-from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
+from nucfl.engines.ray_start import check_ray, start_ray
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
-from nucfl.runtime.cpus import usable_cpus
-from nucfl.runtime.devices import choose_device, local_gpus, plan_workers
-from nucfl.strategies.base import sample_size
+
+if TYPE_CHECKING:
+    from nucfl.data.memory import InMemory
 
 ENGINES = ("ray", "inline")
 
@@ -35,7 +25,7 @@ class Simulation:
 
     engine: str
     ray_address: str | None = None
-    given: Sequence[InMemory] = ()
+    given: Sequence["InMemory"] = ()
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
@@ -48,35 +38,11 @@ class Simulation:
 
     @contextmanager
     def __call__(self, config: Config, folder: RunFolder) -> Iterator[Started]:
-        device, timeout = config.training.device, config.strategy.timeout
-        if not self.ray_address:
-            choose_device(device)
-        data = read_simulated_data(config.data, config.seed, given=self.given)
-        sites = simulated_sites(config, data)
-        check_plan(config, sites, data.test is not None)
-        names = {FIRST_NODE + index: site.name for index, site in enumerate(sites)}
-        sampled = sample_size(len(sites), config.strategy.fraction)
-        if self.engine == "ray":
-            functions = export_functions(config.model.name)
-            with ray_grid(
-                sites, partial(_store, folder), device, sampled, self.ray_address, functions
-            ) as grid:
-                yield (
-                    BlockTransport(grid, names, timeout, grid.workers, grid.wait, grid.cancel),
-                    data.test,
-                    data.notes,
-                )
-            return
-        threads = plan_workers(device, sampled, usable_cpus(), local_gpus(device)).threads
-        app = simulated_app(sites, lambda context: _store(folder, names[context.node_id]))
-        inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
-        with torch.random.fork_rng(devices=[]):  # the sites seed the caller's generator
-            transport = BlockTransport(inline, names, timeout, 1, inline.wait, inline.cancel)
-            yield transport, data.test, data.notes
+        on_ray = self.engine == "ray"
+        # PyTorch and Ray each take seconds to start, so they do it side by side.
+        load = partial(import_module, "nucfl.engines.local_run")
+        with start_ray(self.ray_address, meanwhile=load) if on_ray else nullcontext():
+            from nucfl.engines.local_run import start_sites
 
-
-def _store(folder: RunFolder, site: str) -> DiskStore:
-    # A site may be named after any value in a table, which need not make a file name.
-    return DiskStore(
-        folder.checkpoint_dir / "sites" / hashlib.sha256(site.encode()).hexdigest()[:16]
-    )
+            with start_sites(config, folder, self.given, on_ray, not self.ray_address) as started:
+                yield started

@@ -20,11 +20,14 @@ PARAMETERS, BUFFERS, FROZEN = "parameters", "buffers", "frozen"
 _VALUES_PER_BATCH = 200_000
 
 
+# PyTorch warns of a read-only array once in a process. A filter around every call is slow.
+with warnings.catch_warnings(action="ignore"):
+    torch.from_numpy(np.frombuffer(bytes(8)))
+
+
 def as_tensor(array: NDArray[Any]) -> Tensor:
     """A view, to be read only: arrays from a message share its bytes."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+    return torch.from_numpy(array)
 
 
 def _split_batches(inputs: Tensor) -> Iterator[Tensor]:

@@ -170,3 +170,12 @@ def test_download_without_a_network(tmp_path, monkeypatch, name):
         monkeypatch.setattr(module, "download_and_extract_archive", offline)
     with pytest.raises(InputError, match=f"Cannot download {name}.*no route.*NUCFL_DATA"):
         one_site(source=name)
+
+
+def test_the_bundled_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    from nucfl.data.built_in import read_built_in
+
+    ours, theirs = read_built_in("digits", "")[0], load_digits()
+    assert np.array_equal(ours.x, theirs.images) and np.array_equal(ours.y, theirs.target)
