@@ -15,6 +15,7 @@ from nucfl.calibration.metrics import Floats, Labels, check_scores
 LOWEST, HIGHEST = 0.05, 100.0
 # The slope is smooth in log T: at this spacing a cubic spline finds its root to about 1e-7.
 LOG_GRID = np.linspace(np.log(LOWEST), np.log(HIGHEST), 257)
+_MOST_EXACT_CLASSES, _GAPS, _CHUNK_ROWS = 200, 4096, 500
 _PRIOR_SCALE, _PRIOR_DEGREES, _EXACT_FROM_ROWS = 0.2, 4, 1000
 
 
@@ -31,7 +32,29 @@ def _slope(logits: Floats, labels: Labels) -> Callable[[float], float]:
 
 
 def grid_slopes(logits: Floats, labels: Labels) -> Floats:
-    return np.array(list(map(_slope(logits, labels), LOG_GRID)))
+    if logits.shape[1] <= _MOST_EXACT_CLASSES:
+        return np.array(list(map(_slope(logits, labels), LOG_GRID)))
+    chunks = (slice(start, start + _CHUNK_ROWS) for start in range(0, len(labels), _CHUNK_ROWS))
+    slopes = [_binned_slopes(logits[rows], labels[rows]) for rows in chunks]
+    return np.asarray(np.sum(slopes, 0))
+
+
+def _binned_slopes(logits: Floats, labels: Labels) -> Floats:
+    """`grid_slopes` in one pass over the classes, to about 1e-5 in the temperature.
+
+    Each class is shared between the two nearest of some fixed gaps below its row's top logit.
+    """
+    gaps = logits.max(1, keepdims=True) - logits
+    scaled = np.log1p(gaps / LOWEST)  # the steps widen where even the sharpest softmax is smooth
+    places = scaled / (step := max(scaled.max(), 1.0) / (_GAPS - 2))
+    lower, size = places.astype(np.int64), len(gaps) * _GAPS
+    cells, upper_share = (lower + _GAPS * np.arange(len(gaps))[:, None]).ravel(), places - lower
+    counts = np.bincount(cells, 1 - upper_share.ravel(), size)
+    counts = (counts + np.bincount(cells + 1, upper_share.ravel(), size)).reshape(-1, _GAPS)
+    fixed = LOWEST * np.expm1(step * np.arange(_GAPS))[:, None]
+    powers = np.exp(-fixed / np.exp(LOG_GRID))
+    mean_gaps = (counts @ (fixed * powers)) / (counts @ powers)
+    return np.asarray(gaps[np.arange(len(labels)), labels].sum() - mean_gaps.sum(0))
 
 
 def _root(slope: Callable[[float], float]) -> float:

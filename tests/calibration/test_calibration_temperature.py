@@ -113,3 +113,11 @@ def test_shrinking_lowers_the_loss_on_new_rows_when_few_rows_fit_a_calibrated_mo
 def test_with_many_rows_it_is_the_exact_fit(outputs, rows):
     exact, ours = shrunk(*outputs(0, rows, temperature=3))
     assert ours == pytest.approx(exact, rel=0.005 if rows < 1000 else 0)
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1, 8])
+def test_many_classes_give_the_exact_temperature_in_one_pass(outputs, temperature):
+    logits, labels = outputs(0, rows=600, classes=400, temperature=temperature, spread=3)
+    logits[0, (labels[0] + 1) % 400] = -1e4  # a masked class
+    found = temperature_from_slopes(grid_slopes(logits, labels))
+    assert found == pytest.approx(fit_temperature(logits, labels), rel=1e-5)
