@@ -94,3 +94,5 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "mmce": mmce,
     "mbls": mbls,
 }
+# Each is a mean of terms that read one row, which is what DP-SGD needs of a loss.
+PER_ROW_LOSSES = (cross_entropy, focal, flsd, label_smoothing, brier, mbls)

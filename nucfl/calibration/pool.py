@@ -18,6 +18,9 @@ class StoredPredictions:
     def features(self) -> Floats:
         raise ValueError("stored predictions hold no features")
 
+    def inputs(self) -> Iterator[Floats]:
+        raise ValueError("stored predictions hold no inputs")
+
 
 class Pool(Federation):
     def __init__(

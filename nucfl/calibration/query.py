@@ -42,6 +42,9 @@ class Predictions(Protocol):
     def features(self) -> Floats:
         """The inputs of the model's last layer."""
 
+    def inputs(self) -> Iterator[Floats]:
+        """The model's own inputs, some rows at a time."""
+
 
 class Query(Settings):
     """Its fields are its parameters. Its answer is named float64 arrays that add up over sites."""
@@ -50,6 +53,7 @@ class Query(Settings):
     wording: ClassVar[str]  # for the site's log
     part: ClassVar[Part] = "fit"
     share: ClassVar[Share] = "statistics"  # the least policy that allows it
+    is_noised: ClassVar[bool] = False  # a private run answers only those that are: see NoisedQuery
 
     def compute(self, predictions: Predictions) -> Arrays:
         raise NotImplementedError

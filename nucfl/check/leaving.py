@@ -1,5 +1,7 @@
 """What would leave a site under each policy, as its own gate and its known queries say."""
 
+from dataclasses import replace
+
 from nucfl.client.gate import Gate, Reply
 from nucfl.client.model import known_queries
 from nucfl.config.data import SHARES
@@ -23,17 +25,27 @@ def list_leaving(site: SiteData, schema: Schema, config: Config, min_rows: int) 
     if config.decision.wanted:
         fit, reserved = split_holdout(site.holdout, config.seed)
     parts = {"train": site.train, "fit": fit, "reserved": reserved, "test": site.test}
+    private = bool(config.privacy.epsilon)
+    update = replace(
+        _UPDATE,
+        metrics={k: 0 for k in _UPDATE.metrics if k != "loss" or not private},
+        is_private=private,
+    )
     lines, earlier = [], set[str]()
     for number, share in enumerate(SHARES):
         gate = Gate(Terms(share, min_rows))
         description = Description(data_schema=schema, examples=schema.rows, share=share, digest="")
-        items = [f"once: {gate.preview(Reply(description=description))}"]
-        items.append(f"each round: {gate.preview(_UPDATE)}")
+        items = [f"once: {gate.preview(Reply(description=description, is_private=private))}"]
+        items.append(f"each round: {gate.preview(update)}")
         for query in known_queries().values():
-            if query.allowed_by(share):
+            if query.allowed_by(share) and query.is_noised == private:
                 rows = len(parts[query.part])
-                cause = gate.why_withheld(query, rows)
-                now = f"withheld with these settings: {cause}" if cause else f"{rows:,} rows"
+                cause = gate.why_withheld(query, rows, private)
+                now = (
+                    f"withheld with these settings: {cause}"
+                    if cause
+                    else f"{rows:,} rows" + ", noised" * private
+                )
                 items.append(f"if asked: {query.wording} ({now})")
         before = f", as under {SHARES[number - 1]}, and" if number else ""
         lines += [f"Under --share {share}{before}:", *(f"  {i}" for i in items if i not in earlier)]

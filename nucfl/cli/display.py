@@ -62,7 +62,9 @@ def show_summary(summary: Summary, path: Path) -> None:
         print("Warning:", *faults)
     if raw := summary.raw:
         table = Table("", box=box.SIMPLE_HEAD)
-        for heading in ("Accuracy", "ECE", "SCE", "NLL"):
+        forms = {"accuracy": ".2%", "ece": ".2%", "sce": ".2%", "nll": ".3f"}
+        shown = {key: form for key, form in forms.items() if key in raw}  # noised bins give two
+        for heading in ("Accuracy", "ECE", "SCE", "NLL")[: len(shown)]:
             table.add_column(heading, justify="right")
         stages = {"As trained": raw}
         if summary.calibrated and summary.posthoc:
@@ -71,8 +73,7 @@ def show_summary(summary: Summary, path: Path) -> None:
             name += f" {temperature:.2f}" if temperature else ""
             stages[name] = summary.calibrated
         for name, metrics in stages.items():
-            shares = (f"{metrics[key]:.2%}" for key in ("accuracy", "ece", "sce"))
-            table.add_row(name, *shares, f"{metrics['nll']:.3f}")
+            table.add_row(name, *(format(metrics[key], form) for key, form in shown.items()))
         Console().print(table)
         print(
             f"Measured on {raw['count']:,} test rows, where noise alone gives an ECE of about "

@@ -1,5 +1,6 @@
 """`nucfl provision`, `nucfl server` and `nucfl client`."""
 
+import math
 import signal
 import sys
 from functools import partial
@@ -92,6 +93,10 @@ def client(
         int | None,
         typer.Option(metavar="N", help="Join no masked sum of fewer sites. [default: 3]"),
     ] = None,
+    epsilon: Annotated[
+        float | None,
+        typer.Option(metavar="E", help="Join only private runs, which together cost at most this."),
+    ] = None,
     allow: Annotated[
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="Installed code that the server may ask for."),
@@ -126,6 +131,8 @@ def client(
 
     if share not in SHARES:
         raise InputError(f"--share: there is no {share!r}. {suggestion(share, SHARES)}")
+    if epsilon is not None and not 0 < epsilon < math.inf:
+        raise InputError(f"--epsilon takes a number above 0, but got {epsilon:g}.")
     for name in allow or []:
         if ":" not in name:
             raise InputError(f"--allow takes MODULE:NAME, but got {name!r}.")
@@ -150,7 +157,7 @@ def client(
             state,
             out or state / "model",
             reading=reading,
-            terms=Terms(share, min_rows, allow or [], secure_aggregation=secure_aggregation),
+            terms=Terms(share, min_rows, allow or [], secure_aggregation, epsilon),
             device=device,
             patience=give_up_after,
             masker=masker,

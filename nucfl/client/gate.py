@@ -6,18 +6,24 @@ from dataclasses import dataclass, field, replace
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
+from nucfl.calibration.noised import NoisedQuery
 from nucfl.calibration.query import Arrays, Predictions, Query
+from nucfl.client.model import choose_methods
+from nucfl.client.private import Noise, PrivateRun
 from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
 from nucfl.config.terms import Terms
+from nucfl.data.splits import SiteData
 from nucfl.errors import DivergedError, Fault, InputError
+from nucfl.privacy.ledger import Ledger, SpentError
 from nucfl.protocol import records
 from nucfl.protocol.answers import pack_answers
 from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
 from nucfl.protocol.masking import Replies
-from nucfl.protocol.messages import ENVELOPE, Description
+from nucfl.protocol.messages import ENVELOPE, Description, Plan
 from nucfl.protocol.records import records_of, size_of, to_record
 from nucfl.strategies.contribution import Contribution
+from nucfl.strategies.private_rules import check_private
 
 log = logging.getLogger("nucfl")
 
@@ -43,15 +49,22 @@ class Reply:
     answers: Sequence[Answer] = ()
     own_model: str | None = None  # as JSON; only a simulated site lets it out
     masked: Replies | None = None  # if it is there, nothing else is sent
+    is_private: bool = False  # made under differential privacy
 
 
 class Gate:
     """A simulated site's data and code are the user's own, so its errors may say everything."""
 
     def __init__(
-        self, terms: Terms, write_log: Callable[[str], None] | None = None, simulated: bool = False
+        self,
+        terms: Terms,
+        write_log: Callable[[str], None] | None = None,
+        simulated: bool = False,
+        ledger: Ledger | None = None,
     ) -> None:
         self.terms, self.simulated, self._write_log = terms, simulated, write_log
+        self.ledger = ledger
+        self._first_reading: object = None
 
     def admit(self, config: Config) -> None:
         """Refuse a run that the site's terms do not allow, before any of its code is imported."""
@@ -64,15 +77,47 @@ class Gate:
                     f"allowed. If you trust it, start nucfl client with --allow {name}.",
                     public=Fault("code-not-allowed", name),
                 )
+        if self.terms.epsilon:
+            self._insist_on_privacy(config)
 
-    def answer(self, query: Query, predictions: Predictions) -> Answer:
+    def _insist_on_privacy(self, config: Config) -> None:
+        if not config.privacy.epsilon:
+            raise InputError(
+                "This site was started with --epsilon, and the server's run is not private. "
+                "Ask the coordinator to set privacy.epsilon.",
+                public=Fault("not-private", "privacy.epsilon"),
+            )
+        # Row counts and reading errors are free, so a server must not try setting after setting.
+        self._first_reading = self._first_reading or (config.seed, config.data)
+        if self._first_reading != (config.seed, config.data):
+            raise InputError(
+                "The server has changed its seed or [data] since this site started. If that was "
+                "agreed, start the site again.",
+                public=Fault("needs-restart"),
+            )
+
+    def open_private_run(self, plan: Plan, data: SiteData) -> PrivateRun | None:
+        if not plan.config.privacy.epsilon:
+            return None
+        assert self.ledger or self.simulated
+        check_private(plan.config, choose_methods(plan)[0])
+        return PrivateRun(plan, data, self.ledger, self.terms.epsilon)
+
+    def answer(self, query: Query, predictions: Predictions, noise: Noise | None = None) -> Answer:
         """The model is not even run for a query that the terms rule out."""
-        if cause := self.why_withheld(query, len(predictions.labels)):
+        if cause := self.why_withheld(query, len(predictions.labels), private=bool(noise)):
             return Answer(query, withheld=cause)
+        if noise and isinstance(query, NoisedQuery):
+            try:
+                return Answer(query, noise(query, predictions))
+            except SpentError:
+                return Answer(query, withheld="its budget is spent")
         sums = query.suppress(query.compute(predictions), self.terms.min_rows)
         return Answer(query, sums, "" if sums else f"--min-rows {self.terms.min_rows}")
 
-    def why_withheld(self, query: Query | type[Query], rows: int) -> str:
+    def why_withheld(self, query: Query | type[Query], rows: int, private: bool = False) -> str:
+        if query.is_noised != private:
+            return "it has no noised form" if private else "the run is not private"
         if not query.allowed_by(self.terms.share):
             return f"share = {self.terms.share}"
         if not rows:
@@ -152,7 +197,7 @@ def _list_content(content: RecordDict, reply: Reply) -> str:
     items = []
     for name, record in content.items():
         if name in (records.CONTRIBUTION, records.ARRAYS):
-            items.append("a model update")
+            items.append("a model update" + ", noised" * reply.is_private)
         elif name in records_of(content, MetricRecord):
             items.append(", ".join(_METRIC_WORDS.get(key, key) for key in record))
         elif name != ENVELOPE:
@@ -160,8 +205,12 @@ def _list_content(content: RecordDict, reply: Reply) -> str:
         elif "description" in record:
             moments = reply.description.data_schema.moments if reply.description else []
             scaling = " scaling sums," if any(m.count or m.withheld for m in moments) else ""
-            items.append(f"the schema,{scaling} hashes of the data, the row count and the policy")
+            what = (
+                "declared schema, a keyed hash" if reply.is_private else f"schema,{scaling} hashes"
+            )
+            items.append(f"the {what} of the data, the row count and the policy")
         else:
             sent = {key.partition("/")[0] for key in records.unpack(record["answers"])}
-            items += [answer.query.wording for answer in reply.answers if answer.query.name in sent]
+            queries = [answer.query for answer in reply.answers if answer.query.name in sent]
+            items += [query.wording + ", noised" * query.is_noised for query in queries]
     return "; ".join(items) or "nothing"

@@ -6,6 +6,7 @@ from flwr.app import Message
 from nucfl.calibration.objective import Objective
 from nucfl.client.gate import Reply
 from nucfl.client.model import LocalModel
+from nucfl.client.private_training import train_privately
 from nucfl.client.rows import SiteRows
 from nucfl.client.state import StateStore
 from nucfl.client.training import Batches, Trainer, make_backward, make_sgd, train
@@ -29,13 +30,23 @@ def train_round(
         message, algorithm, network, start, store, plan.experiment, examples, config.training.lr
     )
     penalty = WeightedPenalty(message, network, start, model.similarities)
-    trainer = _make_trainer(rows, model, penalty, derive_seed(config.seed, "train", number, name))
-    with deterministic(network.device):
-        steps, loss = train(trainer, network, algorithm, local.correct, penalty)
+    counts = rows.tensors("train")[1].bincount(minlength=len(plan.agreed.classes)).float()
+    objective = Objective(model.base_loss, penalty.method, algorithm.logit_shift(counts))
+    trainer = _make_trainer(rows, model, objective, derive_seed(config.seed, "train", number, name))
+
+    def run(trainer: Trainer) -> tuple[int, dict[str, float]]:
+        with deterministic(network.device):
+            steps, loss = train(trainer, network, algorithm, local.correct, penalty)
+        return steps, {"beta": penalty.beta.mean, "loss": loss}
+
+    if rows.private:
+        steps, measured = train_privately(rows.private, number, trainer, network, objective, run)
+    else:
+        steps, measured = run(trainer)
 
     weighted_steps = effective_steps(steps, config.training.momentum)
     extras, metrics = local.conclude(weighted_steps)
-    metrics = {records.EXAMPLES: examples, **metrics, "beta": penalty.beta.mean, "loss": loss}
+    metrics = {records.EXAMPLES: examples, **metrics, **measured}
     arrays = network.arrays(copy=False)
     if not is_additive(algorithm):
         sent = {records.EXTRA + key: network.to_arrays(vector) for key, vector in extras.items()}
@@ -49,13 +60,9 @@ def train_round(
     return Reply(contribution=contribution, metrics=metrics)
 
 
-def _make_trainer(
-    rows: SiteRows, model: LocalModel, penalty: WeightedPenalty, seed: int
-) -> Trainer:
+def _make_trainer(rows: SiteRows, model: LocalModel, objective: Objective, seed: int) -> Trainer:
     config, network, (raw, labels) = rows.plan.config, model.network, rows.tensors("train")
     settings = config.training
-    counts = labels.bincount(minlength=len(rows.plan.agreed.classes)).float()
-    objective = Objective(model.base_loss, penalty.method, model.algorithm.logit_shift(counts))
     seed_device(network.device, derive_seed(seed, "dropout"))
     generator = torch.Generator().manual_seed(seed)
     return Trainer(

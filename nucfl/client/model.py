@@ -19,13 +19,14 @@ from nucfl.protocol.messages import Plan, outdated
 from nucfl.protocol.records import from_record, records_of
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
+from nucfl.strategies.private_rules import check_private_model
 
 
 def known_queries(*algorithms: Algorithm) -> dict[str, type[Query]]:
     """Every statistic that a site can be asked for, by name."""
     queries = [*STATISTICS]
     queries += chain(*(posthoc_method(name).queries for name in POSTHOC_METHODS))
-    queries += chain(*(penalty.queries for penalty in PENALTIES.values()))
+    queries += chain(*(penalty.queries + penalty.noised_queries for penalty in PENALTIES.values()))
     queries += chain(*(kind.queries for kind in ALGORITHMS.values()))
     queries += chain(*(algorithm.queries for algorithm in algorithms))
     return {query.name: query for query in queries}
@@ -54,6 +55,8 @@ class LocalModel:
             freezes=plan.frozen_hash is not None,
         )
         self._array_names = set(self.network.arrays(copy=False))
+        if plan.config.privacy.epsilon:
+            check_private_model(plan.config.model.name, self.network, schema.encoded_shape)
         self.similarities: dict[str, Similarity] = {}
         self._lacks_frozen = plan.frozen_hash not in (
             None,

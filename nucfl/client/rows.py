@@ -1,7 +1,7 @@
 """A site's rows, divided by purpose and held as tensors."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.query import Part
-from nucfl.config.sections import Config, Privacy
+from nucfl.client.private import PrivateRun
+from nucfl.config.privacy import Privacy
+from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder
 from nucfl.data.repeats import fingerprint_rows
@@ -53,6 +55,7 @@ class SiteRows:
     plan: Plan
     device: torch.device
     stays_on_device: bool = True  # not where many simulated sites would fill one GPU
+    private: PrivateRun | None = None
 
     def __post_init__(self) -> None:
         self._tensors: dict[Part, tuple[Tensor, Tensor]] = {}
@@ -61,7 +64,8 @@ class SiteRows:
     def digest(self) -> str:
         parts = (self.data.train, self.data.holdout, self.data.test)
         text = "".join([self.plan.experiment, *(part.fingerprint() for part in parts)])
-        return hashlib.sha256(text.encode()).hexdigest()
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        return self.private.hide(digest) if self.private else digest
 
     def hash_rows(self) -> str:
         """Empty in a protected run, and for so few rows that two sites may share them by chance."""
@@ -126,8 +130,14 @@ class PartPredictions:
             self._infer()
         return torch.cat(batches).numpy().astype(np.float64)
 
+    def inputs(self) -> Iterator[Floats]:
+        for raw in self.rows.tensors(self.part)[0].split(256):
+            yield self.rows.encoder(raw.to(self.rows.device)).cpu().numpy().astype(np.float64)
+
     def _infer(self) -> Floats:
         logits = infer(self.network.module, self.rows.encoder, self.rows.tensors(self.part)[0])
+        if self.rows.private:  # an error would say that some row overflows
+            return np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0.0)
         if not np.isfinite(logits).all():
             raise DivergedError("the model gives NaN or infinity there, so training diverged")
         return logits

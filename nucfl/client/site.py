@@ -16,6 +16,7 @@ from nucfl.client.state import StateStore
 from nucfl.config.data import Reading
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
+from nucfl.data.private_schema import declared_schema
 from nucfl.data.splits import SiteData, describe
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.masking.site import Masker
@@ -52,6 +53,7 @@ class Site:
             do = partial(work[message.metadata.message_type], message, instruction, store)
             is_masked = instruction.plan.config.privacy.secure_aggregation
             reply = mask_work(message, masker, do) if is_masked else do()
+            reply = replace(reply, is_private=bool(instruction.plan.config.privacy.epsilon))
             return self.gate.send(reply, message, instruction.round)
         except Exception as error:  # noqa: BLE001 - a model may raise anything
             return self.gate.send_error(error, message)
@@ -59,8 +61,12 @@ class Site:
     def _describe(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
         choose_methods(instruction.plan)
         rows, terms = self._prepare_rows(instruction), self.gate.terms
+        if rows.private:
+            schema = declared_schema(rows.data.train, rows.plan.config.data)
+        else:
+            schema = describe(rows.data, terms.min_rows)
         description = Description(
-            data_schema=describe(rows.data, terms.min_rows),
+            data_schema=schema,
             examples=len(rows.data.train),
             share=terms.share,
             digest=rows.digest,
@@ -86,7 +92,8 @@ class Site:
     def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
         predict = cache(lambda part: PartPredictions(rows, part, model.network))
         queries = instruction.parse_queries(model.queries)
-        return [self.gate.answer(query, predict(query.part)) for query in queries]
+        noise = rows.private and rows.private.noise_for(model.network)
+        return [self.gate.answer(query, predict(query.part), noise) for query in queries]
 
     def _load(self, message: Message, instruction: Instruction) -> tuple[SiteRows, LocalModel]:
         rows = self._prepare_rows(instruction)
@@ -107,9 +114,11 @@ class Site:
         config = plan.config
         device = choose_device(self._device or config.training.device)
         if last and (last.plan.config.seed, last.plan.config.data) == (config.seed, config.data):
-            self._rows = SiteRows(last.data, plan, device, not self.gate.simulated)
+            data = last.data
         else:
-            self._rows = SiteRows(self._divide(config), plan, device, not self.gate.simulated)
+            data = self._divide(config)
+        private = self.gate.open_private_run(plan, data)
+        self._rows = SiteRows(data, plan, device, not self.gate.simulated, private)
         return self._rows
 
     def _divide(self, config: Config) -> SiteData:

@@ -46,6 +46,7 @@ class Reading(Settings):
     classes: Names = Field(default_factory=list)
     bounds: dict[str, list[float]] = Field(default_factory=dict)
     codes: Names = Field(default_factory=list)
+    categories: dict[str, Annotated[Names, Field(min_length=1)]] = Field(default_factory=dict)
 
     @field_validator("bounds")
     @classmethod

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from nucfl.config.data import Data
+from nucfl.config.privacy import Privacy
 from nucfl.config.settings import Settings
 from nucfl.errors import suggestion
 
@@ -103,10 +104,6 @@ class Decision(Settings):
         return bool(self.max_error or self.coverage or self.sensitivity)
 
 
-class Privacy(Settings):
-    secure_aggregation: bool = False
-
-
 class Config(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     rounds: int = Field(default=30, ge=1)
@@ -119,6 +116,16 @@ class Config(Settings):
     evaluation: Evaluation = Field(default_factory=Evaluation)
     decision: Decision = Field(default_factory=Decision)
     privacy: Privacy = Field(default_factory=Privacy)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _private_default_loss(cls, values: Any) -> Any:
+        """The usual default, DCA, is not private."""
+        privacy, chosen = values.get("privacy"), values.get("calibration", {})
+        is_private = isinstance(privacy, dict | Privacy) and dict(privacy).get("epsilon")
+        if is_private and isinstance(chosen, dict):
+            return {**values, "calibration": {"loss": "none", **chosen}}
+        return values
 
     @model_validator(mode="after")
     def _holdout_where_needed(self) -> Self:

@@ -12,3 +12,4 @@ class Terms:
     min_rows: int = 0  # a sum over fewer rows is withheld
     allow: Collection[str] = ()  # the `module:name` code that a server may ask for
     secure_aggregation: bool = False  # no sum leaves unmasked
+    epsilon: float | None = None  # only private runs, which together cost no more than this

@@ -1,4 +1,4 @@
-"""What a config declares about any kind of data: its classes, public bounds and codes."""
+"""What a config declares about the data: its classes, categories, public bounds and codes."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 from nucfl.config.data import EVERY_INPUT, PIXELS, Reading
 from nucfl.data.dataset import Dataset
 from nucfl.data.faults import data_error
-from nucfl.data.features import channel_axis
-from nucfl.data.names import column_key, match_classes, tidy
+from nucfl.data.features import Column, channel_axis
+from nucfl.data.names import column_key, fold, in_order, match_classes, tidy
 from nucfl.errors import listing, suggestion
 
 
 def apply_declarations(dataset: Dataset, reading: Reading) -> Dataset:
     if reading.classes:
         dataset = _declare_classes(dataset, [tidy(name) for name in reading.classes])
+    if reading.categories:
+        dataset = _declare_categories(dataset, reading.categories)
     if reading.codes:
         dataset = _declare_codes(dataset, reading.codes)
     bounds = {
@@ -41,6 +43,28 @@ def _declare_classes(dataset: Dataset, classes: list[str]) -> Dataset:
         advice = "Add them, or rename them with data.label_map."
         raise data_error("bad-labels", f"{dataset.origin} {problem} {advice}", "data.classes")
     return replace(dataset, y=y, classes=classes, declared=True)
+
+
+def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dataset:
+    """Any other value counts as missing. Refusing it would let a server search for values."""
+    if dataset.kind != "table":
+        raise data_error(
+            "bad-setting", "data.categories applies to tables only.", "data.categories"
+        )
+    x, columns, dropped = dataset.x.copy(), list(dataset.columns), []
+    by_key = {column_key(name): values for name, values in declared.items()}
+    for place, own in enumerate(dataset.columns):
+        if own.name in by_key:
+            columns[place] = wanted = Column.of(own.name, in_order(map(fold, by_key[own.name])))
+            codes = dict(zip(wanted.categories, wanted.codes, strict=True))
+            recoded = np.array([codes.get(name, np.nan) for name in own.categories])
+            filled = ~np.isnan(x[:, place])
+            x[filled, place] = recoded[np.searchsorted(own.codes, x[filled, place])]
+            if count := np.isnan(x[filled, place]).sum():
+                dropped.append(f"{count:,} in {own.name}")
+    dataset = replace(dataset, x=x, columns=columns)
+    note = f"Values that data.categories lacks count as missing: {listing(dropped)}."
+    return dataset.note(note) if dropped else dataset
 
 
 def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:

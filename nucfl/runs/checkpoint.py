@@ -46,6 +46,7 @@ class ServerState(BaseModel):
     previous_update: Arrays = Field(default_factory=dict, exclude=True)
     penalty: dict[str, float] = Field(default_factory=dict)
     state_is_stale: bool = False  # a site's share of the algorithm's state has gone
+    is_scaled: bool = False  # a private run has had its noised scaling sums
     notes: list[str] = Field(default_factory=list)
     latest_records: list[RoundRecord] = Field(default_factory=list)
 

@@ -33,6 +33,7 @@ from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import finish
 from nucfl.server.masked.start import Masking
 from nucfl.server.model import ServerModel, read_holdout
+from nucfl.server.private import check_private_run, scale_inputs
 from nucfl.server.resume import check_resumable, fixed_keys
 from nucfl.server.roster import Roster
 from nucfl.server.rounds import Rounds
@@ -69,6 +70,8 @@ def coordinate(
     algorithm = choose_algorithm(config.strategy)
     algorithm.check_model(model.network)
     _check_consent(config, algorithm, roster, masking.min_cohort if masking else 1)
+    if config.privacy.epsilon:
+        check_private_run(config, model, state)
     folder.write_config(resolve_values(config))
     _load_or_save_model(model, state, folder, freezes)
     transport.attachments[FROZEN] = to_record(model.network.frozen_arrays())
@@ -83,11 +86,13 @@ def coordinate(
     federation = (masking.make_federation if masking else SiteFederation)(
         transport, roster, model, state
     )
+    if config.privacy.epsilon:
+        scale_inputs(federation)
     rounds = Rounds(config, algorithm, federation, folder, emit)
     card = Card(
         model=config.model.name,
         probe=state.probe,
-        data_schema=schema,
+        data_schema=model.schema,
         reading=config.data.reading(),
     )
     try:
@@ -152,7 +157,7 @@ def _check_consent(config: Config, algorithm: Algorithm, roster: Roster, fewest:
     """Refuse, before any training, a method whose statistics too few sites will send."""
     needs = {config.strategy.name: algorithm.queries}
     if penalty := PENALTIES.get(config.calibration.loss):
-        needs[config.calibration.loss] = penalty.queries
+        needs[config.calibration.loss] = penalty.queries_in(config)
     for method, queries in needs.items():
         for query in (query for query in queries if len(roster.consenting(query)) < fewest):
             who = "no site consents" if fewest == 1 else f"fewer than {fewest} sites consent"

@@ -1,5 +1,6 @@
 """From a file and `--set` flags to a config whose methods exist and accept their settings."""
 
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -25,8 +26,11 @@ from nucfl.config.values import (
 from nucfl.errors import InputError
 from nucfl.server.masked.checks import check_maskable
 from nucfl.strategies.algorithms import choose_algorithm
+from nucfl.strategies.private_rules import check_private
 
 Source = str | PathLike[str] | Mapping[str, Any] | Config | None
+
+log = logging.getLogger("nucfl")
 
 
 def load_config(source: Source = None, assignments: Sequence[str] = ()) -> Config:
@@ -49,7 +53,7 @@ def read_values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
 def check_config(values: Mapping[str, Any]) -> Config:
     config = validate(Config, values)
     look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
-    choose_algorithm(config.strategy)
+    algorithm = choose_algorithm(config.strategy)
     loss_settings(config.calibration)
     loss = config.calibration.loss
     if loss in PENALTIES and PENALTIES[loss].queries and not config.data.holdout:
@@ -57,6 +61,13 @@ def check_config(values: Mapping[str, Any]) -> Config:
     check_posthoc(config.posthoc)
     if config.privacy.secure_aggregation:
         check_maskable(config)
+    if config.privacy.epsilon:
+        check_private(config, algorithm)
+        if "loss" not in values.get("calibration", {}):
+            log.warning(
+                'Training with plain cross-entropy (calibration.loss = "none"), because the usual '
+                "default, dca, is not private."
+            )
     return config
 
 

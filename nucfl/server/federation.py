@@ -97,6 +97,8 @@ class SiteFederation(MessageFederation):
         self.note(f"Evaluation or calibration lacks some sites. {explain_failures(failures)}")
 
     def explain_silence(self, query: Query) -> str:
+        if self.roster.is_private and not query.is_noised:
+            return f"a private run withholds {query.wording}"
         if self.roster.consenting(type(query)):
             return "no consenting site answered with held-out rows (see data.holdout)"
         return f"no site consents to send {query.wording} (that takes share = {query.share})"

@@ -15,6 +15,7 @@ from nucfl.server.delivery import deliver
 from nucfl.server.evaluation import evaluate
 from nucfl.server.federation import SiteFederation
 from nucfl.server.posthoc import fit_posthoc
+from nucfl.server.private import evaluate_noised
 
 _ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
 _SCOPE_WORDS = {
@@ -46,7 +47,10 @@ def finish(
     thresholds = fit_thresholds(federation, calibrator, wanted, summary.classes)
     if config.decision.wanted:
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
-    covered["evaluation"] = evaluate(summary, federation, config, calibrator, thresholds)
+    if config.privacy.epsilon and not model.test:
+        covered["evaluation"] = evaluate_noised(summary, federation, config, calibrator)
+    else:
+        covered["evaluation"] = evaluate(summary, federation, config, calibrator, thresholds)
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
     for sentence in _word_scope(summary.scope):
         state.note(sentence)
@@ -54,7 +58,8 @@ def finish(
     summary.notes, summary.undelivered = state.notes, sorted(state.sites)
 
     if summary.raw:
-        emit(RoundEvaluated(state.round, {key: summary.raw[key] for key in _ROUND_METRICS}))
+        metrics = {key: summary.raw[key] for key in _ROUND_METRICS if key in summary.raw}
+        emit(RoundEvaluated(state.round, metrics))
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
     card = card.model_copy(update={**fitted, **thresholds.thresholds(), "scope": summary.scope})
     card = card.model_copy(update=outputs)

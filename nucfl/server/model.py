@@ -62,6 +62,10 @@ class ServerModel:
         self._encoder = Encoder(schema).to(device)
         self.record = to_record(self.network.arrays())
 
+    def use_schema(self, schema: Schema) -> None:
+        """Take one that differs only in how it scales the inputs."""
+        self.schema, self._encoder = schema, Encoder(schema).to(self.network.device)
+
     def adopt(self, record: ArrayRecord) -> None:
         self.network.load(from_record(record))
         self.record = record

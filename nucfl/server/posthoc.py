@@ -5,6 +5,7 @@ from dataclasses import replace
 from nucfl.calibration.pool import Pool
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.calibration.posthoc.method import Fit
+from nucfl.calibration.posthoc.noised_temperature import fit_noised_temperature
 from nucfl.calibration.query import Federation, UnansweredError
 from nucfl.calibration.statistics.samples import pool_donations
 from nucfl.config.sections import Config
@@ -20,6 +21,8 @@ def fit_posthoc(federation: Federation, model: ServerModel, config: Config) -> F
     try:
         if model.holdout:
             federation, sites = Pool.of(*model.predict(model.holdout), federation.note), ()
+        elif config.privacy.epsilon:
+            return fit_noised_temperature(federation, config)
         elif config.posthoc.source == "donated":
             federation, sites = pool_donations(federation)
         fit = method.fit(federation, config)

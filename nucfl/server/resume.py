@@ -26,6 +26,8 @@ _MAY_CHANGE = (
     "data.test_source",
     "data.share",
 )
+# A private run has shared its budget out by these.
+_BUDGETED = ("rounds", "posthoc.", "evaluation.", "decision.")
 
 
 def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] = ()) -> Config:
@@ -55,6 +57,8 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     # [decision] reserves rows that nothing may have been fitted to, as a steered penalty was.
     if (penalty := PENALTIES.get(config.calibration.loss)) and penalty.queries:
         fixed["decision"] = "set" if config.decision.wanted else "absent"
+    if config.privacy.epsilon:
+        fixed |= {k: v for k, v in flatten_config(config).items() if k.startswith(_BUDGETED)}
     return fixed
 
 

@@ -28,6 +28,7 @@ class Roster:
         if state.server_evaluates:  # the sites then keep no test rows
             config = config.model_copy(update={"data": config.data.model_copy(update={"test": 0})})
         self._settings = Plan.settings_of(config)
+        self.is_private = bool(config.privacy.epsilon)
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []
         self.update_plan()
@@ -52,6 +53,8 @@ class Roster:
         return sample_size(sites, self._strategy.fraction)
 
     def consenting(self, query: type[Query]) -> list[str]:
+        if query.is_noised != self.is_private:
+            return []
         return [n for n in sorted(self.nodes) if query.allowed_by(self._state.sites[n].share)]
 
     def scope(self, sites: Collection[str]) -> Scope:

@@ -60,7 +60,7 @@ class Rounds:
         started, sent, received = time.monotonic(), transport.bytes_sent, transport.bytes_received
         self._roster.admit_latecomers(self._model.schema)
         factor, attempt = self._penalty.factor(state.penalty), self._federation.name_attempt(number)
-        queries = [query() for query in self._penalty.queries]
+        queries = [query() for query in self._penalty.queries_in(self._config)]
         if self._evaluates_late and self._sites_evaluate(number - 1):
             queries.append(self._evaluation)
         arrays, outcome, sums = self._train(number, attempt, factor, queries)
@@ -70,7 +70,7 @@ class Rounds:
         state.algorithm, state.previous_update = outcome.state, outcome.previous_update
         for name, token in outcome.tokens(attempt).items():
             state.sites[name].state = token
-        for query in self._penalty.queries:
+        for query in self._penalty.queries_in(self._config):
             if query.name in sums:
                 state.penalty = self._penalty.update(state.penalty, sums[query.name])
         late = (
@@ -181,5 +181,7 @@ class Rounds:
 
     def _sites_evaluate(self, number: int) -> bool:
         """The last round is evaluated with everything else, at the end."""
+        if self._roster.is_private:  # the last evaluation gets the test rows' whole budget
+            return False
         is_between = 0 < number < self._config.rounds
         return self._model.test is None and is_between and self._is_due(number)

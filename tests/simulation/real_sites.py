@@ -13,6 +13,7 @@ from nucfl.config.terms import Terms
 from nucfl.data.reading import read_dataset
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.launch import launch
+from nucfl.privacy.ledger import Ledger
 from nucfl.server.transport import Transport
 
 
@@ -36,7 +37,8 @@ class RealSites(InlineGrid):
 
     def start(self, name, out=None, **terms):
         """Start a site, or restart it, with these terms. Its own model goes to `out`."""
-        gate = Gate(Terms(**{"allow": AnyCode(), **terms}), self.logs[name].append)
+        ledger = Ledger(self.folder / name)
+        gate = Gate(Terms(**{"allow": AnyCode(), **terms}), self.logs[name].append, ledger=ledger)
         keep = ModelKeeper(out) if out else None
         read = partial(read_dataset, self.paths[name])
         self.sites[name] = Site(name, read, gate, "cpu", keep=keep)

@@ -61,7 +61,7 @@ def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):
 def test_what_a_site_sends_is_listed_under_its_policy(check, base, run, real_sites):
     path = base["data"]["sites"][0]
     none, statistics, samples = check(path)[1].split("Under --share")[1:]
-    for query in known_queries().values():
+    for query in (query for query in known_queries().values() if not query.is_noised):
         listed = [query.wording in part for part in (none, statistics, samples)]
         assert listed.index(True) == ["none", "statistics", "samples"].index(query.share)
     assert "loss" not in none

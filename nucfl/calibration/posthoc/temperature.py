@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
+from nucfl.calibration.posthoc.noised_temperature import TemperatureGaps
 from nucfl.calibration.query import Arrays, Federation, Predictions, Query, Shapes, are_counts
 from nucfl.calibration.temperature import (
     LOG_GRID,
@@ -39,7 +40,10 @@ class Slopes(Query):
 
 class Temperature(PosthocMethod):
     title = "temperature scaling"
-    queries = (Slopes,)
+    queries = (
+        Slopes,
+        TemperatureGaps,
+    )
 
     def fit(self, federation: Federation, config: Config, after: Calibrator | None = None) -> Fit:
         total = federation.sum(Slopes(after=after))

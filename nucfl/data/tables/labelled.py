@@ -70,7 +70,7 @@ class _LabelledTable:
 
     def _read_input(self, cells: Cells) -> tuple[Column, Values]:
         reading, reader, table = self._reading, self._reader, self._table
-        categorical = cells.name in map(column_key, reading.categorical)
+        categorical = cells.name in map(column_key, (*reading.categorical, *reading.categories))
         numeric = cells.name in map(column_key, (*reading.numeric, *reading.codes))
         if categorical or (not numeric and reader.holds_text(cells)):
             if len(cells.values) > _MAX_SPELLINGS:

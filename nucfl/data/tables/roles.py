@@ -15,8 +15,22 @@ from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import MISSING_NUMBER
 from nucfl.errors import suggestion
 
-_ROLES = ("label", "site_column", "group", "ignore", "categorical", "numeric", "codes")
-_COMPATIBLE = ({"site_column", "group", "ignore"}, {"label", "categorical"}, {"numeric", "codes"})
+_ROLES = (
+    "label",
+    "site_column",
+    "group",
+    "ignore",
+    "categorical",
+    "categories",
+    "numeric",
+    "codes",
+)
+_COMPATIBLE = (
+    {"site_column", "group", "ignore"},
+    {"label", "categorical"},
+    {"categorical", "categories"},
+    {"numeric", "codes"},
+)
 _LABEL_NAMES = re.compile(r"(^|_)(label|lable|target|class|outcome|result|diagnosis|y)s?($|_)")
 
 
@@ -45,7 +59,7 @@ def find_roles(table: Table, reading: Reading, at_site: bool, problems: Problems
             problems.suggest("label", likely.heading)
     names = [cells.name for cells in table.columns]
     # The server's test set needs no groups.
-    for key in ("categorical", "numeric", *(["group"] if at_site else [])):
+    for key in ("categorical", "categories", "numeric", *(["group"] if at_site else [])):
         for name in _named(reading, key):
             if column_key(name) not in names:
                 problem = f"{table.origin} has no column {name}, which data.{key} names."
@@ -73,7 +87,7 @@ def find_roles(table: Table, reading: Reading, at_site: bool, problems: Problems
 
 def _named(reading: Reading, key: str) -> list[str]:
     value = getattr(reading, key)
-    return [value] if isinstance(value, str) else value or []
+    return [value] if isinstance(value, str) else list(value or [])
 
 
 def _check_settings(reading: Reading) -> None:

@@ -43,6 +43,7 @@ def join(
     from nucfl.client.site import Site
     from nucfl.client.state import DiskStore
     from nucfl.engines.federation.node import Node
+    from nucfl.privacy.ledger import Ledger
     from nucfl.runtime.devices import choose_device
 
     if device:
@@ -57,7 +58,10 @@ def join(
         record(f"started as {kit.name} for {kit.server}, with share = {terms.share}")
         if masker:
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
-        site, store = Site(kit.name, read, Gate(terms, record), device, keep=keep), DiskStore(state)
+        gate = Gate(terms, record, ledger=(ledger := Ledger(state)))
+        if terms.epsilon:
+            record(f"has spent epsilon {ledger.spent()[0]:g} of its {terms.epsilon:g}")
+        site, store = Site(kit.name, read, gate, device, keep=keep), DiskStore(state)
         Node(
             kit, client_app(lambda message, _: site.handle(message, store, masker)), patience
         ).run()

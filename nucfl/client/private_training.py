@@ -1,0 +1,92 @@
+"""DP-SGD's batches and gradient, as parts for the one training loop."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nucfl.calibration.objective import Objective
+from nucfl.calibration.query import Arrays
+from nucfl.client.private import PrivateRun
+from nucfl.client.training import Batches, Trainer
+from nucfl.data.encoder import augment
+from nucfl.models.network import PARAMETERS, Network
+from nucfl.privacy.accounting import Schedule, SiteBudget
+from nucfl.privacy.noise import SecretStream
+from nucfl.runtime.devices import seed_device
+
+
+@dataclass(frozen=True)
+class PoissonBatches:
+    """An epoch's worth of batches, each drawn anew from all the rows. One may be empty."""
+
+    rows: Batches
+    schedule: Schedule
+    stream: SecretStream
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        rows = self.rows
+        for _ in range(self.schedule.steps_per_epoch):
+            drawn = self.stream.sample(len(rows.labels), self.schedule.rate).to(rows.labels.device)
+            inputs = rows.encoder(rows.raw.index_select(0, drawn))
+            if rows.augmented and len(drawn):
+                inputs = augment(inputs, rows.generator)
+            yield inputs, rows.labels[drawn]
+
+
+@contextmanager
+def private_trainer(
+    plain: Trainer, network: Network, objective: Objective, budget: SiteBudget
+) -> Iterator[Trainer]:
+    """The same epochs and optimiser, with private batches and a private gradient."""
+    from nucfl.privacy.gradient import clipping  # Opacus is optional, and slow to import
+
+    assert isinstance(plain.batches, Batches)
+    stream, schedule = SecretStream(), budget.schedule
+    # Dropout and augmentation go by a row's place in its batch, which depends on the other rows.
+    seed_device(network.device, secrets.randbits(63))
+    plain.batches.generator.manual_seed(secrets.randbits(63))
+    deviation = budget.multiplier * budget.clip
+    expected_rows = schedule.rate * len(plain.batches.labels)  # a batch's true size is private
+    no_loss = torch.zeros(())
+
+    with clipping(network.module, budget.clip) as clipper:
+
+        def backward(inputs: Tensor, labels: Tensor, weight: float) -> Tensor:
+            network.gradient.zero_()
+            clipper.accumulate(inputs, labels, lambda logits, own: objective(logits, own, weight))
+            network.reattach()
+            stream.add_noise(network.gradient, deviation, then_scale=1 / expected_rows)
+            return no_loss
+
+        batches = PoissonBatches(plain.batches, schedule, stream)
+        yield replace(plain, batches=batches, backward=backward)
+
+
+def train_privately(
+    private: PrivateRun,
+    number: int,
+    plain: Trainer,
+    network: Network,
+    objective: Objective,
+    run: Callable[[Trainer], tuple[int, dict[str, float]]],
+) -> tuple[int, dict[str, float]]:
+    """Train the network in place, and return the steps and beta. The loss is never measured."""
+    if not getattr(objective.penalty, "per_row", False):
+        # The penalty comes with each message, so a server could name one that its plan does not.
+        objective = replace(objective, penalty=None)
+    sent = network.arrays()
+
+    def train() -> Arrays:
+        with private_trainer(plain, network, objective, private.budget) as trainer:
+            steps, measured = run(trainer)
+        trained = network.to_arrays(network.weights.clone())
+        return {**trained, "steps": np.array(steps), "beta": np.array(measured["beta"])}
+
+    result = private.update(number, sent, train)
+    network.load({**sent, PARAMETERS: result[PARAMETERS]})  # buffers go back as they came
+    return int(result["steps"]), {"beta": float(result["beta"])}

@@ -1,0 +1,110 @@
+"""A private run's schema: declared in advance, and then scaled by noised sums."""
+
+import math
+
+import numpy as np
+
+from nucfl.calibration.query import Arrays
+from nucfl.calibration.statistics.scaling import ScalingSums
+from nucfl.config.data import Reading
+from nucfl.data.dataset import Dataset
+from nucfl.data.faults import data_error
+from nucfl.data.features import Column, Moments, channel_axis
+from nucfl.data.names import column_key
+from nucfl.data.schema import Schema
+from nucfl.errors import InputError, listing
+
+_BYTES = (0.0, 255.0)
+
+
+def declared_schema(train: Dataset, reading: Reading) -> Schema:
+    """What a site says of its data. It holds the row count, and nothing from inside any row."""
+    if not train.declared:
+        raise _undeclared("the classes", "data.classes", '["ill", "well"]')
+    shape, rows = train.x.shape[1:], len(train)
+    if train.kind == "images":
+        if reading.image_size is None:
+            raise _undeclared("the images' size", "data.image_size", "32")
+        shape = (*shape[:2], 3)  # one colour image among grey ones would otherwise show
+    axis = channel_axis(shape)
+    width = 1 if len(shape) == 2 else shape[axis or 0]
+    schema = Schema(
+        kind=train.kind,
+        shape=shape,
+        classes=list(train.classes),
+        declared=True,
+        columns=_declared_columns(train, reading),
+        pixel_range="0 to 255" if len(shape) > 1 and train.x.dtype == np.uint8 else None,
+        rows=rows,
+        moments=[Moments()] * width,
+        bounds=dict(train.bounds),
+        codes=list(train.codes),
+    )
+    ranges, moments = _public_ranges(schema), []
+    # Whether a column has gaps is private, so every number in a table is given a flag for them.
+    count = rows - bool(schema.columns)
+    for place in range(width):
+        low, high = ranges.get(place, (-1, 1))  # which leaves an input without bounds as it is
+        squares = count * ((high - low) / 2) ** 2
+        moments.append(Moments(count=count, mean=(low + high) / 2, squares=squares))
+    return schema.model_copy(update={"moments": moments})
+
+
+def _declared_columns(train: Dataset, reading: Reading) -> list[Column]:
+    listed, numbers = set(map(column_key, reading.categories)), {*train.bounds, *train.codes}
+    if unknown := [c for c in train.columns if c.name not in listed | numbers]:
+        text = [column.name for column in unknown if column.kind == "category"]
+        if others := [column.name for column in unknown if column.name not in text]:
+            example = f"{{ {others[0]} = [0, 120] }}"
+            raise _undeclared(f"the range of {listing(others, most=30)}", "data.bounds", example)
+        example = f'{{ {text[0]} = ["yes", "no"] }}'
+        raise _undeclared(f"the values of {listing(text, most=30)}", "data.categories", example)
+    return [c if c.name in listed else Column(name=c.name, kind="number") for c in train.columns]
+
+
+def _undeclared(what: str, key: str, example: str) -> InputError:
+    problem = f"A private run cannot learn {what} from the rows, since that would give rows away."
+    return data_error("undeclared", f"{problem} Set {key}, as in {key} = {example}.", key)
+
+
+def _public_ranges(schema: Schema) -> dict[int, tuple[float, float]]:
+    """By the input's place among the moments."""
+    usual = _BYTES if schema.pixel_range else None
+    return {
+        place: bounds
+        for place, name in enumerate(schema.input_names)
+        if (bounds := schema.bounds.get(name, usual)) and name not in schema.codes
+    }
+
+
+def scaling_query(schema: Schema) -> ScalingSums | None:
+    """None where no input has public bounds."""
+    inputs = list(_public_ranges(schema))
+    flags = []
+    if not schema.is_image:
+        numbers, flagged = schema.numeric_features, schema.gap_features
+        if schema.columns:
+            flags = [schema.encoded_shape[0] - len(flagged) + flagged.index(i) for i in inputs]
+        places = {feature: place for place, feature in enumerate(numbers)}
+        inputs = [places[feature] for feature in inputs]
+    return ScalingSums(inputs=inputs, flags=flags) if inputs else None
+
+
+def scaled_schema(schema: Schema, total: Arrays) -> Schema:
+    """The schema with the means and deviations that the noised sums support."""
+    moments, rows, deviation = list(schema.moments), total["rows"], math.sqrt(total["variance"])
+    columns = zip(_public_ranges(schema).items(), total["sums"].T, strict=True)
+    for (place, (low, high)), (first, second, absent) in columns:
+        present = np.clip(rows - absent, 1, rows) if schema.columns else rows
+        noise = deviation / present
+        # Where noise drowns the sums, values are taken to be spread evenly between the bounds.
+        trust = 1 / (1 + 3 * noise**2)
+        mean = np.clip(trust * first / present, -1, 1)
+        variance = trust * second / present + (1 - trust) / 3 - mean**2
+        # A deviation that noise had made tiny would blow the input up.
+        variance = np.clip(variance, min(max(2 * noise, 1e-12), 1 / 3), 1)
+        count, half = moments[place].count, (high - low) / 2
+        moments[place] = Moments(
+            count=count, mean=low + half * (1 + mean), squares=count * variance * half**2
+        )
+    return schema.model_copy(update={"moments": moments})

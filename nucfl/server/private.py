@@ -1,0 +1,87 @@
+"""The server's part in a private run. The sites enforce the privacy; this gets the best from it."""
+
+import math
+
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
+from nucfl.calibration.query import Arrays, UnansweredError
+from nucfl.calibration.statistics.noised_bins import NoisedBins, summarise_noised
+from nucfl.config.sections import Config
+from nucfl.data.private_schema import scaled_schema, scaling_query
+from nucfl.privacy.accounting import SiteBudget
+from nucfl.privacy.noise import noise_deviation
+from nucfl.runs.checkpoint import ServerState
+from nucfl.runs.records import Summary
+from nucfl.server.federation import SiteFederation
+from nucfl.server.model import ServerModel
+from nucfl.strategies.private_rules import check_private_model, refusal
+
+# A steered penalty's factor moves by 0.4 for each point of the gap, so more noise would drive it.
+_MOST_STEERING_NOISE = 0.01
+
+
+def check_private_run(config: Config, model: ServerModel, state: ServerState) -> None:
+    """Refuse what cannot work, while the run has cost the sites nothing."""
+    check_private_model(config.model.name, model.network, model.schema.encoded_shape)
+    data, loss = config.data, config.calibration.loss
+    sizes = [site.examples for site in state.sites.values() if site.share != "none"]
+    for query in (kind() for kind in PENALTIES.get(loss, PenaltyMethod()).noised_queries):
+        rhos = [query.portion(config) * SiteBudget.of(config, n).rho(query.part) for n in sizes]
+        noise = math.hypot(*(noise_deviation(query.sensitivity(), 1, rho) for rho in rhos))
+        trained = 1 - data.holdout - (0 if state.server_evaluates else data.test)
+        rows = sum(sizes) * data.holdout / trained / (2 if config.decision.wanted else 1)
+        noise /= rows * math.sqrt(config.strategy.fraction)
+        if noise > _MOST_STEERING_NOISE and not state.round:
+            reason = (
+                f"on about {rows:,.0f} held-out rows, noise would move the gap that steers it by "
+                f"{100 * noise:.1f} points, and it can stand {100 * _MOST_STEERING_NOISE:g}"
+            )
+            instead = 'Use "none", or raise data.holdout or privacy.epsilon, or lower rounds'
+            raise refusal("calibration.loss", loss, reason, instead)
+
+
+def scale_inputs(federation: SiteFederation) -> None:
+    """Before round 1: replace the scaling by public bounds with one from noised sums."""
+    model, state = federation.model, federation.state
+    if state.is_scaled or not (query := scaling_query(model.schema)):
+        return
+    try:
+        state.data_schema = scaled_schema(model.schema, federation.sum(query).sums)
+    except UnansweredError as cause:
+        federation.note(f"The inputs are scaled by their bounds alone, because {cause}.")
+    else:
+        model.use_schema(state.data_schema)
+        federation.roster.update_plan()
+    state.is_scaled = True
+
+
+def evaluate_noised(
+    summary: Summary, federation: SiteFederation, config: Config, calibrator: Calibrator
+) -> tuple[str, ...]:
+    """As `evaluate`, on the sites' test rows."""
+
+    def measure(sums: Arrays) -> list[Arrays | None]:
+        raw = summarise_noised(sums, "raw", federation.classes)
+        return [raw, summary.posthoc and summarise_noised(sums, "calibrated", federation.classes)]
+
+    def record_site(name: str, sums: Arrays) -> None:
+        site = summary.sites[name]
+        site.rows, (site.raw, site.calibrated) = "test", measure(sums)
+
+    query = NoisedBins(bins=config.evaluation.bins, calibrator=calibrator)
+    try:
+        total = federation.sum(query, record_site)
+    except UnansweredError:
+        federation.note(
+            "Nothing was evaluated: the server has no test set, and no site sent sums over test "
+            "rows. Set data.test_source, or data.test and the sites' share."
+        )
+        return ()
+    summary.evaluated_on, (summary.raw, summary.calibrated) = "sites", measure(total.sums)
+    points = 196 * math.sqrt(total.sums["variance"]) / total.sums["rows"]
+    federation.note(
+        f"These figures carry privacy noise: accuracy and mean confidence may be off by "
+        f"{min(points, 100):.1f} points (95%), and a site's own by more. The ECE's interval and "
+        "noise floor allow for it. A test set on the server (data.test_source) needs no noise."
+    )
+    return total.sites

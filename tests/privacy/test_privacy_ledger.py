@@ -1,0 +1,102 @@
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import pytest
+
+from nucfl.errors import InputError
+from nucfl.privacy.ledger import Cap, Ledger, Run, SpentError
+
+RUN, CAP = Run("first", 2.0, 1e-6, "terms"), Cap(3.0, 1e-5)
+
+
+def release(folder, request, share=0.5, run=RUN, account="fit", reply=b"new", keep=None):
+    return Ledger(folder).release(run, CAP, account, share, request, lambda: reply, keep)
+
+
+def test_runs_add_up_to_the_cap(tmp_path):
+    Ledger(tmp_path).admit(RUN, CAP)
+    assert Ledger(tmp_path).spent() == (0, 0)
+    release(tmp_path, "a")
+    release(tmp_path, "b")
+    with pytest.raises(InputError, match="has 1 left of its 3"):
+        release(tmp_path, "a", run=replace(RUN, name="second", terms="other rows"))
+    with pytest.raises(InputError, match="delta"):
+        release(tmp_path, "a", run=Run("second", 1.0, 1e-5, "terms"))
+    release(tmp_path, "a", run=Run("second", 1.0, 1e-6, "terms"))
+    assert Ledger(tmp_path).spent() == (3, 2e-6)
+
+
+def test_an_account_runs_out_and_the_others_do_not(tmp_path):
+    for number in range(20):
+        release(tmp_path, str(number), 0.05)
+    for share in (0.001, 0, -1, float("nan")):
+        with pytest.raises(SpentError):
+            release(tmp_path, "more", share)
+    assert release(tmp_path, "more", 1, account="test") == b"new"
+
+
+def test_a_repeated_request_gets_the_stored_reply_for_nothing(tmp_path):
+    release(tmp_path, "a", 1, reply=b"first")
+    assert release(tmp_path, "a", 1) == b"first"
+
+
+def test_a_reply_that_is_no_longer_stored_is_paid_for_again(tmp_path):
+    for request in "abc":
+        release(tmp_path, request, 0.25, reply=b"first", keep=2)
+    assert [release(tmp_path, request, 0.25) for request in "bca"] == [b"first", b"first", b"new"]
+    with pytest.raises(SpentError):
+        release(tmp_path, "d", 0.25)
+
+
+@pytest.mark.parametrize("change", [{"terms": "another split"}, {"epsilon": 2.5}, {"delta": 2e-6}])
+def test_a_run_is_held_to_its_terms(tmp_path, change):
+    release(tmp_path, "a")
+    with pytest.raises(InputError, match="other settings or other rows"):
+        release(tmp_path, "b", run=replace(RUN, **change))
+
+
+def test_a_crash_refunds_nothing_and_charges_nothing_unsent(tmp_path):
+    script = f"""
+import os, pathlib
+from nucfl.privacy.ledger import *
+ledger = Ledger(pathlib.Path({str(tmp_path)!r}))
+ledger.release({RUN}, {CAP}, "fit", 0.5, "a", lambda: b"sent")
+ledger.release({RUN}, {CAP}, "fit", 0.5, "b", lambda: os._exit(9))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    assert Ledger(tmp_path).spent() == (2, 1e-6)
+    assert [release(tmp_path, request) for request in "ab"] == [b"sent", b"new"]
+    with pytest.raises(SpentError):
+        release(tmp_path, "c")
+
+
+def test_concurrent_requests_cannot_overdraw(tmp_path):
+    def attempt(number):
+        with suppress(SpentError):
+            return release(tmp_path, str(number), 0.25)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(attempt, range(8))).count(b"new") == 4
+
+
+def test_the_secret_is_the_sites_own_and_lasts(tmp_path):
+    secret = Ledger(tmp_path / "a").secret()
+    assert secret == Ledger(tmp_path / "a").secret() != Ledger(tmp_path / "b").secret()
+    assert Ledger(tmp_path / "a").path.stat().st_mode & 0o077 == 0
+
+
+def test_a_damaged_or_newer_ledger_is_refused_and_kept(tmp_path):
+    ledger = Ledger(tmp_path)
+    release(tmp_path, "a")
+    with closing(sqlite3.connect(ledger.path)) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(InputError, match="format 2"):
+        ledger.spent()
+    ledger.path.write_bytes(b"not a database" * 100)
+    with pytest.raises(InputError, match="restore it"):
+        ledger.spent()
+    assert ledger.path.read_bytes() == b"not a database" * 100
