@@ -18,7 +18,12 @@ Keep = Callable[[Mapping[str, Tensor], Card, SiteSummary], None]
 
 
 def receive_model(
-    message: Message, name: str, rows: SiteRows, network: Network, keep: Keep | None
+    message: Message,
+    name: str,
+    rows: SiteRows,
+    network: Network,
+    keep: Keep | None,
+    notes: list[str],
 ) -> str | None:
     """Fit the site's own model. With nowhere to `keep` it, return it as JSON."""
     config, schema = rows.plan.config, rows.plan.agreed
@@ -26,6 +31,7 @@ def receive_model(
     card = Card.model_validate(read_card(message) | planned)
     parts = {part: PartPredictions(rows, part, network) for part in get_args(Part)}
     own, summary = fit_own_model(name, card, parts, in_detail=keep is not None)
+    summary.notes[:0] = notes
     if keep is None:
         return SiteModel.of(card, own, summary).model_dump_json()
     keep(network.state_dict(), own, summary)

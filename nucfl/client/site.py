@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from flwr.app import Message
 
+from nucfl.client.column_check import ColumnCheck
 from nucfl.client.delivery import Keep, receive_model
 from nucfl.client.gate import Answer, Gate, Reply
 from nucfl.client.local_round import train_round
@@ -40,6 +41,7 @@ class Site:
         self.name, self.gate, self._keep = name, gate, keep
         self._read, self._device, self._models = read, device, models or ModelCache()
         self._rows: SiteRows | None = None
+        self._columns = ColumnCheck(name, gate.terms.min_rows)
 
     def handle(self, message: Message, store: StateStore, masker: Masker | None = None) -> Message:
         """Whatever happens, the reply comes from the gate."""
@@ -87,7 +89,9 @@ class Site:
 
     def _take(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
         rows, model = self._load(message, instruction)
-        return Reply(own_model=receive_model(message, self.name, rows, model.network, self._keep))
+        notes = self._columns.warnings
+        own = receive_model(message, self.name, rows, model.network, self._keep, notes)
+        return Reply(own_model=own)
 
     def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
         predict = cache(lambda part: PartPredictions(rows, part, model.network))
@@ -103,6 +107,7 @@ class Site:
                 "part. Restore the data, and start the site again.",
                 public=Fault("data-changed"),
             )
+        self._columns.check(rows)
         model = self._models.get(rows.plan, rows.device)
         model.load(message)
         return rows, model

@@ -7,6 +7,7 @@ from masked_sites import MASKED
 
 from nucfl.errors import DivergedError, InputError
 from nucfl.runs.checkpoint import load_checkpoint
+from nucfl.runs.site_models import read_simulated_sites
 
 
 def schema_of(run):
@@ -74,6 +75,18 @@ def test_columns_are_scaled_as_without_masks_whatever_their_size_or_order(run, t
     assert masked.model_dump(exclude={"moments"}) == plain.model_dump(exclude={"moments"})
     for ours, theirs in zip(masked.moments, plain.moments, strict=True):
         assert dict(ours) == pytest.approx(dict(theirs), rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("factor", [1, 2.2, 1000, 0.001])
+def test_a_site_checks_its_own_columns_against_the_total(run, tmp_path, factor):
+    rng, paths = np.random.default_rng(0), [str(tmp_path / f"{site}.csv") for site in "abc"]
+    for path, scale in zip(paths, (1, factor, 1), strict=True):
+        weight, label = rng.normal(75, 13, 200).round() * scale, rng.integers(2, size=200)
+        pd.DataFrame({"weight": weight, "label": label}).to_csv(path, index=False)
+    masked = run(MASKED | {"data.sites": paths, "rounds": 1})
+    own = read_simulated_sites(masked.path)["b"].summary.notes
+    assert any("weight" in note and "another unit" in note for note in own) == (factor != 1)
+    assert not any("weight" in note for note in masked.summary["notes"])
 
 
 def test_the_results_hold_nothing_by_site(run):

@@ -1,0 +1,43 @@
+"""Under masks the server cannot compare the sites' columns, so each site checks its own."""
+
+import logging
+
+from nucfl.client.rows import SiteRows
+from nucfl.data.comparison import compare_columns
+from nucfl.data.features import Moments
+from nucfl.data.schema import align_moments
+from nucfl.data.splits import describe
+
+log = logging.getLogger("nucfl")
+
+
+class ColumnCheck:
+    def __init__(self, name: str, min_rows: int) -> None:
+        self.warnings: list[str] = []  # for the site's operator alone
+        self._name, self._min_rows = name, min_rows
+        self._experiment: str | None = None
+
+    def check(self, rows: SiteRows) -> None:
+        """Once in a run."""
+        if self._experiment == rows.plan.experiment:
+            return
+        self._experiment, self.warnings = rows.plan.experiment, []
+        if not rows.plan.config.privacy.secure_aggregation:
+            return
+        total, own = rows.plan.agreed, describe(rows.data, self._min_rows)
+        pairs = zip(total.moments, align_moments(total, own, len(total.moments)), strict=True)
+        rest = total.model_copy(update={"moments": [_subtract(*pair) for pair in pairs]})
+        self.warnings = compare_columns(total, {self._name: own, "the other sites": rest})
+        for warning in self.warnings:
+            log.warning("%s", warning)
+
+
+def _subtract(total: Moments, part: Moments) -> Moments:
+    """The total itself if it cannot hold the part, as when the site joined late."""
+    if (count := total.count - part.count) <= 0:
+        return total
+    mean = total.mean + (total.mean - part.mean) * part.count / count
+    between = (mean - part.mean) ** 2 * count * part.count / total.count
+    if (squares := total.squares - part.squares - between) < -1e-9 * total.squares:
+        return total
+    return total.model_copy(update={"count": count, "mean": mean, "squares": max(squares, 0.0)})
