@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nucfl.calibration.penalties import PENALTIES
+from nucfl.config.functions import is_local
 from nucfl.config.sections import Config
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config
@@ -54,6 +55,8 @@ def check_resumable(fixed: Mapping[str, Any], config: Config) -> None:
 
 def fixed_keys(config: Config) -> dict[str, Any]:
     fixed = {k: v for k, v in flatten_config(config).items() if not k.startswith(_MAY_CHANGE)}
+    if is_local(config.model.name):  # its name holds for one process, so its probe vouches for it
+        del fixed["model.name"]
     # [decision] reserves rows that nothing may have been fitted to, as a steered penalty was.
     if (penalty := PENALTIES.get(config.calibration.loss)) and penalty.queries:
         fixed["decision"] = "set" if config.decision.wanted else "absent"

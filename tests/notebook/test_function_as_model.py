@@ -86,6 +86,23 @@ def test_a_later_process_loads_with_the_same_function_and_no_other(train, monkey
         nucfl.load("run")
 
 
+def test_a_resume_takes_the_same_function_even_from_a_module(train):
+    whole = train("whole", define())
+    train("run", define(), {"rounds": 1})
+    restart()
+    for model, settings, words in [
+        (None, None, "Pass it again"),
+        (define(nn.Tanh), None, "computes other logits"),
+        (None, {"model.name": "mlp"}, "tensors differ"),
+    ]:
+        with pytest.raises(nucfl.InputError, match=words):
+            train("run", model, settings, resume=True)
+    assert train("run", define(), resume=True) == whole
+    assert train("run", importable, resume=True) == whole
+    restart()
+    assert nucfl.load("run").classes == ["0", "1"]
+
+
 def test_what_is_not_a_runs_function_is_refused(train):
     with pytest.raises(nucfl.InputError, match="not a Linear"):
         train("run", nn.Linear(4, 2))
