@@ -11,11 +11,17 @@ from nucfl.data.schema import Schema
 from nucfl.data.splits import SiteData, split_holdout
 from nucfl.protocol.messages import Description
 from nucfl.protocol.records import ARRAYS, EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE
+from nucfl.protocol.scaling_sums import hide_moments
 
 # What training hands to the gate, less the numbers.
 _UPDATE = Reply(
     update={ARRAYS: {}},
     metrics=dict.fromkeys((EXAMPLES, EFFECTIVE_STEPS, KEEPS_STATE, "beta", "loss"), 0),
+)
+_MASKED = (
+    "once, masked: the scaling sums",
+    "each round, masked: a model update, beta and whether it keeps state",
+    "with each masked sum: public keys, signatures and shares, or why the site leaves it",
 )
 
 
@@ -31,12 +37,17 @@ def list_leaving(site: SiteData, schema: Schema, config: Config, min_rows: int) 
         metrics={k: 0 for k in _UPDATE.metrics if k != "loss" or not private},
         is_private=private,
     )
+    if masked := config.privacy.secure_aggregation:
+        schema = hide_moments(schema)
     lines, earlier = [], set[str]()
     for number, share in enumerate(SHARES):
         gate = Gate(Terms(share, min_rows))
         description = Description(data_schema=schema, examples=schema.rows, share=share, digest="")
         items = [f"once: {gate.preview(Reply(description=description, is_private=private))}"]
-        items.append(f"each round: {gate.preview(update)}")
+        if masked:
+            items += _MASKED
+        else:
+            items.append(f"each round: {gate.preview(update)}")
         for query in known_queries().values():
             if query.allowed_by(share) and query.is_noised == private:
                 rows = len(parts[query.part])
@@ -44,7 +55,7 @@ def list_leaving(site: SiteData, schema: Schema, config: Config, min_rows: int) 
                 now = (
                     f"withheld with these settings: {cause}"
                     if cause
-                    else f"{rows:,} rows" + ", noised" * private
+                    else f"{rows:,} rows" + ", noised" * private + ", masked" * masked
                 )
                 items.append(f"if asked: {query.wording} ({now})")
         before = f", as under {SHARES[number - 1]}, and" if number else ""

@@ -22,7 +22,8 @@ class ColumnCheck:
         if self._experiment == rows.plan.experiment:
             return
         self._experiment, self.warnings = rows.plan.experiment, []
-        if not rows.plan.config.privacy.secure_aggregation:
+        privacy = rows.plan.config.privacy
+        if not privacy.secure_aggregation or privacy.epsilon:  # a noised total would mislead
             return
         total, own = rows.plan.agreed, describe(rows.data, self._min_rows)
         pairs = zip(total.moments, align_moments(total, own, len(total.moments)), strict=True)

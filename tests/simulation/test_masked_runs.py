@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from masked_sites import MASKED
 
+from nucfl.cli import main
 from nucfl.errors import DivergedError, InputError
 from nucfl.runs.checkpoint import load_checkpoint
 from nucfl.runs.site_models import read_simulated_sites
@@ -132,3 +133,17 @@ def test_what_needs_one_sites_values_is_refused_at_the_start(run, changes, words
 def test_an_update_too_large_to_mask_is_not_clipped(run):
     with pytest.raises(DivergedError, match=r"too large to be masked.*Lower training\.lr"):
         run(MASKED | {"training.lr": 100})
+
+
+def test_nucfl_check_says_what_is_masked(base, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["check", base["data"]["sites"][0], "--set", "privacy.secure_aggregation=true"])
+    lines = capsys.readouterr().out.partition("Under --share")[2].splitlines()
+    leaving = [line for line in lines if any(w in line for w in ("update", "sums", "summed"))]
+    assert len(leaving) > 3 and all("masked" in line or "withheld" in line for line in leaving)
+
+
+@pytest.mark.slow
+def test_ray_runs_the_protocol_too(run):
+    changes = MASKED | {"strategy.name": "scaffold", "rounds": 2}
+    assert np.array_equal(run(changes, engine="ray").vector, run(changes).vector)

@@ -38,7 +38,13 @@ class MaskedFederation(SiteFederation):
 
     def sum(self, query: Query, observe: Callable[[str, Arrays], object] | None = None) -> Total:
         """`observe` is never called."""
-        return self._ask(query, self.roster.consenting(type(query)), self.state.round)
+        sites = self.roster.consenting(type(query))
+        try:
+            return self._ask(query, sites, self.state.round)
+        except UnansweredError as cause:
+            if sites:  # a caller may go on without the result, and take it that nobody consents
+                self.note(f"Some results are missing, because {cause}.")
+            raise
 
     def name_attempt(self, number: int) -> str:
         """A resumed round may be finished from the journal, so its name must be the same."""
