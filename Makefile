@@ -25,7 +25,7 @@ lint: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[simulation,export,tracking,dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[simulation,export,models,dicom,tracking,dev]'
 	touch $@
 
 # A folder to put in front of the environment, which saves a second PyTorch.

@@ -20,6 +20,7 @@ Code = Literal[
     "data-changed",
     "code-not-allowed",
     "bad-model",
+    "other-backbone",
     "no-device",
     "update-nucfl",
     "needs-frozen",

@@ -63,7 +63,7 @@ def adapt_model(
             f"{data.name} is data of this same run. If the model trained on these rows, every "
             "figure and promise here is too good to be true. Use the site's own model instead.",
         )
-    write_site_folder(out, model.module.state_dict(), card, summary)
+    write_site_folder(out, model.state_dict(), card, summary)
     return card, summary
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from nucfl.check.backbone import CheckedBackbone
 from nucfl.check.contents import describe_rows, tabulate_inputs
 from nucfl.config.sections import Config
 from nucfl.data.reading import read_dataset
@@ -13,7 +14,8 @@ from nucfl.data.splits import describe, split_site
 def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     """The lines of the report, or an InputError."""
     data = config.data
-    dataset = read_dataset(path, data.reading())
+    backbone = CheckedBackbone(config) if config.model.backbone else None
+    dataset = read_dataset(path, data.reading(), backbone)
     test = 0 if data.test_source else data.test
     site = split_site(dataset, path.stem, config.seed, data.holdout, test)
 
@@ -23,21 +25,25 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     from nucfl.data.encoder import check_augment
 
     check_training_rows(len(site.train), len(dataset), min_rows)
-    if data.augment:
+    if data.augment and not backbone:
         check_augment(dataset.x.shape[1:])
     schema = describe(site, min_rows)
-    roles = {"Label": data.label, "Group": data.group, "Site": data.site_column}
+    roles = {"Label": data.label, "Image": data.image, "Text": data.text}
+    roles |= {"Group": data.group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)
     others = " ".join(f"{role}: {name}." for role, name in roles.items() if name)
-    return [
-        f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
-        *describe_rows(dataset, site),
-        *([others] if dataset.columns else []),
-        "",
+    inputs = [
         tabulate(tabulate_inputs(dataset, schema), tablefmt="plain", disable_numparse=True),
         "",
         "The schema holds these inputs' names, the last column above, and the classes' names. Its",
         "sums are over the training rows, which depend on the seed and the site's name.",
+    ]
+    return [
+        f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
+        *describe_rows(dataset, site),
+        *([others] if dataset.columns or data.image or data.text else []),
+        "",
+        *(backbone.explain() if backbone else inputs),
         "",
         *list_leaving(site, schema, config, min_rows),
     ]

@@ -6,6 +6,7 @@ import numpy as np
 
 from nucfl.data.dataset import Dataset
 from nucfl.data.features import Moments
+from nucfl.data.rows import chunks
 from nucfl.data.schema import Schema
 from nucfl.data.splits import SiteData
 from nucfl.errors import listing
@@ -22,7 +23,7 @@ def describe_rows(dataset: Dataset, site: SiteData) -> list[str]:
         f"held out and {len(site.test):,} to test on.",
         f"Classes, with their rows: {listing(classes, most=len(counts))}.",
     ]
-    if not dataset.columns:
+    if not dataset.columns and not dataset.backbone:
         lines.append(f"Each row has the shape {dataset.x.shape[1:]}.")
     return lines
 
@@ -39,7 +40,7 @@ def tabulate_inputs(dataset: Dataset, sent: Schema) -> list[list[str]]:
             kind = "code"
         elif name in sent.bounds:
             kind += " from {:g} to {:g}".format(*sent.bounds[name])
-        gaps = 0 if sent.is_image else np.isnan(dataset.x[:, place]).sum()
+        gaps = 0 if sent.is_image else sum(np.isnan(x[:, place]).sum() for x in chunks(dataset.x))
         categories = sent.columns[place].categories if sent.columns else []
         told = "; ".join([_describe_sums(moments), *map(repr, categories)])
         rows.append([f"channel {name}" if sent.is_image else name, kind, f"{gaps:,}", told])

@@ -15,13 +15,15 @@ def check(
     min_rows: Annotated[int, typer.Option(metavar="N", min=0, help="As for nucfl client.")] = 0,
 ) -> None:
     """Say whether a file is usable, and what would leave the site. It uses no network."""
+    from nucfl.config.backbone import check_backbone
     from nucfl.config.sections import Config
     from nucfl.config.settings import validate
-    from nucfl.config.values import merge_config, parse_assignments, read_toml
+    from nucfl.config.values import anchor_paths, merge_config, parse_assignments, read_toml
 
     # Only validated: no code that the config names is imported.
-    values = merge_config(read_toml(config) if config else {}, parse_assignments(assignments or []))
-    checked = validate(Config, values)
+    written = anchor_paths(read_toml(config), config.parent) if config else {}
+    values = merge_config(written, parse_assignments(assignments or []))
+    checked = check_backbone(validate(Config, values))
 
     from nucfl.check.checking import check_file
 

@@ -99,7 +99,11 @@ def client(
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODULE:NAME", help="Installed code that the server may ask for."),
+        typer.Option(
+            metavar="NAME",
+            help="What the server may ask for: installed code as MODULE:NAME, or a backbone by "
+            "its Hugging Face name or its folder.",
+        ),
     ] = None,
     state: Annotated[
         Path | None, typer.Option(help="Folder for state and sent.log. [default: KIT/state]")
@@ -134,8 +138,12 @@ def client(
     if epsilon is not None and not 0 < epsilon < math.inf:
         raise InputError(f"--epsilon takes a number above 0, but got {epsilon:g}.")
     for name in allow or []:
-        if ":" not in name:
-            raise InputError(f"--allow takes MODULE:NAME, but got {name!r}.")
+        is_hub_name = name.count("/") == 1 and name[0].isalnum() and name[-1] != "/"
+        if not (":" in name or is_hub_name or Path(name).expanduser().is_dir()):
+            raise InputError(
+                f"--allow takes MODULE:NAME, or a backbone's OWNER/MODEL or folder, and {name!r} "
+                "is none of these."
+            )
     identity = read_site_kit(kit)
     state = state or kit / "state"
     masker = make_masker(kit, state, secure_aggregation, roster, min_cohort)

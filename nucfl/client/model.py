@@ -13,7 +13,7 @@ from nucfl.calibration.query import Query
 from nucfl.calibration.similarity import Similarity
 from nucfl.calibration.statistics import STATISTICS
 from nucfl.errors import Fault, InputError
-from nucfl.models.network import Network, hash_arrays
+from nucfl.models.network import Network, Pretrained, hash_arrays
 from nucfl.protocol import records
 from nucfl.protocol.messages import Plan, outdated
 from nucfl.protocol.records import from_record, records_of
@@ -43,7 +43,7 @@ def choose_methods(plan: Plan) -> tuple[Algorithm, Loss | None]:
 
 
 class LocalModel:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, plan: Plan, device: torch.device, backbone: Pretrained | None) -> None:
         self.plan, schema = plan, plan.agreed
         self.algorithm, self.base_loss = choose_methods(plan)
         self.queries = known_queries(self.algorithm)
@@ -53,6 +53,7 @@ class LocalModel:
             len(schema.classes),
             device,
             freezes=plan.frozen_hash is not None,
+            backbone=backbone,
         )
         self._array_names = set(self.network.arrays(copy=False))
         if plan.config.privacy.epsilon:
@@ -84,7 +85,9 @@ class ModelCache:
     def __init__(self) -> None:
         self._model: LocalModel | None = None
 
-    def get(self, plan: Plan, device: torch.device) -> LocalModel:
+    def get(
+        self, plan: Plan, device: torch.device, backbone: Pretrained | None = None
+    ) -> LocalModel:
         if self._model is None or (self._model.plan, self._model.network.device) != (plan, device):
-            self._model = LocalModel(plan, device)
+            self._model = LocalModel(plan, device, backbone)
         return self._model

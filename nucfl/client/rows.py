@@ -19,6 +19,7 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder
 from nucfl.data.repeats import fingerprint_rows
 from nucfl.data.splits import SiteData, pool, split_holdout, split_site
+from nucfl.data.tensors import LazyTensor
 from nucfl.errors import DivergedError, Fault, InputError
 from nucfl.models.network import Network, infer
 from nucfl.protocol.messages import Plan
@@ -58,7 +59,7 @@ class SiteRows:
     private: PrivateRun | None = None
 
     def __post_init__(self) -> None:
-        self._tensors: dict[Part, tuple[Tensor, Tensor]] = {}
+        self._tensors: dict[Part, tuple[Tensor | LazyTensor, Tensor]] = {}
 
     @cached_property
     def digest(self) -> str:
@@ -87,7 +88,7 @@ class SiteRows:
             reserved = reserved.take(reserved.one_per_group(self.plan.config.seed))
         return {"train": self.data.train, "fit": fit, "reserved": reserved, "test": self.data.test}
 
-    def tensors(self, part: Part) -> tuple[Tensor, Tensor]:
+    def tensors(self, part: Part) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
         if part not in self._tensors:
             self._tensors[part] = self.parts[part].tensors(self.plan.agreed)

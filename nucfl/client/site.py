@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from flwr.app import Message
 
+from nucfl.backbones.chosen import ChosenBackbone, allow_backbone
 from nucfl.client.column_check import ColumnCheck
 from nucfl.client.delivery import Keep, receive_model
 from nucfl.client.gate import Answer, Gate, Reply
@@ -18,11 +19,21 @@ from nucfl.config.data import Reading
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.private_schema import declared_schema
+from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData, describe
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.masking.site import Masker
 from nucfl.protocol.masking import Requests
-from nucfl.protocol.messages import ASK, DELIVER, DESCRIBE, MASK, TRAIN, Description, Instruction
+from nucfl.protocol.messages import (
+    ASK,
+    DELIVER,
+    DESCRIBE,
+    MASK,
+    TRAIN,
+    Description,
+    Instruction,
+    Plan,
+)
 from nucfl.runtime.devices import choose_device
 
 
@@ -32,7 +43,7 @@ class Site:
     def __init__(
         self,
         name: str,
-        read: Callable[[Reading], Dataset | Mapping[str, Dataset]],
+        read: Callable[[Reading, Preparer | None], Dataset | Mapping[str, Dataset]],
         gate: Gate,
         device: str | None = None,
         models: ModelCache | None = None,
@@ -108,7 +119,7 @@ class Site:
                 public=Fault("data-changed"),
             )
         self._columns.check(rows)
-        model = self._models.get(rows.plan, rows.device)
+        model = self._models.get(rows.plan, rows.device, self._allow_backbone(rows.plan))
         model.load(message)
         return rows, model
 
@@ -118,20 +129,29 @@ class Site:
             return last
         config = plan.config
         device = choose_device(self._device or config.training.device)
-        if last and (last.plan.config.seed, last.plan.config.data) == (config.seed, config.data):
+        if last and _decides_rows(last.plan) == _decides_rows(plan):
             data = last.data
         else:
-            data = self._divide(config)
+            data = self._divide(config, self._allow_backbone(plan))
         private = self.gate.open_private_run(plan, data)
         self._rows = SiteRows(data, plan, device, not self.gate.simulated, private)
         return self._rows
 
-    def _divide(self, config: Config) -> SiteData:
+    def _allow_backbone(self, plan: Plan) -> ChosenBackbone | None:
+        allowed = None if self.gate.simulated else self.gate.terms.allow
+        return allow_backbone(plan.config, plan.backbone_hash, allowed, self._device)
+
+    def _divide(self, config: Config, backbone: ChosenBackbone | None) -> SiteData:
         reading = config.data.reading()
-        data = divide(self._read(reading), self.name, config)
+        data = divide(self._read(reading, backbone), self.name, config)
         if not self.gate.simulated:
             held = len(data.train) + len(data.holdout) + len(data.test)
             if held == reading.limit:  # the limit is the server's choice too
-                held = len(self._read(reading.model_copy(update={"limit": None})))
+                unlimited = reading.model_copy(update={"limit": None})
+                held = len(self._read(unlimited, CheckOnly() if backbone else None))
             check_training_rows(len(data.train), held, self.gate.terms.min_rows)
         return data
+
+
+def _decides_rows(plan: Plan) -> object:
+    return plan.config.seed, plan.config.data, plan.backbone_hash, plan.config.model.finetune

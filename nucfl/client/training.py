@@ -12,6 +12,7 @@ from nucfl.calibration.objective import Objective
 from nucfl.client.update import WeightedPenalty
 from nucfl.config.sections import Training
 from nucfl.data.encoder import augment
+from nucfl.data.tensors import LazyTensor
 from nucfl.models.network import Network
 from nucfl.runtime.devices import has_fused_sgd, precision
 from nucfl.strategies.algorithm import Algorithm
@@ -21,9 +22,9 @@ _VALUES_PER_CHUNK = 1 << 22
 
 @dataclass(frozen=True)
 class Batches:
-    """A site's training rows, resident on its device and shuffled anew for each epoch."""
+    """A site's training rows, on its device or on its disk, shuffled anew for each epoch."""
 
-    raw: Tensor
+    raw: Tensor | LazyTensor
     labels: Tensor
     encoder: nn.Module
     size: int

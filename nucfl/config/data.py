@@ -47,6 +47,8 @@ class Reading(Settings):
     bounds: dict[str, list[float]] = Field(default_factory=dict)
     codes: Names = Field(default_factory=list)
     categories: dict[str, Annotated[Names, Field(min_length=1)]] = Field(default_factory=dict)
+    image: str | None = Field(default=None, min_length=1)
+    text: str | None = Field(default=None, min_length=1)
 
     @field_validator("bounds")
     @classmethod
@@ -84,6 +86,8 @@ class Data(Reading):
     def _consistent(self) -> Self:
         if self.holdout + self.test >= 1:
             raise ValueError("data.holdout + data.test must be under 1, to leave rows to train on")
+        if self.image and self.text:
+            raise ValueError("data.image and data.text are both set; a model takes one of them")
         if self.sites and self.source != "digits":
             raise ValueError("data.source and data.sites are both set; keep one")
         if self.site_column and self.sites:

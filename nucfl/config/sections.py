@@ -12,12 +12,14 @@ from nucfl.config.settings import Settings
 from nucfl.errors import suggestion
 
 SIMILARITIES = ("cosine", "linear-cka", "rbf-cka")
-BUILT_IN_MODELS = ("mlp", "cnn", "alexnet", "resnet34")  # named here, to check without torch
+BUILT_IN_MODELS = ("linear", "mlp", "cnn", "alexnet", "resnet34")  # here, to check without torch
 SITE_SOURCES = ("federated", "donated")
 
 
 class ModelChoice(Settings):
     name: str = "mlp"
+    backbone: str | None = Field(default=None, min_length=1)
+    finetune: bool = False
 
 
 class Training(Settings):

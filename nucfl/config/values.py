@@ -91,6 +91,14 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         ("data", "sites", ()),
         ("posthoc", "source", SITE_SOURCES),
     ]
+    # A backbone is a path only if it is written as one, or is there. Otherwise it names a model.
+    backbone = model.get("backbone") if isinstance(model := values.get("model"), Mapping) else None
+    if isinstance(backbone, str | Path) and (
+        str(backbone).startswith((".", "~"))
+        or isinstance(backbone, Path)
+        or (folder / backbone).is_dir()
+    ):
+        paths.append(("model", "backbone", ("",)))
     result = dict(values)
     for section, key, names in paths:
         table = result.get(section)

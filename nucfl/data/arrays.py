@@ -120,7 +120,7 @@ def read_arrays(arrays: Arrays, part: Part, group: str | None, at_site: bool) ->
         ids = arrays.load(key)
         if ids.shape == (len(dataset),) and len(np.unique(ids)) < len(ids):
             dataset = dataset.note(f'The array {key} repeats. Set data.group = "{key}".')
-    return dataset.note(*_note_unlike_scales(dataset.x))
+    return dataset.note(*_note_unlike_scales(np.asarray(dataset.x)))
 
 
 def _read_per_row(arrays: Arrays, key: str, rows: int) -> tuple[NDArray[np.int64], list[str]]:

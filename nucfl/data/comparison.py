@@ -20,6 +20,8 @@ Floats, Flags = NDArray[np.float64], NDArray[np.bool_]
 
 def compare_columns(schema: Schema, descriptions: Mapping[str, Schema]) -> list[str]:
     """A warning for each column that stands out at some sites."""
+    if schema.backbone:  # its features have no units or codings that a site could mend
+        return []
     aligned = {
         site: align_moments(schema, own, len(schema.moments))
         for site, own in sorted(descriptions.items())

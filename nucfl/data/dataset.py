@@ -1,19 +1,23 @@
 """Labelled rows as their file held them, and their translation to an agreed schema."""
 
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from functools import partial
+from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nucfl.data.faults import data_error
-from nucfl.data.features import Column, Moments, channel_axis
+from nucfl.data.cache import Keys, as_keys, hash_key
+from nucfl.data.faults import data_error, does_not_fit
+from nucfl.data.features import Column, Moments
 from nucfl.data.fitting import fit_columns, fit_pixels, fit_shape, pixel_range
+from nucfl.data.image_files import ImageFiles
+from nucfl.data.moments import measure
 from nucfl.data.names import in_order, map_labels, match_classes
+from nucfl.data.rows import Rows, chunks, load_if_small, transform
 from nucfl.data.schema import Kind, Schema
 from nucfl.errors import listing
 from nucfl.runtime.seeds import derive_rng
@@ -21,15 +25,19 @@ from nucfl.runtime.seeds import derive_rng
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from nucfl.data.tensors import LazyTensor
+
 Part = Literal["train", "test"]
-_VALUES_PER_CHUNK = 2**20
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`x` is uint8 or float32 (a table: numbers, category codes, NaN); `y` indexes `classes`."""
+    """`x` is uint8 or float32 (a table: numbers, category codes, NaN); `y` indexes `classes`.
 
-    x: NDArray[Any]
+    Until a backbone has prepared it, `x` may instead hold each row's text or image's path.
+    """
+
+    x: Rows
     y: NDArray[np.int64]
     classes: Sequence[str]
     origin: str
@@ -49,6 +57,9 @@ class Dataset:
     spellings: Mapping[str, list[str]] = field(default_factory=dict)
     # Warnings about the file. They name columns and give counts, but quote no cell.
     notes: tuple[str, ...] = ()
+    # The hash of the backbone that prepared `x`, and of what each row was made from.
+    backbone: str | None = None
+    keys: Keys | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -61,6 +72,7 @@ class Dataset:
             y=self.y[rows],
             owners=None if self.owners is None else self.owners[rows],
             groups=None if self.groups is None else self.groups[rows],
+            keys=None if self.keys is None else self.keys[rows],
             side_columns={name: values[rows] for name, values in self.side_columns.items()},
         )
 
@@ -71,6 +83,17 @@ class Dataset:
         order = derive_rng(seed, "one per group").permutation(len(self))
         return np.sort(order[np.unique(self.groups[order], return_index=True)[1]])
 
+    def identify_rows(self) -> Self:
+        """Hash each row's file, text or values, which is how the cache knows it."""
+        if self.keys is not None:
+            return self
+        x = np.asarray(self.x)
+        if self.kind == "images":
+            return replace(self, keys=ImageFiles(x, self.origin, None).identify().keys)
+        layout = repr((x.shape[1:], x.dtype.str, 255)).encode()
+        rows = (row.encode() if x.dtype == object else layout + row.tobytes() for row in x)
+        return replace(self, keys=as_keys(map(hash_key, rows)))
+
     def note(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))
 
@@ -78,7 +101,9 @@ class Dataset:
         """Checkpoints hold digests of this, so its value must never change."""
         layout = (self.x.shape, self.x.dtype.str, list(self.classes), list(self.columns))
         digest = hashlib.sha256(repr(layout).encode())
-        for array in (self.x, self.y, *(() if self.groups is None else (self.groups,))):
+        # Features differ in their last digits between passes, and what they came from does not.
+        inputs = chunks(self.x if self.keys is None else self.keys)
+        for array in chain(inputs, [self.y], [] if self.groups is None else [self.groups]):
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
@@ -89,24 +114,32 @@ class Dataset:
         classes = list(dict.fromkeys(names)) if self.declared else in_order(names)
         return replace(self, y=match_classes(names, classes)[self.y], classes=classes)
 
-    def tensors(self, schema: Schema) -> tuple["Tensor", "Tensor"]:
+    def tensors(self, schema: Schema) -> tuple["Tensor | LazyTensor", "Tensor"]:
         """Raw rows for the Encoder, and labels as places in the schema's classes."""
         import torch
 
+        from nucfl.data.tensors import as_tensor
+
         fitted = self.conform(schema)
-        # Ray hands out read-only arrays, which PyTorch cannot share.
-        x = np.require(fitted.x, requirements=["C", "W"])
-        return torch.from_numpy(x), torch.from_numpy(fitted.y)
+        return as_tensor(load_if_small(fitted.x)), torch.from_numpy(fitted.y)
 
     def conform(self, schema: Schema) -> Self:
         """The same rows with the schema's shape, columns and classes."""
-        x: NDArray[Any]
+        x = self.x
+        if self.backbone != schema.backbone:
+            raise does_not_fit(self.origin, "was not prepared by the model's backbone.")
         if self.kind == "table":
-            x = fit_columns(self.x, self.columns, schema, self.origin)
-        elif self.kind == "images":
-            x = fit_pixels(self.x, schema, self.origin)
-        else:
-            x = fit_shape(self.x, schema, self.origin)
+            x = fit_columns(np.asarray(x), self.columns, schema, self.origin)
+        elif not self.backbone:
+            fit = fit_pixels if self.kind == "images" else fit_shape
+            x = transform(x, partial(fit, schema=schema, origin=self.origin))
+        y = self.match_labels(schema)
+        return replace(
+            self, x=x, y=y, classes=schema.classes, declared=schema.declared, columns=schema.columns
+        )
+
+    def match_labels(self, schema: Schema) -> NDArray[np.int64]:
+        """The labels as places in the schema's classes."""
         y = match_classes(self.classes, schema.classes)[self.y]
         if (y < 0).any():
             unknown = listing(self.classes[k] for k in np.unique(self.y[y < 0]))
@@ -116,15 +149,18 @@ class Dataset:
                 f"the sites hold ({listing(schema.classes)}). Remove them or use data.label_map.",
                 "data.label_map",
             )
-        return replace(
-            self, x=x, y=y, classes=schema.classes, declared=schema.declared, columns=schema.columns
-        )
+        return y
 
     def describe(self, others: Sequence["Dataset"] = ()) -> Schema:
         """The schema of these training rows, with the categories of `others` too."""
-        columns, moments = list(self.columns), _measure(self.x)
+        columns = list(self.columns)
+        if self.backbone and self.codes:
+            # Nothing scales a backbone's own inputs, and sums of token ids would tell of the words.
+            moments = [Moments(withheld=len(self))] * len(self.codes)
+        else:
+            moments = measure(self.x)
         for place, column in enumerate(columns):
-            values = np.concatenate([part.x[:, place] for part in (self, *others)])
+            values = np.concatenate([np.asarray(part.x)[:, place] for part in (self, *others)])
             if column.kind != "number" or np.isnan(values).all():
                 used = compress(column.categories, np.isin(column.codes, values))
                 columns[place] = Column.of(column.name, list(used))
@@ -140,22 +176,5 @@ class Dataset:
             moments=moments,
             bounds=dict(self.bounds),
             codes=list(self.codes),
+            backbone=self.backbone,
         )
-
-
-def _measure(x: NDArray[Any]) -> list[Moments]:
-    """One for each channel of images, or else for each feature."""
-    shape = x.shape[1:]
-    if len(shape) == 2:
-        x = x[..., None]
-    elif channel_axis(shape) == 0:
-        x = np.moveaxis(x, 1, -1)
-    # In chunks, because a float64 copy of all the images would not fit in memory.
-    step, axes = max(1, _VALUES_PER_CHUNK // math.prod(shape)), tuple(range(x.ndim - 1))
-    chunks = [x[start : start + step] for start in range(0, len(x) + 1, step)]
-    count = np.sum([(~np.isnan(chunk)).sum(axes) for chunk in chunks], 0)
-    mean = sum(np.nansum(chunk, axes, np.float64) for chunk in chunks) / np.maximum(count, 1)
-    squares = np.sum([np.nansum(np.square(chunk - mean), axes) for chunk in chunks], 0)
-    return [
-        Moments(count=n, mean=m, squares=s) for n, m, s in zip(count, mean, squares, strict=True)
-    ]

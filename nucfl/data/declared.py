@@ -15,18 +15,25 @@ from nucfl.data.names import column_key, fold, in_order, match_classes, tidy
 from nucfl.errors import listing, suggestion
 
 
-def apply_declarations(dataset: Dataset, reading: Reading) -> Dataset:
+def apply_declarations(dataset: Dataset, reading: Reading, for_backbone: bool = False) -> Dataset:
+    """A backbone's features are the inputs, and they are yet to be computed."""
     if reading.classes:
         dataset = _declare_classes(dataset, [tidy(name) for name in reading.classes])
     if reading.categories:
         dataset = _declare_categories(dataset, reading.categories)
+    if for_backbone:
+        return dataset.identify_rows()
+    return declare_inputs(dataset, reading, PIXELS if dataset.kind == "images" else None)
+
+
+def declare_inputs(dataset: Dataset, reading: Reading, window: str | None) -> Dataset:
+    """The bounds named `window` are those of image files, and were applied as they were read."""
     if reading.codes:
         dataset = _declare_codes(dataset, reading.codes)
     bounds = {
         name: (low, high)
         for key, (low, high) in sorted(reading.bounds.items(), key=lambda i: i[0] != EVERY_INPUT)
-        # The bounds of image files are their window, which is applied as they are read.
-        if dataset.kind != "images" or key != PIXELS
+        if key != window
         for name in _find_inputs(dataset, [key], "data.bounds")
     }
     return _clip(dataset, bounds) if bounds else dataset
@@ -51,7 +58,7 @@ def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dat
         raise data_error(
             "bad-setting", "data.categories applies to tables only.", "data.categories"
         )
-    x, columns, dropped = dataset.x.copy(), list(dataset.columns), []
+    x, columns, dropped = np.array(dataset.x), list(dataset.columns), []
     by_key = {column_key(name): values for name, values in declared.items()}
     for place, own in enumerate(dataset.columns):
         if own.name in by_key:
@@ -69,7 +76,7 @@ def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dat
 
 def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
     names = _find_inputs(dataset, keys, "data.codes")
-    for name, values in zip(names, _select(dataset, dataset.x, names), strict=True):
+    for name, values in zip(names, _select(dataset, np.asarray(dataset.x), names), strict=True):
         # Past 2**24, float32 no longer keeps whole numbers apart.
         if ((values % 1 > 0) | (values < 0) | (values.astype(np.float32) >= 2**24)).any():
             problem = f"has values in input {name} that are not whole numbers from 0 to 16,777,215."
@@ -100,7 +107,7 @@ def _find_inputs(dataset: Dataset, keys: Iterable[str], setting: str) -> list[st
         raise data_error("bad-setting", problem, setting)
     names = sorted(column.name for column in dataset.columns if column.kind != "category")
     if not dataset.columns:
-        names = [str(place) for place in range(len(_by_input(dataset.x)))]
+        names = [str(place) for place in range(len(_by_input(np.asarray(dataset.x[:0]))))]
     found = []
     for key in keys:
         if key != EVERY_INPUT and column_key(key) not in names:

@@ -22,3 +22,7 @@ def does_not_fit(origin: object, problem: str) -> InputError:
 
 def too_large(origin: object, limit: str, key: str | None = None) -> InputError:
     return data_error("unusable", f"{origin} is past the limit of {limit}. Use a part of it.", key)
+
+
+class UnusableImageError(ValueError):
+    """One file cannot serve as an image. The message follows the file's name in a list."""

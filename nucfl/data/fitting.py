@@ -11,6 +11,7 @@ from PIL import Image
 
 from nucfl.data.faults import data_error, does_not_fit
 from nucfl.data.features import FLOAT32_MAX, Column, channel_axis
+from nucfl.data.rows import Rows
 from nucfl.data.schema import PixelRange, Schema
 from nucfl.errors import listing
 
@@ -33,12 +34,13 @@ def compact(x: NDArray[Any], origin: str) -> NDArray[Any]:
     return x
 
 
-def pixel_range(x: NDArray[Any]) -> PixelRange | None:
+def pixel_range(x: Rows) -> PixelRange | None:
     """The scale of images, where their values show it."""
     if x.ndim > 2 and x.dtype == np.uint8:
         return "0 to 255"
-    if x.ndim < 3 or not x.size:
+    if x.ndim < 3 or not x.nbytes:
         return None
+    x = np.asarray(x)
     low, high = x.min(), x.max()
     if low >= 0 and high <= 1 and ((x > 0) & (x < 1)).any():
         return "0 to 1"

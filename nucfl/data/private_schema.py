@@ -22,7 +22,7 @@ def declared_schema(train: Dataset, reading: Reading) -> Schema:
     if not train.declared:
         raise _undeclared("the classes", "data.classes", '["ill", "well"]')
     shape, rows = train.x.shape[1:], len(train)
-    if train.kind == "images":
+    if train.kind == "images" and not train.backbone:
         if reading.image_size is None:
             raise _undeclared("the images' size", "data.image_size", "32")
         shape = (*shape[:2], 3)  # one colour image among grey ones would otherwise show
@@ -39,6 +39,7 @@ def declared_schema(train: Dataset, reading: Reading) -> Schema:
         moments=[Moments()] * width,
         bounds=dict(train.bounds),
         codes=list(train.codes),
+        backbone=train.backbone,
     )
     ranges, moments = _public_ranges(schema), []
     # Whether a column has gaps is private, so every number in a table is given a flag for them.

@@ -2,36 +2,56 @@
 
 import logging
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from nucfl.config.data import Reading
+from nucfl.config.data import PIXELS, Reading
 from nucfl.data.arrays import Arrays, read_arrays
 from nucfl.data.dataset import Dataset, Part
 from nucfl.data.declared import apply_declarations
 from nucfl.data.faults import malformed
-from nucfl.data.images import Images, read_images
+from nucfl.data.image_files import ImageFiles
+from nucfl.data.images import Images, note_scans, read_images
 from nucfl.data.memory import InMemory
 from nucfl.data.repeats import note_repeats
 from nucfl.data.screening import screen_classes
 from nucfl.data.sources import open_source
 from nucfl.data.tables.header import training_header
+from nucfl.data.thumbnails import decode_thumbnails
 from nucfl.runtime.seeds import derive_rng
 
 log = logging.getLogger("nucfl")
 
 
-def read_dataset(path: Path, reading: Reading) -> Dataset:
+class Preparer(Protocol):
+    def prepare(self, dataset: Dataset, reading: Reading) -> Dataset:
+        """Turn texts, image files or pixels into the rows that the model takes."""
+
+
+class CheckOnly:
+    """Stands in for a backbone that is not at hand, to find the faults in a site's files."""
+
+    def prepare(self, dataset: Dataset, reading: Reading) -> Dataset:
+        if dataset.kind == "images":
+            paths, window = np.asarray(dataset.x), reading.bounds.get(PIXELS)
+            ImageFiles(paths, dataset.origin, window, dataset.keys).verify()
+        return dataset
+
+
+def read_dataset(path: Path, reading: Reading, backbone: Preparer | None = None) -> Dataset:
     """A site's rows. The limit takes no run's seed, so a site holds the same rows in every run."""
-    dataset = read_training_rows(path, reading)
+    dataset = read_training_rows(path, reading, for_backbone=bool(backbone))
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
-    return limit_rows(dataset, reading.limit, seed=0)
+    return prepare(limit_rows(dataset, reading.limit, seed=0), reading, backbone)
 
 
-def read_training_rows(path: Path | InMemory, reading: Reading, at_site: bool = True) -> Dataset:
+def read_training_rows(
+    path: Path | InMemory, reading: Reading, at_site: bool = True, for_backbone: bool = False
+) -> Dataset:
     """With `at_site`, names that could identify a person are refused."""
-    dataset = read_part(path, reading, "train", at_site)
+    dataset = read_part(path, reading, "train", at_site, for_backbone)
     if dataset is None:
         raise malformed(path, "holds a test set but no training rows.")
     if at_site and dataset.kind != "table" and not dataset.declared:
@@ -39,14 +59,21 @@ def read_training_rows(path: Path | InMemory, reading: Reading, at_site: bool = 
     return note_repeats(dataset) if at_site else dataset
 
 
-def read_test_set(path: Path, reading: Reading) -> Dataset:
+def read_test_set(path: Path, reading: Reading, backbone: Preparer | None = None) -> Dataset:
     """Rows that stay on the server: the path's test part if it has one, or else all of it."""
-    return read_part(path, reading, "test") or read_training_rows(path, reading, at_site=False)
+    test = read_part(path, reading, "test", False, bool(backbone))
+    test = test or read_training_rows(path, reading, False, bool(backbone))
+    return prepare(test, reading, backbone)
 
 
 def read_part(
-    path: Path | InMemory, reading: Reading, part: Part, at_site: bool = False
+    path: Path | InMemory,
+    reading: Reading,
+    part: Part,
+    at_site: bool = False,
+    for_backbone: bool = False,
 ) -> Dataset | None:
+    """With `for_backbone`, image files stay as paths, and the rows are yet to be prepared."""
     if part == "test" and (
         isinstance(path, InMemory) or (path.is_file() and path.suffix.lower() != ".npz")
     ):
@@ -54,13 +81,22 @@ def read_part(
     with open_source(path, training_header(reading), reading) as source:
         if isinstance(source, Arrays):
             dataset = read_arrays(source, part, reading.group, at_site)
+            dataset = dataset and dataset.relabel(reading.label_map)
         elif isinstance(source, Images):
             dataset = read_images(source, part, reading, at_site)
+            dataset = dataset and dataset.relabel(reading.label_map)
         else:
             from nucfl.data.tables.labelled import read_table
 
-            return apply_declarations(read_table(source, reading, at_site), reading)
-    return dataset and apply_declarations(dataset.relabel(reading.label_map), reading)
+            dataset = read_table(source, reading, at_site)
+    if dataset and dataset.kind == "images":
+        dataset = note_scans(dataset, reading)
+        dataset = dataset if for_backbone else decode_thumbnails(dataset, reading)
+    return dataset and apply_declarations(dataset, reading, for_backbone or bool(reading.text))
+
+
+def prepare(dataset: Dataset, reading: Reading, backbone: Preparer | None) -> Dataset:
+    return backbone.prepare(dataset, reading) if backbone else dataset
 
 
 def limit_rows(dataset: Dataset, limit: int | None, seed: int) -> Dataset:

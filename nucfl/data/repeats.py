@@ -3,22 +3,22 @@
 import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.data.dataset import Dataset
+from nucfl.data.rows import Rows, chunks
 from nucfl.errors import InputError
-
-_ROWS_PER_CHUNK = 256
 
 
 def note_repeats(dataset: Dataset) -> Dataset:
     """Point out copies of rows, unless the inputs take so few values that chance explains them."""
     if dataset.groups is not None or len(dataset) < 20:
         return dataset
-    copies = _count_copies(dataset.x)
+    copies = _count_copies(_contents(dataset))
     if copies < max(3, len(dataset) / 50):
         return dataset
     if dataset.x.ndim == 2 and copies < 10 * _count_chance_copies(np.array(dataset.x)):
@@ -64,20 +64,19 @@ def fingerprint_rows(parts: Sequence[Dataset], salt: str) -> str:
     checksums = [
         zlib.crc32(row.tobytes(), int(label))
         for part in parts
-        for at in range(0, len(part), _ROWS_PER_CHUNK)
-        for row, label in zip(
-            np.asarray(part.x[at : at + _ROWS_PER_CHUNK]), part.y[at:], strict=False
-        )
+        for row, label in zip(chain.from_iterable(chunks(_contents(part))), part.y, strict=True)
     ]
     return hashlib.sha256(salt.encode() + np.sort(checksums).tobytes()).hexdigest()
 
 
 def _hash_inputs(dataset: Dataset, names: Iterable[str]) -> NDArray[np.int64]:
     """Equal for equal rows of two files, whatever the order of their columns and categories."""
-    if not dataset.columns:
-        return _hash_rows(dataset.x)
+    if dataset.keys is not None or not dataset.columns:
+        return _hash_rows(_contents(dataset))
     places = {column.name: place for place, column in enumerate(dataset.columns)}
-    x = dataset.x[:, [places[name] for name in names if name in places]].astype(np.float64)
+    x = np.asarray(dataset.x)[:, [places[name] for name in names if name in places]].astype(
+        np.float64
+    )
     for values, name in zip(x.T, (name for name in names if name in places), strict=True):
         column, filled = dataset.columns[places[name]], ~np.isnan(values)
         if column.categories:
@@ -86,12 +85,15 @@ def _hash_inputs(dataset: Dataset, names: Iterable[str]) -> NDArray[np.int64]:
     return _hash_rows(np.where(np.isnan(x), np.inf, x))
 
 
-def _hash_rows(x: NDArray[Any]) -> NDArray[np.int64]:
-    chunks = (np.asarray(x[at : at + _ROWS_PER_CHUNK]) for at in range(0, len(x), _ROWS_PER_CHUNK))
-    return np.array([hash(row.tobytes()) for chunk in chunks for row in chunk], dtype=np.int64)
+def _contents(dataset: Dataset) -> Rows:
+    return dataset.x if dataset.keys is None else dataset.keys
 
 
-def _count_copies(x: NDArray[Any]) -> int:
+def _hash_rows(x: Rows) -> NDArray[np.int64]:
+    return np.array([hash(row.tobytes()) for chunk in chunks(x) for row in chunk], dtype=np.int64)
+
+
+def _count_copies(x: Rows) -> int:
     return len(x) - len(np.unique(_hash_rows(x)))
 
 

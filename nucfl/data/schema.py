@@ -20,7 +20,7 @@ LABELS = " labels"
 
 Kind = Literal["array", "images", "table"]
 PixelRange = Literal["0 to 1", "0 to 255"]
-_KIND_WORDS = {"array": "arrays", "images": "an image folder", "table": "a table"}
+_KIND_WORDS = {"array": "arrays", "images": "image files", "table": "a table"}
 _COLUMN_WORDS = {"number": "numbers", "category": "text"}
 
 T = TypeVar("T")
@@ -43,6 +43,8 @@ class Schema(Checked):
     codes: list[str] = Field(default_factory=list)
     # Categories that a site writes with more zeros than their number needs, such as 038.9.
     spellings: dict[str, list[str]] = Field(default_factory=dict)
+    # The hash of the backbone whose features, or whose inputs, the rows are.
+    backbone: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -136,6 +138,7 @@ def agree(descriptions: Mapping[str, Schema]) -> Schema:
         moments=moments,
         bounds=reference.bounds,
         codes=reference.codes,
+        backbone=reference.backbone,
     )
     _warn_of_spellings(sites)
     for name, site in sites.items():
@@ -184,6 +187,9 @@ def check_fits(schema: Schema, site: Schema, name: str) -> None:
 
 
 def _check_layout(reference: Schema, site: Schema, name: str) -> None:
+    if site.backbone != reference.backbone:
+        own, agreed = (f"the backbone {str(side.backbone)[:12]}" for side in (site, reference))
+        raise _differs(name, own, agreed, "Give every site a copy of the same files.")
     if site.kind != reference.kind:
         advice = "Every site needs the same kind of data."
         raise _differs(name, _KIND_WORDS[site.kind], _KIND_WORDS[reference.kind], advice)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from nucfl.data.declared import apply_declarations
 from nucfl.data.groups import commonest_labels
 from nucfl.data.memory import InMemory
 from nucfl.data.reading import (
+    Preparer,
     limit_rows,
+    prepare,
     read_part,
     read_test_set,
     read_training_rows,
@@ -32,29 +35,36 @@ class SimulatedData:
     notes: Sequence[str] = ()  # warnings about the files, for the run's notes
 
 
-def read_simulated_data(data: Data, seed: int, *, given: Sequence[InMemory] = ()) -> SimulatedData:
+def read_simulated_data(
+    data: Data, seed: int, backbone: Preparer | None = None, *, given: Sequence[InMemory] = ()
+) -> SimulatedData:
     """`given` are the rows that the config says are in memory."""
     _check_given(data, given)
-    reading, test = data.reading(), None
+    reading, test, for_backbone = data.reading(), None, bool(backbone)
+    finish = partial(prepare, reading=reading, backbone=backbone)
     if data.sites:
         in_memory = {str(rows.site): rows for rows in given}
-        files = _read_sites(in_memory or _name_sites([Path(site) for site in data.sites]), reading)
-        sites = {name: limit_rows(rows, data.limit, seed=0) for name, rows in files.items()}
+        paths = in_memory or _name_sites([Path(site) for site in data.sites])
+        files = _read_sites(paths, reading, for_backbone)
+        sites = {name: finish(limit_rows(rows, data.limit, seed=0)) for name, rows in files.items()}
     else:
         path = given[0] if given else Path(data.source)
         if data.source in BUILT_IN_DATA:
             if data.group:
                 raise InputError(f"{data.source} has no groups. Remove data.group.")
             source, test = read_built_in(data.source, data.emnist_split)
-            source = apply_declarations(source.relabel(data.label_map), reading)
-            test = test and apply_declarations(test.relabel(data.label_map), reading)
+            source = apply_declarations(source.relabel(data.label_map), reading, for_backbone)
+            test = test and apply_declarations(test.relabel(data.label_map), reading, for_backbone)
         else:
-            source = read_training_rows(path, reading)
-            test = None if data.test_source else read_part(path, reading, "test")
+            source = read_training_rows(path, reading, True, for_backbone)
+            if not data.test_source:
+                test = read_part(path, reading, "test", False, for_backbone)
         files = {path.name: source}
-        sites = _partition(limit_rows(source, data.limit, seed), data, seed)
+        sites = _partition(finish(limit_rows(source, data.limit, seed)), data, seed)
     if data.test_source:
-        test = read_test_set(Path(data.test_source), reading)
+        test = read_test_set(Path(data.test_source), reading, backbone)
+    elif test:
+        test = finish(test)
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
     if test and (data.test_source or data.source not in BUILT_IN_DATA):
         notes += compare_with_test(list(files.values()), test, named=bool(data.test_source))
@@ -69,12 +79,14 @@ def _check_given(data: Data, given: Sequence[InMemory]) -> None:
         )
 
 
-def _read_sites(paths: Mapping[str, Path | InMemory], reading: Reading) -> dict[str, Dataset]:
+def _read_sites(
+    paths: Mapping[str, Path | InMemory], reading: Reading, for_backbone: bool
+) -> dict[str, Dataset]:
     """Every file is read before any error is raised, so that one run shows them all."""
     sites, errors = {}, []
     for name, path in paths.items():
         try:
-            sites[name] = read_training_rows(path, reading)
+            sites[name] = read_training_rows(path, reading, True, for_backbone)
         except InputError as error:
             errors.append(error)
     if messages := list(dict.fromkeys(str(error) for error in errors)):

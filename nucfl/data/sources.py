@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nucfl.config.data import BUILT_IN_DATA, Reading
-from nucfl.data import arrays, images
+from nucfl.data import arrays
 from nucfl.data.arrays import Arrays
 from nucfl.data.faults import data_error, malformed
 from nucfl.data.images import Images
 from nucfl.data.memory import InMemory
+from nucfl.data.pictures import is_image_file
 from nucfl.data.tables.header import Header
 from nucfl.errors import suggestion
 
@@ -46,7 +47,7 @@ def _open(path: Path, header: Header, reading: Reading) -> "Arrays | Images | Ta
     suffix = path.suffix.lower()
     if path.is_dir():
         return arrays.open_folder(path) or Images(path)
-    if suffix in images.SUFFIXES:
+    if is_image_file(path):
         return Images(path)
     if suffix == ".npz":
         return arrays.open_npz(path)

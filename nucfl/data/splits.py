@@ -11,6 +11,7 @@ from nucfl.data.faults import data_error
 from nucfl.data.features import Column, Moments
 from nucfl.data.groups import draw
 from nucfl.data.names import tidy
+from nucfl.data.rows import concatenate
 from nucfl.data.schema import Schema, agree
 from nucfl.runtime.seeds import derive_rng
 
@@ -92,10 +93,12 @@ def pool(parts: Sequence[Dataset]) -> Dataset:
         blank = [p.take([]).describe().model_copy(update={"columns": p.columns}) for p in parts]
         schema = agree({part.origin: own for part, own in zip(parts, blank, strict=True)})
         parts = [part.conform(schema) for part in parts]
-    x, y = np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
+    x, y = concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
     ids = [part.groups for part in parts if part.groups is not None]
     sides = {
         name: np.concatenate([p.side_columns[name] for p in parts]) for name in first.side_columns
     }
     whole = replace(parts[0], x=x, y=y, owners=None, owner_names=(), side_columns=sides)
+    keys = [part.keys for part in parts if part.keys is not None]
+    whole = replace(whole, keys=np.concatenate(keys) if keys else None)
     return replace(whole, groups=np.concatenate(ids) if ids else None)

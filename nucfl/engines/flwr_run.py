@@ -12,6 +12,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from nucfl.backbones.chosen import choose_backbone
 from nucfl.client.app import client_app as make_client_app
 from nucfl.client.state import ContextStore
 from nucfl.config.sections import Config
@@ -33,7 +34,7 @@ def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Simula
     data = config.data
     if data.clients is None and not (data.sites or data.site_column or data.partition == "natural"):
         config = load_config(config, [f"data.clients={nodes}"])
-    return config, read_simulated_data(config.data, config.seed)
+    return config, read_simulated_data(config.data, config.seed, choose_backbone(config))
 
 
 @lru_cache(maxsize=1)

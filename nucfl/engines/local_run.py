@@ -3,10 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import torch
 
+from nucfl.backbones.chosen import choose_backbone
 from nucfl.client.state import DiskStore
 from nucfl.config.functions import export_functions
 from nucfl.config.sections import Config
@@ -31,7 +34,10 @@ def start_sites(
     device, timeout = config.training.device, config.strategy.timeout
     if is_local:
         choose_device(device)
-    data = read_simulated_data(config.data, config.seed, given=given)
+    data = read_simulated_data(config.data, config.seed, choose_backbone(config), given=given)
+    if not is_local:  # a cluster's workers may not share this machine's disk
+        loaded = {name: replace(rows, x=np.asarray(rows.x)) for name, rows in data.sites.items()}
+        data = replace(data, sites=loaded)
     sites = simulated_sites(config, data)
     check_plan(config, sites, data.test is not None)
     names = {FIRST_NODE + index: site.name for index, site in enumerate(sites)}

@@ -60,7 +60,7 @@ def simulated_app(
     def start_site(index: int) -> Site:
         site = sites[index]
         gate = Gate(Terms(site.share), simulated=True)
-        return Site(site.name, lambda _: site.data, gate, models=models)
+        return Site(site.name, lambda *_: site.data, gate, models=models)
 
     def handle(message: Message, context: Context) -> Message:
         site = start_site(int(context.node_config["partition-id"]))

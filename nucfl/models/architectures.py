@@ -8,6 +8,14 @@ from torch import nn
 Shape = tuple[int, ...]
 
 
+def linear(shape: Shape, classes: int) -> nn.Module:
+    """Logistic regression. It starts at zero, since training never undoes all of a random start."""
+    layer = nn.Linear(math.prod(shape), classes)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(nn.Flatten(), layer)
+
+
 def mlp(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(
         nn.Flatten(),
@@ -84,6 +92,7 @@ def resnet34(shape: Shape, classes: int) -> nn.Module:
 
 
 ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "linear": linear,
     "mlp": mlp,
     "cnn": cnn,
     "alexnet": alexnet,

@@ -1,5 +1,6 @@
 """From `model.name` to a module that takes encoded rows and returns one logit a class."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,8 +18,18 @@ def model_error(problem: str) -> InputError:
     return InputError(f"model.name: {problem}", public=Fault("bad-model", "model.name"))
 
 
-def build_module(name: str, shape: Shape, classes: int, seed: int = 0) -> nn.Module:
-    """The named model, run once, so that a wrong one is refused before any training."""
+def build_module(
+    name: str, shape: Shape, classes: int, seed: int = 0, backbone: nn.Module | None = None
+) -> nn.Module:
+    """The named model, run once, so that a wrong one is refused before any training.
+
+    On a `backbone` that trains, it is the head.
+    """
+    if backbone:
+        with torch.no_grad():
+            width = backbone(torch.zeros(1, *shape)).shape[1]
+        head = build_module(name, (width,), classes, seed)
+        return nn.Sequential(OrderedDict(backbone=backbone, head=head))
     module = _build(name, shape, classes, seed)
     if seed and is_custom(name):
         # Sites and `predict` build with seed 0. What the model draws at random and keeps outside

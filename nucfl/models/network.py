@@ -2,8 +2,8 @@
 
 import hashlib
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -30,7 +30,26 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _split_batches(inputs: Tensor) -> Iterator[Tensor]:
+class Pretrained(Protocol):
+    """A backbone, on which the named model is the head."""
+
+    def trainable_part(self) -> nn.Module | None:
+        """None if it is frozen, when the rows already are its features."""
+
+    def stored(self) -> dict[str, Tensor]:
+        """What a model's file needs beside the module's state dict."""
+
+
+class RawRows(Protocol):
+    """A tensor, or rows that are read from the disk a batch at a time."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    def split(self, size: int, /) -> Iterable[Tensor]: ...
+
+
+def _split_batches(inputs: RawRows) -> Iterator[Tensor]:
     """Slices for inference, sized so that activations stay small whatever a row holds."""
     yield from inputs.split(max(16, _VALUES_PER_BATCH // max(1, inputs.shape[1:].numel())))
 
@@ -49,11 +68,13 @@ class Network:
         device: torch.device,
         seed: int = 0,
         freezes: bool = True,
+        backbone: Pretrained | None = None,
     ) -> None:
-        self.module = build_module(name, shape, classes, seed).to(device)
+        self._backbone, trained = backbone, backbone.trainable_part() if backbone else None
+        self.module = build_module(name, shape, classes, seed, trained).to(device)
         self.device, self._shape, self._classes = device, shape, classes
         # A user's model may call .view() on a convolution's output, which channels-last breaks.
-        self._channels_last = not is_custom(name)
+        self._channels_last = not is_custom(name) and trained is None
         if self._channels_last and not has_channels_last(device):
             convolve_channels_first(self.module)  # the flat order is the wire format, so it stays
         trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
@@ -146,7 +167,7 @@ class Network:
         return {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in self.module.state_dict().items()
-        }
+        } | (self._backbone.stored() if self._backbone else {})
 
     def overflows(self) -> bool:
         """Weights can be finite and yet so large that every output is not."""
@@ -188,7 +209,7 @@ def hash_arrays(arrays: Mapping[str, NDArray[Any]]) -> str:
     return digest.hexdigest()[:32]
 
 
-def infer(module: nn.Module, encoder: nn.Module, raw: Tensor) -> NDArray[np.float64]:
+def infer(module: nn.Module, encoder: nn.Module, raw: RawRows) -> NDArray[np.float64]:
     """Logits of raw rows, in evaluation mode."""
     device = next(module.parameters()).device
     module.eval()

@@ -21,6 +21,7 @@ from nucfl.errors import InputError, RunError, listing
 from nucfl.predict import Model
 from nucfl.predict.output import check_destination, writing
 from nucfl.predict.referrals import fewest_inputs, find_ranges
+from nucfl.predict.signature import Signature, backbone_signature
 from nucfl.runs.model import Card
 
 FORMAT = 1
@@ -31,8 +32,9 @@ log = logging.getLogger("nucfl")
 
 
 class _Pipeline(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, signature: Signature) -> None:
         super().__init__()
+        self.to_raw = signature.to_raw
         self.encoder, self.network = Encoder(model.card.data_schema), model.module
         calibrator = model.card.calibrator
         self._method, self._names = posthoc_method(calibrator.method), list(calibrator.values)
@@ -41,8 +43,8 @@ class _Pipeline(nn.Module):
         for name, value in calibrator.tensors().items():
             self.register_buffer(name, value.to(self._dtype))
 
-    def forward(self, raw: Tensor) -> Tensor:
-        logits = self.network(self.encoder(raw)).to(self._dtype)
+    def forward(self, *inputs: Tensor) -> Tensor:
+        logits = self.network(self.encoder(self.to_raw(*inputs))).to(self._dtype)
         values = {name: getattr(self, name) for name in self._names}
         probs = self._method.apply(values, logits)
         return (self._correction.apply(probs) if self._correction else probs).float()
@@ -55,21 +57,29 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     check_destination(out, run)
     model = Model.load(run, site)
     schema = model.card.data_schema
-    probe = _plausible_rows(schema, rows=9)
-    graph = _trace(model, probe[:2])
-    for key, value in _metadata(model.card).items():
+    signature = _choose_signature(model, rows=9)
+    graph = _trace(model, signature)
+    for key, value in (_metadata(model.card) | signature.metadata).items():
         graph.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
     content = graph.SerializeToString()
-    _verify(content, model, probe)
+    _verify(content, model, signature)
     with writing(out) as scratch:
         scratch.write_bytes(content)
-    shape = ", ".join(map(str, ("batch", *schema.shape)))
-    log.info(f"Wrote {out}. Input: float32 ({shape}). Output: {listing(schema.classes)}.")
+    log.info(f"Wrote {out}. Input: {signature.wording}. Output: {listing(schema.classes)}.")
     if schema.columns:
         names = listing((column.name for column in schema.columns), most=30)
         log.info(f"The columns are {names}; NaN is a missing value.")
     if worded := [column.name for column in schema.columns if not column.coded_by_value]:
         log.info(f"Give {listing(worded)} as the codes in the file's `columns` metadata.")
+
+
+def _choose_signature(model: Model, rows: int) -> Signature:
+    if model.backbone:
+        return backbone_signature(model.backbone, rows)
+    schema = model.card.data_schema
+    wording = f"float32 ({', '.join(map(str, ('batch', *schema.shape)))})"
+    probe = _plausible_rows(schema, rows)
+    return Signature({"input": probe}, {0: "batch"}, nn.Identity(), wording, {})
 
 
 def _plausible_rows(schema: Schema, rows: int) -> NDArray[np.float32]:
@@ -91,7 +101,7 @@ def _plausible_rows(schema: Schema, rows: int) -> NDArray[np.float32]:
     return x
 
 
-def _trace(model: Model, example: NDArray[np.float32]) -> Any:
+def _trace(model: Model, signature: Signature) -> Any:
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
@@ -99,11 +109,11 @@ def _trace(model: Model, example: NDArray[np.float32]) -> Any:
         # The exporter warns of its own internals; _verify checks what matters.
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Pipeline(model).eval(),
-                (torch.from_numpy(example),),
-                input_names=["input"],
+                _Pipeline(model, signature).eval(),
+                tuple(torch.from_numpy(rows[:2]) for rows in signature.probe.values()),
+                input_names=list(signature.probe),
                 output_names=["probabilities"],
-                dynamic_shapes=({0: "batch"},),
+                dynamic_shapes=(tuple(signature.free_axes for _ in signature.probe),),
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
@@ -133,18 +143,22 @@ def _metadata(card: Card) -> dict[str, object]:
     return {"format": FORMAT, "classes": schema.classes, "columns": columns, **promises, **limits}
 
 
-def _verify(content: bytes, model: Model, probe: NDArray[np.float32]) -> None:
+def _verify(content: bytes, model: Model, signature: Signature) -> None:
     import onnxruntime
 
+    probe = signature.probe
+    batches = [{name: x[rows] for name, x in probe.items()} for rows in (slice(1), slice(1, None))]
     try:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        exported = [session.run(None, {"input": rows})[0] for rows in (probe[:1], probe[1:])]
+        exported = [session.run(None, batch)[0] for batch in batches]
     except Exception as error:  # onnxruntime's errors have no common base
         raise RunError(
             f"onnxruntime cannot run the exported {model.card.model} on batches of any size, so "
             f"nothing was written: {error}"
         ) from error
-    errors = np.abs(np.concatenate(exported) - model.probabilities(probe)).max(1)
+    with torch.no_grad():
+        raw = signature.to_raw(*map(torch.from_numpy, probe.values())).numpy()
+    errors = np.abs(np.concatenate(exported) - model.probabilities(raw)).max(1)
     # One row may fall on the other side of a step in a binning calibrator.
     if not np.sort(errors)[-2] <= _TOLERANCE:
         raise RunError(

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
+from nucfl.backbones.module import Backbone
+from nucfl.backbones.stored import restore_backbone, store_backbone
 from nucfl.calibration.metrics import Floats
+from nucfl.config.data import Reading
 from nucfl.data.encoder import Encoder
+from nucfl.data.rows import Rows
+from nucfl.data.tensors import as_tensor
 from nucfl.errors import InputError, listing
 from nucfl.models.building import build_module
 from nucfl.models.network import infer
-from nucfl.predict.inputs import read_inputs
+from nucfl.predict.inputs import Inputs, read_inputs
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, load_model
 from nucfl.runs.site_models import find_site_card
@@ -26,6 +29,7 @@ class Model:
 
     module: nn.Module
     card: Card
+    backbone: Backbone | None = None  # before `module` if it is frozen, or else inside it
 
     @classmethod
     def load(cls, run: Path, site: str | None = None, code: str | None = None) -> Self:
@@ -44,15 +48,17 @@ class Model:
         elif code not in (None, card.model):
             raise InputError(f"{path} names its own model, {card.model}. Leave out model=.")
         schema = card.data_schema
-        module = build_module(card.model, schema.encoded_shape, len(schema.classes))
         try:
+            backbone = restore_backbone(state) if schema.backbone else None
+            trained = backbone if backbone and not backbone.frozen else None
+            module = build_module(card.model, schema.encoded_shape, len(schema.classes), 0, trained)
             module.load_state_dict(state)
         except RuntimeError as error:
             raise InputError(
                 f"The weights in {path} do not fit {card.model} as it is now. "
                 "Restore the code that the run was trained with."
             ) from error
-        return cls(module.eval(), card)
+        return cls(module.eval(), card, backbone)
 
     @property
     def classes(self) -> list[str]:
@@ -61,22 +67,30 @@ class Model:
 
     def predict_proba(self, x: Any) -> Floats:
         """Calibrated probabilities of an array, a DataFrame or a path, as in the training files."""
-        return self.probabilities(read_inputs(x, self.card.data_schema, self.card.reading).raw)
+        return self.probabilities(self.read(x).raw)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All the tensors of its file."""
+        stored = store_backbone(self.backbone, self.backbone.frozen) if self.backbone else {}
+        return {**self.module.state_dict(), **stored}
+
+    def read(self, source: Any, reading: Reading | None = None) -> Inputs:
+        reading = reading or self.card.reading
+        return read_inputs(source, self.card.data_schema, reading, self.backbone)
 
     def reasons_to_refer(self, x: Any) -> list[str]:
         """For each row, why the model cannot judge it whatever its confidence, or empty text."""
-        return list(read_inputs(x, self.card.data_schema, self.card.reading).reasons)
+        return list(self.read(x).reasons)
 
-    def probabilities(self, raw: NDArray[Any]) -> Floats:
+    def probabilities(self, raw: Rows) -> Floats:
         return self.card.calibrator(self.logits(raw))
 
-    def logits(self, raw: NDArray[Any]) -> Floats:
+    def logits(self, raw: Rows) -> Floats:
         """Of rows that already have the schema's layout."""
         if not len(raw):
             return np.zeros((0, len(self.classes)))
-        rows = torch.from_numpy(np.require(raw, requirements=["C", "W"]))
         try:
-            logits = infer(self.module, Encoder(self.card.data_schema), rows)
+            logits = infer(self.module, Encoder(self.card.data_schema), as_tensor(raw))
         except IndexError as error:
             if not (codes := self.card.data_schema.codes):
                 raise

@@ -20,7 +20,7 @@ from nucfl.data.sources import open_source
 from nucfl.data.tables.unlabelled import input_header
 from nucfl.data.tables.values import MISSING
 from nucfl.errors import InputError, listing
-from nucfl.predict.inputs import Inputs, read_inputs
+from nucfl.predict.inputs import Inputs
 from nucfl.predict.model import Model
 from nucfl.predict.referrals import tame
 
@@ -51,7 +51,7 @@ class NewRows:
 def read_new_rows(path: Path, model: Model, reading: Reading) -> NewRows:
     """The inputs are read as `predict` reads them, so other columns do no harm."""
     schema = model.card.data_schema
-    inputs = read_inputs(path, schema, reading)
+    inputs = model.read(path, reading)
     if not len(inputs.raw):
         raise InputError(f"{path} has no rows.")
     if inputs.carried or inputs.files:
@@ -101,13 +101,13 @@ def _find_in_arrays(
         if not source.find("y", "Y", "test_labels", "y_test"):
             key = reading.group and source.find(reading.group)
             return None, hash_ids(map(str, source.load(key).ravel())) if key else None
-    dataset = read_test_set(path, reading.model_copy(update={"classes": []}))
+    dataset = read_test_set(path, reading.model_copy(update={"classes": [], "bounds": {}}))
     places = match_classes(dataset.classes, [str(k) for k in range(len(schema.classes))])
     named = match_classes(dataset.classes, schema.classes)
     if schema.declared and not dataset.declared and named.min() < 0 <= places.min():
         # Saved without the training file's `classes`, of which these numbers are the places.
         dataset = replace(dataset, classes=[schema.classes[place] for place in places])
-    return dataset.conform(schema).y, dataset.groups
+    return dataset.match_labels(schema), dataset.groups
 
 
 def _match_labels(names: Sequence[str], schema: Schema, reading: Reading, path: Path) -> Labels:

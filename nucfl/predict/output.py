@@ -18,7 +18,7 @@ from nucfl.calibration.metrics import Floats
 from nucfl.config.values import parse_assignments
 from nucfl.data.names import column_key, map_labels
 from nucfl.errors import InputError
-from nucfl.predict.inputs import Inputs, read_inputs
+from nucfl.predict.inputs import Inputs
 from nucfl.predict.model import Model
 from nucfl.predict.referrals import tame
 from nucfl.predict.settings import FILE_KEYS, change_reading
@@ -45,7 +45,7 @@ def predict_file(
     model = Model.load(run, site)
     card = model.card
     reading = change_reading(card.reading, parse_assignments(assignments), FILE_KEYS)
-    inputs = read_inputs(source, card.data_schema, reading)
+    inputs = model.read(source, reading)
     if not len(inputs.raw):
         raise InputError(f"{source} has no rows to predict.")
     probs = model.probabilities(tame(inputs.raw, card.data_schema))

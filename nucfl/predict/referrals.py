@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.data.features import Moments, channel_axis
+from nucfl.data.rows import Rows, chunks, transform
 from nucfl.data.schema import Schema
 from nucfl.errors import listing
 
@@ -60,8 +61,14 @@ def fewest_inputs(schema: Schema) -> int:
     return max(1, math.ceil(sum(present) / 2))
 
 
-def find_reasons(raw: NDArray[Any], schema: Schema) -> list[str]:
+def find_reasons(raw: Rows, schema: Schema) -> list[str]:
     """Why each row is referred whatever its confidence, or "" if it is not."""
+    if raw.dtype == np.uint8 and schema.kind == "images":
+        # No level is out of range, and the test for one would take longer than decoding.
+        flat = (
+            np.ptp(_by_input(chunk, schema).swapaxes(1, 2).copy(), axis=2) for chunk in chunks(raw)
+        )
+        return ["" if spread.any() else "blank" for chunk in flat for spread in chunk]
     ranges = find_ranges(schema)
     low, high = np.array([limits or (-np.inf, np.inf) for limits in ranges]).T
     names = [n if schema.columns else f"input {n}" for n in schema.input_names]
@@ -86,7 +93,7 @@ def find_reasons(raw: NDArray[Any], schema: Schema) -> list[str]:
     return reasons
 
 
-def tame(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:
+def tame(raw: Rows, schema: Schema) -> Rows:
     """Pull in values that would overflow the model. Their rows are referred in any case."""
     if raw.dtype == np.uint8:
         return raw
@@ -100,7 +107,7 @@ def tame(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:
         limit = limit.max()
     else:
         limit[[limits is None for limits in ranges]] = np.inf
-    return np.asarray(np.clip(raw, -limit, limit), dtype=np.float32)
+    return transform(raw, lambda rows: np.clip(rows, -limit, limit).astype(np.float32))
 
 
 def _by_input(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:

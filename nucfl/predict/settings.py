@@ -7,7 +7,7 @@ from nucfl.config.data import Reading
 from nucfl.config.settings import validate
 from nucfl.errors import InputError, listing
 
-FILE_KEYS = ("columns", "decimal", "encoding", "missing", "sheet")
+FILE_KEYS = ("columns", "decimal", "encoding", "image", "missing", "sheet", "text")
 LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
 
 

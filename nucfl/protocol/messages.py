@@ -51,6 +51,7 @@ class Plan(Wire):
     data_schema: Schema | None = None  # None until the sites have agreed on one
     # Of the model's frozen tensors. None in a run that sends them every round, as buffers.
     frozen_hash: str | None = None
+    backbone_hash: str | None = None  # of the files of model.backbone
 
     @staticmethod
     def settings_of(config: Config) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nucfl.backbones.chosen import choose_backbone
 from nucfl.calibration.choice import choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.query import UnansweredError
@@ -58,15 +59,19 @@ def coordinate(
         state.note(note)
     if only_delivery_is_left(config, folder):
         return deliver_late(transport, config, state, folder)
-    holdout = read_holdout(config, test)
-    roster = Roster(transport, config, state)
+    backbone = choose_backbone(config, state.data_schema)
+    holdout = read_holdout(config, test, backbone)
+    roster = Roster(transport, config, state, backbone.digest if backbone else None)
     masking = Masking(transport, config, folder) if config.privacy.secure_aggregation else None
     schema = roster.gather()
     if masking and not state.model:
         schema = masking.sum_scaling(roster, state)
     read_promises(config, schema.classes)  # refuses an unknown class before any training
-    freezes = bool(state.frozen_hash) if state.model else _try_custom_code(config, schema, state)
-    model = ServerModel(config, schema, test, holdout, freezes)
+    shape = (backbone.located.load().width,) if backbone else schema.encoded_shape
+    freezes = (
+        bool(state.frozen_hash) if state.model else _try_custom_code(config, schema, shape, state)
+    )
+    model = ServerModel(config, schema, test, holdout, freezes, backbone)
     algorithm = choose_algorithm(config.strategy)
     algorithm.check_model(model.network)
     _check_consent(config, algorithm, roster, masking.min_cohort if masking else 1)
@@ -134,14 +139,16 @@ def _restore_state(config: Config, folder: RunFolder, server_evaluates: bool) ->
     return state
 
 
-def _try_custom_code(config: Config, schema: Schema, state: ServerState) -> bool:
+def _try_custom_code(
+    config: Config, schema: Schema, shape: tuple[int, ...], state: ServerState
+) -> bool:
     """Refuse a user's model or loss that cannot work. Return whether its tensors can be frozen."""
     if not (is_custom(config.model.name) or is_custom(config.calibration.loss)):
         return True
     size = config.training.batch_size
     trial = try_model(
         config.model.name,
-        schema.encoded_shape,
+        shape,
         len(schema.classes),
         choose_base_loss(config.calibration),
         trains_on_one_row=any((site.examples - 1) % size == 0 for site in state.sites.values()),
@@ -149,7 +156,7 @@ def _try_custom_code(config: Config, schema: Schema, state: ServerState) -> bool
     for warning in trial.warnings:
         state.note(warning)
     if is_local(config.model.name):
-        state.probe = probe_model(config.model.name, schema.encoded_shape, len(schema.classes))
+        state.probe = probe_model(config.model.name, shape, len(schema.classes))
     return trial.can_freeze
 
 

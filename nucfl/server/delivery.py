@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from flwr.app import ArrayRecord, Message, RecordDict
 
+from nucfl.backbones.chosen import choose_backbone
 from nucfl.config.sections import Config
 from nucfl.errors import list_reasons, listing
 from nucfl.protocol.delivery import CARD, NOT_SENT, encode_card
@@ -90,9 +91,11 @@ def deliver_late(
     """It takes no quorum, since the other sites have long gone."""
     summary, (weights, card) = folder.summary(), load_model(folder.model_path)
     log.info("The run has finished. Sending its model to %s.", listing(summary.undelivered))
-    model = ServerModel(config, card.data_schema, None, None, bool(state.frozen_hash))
-    model.network.module.load_state_dict(weights)
+    backbone = choose_backbone(config, card.data_schema)
+    model = ServerModel(config, card.data_schema, None, None, bool(state.frozen_hash), backbone)
+    module = model.network.module
+    module.load_state_dict({name: weights[name] for name in module.state_dict()})
     transport.attachments[FROZEN] = to_record(model.network.frozen_arrays())
-    roster = Roster(transport, config, state)
+    roster = Roster(transport, config, state, card.data_schema.backbone)
     deliver(transport, roster, to_record(model.network.arrays()), card, summary, folder)
     return summary

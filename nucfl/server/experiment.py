@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from nucfl.calibration.choice import loss_settings
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc import check_posthoc
+from nucfl.config.backbone import check_backbone
 from nucfl.config.data import DEFAULT_CLIENTS
 from nucfl.config.plugins import look_up
 from nucfl.config.sections import BUILT_IN_MODELS, Config
@@ -51,7 +52,7 @@ def read_values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def check_config(values: Mapping[str, Any]) -> Config:
-    config = validate(Config, values)
+    config = check_backbone(validate(Config, values))
     look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
     algorithm = choose_algorithm(config.strategy)
     loss_settings(config.calibration)

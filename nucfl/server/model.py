@@ -5,6 +5,7 @@ from pathlib import Path
 from flwr.app import ArrayRecord
 from torch import Tensor
 
+from nucfl.backbones.chosen import ChosenBackbone
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.pool import StoredPredictions
 from nucfl.config.sections import SITE_SOURCES, Config
@@ -12,16 +13,19 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder, check_augment
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import Schema
+from nucfl.data.tensors import LazyTensor
 from nucfl.errors import InputError
 from nucfl.models.network import Network, infer
 from nucfl.protocol.records import from_record, to_record
 from nucfl.runtime.devices import choose_device
 from nucfl.runtime.seeds import derive_seed
 
-Labelled = tuple[Tensor, Tensor]
+Labelled = tuple[Tensor | LazyTensor, Tensor]
 
 
-def read_holdout(config: Config, test: Dataset | None) -> Dataset | None:
+def read_holdout(
+    config: Config, test: Dataset | None, backbone: ChosenBackbone | None
+) -> Dataset | None:
     """The consented holdout file, if posthoc.source names one."""
     source = config.posthoc.source
     if config.posthoc.method == "none" or source in SITE_SOURCES:
@@ -30,7 +34,9 @@ def read_holdout(config: Config, test: Dataset | None) -> Dataset | None:
         raise InputError(
             f"posthoc.source is federated, donated or a path, and there is no {source}."
         )
-    holdout = read_dataset(Path(source), config.data.reading().model_copy(update={"limit": None}))
+    holdout = read_dataset(
+        Path(source), config.data.reading().model_copy(update={"limit": None}), backbone
+    )
     is_test = test is not None and holdout.fingerprint() == test.fingerprint()
     if is_test or source in (config.data.source, config.data.test_source, *config.data.sites):
         raise InputError(
@@ -48,6 +54,7 @@ class ServerModel:
         test: Dataset | None,
         holdout: Dataset | None,
         freezes: bool = True,
+        backbone: ChosenBackbone | None = None,
     ) -> None:
         if config.data.augment:
             check_augment(schema.shape)
@@ -58,7 +65,7 @@ class ServerModel:
         # Without rows the server computes next to nothing, and need not have the sites' hardware.
         device = choose_device(config.training.device if self.test or self.holdout else "cpu")
         seed = derive_seed(config.seed, "model")
-        self.network = Network(config.model.name, shape, classes, device, seed, freezes)
+        self.network = Network(config.model.name, shape, classes, device, seed, freezes, backbone)
         self._encoder = Encoder(schema).to(device)
         self.record = to_record(self.network.arrays())
 

@@ -22,7 +22,14 @@ log = logging.getLogger("nucfl")
 
 
 class Roster:
-    def __init__(self, transport: Transport, config: Config, state: ServerState) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        config: Config,
+        state: ServerState,
+        backbone_hash: str | None = None,
+    ) -> None:
+        self._backbone_hash = backbone_hash
         self.nodes: dict[str, int] = {}  # of the sites that have joined, by name
         self._transport, self._strategy, self._state = transport, config.strategy, state
         if state.server_evaluates:  # the sites then keep no test rows
@@ -40,6 +47,7 @@ class Roster:
             settings=self._settings,
             data_schema=self._state.data_schema,
             frozen_hash=self._state.frozen_hash,
+            backbone_hash=self._backbone_hash,
         ).to_json()
 
     def envelope(self, site: str, round_number: int, queries: Mapping[str, str]) -> ConfigRecord:

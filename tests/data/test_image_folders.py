@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from nucfl.config.data import Data, Reading
-from nucfl.data import images
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
 from nucfl.data.simulated import read_simulated_data
@@ -77,7 +76,7 @@ def test_a_link_back_to_the_folder_repeats_nothing(tmp_path):
     [
         ("cat/smith.png", lambda p: p.write_bytes(save(p).read_bytes()[:50]), "is damaged"),
         ("cat/smith.jpg", lambda p: p.write_text("hello"), "is damaged"),
-        ("cat/smith.dcm", lambda p: p.write_text("hello"), "Convert it"),
+        ("cat/smith.heic", lambda p: p.write_text("hello"), "convert it"),
         ("cat/smith.tif", lambda p: save(p, PICTURE.convert("F")), "32-bit"),
         ("cat/smith.tif", lambda p: save(p, save_all=True, append_images=[PICTURE]), "frames"),
         ("smith.png", save, "outside the class folders"),
@@ -94,9 +93,6 @@ def test_empty_and_oversized_folders(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="holds no data"):
         read_dataset(tmp_path, Reading())
     save(tmp_path / "cat" / "1.png")
-    monkeypatch.setattr(images, "MAX_THUMBNAIL_BYTES", 100)
-    with pytest.raises(InputError, match=r"data\.image_size"):
-        read_dataset(tmp_path, Reading())
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    with pytest.raises(InputError, match="Shrink it"):
+    with pytest.raises(InputError, match="million pixels"):
         read_dataset(tmp_path, Reading())

@@ -21,6 +21,9 @@ class AnyCode:
     def __contains__(self, name):
         return True
 
+    def __iter__(self):
+        return iter(())
+
 
 class RealSites(InlineGrid):
     """`exchanged` holds (site, message, reply). Add a name to `offline` to disconnect a site."""

@@ -28,7 +28,7 @@ def read_delimited(content: bytes, origin: str, header: Header, encoding: str | 
     if re.match(r"(?:\s|%.*\n)*+@relation\b", text[: 2**16], re.IGNORECASE):
         raise malformed(origin, "is an ARFF file, which nucfl does not read. Save it as CSV.")
     delimiter, layout = _find_delimiter(text, header, origin)
-    return collect(_split(text, delimiter, origin), layout, origin, delimiter)
+    return collect(_split(text, delimiter, origin, prose=header.prose), layout, origin, delimiter)
 
 
 def _decode(content: bytes, origin: str, legacy: str) -> str:
@@ -64,15 +64,18 @@ def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, Layout
     return max(found.items(), key=lambda item: item[1].score)
 
 
-def _split(text: str, delimiter: str, origin: str, checked: bool = True) -> Iterator[Line]:
+def _split(
+    text: str, delimiter: str, origin: str, checked: bool = True, prose: bool = False
+) -> Iterator[Line]:
     lines = (match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n?|\n|$)", text))
     if delimiter == " ":
         lines = (line.strip() + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=prose)
     line = 1
     try:
         for cells in reader:
-            if checked and reader.line_num > line and _has_swallowed_rows(cells, delimiter):
+            spans_lines = reader.line_num > line and not prose
+            if checked and spans_lines and _has_swallowed_rows(cells, delimiter):
                 raise csv.Error
             yield line, cells
             line = reader.line_num + 1

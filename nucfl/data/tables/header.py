@@ -26,6 +26,8 @@ class Header:
     layouts: Sequence[Sequence[str]] = ()
     # Whether to read on under any row of words, so that the other problems are found too.
     may_guess: bool = False
+    # Whether a cell may hold prose, whose lines can look like rows of the table.
+    prose: bool = False
 
     def guess(self, head: Sequence[Line]) -> "Header | None":
         rows = [cells for _, cells in head if self.may_guess and _count_filled(cells)]
@@ -35,7 +37,7 @@ class Header:
             return None
         words = [str(cell) for cell in full[0] if str(cell).strip()]
         has_numbers = any(re.fullmatch(r"[-+0-9.,: ]+", word) for word in words)
-        return None if has_numbers else Header(words, self.problem)
+        return None if has_numbers else Header(words, self.problem, prose=self.prose)
 
     def not_found(self, origin: object, seen: Sequence[object]) -> InputError:
         cells = [tidy(str(cell))[:30] for cell in seen if str(cell).strip()]
@@ -49,9 +51,10 @@ class Header:
 def training_header(reading: Reading) -> Header:
     if reading.columns:
         problem = f"does not have the {len(reading.columns)} columns that data.columns names."
-        return Header(reading.columns, problem, [reading.columns])
+        return Header(reading.columns, problem, [reading.columns], prose=bool(reading.text))
     advice = "Set data.label to the column of classes, and data.columns if there is no header."
-    return Header([reading.label], f"has no column named {reading.label}. {advice}", may_guess=True)
+    problem = f"has no column named {reading.label}. {advice}"
+    return Header([reading.label], problem, may_guess=True, prose=bool(reading.text))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from nucfl.data.faults import data_error
 from nucfl.data.features import Column
 from nucfl.data.groups import Ids, hash_ids
 from nucfl.data.names import column_key, fold, is_alphabet, is_number, map_labels, merge_spellings
-from nucfl.data.schema import LABELS
+from nucfl.data.schema import LABELS, Kind
+from nucfl.data.tables.contents import read_paths, read_texts
 from nucfl.data.tables.identifiers import find_repeated_ids, refuse_identifier, repeats_like_people
 from nucfl.data.tables.problems import Problems
 from nucfl.data.tables.roles import find_roles
@@ -56,6 +57,11 @@ class _LabelledTable:
             except InputError as error:
                 problems.add(error)
                 self._suggest_remedy(cells, error)
+        if roles.content:
+            with problems.collecting():
+                read = read_paths if self._reading.image else read_texts
+                kind: Kind = "images" if self._reading.image else "array"
+                dataset = replace(dataset, x=read(table, roles.content), kind=kind)
         if roles.site:
             with problems.collecting():
                 self._refuse_gaps(roles.site, ["", "?"], "site")

@@ -17,6 +17,8 @@ from nucfl.errors import suggestion
 
 _ROLES = (
     "label",
+    "image",
+    "text",
     "site_column",
     "group",
     "ignore",
@@ -41,6 +43,7 @@ class Roles:
     group: Cells | None
     inputs: list[Cells]
     ignored: list[Cells]
+    content: Cells | None = None  # of data.image or data.text, beside which there is no input
 
 
 def find_roles(table: Table, reading: Reading, at_site: bool, problems: Problems) -> Roles:
@@ -59,12 +62,23 @@ def find_roles(table: Table, reading: Reading, at_site: bool, problems: Problems
             problems.suggest("label", likely.heading)
     names = [cells.name for cells in table.columns]
     # The server's test set needs no groups.
-    for key in ("categorical", "categories", "numeric", *(["group"] if at_site else [])):
+    for key in (
+        "image",
+        "text",
+        "categorical",
+        "categories",
+        "numeric",
+        *(["group"] if at_site else []),
+    ):
         for name in _named(reading, key):
             if column_key(name) not in names:
                 problem = f"{table.origin} has no column {name}, which data.{key} names."
                 hint = suggestion(column_key(name), names)
                 problems.add(data_error("missing-column", f"{problem} {hint}", f"data.{key}"))
+    if only_input := reading.image or reading.text:
+        content = table.find(only_input)
+        others = [cells for cells in table.columns if cells not in (likely, site, group, content)]
+        return Roles(label, site, group, [], others, content)
     left_out = {column_key(name) for name in reading.ignore}
     inputs, ignored = [], []
     for cells in table.columns:

@@ -18,6 +18,14 @@ from nucfl.errors import listing
 
 
 def input_header(schema: Schema, reading: Reading) -> Header:
+    if reading.image or reading.text or schema.backbone:
+        key, name = ("text", reading.text) if reading.text else ("image", reading.image)
+        problem = f"has no column named {name}." if name else "is a table."
+        advice = f"Name the column of {'texts' if reading.text else 'image files'} with --set"
+        inputs = [n for n in reading.columns if column_key(n) != column_key(reading.label)]
+        layouts = [reading.columns, inputs] if reading.columns else ()
+        problem = f"{problem} {advice} data.{key}=NAME."
+        return Header([name or key], problem, layouts, prose=bool(reading.text))
     if schema.kind != "table":
         numbering = [str(place) for place in range(math.prod(schema.shape))]
         problem = f"does not have the {len(numbering)} columns that the model takes."

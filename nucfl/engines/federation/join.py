@@ -9,9 +9,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nucfl.config.data import Reading
+from nucfl.config.plugins import is_custom
 from nucfl.config.terms import Terms
 from nucfl.data.dataset import Dataset
-from nucfl.data.reading import read_dataset
+from nucfl.data.reading import CheckOnly, Preparer, read_dataset
 from nucfl.engines.federation.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
 from nucfl.privacy.masking.site import Masker
@@ -34,7 +35,7 @@ def join(
     masker: Masker | None = None,
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
-    read = _open_data(data, reading)
+    read = _open_data(data, reading, any(not is_custom(name) for name in terms.allow))
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.adapt.member import keeping_model
@@ -67,7 +68,9 @@ def join(
         ).run()
 
 
-def _open_data(path: Path, reading: Reading | None) -> Callable[[Reading], Dataset]:
+def _open_data(
+    path: Path, reading: Reading | None, expects_backbone: bool
+) -> Callable[[Reading, Preparer | None], Dataset]:
     """Read the data now, so that a bad file is named before the site connects.
 
     Without `reading`, an error that other settings could fix waits for the server's settings.
@@ -76,7 +79,7 @@ def _open_data(path: Path, reading: Reading | None) -> Callable[[Reading], Datas
     tried = reading or Reading.model_validate({})
     ready: list[Dataset] = []
     try:
-        ready.append(read_dataset(path, tried))
+        ready.append(read_dataset(path, tried, CheckOnly() if expects_backbone else None))
         log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
     except NeedsSettingsError:
         if reading is not None:
@@ -87,7 +90,7 @@ def _open_data(path: Path, reading: Reading | None) -> Callable[[Reading], Datas
             path,
         )
 
-    def read(asked: Reading) -> Dataset:
+    def read(asked: Reading, backbone: Preparer | None) -> Dataset:
         for key in sorted(tried.model_fields_set):
             if getattr(asked, key) != getattr(tried, key):
                 raise InputError(
@@ -95,10 +98,14 @@ def _open_data(path: Path, reading: Reading | None) -> Callable[[Reading], Datas
                     "gave to nucfl client. Agree on one.",
                     public=Fault("setting-differs", f"data.{key}"),
                 )
-        if ready and asked.model_dump() == tried.model_dump():
+        if (
+            ready
+            and not (backbone or expects_backbone)
+            and asked.model_dump() == tried.model_dump()
+        ):
             return ready.pop()
         ready.clear()
-        return read_dataset(path, asked)
+        return read_dataset(path, asked, backbone)
 
     return read
 

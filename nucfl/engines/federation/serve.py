@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nucfl.backbones.chosen import choose_backbone
 from nucfl.config.sections import Config
 from nucfl.data.reading import read_test_set
 from nucfl.engines.federation.address import Address
@@ -23,7 +24,8 @@ def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) ->
     """An engine, once it has its kit and address. Sites are dismissed only if the run finishes."""
     identities = read_roster(kit.folder) if config.privacy.secure_aggregation else None
     source = config.data.test_source
-    test = read_test_set(Path(source), config.data.reading()) if source else None
+    backbone = choose_backbone(config)
+    test = read_test_set(Path(source), config.data.reading(), backbone) if source else None
     with open_link(kit, listen, folder.checkpoint_dir / "link") as link:
         log.info("Listening on %s (gRPC over TLS).", listen)
         timeout = config.strategy.timeout

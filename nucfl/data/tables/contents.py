@@ -1,0 +1,32 @@
+"""The column that is a table's only input: `data.image` names files, and `data.text` is prose."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.data.tables.table import Cells, Table
+
+
+def read_paths(table: Table, cells: Cells) -> NDArray[np.object_]:
+    """Relative to the table's own folder, or to the working folder for a DataFrame."""
+    _refuse_blanks(table, cells, "names no image")
+    folder = Path(table.origin).parent if Path(table.origin).is_file() else Path()
+    # A manifest that was written on Windows has backslashes.
+    paths = [str(folder / name.replace("\\", "/")) for name in cells.spellings]
+    return np.array(paths, dtype=object)[cells.index]
+
+
+def read_texts(table: Table, cells: Cells, blanks_allowed: bool = False) -> NDArray[np.object_]:
+    if not blanks_allowed:
+        _refuse_blanks(table, cells, "holds no text")
+    # A line break inside a cell is saved as the system that wrote the file has it.
+    texts = cells.spellings.str.replace("\r\n", "\n")
+    return np.array(texts.tolist(), dtype=object)[cells.index]
+
+
+def _refuse_blanks(table: Table, cells: Cells, problem: str) -> None:
+    if (blank := np.array(cells.spellings == "", dtype=bool)).any():
+        others = int(blank[cells.index].sum()) - 1
+        more = f", and so for {others:,} more like it" if others else ""
+        raise table.bad_cell(cells, blank, f"{problem}. Fill it in or remove the row{more}.")

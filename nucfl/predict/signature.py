@@ -1,0 +1,62 @@
+"""What an ONNX file takes, and how that becomes the raw rows that the model was trained on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nucfl.backbones.module import NO_TOKEN, Backbone
+from nucfl.backbones.recipe import ImageInput
+
+
+@dataclass(frozen=True)
+class Signature:
+    probe: dict[str, NDArray[np.float32] | NDArray[np.int64]]  # some rows of each input, by name
+    free_axes: dict[int, str]
+    to_raw: nn.Module
+    wording: str
+    metadata: dict[str, object]
+
+
+class _BackboneInputs(nn.Module):
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.frozen = backbone if backbone.frozen else None
+        self._tokens = backbone.input_shape[0]
+
+    def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None:
+            return self.frozen(values.permute(0, 3, 1, 2)) if self.frozen else values
+        ids = torch.where(mask > 0, values, NO_TOKEN)
+        if self.frozen:
+            features: Tensor = self.frozen(ids)
+            return features
+        # The Encoder takes rows of one length.
+        return nn.functional.pad(ids, (0, self._tokens - ids.shape[1]), value=NO_TOKEN)
+
+
+def backbone_signature(backbone: Backbone, rows: int) -> Signature:
+    takes, rng, to_raw = backbone.recipe.input, np.random.default_rng(0), _BackboneInputs(backbone)
+    if isinstance(takes, ImageInput):
+        pixels = rng.uniform(0, 255, (rows, *takes.framing.shape)).astype(np.float32)
+        shape = ", ".join(map(str, ("batch", *takes.framing.shape)))
+        wording = f"float32 ({shape}), resized and cut as its `image` metadata says"
+        image = takes.framing.model_dump(exclude={"kept"})
+        return Signature({"input": pixels}, {0: "batch"}, to_raw, wording, _metadata(image=image))
+    length = min(takes.max_tokens - 1, 16)
+    ids = rng.integers(backbone.model.get_input_embeddings().num_embeddings, size=(rows, length))
+    mask = (np.arange(length) < rng.integers(2, length + 1, (rows, 1))).astype(np.int64)
+    return Signature(
+        {"input_ids": ids, "attention_mask": mask},
+        {0: "batch", 1: "tokens"},
+        to_raw,
+        "int64 input_ids and attention_mask (batch, tokens), from its `tokenizer` metadata",
+        _metadata(tokenizer=takes.tokenizer),
+    )
+
+
+def _metadata(**facts: object) -> dict[str, object]:
+    # The schema's ranges are those of the features, which the file's user never sees.
+    return {**facts, "ranges": None, "fewest_inputs": None}

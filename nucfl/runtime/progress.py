@@ -1,0 +1,36 @@
+"""Progress through a long pass over rows: a bar on a terminal, and a line now and then in a log."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+# Bars that are shown at the same time must share one console.
+console = Console(stderr=True)
+log = logging.getLogger("nucfl")
+
+_SECONDS_PER_LINE = 10
+
+
+@contextmanager
+def progress_bar(task: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that takes the number of rows just finished."""
+    if console.is_terminal:
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        with Progress(task, *columns, console=console, transient=True) as bar:
+            task_id = bar.add_task(task, total=total)
+            yield lambda rows: bar.advance(task_id, rows)
+        return
+    done, last_line = 0, time.monotonic()
+
+    def advance(rows: int) -> None:
+        nonlocal done, last_line
+        done += rows
+        if time.monotonic() - last_line > _SECONDS_PER_LINE:
+            log.info(f"{task}: {done:,} of {total:,}")
+            last_line = time.monotonic()
+
+    yield advance

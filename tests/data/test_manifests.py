@@ -1,0 +1,118 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny_backbones as tiny
+from dicom_files import save, scan
+
+from nucfl.config.data import Reading
+from nucfl.data import image_files, rows
+from nucfl.data.reading import CheckOnly, read_dataset
+from nucfl.errors import InputError
+
+READING = Reading(image="file", group="patient", image_size=16)
+
+
+@pytest.fixture
+def manifest(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUCFL_CACHE", str(tmp_path / "cache"))
+    return Path(tiny.write_manifest(tmp_path, "a", 4, seed=0))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    names, decode = [], image_files.decode_picture
+
+    def spy(content, path, window):
+        names.append(path.name)
+        return decode(content, path, window)
+
+    monkeypatch.setattr(image_files, "decode_picture", spy)
+    return names
+
+
+def test_each_row_gets_its_own_image_label_and_patient(manifest):
+    manifest.write_text(manifest.read_text().replace("/", "\\"))
+    dataset = read_dataset(manifest, READING)
+    assert [dataset.classes[k] for k in dataset.y] == (["well"] * 3 + ["ill"] * 3) * 2
+    assert len(set(dataset.groups)) == 4
+    for row, pixels in enumerate(dataset.x):
+        picture = tiny.picture(row, bright=row // 3 % 2).convert("RGB" if row % 3 else "L")
+        expected = np.asarray(picture.convert("RGB").resize((16, 16)), int)
+        assert np.abs(pixels - expected).max() <= 2
+
+
+def test_a_patient_column_that_is_not_the_group_brings_a_note(manifest):
+    [note] = read_dataset(manifest, Reading(image="file")).notes
+    assert 'data.group = "patient"' in note
+
+
+@pytest.mark.parametrize("backbone", [None, CheckOnly()])
+@pytest.mark.parametrize("with_missing", [False, True])
+def test_missing_and_damaged_files_are_listed_together(manifest, with_missing, backbone):
+    folder = manifest.parent / "a"
+    for name in ("1.png", "IM9"):
+        (folder / name).write_bytes((folder / name).read_bytes()[:-200])
+    if with_missing:
+        (folder / "5.png").unlink()
+    with pytest.raises(InputError) as refusal:
+        read_dataset(manifest, READING, backbone)
+    expected = ["1.png is damaged", *["5.png does not exist"] * with_missing, "IM9 is damaged"]
+    first, *lines = str(refusal.value).splitlines()
+    assert f"{len(expected)} of 12 images" in first
+    assert all(words in line for words, line in zip(expected, lines, strict=True))
+    assert "png" not in repr(refusal.value.public)
+
+
+@pytest.mark.parametrize("settled", [0, 2])
+def test_only_a_changed_file_is_decoded_again(manifest, decoded, settled, monkeypatch):
+    monkeypatch.setattr(image_files, "_SETTLED_SECONDS", settled)
+    path, black = manifest.parent / "a/IM0", np.zeros((40, 48), np.uint16)
+    save(scan(black, WindowCenter=100, WindowWidth=100), path)
+    before, status = read_dataset(manifest, READING), path.stat()
+    save(scan(black + 999, WindowCenter=100, WindowWidth=100), path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    after = read_dataset(manifest, READING)
+    assert decoded[12:] == ["IM0"]
+    assert (before.x[0].max(), after.x[0].min()) == (0, 255)
+    np.testing.assert_array_equal(before.x[1:], after.x[1:])
+
+
+def test_rows_on_the_disk_have_the_fingerprint_and_sums_of_rows_in_memory(manifest, monkeypatch):
+    in_memory = read_dataset(manifest, READING)
+    monkeypatch.setattr(rows, "RESIDENT_BYTES", 0)
+    on_disk = read_dataset(manifest, READING)
+    assert isinstance(on_disk.x, rows.LazyRows)
+    assert on_disk.fingerprint() == in_memory.fingerprint()
+    channels = in_memory.x.reshape(-1, 3)
+    found = [(moments.mean, moments.deviation) for moments in on_disk.describe().moments]
+    np.testing.assert_allclose(found, np.c_[channels.mean(0), channels.std(0)])
+
+
+def test_with_no_cache_only_images_that_fit_in_memory_are_read(manifest, monkeypatch, caplog):
+    (manifest.parent / "cache").write_text("a file in the way")
+    assert len(read_dataset(manifest, READING)) == 12
+    assert "read without it" in caplog.text
+    monkeypatch.setattr(rows, "RESIDENT_BYTES", 0)
+    with pytest.raises(InputError, match="Set NUCFL_CACHE"):
+        read_dataset(manifest, READING)
+
+
+def test_class_folders_may_hold_dicom_under_any_name(tmp_path):
+    for value, name in enumerate(["ill/1.2.840.7", "ill/b.DCM", "well/IM1", "DICOMDIR"]):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        save(scan(np.full((8, 6), 50 * value, np.int16), RescaleIntercept=-50), path)
+    dataset = read_dataset(tmp_path, Reading(bounds={"pixels": [-50, 205]}))
+    assert dataset.x.shape == (3, 8, 6)
+    assert dataset.x[:, 0, 0].tolist() == [0, 50, 100]
+
+
+def test_a_text_may_span_lines_but_may_not_be_empty_or_unclosed(tmp_path):
+    path, reading = tmp_path / "notes.csv", Reading(text="note")
+    path.write_bytes(b'label,note\r\nill,"Fever,\r\nrash, ""itch"""\r\nwell,5\' 9" tall\r\n')
+    assert read_dataset(path, reading).x.tolist() == ['Fever,\nrash, "itch"', "5' 9\" tall"]
+    for rest, cause in (("well,\n", "holds no text"), ('well,"Fine\nill,Rash\n', "never closed")):
+        path.write_text(f"label,note\nill,Fever\n{rest}")
+        with pytest.raises(InputError, match=f"{cause}"):
+            read_dataset(path, reading)
