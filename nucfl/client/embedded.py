@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -118,7 +117,7 @@ class Correction:
         optimizer: torch.optim.SGD,
         examples: int,
     ) -> None:
-        if not isinstance(examples, Integral) or examples < 1:
+        if not isinstance(examples, int | np.integer) or examples < 1:
             raise InputError("Correction's examples is the number of training rows, from 1 up.")
         assignment = Assignment.read(message)
         kind = ALGORITHMS.get(assignment.algorithm, Algorithm)

@@ -6,10 +6,11 @@ from flwr.app import Message
 from nucfl.calibration.objective import Objective
 from nucfl.client.gate import Reply
 from nucfl.client.model import LocalModel
+from nucfl.client.optimizers import OPTIMIZERS
 from nucfl.client.private_training import train_privately
 from nucfl.client.rows import SiteRows
 from nucfl.client.state import StateStore
-from nucfl.client.training import Batches, Trainer, make_backward, make_sgd, train
+from nucfl.client.training import Batches, Trainer, make_backward, train
 from nucfl.client.update import LocalUpdate, WeightedPenalty, read_vector
 from nucfl.protocol import records
 from nucfl.runtime.devices import deterministic, seed_device
@@ -25,14 +26,15 @@ def train_round(
     """Train the network, which already holds the model that was sent."""
     plan, network, algorithm = rows.plan, model.network, model.algorithm
     config, examples = plan.config, len(rows.data.train)
+    lr = config.training.rate_in(number, config.rounds)
     start = read_vector(message, records.ARRAYS, network)
-    local = LocalUpdate(
-        message, algorithm, network, start, store, plan.experiment, examples, config.training.lr
-    )
+    local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)
     penalty = WeightedPenalty(message, network, start, model.similarities)
     counts = rows.tensors("train")[1].bincount(minlength=len(plan.agreed.classes)).float()
     objective = Objective(model.base_loss, penalty.method, algorithm.logit_shift(counts))
-    trainer = _make_trainer(rows, model, objective, derive_seed(config.seed, "train", number, name))
+    trainer = _make_trainer(
+        rows, model, objective, lr, derive_seed(config.seed, "train", number, name)
+    )
 
     def run(trainer: Trainer) -> tuple[int, dict[str, float]]:
         with deterministic(network.device):
@@ -60,7 +62,9 @@ def train_round(
     return Reply(contribution=contribution, metrics=metrics)
 
 
-def _make_trainer(rows: SiteRows, model: LocalModel, objective: Objective, seed: int) -> Trainer:
+def _make_trainer(
+    rows: SiteRows, model: LocalModel, objective: Objective, lr: float, seed: int
+) -> Trainer:
     config, network, (raw, labels) = rows.plan.config, model.network, rows.tensors("train")
     settings = config.training
     seed_device(network.device, derive_seed(seed, "dropout"))
@@ -69,5 +73,5 @@ def _make_trainer(rows: SiteRows, model: LocalModel, objective: Objective, seed:
         Batches(raw, labels, rows.encoder, settings.batch_size, config.data.augment, generator),
         settings.epochs,
         make_backward(network, objective, settings.mixed_precision),
-        make_sgd(network, settings),
+        OPTIMIZERS[settings.optimizer](network, settings, lr),
     )

@@ -6,15 +6,13 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
 from nucfl.calibration.objective import Objective
 from nucfl.client.update import WeightedPenalty
-from nucfl.config.sections import Training
 from nucfl.data.encoder import augment
 from nucfl.data.tensors import LazyTensor
 from nucfl.models.network import Network
-from nucfl.runtime.devices import has_fused_sgd, precision
+from nucfl.runtime.devices import precision
 from nucfl.strategies.algorithm import Algorithm
 
 _VALUES_PER_CHUNK = 1 << 22
@@ -99,21 +97,3 @@ def make_backward(
         return loss.detach()
 
     return backward
-
-
-def make_sgd(network: Network, settings: Training) -> Callable[[], None]:
-    # The SGD class would import the compiler, which takes an edge device many seconds.
-    return partial(
-        sgd,
-        [network.weights],
-        [network.gradient],
-        [torch.zeros_like(network.weights)] if settings.momentum else [None],
-        fused=has_fused_sgd(network.device) and settings.momentum > 0,
-        foreach=False,
-        weight_decay=settings.weight_decay,
-        momentum=settings.momentum,
-        lr=settings.lr,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
-    )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -28,6 +28,9 @@ class Training(Settings):
     lr: float = Field(default=0.01, gt=0, le=1e30)
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=1e-4, ge=0, le=1e30)
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    schedule: Literal["constant", "cosine"] = "constant"
+    keep: Literal["last", "best"] = "last"
     device: str = "auto"
     mixed_precision: bool = False
 
@@ -37,6 +40,11 @@ class Training(Settings):
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
             raise ValueError("it should be auto, cpu, mps, cuda or cuda:N")
         return name
+
+    def rate_in(self, number: int, rounds: int) -> float:
+        if self.schedule == "constant":
+            return self.lr
+        return self.lr * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
 
 
 class MethodChoice(Settings):

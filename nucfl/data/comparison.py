@@ -5,6 +5,7 @@ Honest sites differ a lot, so each rule looks for the mark of a mistake, not for
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,8 @@ from nucfl.errors import listing
 
 _FEWEST_VALUES = 10
 _MOST_SENTENCES = 8
-Floats, Flags = NDArray[np.float64], NDArray[np.bool_]
+Floats = NDArray[Any]
+Flags = NDArray[Any]
 
 
 def compare_columns(schema: Schema, descriptions: Mapping[str, Schema]) -> list[str]:

@@ -18,7 +18,12 @@ from nucfl.runtime.files import write_atomically
 
 FORMAT = 2
 # The fields that hold arrays, by their prefix in the file.
-_ARRAYS = {"model": "model", "state": "algorithm", "previous": "previous_update"}
+_ARRAYS = {
+    "model": "model",
+    "state": "algorithm",
+    "previous": "previous_update",
+    "best": "best_model",
+}
 
 log = logging.getLogger("nucfl")
 
@@ -30,6 +35,12 @@ class Member(BaseModel):
     share: Share
     digest: str  # to notice that its data has changed
     state: str | None = None  # the token of its last accepted algorithm state
+
+
+class BestRound(BaseModel):
+    round: int
+    loss: float
+    sites: list[str]  # whose rows the loss is of
 
 
 class ServerState(BaseModel):
@@ -44,6 +55,8 @@ class ServerState(BaseModel):
     model: Arrays = Field(default_factory=dict, exclude=True)
     algorithm: Arrays = Field(default_factory=dict, exclude=True)
     previous_update: Arrays = Field(default_factory=dict, exclude=True)
+    best: BestRound | None = None  # under training.keep = "best"
+    best_model: Arrays = Field(default_factory=dict, exclude=True)
     penalty: dict[str, float] = Field(default_factory=dict)
     state_is_stale: bool = False  # a site's share of the algorithm's state has gone
     is_scaled: bool = False  # a private run has had its noised scaling sums

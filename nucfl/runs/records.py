@@ -62,6 +62,7 @@ class SiteResult(BaseModel):
 class Summary(BaseModel):
     format: int = FORMAT
     rounds: int
+    kept_round: int | None = None  # the round whose model this is; None in an older summary
     classes: list[str]
     mean_beta: float
     temperature: float | None = None

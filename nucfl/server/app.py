@@ -6,6 +6,7 @@ from nucfl.backbones.chosen import choose_backbone
 from nucfl.calibration.choice import choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.query import UnansweredError
+from nucfl.calibration.statistics.loss import HoldoutLoss
 from nucfl.config.functions import is_local
 from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
@@ -29,7 +30,7 @@ from nucfl.runs.history import HistoryWriter
 from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.records import Summary
 from nucfl.server.delivery import deliver_late, only_delivery_is_left
-from nucfl.server.experiment import resolve_values
+from nucfl.server.experiment import KEEP_BEST, keeps_best_by_sites, resolve_values
 from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import finish
 from nucfl.server.masked.start import Masking
@@ -103,6 +104,8 @@ def coordinate(
     try:
         while state.round < config.rounds:
             rounds.run_round()
+        if state.best:
+            model.adopt(to_record(state.best_model))
         try:
             algorithm.after_training(federation, model.network, config.seed)
         except UnansweredError as cause:
@@ -165,6 +168,8 @@ def _check_consent(config: Config, algorithm: Algorithm, roster: Roster, fewest:
     needs = {config.strategy.name: algorithm.queries}
     if penalty := PENALTIES.get(config.calibration.loss):
         needs[config.calibration.loss] = penalty.queries_in(config)
+    if keeps_best_by_sites(config):
+        needs[KEEP_BEST] = (HoldoutLoss,)
     for method, queries in needs.items():
         for query in (query for query in queries if len(roster.consenting(query)) < fewest):
             who = "no site consents" if fewest == 1 else f"fewer than {fewest} sites consent"

@@ -15,7 +15,7 @@ from nucfl.calibration.posthoc import check_posthoc
 from nucfl.config.backbone import check_backbone
 from nucfl.config.data import DEFAULT_CLIENTS
 from nucfl.config.plugins import look_up
-from nucfl.config.sections import BUILT_IN_MODELS, Config
+from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config
 from nucfl.config.settings import validate
 from nucfl.config.values import (
     anchor_paths,
@@ -30,6 +30,7 @@ from nucfl.strategies.algorithms import choose_algorithm
 from nucfl.strategies.private_rules import check_private
 
 Source = str | PathLike[str] | Mapping[str, Any] | Config | None
+KEEP_BEST = 'training.keep = "best"'
 
 log = logging.getLogger("nucfl")
 
@@ -56,9 +57,13 @@ def check_config(values: Mapping[str, Any]) -> Config:
     look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
     algorithm = choose_algorithm(config.strategy)
     loss_settings(config.calibration)
-    loss = config.calibration.loss
-    if loss in PENALTIES and PENALTIES[loss].queries and not config.data.holdout:
-        raise InputError(f"{loss} steers by the sites' holdouts: set data.holdout above 0.")
+    if algorithm.needs_sgd and config.training.optimizer != "sgd":
+        raise InputError(
+            f"{config.strategy.name} works out each site's mean gradient from the steps of SGD, "
+            f"which {config.training.optimizer} rescales. Use sgd, or fedavg, fedprox or fedadam."
+        )
+    if not config.data.holdout and (users := holdout_users(config)):
+        raise InputError(f"{users[0]} rests on the sites' holdouts: set data.holdout above 0.")
     check_posthoc(config.posthoc)
     if config.privacy.secure_aggregation:
         check_maskable(config)
@@ -70,6 +75,18 @@ def check_config(values: Mapping[str, Any]) -> Config:
                 "default, dca, is not private."
             )
     return config
+
+
+def holdout_users(config: Config) -> list[str]:
+    """The choices that read the sites' holdouts while training goes on."""
+    loss = config.calibration.loss
+    users = [loss] if loss in PENALTIES and PENALTIES[loss].queries else []
+    return users + ([KEEP_BEST] if keeps_best_by_sites(config) else [])
+
+
+def keeps_best_by_sites(config: Config) -> bool:
+    has_file = config.posthoc.method != "none" and config.posthoc.source not in SITE_SOURCES
+    return config.training.keep == "best" and not has_file
 
 
 def resolve_values(config: Config) -> dict[str, Any]:

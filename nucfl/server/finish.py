@@ -31,6 +31,7 @@ def finish(
     model, state = federation.model, federation.state
     summary = Summary(
         rounds=state.round,
+        kept_round=state.best.round if state.best else state.round,
         classes=model.schema.classes,
         mean_beta=fmean(beta for line in folder.history() for beta in line.betas),
         sites={
@@ -57,7 +58,7 @@ def finish(
     outputs = describe_outputs(federation, calibrator) if config.data.holdout else {}
     summary.notes, summary.undelivered = state.notes, sorted(state.sites)
 
-    if summary.raw:
+    if summary.raw and summary.kept_round == state.round:
         metrics = {key: summary.raw[key] for key in _ROUND_METRICS if key in summary.raw}
         emit(RoundEvaluated(state.round, metrics))
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nucfl.calibration.penalties import PENALTIES
 from nucfl.config.functions import is_local
 from nucfl.config.sections import Config
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
-from nucfl.server.experiment import Source, check_config, flatten_config, read_values
+from nucfl.server.experiment import Source, check_config, flatten_config, holdout_users, read_values
 
 # These leave the finished rounds as they were. The sites' descriptions vouch for moved files.
 _MAY_CHANGE = (
@@ -57,9 +56,11 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     fixed = {k: v for k, v in flatten_config(config).items() if not k.startswith(_MAY_CHANGE)}
     if is_local(config.model.name):  # its name holds for one process, so its probe vouches for it
         del fixed["model.name"]
-    # [decision] reserves rows that nothing may have been fitted to, as a steered penalty was.
-    if (penalty := PENALTIES.get(config.calibration.loss)) and penalty.queries:
+    # [decision] reserves rows that nothing may have been fitted to, as a penalty or a round may be.
+    if holdout_users(config) or config.training.keep == "best":
         fixed["decision"] = "set" if config.decision.wanted else "absent"
+    if config.training.schedule == "cosine":
+        fixed["rounds"] = config.rounds
     if config.privacy.epsilon:
         fixed |= {k: v for k, v in flatten_config(config).items() if k.startswith(_BUDGETED)}
     return fixed

@@ -21,6 +21,7 @@ from nucfl.runs.checkpoint import save_checkpoint
 from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Metrics, RoundRecord, SiteRound
+from nucfl.server.best_round import track_best_round
 from nucfl.server.federation import SiteFederation
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.base import AlgorithmStrategy
@@ -79,6 +80,9 @@ class Rounds:
         if self._sites_evaluate(number) and not self._evaluates_late:
             with suppress(UnansweredError):  # the final evaluation says why
                 metrics = compute_metrics(self._federation.sum(self._evaluation).sums)
+
+        if self._config.training.keep == "best":
+            track_best_round(self._federation)
 
         record = RoundRecord(
             round=number,

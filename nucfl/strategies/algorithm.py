@@ -99,6 +99,7 @@ class Algorithm(Settings):
     # `fold` only calls `sums.add`, with weights that depend on the examples and steps alone. It can
     # then run at the site. Each class declares this for itself.
     additive: ClassVar[bool] = True
+    needs_sgd: ClassVar[bool] = False  # it infers a gradient from the steps that SGD took
     needs_sizes: ClassVar[bool] = False  # it reads `local.relative_size`
     queries: ClassVar[tuple[type[Query], ...]] = ()  # what `after_training` asks
     keeps_site_state: ClassVar[bool] = False  # unused, but a released subclass may set it

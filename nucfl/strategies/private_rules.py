@@ -37,7 +37,7 @@ def check_private(config: Config, algorithm: Algorithm) -> None:
     if config.training.mixed_precision:
         reason = "its rounding can take a row's gradient past the clipping norm"
         raise refusal("training.mixed_precision", True, reason, "Remove it")
-    if getattr(config.training, "keep", "last") != "last":
+    if config.training.keep != "last":
         reason = "choosing a round reads the holdout's exact loss"
         raise refusal("training.keep", "best", reason, 'Use "last"')
     method, source = config.posthoc.method, config.posthoc.source

@@ -87,11 +87,11 @@ def test_an_update_that_the_server_dropped_does_not_advance_the_sites_state(run,
     def run_with(lose):
         sites = real_sites()
 
-        def handle(message, store, true=sites.sites["c"].handle):
+        def handle(message, *rest, true=sites.sites["c"].handle):
             if message.metadata.group_id != "2":
-                return true(message, store)
+                return true(message, *rest)
             if lose == "the reply":
-                true(message, store)
+                true(message, *rest)
             return sites.sites["c"].gate.send_error(ConnectionError(), message)
 
         sites.sites["c"].handle = handle

@@ -3,6 +3,7 @@
 from nucfl.calibration.query import Query
 from nucfl.calibration.statistics.assessment import Assessment
 from nucfl.calibration.statistics.bins import EvaluationBins, HoldoutBins
+from nucfl.calibration.statistics.loss import HoldoutLoss
 from nucfl.calibration.statistics.noised_bins import NoisedBins
 from nucfl.calibration.statistics.outputs import HoldoutOutputs
 from nucfl.calibration.statistics.risks import HoldoutRisks, Risks, SubgroupRisks
@@ -13,6 +14,7 @@ from nucfl.calibration.statistics.scores import ReservedScores
 STATISTICS: tuple[type[Query], ...] = (
     EvaluationBins,
     HoldoutBins,
+    HoldoutLoss,
     Assessment,
     ReservedScores,
     Risks,

@@ -4,7 +4,7 @@ from nucfl.strategies.algorithm import Algorithm, Round, State, Sums, Update, Ve
 
 
 class FedNova(Algorithm):
-    additive = True
+    additive = needs_sgd = True
 
     def fold(self, sums: Sums, update: Update) -> None:
         sums.add("direction", update.change, update.examples / update.effective_steps)
