@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cuda
 OLDEST_TESTS ?= tests/federation $(addprefix tests/simulation/test_,installed.py on_ray.py run_command.py transport.py)
 
-.PHONY: run test test-slow test-oldest lint
+.PHONY: run test test-slow test-oldest test-gpu lint
 
 run: .venv/ready
 	$(BIN)/nucfl run
@@ -17,6 +18,9 @@ test-slow: .venv/ready
 test-oldest: .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 2 --dist loadfile $(OLDEST_TESTS)
 
+test-gpu: .venv/ready
+	NUCFL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -s tests/gpu
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,7 +29,7 @@ lint: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[simulation,export,models,dicom,tracking,dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[simulation,export,privacy,models,dicom,tracking,dev]'
 	touch $@
 
 # A folder to put in front of the environment, which saves a second PyTorch.

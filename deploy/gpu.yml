@@ -2,6 +2,7 @@
 #   docker compose -f docker-compose.yml -f deploy/gpu.yml up
 
 x-gpu: &gpu
+  restart: on-failure:3 # a site exits after a CUDA error that only a new process clears
   deploy:
     resources:
       reservations:

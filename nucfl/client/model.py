@@ -12,6 +12,7 @@ from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.calibration.similarity import Similarity
 from nucfl.calibration.statistics import STATISTICS
+from nucfl.data.encoder import Encoder
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import Network, Pretrained, hash_arrays
 from nucfl.protocol import records
@@ -55,6 +56,7 @@ class LocalModel:
             freezes=plan.frozen_hash is not None,
             backbone=backbone,
         )
+        self.encoder = Encoder(schema).to(device)
         self._array_names = set(self.network.arrays(copy=False))
         if plan.config.privacy.epsilon:
             check_private_model(plan.config.model.name, self.network, schema.encoded_shape)

@@ -121,6 +121,7 @@ class Site:
         self._columns.check(rows)
         model = self._models.get(rows.plan, rows.device, self._allow_backbone(rows.plan))
         model.load(message)
+        rows.encoder = model.encoder  # one for all the sites of a process
         return rows, model
 
     def _prepare_rows(self, instruction: Instruction) -> SiteRows:

@@ -124,15 +124,18 @@ class RayGrid(LocalGrid):
             states = {node: state for node, state in states.items() if state}
             worker.jobs.append((worker.actor.run.remote(message, states), message))
 
-    def _load_state(self, message: Message) -> RecordDict:
+    def _load_state(self, message: Message) -> RecordDict | None:
         """A worker has no disk of ours, so the site's state travels with the message."""
         node = message.metadata.dst_node_id
-        context = node_context(node, RecordDict({**self._config_records.get(node, {})}))
-        if message.metadata.message_type == TRAIN and (token := Assignment.read(message).accepted):
-            experiment = Instruction.read(message).plan.experiment
-            with suppress(InputError):  # the site finds it missing, and tells the server
-                state = self._store_of(node).load(experiment, token)
-                ContextStore(context).save(experiment, token, state, None)
+        kept = self._config_records.get(node)
+        records = RecordDict({**kept}) if kept else None
+        token = message.metadata.message_type == TRAIN and Assignment.read(message).accepted
+        if not token:
+            return records
+        context, experiment = node_context(node, records), Instruction.read(message).plan.experiment
+        with suppress(InputError):  # the site finds it missing, and tells the server
+            state = self._store_of(node).load(experiment, token)
+            ContextStore(context).save(experiment, token, state, None)
         return context.state
 
     def _save_state(self, message: Message, records: RecordDict | None) -> None:

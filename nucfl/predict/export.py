@@ -5,6 +5,7 @@ import logging
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from nucfl.predict.output import check_destination, writing
 from nucfl.predict.referrals import fewest_inputs, find_ranges
 from nucfl.predict.signature import Signature, backbone_signature
 from nucfl.runs.model import Card
+from nucfl.runtime.files import PARTIAL
 
 FORMAT = 1
 _OPSET = 18
@@ -58,13 +60,17 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     model = Model.load(run, site)
     schema = model.card.data_schema
     signature = _choose_signature(model, rows=9)
-    graph = _trace(model, signature)
+    program = _trace(model, signature)
     for key, value in (_metadata(model.card) | signature.metadata).items():
-        graph.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
-    content = graph.SerializeToString()
-    _verify(content, model, signature)
-    with writing(out) as scratch:
-        scratch.write_bytes(content)
+        program.model.metadata_props[key] = json.dumps(value, ensure_ascii=False)
+    with writing(out) as scratch, TemporaryDirectory(PARTIAL, ".", out.parent) as folder:
+        # Under its final name, because a file too large for one piece names its weights' file.
+        program.save(staged := Path(folder, out.name))
+        _verify(staged, model, signature)
+        staged.replace(scratch)
+        for weights in Path(folder).iterdir():
+            log.info(f"Its weights are in {weights.name}, which must stay beside it.")
+            weights.replace(out.with_name(weights.name))
     log.info(f"Wrote {out}. Input: {signature.wording}. Output: {listing(schema.classes)}.")
     if schema.columns:
         names = listing((column.name for column in schema.columns), most=30)
@@ -124,11 +130,9 @@ def _trace(model: Model, signature: Signature) -> Any:
     finally:
         exporter_log.setLevel(level)
     assert program is not None
-    graph = program.model_proto
-    for node in graph.graph.node:
-        # Stack traces, with this machine's paths.
-        del node.metadata_props[:]
-    return graph
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    return program
 
 
 def _metadata(card: Card) -> dict[str, object]:
@@ -143,13 +147,13 @@ def _metadata(card: Card) -> dict[str, object]:
     return {"format": FORMAT, "classes": schema.classes, "columns": columns, **promises, **limits}
 
 
-def _verify(content: bytes, model: Model, signature: Signature) -> None:
+def _verify(path: Path, model: Model, signature: Signature) -> None:
     import onnxruntime
 
     probe = signature.probe
     batches = [{name: x[rows] for name, x in probe.items()} for rows in (slice(1), slice(1, None))]
     try:
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         exported = [session.run(None, batch)[0] for batch in batches]
     except Exception as error:  # onnxruntime's errors have no common base
         raise RunError(

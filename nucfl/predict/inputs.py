@@ -30,6 +30,7 @@ from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.unlabelled import input_header, read_rows
 from nucfl.errors import InputError, listing
 from nucfl.predict.contents import read_contents
+from nucfl.predict.few_rows import read_few_rows
 from nucfl.predict.referrals import find_reasons
 
 log = logging.getLogger("nucfl")
@@ -46,12 +47,17 @@ class Inputs:
 
 
 def read_inputs(
-    source: Any, schema: Schema, reading: Reading, backbone: Backbone | None = None
+    source: Any,
+    schema: Schema,
+    reading: Reading,
+    backbone: Backbone | None = None,
+    carry: bool = True,
 ) -> Inputs:
+    """Without `carry`, the caller has no use for a table's other columns."""
     if isinstance(source, str | os.PathLike):
         inputs = _from_path(Path(source).expanduser(), schema, reading, backbone)
     elif isinstance(source, pd.DataFrame):
-        inputs = _from_frame(source, schema, reading, backbone)
+        inputs = _from_frame(source, schema, reading, backbone, carry)
     else:
         inputs = _from_array(as_array(source, "The input"), schema, reading, backbone, "The input")
     if not backbone:
@@ -120,13 +126,19 @@ def _from_table(
 
 
 def _from_frame(
-    frame: pd.DataFrame, schema: Schema, reading: Reading, backbone: Backbone | None
+    frame: pd.DataFrame,
+    schema: Schema,
+    reading: Reading,
+    backbone: Backbone | None,
+    carry: bool = False,
 ) -> Inputs:
     if list(frame.columns) == list(range(frame.shape[1])) and schema.kind == "table":
         # Unnamed columns are in the schema's order, or in that of files with no header.
         header = input_header(schema, reading)
         if fitting := [n for n in (header.names, *header.layouts) if len(n) == frame.shape[1]]:
             frame = frame.set_axis(fitting[0], axis=1)
+    if not carry and (raw := read_few_rows(frame, schema, reading)) is not None:
+        return Inputs(raw)
     return _from_table(from_frame(frame, "The input"), schema, reading, backbone)
 
 

@@ -1,6 +1,7 @@
 """A finished model, from raw inputs to calibrated probabilities."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,20 +68,20 @@ class Model:
 
     def predict_proba(self, x: Any) -> Floats:
         """Calibrated probabilities of an array, a DataFrame or a path, as in the training files."""
-        return self.probabilities(self.read(x).raw)
+        return self.probabilities(self.read(x, carry=False).raw)
 
     def state_dict(self) -> dict[str, Tensor]:
         """All the tensors of its file."""
         stored = store_backbone(self.backbone, self.backbone.frozen) if self.backbone else {}
         return {**self.module.state_dict(), **stored}
 
-    def read(self, source: Any, reading: Reading | None = None) -> Inputs:
+    def read(self, source: Any, reading: Reading | None = None, carry: bool = True) -> Inputs:
         reading = reading or self.card.reading
-        return read_inputs(source, self.card.data_schema, reading, self.backbone)
+        return read_inputs(source, self.card.data_schema, reading, self.backbone, carry)
 
     def reasons_to_refer(self, x: Any) -> list[str]:
         """For each row, why the model cannot judge it whatever its confidence, or empty text."""
-        return list(self.read(x).reasons)
+        return list(self.read(x, carry=False).reasons)
 
     def probabilities(self, raw: Rows) -> Floats:
         return self.card.calibrator(self.logits(raw))
@@ -90,7 +91,7 @@ class Model:
         if not len(raw):
             return np.zeros((0, len(self.classes)))
         try:
-            logits = infer(self.module, Encoder(self.card.data_schema), as_tensor(raw))
+            logits = infer(self.module, self._encoder, as_tensor(raw))
         except IndexError as error:
             if not (codes := self.card.data_schema.codes):
                 raise
@@ -101,6 +102,10 @@ class Model:
                 "those it was trained on. Check that row."
             )
         return logits
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.card.data_schema)
 
     def __repr__(self) -> str:
         return f"<nucfl model: {self.card.model}, {len(self.classes)} classes>"

@@ -79,9 +79,9 @@ class Instruction:
     digest: str = ""  # of the data that the site joined with
 
     def to_record(self) -> ConfigRecord:
-        queries = {_QUERY + name: text for name, text in (self.queries or {}).items()}
-        fields = {"version": VERSION, "plan": self.plan_json, "digest": self.digest}
-        return ConfigRecord({**fields, "round": self.round, **queries})  # type: ignore[dict-item]
+        record = _shared_fields(self.plan_json, self.round, *(self.queries or {}).items()).copy()
+        record["digest"] = self.digest
+        return record
 
     @classmethod
     def read(cls, message: Message) -> Self:
@@ -101,6 +101,12 @@ class Instruction:
         if queries.keys() - known.keys():
             raise outdated("a statistic that it asks for")
         return [_parse_json(known[name], text) for name, text in queries.items()]
+
+
+@lru_cache(maxsize=1)  # Flower checks each field as it is set, and a round has many sites
+def _shared_fields(plan_json: str, round_number: int, *queries: tuple[str, str]) -> ConfigRecord:
+    asked = {_QUERY + name: text for name, text in queries}
+    return ConfigRecord({"version": VERSION, "plan": plan_json, "round": round_number, **asked})
 
 
 def encode_queries(queries: Iterable[Query]) -> dict[str, str]:
@@ -124,7 +130,8 @@ class Assignment(Wire):
     def read(cls, message: Message) -> Self:
         if ALGORITHM not in message.content:
             raise InputError("This message did not come from one of nucfl's strategies.")
-        return _parse(cls, str(message.content[ALGORITHM]["assignment"]))
+        assignment: Self = _parse_json(cls, str(message.content[ALGORITHM]["assignment"]))
+        return assignment
 
 
 class Description(Wire):

@@ -43,10 +43,13 @@ def from_record(record: ArrayRecord) -> Arrays:
     return {name: _decode(array) for name, array in record.items()}
 
 
+_name_of = lru_cache(str)  # NumPy is slow to spell a dtype
+
+
 def _encode(array: NDArray[Any]) -> Array:
     array = np.asarray(array, order="C")
     data = b"".join([_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8).data])
-    return Array(str(array.dtype), array.shape, "numpy.ndarray", data)
+    return Array(_name_of(array.dtype), array.shape, "numpy.ndarray", data)
 
 
 def _decode(array: Array) -> NDArray[Any]:

@@ -53,7 +53,7 @@ def test_a_12_mb_model_arrives_intact_and_a_site_that_shares_nothing_sends_only_
     assert second["bytes_received"] / (3 * size) == pytest.approx(2, abs=0.02)
     assert "summed" in deployed.sent("a")
     assert not any(
-        "summed" in line.split("Declined")[0] for line in deployed.sent("c").splitlines()
+        "summed" in line.split("Withheld")[0] for line in deployed.sent("c").splitlines()
     )
 
 
@@ -102,7 +102,8 @@ def test_tables_are_read_as_the_server_says_unless_the_site_has_said_otherwise(d
     ]
     server = deployed.server("model.name=mlp", "data.label=outcome")
     server.exits_with(2)
-    assert "b: The server's data.ignore differs" in server.output
+    last_words = server.output.splitlines()[-1]
+    assert "b: " in last_words and "differs" in last_words and "data.ignore" in last_words
     assert "schema" not in deployed.sent("b")
 
     for process in (
@@ -163,6 +164,7 @@ def test_code_in_another_apps_bundle_does_not_run_on_a_site(deployed):
     public = read_site_kit(deployed.kits / "a").key.public_key()
     (folder / "a.pub").write_bytes(public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
     variables = {"FLWR_HOME": str(folder / "flwr"), "MARKS": str(folder)}
+    variables["FLWR_INTERNAL_GRPC_FLEET_API"] = "1"  # from Flower 1.40, gRPC is off without it
 
     link = deployed.start(
         f"flower-superlink --fleet-api-address 127.0.0.1:{deployed.port} --port {control} "

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,11 +15,20 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
 
-def test_the_wheel_holds_all_that_a_run_needs(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_holds_all_that_a_run_needs(tmp_path, source):
     from hatchling.builders.wheel import WheelBuilder
 
-    wheel = next(WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"]))
-    shutil.unpack_archive(wheel, tmp_path, "zip")
+    if source == "wheel":
+        package = next(
+            WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+        )
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this copy is not a git checkout")
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", "."]
+    subprocess.check_call([sys.executable, "-m", "pip", "install", *options, package], cwd=tmp_path)
     script = (
         "import nucfl; print(nucfl.__file__); "
         "nucfl.run({'rounds': 1, 'training.epochs': 1}, 'out', 'inline')"

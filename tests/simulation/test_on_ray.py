@@ -65,6 +65,15 @@ def test_a_failing_site_costs_its_block_nothing(run, rows, monkeypatch, how):
     np.testing.assert_allclose(blocked.vector, run(settings).vector, rtol=0, atol=1e-7)
 
 
+def test_a_run_reaches_the_start_of_ray_before_it_loads_pytorch(tmp_path):
+    script = (
+        "import sys, nucfl.cli, nucfl.engines.simulation as engine\n"
+        "engine.start_ray = lambda *_, **__: sys.exit(10 + ('torch' in sys.modules))\n"
+        "nucfl.cli.main(['run'])"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 10
+
+
 def test_ray_gives_the_same_weights_as_inline_and_listens_on_loopback(run):
     addresses = set()
     started = run({**STATEFUL, "rounds": 1})

@@ -44,6 +44,15 @@ def test_image_models(make_run, make_pixels, model, shape):
     assert b"site-packages" not in (run / "model.onnx").read_bytes()
 
 
+def test_weights_too_large_for_one_file_go_beside_it(make_run, make_pixels, monkeypatch):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 1000)
+    path, x = make_pixels(8, 8)
+    run = make_run(path)
+    assert_same(exported(run), x, Model.load(run).predict_proba(x))
+    assert (run / "model.onnx").stat().st_size < (run / "model.onnx.data").stat().st_size
+    assert len(list(run.iterdir())) == 3
+
+
 def test_table_with_gaps_and_categories(make_run, patients, patients_csv):
     run = make_run(patients_csv, reading={"categorical": ["pain"]}, coverage=0.9, set_threshold=0.2)
     session = exported(run)
