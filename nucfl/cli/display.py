@@ -1,13 +1,11 @@
-"""What a run shows on the screen."""
+"""What a finished run shows on the screen."""
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -18,41 +16,11 @@ from nucfl.report.html import percent
 from nucfl.report.names import label
 from nucfl.report.site_gain import Comparison, compare_models, compare_simulated_sites, state_gain
 from nucfl.report.verdict import judge, verdict
-from nucfl.runs.events import Listener, ProgressText
 from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
 from nucfl.runs.site_models import SiteSummary
 
 _MOST_CLASSES = 10
-
-
-@contextmanager
-def show_progress(rounds: int) -> Iterator[Listener]:
-    """A bar on a terminal, and a line a round in a log."""
-    console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    bar = Progress(
-        "Round",
-        *columns,
-        TextColumn("{task.description}"),
-        console=console,
-        refresh_per_second=2,
-        disable=not console.is_terminal,
-        transient=True,
-    )
-    task = bar.add_task("", total=rounds)
-
-    def show(number: int, text: str) -> None:
-        bar.update(task, completed=number, description=text or None)
-        if bar.disable:
-            print(f"Round {number}/{rounds}  {text}".rstrip(), file=sys.stderr, flush=True)
-
-    bar.start()
-    try:
-        yield ProgressText(show)
-    finally:
-        if not bar.disable:
-            bar.stop()
 
 
 def show_summary(summary: Summary, path: Path) -> None:

@@ -29,7 +29,7 @@ def run_and_show(
     started: list[Path] = []
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from nucfl.cli.display import show_progress, show_summary
+        from nucfl.cli.progress import show_progress
         from nucfl.runs.events import Event, RunStarted
 
         def note_folder(event: Event) -> None:
@@ -53,6 +53,8 @@ def run_and_show(
         raise typer.Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, before)
+    from nucfl.cli.display import show_summary
+
     show_summary(finished.summary, finished.out)
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
+from safetensors.torch import save
+from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.site_correction import SiteCorrection
@@ -17,9 +19,6 @@ from nucfl.models.probe import Probe
 from nucfl.runs.records import Scope
 from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 FORMAT = 2  # format 1 lacks some fields, and their defaults are right for it
 
@@ -55,11 +54,9 @@ def read_promises(config: Config, classes: Sequence[str]) -> Promises:
     return Promises(**dict(config.decision), positive=positive, grouped=bool(config.data.group))
 
 
-def save_model(path: Path, state_dict: Mapping[str, "Tensor"], card: Card) -> None:
-    from safetensors.torch import save  # late, so that a run can start Ray before it loads PyTorch
-
+def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None:
     write_atomically(path, save(dict(state_dict), header(FORMAT, card)))
 
 
-def load_model(path: Path) -> tuple[dict[str, "Tensor"], Card]:
+def load_model(path: Path) -> tuple[dict[str, Tensor], Card]:
     return read_tensors(path, "pt", FORMAT, Card)

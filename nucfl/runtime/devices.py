@@ -89,7 +89,7 @@ def convolve_channels_first(module: nn.Module) -> None:
 
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
-            layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+            layer.forward = partial(forward, layer)  # type: ignore[assignment]
 
 
 def seed_device(device: torch.device, seed: int) -> None:
