@@ -10,10 +10,14 @@ Shape = tuple[int, ...]
 
 def linear(shape: Shape, classes: int) -> nn.Module:
     """Logistic regression. It starts at zero, since training never undoes all of a random start."""
-    layer = nn.Linear(math.prod(shape), classes)
+    width = math.prod(shape)
+    # Steps that are small enough for many weights leave the intercept far from the base rate. The
+    # weight of a large constant input is an intercept that keeps up.
+    constant = [nn.ConstantPad1d((0, 1), min(8, width / 64))] if width > 64 else []
+    layer = nn.Linear(width + len(constant), classes)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
-    return nn.Sequential(nn.Flatten(), layer)
+    return nn.Sequential(nn.Flatten(), *constant, layer)
 
 
 def mlp(shape: Shape, classes: int) -> nn.Module:

@@ -40,13 +40,20 @@ def read_contents(
         return load_if_small(rows), blank
 
     def compute() -> Iterator[NDArray[Any]]:
-        done = 0
+        done, bounds = 0, feature_bounds(schema)
         with progress_bar("Computing features", len(rows)) as advance:
             for chunk in chunks(rows, 64):
                 if chunk.ndim > 2:
                     blank[done : done + len(chunk)] = np.ptp(chunk, axis=(1, 2)).max(1) == 0
-                yield extract(backbone, chunk)
+                yield extract(backbone, chunk).clip(*bounds)
                 done += len(chunk)
                 advance(len(chunk))
 
     return spool(compute(), (len(rows), backbone.width), np.float32), blank
+
+
+def feature_bounds(schema: Schema) -> NDArray[np.float32]:
+    """The low and high that data.bounds kept each of a frozen backbone's features between."""
+    largest = np.finfo(np.float32).max
+    bounds = [schema.bounds.get(name, (-largest, largest)) for name in schema.input_names]
+    return np.array(bounds, np.float32).T

@@ -81,7 +81,7 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
 
 def _choose_signature(model: Model, rows: int) -> Signature:
     if model.backbone:
-        return backbone_signature(model.backbone, rows)
+        return backbone_signature(model.backbone, model.card.data_schema, rows)
     schema = model.card.data_schema
     wording = f"float32 ({', '.join(map(str, ('batch', *schema.shape)))})"
     probe = _plausible_rows(schema, rows)

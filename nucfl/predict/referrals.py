@@ -69,6 +69,9 @@ def find_reasons(raw: Rows, schema: Schema) -> list[str]:
             np.ptp(_by_input(chunk, schema).swapaxes(1, 2).copy(), axis=2) for chunk in chunks(raw)
         )
         return ["" if spread.any() else "blank" for chunk in flat for spread in chunk]
+    if schema.backbone:
+        # Its features are mostly 0 with long tails, so ranges would refer many ordinary rows.
+        return [""] * len(raw)
     ranges = find_ranges(schema)
     low, high = np.array([limits or (-np.inf, np.inf) for limits in ranges]).T
     names = [n if schema.columns else f"input {n}" for n in schema.input_names]

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from nucfl.backbones.module import NO_TOKEN, Backbone
 from nucfl.backbones.recipe import ImageInput
+from nucfl.data.schema import Schema
+from nucfl.predict.contents import feature_bounds
 
 
 @dataclass(frozen=True)
@@ -21,24 +23,29 @@ class Signature:
 
 
 class _BackboneInputs(nn.Module):
-    def __init__(self, backbone: Backbone) -> None:
+    bounds: Tensor
+
+    def __init__(self, backbone: Backbone, schema: Schema) -> None:
         super().__init__()
         self.frozen = backbone if backbone.frozen else None
         self._tokens = backbone.input_shape[0]
+        self.register_buffer("bounds", torch.tensor(feature_bounds(schema)))
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is None:
-            return self.frozen(values.permute(0, 3, 1, 2)) if self.frozen else values
-        ids = torch.where(mask > 0, values, NO_TOKEN)
+        if mask is not None:
+            values = torch.where(mask > 0, values, NO_TOKEN)
         if self.frozen:
-            features: Tensor = self.frozen(ids)
-            return features
+            features = self.frozen(values.permute(0, 3, 1, 2) if mask is None else values)
+            return torch.clamp(features, self.bounds[0], self.bounds[1])
+        if mask is None:
+            return values
         # The Encoder takes rows of one length.
-        return nn.functional.pad(ids, (0, self._tokens - ids.shape[1]), value=NO_TOKEN)
+        return nn.functional.pad(values, (0, self._tokens - values.shape[1]), value=NO_TOKEN)
 
 
-def backbone_signature(backbone: Backbone, rows: int) -> Signature:
-    takes, rng, to_raw = backbone.recipe.input, np.random.default_rng(0), _BackboneInputs(backbone)
+def backbone_signature(backbone: Backbone, schema: Schema, rows: int) -> Signature:
+    takes, rng = backbone.recipe.input, np.random.default_rng(0)
+    to_raw = _BackboneInputs(backbone, schema)
     if isinstance(takes, ImageInput):
         pixels = rng.uniform(0, 255, (rows, *takes.framing.shape)).astype(np.float32)
         shape = ", ".join(map(str, ("batch", *takes.framing.shape)))

@@ -55,3 +55,17 @@ def test_a_batch_of_one_small_image_trains(name):
     model = ARCHITECTURES[name]((1, 8, 8), 3).train()
     model(torch.randn(1, 1, 8, 8, generator=torch.Generator().manual_seed(0)))[0, 0].backward()
     assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_a_wide_linear_model_learns_the_base_rate_in_a_few_small_steps():
+    torch.manual_seed(0)
+    x, y = torch.randn(400, 512), (torch.arange(400) % 10 == 0).long()
+    module = ARCHITECTURES["linear"]((512,), 2)
+    optimiser = torch.optim.SGD(module.parameters(), lr=0.003)
+    for _ in range(100):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(module(x), y).backward()
+        optimiser.step()
+    assert module(torch.randn(2000, 512)).softmax(1)[:, 1].mean().item() == pytest.approx(
+        0.1, abs=0.02
+    )

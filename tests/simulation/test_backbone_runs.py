@@ -151,6 +151,13 @@ def test_privacy_works_on_top(changes, base, run, tmp_path):
     assert probs[:, 0].std() > 0
 
 
+def test_features_keep_to_their_bounds_in_prediction_as_in_training(run, manifests):
+    model = nucfl.load(run({"rounds": 1, "data.bounds": {"*": [0, 0.01]}}).path)
+    inputs = model.read(manifests[0])
+    assert inputs.raw.max() == np.float32(0.01)
+    assert not any(inputs.reasons)
+
+
 def test_an_adapted_model_holds_the_backbone(run, tmp_path):
     trained, new = run({"rounds": 1}), Path(tiny.write_manifest(tmp_path, "new", 12, seed=6))
     _, summary = adapt_model(trained.path, new, tmp_path / "adapted", [])
@@ -209,7 +216,9 @@ def test_onnx_takes_token_ids_as_the_docs_show(changes, notes, run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{}, FINETUNE], ids=["frozen", "finetuned"])
+@pytest.mark.parametrize(
+    "changes", [{"data.bounds": {"*": [0, 0.01]}}, FINETUNE], ids=["frozen", "finetuned"]
+)
 def test_onnx_takes_pixels_that_are_framed_as_the_docs_show(changes, run, tmp_path):
     import onnxruntime
     from torchvision import transforms
