@@ -70,7 +70,7 @@ def compare(
     assignments: SetOption = None,
 ) -> None:
     """Run a grid of settings, methods and seeds, and write the tables."""
-    from nucfl.compare.formats import HEADINGS, format_row
+    from nucfl.compare.formats import HEADINGS, choose_layout, format_row
     from nucfl.compare.runner import compare as run_sweep
 
     try:
@@ -78,11 +78,13 @@ def compare(
     except KeyboardInterrupt:
         typer.echo("Stopped. Run the same command again to resume.", err=True)
         raise typer.Exit(130) from None
-    shown = [HEADINGS.index(heading) for heading in ("Method", "Accuracy", "ECE", "ΔECE")]
+    shown = ("Method", "Accuracy", "ECE", "ΔECE")
+    if choose_layout(tables)[0] != HEADINGS:
+        shown = ("Method", "Log loss", "ΔLog loss", "Risk gap")
     for table in tables:
         typer.echo(f"\n{table.setting}".rstrip(" "))
-        _show_table([row[i] for i in shown] for row in (HEADINGS, *map(format_row, table.rows)))
-    typer.echo(f"\nPercentages. Full tables: {out / 'comparison.html'}, and table.md, .csv, .tex.")
+        _show_table([shown, *(format_row(row, shown) for row in table.rows)])
+    typer.echo(f"\nFull tables, with units: {out / 'comparison.html'}, and table.md, .csv, .tex.")
     if problems:
         raise RunError(
             f"{len(problems)} of the sweep's runs failed; the same command tries them again. "

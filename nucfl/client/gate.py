@@ -209,6 +209,8 @@ def _list_content(content: RecordDict, reply: Reply) -> str:
                 "declared schema, a keyed hash" if reply.is_private else f"schema,{scaling} hashes"
             )
             items.append(f"the {what} of the data, the row count and the policy")
+            if reply.description and reply.description.subgroups:
+                items.append("the names of its subgroups")
         else:
             sent = {key.partition("/")[0] for key in records.unpack(record["answers"])}
             queries = [answer.query for answer in reply.answers if answer.query.name in sent]

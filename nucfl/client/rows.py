@@ -30,6 +30,8 @@ FEWEST_TRAINING_ROWS = 10
 def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> SiteData:
     """Several sites' data is pooled after each is divided, so that it trains on the same rows."""
     if not isinstance(data, Mapping):
+        if config.evaluation.is_external(name):
+            return SiteData(train=data.take([]), holdout=data.take([]), test=data)
         return split_site(data, name, config.seed, config.data.holdout, config.data.test)
     sites = [divide(dataset, own_name, config) for own_name, dataset in data.items()]
     return SiteData(
@@ -87,6 +89,11 @@ class SiteRows:
             # A promise takes independent rows, and one patient's are not.
             reserved = reserved.take(reserved.one_per_group(self.plan.config.seed))
         return {"train": self.data.train, "fit": fit, "reserved": reserved, "test": self.data.test}
+
+    def name_levels(self, min_rows: int) -> dict[str, list[str]]:
+        """Of each subgroup column: the levels that at least this many test rows have."""
+        found = {name: np.unique_counts(own) for name, own in self.data.test.side_columns.items()}
+        return {name: own.values[own.counts >= min_rows].tolist() for name, own in found.items()}
 
     def tensors(self, part: Part) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""

@@ -78,12 +78,14 @@ class Site:
             schema = declared_schema(rows.data.train, rows.plan.config.data)
         else:
             schema = describe(rows.data, terms.min_rows)
+        shares_levels = terms.share != "none" and not rows.private
         description = Description(
             data_schema=schema,
-            examples=len(rows.data.train),
+            examples=len(rows.data.train) or len(rows.data.test),  # an external site trains on none
             share=terms.share,
             digest=rows.digest,
             rows_hash=rows.hash_rows(),
+            subgroups=rows.name_levels(terms.min_rows) if shares_levels else {},
         )
         return Reply(description=description)
 
@@ -145,7 +147,7 @@ class Site:
     def _divide(self, config: Config, backbone: ChosenBackbone | None) -> SiteData:
         reading = config.data.reading()
         data = divide(self._read(reading, backbone), self.name, config)
-        if not self.gate.simulated:
+        if not (self.gate.simulated or config.evaluation.is_external(self.name)):
             held = len(data.train) + len(data.holdout) + len(data.test)
             if held == reading.limit:  # the limit is the server's choice too
                 unlimited = reading.model_copy(update={"limit": None})
@@ -155,4 +157,6 @@ class Site:
 
 
 def _decides_rows(plan: Plan) -> object:
-    return plan.config.seed, plan.config.data, plan.backbone_hash, plan.config.model.finetune
+    config = plan.config
+    external = config.evaluation.external
+    return config.seed, config.data, external, plan.backbone_hash, config.model.finetune

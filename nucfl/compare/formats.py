@@ -12,6 +12,12 @@ from nucfl.runtime.spreadsheets import escape_formula
 
 _FIGURES = ("Accuracy", "ECE", "SCE", "ΔECE", "ΔAccuracy", "Noise floor", "Mean β")
 HEADINGS = ("Method", "Seeds", *_FIGURES)
+SITE_HEADINGS = ("Method", "Seeds", "Accuracy", "ECE", "Log loss", "ΔLog loss", "AUROC", "Risk gap")
+_SITE_LEGEND = (
+    " Each table is measured at one site: on its test rows, or on all its rows where it is left "
+    "out. Log loss and AUROC are not percentages. The risk gap is the mean risk less the observed "
+    "share."
+)
 LEGEND = (
     "Figures are percentages (β is not): the mean ± the standard deviation over seeds. Δ is the "
     "mean seed-by-seed difference with its 95% t interval, starred where that leaves out 0. It is "
@@ -20,6 +26,7 @@ LEGEND = (
     "would show on as many rows."
 )
 _METRICS = ("accuracy", "ece", "sce", "nll", "brier", "noise_floor", "mean_beta", "temperature")
+_SITE_METRICS = ("auroc", "risk_gap")
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -36,50 +43,60 @@ _LATEX = {
 }
 
 
-def format_row(row: Row) -> list[str]:
-    """A row's cells, in the order of HEADINGS."""
+def choose_layout(tables: Sequence[Table]) -> tuple[Sequence[str], str]:
+    """The headings and the legend."""
+    at_sites = any(row.values("site") for table in tables for row in table.rows)
+    return (SITE_HEADINGS, LEGEND + _SITE_LEGEND) if at_sites else (HEADINGS, LEGEND)
+
+
+def format_row(row: Row, headings: Sequence[str] = HEADINGS) -> list[str]:
     floor, beta = row.mean("noise_floor"), row.mean("mean_beta")
-    return [
-        row.name,
-        str(len(row.outcomes)),
-        _format_spread(row, "accuracy", 2),
-        _format_spread(row, "ece", 2),
-        _format_spread(row, "sce", 3),
-        _format_change(row.difference("ece")),
-        _format_change(row.difference("accuracy")),
-        "" if floor is None else f"{100 * floor:.2f}",
-        f"{beta:.3f}" if beta else "",
-    ]
+    cells = {
+        "Method": row.name,
+        "Seeds": str(len(row.outcomes)),
+        "Accuracy": _format_spread(row, "accuracy", 2),
+        "ECE": _format_spread(row, "ece", 2),
+        "SCE": _format_spread(row, "sce", 3),
+        "ΔECE": _format_change(row.difference("ece")),
+        "ΔAccuracy": _format_change(row.difference("accuracy")),
+        "Noise floor": "" if floor is None else f"{100 * floor:.2f}",
+        "Mean β": f"{beta:.3f}" if beta else "",
+        "Log loss": _format_spread(row, "nll", 3, scale=1),
+        "ΔLog loss": _format_change(row.difference("nll"), 3, scale=1),
+        "AUROC": _format_spread(row, "auroc", 3, scale=1),
+        "Risk gap": _format_spread(row, "risk_gap", 1),
+    }
+    return [cells[heading] for heading in headings]
 
 
-def _format_spread(row: Row, metric: str, digits: int) -> str:
+def _format_spread(row: Row, metric: str, digits: int, scale: int = 100) -> str:
     parts = (row.mean(metric), row.deviation(metric))
-    return " ± ".join(f"{100 * part:.{digits}f}" for part in parts if part is not None)
+    return " ± ".join(f"{scale * part:.{digits}f}" for part in parts if part is not None)
 
 
-def _format_change(difference: Difference | None) -> str:
+def _format_change(difference: Difference | None, digits: int = 2, scale: int = 100) -> str:
     if difference is None:
         return ""
-    text = f"{100 * difference.mean:+z.2f}"
+    text = f"{scale * difference.mean:+z.{digits}f}"
     if difference.interval is None:
         return text
     low, high = difference.interval
     star = "*" if low > 0 or high < 0 else ""
-    return f"{text} [{100 * low:+z.2f}, {100 * high:+z.2f}]{star}"
+    return f"{text} [{scale * low:+z.{digits}f}, {scale * high:+z.{digits}f}]{star}"
 
 
 def to_markdown(tables: Sequence[Table], problems: Sequence[str]) -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*|<\[&]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
 
-    lines = []
+    lines, (headings, legend) = [], choose_layout(tables)
     for table in tables:
         if table.setting:
             lines += [f"## {escape(table.setting)}", ""]
-        grid = [HEADINGS, ["---"] + ["--:"] * (len(HEADINGS) - 1)]
-        grid += [[escape(row.name), *format_row(row)[1:]] for row in table.rows]
+        grid = [headings, ["---"] + ["--:"] * (len(headings) - 1)]
+        grid += [[escape(row.name), *format_row(row, headings)[1:]] for row in table.rows]
         lines += [*(f"| {' | '.join(cells)} |" for cells in grid), ""]
-    lines += [LEGEND, ""]
+    lines += [legend, ""]
     if problems:
         lines += ["## Failed", "", *(f"- {escape(problem)}" for problem in problems), ""]
     return "\n".join(lines)
@@ -93,21 +110,22 @@ def to_latex(tables: Sequence[Table]) -> str:
         signed = [re.sub(r"-(?=\d)", "$-$", escape(cell)) for cell in cells[1:]]
         return " & ".join([escape(cells[0]), *signed]) + r" \\"
 
+    headings, legend = choose_layout(tables)
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for table in tables:
-        caption = f"{table.setting}. {LEGEND}" if table.setting else LEGEND
+        caption = f"{table.setting}. {legend}" if table.setting else legend
         lines += [r"\begin{table*}", r"\centering", rf"\caption{{{escape(caption)}}}"]
         lines += [r"\resizebox{\textwidth}{!}{%"]
         lines += [
-            rf"\begin{{tabular}}{{l{'r' * (len(HEADINGS) - 1)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(headings) - 1)}}}",
             r"\toprule",
-            line(HEADINGS),
+            line(headings),
         ]
         variant = None
         for row in table.rows:
             if row.variant != variant:
                 lines.append(r"\midrule")
-            lines.append(line(format_row(row)))
+            lines.append(line(format_row(row, headings)))
             variant = row.variant
         lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table*}", ""]
     return "\n".join(lines)
@@ -121,7 +139,7 @@ def _summary_record(table: Table, row: Row) -> dict[str, object]:
         "seeds": len(row.outcomes),
         "against": row.against.name if row.against else "",
     }
-    for metric in _METRICS:
+    for metric in (*_METRICS, *(_SITE_METRICS if row.values("site") else ())):
         record |= {metric: row.mean(metric), f"{metric}_sd": row.deviation(metric)}
     for metric in ("ece", "accuracy"):
         difference = row.difference(metric)
@@ -145,6 +163,7 @@ def write_tables(tables: Sequence[Table], problems: Sequence[str], out: Path) ->
             "posthoc": each.variant,
             "seed": each.seed,
             **{metric: each.metrics.get(metric) for metric in _METRICS},
+            **{metric: each.metrics[metric] for metric in _SITE_METRICS if metric in each.metrics},
             "folder": each.folder.relative_to(out).as_posix(),
         }
         for _, row in rows

@@ -1,5 +1,6 @@
 """The comparison as one page: each setting's table, its ECEs, and their course by round."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nucfl.compare.formats import HEADINGS, LEGEND, format_row
+from nucfl.compare.formats import choose_layout, format_row
 from nucfl.compare.results import Table
 from nucfl.report.drawing import COLOURS, Gallery, canvas
 from nucfl.report.html import write_html
@@ -17,19 +18,19 @@ from nucfl.runs.folder import RunFolder
 
 
 def write_page(title: str, tables: Sequence[Table], problems: Sequence[str], out: Path) -> Path:
-    sections = []
+    sections, (headings, legend) = [], choose_layout(tables)
     with Gallery(out / "plots") as gallery:
         for table in tables:
             stem = file_name(table.setting) if table.setting else "base"
             sections.append(
                 {
                     "title": table.setting,
-                    "rows": [format_row(row) for row in table.rows],
+                    "rows": [format_row(row, headings) for row in table.rows],
                     "ece": gallery.add(f"{stem}-ece", _ece_by_method(table)),
                     "rounds": gallery.add(f"{stem}-rounds", _ece_by_round(table)),
                 }
             )
-    values = {"sections": sections, "problems": problems, "headings": HEADINGS, "legend": LEGEND}
+    values = {"sections": sections, "problems": problems, "headings": headings, "legend": legend}
     return write_html(out / "comparison.html", "comparison.html", title=title, **values)
 
 
@@ -50,7 +51,7 @@ def _ece_by_method(table: Table) -> Figure | None:
         bar = axes.barh(place, statistics.fmean(values), 0.9 * step, color=colour, alpha=0.6)
         axes.plot(values, [place] * len(values), "o", color=colour, markersize=3)
         handles[label(row.variant) or "as trained"] = bar[0]
-        floor = 100 * statistics.fmean(row.values("noise_floor").values())
+        floor = 100 * (row.mean("noise_floor") or math.nan)
         (line,) = axes.plot(floor, place, "k|", markersize=8)
     figure.legend(
         [*handles.values(), line], [*handles, "noise floor"], loc="outside upper center", ncols=2
@@ -65,7 +66,8 @@ def _ece_by_round(table: Table) -> Figure | None:
     curves = {}
     for row in (row for row in table.rows if not row.variant):
         by_round = defaultdict(list)
-        for outcome in row.outcomes:
+        # The rounds' figures are the whole federation's, so a site's table has no such plot.
+        for outcome in () if row.values("site") else row.outcomes:
             for line in RunFolder(outcome.folder).history():
                 if line.metrics:
                     by_round[line.round].append(100 * line.metrics["ece"])

@@ -10,6 +10,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
+from nucfl.compare.at_site import measure_at_site
 from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import Cell
 from nucfl.runs.folder import RunFolder
@@ -78,7 +79,10 @@ def outcomes_of(cell: Cell, out: Path) -> list[Outcome]:
     outcomes = []
     for job in [trained, *(job for job in variants if job.finished)]:
         summary = RunFolder(job.folder).summary()
-        if measured := summary.calibrated if job.variant else summary.raw:
+        measured = summary.calibrated if job.variant else summary.raw
+        if cell.site:
+            measured = measure_at_site(job.folder, summary, cell.site, cell.role)
+        if measured:
             metrics = {
                 **measured,
                 "mean_beta": summary.mean_beta,

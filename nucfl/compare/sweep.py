@@ -4,24 +4,27 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field
 
 from nucfl.calibration.penalties import PENALTIES
+from nucfl.compare.at_site import Role, list_external
 from nucfl.config.sections import Config, Posthoc
 from nucfl.config.settings import Settings, validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
-from nucfl.errors import InputError, suggestion
+from nucfl.errors import InputError, listing, suggestion
 from nucfl.server.experiment import load_config
 
 Values = dict[str, Any]
 _WEIGHT_FROM = "weight_from"
 _ONLY = "only"
+_ROLE = "role"
 
 
 class _SweepFile(Settings):
     seeds: list[Annotated[int, Field(ge=0, strict=True)]] = Field([0], min_length=1)
+    sites: list[str] = Field(default_factory=list)
     base: Values = Field(default_factory=dict)
     settings: dict[str, Values] = Field(default_factory=dict)
     grid: Values = Field(default_factory=dict)
@@ -39,6 +42,8 @@ class Cell:
     trained: Config
     variants: Mapping[str, Config]
     weight_from: str | None
+    site: str | None = None  # where it is measured, if not over the whole federation
+    role: Role = "member"
 
     @property
     def key(self) -> tuple[str, str, int]:
@@ -79,9 +84,10 @@ def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
         _check_names(sweep, forced)
         settings = list(_settings(sweep, forced))
         cells = [
-            _cell(sweep, path.parent, setting, changes, method, seed, forced)
+            _cell(sweep, path.parent, setting, changes, method, seed, forced, site)
             for seed in sweep.seeds
             for setting, changes in settings
+            for site in sweep.sites or [None]
             for method in sweep.methods
         ]
         _check_borrowed_weights(cells)
@@ -109,6 +115,8 @@ def _check_borrowed_weights(cells: list[Cell]) -> None:
 def _check_names(sweep: _SweepFile, forced: Values) -> None:
     if len(set(sweep.seeds)) < len(sweep.seeds):
         raise InputError("seeds lists a seed twice, which would count one run as two.")
+    if len(set(sweep.sites)) < len(sweep.sites):
+        raise InputError("sites lists a site twice.")
     tables = [sweep.base, sweep.grid, forced, *sweep.settings.values(), *sweep.methods.values()]
     if any("seed" in table for table in tables):
         raise InputError("a sweep sets each run's seed itself. Use seeds = [0, 1, 2].")
@@ -121,6 +129,9 @@ def _check_names(sweep: _SweepFile, forced: Values) -> None:
     sources = [name for name, changes in sweep.methods.items() if _WEIGHT_FROM not in changes]
     for name, changes in sweep.methods.items():
         keys = set(flatten(changes))
+        if _ROLE in changes and not (sweep.sites and changes[_ROLE] in get_args(Role)):
+            roles = listing(get_args(Role))
+            raise InputError(f"methods.{name}: role is one of {roles}, and needs sites = [...].")
         if _WEIGHT_FROM in changes:
             if changes[_WEIGHT_FROM] not in sources:
                 raise InputError(
@@ -160,8 +171,13 @@ def _cell(
     method: str,
     seed: int,
     forced: Values,
+    site: str | None,
 ) -> Cell:
     changes = dict(sweep.methods[method])
+    role = changes.pop(_ROLE, "member")
+    if site:
+        setting = ", ".join(filter(None, [setting, f"at {site}"]))
+        changes["evaluation.external"] = list_external(site, role, sweep.sites)
     weight_from = changes.pop(_WEIGHT_FROM, None)
     if weight_from:
         changes["calibration.weight"] = 1.0  # stands in until the other method has run
@@ -188,4 +204,4 @@ def _cell(
     first = next(iter(variants.values()))
     trained = first.model_copy(update={"posthoc": validate(Posthoc, {"method": "none"})})
     variants = {name: each for name, each in variants.items() if each.posthoc.method != "none"}
-    return Cell(setting, method, seed, trained, variants, weight_from)
+    return Cell(setting, method, seed, trained, variants, weight_from, site, role)

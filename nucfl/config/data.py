@@ -50,6 +50,13 @@ class Reading(Settings):
     image: str | None = Field(default=None, min_length=1)
     text: str | None = Field(default=None, min_length=1)
 
+    # A copy of evaluation.subgroups, which is no key of [data] and is not stored with a model.
+    _subgroups: tuple[str, ...] = ()
+
+    @property
+    def subgroups(self) -> tuple[str, ...]:
+        return self._subgroups
+
     @field_validator("bounds")
     @classmethod
     def _low_then_high(cls, bounds: dict[str, list[float]]) -> dict[str, list[float]]:
@@ -101,4 +108,6 @@ class Data(Reading):
         return self
 
     def reading(self) -> Reading:
-        return Reading(**self.model_dump(include=set(Reading.model_fields)))
+        reading = Reading(**self.model_dump(include=set(Reading.model_fields)))
+        reading._subgroups = self._subgroups
+        return reading

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from nucfl.config.data import Data
+from nucfl.config.data import Data, Names
 from nucfl.config.privacy import Privacy
 from nucfl.config.settings import Settings
 from nucfl.errors import suggestion
@@ -101,6 +101,12 @@ class Evaluation(Settings):
     bins: int = Field(default=20, ge=1, le=1000)
     every: int = Field(default=1, ge=0)
     positive: str | None = Field(default=None, min_length=1)
+    subgroups: Names = Field(default_factory=list)
+    external: Names = Field(default_factory=list)
+
+    def is_external(self, site: str) -> bool:
+        """A site is named after its file, so "va" also stands for "processed.va"."""
+        return any(site == name or site.endswith(f".{name}") for name in self.external)
 
 
 class Decision(Settings):
@@ -150,4 +156,9 @@ class Config(Settings):
             raise ValueError("decision.per_class needs decision.coverage or decision.max_error")
         if decision.sensitivity and not self.evaluation.positive:
             raise ValueError("decision.sensitivity needs evaluation.positive, the class to find")
+        return self
+
+    @model_validator(mode="after")
+    def _read_subgroups(self) -> Self:
+        self.data._subgroups = tuple(self.evaluation.subgroups)
         return self

@@ -17,6 +17,9 @@ from nucfl.errors import listing, suggestion
 
 def apply_declarations(dataset: Dataset, reading: Reading, for_backbone: bool = False) -> Dataset:
     """A backbone's features are the inputs, and they are yet to be computed."""
+    if reading.subgroups and not dataset.side_columns:
+        problem = f"evaluation.subgroups needs a table or a manifest, and {dataset.origin} is none."
+        raise data_error("bad-setting", problem, "evaluation.subgroups")
     if reading.classes:
         dataset = _declare_classes(dataset, [tidy(name) for name in reading.classes])
     if reading.categories:

@@ -46,8 +46,11 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
         for name, data in federation.sites.items()
     ]
     if config.strategy.name in CENTRALISED:
-        strictest = min((site.share for site in sites), key=SHARES.index)
-        return [SimulatedSite("pooled", dict(sorted(federation.sites.items())), strictest)]
+        external = [site for site in sites if config.evaluation.is_external(site.name)]
+        if members := [site for site in sites if not config.evaluation.is_external(site.name)]:
+            strictest = min((site.share for site in members), key=SHARES.index)
+            pooled = {name: federation.sites[name] for name in sorted(s.name for s in members)}
+            return [SimulatedSite("pooled", pooled, strictest), *external]
     return sites
 
 
@@ -76,6 +79,7 @@ def check_plan(config: Config, sites: list[SimulatedSite], has_test_set: bool) -
     if data.holdout + data.test <= 0.5:
         return
     refusals = {}
+    sites = [site for site in sites if not config.evaluation.is_external(site.name)]
     for site in sites:
         rows = divide(site.data, site.name, config.model_copy(update={"data": data}))
         try:
@@ -84,7 +88,7 @@ def check_plan(config: Config, sites: list[SimulatedSite], has_test_set: bool) -
             )
         except InputError as error:
             refusals[site.name] = str(error)
-    if len(refusals) == len(sites):
+    if refusals and len(refusals) == len(sites):
         raise InputError(list_reasons(refusals))
     if refusals:
         log.warning("A real site would refuse this plan. %s", list_reasons(refusals))

@@ -140,6 +140,8 @@ class Description(Wire):
     share: Share
     digest: str = Field(max_length=64)  # of its rows and the experiment, to notice a change
     rows_hash: str = Field(default="", max_length=64)  # to notice a copy of another site's file
+    # The levels of each column of evaluation.subgroups.
+    subgroups: dict[str, Annotated[list[str], Field(max_length=100)]] = Field(default_factory=dict)
 
 
 def read_field(message: Message, name: str) -> object:

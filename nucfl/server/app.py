@@ -27,10 +27,12 @@ from nucfl.runs.checkpoint import (
 from nucfl.runs.events import Event, Listener
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.history import HistoryWriter
-from nucfl.runs.model import Card, read_promises, save_model
+from nucfl.runs.model import Card, save_model
 from nucfl.runs.records import Summary
 from nucfl.server.delivery import deliver_late, only_delivery_is_left
+from nucfl.server.evaluation import check_evaluation
 from nucfl.server.experiment import KEEP_BEST, keeps_best_by_sites, resolve_values
+from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import finish
 from nucfl.server.masked.start import Masking
@@ -58,6 +60,7 @@ def coordinate(
     state = _restore_state(config, folder, server_evaluates=test is not None)
     for note in notes:
         state.note(note)
+    external = ExternalSites(transport, config, state)
     if only_delivery_is_left(config, folder):
         return deliver_late(transport, config, state, folder)
     backbone = choose_backbone(config, state.data_schema)
@@ -67,7 +70,8 @@ def coordinate(
     schema = roster.gather()
     if masking and not state.model:
         schema = masking.sum_scaling(roster, state)
-    read_promises(config, schema.classes)  # refuses an unknown class before any training
+    check_evaluation(config, schema.classes)
+    external.check(roster.backbone_hash)
     shape = (backbone.located.load().width,) if backbone else schema.encoded_shape
     freezes = (
         bool(state.frozen_hash) if state.model else _try_custom_code(config, schema, shape, state)
@@ -111,7 +115,7 @@ def coordinate(
         except UnansweredError as cause:
             raise RunError(f"{config.strategy.name} cannot finish, because {cause}.") from cause
         model.adopt(to_record(model.network.arrays()))
-        return finish(config, federation, card, folder, emit)
+        return finish(config, federation, external, card, folder, emit)
     except RunError as error:
         if folder.finished:
             raise type(error)(f"{error} The results in {folder.path} are as they were.") from error

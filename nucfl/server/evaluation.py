@@ -1,6 +1,8 @@
 """The final evaluation: of the whole federation, and of each site."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.figures import Evaluator, Figures, Measurement
@@ -11,16 +13,30 @@ from nucfl.calibration.statistics.assessment import summarise
 from nucfl.calibration.statistics.bins import HoldoutBins
 from nucfl.calibration.thresholds import Thresholds
 from nucfl.config.sections import Config
+from nucfl.data.names import in_order
+from nucfl.errors import InputError
+from nucfl.runs.model import read_promises
 from nucfl.runs.records import Summary
+from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
 
 # With more sites than this, nobody reads each one's interval, and they take seconds to compute.
 _SITES_IN_DETAIL = 100
 
 
+def check_evaluation(config: Config, classes: Sequence[str]) -> None:
+    """Refuse, before any training, what does not suit these classes."""
+    is_named = read_promises(config, classes).positive is not None
+    if config.evaluation.subgroups and not is_named and len(classes) > 2:
+        raise InputError(
+            "evaluation.subgroups reports the risk of one class. Name it in evaluation.positive."
+        )
+
+
 def evaluate(
     summary: Summary,
     federation: SiteFederation,
+    external: ExternalSites,
     config: Config,
     calibrator: Calibrator,
     thresholds: Thresholds,
@@ -28,7 +44,9 @@ def evaluate(
     """Fill in the summary's measurements, and return the sites whose rows they are from."""
     model, in_detail = federation.model, len(summary.sites) <= _SITES_IN_DETAIL
     bins = config.evaluation.bins
-    evaluator = Evaluator(calibrator, thresholds, summary.classes, bins, {}, in_detail)
+    levels = federation.roster.subgroups
+    evaluator = Evaluator(calibrator, thresholds, summary.classes, bins, levels, in_detail)
+    summary.external = external.evaluate(federation, evaluator)
 
     def measure(sums: Arrays) -> Measurement:
         own = {name: value for name, value in sums.items() if name != "risk"}
@@ -70,4 +88,6 @@ def _evaluate_on_server(federation: SiteFederation, evaluator: Evaluator) -> Fig
             "The server's test set has no groups (data.group), so its intervals take every row "
             "as independent."
         )
+    levels = {name: in_order(own.tolist()) for name, own in predictions.side_columns.items()}
+    evaluator = replace(evaluator, subgroups=levels)
     return evaluator.evaluate(Pool(lambda _: predictions, federation.classes, federation.note))

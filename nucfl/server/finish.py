@@ -13,6 +13,7 @@ from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.server.delivery import deliver
 from nucfl.server.evaluation import evaluate
+from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
 from nucfl.server.posthoc import fit_posthoc
 from nucfl.server.private import evaluate_noised
@@ -26,7 +27,12 @@ _SCOPE_WORDS = {
 
 
 def finish(
-    config: Config, federation: SiteFederation, card: Card, folder: RunFolder, emit: Listener
+    config: Config,
+    federation: SiteFederation,
+    external: ExternalSites,
+    card: Card,
+    folder: RunFolder,
+    emit: Listener,
 ) -> Summary:
     model, state = federation.model, federation.state
     summary = Summary(
@@ -51,7 +57,9 @@ def finish(
     if config.privacy.epsilon and not model.test:
         covered["evaluation"] = evaluate_noised(summary, federation, config, calibrator)
     else:
-        covered["evaluation"] = evaluate(summary, federation, config, calibrator, thresholds)
+        covered["evaluation"] = evaluate(
+            summary, federation, external, config, calibrator, thresholds
+        )
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
     for sentence in _word_scope(summary.scope):
         state.note(sentence)

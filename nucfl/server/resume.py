@@ -56,6 +56,7 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     fixed = {k: v for k, v in flatten_config(config).items() if not k.startswith(_MAY_CHANGE)}
     if is_local(config.model.name):  # its name holds for one process, so its probe vouches for it
         del fixed["model.name"]
+    fixed["evaluation.external"] = sorted(config.evaluation.external)
     # [decision] reserves rows that nothing may have been fitted to, as a penalty or a round may be.
     if holdout_users(config) or config.training.keep == "best":
         fixed["decision"] = "set" if config.decision.wanted else "absent"

@@ -8,6 +8,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.data.comparison import compare_columns
+from nucfl.data.names import in_order
 from nucfl.data.schema import Schema, agree, check_fits
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
 from nucfl.protocol.faults import BAD_INPUT, read_error
@@ -29,13 +30,14 @@ class Roster:
         state: ServerState,
         backbone_hash: str | None = None,
     ) -> None:
-        self._backbone_hash = backbone_hash
+        self.backbone_hash = backbone_hash
         self.nodes: dict[str, int] = {}  # of the sites that have joined, by name
         self._transport, self._strategy, self._state = transport, config.strategy, state
         if state.server_evaluates:  # the sites then keep no test rows
             config = config.model_copy(update={"data": config.data.model_copy(update={"test": 0})})
         self._settings = Plan.settings_of(config)
         self.is_private = bool(config.privacy.epsilon)
+        self.subgroups: dict[str, list[str]] = {name: [] for name in config.evaluation.subgroups}
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []
         self.update_plan()
@@ -47,7 +49,7 @@ class Roster:
             settings=self._settings,
             data_schema=self._state.data_schema,
             frozen_hash=self._state.frozen_hash,
-            backbone_hash=self._backbone_hash,
+            backbone_hash=self.backbone_hash,
         ).to_json()
 
     def envelope(self, site: str, round_number: int, queries: Mapping[str, str]) -> ConfigRecord:
@@ -172,3 +174,5 @@ class Roster:
             raise InputError(
                 f"The data of {name} has changed since this run began. Restore it, or start anew."
             )
+        for column, levels in self.subgroups.items():
+            self.subgroups[column] = in_order([*levels, *description.subgroups.get(column, [])])

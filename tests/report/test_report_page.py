@@ -186,3 +186,25 @@ def test_a_folder_with_no_run_is_bad_input(tmp_path):
     with pytest.raises(InputError, match="holds no finished run"):
         write_report(tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_site_beyond_noise_is_marked_before_one_with_a_higher_ece_by_chance(wording, measured):
+    def site(metrics):
+        return {"examples": 9, "rows": "holdout", "raw": metrics["raw"]}
+
+    tiny, off = measured(1, rows=12, seed=1), measured(1.5, rows=3000)
+    assert tiny["raw"]["ece"] > off["raw"]["ece"]
+    assert "large (worst)" in wording(sites={"tiny": site(tiny), "large": site(off)})
+    words = wording(sites={"tiny": site(tiny), "large": site(measured(1, rows=3000))})
+    assert "(worst)" not in words
+    assert "No site is beyond noise" in words
+
+
+def test_the_first_screen_names_the_model_and_the_sites_behind_each_result(wording):
+    scope = {"evaluation": {"sites": ["north", "south"], "missing": []}}
+    scope["decision"] = {"sites": ["north"], "missing": ["south"]}
+    words = wording(scope=scope, evaluated_on="sites", decision=DECISION)
+    first_screen = words[words.rindex("Calibration report") : words.index("Does its confidence")]
+    assert "A model that tells 4 classes apart" in first_screen
+    assert "figures rest on rows from north, south. The promises rest on rows from north." in words
+    assert not re.search("SCE|β", first_screen)

@@ -17,6 +17,7 @@ from nucfl.data.tables.contents import read_paths, read_texts
 from nucfl.data.tables.identifiers import find_repeated_ids, refuse_identifier, repeats_like_people
 from nucfl.data.tables.problems import Problems
 from nucfl.data.tables.roles import find_roles
+from nucfl.data.tables.subgroups import find_column, read_levels
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import MISSING, ColumnReader, Values
 from nucfl.errors import InputError, listing
@@ -70,8 +71,13 @@ class _LabelledTable:
         if roles.group:
             with problems.collecting():
                 dataset = replace(dataset, groups=self._read_groups(roles.group))
+        levels = {}
+        for name in self._reading.subgroups:
+            with problems.collecting():
+                cells = find_column(table, name, "evaluation.subgroups")
+                levels[name] = read_levels(table, cells, self._reading, self._at_site)
         problems.raise_any()
-        dataset = replace(dataset, columns=columns, spellings=self._spellings)
+        dataset = replace(dataset, side_columns=levels, columns=columns, spellings=self._spellings)
         return dataset.note(*self._notes, *self._note_ignored()) if self._at_site else dataset
 
     def _read_input(self, cells: Cells) -> tuple[Column, Values]:
