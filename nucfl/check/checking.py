@@ -7,6 +7,7 @@ from tabulate import tabulate
 from nucfl.check.backbone import CheckedBackbone
 from nucfl.check.contents import describe_rows, tabulate_inputs
 from nucfl.config.sections import Config
+from nucfl.data.private_schema import declared_schema
 from nucfl.data.reading import read_dataset
 from nucfl.data.splits import describe, split_site
 
@@ -27,13 +28,15 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     check_training_rows(len(site.train), len(dataset), min_rows)
     if data.augment and not backbone:
         check_augment(dataset.x.shape[1:])
-    schema = describe(site, min_rows)
+    private = bool(config.privacy.epsilon)
+    schema = declared_schema(site.train, data) if private else describe(site, min_rows)
     roles = {"Label": data.label, "Image": data.image, "Text": data.text}
     roles |= {"Group": data.group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)
     others = " ".join(f"{role}: {name}." for role, name in roles.items() if name)
+    table = tabulate_inputs(dataset, schema, with_sums=not private)
     inputs = [
-        tabulate(tabulate_inputs(dataset, schema), tablefmt="plain", disable_numparse=True),
+        tabulate(table, tablefmt="plain", disable_numparse=True),
         "",
         "The schema holds these inputs' names, the last column above, and the classes' names. Its",
         "sums are over the training rows, which depend on the seed and the site's name.",

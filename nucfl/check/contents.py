@@ -28,7 +28,7 @@ def describe_rows(dataset: Dataset, site: SiteData) -> list[str]:
     return lines
 
 
-def tabulate_inputs(dataset: Dataset, sent: Schema) -> list[list[str]]:
+def tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[list[str]]:
     """A row for each column, feature or channel, under a row of headings."""
     rows = [["Input", "Read as", "Gaps", "In the schema"]]
     for place, (name, moments) in enumerate(zip(sent.input_names, sent.moments, strict=True)):
@@ -42,7 +42,8 @@ def tabulate_inputs(dataset: Dataset, sent: Schema) -> list[list[str]]:
             kind += " from {:g} to {:g}".format(*sent.bounds[name])
         gaps = 0 if sent.is_image else sum(np.isnan(x[:, place]).sum() for x in chunks(dataset.x))
         categories = sent.columns[place].categories if sent.columns else []
-        told = "; ".join([_describe_sums(moments), *map(repr, categories)])
+        sums = _describe_sums(moments) if with_sums else "only what is declared"
+        told = "; ".join([sums, *map(repr, categories)])
         rows.append([f"channel {name}" if sent.is_image else name, kind, f"{gaps:,}", told])
     return rows
 

@@ -1,7 +1,8 @@
 """The one door out of a site. It applies the site's own terms, and logs what it really sends."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
@@ -22,6 +23,7 @@ from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
 from nucfl.protocol.masking import Replies
 from nucfl.protocol.messages import ENVELOPE, Description, Plan
 from nucfl.protocol.records import records_of, size_of, to_record
+from nucfl.runs.privacy import PrivacyStatement, state_privacy
 from nucfl.strategies.contribution import Contribution
 from nucfl.strategies.private_rules import check_private
 
@@ -102,6 +104,33 @@ class Gate:
         assert self.ledger or self.simulated
         check_private(plan.config, choose_methods(plan)[0])
         return PrivateRun(plan, data, self.ledger, self.terms.epsilon)
+
+    def state_privacy(self, name: str, config: Config, examples: int) -> PrivacyStatement | None:
+        """For a real site's own report. It rests on nothing that the server says."""
+        if self.simulated:
+            return None
+        listed = self.terms.share != "none" or config.privacy.epsilon
+        statistics = ["the statistics that sent.log lists"] if listed else []
+        statement = state_privacy(config, {name: examples}, [self.terms.share], statistics)
+        if config.privacy.epsilon and self.ledger:
+            epsilon, delta = self.ledger.spent()
+            statement.headline += (
+                f" This site's private runs have cost epsilon {epsilon:g} and delta {delta:.3g} "
+                "in all."
+            )
+        return statement
+
+    @contextmanager
+    def hiding_errors(self, config: Config) -> Iterator[None]:
+        """For exact work on the rows. In a private run, even that it failed must not leave."""
+        try:
+            yield
+        except (InputError, OSError):  # the server's message or the site's disk, not the rows
+            raise
+        except Exception:
+            if self.simulated or not config.privacy.epsilon:
+                raise
+            log.exception("This site could not fit its own model. The server is not told.")
 
     def answer(self, query: Query, predictions: Predictions, noise: Noise | None = None) -> Answer:
         """The model is not even run for a query that the terms rule out."""

@@ -51,7 +51,7 @@ def private_trainer(
     seed_device(network.device, secrets.randbits(63))
     plain.batches.generator.manual_seed(secrets.randbits(63))
     deviation = budget.multiplier * budget.clip
-    expected_rows = schedule.rate * len(plain.batches.labels)  # a batch's true size is private
+    scale = 1 / schedule.expected_rows  # a batch's true size is private
     no_loss = torch.zeros(())
 
     with clipping(network.module, budget.clip) as clipper:
@@ -60,7 +60,7 @@ def private_trainer(
             network.gradient.zero_()
             clipper.accumulate(inputs, labels, lambda logits, own: objective(logits, own, weight))
             network.reattach()
-            stream.add_noise(network.gradient, deviation, then_scale=1 / expected_rows)
+            stream.add_noise(network.gradient, deviation, then_scale=scale)
             return no_loss
 
         batches = PoissonBatches(plain.batches, schedule, stream)

@@ -103,8 +103,11 @@ class Site:
     def _take(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
         rows, model = self._load(message, instruction)
         notes = self._columns.warnings
-        own = receive_model(message, self.name, rows, model.network, self._keep, notes)
-        return Reply(own_model=own)
+        privacy = self.gate.state_privacy(self.name, rows.plan.config, len(rows.data.train))
+        with self.gate.hiding_errors(rows.plan.config):
+            own = receive_model(message, self.name, rows, model.network, self._keep, notes, privacy)
+            return Reply(own_model=own)
+        return Reply()
 
     def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
         predict = cache(lambda part: PartPredictions(rows, part, model.network))

@@ -1,6 +1,7 @@
 """The data sets that have a name: scikit-learn's digits, and those that torchvision fetches."""
 
 import os
+from dataclasses import replace
 from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +31,11 @@ def read_built_in(name: str, emnist_split: str) -> tuple[Dataset, Dataset | None
     if name == "digits":
         return _read_digits(), None
     return _fetch(name, emnist_split, train=True), _fetch(name, emnist_split, train=False)
+
+
+def declare_digits(digits: Dataset) -> Dataset:
+    """Their classes and range are published, so a private run need not be told them."""
+    return replace(digits, declared=True, bounds=digits.bounds or {"0": (0.0, 16.0)})
 
 
 def _read_digits() -> Dataset:

@@ -45,7 +45,10 @@ def declared_schema(train: Dataset, reading: Reading) -> Schema:
     # Whether a column has gaps is private, so every number in a table is given a flag for them.
     count = rows - bool(schema.columns)
     for place in range(width):
-        low, high = ranges.get(place, (-1, 1))  # which leaves an input without bounds as it is
+        if place not in ranges and not schema.columns:
+            moments.append(Moments(withheld=rows))  # it reaches the model as it is
+            continue
+        low, high = ranges.get(place, (-1, 1))  # a category or a code, which is never scaled
         squares = count * ((high - low) / 2) ** 2
         moments.append(Moments(count=count, mean=(low + high) / 2, squares=squares))
     return schema.model_copy(update={"moments": moments})
@@ -105,6 +108,7 @@ def scaled_schema(schema: Schema, total: Arrays) -> Schema:
         # A deviation that noise had made tiny would blow the input up.
         variance = np.clip(variance, min(max(2 * noise, 1e-12), 1 / 3), 1)
         count, half = moments[place].count, (high - low) / 2
+        count = min(count, math.ceil(schema.rows * present / rows))
         moments[place] = Moments(
             count=count, mean=low + half * (1 + mean), squares=count * variance * half**2
         )

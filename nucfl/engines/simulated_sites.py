@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from flwr.app import Context, Message
@@ -17,6 +17,7 @@ from nucfl.client.state import StateStore
 from nucfl.config.data import SHARES, Share
 from nucfl.config.sections import Config
 from nucfl.config.terms import Terms
+from nucfl.data.built_in import declare_digits
 from nucfl.data.dataset import Dataset
 from nucfl.data.simulated import SimulatedData
 from nucfl.engines.simulated_masks import simulated_masker
@@ -45,6 +46,8 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
         SimulatedSite(name, data, by_name.get(name, "statistics"))
         for name, data in federation.sites.items()
     ]
+    if config.privacy.epsilon and config.data.source == "digits" and not config.data.sites:
+        sites = [replace(site, data=declare_digits(federation.sites[site.name])) for site in sites]
     if config.strategy.name in CENTRALISED:
         external = [site for site in sites if config.evaluation.is_external(site.name)]
         if members := [site for site in sites if not config.evaluation.is_external(site.name)]:

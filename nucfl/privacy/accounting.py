@@ -31,13 +31,15 @@ class Schedule:
     """DP-SGD's sampling at one site, fixed before the run."""
 
     rate: float  # the chance that a step takes a given row
+    expected_rows: int  # in a batch
     steps_per_epoch: int
     steps: int  # in the whole run, were the site to train in every round
 
     @classmethod
     def of(cls, rows: int, batch_size: int, epochs: int, rounds: int) -> "Schedule":
         per_epoch = math.ceil(rows / batch_size)
-        return cls(min(1.0, batch_size / rows), per_epoch, per_epoch * epochs * rounds)
+        expected = min(batch_size, rows)
+        return cls(expected / rows, expected, per_epoch, per_epoch * epochs * rounds)
 
 
 def default_delta(rows: int) -> float:
@@ -45,7 +47,7 @@ def default_delta(rows: int) -> float:
 
 
 def _epsilon(divergences: Floats, delta: float) -> float:
-    from opacus.accountants.analysis.rdp import get_privacy_spent
+    from nucfl.privacy.opacus_parts import get_privacy_spent
 
     with warnings.catch_warnings():
         # At either end of the orders the bound is loose, but still a bound.
@@ -55,7 +57,7 @@ def _epsilon(divergences: Floats, delta: float) -> float:
 
 def training_epsilon(schedule: Schedule, multiplier: float, rho: float, delta: float) -> float:
     """The cost of DP-SGD, together with statistics of the same rows that cost `rho`."""
-    from opacus.accountants.analysis.rdp import compute_rdp
+    from nucfl.privacy.opacus_parts import compute_rdp
 
     divergences = compute_rdp(
         q=schedule.rate, noise_multiplier=multiplier, steps=schedule.steps, orders=ORDERS
@@ -112,3 +114,8 @@ class SiteBudget:
     @property
     def multiplier(self) -> float:
         return noise_multiplier(self.schedule, self.epsilon, self.delta, self.rho("train"))
+
+    @property
+    def step_noise(self) -> float:
+        """The deviation of the noise on each entry of a step's mean gradient."""
+        return self.multiplier * self.clip / self.schedule.expected_rows

@@ -1,4 +1,4 @@
-"""DP-SGD's gradient (Abadi et al. 2016): clip each row's gradient, sum, and add noise.
+"""DP-SGD's gradient: clip each row's gradient, sum, and add noise.
 
 Opacus measures each row's gradient norm in a first backward pass. A second pass, with each row's
 loss scaled by its clipping factor, leaves the sum in the parameters' own gradients.
@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-from opacus.grad_sample import GradSampleHooksFastGradientClipping
 from torch import Tensor, nn
+
+from nucfl.privacy.opacus_parts import GradSampleHooksFastGradientClipping
 
 MeanLoss = Callable[[Tensor, Tensor], Tensor]
 # Of rows' own gradients for one layer. A batch that would hold more is taken in pieces.

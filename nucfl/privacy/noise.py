@@ -7,6 +7,7 @@ import secrets
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats
@@ -15,7 +16,7 @@ from nucfl.calibration.metrics import Floats
 UNITS = 2**16
 # A noised gradient is rounded to this share of the noise's deviation.
 _GRID = 2.0**-8
-_PAIRS_PER_CHUNK = 1 << 15
+_VALUES_PER_CHUNK = 1 << 16
 
 
 class SecretStream:
@@ -26,38 +27,45 @@ class SecretStream:
         self._encryptor = cipher.encryptor()
         self._zeros, self._block = memoryview(b""), bytearray()
 
-    def _words(self, count: int) -> Tensor:
+    def _words(self, count: int) -> NDArray[np.int32]:
         """Uniform 32-bit integers, valid until the next call."""
         if len(self._zeros) < 4 * count:
             self._zeros, self._block = memoryview(bytes(4 * count)), bytearray(4 * count + 15)
         self._encryptor.update_into(self._zeros[: 4 * count], self._block)
-        return torch.frombuffer(self._block, dtype=torch.int32, count=count)
+        return np.frombuffer(self._block, np.int32, count)
 
     def sample(self, rows: int, rate: float) -> Tensor:
         """Poisson sampling: the rows that are drawn, each on its own, with at most that chance."""
-        draws = self._words(rows).numpy().view(np.uint32)
+        draws = self._words(rows).view(np.uint32)
         return torch.from_numpy(np.flatnonzero(draws < int(rate * 2**32)))
 
     def add_noise(self, values: Tensor, deviation: float, then_scale: float = 1.0) -> None:
-        """Add Gaussian noise to a flat tensor in place, by Box and Muller's method.
+        """Add Gaussian noise to a flat tensor in place.
 
         The last bits of a floating-point sum can tell its terms apart, so they are rounded away.
         """
         step = deviation * _GRID
-        for piece in values.split(2 * _PAIRS_PER_CHUNK):
-            first, second = piece.mul_(1 / step).tensor_split(2)
-            radius, angle = (part.to(piece.device) for part in self._polar(len(first)))
-            first.addcmul_(radius, angle.cos(), value=1 / _GRID)
-            second.addcmul_(radius[: len(second)], angle[: len(second)].sin_(), value=1 / _GRID)
-            piece.round_().mul_(step * then_scale)
+        for piece in values.split(_VALUES_PER_CHUNK):
+            steps = torch.from_numpy(self._normal(len(piece), 1 / _GRID)).to(piece.device)
+            torch.mul(steps.add_(piece, alpha=1 / step).round_(), step * then_scale, out=piece)
 
-    def _polar(self, count: int) -> tuple[Tensor, Tensor]:
-        uniform, angle = self._words(2 * count).float().view(2, count)
-        if uniform.abs_().min() < 1024:
+    def _normal(self, count: int, deviation: float) -> NDArray[np.float32]:
+        """By Box and Muller's method, in NumPy, whose log and cosine are quicker than PyTorch's."""
+        pairs = (count + 1) // 2
+        draws = self._words(2 * pairs).astype(np.float32).reshape(2, pairs)
+        uniform, angle = np.abs(draws[0]), draws[1]
+        if uniform.min() < 1024:
             # Small values make the tails, which 31 bits would cut off at 6.6 deviations.
-            uniform.add_(self._words(count), alpha=2.0**-32).abs_().clamp_min_(2.0**-33)
-        radius = uniform.mul_(2.0**-31).log_().mul_(-2).sqrt_()
-        return radius, angle.mul_(math.pi * 2.0**-31)
+            uniform += self._words(pairs) * 2.0**-32
+            uniform = np.maximum(np.abs(uniform), 2.0**-33)
+        uniform *= 2.0**-31
+        radius = np.log(uniform, out=uniform)
+        radius *= -2 * deviation**2
+        angle *= math.pi * 2.0**-31
+        np.cos(angle, out=draws[0])
+        np.sin(angle, out=angle)
+        draws *= np.sqrt(radius, out=radius)
+        return draws.reshape(-1)[:count]
 
 
 def noise_deviation(sensitivity: float, cells: int, rho: float) -> float:

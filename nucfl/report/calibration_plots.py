@@ -27,11 +27,12 @@ def add_calibration_plots(
     before = (f"Before {method}" if calibrated else "As trained", raw, BEFORE) if raw else None
     after = (f"After {method}", calibrated, AFTER) if calibrated else None
     stages = [stage for stage in (before, after) if stage]
+    has_curve = raw and "risk_curve" in raw  # a private run's sites send none
     figures = {
         "reliability-before": reliability(*before) if before else None,
         "reliability-after": reliability(*after) if after else None,
         "ece": ece_and_noise(stages) if stages else None,
-        "error-coverage": error_by_coverage(stages, decision) if stages else None,
+        "error-coverage": error_by_coverage(stages, decision) if has_curve else None,
     }
     return {name: gallery.add(name, figure) for name, figure in figures.items()}
 
@@ -41,6 +42,8 @@ def reliability(title: str, metrics: Metrics, colour: str) -> Figure:
     width, used = 100 / bins.shape[1], bins[0] > 0
     rows, summed, correct = bins[:, used]
     confidence, (low, high) = 100 * summed / rows, exact_interval(correct, rows)
+    blur = 2 * metrics.get("privacy_noise", 0) * metrics.get("count", 0) / rows
+    low, high = np.maximum(0, low - blur), np.minimum(1, high + blur)
 
     figure = Figure(figsize=(WIDTH, 4.8), layout="constrained")
     top, counts = figure.subplots(2, sharex=True, height_ratios=(4, 1))
@@ -53,7 +56,7 @@ def reliability(title: str, metrics: Metrics, colour: str) -> Figure:
 
     edges = width * np.arange(bins.shape[1] + 1)
     counts.stairs(np.maximum(bins[0], 0.5), edges, baseline=0.5, fill=True, color=colour, alpha=0.6)
-    counts.set(yscale="log", ylim=(0.5, max(10, 1.5 * rows.max())), ylabel="Rows")
+    counts.set(yscale="log", ylim=(0.5, max(10, 1.5 * bins[0].max())), ylabel="Rows")
     counts.set(xlabel="Confidence (%)", xlim=(0, 100))
     counts.yaxis.set_major_locator(LogLocator(numticks=4))
     counts.yaxis.set_minor_locator(NullLocator())

@@ -59,9 +59,14 @@ class ServerState(BaseModel):
     best_model: Arrays = Field(default_factory=dict, exclude=True)
     penalty: dict[str, float] = Field(default_factory=dict)
     state_is_stale: bool = False  # a site's share of the algorithm's state has gone
+    statistics: list[str] = Field(default_factory=list)  # the wording of each that has arrived
     is_scaled: bool = False  # a private run has had its noised scaling sums
     notes: list[str] = Field(default_factory=list)
     latest_records: list[RoundRecord] = Field(default_factory=list)
+
+    def record_statistic(self, wording: str) -> None:
+        if wording not in self.statistics:
+            self.statistics.append(wording)
 
     def note(self, sentence: str) -> None:
         """Tell the user now, and the report's reader later."""

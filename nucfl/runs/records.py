@@ -8,6 +8,7 @@ from nucfl.calibration.classes import BaseRate, ClassFigures
 from nucfl.calibration.clinical.figures import ClinicalFigures
 from nucfl.calibration.figures import Figures, MeasuredDecision, Measurement
 from nucfl.calibration.thresholds import Thresholds
+from nucfl.runs.privacy import PrivacyStatement
 
 FORMAT = 1
 Metrics = dict[str, float | int]  # accuracy, ece, sce, nll, brier, confidence and count
@@ -78,6 +79,7 @@ class Summary(BaseModel):
     external: dict[str, Figures] = Field(default_factory=dict)  # sites that only evaluate
     # By "calibration", "decision" and "evaluation", for each that rests on the sites' rows.
     scope: dict[str, Scope] = Field(default_factory=dict)
+    privacy: PrivacyStatement | None = None
     undelivered: list[str] = Field(default_factory=list)  # sites that lack the finished model
     notes: list[str] = Field(default_factory=list)
 

@@ -12,6 +12,7 @@ from nucfl.calibration.figures import Figures
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder, read_json
 from nucfl.runs.model import Card
+from nucfl.runs.privacy import PrivacyStatement
 
 FORMAT = 1
 
@@ -30,6 +31,7 @@ class SiteSummary(BaseModel):
     own: Figures | None = None
     gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss
     data: str | None = None  # the path of a real site's rows
+    privacy: PrivacyStatement | None = None
     notes: list[str] = Field(default_factory=list)
 
 

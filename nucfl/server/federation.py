@@ -46,6 +46,7 @@ class SiteFederation(MessageFederation):
 
     def each(self, query: Query) -> Iterator[tuple[str, Arrays]]:
         for site, answer in super().each(query):
+            self.state.record_statistic(query.wording)
             self.scores.observe(site, answer)
             yield site, answer
         self.scores.compare(self.note)
@@ -79,8 +80,12 @@ class SiteFederation(MessageFederation):
             sums |= {name: add_answers(sums.get(name), own) for name, own in answers[site].items()}
             for answer in answers[site].values():
                 self.scores.observe(site, answer)
+        for query in queries:
+            if any(query.name in own for own in answers.values()):
+                self.state.record_statistic(query.wording)
         self.scores.compare(self.note)
-        for warning in compare_updates(aggregate.outcome.accepted):
+        accepted = aggregate.outcome.accepted
+        for warning in compare_updates(accepted, self.roster.step_noise(accepted)):
             self.note(warning)
         return aggregate, sums
 
@@ -98,7 +103,7 @@ class SiteFederation(MessageFederation):
 
     def explain_silence(self, query: Query) -> str:
         if self.roster.is_private and not query.is_noised:
-            return f"a private run withholds {query.wording}"
+            return f"a private run keeps {query.wording} at the sites, for their own models"
         if self.roster.consenting(type(query)):
             return "no consenting site answered with held-out rows (see data.holdout)"
         return f"no site consents to send {query.wording} (that takes share = {query.share})"

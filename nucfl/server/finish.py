@@ -10,6 +10,7 @@ from nucfl.errors import listing
 from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, read_promises, save_model
+from nucfl.runs.privacy import state_privacy
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.server.delivery import deliver
 from nucfl.server.evaluation import evaluate
@@ -64,6 +65,13 @@ def finish(
     for sentence in _word_scope(summary.scope):
         state.note(sentence)
     outputs = describe_outputs(federation, calibrator) if config.data.holdout else {}
+    summary.privacy = state_privacy(
+        config,
+        {name: site.examples for name, site in summary.sites.items()},
+        [site.share for site in state.sites.values()],
+        state.statistics,
+        simulated=federation.transport.is_simulated,
+    )
     summary.notes, summary.undelivered = state.notes, sorted(state.sites)
 
     if summary.raw and summary.kept_round == state.round:

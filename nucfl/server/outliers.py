@@ -39,17 +39,20 @@ def compare_descriptions(schema: Schema, descriptions: Mapping[str, Description]
     return warnings + compare_columns(schema, {n: d.data_schema for n, d in descriptions.items()})
 
 
-def compare_updates(accepted: Mapping[str, Mapping[str, float]]) -> list[str]:
-    """More steps make a longer update, so the others' are first stretched to the site's steps."""
+def compare_updates(
+    accepted: Mapping[str, Mapping[str, float]], noise: Mapping[str, float] | None = None
+) -> list[str]:
+    """More steps and more `noise` in each make a longer update, so the others' are first stretched
+    to the site's."""
     sites = [site for site, own in accepted.items() if UPDATE_NORM in own]
     if len(sites) < 2:
         return []
     norms, steps = (
         np.array([accepted[s][key] for s in sites]) for key in (UPDATE_NORM, EFFECTIVE_STEPS)
     )
-    warnings = []
+    warnings, spread = [], np.sqrt(steps) * [noise[s] if noise else 1 for s in sites]
     for place in np.flatnonzero(norms > _NORM_RATIO * np.quantile(norms, 0.5, method="lower")):
-        others = np.delete(norms * np.maximum(1, np.sqrt(steps[place] / steps)), place)
+        others = np.delete(norms * np.maximum(1, spread[place] / spread), place)
         if norms[place] > _NORM_RATIO * np.quantile(others, 0.75, method="lower"):
             warnings.append(
                 f"{sites[place]} sent an update over {_NORM_RATIO} times as large as the other "

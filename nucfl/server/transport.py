@@ -56,7 +56,7 @@ class Transport:
         self.attachments = RecordDict()  # sent only to a site that reports that it lacks them
         self.identities: Roster | None = None  # the keys of real sites, for secure aggregation
         self._timeout = timeout
-        self._workers = workers
+        self._workers, self.is_simulated = workers, workers is not None
         self._wait = wait
         self._cancel = cancel
         self._absent: set[int] = set()  # they missed their last deadline

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import dp_accounting as google
 import pytest
 
@@ -34,4 +37,10 @@ def test_the_noise_of_one_statistic(epsilon, ratio):
 
 
 def test_a_batch_larger_than_the_site_takes_every_row():
-    assert Schedule.of(40, 64, epochs=5, rounds=3) == Schedule(1.0, 1, 15)
+    assert Schedule.of(40, 64, epochs=5, rounds=3) == Schedule(1.0, 40, 1, 15)
+
+
+@pytest.mark.slow
+def test_loading_opacus_leaves_the_users_logging_alone():
+    script = "import logging, nucfl.privacy.gradient; assert not logging.root.handlers"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -146,6 +146,7 @@ class MaskedFederation(SiteFederation):
     def _read(self, query: Query, total: MaskedSum) -> Total:
         if total.sums is None:
             raise UnansweredError(total.explain())
+        self.state.record_statistic(query.wording)
         try:
             query.check(total.sums, self.classes)
         except ValueError as error:
