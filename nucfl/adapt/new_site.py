@@ -57,6 +57,11 @@ def adapt_model(
         card, summary = _fit_class_mix(name, card, usable.independent(), rows)
     if left_out := len(rows.data) - len(usable.data):
         summary.notes.append(f"{left_out:,} rows were left out, as unlabelled or unfit to judge.")
+    if card.wanted and rows.repeated:
+        summary.notes.append(
+            f"Rows were taken as independent, but {rows.repeated} repeats. For promises that hold "
+            f"for new people, add --set data.group={rows.repeated}."
+        )
     if _was_trained_on(data, run.parent if run.is_file() else run):
         summary.notes.insert(
             0,

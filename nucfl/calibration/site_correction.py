@@ -26,7 +26,10 @@ _MIX_PRIOR_ROWS = (1, 10, 100)
 # fit a scale badly, so it moves only on strong evidence.
 _SCALE_PRIORS = ((0.95, 0.02), (0.05, 0.4))  # weight, standard deviation
 _LOG_SCALES = np.linspace(-2, 2, 201)
-_NEWTON_STEPS = 100
+_NEWTON_STEPS = 50
+_LONGEST_STEP = 4.0
+# With more classes only the Hessian's diagonal is used, so that time grows in step with them.
+_MOST_CLASSES_FOR_HESSIAN = 100
 _TURNS = 5  # at fitting the scale and the bias, one after the other
 
 
@@ -75,26 +78,42 @@ def fit_correction(
     return SiteCorrection(scale=scale, bias=bias.tolist())
 
 
-def fit_bias(scores: Floats, labels: Labels, centre: Floats, spread: float) -> tuple[Floats, float]:
-    """The likeliest bias under a normal prior, and Laplace's log evidence for that prior."""
-    classes = len(centre)
-    counts = np.bincount(labels, minlength=classes)
+def fit_bias(probs: Floats, labels: Labels, centre: Floats, spread: float) -> tuple[Floats, float]:
+    """The likeliest bias under a normal prior, and Laplace's log evidence for that prior.
+
+    The evidence is relative to that of no bias at all.
+    """
+    counts = np.bincount(labels, minlength=len(centre))
+    squares = np.square(probs) if len(centre) > _MOST_CLASSES_FOR_HESSIAN else None
 
     def loss(bias: Floats) -> float:
-        return _nll(scores + bias, labels) + float(np.square((bias - centre) / spread).sum() / 2)
+        # Reweighting the probabilities is far quicker than a new softmax of every row.
+        top = bias.max()
+        nll = np.log(probs @ np.exp(bias - top)).sum() - counts @ (bias - top)
+        return float(nll + np.square((bias - centre) / spread).sum() / 2)
 
     bias, least = centre, loss(centre)
     for _ in range(_NEWTON_STEPS):
-        probs = softmax(scores + bias)
-        gradient = probs.sum(0) - counts + (bias - centre) / spread**2
-        hessian = np.diag(probs.sum(0) + 1 / spread**2) - probs.T @ probs
-        step = np.linalg.solve(hessian, gradient)
-        if gradient @ step < 1e-10 * max(1.0, least):
+        weights = np.exp(bias - bias.max())
+        norms = probs @ weights
+        expected = weights * (probs.T @ (1 / norms))
+        gradient = expected - counts + (bias - centre) / spread**2
+        if squares is None:
+            shifted = probs * weights / norms[:, None]
+            hessian = np.diag(expected + 1 / spread**2) - shifted.T @ shifted
+            step, log_det = np.linalg.solve(hessian, gradient), np.linalg.slogdet(hessian)[1]
+        else:
+            diagonal = expected + 1 / spread**2 - weights**2 * (squares.T @ norms**-2)
+            step, log_det = gradient / diagonal, np.log(diagonal).sum()
+        if gradient @ step < (1e-9 if squares is None else 1e-2):
             break
+        step *= min(1, _LONGEST_STEP / np.abs(step).max())
         while (trial := loss(bias - step)) > least:
             step /= 2
+        if trial == least:
+            break
         bias, least = bias - step, trial
-    return bias, -least - float(np.linalg.slogdet(hessian * spread**2)[1]) / 2
+    return bias, float(-least - log_det / 2 - len(centre) * np.log(spread))
 
 
 def _class_mix(labels: Labels, source: Floats) -> Floats:
@@ -110,8 +129,9 @@ def _class_mix(labels: Labels, source: Floats) -> Floats:
 
 
 def _average_bias(scores: Floats, labels: Labels, centres: list[Floats]) -> Floats:
+    probs = softmax(scores)
     fits = [
-        fit_bias(scores, labels, centre, spread) for centre in centres for spread in _BIAS_SPREADS
+        fit_bias(probs, labels, centre, spread) for centre in centres for spread in _BIAS_SPREADS
     ]
     biases, evidence = zip(*fits, strict=True)
     return np.asarray(softmax(np.array([evidence]))[0] @ np.array(biases))
@@ -119,11 +139,14 @@ def _average_bias(scores: Floats, labels: Labels, centres: list[Floats]) -> Floa
 
 def _fit_scale(scores: Floats, labels: Labels) -> float:
     """The posterior mean of the scale's log, on a grid."""
+    from scipy.interpolate import CubicSpline
+
     prior = sum(
         weight / spread * np.exp(-np.square(_LOG_SCALES / spread) / 2)
         for weight, spread in _SCALE_PRIORS
     )
-    losses = np.array([_nll(scale * scores, labels) for scale in np.exp(_LOG_SCALES)])
+    knots = _LOG_SCALES[::10]  # the loss is smooth, so a few passes over the rows give it all
+    losses = CubicSpline(knots, [_nll(np.exp(x) * scores, labels) for x in knots])(_LOG_SCALES)
     posterior = softmax((np.log(prior) - losses)[None])[0]
     return float(np.exp(posterior @ _LOG_SCALES))
 

@@ -76,6 +76,11 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
         _check_promises(findings, list_promises(card, labelled, level), labelled, history)
     findings.looks = history.looks
     findings.notes = _explain(findings, card, len(rows.labelled))
+    if findings.alarm and rows.repeated:
+        findings.notes.append(
+            f"Rows were taken as independent, but {rows.repeated} repeats. A few people's rows can "
+            f"raise a false alarm. To count each once, add --set data.group={rows.repeated}."
+        )
     return findings
 
 

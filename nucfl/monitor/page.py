@@ -18,6 +18,7 @@ def judge(findings: Findings) -> Verdict:
         sentences.append("Stop relying on them, and refit on recent labelled rows: nucfl adapt.")
     elif findings.alarm:
         headline = "Alarm: these rows are unlike those that the model was fitted to."
+        sentences.insert(0, sentences.pop())  # the outputs' test leads
         sentences.append(
             "Look for a changed unit, device or population. If the change is real, refit on "
             "recent labelled rows: nucfl adapt."
@@ -38,6 +39,12 @@ def _word_promise(check: PromiseCheck) -> str:
         rate = check.tested_misses / check.tested_rows
         found += f", and {rate:.1%} of {check.tested_rows:,} with the earlier looks"
     verdict = "more than chance explains" if check.alarm else "no alarm"
+    if (
+        not check.alarm
+        and check.promised * check.rows < check.misses
+        and check.allowed > check.promised
+    ):
+        verdict += f", as an honest threshold from this holdout may miss up to {check.allowed:.1%}"
     return f"{check.name}: {found}, against {100 * check.promised:.4g}% promised; {verdict}."
 
 

@@ -16,7 +16,9 @@ from nucfl.data.groups import hash_ids
 from nucfl.data.names import column_key, fold, map_labels, match_classes
 from nucfl.data.reading import read_test_set
 from nucfl.data.schema import Schema
+from nucfl.data.screening import names_person
 from nucfl.data.sources import open_source
+from nucfl.data.tables.identifiers import repeats_like_people
 from nucfl.data.tables.unlabelled import input_header
 from nucfl.data.tables.values import MISSING
 from nucfl.errors import InputError, listing
@@ -35,13 +37,15 @@ class NewRows:
     data: Dataset  # a row with no label has UNLABELLED
     logits: Floats
     referred: NDArray[np.bool_]  # whatever the confidence, as `predict` would
+    repeated: str | None = None  # a column that seems to name groups, where none is set
 
     @property
     def labelled(self) -> Labels:
         return np.flatnonzero(self.data.y != UNLABELLED)
 
     def take(self, places: Labels) -> "NewRows":
-        return NewRows(self.data.take(places), self.logits[places], self.referred[places])
+        parts = self.data.take(places), self.logits[places], self.referred[places]
+        return NewRows(*parts, self.repeated)
 
     def independent(self) -> "NewRows":
         """One row of each group."""
@@ -67,7 +71,21 @@ def read_new_rows(path: Path, model: Model, reading: Reading) -> NewRows:
         labels = np.full(len(inputs.raw), UNLABELLED)
     data = Dataset(inputs.raw, labels, schema.classes, str(path), groups=groups)
     logits = model.logits(tame(inputs.raw, schema))
-    return NewRows(data, logits, np.array(inputs.reasons) != "")
+    repeated = _find_repeated(path, inputs, schema, reading) if groups is None else None
+    return NewRows(data, logits, np.array(inputs.reasons) != "", repeated)
+
+
+def _find_repeated(path: Path, inputs: Inputs, schema: Schema, reading: Reading) -> str | None:
+    if inputs.carried or inputs.files:
+        others = (cells for cells in inputs.carried if cells.name != column_key(reading.label))
+        return next((cells.heading for cells in others if repeats_like_people(cells)), None)
+    with open_source(path, input_header(schema, reading), reading) as source:
+        if isinstance(source, Arrays):
+            for key in source.loaders:
+                ids = source.load(key) if key == "writer" or names_person(key) else np.zeros(0)
+                if len(np.unique(ids)) < ids.size == len(inputs.raw):
+                    return key
+    return None
 
 
 def _find_in_columns(inputs: Inputs, schema: Schema, reading: Reading) -> tuple[Texts, Texts]:

@@ -15,9 +15,12 @@ _MOST_CLASSES = 12
 
 def write_site_page(out: Path) -> Path:
     summary, (_, card) = read_site_summary(out), load_model(RunFolder(out).model_path)
-    classes = summary.classes
+    classes, figures = summary.classes, None
+    if summary.own and summary.federation:
+        stages = {"raw": summary.federation.raw, "calibrated": summary.own.raw}
+        figures = summary.own.model_copy(update=stages)
     with Gallery(out / "plots") as gallery:
-        model = describe_model(gallery, summary.own, card, classes, method="")
+        model = describe_model(gallery, figures, card, classes, "the site's correction")
     positive = None if card.positive is None else classes[card.positive]
     shares = zip(classes, summary.class_mix, card.class_mix or [None] * len(classes), strict=True)
     return write_html(

@@ -33,7 +33,7 @@ def test_no_rows_change_nothing(source):
 def test_the_bias_is_the_optimum_that_scipy_finds():
     probs, labels = population(0, 200, SKEWED)
     scores = np.log(probs)
-    bias, _ = fit_bias(scores, labels, np.zeros(4), 0.5)
+    bias, _ = fit_bias(probs, labels, np.zeros(4), 0.5)
 
     def loss(b):
         return -log_softmax(scores + b, 1)[np.arange(200), labels].sum() + b @ b / (2 * 0.5**2)
@@ -46,7 +46,7 @@ def test_the_bias_is_the_optimum_that_scipy_finds():
 
 def test_without_a_pull_mean_probabilities_are_the_class_frequencies():
     probs, labels = population(1, 500, SKEWED)
-    bias, _ = fit_bias(np.log(probs), labels, np.zeros(4), 1e3)
+    bias, _ = fit_bias(probs, labels, np.zeros(4), 1e3)
     mean = softmax(np.log(probs) + bias, 1).mean(0)
     assert mean == pytest.approx(np.bincount(labels) / 500, abs=1e-5)
 
@@ -60,7 +60,17 @@ def test_the_evidence_is_the_integral_over_the_prior():
         return np.exp(likelihood - gap**2 / (4 * spread**2)) / np.sqrt(4 * np.pi * spread**2)
 
     exact = np.log(quad(density, -8, 8, epsabs=0)[0])
-    assert fit_bias(scores, labels, np.zeros(2), spread)[1] == pytest.approx(exact, abs=0.02)
+    exact -= scores[np.arange(60), labels].sum()
+    assert fit_bias(probs, labels, np.zeros(2), spread)[1] == pytest.approx(exact, abs=0.02)
+
+
+def test_with_many_classes_the_diagonal_gives_almost_the_exact_fit(monkeypatch):
+    mix = np.random.default_rng(0).dirichlet(np.full(120, 0.3))
+    probs, labels = population(8, 1000, mix, apart=3)
+    quick = fit_correction(probs, labels)(probs)
+    monkeypatch.setattr("nucfl.calibration.site_correction._MOST_CLASSES_FOR_HESSIAN", 120)
+    assert np.abs(quick - fit_correction(probs, labels)(probs)).max() < 0.02
+    assert nll(quick, labels) < nll(probs, labels) - 0.1
 
 
 @pytest.mark.parametrize("source", [None, EVEN])

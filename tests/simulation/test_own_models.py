@@ -1,13 +1,22 @@
 import json
+import re
 
 import numpy as np
+import onnxruntime
+import pandas as pd
 import pytest
 from safetensors import safe_open
 
 import nucfl
+from nucfl.calibration.pool import StoredPredictions
+from nucfl.cli.commands import main
+from nucfl.cli.display import show_summary
+from nucfl.client.own_model import fit_own_model
 from nucfl.errors import InputError
 from nucfl.protocol.messages import DELIVER
 from nucfl.protocol.records import size_of
+from nucfl.runs.folder import RunFolder
+from nucfl.runs.site_models import read_simulated_sites
 
 MIXES = {"a": [0.8, 0.1, 0.1], "b": [0.1, 0.8, 0.1], "c": [0.1, 0.1, 0.8]}
 PROMISED = {"decision.coverage": 0.8, "data.holdout": 0.3}
@@ -72,6 +81,56 @@ def test_a_real_site_gets_the_simulated_ones_model_and_sends_nothing_for_it(
     assert not (real.path / "sites.json").exists()
 
 
+@pytest.mark.slow
+def test_a_sites_model_is_predicted_exported_and_monitored_as_its_own(run, tmp_path, capsys):
+    done = run({**PROMISED, "posthoc.method": "histogram"})
+    x, y = draw(MIXES["a"], 300, 7)
+    np.savez(new := tmp_path / "new.npz", x=x, y=y)
+    expected = nucfl.load(done.path, site="a").predict_proba(x)
+
+    def status(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([*map(str, arguments)])
+        return ended.value.code
+
+    assert status("predict", done.path, new, "--site", "a", "--out", tmp_path / "p.csv") == 0
+    assert pd.read_csv(tmp_path / "p.csv").filter(like="p_").values == pytest.approx(expected)
+    assert [status("monitor", done.path, new, "--site", name) for name in "ab"] == [0, 3]
+    assert status("export", done.path, "--site", "a", "--out", tmp_path / "a.onnx") == 0
+    [exported] = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"input": x})
+    assert np.quantile(np.abs(exported - expected), 0.99) < 1e-4
+
+    capsys.readouterr()
+    show_summary(RunFolder(done.path).summary(), done.path)
+    sites = read_simulated_sites(done.path).values()
+    gained = np.mean([site.summary.own.raw["accuracy"] for site in sites])
+    assert re.search(f"Each site's own +{gained:.2%}", capsys.readouterr().out)
+
+
+def test_reserved_and_test_rows_do_not_move_the_correction(run):
+    card = nucfl.load(run(PROMISED).path).card
+
+    def fit(reserved_seed):
+        seeds = {"train": 0, "fit": 1, "reserved": reserved_seed, "test": reserved_seed + 1}
+        drawn = {part: draw(MIXES["a"], 80, seed) for part, seed in seeds.items()}
+        parts = {
+            part: StoredPredictions(x[:, :3].astype(float), y) for part, (x, y) in drawn.items()
+        }
+        return fit_own_model("a", card, parts, in_detail=False)[0]
+
+    first, second = fit(2), fit(4)
+    assert first.correction == second.correction
+    assert first.set_threshold != second.set_threshold
+
+
+def test_a_site_that_cannot_write_stays_on_the_list(run, real_sites, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    sites = real_sites()
+    sites.start("b", tmp_path / "file" / "own")
+    assert run(engine=sites).summary["undelivered"] == ["b"]
+    assert "b: it cannot write to its --out folder" in caplog.text
+
+
 def test_a_site_that_was_away_gets_its_model_alone_and_nothing_else_changes(
     run, real_sites, tmp_path
 ):
@@ -82,7 +141,6 @@ def test_a_site_that_was_away_gets_its_model_alone_and_nothing_else_changes(
         if record["round"] == 2:
             sites.offline.add("c")
 
-    sites.start("a", tmp_path / "on-time")
     first = run(changes, engine=sites, on_round=leave)
     assert first.summary["undelivered"] == ["c"]
     before = (first.path / "model.safetensors").read_bytes()
