@@ -16,7 +16,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     """The lines of the report, or an InputError."""
     data = config.data
     backbone = CheckedBackbone(config) if config.model.backbone else None
-    dataset = read_dataset(path, data.reading(), backbone)
+    dataset = read_dataset(path, data.reading(), backbone, own=data)
     test = 0 if data.test_source else data.test
     site = split_site(dataset, path.stem, config.seed, data.holdout, test)
 

@@ -57,6 +57,8 @@ class Dataset:
     spellings: Mapping[str, list[str]] = field(default_factory=dict)
     # Warnings about the file. They name columns and give counts, but quote no cell.
     notes: tuple[str, ...] = ()
+    # The positions, by name, of columns that look personal and that a setting let through.
+    personal: Mapping[str, int] = field(default_factory=dict)
     # The hash of the backbone that prepared `x`, and of what each row was made from.
     backbone: str | None = None
     keys: Keys | None = None

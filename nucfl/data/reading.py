@@ -15,7 +15,7 @@ from nucfl.data.image_files import ImageFiles
 from nucfl.data.images import Images, note_scans, read_images
 from nucfl.data.memory import InMemory
 from nucfl.data.repeats import note_repeats
-from nucfl.data.screening import screen_classes
+from nucfl.data.screening import note_personal_classes, refuse_personal
 from nucfl.data.sources import open_source
 from nucfl.data.tables.header import training_header
 from nucfl.data.thumbnails import decode_thumbnails
@@ -39,9 +39,15 @@ class CheckOnly:
         return dataset
 
 
-def read_dataset(path: Path, reading: Reading, backbone: Preparer | None = None) -> Dataset:
-    """A site's rows. The limit takes no run's seed, so a site holds the same rows in every run."""
+def read_dataset(
+    path: Path, reading: Reading, backbone: Preparer | None = None, own: Reading | None = None
+) -> Dataset:
+    """A site's rows. The limit takes no run's seed, so a site holds the same rows in every run.
+
+    `reading` may be a server's. `own` holds what the data's owner has set.
+    """
     dataset = read_training_rows(path, reading, for_backbone=bool(backbone))
+    refuse_personal(dataset, own)
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
     return prepare(limit_rows(dataset, reading.limit, seed=0), reading, backbone)
@@ -55,7 +61,7 @@ def read_training_rows(
     if dataset is None:
         raise malformed(path, "holds a test set but no training rows.")
     if at_site and dataset.kind != "table" and not dataset.declared:
-        screen_classes(dataset)
+        dataset = note_personal_classes(dataset)
     return note_repeats(dataset) if at_site else dataset
 
 

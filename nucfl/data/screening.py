@@ -6,9 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.config.data import Reading
 from nucfl.data.dataset import Dataset
 from nucfl.data.faults import data_error
-from nucfl.data.names import is_number
+from nucfl.data.names import column_key, is_number
+from nucfl.errors import listing
 
 MAX_CATEGORIES = 1000
 _MAX_UNDECLARED = 50
@@ -36,20 +38,35 @@ _REFERENCE = re.compile(
 _EMAIL = re.compile(r"\S@\S+\.\S")
 
 
-def identifies_people(name: str, counts: Mapping[str, int]) -> bool:
-    """Whether a column's values must stay at the site. Settings come from the server, so no
-    setting lifts this. `counts` holds the rows of each value."""
+def identifies_people(counts: Mapping[str, int]) -> bool:
+    """Whether a column's values must stay at the site, whatever the settings.
+
+    `counts` holds the rows of each value.
+    """
+    distinct, rows = len(counts), sum(counts.values())
+    return (
+        distinct > MAX_CATEGORIES
+        or (distinct > 10 and 3 * distinct > 2 * rows)
+        or any(len(value) > _MAX_LENGTH for value in counts)
+    )
+
+
+def looks_personal(name: str, counts: Mapping[str, int]) -> bool:
+    """Whether the values may leave only if their owner says so. A server's word is not enough."""
     distinct, rows = len(counts), sum(counts.values())
     once = [value for value, count in counts.items() if count == 1]
     return (
-        distinct > MAX_CATEGORIES
-        or (distinct > 3 and 4 * distinct > 3 * rows)
-        or (distinct > 10 and 3 * distinct > 2 * rows)
-        or (len(once) > 10 and 3 * len(once) > rows)
+        (distinct > 3 and 4 * distinct > 3 * rows)
         or sum(map(_is_sentence, once)) > min(2, distinct / 2)
-        or any(len(value) > _MAX_LENGTH or _EMAIL.search(value) for value in counts)
+        or any(_EMAIL.search(value) for value in counts)
         or bool(_PERSONAL.search(name) and (distinct > 10 or once))
     )
+
+
+def has_one_off_values(counts: Mapping[str, int]) -> bool:
+    """Whether many values, or all, belong to one row each. Rare diagnoses do, and so do names."""
+    once = sum(count == 1 for count in counts.values())
+    return (once > 10 and 3 * once > sum(counts.values())) or 1 < once == len(counts)
 
 
 def may_identify(name: str, counts: Mapping[str, int]) -> bool:
@@ -90,13 +107,30 @@ def names_id(name: str) -> bool:
     return bool(_ANY_ID.search(name))
 
 
-def screen_classes(dataset: Dataset) -> None:
-    """Refuse arrays or images that have a name of their own as a label, or nearly so."""
+def note_personal_classes(dataset: Dataset) -> Dataset:
+    """Point out arrays or images that have a name of their own as a label, or nearly so."""
     words = [name for name in dataset.classes if not is_number(name)]
     unique = len(words) > 10 and 3 * len(words) > 2 * len(dataset)
-    if unique or any(_EMAIL.search(name) for name in words):
-        problem = "has labels that look like identifiers. Label each row with its class."
-        raise data_error("identifier", f"{dataset.origin} {problem}")
+    if not (unique or any(_EMAIL.search(name) for name in words)):
+        return dataset
+    return dataset.note(
+        "The labels look like identifiers, and they leave the site as the names of the classes. "
+        "Label each row with its class."
+    )
+
+
+def refuse_personal(dataset: Dataset, own: Reading | None) -> None:
+    """`own` are the settings of the data's owner, where the others came from a server."""
+    named = {column_key(name) for name in (own.label, *own.categorical)} if own else set()
+    if refused := {n: place for n, place in dataset.personal.items() if n not in named}:
+        raise data_error(
+            "identifier",
+            f"{dataset.origin} has values in {listing(refused)} that look like identifiers or free "
+            "text, and the server's settings would send them. To allow that, give nucfl client "
+            "the same data.label and data.categorical with --config. Or else ask for data.ignore.",
+            "data.ignore",
+            tuple(refused.values()),
+        )
 
 
 def _is_sentence(text: str) -> bool:

@@ -58,7 +58,7 @@ def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
 def describe(site: SiteData, min_rows: int = 0) -> Schema:
     """What a site tells the server: the names in all its rows, and moments of its training rows.
 
-    A sum of very few values gives them away, and so do the categories of very few rows.
+    A sum of very few values gives them away. `min_rows` covers a column's categories too.
     """
     parts = (site.train, site.holdout, site.test)
     schema = site.train.describe(parts[1:])
@@ -69,7 +69,7 @@ def describe(site: SiteData, min_rows: int = 0) -> Schema:
     ]
     present = np.sum([(~np.isnan(part.x)).sum(0) for part in parts if schema.columns], 0)
     columns = [
-        Column.of(column.name, []) if column.categories and present[place] < least else column
+        Column.of(column.name, []) if column.categories and present[place] < min_rows else column
         for place, column in enumerate(schema.columns)
     ]
     schema = schema.model_copy(update={"moments": moments, "columns": columns})

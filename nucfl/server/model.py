@@ -34,9 +34,8 @@ def read_holdout(
         raise InputError(
             f"posthoc.source is federated, donated or a path, and there is no {source}."
         )
-    holdout = read_dataset(
-        Path(source), config.data.reading().model_copy(update={"limit": None}), backbone
-    )
+    reading = config.data.reading().model_copy(update={"limit": None})
+    holdout = read_dataset(Path(source), reading, backbone, own=reading)
     is_test = test is not None and holdout.fingerprint() == test.fingerprint()
     if is_test or source in (config.data.source, config.data.test_source, *config.data.sites):
         raise InputError(

@@ -155,6 +155,8 @@ REFUSED = [
     ("weight,label\n70 kg,a\n70 kg,b\n", "row 2, column weight.*unit"),
     (CLEAN.replace("Gen", "G\0en"), "NUL character in row 3"),
     (b"\xd0\xcf\x11\xe0" + bytes(100), "Save it as CSV"),
+    (CLEAN.encode() + BODY.encode("cp1252"), "only partly UTF-8"),
+    (CLEAN.encode("utf-8-sig") + b"1,2,\xe9,0\n", "only partly UTF-8 text"),
     (b"PK\x03\x04 and so on", "not an xlsx workbook"),
     (b"PAR1 and so on", "not a Parquet file"),
     (HEADER, "no rows"),

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nucfl.config.data import Reading
+from nucfl.config.data import Data, Reading
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
+from nucfl.data.simulated import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
 
@@ -68,7 +69,7 @@ def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
         reading = hostile_settings(rng, frame)
         frame.to_csv(path, index=False, header=rng.random() < 0.8)
         try:
-            schema = describe(split_site(read_dataset(path, reading), "a", 0, 0.1, 0))
+            schema = describe(split_site(read_dataset(path, reading), "a", 0, 0.1, 0), min_rows=5)
         except InputError as error:
             code, key, columns, *rest = dataclasses.astuple(error.public)
             assert not any(rest)
@@ -124,7 +125,46 @@ def test_too_few_values_send_no_moments_and_are_not_taken_for_gaps(tmp_path):
         agree({"few": few})
 
 
-def test_arrays_labelled_by_name_are_refused(tmp_path):
-    np.savez(tmp_path / "a.npz", x=np.zeros((12, 2)), y=[f"Nowak {n}" for n in range(12)])
-    with pytest.raises(InputError, match="identifiers"):
-        read_dataset(tmp_path / "a.npz", Reading())
+def test_arrays_labelled_by_name_bring_a_warning(tmp_path, caplog):
+    np.savez(tmp_path / "a.npz", x=np.eye(12), y=[f"Nowak {n}" for n in range(12)])
+    assert len(read_dataset(tmp_path / "a.npz", Reading()).classes) == 12
+    assert "labels look like identifiers" in caplog.text
+
+
+def save_column(path, name, values):
+    labels = np.resize(["a", "b"], len(values))
+    pd.DataFrame({name: values, "n": np.arange(len(values)) / 7, "label": labels}).to_csv(
+        path, index=False
+    )
+    return path
+
+
+@pytest.mark.parametrize("role", ["categorical", "label"])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("name", [f"Drug {n % 12}" for n in range(60)]),
+        ("desk", ["a@example.org", "b@example.org"] * 30),
+        ("why", [f"seen by the nurse on day {n}" for n in range(4)] + ["no"] * 56),
+    ],
+)
+def test_only_their_owner_lets_personal_looking_values_leave(tmp_path, role, name, values):
+    path = save_column(tmp_path / "a.csv", name, values)
+    settings = {"label": name} if role == "label" else {"categorical": [name]}
+    with pytest.raises(NeedsSettingsError, match=f"{name} that look like.*--config") as caught:
+        read_dataset(path, Reading(**settings), own=Reading())
+    assert caught.value.public == Fault("identifier", "data.ignore", (1,))
+    assert len(read_dataset(path, Reading(**settings), own=Reading(**settings))) == 60
+    [note] = read_simulated_data(Data(sites=[str(path)], **settings), seed=0).notes
+    assert f"values of {name} leave the site" in note
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[f"K{n}" for n in range(25)] + ["I10", "E11"] * 20, ["Nowak", "Kowalski"] + [""] * 63],
+)
+def test_one_off_categories_bring_only_a_warning(tmp_path, caplog, values):
+    rows = read_dataset(save_column(tmp_path / "a.csv", "extra", values), Reading())
+    [column, _] = describe(split_site(rows, "a", 0, 0.1, 0)).columns
+    assert column.categories == sorted({value.lower() for value in values} - {""})
+    assert "values of extra leave the site" in caplog.text

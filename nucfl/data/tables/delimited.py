@@ -19,7 +19,7 @@ log = logging.getLogger("nucfl")
 
 
 def read_delimited(content: bytes, origin: str, header: Header, encoding: str | None) -> Table:
-    text = _decode(content, origin, encoding or "cp1252")
+    text = _decode(content, origin, encoding)
     if (nul := text.find("\0")) >= 0:
         row = text.count("\n", 0, nul) + 1
         raise malformed(origin, f"has a NUL character in row {row}. {_NOT_TEXT}")
@@ -31,7 +31,8 @@ def read_delimited(content: bytes, origin: str, header: Header, encoding: str | 
     return collect(_split(text, delimiter, origin, prose=header.prose), layout, origin, delimiter)
 
 
-def _decode(content: bytes, origin: str, legacy: str) -> str:
+def _decode(content: bytes, origin: str, encoding: str | None) -> str:
+    legacy = encoding or "cp1252"
     # In order of preference. Cells are not prose, so the library's ranking would misread some.
     allowed = ["utf_8", "utf_16", "utf_32", iana_name(legacy, False), "utf_16_le", "utf_16_be"]
     matches = from_bytes(content, threshold=1, cp_isolation=allowed, preemptive_behaviour=False)
@@ -39,7 +40,11 @@ def _decode(content: bytes, origin: str, legacy: str) -> str:
         problem = f"is not Unicode or {legacy} text. Set data.encoding if it is other text."
         raise malformed(origin, f"{problem} {_NOT_TEXT}", "data.encoding")
     match = min(matches, key=lambda match: allowed.index(match.encoding))
-    if match.encoding == "cp1252":
+    if match.encoding == "cp1252" and not encoding:
+        # Nearly any bytes pass as Windows-1252, which would garble the rows that are UTF-8.
+        if not content.decode(errors="ignore").isascii():
+            problem = "is only partly UTF-8 text. Save it as UTF-8, or set data.encoding."
+            raise malformed(origin, problem, "data.encoding")
         log.info(f"{origin} is not UTF-8, so it is read as Windows-1252. See data.encoding.")
     return str(match)
 

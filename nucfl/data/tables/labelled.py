@@ -41,6 +41,7 @@ class _LabelledTable:
         read = [*roles.inputs, *filter(None, (roles.label, roles.site))]
         self._reader = ColumnReader(table, read, reading)
         self._notes: list[str] = []
+        self._personal: dict[str, int] = {}
         self._spellings: dict[str, list[str]] = {}
 
     def read(self) -> Dataset:
@@ -77,7 +78,8 @@ class _LabelledTable:
                 cells = find_column(table, name, "evaluation.subgroups")
                 levels[name] = read_levels(table, cells, self._reading, self._at_site)
         problems.raise_any()
-        dataset = replace(dataset, side_columns=levels, columns=columns, spellings=self._spellings)
+        dataset = replace(dataset, side_columns=levels, columns=columns)
+        dataset = replace(dataset, spellings=self._spellings, personal=self._personal)
         return dataset.note(*self._notes, *self._note_ignored()) if self._at_site else dataset
 
     def _read_input(self, cells: Cells) -> tuple[Column, Values]:
@@ -90,10 +92,8 @@ class _LabelledTable:
             column, codes = reader.categories(cells)
             rows = np.unique_counts(codes[~np.isnan(codes)]).counts
             counts = dict(zip(column.categories, rows.tolist(), strict=True))
-            if self._at_site and screening.identifies_people(cells.name, counts):
-                raise refuse_identifier(table, cells, "data.ignore")
-            if self._at_site and not categorical and screening.may_identify(cells.name, counts):
-                raise refuse_identifier(table, cells, "data.categorical")
+            if self._at_site:
+                self._screen_categories(cells, counts, categorical)
             self._spellings[cells.name] = reader.padded_codes(cells)
             return column, codes
         values = reader.numbers(cells)
@@ -107,6 +107,24 @@ class _LabelledTable:
             )
         column = Column(name=cells.name, kind="empty" if np.isnan(values).all() else "number")
         return column, values.astype(np.float32)
+
+    def _screen_categories(self, cells: Cells, counts: dict[str, int], declared: bool) -> None:
+        is_personal = screening.looks_personal(cells.name, counts)
+        if screening.identifies_people(counts) or (is_personal and not declared):
+            raise refuse_identifier(self._table, cells, "data.ignore")
+        if not declared and screening.may_identify(cells.name, counts):
+            raise refuse_identifier(self._table, cells, "data.categorical")
+        if cells.name not in map(column_key, self._reading.categories):
+            self._note_names(cells, counts, is_personal)
+
+    def _note_names(self, cells: Cells, counts: dict[str, int], is_personal: bool) -> None:
+        if is_personal:
+            self._personal[cells.name] = cells.position
+        if is_personal or (len(self._table) >= 20 and screening.has_one_off_values(counts)):
+            self._notes.append(
+                f"The values of {cells.heading} leave the site by name, and some may each belong "
+                "to one person. If they do, take the column out of the study."
+            )
 
     def _suggest_remedy(self, cells: Cells, error: InputError) -> None:
         problems, fault = self._problems, error.public
@@ -135,10 +153,11 @@ class _LabelledTable:
         names = map_labels(written, label_map)
         y, classes = merge_spellings(names, cells.index)
         counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
-        if self._at_site and screening.identifies_people(cells.name, counts):
+        if self._at_site and screening.identifies_people(counts):
             raise refuse_identifier(table, cells, "data.label")
         if self._reading.classes:
             return y, classes
+        self._note_names(cells, counts, screening.looks_personal(cells.name, counts))
         if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
             problem = f"{table.origin} has measurements, not classes, in {cells.heading}."
             advice = "Set data.label to the column of classes, or list them in data.classes."

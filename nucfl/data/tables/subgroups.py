@@ -40,8 +40,12 @@ def read_levels(table: Table, cells: Cells, reading: Reading, at_site: bool) -> 
     # NaN sorts last, where the level for a missing value stands.
     places = np.searchsorted(column.codes, codes)
     counts = dict(zip(column.categories, np.bincount(places).tolist(), strict=False))
-    screens = (screening.identifies_people, screening.may_identify)
-    if at_site and any(screen(cells.name, counts) for screen in screens):
+    if at_site and (
+        screening.identifies_people(counts)
+        or screening.looks_personal(cells.name, counts)
+        or screening.may_identify(cells.name, counts)
+        or screening.has_one_off_values(counts)
+    ):
         problem = f"{where} looks like an identifier. Remove it from {_KEY}."
         raise data_error("identifier", problem, _KEY)
     return np.array([*column.categories, MISSING_LEVEL])[places]

@@ -79,7 +79,7 @@ def _open_data(
     tried = reading or Reading.model_validate({})
     ready: list[Dataset] = []
     try:
-        ready.append(read_dataset(path, tried, CheckOnly() if expects_backbone else None))
+        ready.append(read_dataset(path, tried, CheckOnly() if expects_backbone else None, tried))
         log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
     except NeedsSettingsError:
         if reading is not None:
@@ -105,7 +105,7 @@ def _open_data(
         ):
             return ready.pop()
         ready.clear()
-        return read_dataset(path, asked, backbone)
+        return read_dataset(path, asked, backbone, tried)
 
     return read
 
