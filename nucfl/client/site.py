@@ -77,7 +77,7 @@ class Site:
         if rows.private:
             schema = declared_schema(rows.data.train, rows.plan.config.data)
         else:
-            schema = describe(rows.data, terms.min_rows)
+            schema = describe(rows.data, terms.min_rows, self.gate.simulated)
         shares_levels = terms.share != "none" and not rows.private
         description = Description(
             data_schema=schema,

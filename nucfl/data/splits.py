@@ -55,14 +55,15 @@ def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     return holdout.take(np.flatnonzero(fits)), holdout.take(np.flatnonzero(~fits))
 
 
-def describe(site: SiteData, min_rows: int = 0) -> Schema:
+def describe(site: SiteData, min_rows: int = 0, simulated: bool = False) -> Schema:
     """What a site tells the server: the names in all its rows, and moments of its training rows.
 
     A sum of very few values gives them away. `min_rows` covers a column's categories too.
+    A simulation may have only tiny sites, which would then leave no column to train on.
     """
     parts = (site.train, site.holdout, site.test)
     schema = site.train.describe(parts[1:])
-    least = max(MIN_VALUES, min_rows)
+    least = min_rows if simulated and schema.rows < 2 * MIN_VALUES else max(MIN_VALUES, min_rows)
     enough = least if schema.rows >= min_rows else math.inf
     moments = [
         Moments(withheld=m.count + m.withheld) if m.count < enough else m for m in schema.moments

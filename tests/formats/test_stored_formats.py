@@ -55,3 +55,10 @@ def test_a_newer_format_is_refused_by_name(stored):
     path.write_bytes(path.read_bytes().replace(b'format\\": 1', b'format\\": 9', 1))
     with pytest.raises(nucfl.InputError, match="has format 9"):
         nucfl.load(stored)
+
+
+def test_tiny_simulated_sites_keep_their_columns_of_numbers(tmp_path):
+    data = {"source": write_sites(tmp_path)[0], "clients": 20, "partition": "iid"}
+    summary = nucfl.run({"rounds": 1, "data": data}, tmp_path / "run", "inline")
+    schema = nucfl.load(summary["out"]).card.data_schema
+    assert (schema.columns[0].kind, schema.moments[0].count) == ("number", schema.rows)
