@@ -7,7 +7,7 @@ from flwr.app import Message
 from torch import Tensor
 
 from nucfl.calibration.query import Part
-from nucfl.client.own_model import fit_own_model
+from nucfl.client.own_model import fit_own_model, fit_to_unseen_rows
 from nucfl.client.rows import PartPredictions, SiteRows
 from nucfl.models.network import Network
 from nucfl.protocol.delivery import read_card
@@ -36,7 +36,10 @@ def receive_model(
     planned = {"model": config.model.name, "data_schema": schema, "reading": config.data.reading()}
     card = Card.model_validate(read_card(message) | planned)
     parts = {part: PartPredictions(rows, part, network) for part in get_args(Part)}
-    own, summary = fit_own_model(name, card, parts, in_detail=keep is not None)
+    if config.evaluation.is_external(name):
+        own, summary = fit_to_unseen_rows(name, card, parts["test"], in_detail=keep is not None)
+    else:
+        own, summary = fit_own_model(name, card, parts, in_detail=keep is not None)
     summary.notes[:0], summary.privacy = notes, privacy
     if config.privacy.epsilon:
         summary.notes.insert(0, _OUTSIDE_EPSILON)

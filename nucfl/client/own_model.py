@@ -19,6 +19,7 @@ from nucfl.calibration.query import Part, Predictions
 from nucfl.calibration.site_correction import SiteCorrection, fit_correction, log_probabilities
 from nucfl.calibration.statistics.outputs import first_of_each_group
 from nucfl.calibration.thresholds import Thresholds, fit_thresholds
+from nucfl.data.names import in_order
 from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteSummary
 from nucfl.runtime.seeds import derive_rng
@@ -75,7 +76,10 @@ def fit_to_unseen_rows(
     }
     parts = {
         part: StoredPredictions(
-            rows.logits[own], rows.labels[own], None if rows.groups is None else rows.groups[own]
+            rows.logits[own],
+            rows.labels[own],
+            None if rows.groups is None else rows.groups[own],
+            {column: values[own] for column, values in rows.side_columns.items()},
         )
         for part, own in places.items()
     }
@@ -125,6 +129,10 @@ class _Rows:
             log_probabilities(np.concatenate([self.probs[name] for name in names])),
             np.concatenate([each.labels for each in parts]),
             np.concatenate(groups) if groups else None,
+            {
+                column: np.concatenate([each.side_columns[column] for each in parts])
+                for column in parts[0].side_columns
+            },
         )
 
 
@@ -150,7 +158,8 @@ def _measure(
         if not in_detail:
             return Figures(raw=compute_metrics(bin_sums(softmax(each.logits), each.labels, _BINS)))
         pool = Pool(lambda _: each, len(summary.classes), summary.notes.append)
-        return Evaluator(Calibrator(), promised, summary.classes, _BINS).evaluate(pool)
+        levels = {column: in_order(set(own)) for column, own in each.side_columns.items()}
+        return Evaluator(Calibrator(), promised, summary.classes, _BINS, levels).evaluate(pool)
 
     after = replace(before, logits=log_probabilities(own))
     summary.federation, summary.own = evaluate(before, no_promise), evaluate(after, thresholds)

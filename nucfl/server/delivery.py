@@ -35,10 +35,25 @@ def deliver(
     folder: RunFolder,
 ) -> None:
     """Send the model to the summary's `undelivered` sites, and strike out those that took it."""
+    sites = summary.undelivered
+    summary.undelivered = send_model(transport, roster, sites, weights, card, summary, folder)
+    folder.write_summary(summary)
+
+
+def send_model(
+    transport: Transport,
+    roster: Roster,
+    sites: Iterable[str],
+    weights: ArrayRecord,
+    card: Card,
+    summary: Summary,
+    folder: RunFolder,
+) -> list[str]:
+    """Return the sites that did not take it."""
     record = encode_card(card.model_dump_json(exclude=NOT_SENT, exclude_defaults=True))
     nodes = {name: node for node, name in transport.names.items()}
     messages = []
-    for site in (site for site in summary.undelivered if site in nodes):
+    for site in (site for site in sites if site in nodes):
         envelope = roster.envelope(site, summary.rounds, {})
         content = RecordDict({ARRAYS: weights, CARD: record, ENVELOPE: envelope})
         messages.append(Message(content, nodes[site], DELIVER))
@@ -46,14 +61,13 @@ def deliver(
     if simulated:
         stored = SimulatedSites(sites=read_simulated_sites(folder.path) | simulated)
         write_atomically(folder.sites_path, stored.model_dump_json() + "\n")
-    summary.undelivered = sorted(failures)
-    folder.write_summary(summary)
     if failures:
         log.warning(
             "Some sites do not have their model. %s Once they are back, the same command with "
-            "--resume sends it to them, and changes nothing else.",
+            "--resume sends it to them.",
             list_reasons(failures),
         )
+    return sorted(failures)
 
 
 def _read_replies(

@@ -30,6 +30,7 @@ class ExternalSites:
             if not any(map(Evaluation(external=[wanted]).is_external, names.values())):
                 hint = suggestion(wanted, names.values())
                 raise InputError(f"evaluation.external: there is no site {wanted}. {hint}")
+        self.present: dict[str, SiteFederation] = {}
         self._transports: dict[str, Transport] = {}
         for node, name in names.items():
             if config.evaluation.is_external(name):
@@ -54,7 +55,8 @@ class ExternalSites:
             try:
                 roster, state = self._gather(transport, members.roster.backbone_hash)
                 own = replace(evaluator, subgroups=roster.subgroups)
-                figures[name] = own.evaluate(SiteFederation(transport, roster, model, state))
+                self.present[name] = SiteFederation(transport, roster, model, state)
+                figures[name] = own.evaluate(self.present[name])
                 self._state.notes += [f"At {name}: {note}" for note in state.notes]
             except (InputError, RunError, UnansweredError) as cause:
                 self._state.note(

@@ -12,7 +12,7 @@ from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.privacy import state_privacy
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
-from nucfl.server.delivery import deliver
+from nucfl.server.delivery import deliver, send_model
 from nucfl.server.evaluation import evaluate
 from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
@@ -84,6 +84,8 @@ def finish(
     save_model(folder.model_path, model.network.state_dict(), card)
     folder.write_summary(summary)
     deliver(federation.transport, federation.roster, model.record, card, summary, folder)
+    for name, site in external.present.items():
+        send_model(site.transport, site.roster, [name], model.record, card, summary, folder)
     return summary
 
 

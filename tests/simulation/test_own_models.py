@@ -123,6 +123,13 @@ def test_reserved_and_test_rows_do_not_move_the_correction(run):
     assert first.set_threshold != second.set_threshold
 
 
+def test_an_external_site_gets_a_model_from_all_its_rows(run):
+    done = run({**PROMISED, "evaluation.external": ["c"]})
+    own = nucfl.load(done.path, site="c")
+    assert own.card.rows == 150 and own.card.has_sets
+    assert accuracy(own, MIXES["c"]) > accuracy(nucfl.load(done.path), MIXES["c"]) + 0.1
+
+
 def test_a_site_that_cannot_write_stays_on_the_list(run, real_sites, tmp_path, caplog):
     (tmp_path / "file").touch()
     sites = real_sites()
