@@ -1,13 +1,18 @@
 """One look at new rows: the test of the model's outputs, and the tests of its promises."""
 
 import math
+from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.anytime import log_evidence
 from nucfl.calibration.drift import measure_drift, output_histograms, unpack_histograms
+from nucfl.data.rows import chunks
 from nucfl.errors import InputError
 from nucfl.monitor.history import History, Look, RowKeys
 from nucfl.monitor.promises import Promise, count_kinds, list_promises
@@ -73,7 +78,8 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
     if card.held_out:
         findings.outputs = _check_outputs(card, card.held_out, rows.independent(), level)
     if kinds and len(labelled.data):
-        _check_promises(findings, list_promises(card, labelled, level), labelled, history)
+        promises = list_promises(card, labelled, level)
+        _check_promises(findings, promises, _identify(labelled, card), history)
     findings.looks = history.looks
     findings.notes = _explain(findings, card, len(rows.labelled))
     if findings.alarm and rows.repeated:
@@ -106,9 +112,8 @@ def _check_outputs(
 
 
 def _check_promises(
-    findings: Findings, promises: list[Promise], rows: NewRows, history: History
+    findings: Findings, promises: list[Promise], keys: RowKeys, history: History
 ) -> None:
-    keys = _identify(rows)
     new, included = history.find_new(keys), history.find_included(keys)
     findings.labelled, findings.counted_before = len(new), int((~new).sum())
     look = Look(
@@ -139,12 +144,16 @@ def _check_promises(
         findings.promises.append(check)
 
 
-def _identify(rows: NewRows) -> RowKeys:
+def _identify(rows: NewRows, card: Card) -> RowKeys:
     """A group counts once, whichever of its rows is given. Other rows are known by their values."""
     data = rows.data
     if data.groups is not None:
         return RowKeys.of(group.tobytes() for group in data.groups)
-    return RowKeys.of(x.tobytes() + y.tobytes() for x, y in zip(data.x, data.y, strict=True))
+    values: Iterable[NDArray[Any]] = chain.from_iterable(chunks(data.x))
+    if card.data_schema.backbone and data.x.ndim == 2 and data.x.dtype.kind == "f":
+        # A backbone's features change in their last digits with the other rows of the batch.
+        values = (x > x.mean() for x in values)
+    return RowKeys.of(x.tobytes() + y.tobytes() for x, y in zip(values, data.y, strict=True))
 
 
 def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:

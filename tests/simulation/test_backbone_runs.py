@@ -16,6 +16,7 @@ from nucfl.backbones import features
 from nucfl.check.checking import check_file
 from nucfl.data import rows as lazy
 from nucfl.errors import InputError
+from nucfl.monitor.command import monitor_file
 from nucfl.predict.export import export_onnx
 from nucfl.predict.output import predict_file
 from nucfl.server.experiment import load_config
@@ -160,10 +161,12 @@ def test_features_keep_to_their_bounds_in_prediction_as_in_training(run, manifes
 
 def test_an_adapted_model_holds_the_backbone(run, tmp_path):
     trained, new = run({"rounds": 1}), Path(tiny.write_manifest(tmp_path, "new", 12, seed=6))
-    _, summary = adapt_model(trained.path, new, tmp_path / "adapted", [])
+    _, summary = adapt_model(trained.path, new, tmp_path / "adapted", ["decision.coverage=0.8"])
     assert sum(summary.rows.values()) == 36
     adapted, shared = nucfl.load(tmp_path / "adapted"), nucfl.load(trained.path)
     np.testing.assert_array_equal(*(m.logits(m.read(new).raw) for m in (adapted, shared)))
+    looks = [monitor_file(tmp_path / "adapted", new, None, None, [])[0] for _ in range(2)]
+    assert [look.counted_before for look in looks] == [0, 36]
 
 
 def test_finetuning_moves_the_backbone_and_resumes_exactly(run, resnet):
