@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -52,8 +53,7 @@ def start_ray(address: str | None, meanwhile: Callable[[], object] = lambda: Non
         else:
             node = stack.enter_context(_start_node(variables))
             meanwhile()
-        import ray
-
+        ray = _import_ray()
         stack.callback(ray.shutdown)
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
@@ -68,6 +68,15 @@ def start_ray(address: str | None, meanwhile: Callable[[], object] = lambda: Non
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray put its own there
         yield ray
+
+
+def _import_ray() -> Any:
+    """In a notebook, Ray would ask for widgets that nucfl never shows."""
+    logging.getLogger("ray.widgets").setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        import ray
+    return ray
 
 
 def _start_node(variables: dict[str, str]) -> subprocess.Popen[str]:
