@@ -82,7 +82,7 @@ def coordinate(
     _check_consent(config, algorithm, roster, masking.min_cohort if masking else 1)
     if config.privacy.epsilon:
         check_private_run(config, model, state)
-    folder.write_config(resolve_values(config))
+    folder.write_config(resolve_values(config, transport.real_sites))
     _load_or_save_model(model, state, folder, freezes)
     transport.attachments[FROZEN] = to_record(model.network.frozen_arrays())
     roster.update_plan()

@@ -30,6 +30,7 @@ from nucfl.strategies.algorithms import choose_algorithm
 from nucfl.strategies.private_rules import check_private
 
 Source = str | PathLike[str] | Mapping[str, Any] | Config | None
+_PARTITIONING = {"source", "emnist_split", "clients", "partition", "alpha"}
 KEEP_BEST = 'training.keep = "best"'
 
 log = logging.getLogger("nucfl")
@@ -89,7 +90,7 @@ def keeps_best_by_sites(config: Config) -> bool:
     return config.training.keep == "best" and not has_file
 
 
-def resolve_values(config: Config) -> dict[str, Any]:
+def resolve_values(config: Config, real_sites: bool = False) -> dict[str, Any]:
     """Every value, the chosen methods' own defaults included, as config.toml holds them."""
     values = config.model_dump(exclude_none=True)
     values["strategy"].update(choose_algorithm(config.strategy).model_dump(exclude_none=True))
@@ -100,6 +101,9 @@ def resolve_values(config: Config) -> dict[str, Any]:
         del values["data"]["source"]
     elif config.data.clients is None and values["data"]["partition"] != "natural":
         values["data"]["clients"] = DEFAULT_CLIENTS
+    if real_sites:  # or the report and trackers would say that the run trained on the digits
+        for key in _PARTITIONING - config.data.model_fields_set:
+            values["data"].pop(key, None)
     # As JSON, so that a tuple equals the list that it is stored as.
     return dict(to_jsonable_python(values))
 

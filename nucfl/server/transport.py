@@ -54,6 +54,7 @@ class Transport:
         self.names = dict(names)
         self.bytes_sent = self.bytes_received = 0
         self.attachments = RecordDict()  # sent only to a site that reports that it lacks them
+        self.real_sites = False  # they bring their own data, whatever the config says
         self.identities: Roster | None = None  # the keys of real sites, for secure aggregation
         self._timeout = timeout
         self._workers, self.is_simulated = workers, workers is not None

@@ -30,6 +30,7 @@ def test_three_sites_end_with_the_weights_of_a_simulation(deployed):
     assert deployed.summary()["temperature"] == pytest.approx(simulated, rel=1e-4)
     assert any(site["beta"] > 0 for site in deployed.history()[-1]["clients"].values())
     assert (deployed.run / "report.html").exists()
+    assert "digits" not in (deployed.run / "config.toml").read_text()
     assert not (deployed.run / "checkpoint/link").exists()
     assert deployed.sent("b").count("sent a model update") == 4
 
@@ -181,3 +182,16 @@ def test_code_in_another_apps_bundle_does_not_run_on_a_site(deployed):
     assert len(json.loads((folder / "reasons.json").read_text())) == 2
     assert not (folder / "client-code-ran").exists()
     assert site.poll() is None and not site.children()
+
+
+@pytest.mark.slow
+def test_a_server_tracks_its_rounds(deployed):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    options = "--out=run", "--set=rounds=2", "--set=training.epochs=1", "--track=tensorboard"
+    server = deployed.nucfl("server", "kits/server", *options)
+    for process in (server, *[deployed.site(name) for name in "abc"]):
+        process.exits_with(0)
+    logged = EventAccumulator(str(deployed.run / "tensorboard")).Reload().Scalars("nll")
+    expected = [line["metrics"]["nll"] for line in deployed.history()]
+    assert [event.value for event in logged] == pytest.approx(expected)

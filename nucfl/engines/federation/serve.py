@@ -30,6 +30,6 @@ def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) ->
         log.info("Listening on %s (gRPC over TLS).", listen)
         timeout = config.strategy.timeout
         transport = Transport(link, link.names, timeout, wait=link.wait, cancel=link.cancel)
-        transport.identities = identities
+        transport.real_sites, transport.identities = True, identities
         yield transport, test, ()
         link.dismiss()
