@@ -170,3 +170,17 @@ def test_events_are_the_stored_records_and_nothing_is_printed(tmp_path, capfd):
     assert events[1]["clients"] == first["clients"] and list(first["clients"]) == ["7", "8"]
     assert events[2] == {"round": 1, "metrics": first["metrics"]}
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_frame_of_texts_trains_a_function_on_a_backbone_as_its_file_does(tmp_path, bert):
+    from tiny_backbones import write_notes
+
+    def head(shape, classes):
+        return torch.nn.Linear(shape[0], classes)
+
+    path = write_notes(tmp_path / "a.csv", 60, 0)
+    settings = {"data.text": "note", "data.sites": [path], "model.backbone": str(bert)}
+    train(tmp_path / "file", settings, model=head)
+    train(tmp_path / "frame", settings, model=head, data={"a": pd.read_csv(path)})
+    assert read_weights(tmp_path / "frame") == read_weights(tmp_path / "file")
+    assert nucfl.load(tmp_path / "frame", model=head).predict_proba(["fever"]).shape == (1, 2)
