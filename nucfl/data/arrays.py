@@ -133,9 +133,11 @@ def _read_per_row(arrays: Arrays, key: str, rows: int) -> tuple[NDArray[np.int64
 
 def _note_unlike_scales(x: NDArray[Any]) -> list[str]:
     """Rows with two axes are scaled as one grey image, which drowns a sensor with small values."""
-    if x.ndim != 3 or x.dtype == np.uint8:
+    sides = [side for side in x.shape[1:] if side > 1]
+    is_grey = x.ndim == 3 or (x.ndim == 4 and 1 in (x.shape[1], x.shape[3]))
+    if len(sides) != 2 or not is_grey or x.dtype == np.uint8:
         return []
-    sample = np.asarray(x[:: math.ceil(x.size / 10**6)], dtype=np.float64)
+    sample = np.asarray(x[:: math.ceil(x.size / 10**6)], dtype=np.float64).reshape(-1, *sides)
     lines = [line for axis in (1, 2) for line in np.moveaxis(sample, axis, 0)]
     # The edge of a picture hardly varies either, but that is because it is mostly one value.
     spreads = [line.std() for line in lines if 2 * (line == np.median(line)).sum() < line.size]

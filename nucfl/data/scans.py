@@ -48,6 +48,10 @@ def measure_levels(image: Image.Image) -> Levels | None:
         return None
     pixels = np.asarray(image if is_deep(image) else image.convert("RGB"))
     scale = _full_scale(image) if is_deep(image) else 255
+    # Lettering and markers are drawn in full white, whatever range the scan itself uses.
+    scanned = pixels[pixels < scale]
+    if scanned.size > 0.9 * pixels.size and np.ptp(scanned):
+        pixels = scanned
     return Levels(float(pixels.min()), float(pixels.max()), scale)
 
 

@@ -27,13 +27,18 @@ _PERSONAL = re.compile(
 # Wider patterns, which only ever lead to a warning or a suggestion.
 _NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key)\.?$"
 _PERSON = re.compile(
-    r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case)"
-    rf"({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
+    r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case|"
+    rf"volunteer|speaker|writer|animal)({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
     r"^((full|patient)_?)?name$"
 )
 _REFERENCE = re.compile(
-    r"[_.](no|nr|nbr|num|number|key)\.?$|(encounter|visit|admission|account|stay|order)_?id$|"
+    r"(?<!copy)(?<!cell)(?<!atomic)[_.](no|nr|nbr|num|number|key)\.?$|"
+    rf"(encounter|visit|admission|account|stay|order){_NUMBERED}|"
     r"(^|_)((tele)?phone|tel|mobile|fax|iban|account|accession|barcode|zip|postcode)($|_)"
+)
+_PLACE = re.compile(
+    r"(^|_)(site|hospital|clinic|cent(re|er)|ward|unit|department|region|country|city)"
+    rf"({_NUMBERED}|_name$|$)"
 )
 _EMAIL = re.compile(r"\S@\S+\.\S")
 
@@ -104,7 +109,11 @@ def names_person(name: str) -> bool:
 
 
 def names_id(name: str) -> bool:
-    return bool(_ANY_ID.search(name))
+    return bool(_ANY_ID.search(name)) or name.endswith(("_uid", "instanceuid"))
+
+
+def names_place(name: str) -> bool:
+    return bool(_PLACE.search(name))
 
 
 def note_personal_classes(dataset: Dataset) -> Dataset:

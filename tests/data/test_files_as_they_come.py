@@ -72,6 +72,13 @@ def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
     ]
 
 
+def test_the_lines_to_paste_make_no_gap_of_a_measurement_and_no_patient_of_a_code(read):
+    frame = BASE.assign(crp=np.where(ROWS < 9, "<5", ROWS % 70), drg_id=ROWS % 20)
+    with pytest.raises(NeedsSettingsError) as caught:
+        read(frame)
+    assert pasted(caught) == {"ignore": ["crp"], "categorical": ["drg_id"]}
+
+
 def test_every_sites_file_is_reported_at_once(tmp_path):
     BASE.assign(nr=ROWS).to_csv(tmp_path / "a.csv", index=False)
     BASE.assign(seen="2020-01-01").to_csv(tmp_path / "b.csv", index=False)
@@ -88,6 +95,8 @@ def test_every_sites_file_is_reported_at_once(tmp_path):
         ("platelets", 150_000 + 1000 * ROWS, False),
         ("price", 1_000_000 + 5000 * ROWS, False),
         ("tooth_number", ROWS % 32, False),
+        ("EncounterNumber", 20_000 + 37 * ROWS, True),
+        ("copy_number", 17 * ROWS, False),
     ],
 )
 def test_numbers_that_are_identifiers_bring_only_a_warning(read, name, values, noticed):
@@ -161,9 +170,24 @@ def test_packed_tables(read, module):
         read(packed[:-9])
 
 
-def test_arff_is_named(read):
-    with pytest.raises(InputError, match="is an ARFF file"):
-        read(b"% label, by hand\n\n@RELATION r\n@ATTRIBUTE label {a,b}\n@DATA\na\n")
+def test_bzip2_is_read_at_any_level(read):
+    packed = bz2.compress(BASE.to_csv(index=False).encode(), 1)
+    assert read(packed).fingerprint() == read(BASE).fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"% label, by hand\n\n@RELATION r\n@ATTRIBUTE label {a,b}\n@DATA\na\n", "an ARFF file"),
+        (BASE.to_json(orient="records").encode(), "a JSON file"),
+        (BASE.to_json(orient="records", lines=True).encode(), "a JSON file"),
+        (b"\x28\xb5\x2f\xfd\x00", "packed with zstd"),
+    ],
+    ids=["arff", "json", "json lines", "zstd"],
+)
+def test_other_formats_are_named(read, content, kind):
+    with pytest.raises(InputError, match=f"is {kind}"):
+        read(content)
 
 
 def edited_workbook(edit):
@@ -259,3 +283,21 @@ def test_sensors_on_unlike_scales_bring_a_notice_and_pictures_do_not(tmp_path):
     assert not notes(noise)
     assert not notes(sensors.reshape(50, -1))
     assert not notes(load_digits().images / 16 - 0.3)
+
+
+@pytest.mark.parametrize("axis", [1, 3])
+def test_sensors_with_an_axis_for_one_channel_bring_the_notice_too(tmp_path, axis):
+    x = np.random.default_rng(0).normal(size=(30, 4, 20)) * np.array([[1], [1], [500], [1]])
+    np.savez(tmp_path / "a.npz", x=np.expand_dims(x, axis), y=np.arange(30) % 2)
+    assert "very different scales" in read_dataset(tmp_path / "a.npz", Reading()).notes[0]
+
+
+@pytest.mark.parametrize(("top", "warned"), [(4096, True), (60_000, False), (1, False)])
+def test_white_lettering_does_not_hide_a_narrow_scan(tmp_path, top, warned):
+    for name in "ab":
+        levels = np.random.default_rng(0).integers(0, top, (20, 20), np.uint16)
+        levels[0, :5] = 65535
+        (tmp_path / name).mkdir()
+        Image.fromarray(levels).save(tmp_path / name / "scan.png")
+    notes = read_dataset(tmp_path, Reading()).notes
+    assert ["[0, 4095]" in note for note in notes] == [True] * warned

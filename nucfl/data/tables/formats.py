@@ -22,7 +22,7 @@ from nucfl.data.tables.workbooks import read_workbook
 
 _PACKED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _FOREIGN = {
@@ -33,6 +33,8 @@ _FOREIGN = {
     b"ARROW1": "a Feather file",
     b"SQLite format": "an SQLite database",
     b"%PDF-": "a PDF",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+    **dict.fromkeys((b'{"', b'[{"', b"[\n ", b"{\n "), "a JSON file"),
 }
 
 

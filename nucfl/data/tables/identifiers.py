@@ -52,10 +52,14 @@ def repeats_like_people(cells: Cells) -> bool:
         return False
     if screening.names_person(cells.name):
         return True
-    if distinct < 10 or rows >= 15 * distinct or matches(texts[filled], DATE).any():
+    if distinct < 10 or rows >= 15 * distinct or screening.names_place(cells.name):
+        return False
+    if matches(texts[filled], DATE).any():
         return False
     # Under any other heading: serial numbers, or whole values whose rows come in runs.
     in_runs = np.count_nonzero(np.diff(index)) + 1 == distinct and rows >= 2 * distinct
     whole = not matches(texts[filled], r".*\d[.,]\d*[1-9].*").any()
     serial = bool(matches(texts[filled], _SERIAL).all())
-    return screening.names_id(cells.name) or serial or (in_runs and whole)
+    # A few values that are scattered over many rows are codes for kinds of thing.
+    named = screening.names_id(cells.name) and (in_runs or distinct > min(rows / 5, 30))
+    return named or serial or (in_runs and whole)

@@ -1,5 +1,6 @@
 """A table of training or test rows as a Dataset."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -129,7 +130,9 @@ class _LabelledTable:
     def _suggest_remedy(self, cells: Cells, error: InputError) -> None:
         problems, fault = self._problems, error.public
         few_codes = len(cells.values) <= min(len(self._table) / 5, 100)
-        if fault.key == "data.missing" and len(words := self._reader.stray_words(cells)) <= 3:
+        words = self._reader.stray_words(cells) if fault.key == "data.missing" else []
+        # A value such as <5 or 7O is a measurement to mend, and calling it a gap would hide it.
+        if 0 < len(words) <= 3 and not re.search(r"[<>]|[1-9]", "".join(words)):
             problems.suggest("missing", *words)
         elif fault.key == "data.decimal":
             problems.suggest("decimal", "," if self._table.delimiter == ";" else ".")
