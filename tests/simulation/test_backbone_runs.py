@@ -162,10 +162,11 @@ def test_features_keep_to_their_bounds_in_prediction_as_in_training(run, manifes
 def test_an_adapted_model_holds_the_backbone(run, tmp_path):
     trained, new = run({"rounds": 1}), Path(tiny.write_manifest(tmp_path, "new", 12, seed=6))
     _, summary = adapt_model(trained.path, new, tmp_path / "adapted", ["decision.coverage=0.8"])
-    assert sum(summary.rows.values()) == 36
+    assert (summary.rows["fit"], summary.rows["reserved"]) == (18, 6)  # of 12 patients
     adapted, shared = nucfl.load(tmp_path / "adapted"), nucfl.load(trained.path)
     np.testing.assert_array_equal(*(m.logits(m.read(new).raw) for m in (adapted, shared)))
-    looks = [monitor_file(tmp_path / "adapted", new, None, None, [])[0] for _ in range(2)]
+    ungrouped = ["data.group=absent"]  # so that rows are known by their features
+    looks = [monitor_file(tmp_path / "adapted", new, None, None, ungrouped)[0] for _ in range(2)]
     assert [look.counted_before for look in looks] == [0, 36]
 
 
