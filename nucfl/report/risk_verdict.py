@@ -1,17 +1,16 @@
 """Whether a model's risks can be believed, in words for a clinician."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-
-from scipy.special import ndtr
 
 from nucfl.calibration.clinical.agreement import Agreement
 from nucfl.calibration.clinical.figures import ClinicalFigures, RiskFigures
 from nucfl.calibration.proportions import Z
 from nucfl.report.names import quote
 
-# A gap is stated as a fact below the first of these, once its p-value allows for the other tests
-# of its kind. Below the second, and under 0.05 by itself, it is stated as a doubt.
+# A gap is a fact if its p-value is under the first of these after allowing for all the tests. It
+# is a doubt if it is under that by itself, and under the second among the tests of its kind.
 _CERTAIN, _DOUBTFUL = 0.05, 0.25
 _OVERALL_TESTS = 3  # the mean, the slope and the curve
 # With fewer events or non-events than this, finding no gap says little.
@@ -20,13 +19,15 @@ _ADVISED_OUTCOMES = 100
 
 
 @dataclass(frozen=True)
-class Finding:
-    p_value: float  # allowing for the other tests of its kind
-    sentence: str
+class _Gap:
+    subject: str
+    fault: str
+    alone: float  # its p-value
+    tests: int  # of its kind
 
     @property
-    def certain(self) -> bool:
-        return self.p_value < _CERTAIN
+    def p_value(self) -> float:
+        return self.alone * self.tests
 
 
 def _format_risks(figures: Agreement) -> tuple[str, str]:
@@ -40,63 +41,52 @@ def name_risk(clinical: ClinicalFigures) -> str:
     return f"{'risk' if clinical.named else 'probability'} of {quote(clinical.positive)}"
 
 
-def find_gaps(clinical: ClinicalFigures, external: Mapping[str, RiskFigures]) -> list[Finding]:
-    """Wherever risks and outcomes differ by more than chance, the clearest first."""
-    risk = name_risk(clinical)
-    levels = {
-        f"Where {quote(column)} is {quote(level)}, the": figures
-        for column, by_level in clinical.subgroups.items()
-        for level, figures in by_level.items()
-        if figures
-    }
-    sites = clinical.sites
-    bands, worst = len(clinical.curve), min(clinical.curve, key=lambda band: band.p_value)
-    overall = [
-        *_mean_gaps({"The": clinical}, risk, _OVERALL_TESTS),
-        *_slope_gaps(clinical, risk),
-        *_mean_gaps({"In part of its range, the": worst}, risk, _OVERALL_TESTS * bands),
+def find_gaps(clinical: ClinicalFigures, external: Mapping[str, RiskFigures]) -> list[str]:
+    """A sentence wherever risks and outcomes differ by more than chance, the clearest first."""
+    risk, bands = name_risk(clinical), clinical.curve
+    places: list[Mapping[str, Agreement]] = [
+        {f"At {quote(name)}, the": each for name, each in clinical.sites.items()},
+        {f"At {quote(name)}, a new site, the": each for name, each in external.items()},
+        {
+            f"Where {quote(column)} is {quote(level)}, the": each
+            for column, levels in clinical.subgroups.items()
+            for level, each in levels.items()
+            if each
+        },
     ]
-    findings = [
-        # These are three views of the same rows, so the plainest that is certain speaks for all.
-        *sorted(overall, key=lambda finding: not finding.certain)[:1],
-        *_mean_gaps({f"At {quote(name)}, the": each for name, each in sites.items()}, risk),
-        *_mean_gaps(
-            {f"At {quote(name)}, a new site, the": each for name, each in external.items()}, risk
-        ),
-        *_mean_gaps(levels, risk),
+    certain = _CERTAIN / (1 + sum(map(bool, places)))
+    overall = [_mean_gap("The", clinical, risk, _OVERALL_TESTS), *_slope_gaps(clinical, risk)]
+    in_part = "In part of its range, the"
+    overall += [_mean_gap(in_part, band, risk, _OVERALL_TESTS * len(bands)) for band in bands]
+    # These are views of the same rows, so the plainest that is certain speaks for all.
+    plainest = (gap for gap in overall if gap.p_value < certain)
+    gaps = [next(plainest, min(overall, key=lambda gap: gap.p_value))]
+    gaps += [_mean_gap(*pair, risk, len(kind)) for kind in places for pair in kind.items()]
+    return [
+        f"{gap.subject} {'is' if gap.p_value < certain else 'may be'} {gap.fault}."
+        for gap in sorted(gaps, key=lambda gap: gap.p_value)
+        if gap.alone < _CERTAIN and gap.p_value < _DOUBTFUL
     ]
-    return sorted(findings, key=lambda finding: finding.p_value)
 
 
-def _mean_gaps(places: Mapping[str, Agreement], risk: str, tests: int = 0) -> Iterable[Finding]:
-    for place, each in places.items():
-        direction = "low" if each.prevalence > each.mean_risk else "high"
-        predicted, observed = _format_risks(each)
-        yield from _judge(
-            each.p_value,
-            tests or len(places),
-            f"{place} predicted {risk}",
-            f"too {direction}: {predicted} on average, against {observed} observed in "
-            f"{each.rows:,} rows",
-        )
+def _mean_gap(place: str, figures: Agreement, risk: str, tests: int) -> _Gap:
+    predicted, observed = _format_risks(figures)
+    fault = (
+        f"too {'low' if figures.prevalence > figures.mean_risk else 'high'}: {predicted} on "
+        f"average, against {observed} observed in {figures.rows:,} rows"
+    )
+    return _Gap(f"{place} predicted {risk}", fault, figures.p_value, tests)
 
 
-def _slope_gaps(figures: RiskFigures, risk: str) -> Iterable[Finding]:
+def _slope_gaps(figures: RiskFigures, risk: str) -> list[_Gap]:
     if figures.slope is None or figures.slope_interval is None:
         return []
     error = (figures.slope_interval[1] - figures.slope) / Z
     fault = "too extreme: high risks are overstated, and low ones understated"
     if figures.slope > 1:
         fault = "too timid: high risks are understated, and low ones overstated"
-    p_value = float(2 * ndtr(-abs(figures.slope - 1) / error))
-    return _judge(p_value, _OVERALL_TESTS, f"The predicted {risk}", fault)
-
-
-def _judge(p_value: float, tests: int, subject: str, fault: str) -> list[Finding]:
-    if p_value >= _CERTAIN or p_value * tests >= _DOUBTFUL:
-        return []
-    verb = "is" if p_value * tests < _CERTAIN else "may be"
-    return [Finding(p_value * tests, f"{subject} {verb} {fault}.")]
+    p_value = math.erfc(abs(figures.slope - 1) / error / math.sqrt(2))
+    return [_Gap(f"The predicted {risk}", fault, p_value, _OVERALL_TESTS)]
 
 
 def state_no_gap(clinical: ClinicalFigures) -> str:

@@ -42,7 +42,7 @@ def judge(
     lead, rest, warns = [confidence.headline], confidence.sentences, confidence.warns
     if clinical:
         elsewhere = {name: each.clinical for name, each in external.items() if each.clinical}
-        gaps = [gap.sentence for gap in find_gaps(clinical, elsewhere)[:_MOST_FINDINGS]]
+        gaps = find_gaps(clinical, elsewhere)[:_MOST_FINDINGS]
         if clinical.named:
             lead, rest = gaps or [state_no_gap(clinical)], describe_risks(clinical)
             if confidence.warns and not gaps:

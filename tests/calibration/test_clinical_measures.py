@@ -1,6 +1,7 @@
 """The clinical measures from summed histograms, against other libraries on the pooled rows."""
 
 import json
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -211,6 +212,15 @@ def test_right_risks_are_seldom_called_wrong():
         rows = patients(rng, 30, visits=1 + 2 * (trial % 2), base=-4 + trial % 5)
         alarms += measure_site_risks(sum_risks(*rows), in_detail=False).p_value < 0.05
     assert alarms <= 0.05 * 400
+
+
+@pytest.mark.parametrize("shift", [-0.1, 0.3])
+def test_the_test_of_the_mean_risk_is_near_the_exact_one(shift):
+    risks, events, _ = patients(np.random.default_rng(3), 300, base=0, slope=0.8, shift=shift)
+    chances = reduce(np.convolve, np.column_stack([1 - risks, risks]))
+    tail = chances[: events.sum()].sum() + chances[events.sum()] / 2
+    found = measure_risks(sum_risks(risks, events)).p_value
+    assert 1 <= found / (2 * min(tail, 1 - tail)) < 1.25
 
 
 def test_a_small_site_shows_only_observed_against_expected():

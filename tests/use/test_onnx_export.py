@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 
 from nucfl.calibration.calibrator import Calibrator
@@ -13,6 +14,7 @@ from nucfl.cli.use import export
 from nucfl.config.sections import Config
 from nucfl.errors import InputError, RunError
 from nucfl.predict import Model
+from nucfl.predict.output import predict_file
 
 
 def exported(run):
@@ -129,3 +131,18 @@ def test_the_model_file_is_never_overwritten(make_run, patients_csv):
     run = make_run(patients_csv)
     with pytest.raises(InputError, match="overwrite"):
         export(run, run / "model.safetensors")
+
+
+def test_the_metadata_gives_predicts_sets_and_flags(make_run, patients_csv, tmp_path):
+    sets = {"coverage": 0.9, "per_class": True, "class_thresholds": [0.2, 0.4, 0.0]}
+    run = make_run(patients_csv, **sets, sensitivity=0.9, positive=1, risk_threshold=0.33)
+    metadata = exported(run).get_modelmeta().custom_metadata_map
+    facts = {key: json.loads(value) for key, value in metadata.items()}
+    predict_file(run, patients_csv, tmp_path / "out.csv")
+    found, probs = pd.read_csv(tmp_path / "out.csv"), Model.load(run).predict_proba(patients_csv)
+    members = probs >= facts["class_thresholds"]
+    assert found["set"].tolist() == ["|".join(np.array(facts["classes"])[row]) for row in members]
+    assert (
+        (found.flagged == "yes") == (probs[:, facts["positive"]] >= facts["risk_threshold"])
+    ).all()
+    assert found.flagged.nunique() == 2

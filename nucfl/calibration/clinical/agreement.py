@@ -57,8 +57,24 @@ def measure_agreement(histogram: RiskHistogram, cells: Flags | None = None) -> A
         observed_to_expected_interval=(
             (low * rows / expected, high * rows / expected) if has_ratio else None
         ),
-        p_value=binomial_p_value(observed, rows, expected / rows, inflation),
+        p_value=binomial_p_value(
+            observed, rows, expected / rows, _spread_if_right(histogram, cells)
+        ),
     )
+
+
+def _spread_if_right(histogram: RiskHistogram, cells: Flags) -> float:
+    """The variance of the number of events if the risks are right, over the binomial's.
+
+    Risks near 0 and 1 leave less to chance than their mean would. The 1 that is added keeps a
+    single surprise among near-certain rows from counting as proof.
+    """
+    rows, risks = histogram.rows * cells, histogram.risks
+    binomial = (rows @ risks) * (rows @ (1 - risks)) / rows.sum()
+    variance = rows @ (risks * (1 - risks)) + 1
+    residuals = histogram.is_event - np.tile(risks, 2)
+    inflation = histogram.grouping.inflation(residuals, np.tile(cells, 2))
+    return inflation * (float(variance / binomial) if variance < binomial else 1.0)
 
 
 def measure_risk_curve(histogram: RiskHistogram) -> list[Agreement]:
