@@ -76,6 +76,7 @@ def _find_marks(count: Floats, mean: Floats, sd: Floats, is_table: bool) -> dict
     return {
         "looks coded in another way": _has_other_two_codes(mean, sd)
         | (is_table & _is_off_by_one(count, mean, sd, gap)),
+        "looks standardised already": is_table & _is_standardised(mean, sd),
         "never varies, so it may stand for a missing value (see data.missing)": is_table
         & _is_constant_and_far(mean, sd),
         "looks like another unit": (sd > 0) & (apart | ((wider | narrower) & in_proportion)),
@@ -87,7 +88,17 @@ def _has_other_two_codes(mean: Floats, sd: Floats) -> Flags:
     """As with 1 and 2 among sites that use 0 and 1. The mean of such codes fixes their variance."""
     low = np.floor(mean)
     has_two = (sd > 0) & np.isclose(sd**2, (mean - low) * (low + 1 - mean), rtol=1e-4)
-    return has_two & (has_two.mean() > 0.5) & (low != _median(low))
+    signs = (sd > 0) & np.isclose(mean**2 + sd**2, 1, rtol=1e-4)  # -1 and 1
+    return (has_two & (has_two.mean() > 0.5) & (low != _median(low))) | (
+        signs & (has_two.mean() >= 0.5)
+    )
+
+
+def _is_standardised(mean: Floats, sd: Floats) -> Flags:
+    """As with z-scores among sites whose values all lie well above 0."""
+    standard = (np.abs(mean) < 0.3) & (np.abs(sd - 1) < 0.25)
+    positive = mean > np.maximum(3, 2 * sd)
+    return standard & (positive.mean() >= 0.5)
 
 
 def _is_off_by_one(count: Floats, mean: Floats, sd: Floats, gap: Floats) -> Flags:

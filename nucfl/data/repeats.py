@@ -2,7 +2,8 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -57,6 +58,27 @@ def compare_with_test(training: Sequence[Dataset], test: Dataset, named: bool) -
         f"{seen.sum():,} of the {len(test):,} test rows are duplicates of the sites' rows, which "
         "flatters every figure. Remove them from the test set."
     ]
+
+
+def compare_sites(sites: Mapping[str, Dataset]) -> list[str]:
+    """A note for each simulated site that holds part of an earlier one's rows.
+
+    The server finds whole copies by itself, and groups keep shared rows on one side of a split.
+    """
+    notes, earlier, first_site = [], dict[str, NDArray[np.int64]](), dict[int, str]()
+    for name, rows in sites.items():
+        own = np.unique(_hash_inputs(rows, sorted(column.name for column in rows.columns)))
+        if rows.groups is not None or len(own) < max(20, 0.98 * len(rows)):
+            continue  # rows that repeat within a site may well repeat between sites
+        shared = Counter(first_site.setdefault(row, name) for row in own.tolist())
+        notes += [
+            f"{count:,} of the {len(rows):,} rows of {name} are also rows of {other}. One's test "
+            "rows may be the other's training rows, which flatters every figure and promise."
+            for other, count in shared.items()
+            if other != name and 4 * count > len(own) and not np.array_equal(own, earlier[other])
+        ]
+        earlier[name] = own
+    return notes
 
 
 def fingerprint_rows(parts: Sequence[Dataset], salt: str) -> str:

@@ -23,7 +23,7 @@ from nucfl.data.reading import (
     read_test_set,
     read_training_rows,
 )
-from nucfl.data.repeats import compare_with_test
+from nucfl.data.repeats import compare_sites, compare_with_test
 from nucfl.errors import InputError, listing
 from nucfl.runtime.seeds import derive_rng
 
@@ -66,6 +66,8 @@ def read_simulated_data(
     elif test:
         test = finish(test)
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
+    if data.sites:
+        notes += compare_sites(files)
     if test and (data.test_source or data.source not in BUILT_IN_DATA):
         notes += compare_with_test(list(files.values()), test, named=bool(data.test_source))
     return SimulatedData(sites, test, notes)

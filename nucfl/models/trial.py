@@ -28,6 +28,7 @@ def try_model(
     classes: int,
     loss: Callable[[Tensor, Tensor], Tensor] | None,
     trains_on_one_row: bool,
+    has_codes: bool,
 ) -> Trial:
     """It runs on a copy of its own, so it leaves no trace in the model that is trained."""
     network, trial = Network(name, shape, classes, torch.device("cpu")), Trial()
@@ -37,6 +38,8 @@ def try_model(
         with _blaming(name, "in evaluation mode"), torch.no_grad():
             logits = network.module.eval()(rows)
             trial.warnings = _check_predictions(name, network.module, rows, logits)
+            if not has_codes:
+                _try_scaled_rows(name, network.module, rows)
             twin = build_module(name, shape, classes)
             twin.load_state_dict(network.module.state_dict())
             if not trial.warnings and not _are_close(twin(rows), logits):
@@ -53,6 +56,17 @@ def try_model(
                 _train_step(name, network, rows[:1], loss or F.cross_entropy)
         trial.can_freeze = hash_arrays(network.frozen_arrays()) == frozen
     return trial
+
+
+def _try_scaled_rows(name: str, module: nn.Module, rows: Tensor) -> None:
+    """Scaling makes about half of an input's values negative, and no embedding has such rows."""
+    try:
+        module(rows - 2)
+    except IndexError as error:
+        raise model_error(
+            f"{name} looks up an input as a code ({error}), but inputs are scaled before they "
+            "reach it. List the columns of codes in data.codes."
+        ) from error
 
 
 def _check_predictions(name: str, module: nn.Module, rows: Tensor, logits: Tensor) -> list[str]:

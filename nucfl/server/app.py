@@ -159,6 +159,7 @@ def _try_custom_code(
         len(schema.classes),
         choose_base_loss(config.calibration),
         trains_on_one_row=any((site.examples - 1) % size == 0 for site in state.sites.values()),
+        has_codes=bool(schema.codes),
     )
     for warning in trial.warnings:
         state.note(warning)

@@ -78,6 +78,8 @@ def test_codes_train_an_embedding_and_unknown_ones_are_named(run, tmp_path):
     frame = pd.DataFrame({"age": np.arange(240) / 7, "ward": codes, "label": codes % 2})
     frame.to_csv(path := tmp_path / "wards.csv", index=False)
     data = {"sites": [str(path)], "codes": ["ward"]}
+    with pytest.raises(InputError, match=r"looks up an input as a code.*data\.codes"):
+        run({"data.sites": [str(path)], "model.name": "toys:Embedded"})
     done = run({"data": data, "model.name": "toys:Embedded", "training.lr": 1.0})
     model = nucfl.load(done.path)
     np.testing.assert_array_equal(model.predict_proba(frame).argmax(1), frame["label"])

@@ -52,6 +52,8 @@ def column(name, change):
         ("weight", lambda v: v * 1000, "another unit"),
         ("crp", lambda v: v / 20, "another unit"),
         ("sex", lambda v: v + 1, "coded in another way"),
+        ("sex", lambda v: 2 * v - 1, "coded in another way"),
+        ("weight", lambda v: (v - v.mean()) / v.std(), "standardised already"),
         ("weight", lambda v: v.mask(v.index % 40 == 0, 99999), "missing value"),
         ("crp", lambda v: v.mask(v.index % 20 == 0, -999), "missing value"),
         ("weight", lambda v: 0 * v, "never varies"),
@@ -62,6 +64,11 @@ def test_the_site_and_the_column_are_named(notes_with, names, name, change, word
     note = notes_with(column(name, change), names, rounds=1)[0]
     # With two sites there is no telling which is right, so either may come first.
     assert note.startswith(f"Column {name} at {'y ' if len(names) > 2 else ''}") and words in note
+
+
+def test_a_site_that_holds_part_of_anothers_file_is_named(notes_with):
+    notes = notes_with(lambda own: pd.concat([own[:80], patients(0)[:120]]), rounds=1)
+    assert notes[0].startswith("120 of the 200 rows of y are also rows of x.")
 
 
 def test_grades_that_are_off_by_one_are_named(notes_with):
