@@ -14,7 +14,13 @@ from nucfl.calibration.thresholds import Thresholds
 from nucfl.report.class_verdict import find_shortfalls, state_faults
 from nucfl.report.html import percent
 from nucfl.report.names import label
-from nucfl.report.site_gain import Comparison, compare_models, compare_simulated_sites, state_gain
+from nucfl.report.site_gain import (
+    Comparison,
+    compare_models,
+    compare_simulated_sites,
+    state_coverage_range,
+    state_gain,
+)
 from nucfl.report.verdict import judge, verdict
 from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
@@ -62,7 +68,7 @@ def show_summary(summary: Summary, path: Path) -> None:
 def show_site(card: Card, summary: SiteSummary, out: Path) -> None:
     _show_comparison(compare_models([summary]))
     promises = _state_promises(card, summary.own.by_class if summary.own else [])
-    for line in filter(None, [state_gain(summary), *promises]):
+    for line in filter(None, [state_gain(summary), *promises, state_coverage_range(card)]):
         print(line)
     for note in summary.notes:
         print(f"Warning: {note}", file=sys.stderr)
@@ -78,6 +84,8 @@ def _show_comparison(comparison: Comparison | None) -> None:
             table.add_row(*row)
         print(comparison.caption)
         Console().print(table)
+        if comparison.footnote:
+            print(comparison.footnote)
 
 
 def _show_classes(by_class: Sequence[ClassFigures]) -> None:

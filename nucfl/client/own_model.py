@@ -50,6 +50,7 @@ def fit_own_model(
     own = card.model_copy(update={"site": name, "correction": correction, "scope": {}})
     pool = Pool(parts.__getitem__, len(classes), summary.notes.append, name)
     thresholds = fit_thresholds(pool, own.calibrator, card, classes)
+    summary.lacks_promise = bool(summary.notes)  # the thresholds leave notes for nothing else
     _measure(summary, rows, correction, thresholds, in_detail)
 
     held_out = np.concatenate(

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nucfl.calibration.anytime import honest_miss_rate
 from nucfl.calibration.figures import Figures
+from nucfl.calibration.thresholds import Thresholds
+from nucfl.errors import listing
 from nucfl.runs.site_models import SiteSummary, read_simulated_sites
 
 
@@ -13,6 +16,7 @@ class Comparison:
     caption: str
     headings: list[str]
     rows: list[list[str]]  # the federation's model, then the sites' own
+    footnote: str = ""
 
 
 def compare_models(summaries: Iterable[SiteSummary]) -> Comparison | None:
@@ -39,6 +43,7 @@ def compare_models(summaries: Iterable[SiteSummary]) -> Comparison | None:
         last = min(site.raw["accuracy"] for site in sites) if many else sites[0].raw["ece"]
         return [f"{accuracy:.2%}", f"{last:.2%}", f"{nll:.3f}"]
 
+    short = [each.site for each in summaries if each.lacks_promise]
     before, own = zip(*pairs, strict=True)
     return Comparison(
         caption,
@@ -47,6 +52,9 @@ def compare_models(summaries: Iterable[SiteSummary]) -> Comparison | None:
             ["The federation's", *describe(before)],
             ["Each site's own" if many else "This site's own", *describe(own)],
         ],
+        f"Held-out rows cannot support every promise at {listing(short)}."
+        if many and short
+        else "",
     )
 
 
@@ -64,3 +72,14 @@ def state_gain(summary: SiteSummary) -> str | None:
     if high < 0:
         return "Its probabilities are worse here than the federation's, by more than chance."
     return "These rows are too few, or the two too alike, to tell it from the federation's model."
+
+
+def state_coverage_range(card: Thresholds) -> str | None:
+    """A site has few reserved rows, so its one threshold may be far from the promised average."""
+    if not (card.coverage and card.set_threshold is not None):
+        return None
+    low, high = (1 - honest_miss_rate(card.coverage, card.rows, level) for level in (0.05, 0.95))
+    return (
+        f"The sets' coverage is promised on average. With {card.rows:,} reserved {card.unit}, nine "
+        f"holdouts in ten give between {low:.0%} and {high:.0%}."
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
 from nucfl.report.model_sections import describe_model, name_model
-from nucfl.report.site_gain import compare_models, state_gain
+from nucfl.report.site_gain import compare_models, state_coverage_range, state_gain
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import load_model
 from nucfl.runs.site_models import read_site_summary
@@ -31,6 +31,7 @@ def write_site_page(out: Path) -> Path:
         card=card,
         model=model,
         gain=state_gain(summary),
+        coverage_range=state_coverage_range(card),
         comparison=compare_models([summary]),
         mix=sorted(shares, key=lambda row: -row[1])[:_MOST_CLASSES],
     )

@@ -30,6 +30,7 @@ class SiteSummary(BaseModel):
     federation: Figures | None = None  # the federation's model, on those rows
     own: Figures | None = None
     gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss
+    lacks_promise: bool = False  # one that was asked for, and that its rows cannot support
     data: str | None = None  # the path of a real site's rows
     privacy: PrivacyStatement | None = None
     notes: list[str] = Field(default_factory=list)
@@ -45,7 +46,9 @@ class SiteModel(BaseModel):
         return cls(changes=own.model_dump(mode="json", include=changed), summary=summary)
 
     def change(self, federation: Card) -> Card:
-        return Card.model_validate({**dict(federation), **self.changes})
+        # The site was sent neither of these, so it cannot have listed them as changed.
+        unsent = {"scope": {}, "held_out": None}
+        return Card.model_validate({**dict(federation), **unsent, **self.changes})
 
 
 class SimulatedSites(BaseModel):

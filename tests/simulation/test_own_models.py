@@ -123,6 +123,16 @@ def test_reserved_and_test_rows_do_not_move_the_correction(run):
     assert first.set_threshold != second.set_threshold
 
 
+def test_a_site_with_no_holdout_inherits_no_promise_or_holdout(run, base, rows, capsys):
+    done = run(
+        {**PROMISED, "data.sites": [*base["data"]["sites"], rows("tiny", 3)], "data.holdout": 0.1}
+    )
+    card = nucfl.load(done.path, site="tiny").card
+    assert (card.has_sets, card.held_out, card.scope) == (False, None, {})
+    show_summary(RunFolder(done.path).summary(), done.path)
+    assert "cannot support every promise at tiny." in capsys.readouterr().out
+
+
 def test_an_external_site_gets_a_model_from_all_its_rows(run):
     done = run({**PROMISED, "evaluation.external": ["c"]})
     own = nucfl.load(done.path, site="c")

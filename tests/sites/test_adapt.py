@@ -33,6 +33,7 @@ def test_labels_restore_coverage_and_the_folder_opens_like_a_run(
     rows = draw(1, 600, SKEWED, apart=1).sort_values("label").assign(note="seen by Dr <b>X</b>")
     status, said = command("adapt", run, save(rows, "<i>east.csv"), "--out", out)
     assert status == 0 and "better here than the federation's" in said
+    assert "With 300 reserved rows, nine holdouts in ten give between 87% and 93%." in said
     page = (out / "report.html").read_text()
     assert "&lt;i&gt;east" in page and "<i>" not in page
 
