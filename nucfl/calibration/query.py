@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from nucfl.config.data import SHARES, Share
+from nucfl.config.sections import Config
 from nucfl.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Query(Settings):
     wording: ClassVar[str]  # for the site's log
     part: ClassVar[Part] = "fit"
     share: ClassVar[Share] = "statistics"  # the least policy that allows it
-    is_noised: ClassVar[bool] = False  # a private run answers only those that are: see NoisedQuery
+    is_noised: ClassVar[bool] = False  # see NoisedQuery
 
     def compute(self, predictions: Predictions) -> Arrays:
         raise NotImplementedError
@@ -78,6 +79,11 @@ class Query(Settings):
         )
         if not (all(in_range) and self.is_possible(answer)):
             raise ValueError("its answer holds impossible values")
+
+    @classmethod
+    def suits(cls, config: Config) -> bool:
+        """A private run has only noised queries, and any other run has none."""
+        return cls.is_noised == bool(config.privacy.epsilon)
 
     @classmethod
     def allowed_by(cls, share: Share) -> bool:

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from nucfl.client.gate import Gate, Reply
+from nucfl.client.gate import Gate
 from nucfl.client.model import known_queries
+from nucfl.client.reply import Reply
 from nucfl.config.data import SHARES
 from nucfl.config.sections import Config
 from nucfl.config.terms import Terms
@@ -35,28 +36,25 @@ def list_leaving(site: SiteData, schema: Schema, config: Config, min_rows: int) 
     update = replace(
         _UPDATE,
         metrics={k: 0 for k in _UPDATE.metrics if k != "loss" or not private},
-        is_private=private,
     )
     if masked := config.privacy.secure_aggregation:
         schema = hide_moments(schema)
+    protections = [word for word, is_on in (("noised", private), ("masked", masked)) if is_on]
     lines, earlier = [], set[str]()
     for number, share in enumerate(SHARES):
         gate = Gate(Terms(share, min_rows))
         description = Description(data_schema=schema, examples=schema.rows, share=share, digest="")
-        items = [f"once: {gate.preview(Reply(description=description, is_private=private))}"]
+        items = [f"once: {gate.preview(Reply(description=description), private)}"]
         if masked:
             items += _MASKED
         else:
-            items.append(f"each round: {gate.preview(update)}")
+            items.append(f"each round: {gate.preview(update, private)}")
         for query in known_queries().values():
-            if query.allowed_by(share) and query.is_noised == private:
+            if query.allowed_by(share) and query.suits(config):
                 rows = len(parts[query.part])
-                cause = gate.why_withheld(query, rows, private)
-                now = (
-                    f"withheld with these settings: {cause}"
-                    if cause
-                    else f"{rows:,} rows" + ", noised" * private + ", masked" * masked
-                )
+                cause = gate.why_withheld(query, rows, config)
+                sent = ", ".join([f"{rows:,} rows", *protections])
+                now = f"withheld with these settings: {cause}" if cause else sent
                 items.append(f"if asked: {query.wording} ({now})")
         before = f", as under {SHARES[number - 1]}, and" if number else ""
         lines += [f"Under --share {share}{before}:", *(f"  {i}" for i in items if i not in earlier)]

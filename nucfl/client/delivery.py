@@ -12,14 +12,9 @@ from nucfl.client.rows import PartPredictions, SiteRows
 from nucfl.models.network import Network
 from nucfl.protocol.delivery import read_card
 from nucfl.runs.model import Card
-from nucfl.runs.privacy import PrivacyStatement
 from nucfl.runs.site_models import SiteModel, SiteSummary
 
 Keep = Callable[[Mapping[str, Tensor], Card, SiteSummary], None]
-_OUTSIDE_EPSILON = (
-    "This model and its figures are outside the run's epsilon: they were fitted to the site's rows "
-    "without noise. Keep them at the site, and share the federation's model instead."
-)
 
 
 def receive_model(
@@ -29,7 +24,6 @@ def receive_model(
     network: Network,
     keep: Keep | None,
     notes: list[str],
-    privacy: PrivacyStatement | None,
 ) -> str | None:
     """Fit the site's own model. With nowhere to `keep` it, return it as JSON."""
     config, schema = rows.plan.config, rows.plan.agreed
@@ -40,9 +34,8 @@ def receive_model(
         own, summary = fit_to_unseen_rows(name, card, parts["test"], in_detail=keep is not None)
     else:
         own, summary = fit_own_model(name, card, parts, in_detail=keep is not None)
-    summary.notes[:0], summary.privacy = notes, privacy
-    if config.privacy.epsilon:
-        summary.notes.insert(0, _OUTSIDE_EPSILON)
+    summary.notes[:0] = notes
+    rows.protection.label(summary)
     if keep is None:
         return SiteModel.of(card, own, summary).model_dump_json()
     keep(network.state_dict(), own, summary)

@@ -4,10 +4,9 @@ import torch
 from flwr.app import Message
 
 from nucfl.calibration.objective import Objective
-from nucfl.client.gate import Reply
 from nucfl.client.model import LocalModel
 from nucfl.client.optimizers import OPTIMIZERS
-from nucfl.client.private_training import train_privately
+from nucfl.client.reply import Reply
 from nucfl.client.rows import SiteRows
 from nucfl.client.state import StateStore
 from nucfl.client.training import Batches, Trainer, make_backward, train
@@ -41,10 +40,7 @@ def train_round(
             steps, loss = train(trainer, network, algorithm, local.correct, penalty)
         return steps, {"beta": penalty.beta.mean, "loss": loss}
 
-    if rows.private:
-        steps, measured = train_privately(rows.private, number, trainer, network, objective, run)
-    else:
-        steps, measured = run(trainer)
+    steps, measured = rows.protection.train(number, trainer, network, objective, run)
 
     weighted_steps = effective_steps(steps, config.training.momentum)
     extras, metrics = local.conclude(weighted_steps)

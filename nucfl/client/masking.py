@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from flwr.app import ArrayRecord, Message
 
-from nucfl.client.gate import Reply, refuse_unmasked
+from nucfl.client.reply import Reply
 from nucfl.data.schema import align_moments
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.masking import messages
@@ -122,3 +122,11 @@ def _require(masker: Masker | None) -> Masker:
             public=Fault("no-roster"),
         )
     return masker
+
+
+def refuse_unmasked() -> InputError:
+    return InputError(
+        "The server asks for values without masks, which this site does not send. Its run needs "
+        "privacy.secure_aggregation = true.",
+        public=Fault("needs-masks"),
+    )

@@ -1,5 +1,6 @@
 """The model and the methods that a plan names, as a site holds them."""
 
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -20,7 +21,6 @@ from nucfl.protocol.messages import Plan, outdated
 from nucfl.protocol.records import from_record, records_of
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
-from nucfl.strategies.private_rules import check_private_model
 
 
 def known_queries(*algorithms: Algorithm) -> dict[str, type[Query]]:
@@ -58,8 +58,6 @@ class LocalModel:
         )
         self.encoder = Encoder(schema).to(device)
         self._array_names = set(self.network.arrays(copy=False))
-        if plan.config.privacy.epsilon:
-            check_private_model(plan.config.model.name, self.network, schema.encoded_shape)
         self.similarities: dict[str, Similarity] = {}
         self._lacks_frozen = plan.frozen_hash not in (
             None,
@@ -88,8 +86,14 @@ class ModelCache:
         self._model: LocalModel | None = None
 
     def get(
-        self, plan: Plan, device: torch.device, backbone: Pretrained | None = None
+        self,
+        plan: Plan,
+        device: torch.device,
+        backbone: Pretrained | None,
+        check: Callable[[Network], None],
     ) -> LocalModel:
         if self._model is None or (self._model.plan, self._model.network.device) != (plan, device):
-            self._model = LocalModel(plan, device, backbone)
+            model = LocalModel(plan, device, backbone)
+            check(model.network)
+            self._model = model
         return self._model

@@ -1,20 +1,17 @@
 """DP-SGD's batches and gradient, as parts for the one training loop."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nucfl.calibration.objective import Objective
-from nucfl.calibration.query import Arrays
-from nucfl.client.private import PrivateRun
 from nucfl.client.training import Batches, Trainer
 from nucfl.data.encoder import augment
-from nucfl.models.network import PARAMETERS, Network
+from nucfl.models.network import Network
 from nucfl.privacy.accounting import Schedule, SiteBudget
 from nucfl.privacy.noise import SecretStream
 from nucfl.runtime.devices import seed_device
@@ -65,28 +62,3 @@ def private_trainer(
 
         batches = PoissonBatches(plain.batches, schedule, stream)
         yield replace(plain, batches=batches, backward=backward)
-
-
-def train_privately(
-    private: PrivateRun,
-    number: int,
-    plain: Trainer,
-    network: Network,
-    objective: Objective,
-    run: Callable[[Trainer], tuple[int, dict[str, float]]],
-) -> tuple[int, dict[str, float]]:
-    """Train the network in place, and return the steps and beta. The loss is never measured."""
-    if not getattr(objective.penalty, "per_row", False):
-        # The penalty comes with each message, so a server could name one that its plan does not.
-        objective = replace(objective, penalty=None)
-    sent = network.arrays()
-
-    def train() -> Arrays:
-        with private_trainer(plain, network, objective, private.budget) as trainer:
-            steps, measured = run(trainer)
-        trained = network.to_arrays(network.weights.clone())
-        return {**trained, "steps": np.array(steps), "beta": np.array(measured["beta"])}
-
-    result = private.update(number, sent, train)
-    network.load({**sent, PARAMETERS: result[PARAMETERS]})  # buffers go back as they came
-    return int(result["steps"]), {"beta": float(result["beta"])}

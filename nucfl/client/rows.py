@@ -1,6 +1,5 @@
 """A site's rows, divided by purpose and held as tensors."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,15 +11,13 @@ from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.query import Part
-from nucfl.client.private import PrivateRun
-from nucfl.config.privacy import Privacy
+from nucfl.client.protection import Protection
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.encoder import Encoder
-from nucfl.data.repeats import fingerprint_rows
 from nucfl.data.splits import SiteData, pool, split_holdout, split_site
 from nucfl.data.tensors import LazyTensor
-from nucfl.errors import DivergedError, Fault, InputError
+from nucfl.errors import Fault, InputError
 from nucfl.models.network import Network, infer
 from nucfl.protocol.messages import Plan
 
@@ -57,25 +54,11 @@ class SiteRows:
     data: SiteData
     plan: Plan
     device: torch.device
+    protection: Protection
     stays_on_device: bool = True  # not where many simulated sites would fill one GPU
-    private: PrivateRun | None = None
 
     def __post_init__(self) -> None:
         self._tensors: dict[Part, tuple[Tensor | LazyTensor, Tensor]] = {}
-
-    @cached_property
-    def digest(self) -> str:
-        parts = (self.data.train, self.data.holdout, self.data.test)
-        text = "".join([self.plan.experiment, *(part.fingerprint() for part in parts)])
-        digest = hashlib.sha256(text.encode()).hexdigest()
-        return self.private.hide(digest) if self.private else digest
-
-    def hash_rows(self) -> str:
-        """Empty in a protected run, and for so few rows that two sites may share them by chance."""
-        parts = (self.data.train, self.data.holdout, self.data.test)
-        if self.plan.config.privacy != Privacy() or sum(map(len, parts)) < FEWEST_TRAINING_ROWS:
-            return ""
-        return fingerprint_rows(parts, self.plan.experiment)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -89,11 +72,6 @@ class SiteRows:
             # A promise takes independent rows, and one patient's are not.
             reserved = reserved.take(reserved.one_per_group(self.plan.config.seed))
         return {"train": self.data.train, "fit": fit, "reserved": reserved, "test": self.data.test}
-
-    def name_levels(self, min_rows: int) -> dict[str, list[str]]:
-        """Of each subgroup column: the levels that at least this many test rows have."""
-        found = {name: np.unique_counts(own) for name, own in self.data.test.side_columns.items()}
-        return {name: own.values[own.counts >= min_rows].tolist() for name, own in found.items()}
 
     def tensors(self, part: Part) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
@@ -144,8 +122,4 @@ class PartPredictions:
 
     def _infer(self) -> Floats:
         logits = infer(self.network.module, self.rows.encoder, self.rows.tensors(self.part)[0])
-        if self.rows.private:  # an error would say that some row overflows
-            return np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0.0)
-        if not np.isfinite(logits).all():
-            raise DivergedError("the model gives NaN or infinity there, so training diverged")
-        return logits
+        return self.rows.protection.screen(logits)

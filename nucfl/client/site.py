@@ -9,18 +9,18 @@ from flwr.app import Message
 from nucfl.backbones.chosen import ChosenBackbone, allow_backbone
 from nucfl.client.column_check import ColumnCheck
 from nucfl.client.delivery import Keep, receive_model
-from nucfl.client.gate import Answer, Gate, Reply
+from nucfl.client.gate import Gate
 from nucfl.client.local_round import train_round
-from nucfl.client.masking import answer_step, mask_work
+from nucfl.client.masking import answer_step
 from nucfl.client.model import LocalModel, ModelCache, choose_methods
+from nucfl.client.reply import Answer, Reply
 from nucfl.client.rows import PartPredictions, SiteRows, check_training_rows, divide
 from nucfl.client.state import StateStore
 from nucfl.config.data import Reading
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.private_schema import declared_schema
 from nucfl.data.reading import CheckOnly, Preparer
-from nucfl.data.splits import SiteData, describe
+from nucfl.data.splits import SiteData
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.masking.site import Masker
 from nucfl.protocol.masking import Requests
@@ -30,7 +30,6 @@ from nucfl.protocol.messages import (
     DESCRIBE,
     MASK,
     TRAIN,
-    Description,
     Instruction,
     Plan,
 )
@@ -64,30 +63,13 @@ class Site:
             instruction = Instruction.read(message)
             self.gate.admit(instruction.plan.config)
             do = partial(work[message.metadata.message_type], message, instruction, store)
-            is_masked = instruction.plan.config.privacy.secure_aggregation
-            reply = mask_work(message, masker, do) if is_masked else do()
-            reply = replace(reply, is_private=bool(instruction.plan.config.privacy.epsilon))
-            return self.gate.send(reply, message, instruction.round)
+            return self.gate.release(do, message, instruction, masker)
         except Exception as error:  # noqa: BLE001 - a model may raise anything
             return self.gate.send_error(error, message)
 
     def _describe(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
         choose_methods(instruction.plan)
-        rows, terms = self._prepare_rows(instruction), self.gate.terms
-        if rows.private:
-            schema = declared_schema(rows.data.train, rows.plan.config.data)
-        else:
-            schema = describe(rows.data, terms.min_rows, self.gate.simulated)
-        shares_levels = terms.share != "none" and not rows.private
-        description = Description(
-            data_schema=schema,
-            examples=len(rows.data.train) or len(rows.data.test),  # an external site trains on none
-            share=terms.share,
-            digest=rows.digest,
-            rows_hash=rows.hash_rows(),
-            subgroups=rows.name_levels(terms.min_rows) if shares_levels else {},
-        )
-        return Reply(description=description)
+        return Reply(description=self._prepare_rows(instruction).protection.describe())
 
     def _ask(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
         return Reply(answers=self._answer(instruction, *self._load(message, instruction)))
@@ -103,28 +85,34 @@ class Site:
     def _take(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
         rows, model = self._load(message, instruction)
         notes = self._columns.warnings
-        privacy = self.gate.state_privacy(self.name, rows.plan.config, len(rows.data.train))
-        with self.gate.hiding_errors(rows.plan.config):
-            own = receive_model(message, self.name, rows, model.network, self._keep, notes, privacy)
+        with rows.protection.local_work():
+            own = receive_model(message, self.name, rows, model.network, self._keep, notes)
             return Reply(own_model=own)
         return Reply()
 
     def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
         predict = cache(lambda part: PartPredictions(rows, part, model.network))
-        queries = instruction.parse_queries(model.queries)
-        noise = rows.private and rows.private.noise_for(model.network)
-        return [self.gate.answer(query, predict(query.part), noise) for query in queries]
+        answers = []
+        for query in instruction.parse_queries(model.queries):
+            # The model is not even run for a query that the terms rule out.
+            predictions = predict(query.part)
+            if cause := self.gate.why_withheld(query, len(predictions.labels), rows.plan.config):
+                answers.append(Answer(query, withheld=cause))
+            else:
+                answers.append(rows.protection.answer(query, predictions, model.network))
+        return answers
 
     def _load(self, message: Message, instruction: Instruction) -> tuple[SiteRows, LocalModel]:
         rows = self._prepare_rows(instruction)
-        if instruction.digest != rows.digest:
+        if instruction.digest != rows.protection.digest:
             raise InputError(
                 "This site's data has changed since it joined the run, so it takes no further "
                 "part. Restore the data, and start the site again.",
                 public=Fault("data-changed"),
             )
         self._columns.check(rows)
-        model = self._models.get(rows.plan, rows.device, self._allow_backbone(rows.plan))
+        backbone = self._allow_backbone(rows.plan)
+        model = self._models.get(rows.plan, rows.device, backbone, rows.protection.check_model)
         model.load(message)
         rows.encoder = model.encoder  # one for all the sites of a process
         return rows, model
@@ -139,8 +127,8 @@ class Site:
             data = last.data
         else:
             data = self._divide(config, self._allow_backbone(plan))
-        private = self.gate.open_private_run(plan, data)
-        self._rows = SiteRows(data, plan, device, not self.gate.simulated, private)
+        protection = self.gate.protect(plan, data)
+        self._rows = SiteRows(data, plan, device, protection, not self.gate.simulated)
         return self._rows
 
     def _allow_backbone(self, plan: Plan) -> ChosenBackbone | None:

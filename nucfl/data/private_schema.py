@@ -12,19 +12,17 @@ from nucfl.data.faults import data_error
 from nucfl.data.features import Column, Moments, channel_axis
 from nucfl.data.names import column_key
 from nucfl.data.schema import Schema
-from nucfl.errors import InputError, listing
+from nucfl.errors import listing
 
 _BYTES = (0.0, 255.0)
 
 
 def declared_schema(train: Dataset, reading: Reading) -> Schema:
     """What a site says of its data. It holds the row count, and nothing from inside any row."""
-    if not train.declared:
-        raise _undeclared("the classes", "data.classes", '["ill", "well"]')
+    listed = set(map(column_key, reading.categories))
+    _check_declared(train, reading, listed)
     shape, rows = train.x.shape[1:], len(train)
     if train.kind == "images" and not train.backbone:
-        if reading.image_size is None:
-            raise _undeclared("the images' size", "data.image_size", "32")
         shape = (*shape[:2], 3)  # one colour image among grey ones would otherwise show
     axis = channel_axis(shape)
     width = 1 if len(shape) == 2 else shape[axis or 0]
@@ -33,7 +31,9 @@ def declared_schema(train: Dataset, reading: Reading) -> Schema:
         shape=shape,
         classes=list(train.classes),
         declared=True,
-        columns=_declared_columns(train, reading),
+        columns=[
+            c if c.name in listed else Column(name=c.name, kind="number") for c in train.columns
+        ],
         pixel_range="0 to 255" if len(shape) > 1 and train.x.dtype == np.uint8 else None,
         rows=rows,
         moments=[Moments()] * width,
@@ -54,21 +54,26 @@ def declared_schema(train: Dataset, reading: Reading) -> Schema:
     return schema.model_copy(update={"moments": moments})
 
 
-def _declared_columns(train: Dataset, reading: Reading) -> list[Column]:
-    listed, numbers = set(map(column_key, reading.categories)), {*train.bounds, *train.codes}
-    if unknown := [c for c in train.columns if c.name not in listed | numbers]:
-        text = [column.name for column in unknown if column.kind == "category"]
-        if others := [column.name for column in unknown if column.name not in text]:
-            example = f"{{ {others[0]} = [0, 120] }}"
-            raise _undeclared(f"the range of {listing(others, most=30)}", "data.bounds", example)
+def _check_declared(train: Dataset, reading: Reading, listed: set[str]) -> None:
+    """Name all that is lacking at once."""
+    known = {*listed, *train.bounds, *train.codes}
+    text = [c.name for c in train.columns if c.name not in known and c.kind == "category"]
+    numbers = [c.name for c in train.columns if c.name not in known and c.kind != "category"]
+    lacking = {}
+    if not train.declared:
+        lacking["data.classes"] = ', such as ["ill", "well"]'
+    if train.kind == "images" and not train.backbone and reading.image_size is None:
+        lacking["data.image_size"] = ", such as 32"
+    if numbers:
+        example = f"{{ {numbers[0]} = [0, 120] }}"
+        lacking["data.bounds"] = f" for {listing(numbers, most=30)}, such as {example}"
+    if text:
         example = f'{{ {text[0]} = ["yes", "no"] }}'
-        raise _undeclared(f"the values of {listing(text, most=30)}", "data.categories", example)
-    return [c if c.name in listed else Column(name=c.name, kind="number") for c in train.columns]
-
-
-def _undeclared(what: str, key: str, example: str) -> InputError:
-    problem = f"A private run cannot learn {what} from the rows, since that would give rows away."
-    return data_error("undeclared", f"{problem} Set {key}, as in {key} = {example}.", key)
+        lacking["data.categories"] = f" for {listing(text, most=30)}, such as {example}"
+    if lacking:
+        problem = "A private run cannot learn its schema from the rows, which it would give away."
+        advice = "; ".join(key + how for key, how in lacking.items())
+        raise data_error("undeclared", f"{problem} Declare {advice}.", next(iter(lacking)))
 
 
 def _public_ranges(schema: Schema) -> dict[int, tuple[float, float]]:

@@ -43,7 +43,7 @@ class Schedule:
 
 
 def default_delta(rows: int) -> float:
-    return min(1e-5, 1 / (10 * rows))
+    return min(1e-5, 1 / (10 * max(1, rows)))
 
 
 def _epsilon(divergences: Floats, delta: float) -> float:

@@ -48,7 +48,7 @@ _WORDING: dict[Code, str] = {
     "undeclared": "a private run must declare in advance what it would learn from the rows",
     "budget-spent": "its privacy budget does not cover this",
     "terms-changed": "this private run began there with other settings or other rows",
-    "needs-restart": "under --epsilon it takes new [data] or a new seed only after a restart",
+    "needs-restart": "under --epsilon it reads or splits its rows anew only after a restart",
     "ledger": "it cannot use its privacy ledger",
     "diverged": "the model gives NaN or infinity there, so training diverged",
     "cannot-write": "it cannot write to its --out folder",

@@ -51,7 +51,7 @@ def state_privacy(
     delta = max((site.delta for site in sites.values()), default=None)
 
     protection: Protection = "masked" if masked else "none"
-    names = "the names of its columns, classes and categories, and a hash of its data"
+    names = "the names of its columns, classes, categories and subgroups, and hashes of its data"
     summed = ["a model update in each round, with its beta", "the sums that scale each input"]
     if epsilon:
         protection = "noised and masked" if masked else "noised"

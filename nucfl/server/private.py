@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
+
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
 from nucfl.calibration.query import Arrays, UnansweredError
-from nucfl.calibration.statistics.noised_bins import NoisedBins, summarise_noised
+from nucfl.calibration.statistics.noised_bins import STAGES, NoisedBins, summarise_noised
 from nucfl.config.sections import Config
 from nucfl.data.private_schema import scaled_schema, scaling_query
 from nucfl.privacy.accounting import SiteBudget
@@ -61,6 +63,10 @@ def evaluate_noised(
     """As `evaluate`, on the sites' test rows."""
 
     def measure(sums: Arrays) -> list[Arrays | None]:
+        if calibrator.method == "temperature":  # it changes no prediction, so both stages agree
+            stages = np.array([sums[f"{stage}/totals"] for stage in STAGES])
+            stages[:, 0] = stages[:, 0].mean()
+            sums = sums | {f"{s}/totals": own for s, own in zip(STAGES, stages, strict=True)}
         raw = summarise_noised(sums, "raw", federation.classes)
         return [raw, summary.posthoc and summarise_noised(sums, "calibrated", federation.classes)]
 
@@ -82,6 +88,7 @@ def evaluate_noised(
     federation.note(
         f"These figures carry privacy noise: accuracy and mean confidence may be off by "
         f"{min(points, 100):.1f} points (95%), and a site's own by more. The ECE's interval and "
-        "noise floor allow for it. A test set on the server (data.test_source) needs no noise."
+        "noise floor allow for it. Figures by class, subgroup and risk are only in each site's own "
+        "report. A test set on the server (data.test_source) gives them all, without noise."
     )
     return total.sites

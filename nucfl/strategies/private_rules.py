@@ -39,7 +39,7 @@ def check_private(config: Config, algorithm: Algorithm) -> None:
         raise refusal("training.mixed_precision", True, reason, "Remove it")
     if config.training.keep != "last":
         reason = "choosing a round reads the holdout's exact loss"
-        raise refusal("training.keep", "best", reason, 'Use "last"')
+        raise refusal("training.keep", config.training.keep, reason, 'Use "last"')
     method, source = config.posthoc.method, config.posthoc.source
     if method != "none" and source == "donated":
         raise refusal("posthoc.source", source, "it sends single rows", 'Use "federated"')

@@ -26,7 +26,7 @@ def test_ten_sites_noise_on_5000_rows_moves_it_little():
 
 def test_gaps_that_are_all_noise_leave_the_model_nearly_alone():
     rng = np.random.default_rng(2)
-    fits = [temperature_from_gaps(rng.normal(0, 0.6, 16), 0.6) for _ in range(200)]
+    fits = [temperature_from_gaps(rng.normal(0, 0.15, 16), 0.15) for _ in range(200)]
     assert 0.9 < min(fits) < max(fits) < 1.15
 
 

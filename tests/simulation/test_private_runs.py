@@ -268,6 +268,7 @@ def test_global_dca_is_steered_by_a_noised_gap_or_refused(run, rows, real_sites)
         ("strategy.name", "ccvr", "cannot be noised"),
         ("posthoc.method", "fedcal", "no noised form"),
         ("posthoc.source", "donated", "single rows"),
+        ("training.keep", "best", "exact loss"),
         ("model.name", "toys:normed", "BatchNorm"),
     ],
 )

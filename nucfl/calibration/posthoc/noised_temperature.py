@@ -18,8 +18,9 @@ from nucfl.config.sections import Config
 
 TEMPERATURES = np.geomspace(0.25, 8, 16)
 _LOGS = np.log(TEMPERATURES)
-# For shrinking: how far log T is expected to lie from 0, and how fast the gap falls with it.
-_SPREAD, _USUAL_SLOPE = 0.7, 0.2
+# Noise of this size halves log T. Beyond it the crossing soon lands anywhere, as the gap is nearly
+# flat at both ends, so trust falls steeply.
+_HALF_TRUST = 0.06
 _TOO_NOISY = 0.025
 
 
@@ -41,7 +42,7 @@ def temperature_from_gaps(mean_gaps: Floats, noise: float = 0.0, shrink: bool = 
         slope, intercept = np.polyfit(_LOGS[near], mean_gaps[near], 1)
         crossing = -intercept / slope if slope < 0 else _LOGS[above - 1 : above + 1].mean()
         root = np.clip(crossing, _LOGS[near][0], _LOGS[near][-1])
-    trust = _SPREAD**2 / (_SPREAD**2 + (noise / _USUAL_SLOPE) ** 2) if shrink else 1.0
+    trust = 1 / (1 + (noise / _HALF_TRUST) ** 4) if shrink else 1.0
     return math.exp(trust * root)
 
 
@@ -70,7 +71,7 @@ def fit_noised_temperature(federation: Federation, config: Config) -> Fit:
     means, noise = total.sums["gaps"] / rows, math.sqrt(total.sums["variance"]) / rows
     if noise > _TOO_NOISY:
         federation.note(
-            f"The temperature is rough: on {rows:,} held-out rows, privacy noise moves the "
+            f"The temperature is unsure: on {rows:,} held-out rows, privacy noise moves the "
             f"confidence gap that fits it by about {100 * noise:.0f} points. Raise data.holdout or "
             "privacy.epsilon, or use each site's own model, which is fitted without noise."
         )
