@@ -125,7 +125,7 @@ def client(
     ] = None,
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
-    from nucfl.config.data import SHARES, Reading
+    from nucfl.config.data import SHARES
     from nucfl.config.sections import Config
     from nucfl.config.settings import validate
     from nucfl.config.terms import Terms
@@ -152,8 +152,7 @@ def client(
         values = merge_config(
             read_toml(config) if config else {}, parse_assignments(assignments or [])
         )
-        given = validate(Config, values).data
-        reading = Reading(**given.model_dump(include=set(Reading.model_fields), exclude_unset=True))
+        reading = validate(Config, values).data.reading(only_set=True)
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -107,7 +107,8 @@ class Data(Reading):
             raise ValueError('data.site_column needs data.partition = "natural", or none')
         return self
 
-    def reading(self) -> Reading:
-        reading = Reading(**self.model_dump(include=set(Reading.model_fields)))
+    def reading(self, only_set: bool = False) -> Reading:
+        keys = set(Reading.model_fields)
+        reading = Reading(**self.model_dump(include=keys, exclude_unset=only_set))
         reading._subgroups = self._subgroups
         return reading

@@ -1,5 +1,7 @@
 """Whole runs of a risk model: subgroups, groups, external sites, and promises through predict."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from nucfl.cli.display import show_summary
 from nucfl.client.rows import divide
 from nucfl.compare.runner import compare
 from nucfl.data.reading import read_dataset
+from nucfl.engines.federation.join import _open_data
 from nucfl.errors import InputError
 from nucfl.predict.output import predict_file
 from nucfl.report import write_report
@@ -49,7 +52,7 @@ def predict_test_rows(result):
     """The sites' test rows, pooled, with the risk that the saved model gives each."""
     config, model = load_config(result.path / "config.toml"), nucfl.load(result.path)
     frames = []
-    for path in map(type(result.path), config.data.sites):
+    for path in map(Path, config.data.sites):
         test = divide(read_dataset(path, config.data.reading()), path.stem, config).test
         raw, labels = test.tensors(model.card.data_schema)
         own = {"risk": model.probabilities(raw.numpy())[:, 0], "ill": labels.numpy() == 0}
@@ -88,6 +91,19 @@ def test_a_site_keeps_its_small_subgroups_and_their_names(run, real_sites):
     kept = ((rows.site == "a") & (rows.origin != "east")).sum()
     assert f"by origin lack {kept} of the 280 test rows" in " ".join(result.summary["notes"])
     assert result.summary["scope"]["evaluation"] == {"sites": ["a", "c"], "missing": ["b"]}
+
+
+def test_a_server_cannot_have_an_ignored_column_as_a_subgroup(base):
+    def reading(*subgroups):
+        return load_config(
+            {"data.ignore": ["origin", "patient"], "evaluation.subgroups": [*subgroups]}
+        ).data.reading()
+
+    path = Path(base["data"]["sites"][0])
+    assert set(_open_data(path, reading(), False)(reading("sex"), None).side_columns) == {"sex"}
+    assert _open_data(path, reading("Origin"), False)(reading("origin"), None).side_columns
+    with pytest.raises(InputError, match="figures by origin, which this site's settings leave"):
+        _open_data(path, reading(), False)(reading("origin"), None)
 
 
 @pytest.mark.parametrize(

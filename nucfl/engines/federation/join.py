@@ -12,6 +12,7 @@ from nucfl.config.data import Reading
 from nucfl.config.plugins import is_custom
 from nucfl.config.terms import Terms
 from nucfl.data.dataset import Dataset
+from nucfl.data.names import column_key
 from nucfl.data.reading import CheckOnly, Preparer, read_dataset
 from nucfl.engines.federation.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
@@ -98,16 +99,28 @@ def _open_data(
                     "gave to nucfl client. Agree on one.",
                     public=Fault("setting-differs", f"data.{key}"),
                 )
-        if (
-            ready
-            and not (backbone or expects_backbone)
-            and asked.model_dump() == tried.model_dump()
-        ):
+        _check_subgroups(asked, tried)
+        is_same = (asked.model_dump(), asked.subgroups) == (tried.model_dump(), tried.subgroups)
+        if ready and is_same and not (backbone or expects_backbone):
             return ready.pop()
         ready.clear()
         return read_dataset(path, asked, backbone, tried)
 
     return read
+
+
+def _check_subgroups(asked: Reading, own: Reading) -> None:
+    """A column that the operator keeps out of the model must not leave as a subgroup instead."""
+    ignored, allowed = (set(map(column_key, names)) for names in (own.ignore, own.subgroups))
+    for name in asked.subgroups:
+        if column_key(name) not in allowed and (
+            column_key(name) in ignored or own.image or own.text
+        ):
+            raise InputError(
+                f"The server asks for figures by {name}, which this site's settings leave unread. "
+                "To allow that, list it in evaluation.subgroups with --config or --set.",
+                public=Fault("setting-differs", "evaluation.subgroups"),
+            )
 
 
 @contextmanager
