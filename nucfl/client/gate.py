@@ -85,7 +85,7 @@ class Gate:
         """Do the work and send what it gives, under masks if the run has them."""
         privacy = instruction.plan.config.privacy
         reply = mask_work(message, masker, work) if privacy.secure_aggregation else work()
-        return self.send(reply, message, instruction.round, is_noised=bool(privacy.epsilon))
+        return self.send(reply, message, instruction.round, bool(privacy.epsilon))
 
     def why_withheld(self, query: Query | type[Query], rows: int, config: Config) -> str:
         """Empty if the query may be answered."""
