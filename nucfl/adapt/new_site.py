@@ -35,7 +35,7 @@ def adapt_model(
     """It starts from the federation's probabilities, so no correction is ever applied twice."""
     check_site_folder(out)
     model, values = Model.load(run), parse_assignments(assignments)
-    asked = {key: values.pop(key) for key in ("decision", "evaluation") if key in values}
+    asked = {key: values.pop(key) for key in list(values) if key in ("decision", "evaluation")}
     card = _change_promises(model.card, asked)
     reading = change_reading(card.reading, values, LABELLED_KEYS)
     rows = read_new_rows(data, model, reading)

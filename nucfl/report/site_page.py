@@ -1,5 +1,6 @@
 """The report.html of a site's own model."""
 
+from itertools import zip_longest
 from pathlib import Path
 
 from nucfl.report.drawing import Gallery
@@ -22,7 +23,7 @@ def write_site_page(out: Path) -> Path:
     with Gallery(out / "plots") as gallery:
         model = describe_model(gallery, figures, card, classes, "the site's correction")
     positive = None if card.positive is None else classes[card.positive]
-    shares = zip(classes, summary.class_mix, card.class_mix or [None] * len(classes), strict=True)
+    shares = zip_longest(classes, summary.class_mix, card.class_mix or ())
     return write_html(
         out / "report.html",
         "site.html",

@@ -47,7 +47,7 @@ class SiteModel(BaseModel):
 
     def change(self, federation: Card) -> Card:
         # The site was sent neither of these, so it cannot have listed them as changed.
-        unsent = {"scope": {}, "held_out": None}
+        unsent: dict[str, Any] = {"scope": {}, "held_out": None}
         return Card.model_validate({**dict(federation), **unsent, **self.changes})
 
 
