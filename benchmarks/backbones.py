@@ -37,7 +37,7 @@ def pooled_accuracy(config, data):
         Cs=np.logspace(-4, -1, 7), cv=3, max_iter=500, scoring="neg_log_loss"
     )
     model = make_pipeline(StandardScaler(), regression).fit(np.asarray(train.x, float), train.y)
-    return model.score(np.asarray(tested.x, float), tested.y)
+    return np.mean(model.predict(np.asarray(tested.x, float)) == tested.y)
 
 
 def main(path, seeds="0", *assignments):

@@ -1,6 +1,6 @@
 """The private memory of a run and of `predict`, as one site's images grow tenfold. Linux only.
 
-Usage: python benchmarks/image_memory.py FOLDER [KEY=VALUE ...]
+Usage: python benchmarks/image_memory.py FOLDER [run | predict]
 
 It writes 50,000 JPEGs of 224 pixels and their cache, about 8 GB, in FOLDER. Private memory is the
 peak of RssAnon, which leaves out files that the system can drop from memory at will.
@@ -8,9 +8,11 @@ peak of RssAnon, which leaves out files that the system can drop from memory at 
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -51,17 +53,21 @@ def peak_megabytes(folder, *arguments):
     return peak / 1024
 
 
-def main(folder, *assignments):
+def main(folder, *commands):
     folder = Path(folder).absolute()
     write_images(folder)
     settings = ["data.image=file", "data.image_size=224", "model.name=image_memory:small"]
-    settings += ["rounds=1", "training.epochs=1", "training.lr=0.001", *assignments]
-    for count in COUNTS:
-        manifest, run = folder / f"{count}.csv", folder / f"run-{count}-{time.time_ns()}"
-        sets = [f"--set={setting}" for setting in (f"data.sites={manifest}", *settings)]
-        training = peak_megabytes(folder, "run", *sets, "--engine=inline", "--out", run)
-        predicting = peak_megabytes(folder, "predict", run, manifest)
-        print(f"{count:,} images: run {training:.0f} MiB, predict {predicting:.0f} MiB", flush=True)
+    settings += ["rounds=1", "training.epochs=1", "training.lr=0.001"]
+    for command, count in product(commands or ("run", "predict"), COUNTS):
+        manifest, run = folder / f"{count}.csv", folder / f"run-{count}"
+        arguments = [run, manifest]
+        if command == "run":
+            for old in (run, folder / "cache"):
+                shutil.rmtree(old, ignore_errors=True)
+            arguments = [f"--set={setting}" for setting in (f"data.sites={manifest}", *settings)]
+            arguments += ["--engine=inline", "--out", run]
+        peak = peak_megabytes(folder, command, *arguments)
+        print(f"{command}, {count:,} images: {peak:.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

@@ -81,8 +81,10 @@ class Backbone(nn.Module):
             features: Tensor = self.model(pixels)
             return features
         outputs = self.model(pixel_values=pixels, **self._options)
-        pooled = getattr(outputs, "pooler_output", None)
-        features = outputs.last_hidden_state[:, 0] if pooled is None else pooled
+        features = getattr(outputs, "pooler_output", None)
+        if features is None:
+            states = outputs.last_hidden_state
+            features = states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
         return features.flatten(1)
 
     @property

@@ -4,16 +4,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from nucfl.runs.events import Listener, ProgressText
+from nucfl.runtime.progress import console
 
 
 @contextmanager
 def show_progress(rounds: int) -> Iterator[Listener]:
     """A bar on a terminal, and a line a round in a log."""
-    console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(
         "Round",

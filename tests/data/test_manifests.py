@@ -1,4 +1,5 @@
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,7 @@ def test_rows_on_the_disk_have_the_fingerprint_and_sums_of_rows_in_memory(manife
     monkeypatch.setattr(rows, "RESIDENT_BYTES", 0)
     on_disk = read_dataset(manifest, READING)
     assert isinstance(on_disk.x, rows.LazyRows)
+    on_disk = pickle.loads(pickle.dumps(on_disk))  # as it reaches a Ray worker
     assert on_disk.fingerprint() == in_memory.fingerprint()
     channels = in_memory.x.reshape(-1, 3)
     found = [(moments.mean, moments.deviation) for moments in on_disk.describe().moments]

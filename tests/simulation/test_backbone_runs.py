@@ -76,10 +76,16 @@ def test_real_sites_train_a_head_as_the_simulation_does(run, real_sites, resnet,
 
 
 @pytest.mark.parametrize("changes", [{}, FINETUNE], ids=["frozen", "finetuned"])
-def test_a_sites_own_model_holds_the_backbone(changes, run, real_sites, resnet, tmp_path):
+def test_a_site_that_gets_its_model_late_has_the_backbone_in_it(
+    changes, run, real_sites, resnet, tmp_path
+):
     sites = allowing(real_sites(), resnet)
-    sites.start("a", out=tmp_path / "own", allow=[str(resnet)])
+    (tmp_path / "file").touch()
+    sites.start("a", out=tmp_path / "file/own", allow=[str(resnet)])
     trained, pixels = run({**changes, "rounds": 1}, engine=sites), np.asarray(tiny.picture(0))[None]
+    assert trained.summary["undelivered"] == ["a"]
+    sites.start("a", out=tmp_path / "own", allow=[str(resnet)])
+    run({**changes, "rounds": 1}, trained.path, sites, resume=True)
     own, shared = nucfl.load(tmp_path / "own"), nucfl.load(trained.path)
     np.testing.assert_array_equal(*(m.logits(m.read(pixels).raw) for m in (own, shared)))
 
@@ -157,6 +163,18 @@ def test_features_keep_to_their_bounds_in_prediction_as_in_training(run, manifes
     inputs = model.read(manifests[0])
     assert inputs.raw.max() == np.float32(0.01)
     assert not any(inputs.reasons)
+
+
+def test_a_manifest_gives_subgroups(run, tmp_path):
+    path = Path(tiny.write_manifest(tmp_path, "c", 60, seed=3))
+    table = pd.read_csv(path).assign(sex=np.repeat(["f", "f", "m", "m"] * 15, 3))
+    table.to_csv(path, index=False)
+    trained = run(
+        {"data.sites": [str(path)], "evaluation.subgroups": ["sex"], "rounds": 1, "data.test": 0.6}
+    )
+    by_sex = trained.summary["clinical"]["subgroups"]["sex"]
+    assert sorted(by_sex) == ["f", "m"]
+    assert sum(figures["rows"] for figures in by_sex.values()) == trained.summary["raw"]["count"]
 
 
 def test_an_adapted_model_holds_the_backbone(run, tmp_path):

@@ -20,13 +20,13 @@ def read_paths(table: Table, cells: Cells) -> NDArray[np.object_]:
 def read_texts(table: Table, cells: Cells, blanks_allowed: bool = False) -> NDArray[np.object_]:
     if not blanks_allowed:
         _refuse_blanks(table, cells, "holds no text")
-    # A line break inside a cell is saved as the system that wrote the file has it.
-    texts = cells.spellings.str.replace("\r\n", "\n")
+    # Programs differ in how they save a line break, a space and an accent, and tokenizers can tell.
+    texts = cells.spellings.str.replace("\r\n", "\n").str.replace("\xa0", " ").str.normalize("NFC")
     return np.array(texts.tolist(), dtype=object)[cells.index]
 
 
 def _refuse_blanks(table: Table, cells: Cells, problem: str) -> None:
     if (blank := np.array(cells.spellings == "", dtype=bool)).any():
         others = int(blank[cells.index].sum()) - 1
-        more = f", and so for {others:,} more like it" if others else ""
-        raise table.bad_cell(cells, blank, f"{problem}. Fill it in or remove the row{more}.")
+        more = f" So too in {others:,} more rows." if others else ""
+        raise table.bad_cell(cells, blank, f"{problem}. Fill it in, or remove the row.{more}")
