@@ -18,6 +18,7 @@ from nucfl.engines.federation.join import _open_data
 from nucfl.errors import InputError
 from nucfl.predict.output import predict_file
 from nucfl.report import write_report
+from nucfl.report.drawing import Gallery
 from nucfl.runs.folder import RunFolder
 from nucfl.server.experiment import load_config
 
@@ -77,6 +78,26 @@ def test_figures_by_site_and_subgroup_are_those_of_the_pooled_rows(run):
     assert [clinical["subgroups"]["origin"][name] for name in ("isle", "west")] == [None, None]
 
 
+def test_masks_give_the_same_figures_and_the_page_says_why_no_site_has_any(run, monkeypatch):
+    changes = {"evaluation.subgroups": ["sex"], "data.ignore": ["origin"], "data.group": "patient"}
+    plain, masked = run(changes), run({**changes, "privacy.secure_aggregation": True})
+    found, expected = masked.summary["clinical"], plain.summary["clinical"]
+    for own, other in ((found, expected), (c["subgroups"]["sex"]["1"] for c in (found, expected))):
+        for key in ("observed", "expected", "auroc_interval", "slope"):
+            assert own[key] == pytest.approx(other[key], rel=1e-3)
+    monkeypatch.setattr(Gallery, "add", lambda self, name, figure: None)
+    assert not found["sites"]
+    assert "under secure aggregation the server sees only" in write_report(masked.path).read_text()
+
+
+def test_with_a_test_set_on_the_server_each_site_still_shows_its_mean_risk(run, tmp_path):
+    test = write_patients(tmp_path / "test.csv", 500, 8)
+    clinical = run({"data.test_source": test, "evaluation.subgroups": "sex"}).summary["clinical"]
+    assert clinical["subgroups"]["sex"]["1"]["rows"] == pd.read_csv(test).sex.sum()
+    assert (clinical["rows"], clinical["site_rows"]) == (500, "holdout")
+    assert [site["rows"] for site in clinical["sites"].values()] == [100] * 3
+
+
 def test_a_site_keeps_its_small_subgroups_and_their_names(run, real_sites):
     sites = real_sites()
     sites.start("a", min_rows=30)
@@ -127,7 +148,7 @@ def test_a_bad_setting_is_refused_before_training(run, changes, cause):
 
 @pytest.mark.parametrize("is_real", [False, True])
 def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
-    run, real_sites, base, tmp_path, is_real
+    run, real_sites, base, monkeypatch, is_real
 ):
     *members, last = base["data"]["sites"]
     write_patients(last, 300, 7, base=1.5)
@@ -147,6 +168,7 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
         described = next(reply for name, _, reply in sites.exchanged if name == "c")
         assert '"mean"' not in described.content["nucfl"]["description"]
     else:
+        monkeypatch.setattr(Gallery, "add", lambda self, name, figure: None)
         page = write_report(result.path).read_text()
         assert "a new site, the predicted risk of &#34;ill&#34; is too low" in page
         with pytest.raises(InputError, match=r"evaluation\.external was"):
