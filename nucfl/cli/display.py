@@ -53,7 +53,7 @@ def show_summary(summary: Summary, path: Path) -> None:
             f"Measured on {raw['count']:,} test rows, where noise alone gives an ECE of about "
             f"{list(stages.values())[-1]['noise_floor']:.2%}."
         )
-    if figures and (faults or decision or figures.clinical):
+    if figures and figures.by_class and (faults or decision or figures.clinical):
         _show_classes(figures.by_class)
     if figures and (figures.clinical or summary.external):
         whole = judge(figures, "calibration", external=summary.external)

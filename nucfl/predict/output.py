@@ -162,13 +162,13 @@ def _explain(card: Card, table: pd.DataFrame) -> None:
         )
     if card.coverage is not None and not card.has_sets:
         log.warning(
-            f"The holdout was too small for {100 * card.coverage:g}% coverage, so every set "
-            "holds all classes."
+            f"The holdout was too small for {100 * card.coverage:g}% coverage, or stayed at the "
+            "sites, so every set holds all classes."
         )
     if card.sensitivity is not None and card.risk_threshold is None:
         log.warning(
-            f"The holdout was too small for {100 * card.sensitivity:g}% sensitivity, so every row "
-            "is flagged."
+            f"The holdout was too small for {100 * card.sensitivity:g}% sensitivity, or stayed at "
+            "the sites, so every row is flagged."
         )
     elif card.sensitivity is not None:
         log.info(

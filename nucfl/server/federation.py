@@ -29,6 +29,7 @@ class SiteFederation(MessageFederation):
     state: ServerState
     needs_quorum: bool = True  # a round's own evaluation does not
     scores: HeldOutScores = field(default_factory=HeldOutScores)
+    step_noise: Callable[[str], float] | None = None  # on a site's gradient, in a private run
 
     def __post_init__(self) -> None:
         self.classes = len(self.model.schema.classes)
@@ -85,7 +86,7 @@ class SiteFederation(MessageFederation):
                 self.state.record_statistic(query.wording)
         self.scores.compare(self.note)
         accepted = aggregate.outcome.accepted
-        for warning in compare_updates(accepted, self.roster.step_noise(accepted)):
+        for warning in compare_updates(accepted, self.step_noise):
             self.note(warning)
         return aggregate, sums
 
@@ -102,7 +103,7 @@ class SiteFederation(MessageFederation):
         self.note(f"Evaluation or calibration lacks some sites. {explain_failures(failures)}")
 
     def explain_silence(self, query: Query) -> str:
-        if self.roster.is_private and not query.is_noised:
+        if not query.suits(self.roster.config):
             return f"a private run keeps {query.wording} at the sites, for their own models"
         if self.roster.consenting(type(query)):
             return "no consenting site answered with held-out rows (see data.holdout)"

@@ -5,7 +5,6 @@ from statistics import fmean
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.statistics.outputs import describe_outputs
 from nucfl.calibration.thresholds import fit_thresholds
-from nucfl.config.sections import Config
 from nucfl.errors import listing
 from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder
@@ -13,11 +12,10 @@ from nucfl.runs.model import Card, read_promises, save_model
 from nucfl.runs.privacy import state_privacy
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.server.delivery import deliver, send_model
-from nucfl.server.evaluation import evaluate
 from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
 from nucfl.server.posthoc import fit_posthoc
-from nucfl.server.private import evaluate_noised
+from nucfl.server.protection import Protection
 
 _ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
 _SCOPE_WORDS = {
@@ -28,14 +26,14 @@ _SCOPE_WORDS = {
 
 
 def finish(
-    config: Config,
+    protection: Protection,
     federation: SiteFederation,
     external: ExternalSites,
     card: Card,
     folder: RunFolder,
     emit: Listener,
 ) -> Summary:
-    model, state = federation.model, federation.state
+    config, model, state = protection.config, federation.model, federation.state
     summary = Summary(
         rounds=state.round,
         kept_round=state.best.round if state.best else state.round,
@@ -46,7 +44,7 @@ def finish(
         },
     )
     calibrator, covered = Calibrator(), {}
-    if fit := fit_posthoc(federation, model, config):
+    if fit := fit_posthoc(federation, config, protection.fit_from_sites):
         method, source = config.posthoc.method, config.posthoc.source
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
         summary.posthoc = PosthocResult(method=method, source=source, rows=fit.rows)
@@ -55,12 +53,9 @@ def finish(
     thresholds = fit_thresholds(federation, calibrator, wanted, summary.classes)
     if config.decision.wanted:
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
-    if config.privacy.epsilon and not model.test:
-        covered["evaluation"] = evaluate_noised(summary, federation, config, calibrator)
-    else:
-        covered["evaluation"] = evaluate(
-            summary, federation, external, config, calibrator, thresholds
-        )
+    covered["evaluation"] = protection.evaluate(
+        summary, federation, external, calibrator, thresholds
+    )
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
     for sentence in _word_scope(summary.scope):
         state.note(sentence)

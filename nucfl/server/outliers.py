@@ -40,7 +40,7 @@ def compare_descriptions(schema: Schema, descriptions: Mapping[str, Description]
 
 
 def compare_updates(
-    accepted: Mapping[str, Mapping[str, float]], noise: Mapping[str, float] | None = None
+    accepted: Mapping[str, Mapping[str, float]], noise: Callable[[str], float] | None = None
 ) -> list[str]:
     """More steps and more `noise` in each make a longer update, so the others' are first stretched
     to the site's."""
@@ -50,7 +50,7 @@ def compare_updates(
     norms, steps = (
         np.array([accepted[s][key] for s in sites]) for key in (UPDATE_NORM, EFFECTIVE_STEPS)
     )
-    warnings, spread = [], np.sqrt(steps) * [noise[s] if noise else 1 for s in sites]
+    warnings, spread = [], np.sqrt(steps) * [noise(s) if noise else 1 for s in sites]
     for place in np.flatnonzero(norms > _NORM_RATIO * np.quantile(norms, 0.5, method="lower")):
         others = np.delete(norms * np.maximum(1, spread[place] / spread), place)
         if norms[place] > _NORM_RATIO * np.quantile(others, 0.75, method="lower"):

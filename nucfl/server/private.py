@@ -6,25 +6,57 @@ import numpy as np
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
+from nucfl.calibration.posthoc.method import Fit
+from nucfl.calibration.posthoc.noised_temperature import fit_noised_temperature
 from nucfl.calibration.query import Arrays, UnansweredError
 from nucfl.calibration.statistics.noised_bins import STAGES, NoisedBins, summarise_noised
+from nucfl.calibration.thresholds import Thresholds
 from nucfl.config.sections import Config
 from nucfl.data.private_schema import scaled_schema, scaling_query
 from nucfl.privacy.accounting import SiteBudget
 from nucfl.privacy.noise import noise_deviation
 from nucfl.runs.checkpoint import ServerState
 from nucfl.runs.records import Summary
+from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
 from nucfl.server.model import ServerModel
+from nucfl.server.protection import Protection
 from nucfl.strategies.private_rules import check_private_model, refusal
 
 # A steered penalty's factor moves by 0.4 for each point of the gap, so more noise would drive it.
 _MOST_STEERING_NOISE = 0.01
 
 
-def check_private_run(config: Config, model: ServerModel, state: ServerState) -> None:
-    """Refuse what cannot work, while the run has cost the sites nothing."""
-    check_private_model(config.model.name, model.network, model.schema.encoded_shape)
+class Private(Protection):
+    def check(self, model: ServerModel, state: ServerState) -> None:
+        """So far the run has cost the sites nothing."""
+        check_private_model(self.config.model.name, model.network, model.schema.encoded_shape)
+        _check_steering(self.config, state)
+
+    def prepare(self, federation: SiteFederation) -> None:
+        sites = federation.state.sites
+        federation.step_noise = lambda site: (
+            SiteBudget.of(self.config, sites[site].examples).step_noise
+        )
+        _scale_inputs(federation)
+
+    def fit_from_sites(self, federation: SiteFederation) -> Fit:
+        return fit_noised_temperature(federation, self.config)
+
+    def evaluate(
+        self,
+        summary: Summary,
+        federation: SiteFederation,
+        external: ExternalSites,
+        calibrator: Calibrator,
+        thresholds: Thresholds,
+    ) -> tuple[str, ...]:
+        if federation.model.test:
+            return super().evaluate(summary, federation, external, calibrator, thresholds)
+        return _evaluate_noised(summary, federation, self.config, calibrator)
+
+
+def _check_steering(config: Config, state: ServerState) -> None:
     data, loss = config.data, config.calibration.loss
     sizes = [site.examples for site in state.sites.values() if site.share != "none"]
     for query in (kind() for kind in PENALTIES.get(loss, PenaltyMethod()).noised_queries):
@@ -42,7 +74,7 @@ def check_private_run(config: Config, model: ServerModel, state: ServerState) ->
             raise refusal("calibration.loss", loss, reason, instead)
 
 
-def scale_inputs(federation: SiteFederation) -> None:
+def _scale_inputs(federation: SiteFederation) -> None:
     """Before round 1: replace the scaling by public bounds with one from noised sums."""
     model, state = federation.model, federation.state
     if state.is_scaled or not (query := scaling_query(model.schema)):
@@ -57,11 +89,9 @@ def scale_inputs(federation: SiteFederation) -> None:
     state.is_scaled = True
 
 
-def evaluate_noised(
+def _evaluate_noised(
     summary: Summary, federation: SiteFederation, config: Config, calibrator: Calibrator
 ) -> tuple[str, ...]:
-    """As `evaluate`, on the sites' test rows."""
-
     def measure(sums: Arrays) -> list[Arrays | None]:
         if calibrator.method == "temperature":  # it changes no prediction, so both stages agree
             stages = np.array([sums[f"{stage}/totals"] for stage in STAGES])

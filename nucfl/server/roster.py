@@ -11,7 +11,6 @@ from nucfl.data.comparison import compare_columns
 from nucfl.data.names import in_order
 from nucfl.data.schema import Schema, agree, check_fits
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
-from nucfl.privacy.accounting import SiteBudget
 from nucfl.protocol.faults import BAD_INPUT, read_error
 from nucfl.protocol.messages import DESCRIBE, ENVELOPE, Description, Instruction, Plan, read_field
 from nucfl.runs.checkpoint import Member, ServerState
@@ -37,7 +36,7 @@ class Roster:
         if state.server_evaluates:  # the sites then keep no test rows
             config = config.model_copy(update={"data": config.data.model_copy(update={"test": 0})})
         self._settings = Plan.settings_of(config)
-        self._config, self.is_private = config, bool(config.privacy.epsilon)
+        self.config = config
         self.subgroups: dict[str, list[str]] = {name: [] for name in config.evaluation.subgroups}
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []
@@ -64,14 +63,9 @@ class Roster:
         return sample_size(sites, self._strategy.fraction)
 
     def consenting(self, query: type[Query]) -> list[str]:
-        if query.is_noised != self.is_private:
+        if not query.suits(self.config):
             return []
         return [n for n in sorted(self.nodes) if query.allowed_by(self._state.sites[n].share)]
-
-    def step_noise(self, sites: Collection[str]) -> dict[str, float]:
-        """The deviation of the privacy noise in one of each site's gradients, if there is any."""
-        sizes = {site: self._state.sites[site].examples for site in sites if self.is_private}
-        return {site: SiteBudget.of(self._config, rows).step_noise for site, rows in sizes.items()}
 
     def scope(self, sites: Collection[str]) -> Scope:
         missing = set(self._transport.names.values()) - set(sites)

@@ -185,7 +185,6 @@ class Rounds:
 
     def _sites_evaluate(self, number: int) -> bool:
         """The last round is evaluated with everything else, at the end."""
-        if self._roster.is_private:  # the last evaluation gets the test rows' whole budget
-            return False
         is_between = 0 < number < self._config.rounds
-        return self._model.test is None and is_between and self._is_due(number)
+        can_ask = self._model.test is None and self._evaluation.suits(self._config)
+        return can_ask and is_between and self._is_due(number)

@@ -95,4 +95,4 @@ def test_a_small_sites_larger_noise_is_no_outlier():
     norms = {"small": 20.0, "b": 1.0, "c": 1.0}
     accepted = {site: {UPDATE_NORM: norm, EFFECTIVE_STEPS: 4.0} for site, norm in norms.items()}
     assert compare_updates(accepted)
-    assert not compare_updates(accepted, {"small": 1.0, "b": 0.05, "c": 0.05})
+    assert not compare_updates(accepted, {"small": 1.0, "b": 0.05, "c": 0.05}.get)

@@ -19,14 +19,15 @@ from nucfl.server.masked.federation import MaskedFederation
 from nucfl.server.masked.journal import Journal
 from nucfl.server.masked.steps import MaskedSum
 from nucfl.server.model import ServerModel
+from nucfl.server.protection import Protection
 from nucfl.server.roster import Roster
 from nucfl.server.transport import Transport
 from nucfl.strategies.base import sample_size
 
 
-class Masking:
+class Masked(Protection):
     def __init__(self, transport: Transport, config: Config, folder: RunFolder) -> None:
-        self._config, self._folder = config, folder
+        super().__init__(transport, config, folder)
         known, sites = transport.identities, len(transport.names)
         self.min_cohort = needed = known.min_cohort if known else identities.MIN_COHORT
         if (sampled := sample_size(sites, config.strategy.fraction)) < needed:
@@ -41,7 +42,11 @@ class Masking:
         known = known or identities.Roster.simulate(transport.names.values())
         self._adder = Adder(transport, known, Journal(path))
 
-    def sum_scaling(self, roster: Roster, state: ServerState) -> Schema:
+    def agree_on_schema(self, roster: Roster, state: ServerState) -> Schema:
+        schema = roster.gather()
+        return schema if state.model else self._sum_scaling(roster, state)
+
+    def _sum_scaling(self, roster: Roster, state: ServerState) -> Schema:
         """The sites have agreed on names alone. Add their moments, and give the whole schema."""
         draft = state.data_schema
         assert draft is not None
@@ -67,16 +72,16 @@ class Masking:
         return state.data_schema
 
     def make_federation(
-        self, transport: Transport, roster: Roster, model: ServerModel, state: ServerState
+        self, roster: Roster, model: ServerModel, state: ServerState
     ) -> MaskedFederation:
         return MaskedFederation(
-            transport,
+            self.transport,
             roster,
             model,
             state,
             adder=self._adder,
-            training=self._config.training,
-            checkpoint_path=self._folder.checkpoint_path,
+            training=self.config.training,
+            checkpoint_path=self.folder.checkpoint_path,
         )
 
 
