@@ -44,6 +44,7 @@ def to_maskable(
         weights[name] = term.weight
     for name, counter in contribution.counters.items():
         arrays[f"counter {name}"] = _subtract(counter, sent[name])
+        weights[f"counter {name}"] = 1.0
     return arrays, weights
 
 

@@ -19,7 +19,7 @@ def layout_of(kind, size, total_weight=1):
 def add_encoded(layout, inputs, weights):
     total = np.zeros(layout.size, np.uint8)
     for values, weight in zip(inputs, weights, strict=True):
-        vector = encode(layout, {"x": values}, {"x": weight}, len(inputs))
+        vector = encode(layout, {"x": values}, {"x": weight} if weight else {}, len(inputs))
         for width, piece in layout.pieces():
             add_words(total[piece], vector[piece], width)
     return decode(layout, total)["x"]
@@ -44,7 +44,7 @@ def test_statistics_add_exactly_whatever_their_sizes():
     rng = np.random.default_rng(1)
     inputs = rng.normal(size=(5, 200)) * 10.0 ** rng.integers(-15, 34, size=(5, 200))
     inputs[:, 0] = [1e30, 1.5, -1e30, 0.25, 0]
-    total = add_encoded(layout_of("statistic", 200), inputs, [1] * 5)
+    total = add_encoded(layout_of("statistic", 200), inputs, [None] * 5)
     np.testing.assert_allclose(total, [math.fsum(column) for column in inputs.T], rtol=3e-16)
     assert total[0] == 1.75
 
@@ -68,7 +68,7 @@ def test_words_wrap_around_as_pythons_integers_do(width, sign):
 def test_an_entry_out_of_range_is_refused_and_never_clipped(kind, factor):
     values = np.array([0, RINGS[kind].largest * factor])
     with pytest.raises(RefusedError, match="NaN or too large"):
-        encode(layout_of(kind, 2), {"x": values}, {}, 3)
+        encode(layout_of(kind, 2), {"x": values}, {"x": 1} if RINGS[kind].is_weighted else {}, 3)
 
 
 def test_many_sites_statistics_cannot_wrap_around():
@@ -81,6 +81,13 @@ def test_a_weight_above_the_cohorts_total_or_another_shape_is_refused():
         encode(layout_of("change", 2, 10), {"x": np.ones(2)}, {"x": 11}, 3)
     with pytest.raises(RefusedError, match="shapes"):
         encode(layout_of("change", 2), {"x": np.ones((2, 1))}, {}, 3)
+
+
+@pytest.mark.parametrize("layout", [layout_of("change", 1), layout_of("statistic", 1, 2.0**100)])
+@pytest.mark.parametrize("count", [1.0, 9.0])
+def test_a_statistic_is_refused_in_any_other_encoding_whatever_its_size(layout, count):
+    with pytest.raises(RefusedError, match="that the server expects"):
+        encode(layout, {"x": np.array([count])}, {}, 3)
 
 
 def test_a_zero_keys_stream_is_that_of_rfc_8439_and_runs_on_through_sections():

@@ -20,6 +20,7 @@ def schema_of(run):
     [
         *({"strategy.name": n} for n in ("fedavg", "fedprox", "scaffold", "feddyn", "fednova")),
         {"strategy.name": "ccvr", "data.share": "samples", "rounds": 1},
+        {"strategy.name": "fedadam", "training.keep": "best", "rounds": 3},
         {"calibration.loss": "global-dca", "decision.coverage": 0.8},
         {"posthoc.method": "fedcal-temperature", "posthoc.rounds": 2, "rounds": 1},
         {"model.name": "toys:Masked", "rounds": 1},

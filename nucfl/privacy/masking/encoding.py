@@ -101,6 +101,9 @@ def encode(layout: Layout, arrays: Arrays, weights: Mapping[str, float], sites: 
     for section, span in layout.spans():
         ring, values = RINGS[section.kind], arrays[section.name].reshape(-1)
         share = weights.get(section.name, 1.0) / section.total_weight
+        # A narrow ring for a statistic would make each refusal tell the server about its size.
+        if ring.is_weighted != (section.name in weights) or not (ring.is_weighted or share == 1):
+            raise RefusedError("other-layout")
         largest = ring.largest if ring.is_weighted else ring.largest * min(1, 128 / sites)
         # NaN fails every comparison.
         in_range = -largest <= values.min(initial=0) and values.max(initial=0) <= largest
