@@ -1,5 +1,6 @@
 # A whole federation on one machine: docker compose up
-# The run ends up in federation/runs/demo. docs/deployment.md explains the variables.
+# With secure aggregation: NUCFL_MASKED=1 docker compose up
+# The run ends up in federation/runs. docs/deployment.md explains the variables.
 
 x-participant: &participant
   image: nucfl:local
@@ -17,7 +18,11 @@ x-participant: &participant
 
 x-site: &site
   <<: *participant
-  command: client /kit --data /data/${NUCFL_DATA_FILE:-site.npz} --give-up-after 120
+  entrypoint: [sh, -ec]
+  command:
+    - |
+      test "${NUCFL_MASKED:-0}" = 0 || terms="--secure-aggregation --roster $$(cat /kit/roster.txt)"
+      exec nucfl client /kit --data "/data/${NUCFL_DATA_FILE:-site.npz}" --give-up-after 120 $$terms
 
 services:
   provision:
@@ -36,6 +41,12 @@ services:
     command:
       - |
         nucfl provision --server server:9092 --sites a,b,c --out /federation/kits
+        if test "${NUCFL_MASKED:-0}" != 0; then
+          # Here one container plays every operator. Real sites each make their own key.
+          cd /federation/kits
+          pinned=$$(nucfl roster server $$(for site in a b c; do nucfl identity $$site; done))
+          for site in a b c; do echo $$pinned > $$site/roster.txt; done
+        fi
         python3 /deploy/demo.py /federation
         chown -R ${NUCFL_USER:-1000:1000} /federation
     volumes:
@@ -47,8 +58,10 @@ services:
     entrypoint: [sh, -ec]
     command:
       - |
-        test -e /runs/demo/checkpoint/server.safetensors && resume=--resume
-        exec nucfl server /kit /config/experiment.toml --out /runs/demo $$resume
+        out=/runs/demo
+        test "${NUCFL_MASKED:-0}" = 0 || out=/runs/masked masks=--set=privacy.secure_aggregation=true
+        test -e $$out/checkpoint/server.safetensors && resume=--resume
+        exec nucfl server /kit /config/experiment.toml --out $$out $$masks $$resume
     volumes:
       - ./federation/kits/server:/kit:ro
       - ./federation/config:/config:ro

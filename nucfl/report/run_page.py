@@ -19,7 +19,8 @@ from nucfl.runs.records import Scope, SiteResult
 
 _MASKED = (
     "There are no figures by site here: under secure aggregation the server sees only the sites' "
-    "total. Each site has its own in the report that it writes."
+    "total, so it cannot check for outlying updates either. Each site has its own figures in the "
+    "report that it writes."
 )
 
 

@@ -11,6 +11,11 @@ from nucfl.runs.checkpoint import load_checkpoint
 from nucfl.runs.site_models import read_simulated_sites
 
 
+@pytest.fixture(autouse=True)
+def no_flushing(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+
+
 def schema_of(run):
     return load_checkpoint(run.path / "checkpoint/server.safetensors").data_schema
 
