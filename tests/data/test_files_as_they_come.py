@@ -301,3 +301,16 @@ def test_white_lettering_does_not_hide_a_narrow_scan(tmp_path, top, warned):
         Image.fromarray(levels).save(tmp_path / name / "scan.png")
     notes = read_dataset(tmp_path, Reading()).notes
     assert ["[0, 4095]" in note for note in notes] == [True] * warned
+
+
+@pytest.mark.parametrize(
+    ("writer", "values", "names"),
+    [
+        ("to_parquet", np.float32([0.1, 0.7, np.nan]), ["0.1", "0.7"]),
+        ("to_excel", pd.to_datetime(["2020-01-31"]), ["2020-01-31 00:00:00"]),
+    ],
+)
+def test_typed_categories_keep_the_names_that_stored_models_know(read, writer, values, names):
+    frame = BASE.assign(batch=np.resize(values, 120))
+    getattr(frame, writer)(content := io.BytesIO(), index=False)
+    assert read(content.getvalue(), categorical=["batch"]).columns[1].categories == names

@@ -100,6 +100,8 @@ def _series(values: Any) -> pd.Series:
     values.validate(full=True)
     if pa.types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
+    if pa.types.is_float32(values.type):
+        return values.to_pandas()  # as text, NumPy's 0.1 is 0.1 and Arrow's is 0.10000000149
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return values.to_pandas(types_mapper=pd.ArrowDtype)
     if values.type in (pa.string(), pa.large_string(), pa.bool_()) or (

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from datetime import date, datetime, time
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -107,7 +108,7 @@ class _Sheet:
     def lines(self) -> Iterator[Line]:
         for row, values in enumerate(self._sheet.to_python(skip_empty_area=False), start=1):
             cells = [self._errors.get((row, n), value) for n, value in enumerate(values, start=1)]
-            yield row, [int(v) if isinstance(v, float) and v.is_integer() else v for v in cells]
+            yield row, [_restore_type(value) for value in cells]
 
     def refuse_hidden_gaps(self, header_line: int) -> None:
         if self._unsaved:
@@ -117,6 +118,14 @@ class _Sheet:
             if bottom > top >= header_line:
                 problem = f"has merged cells in rows {top + 1} to {bottom + 1}, column {left + 1}."
                 raise malformed(self.path, f"{problem} Unmerge them and fill in each row.")
+
+
+def _restore_type(value: object) -> object:
+    """calamine gives whole numbers as floats, and drops a time of midnight. As categories they
+    must keep the spelling that stored models know."""
+    if type(value) is date:
+        return datetime.combine(value, time())
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _cells(archive: ZipFile, title: str) -> Iterator[Any]:
