@@ -18,12 +18,11 @@ def histograms(probs: Floats, labels: Labels, per_class: bool = False) -> Floats
     """
     by_confidence = np.searchsorted(EDGES, probs.max(1), side="right") - 1
     by_truth = np.searchsorted(EDGES, probs[np.arange(len(labels)), labels], side="right") - 1
-    counts = np.zeros((probs.shape[1] if per_class else 1, 3, len(EDGES)))
-    table = labels * per_class
-    np.add.at(counts, (table, 0, by_confidence), 1)
-    np.add.at(counts, (table, 1, by_confidence), probs.argmax(1) != labels)
-    np.add.at(counts, (table, 2, by_truth), 1)
-    return counts if per_class else counts[0]
+    tables, start = (probs.shape[1], labels * len(EDGES)) if per_class else (1, 0 * labels)
+    wrong = probs.argmax(1) != labels
+    cells = (start + by_confidence, (start + by_confidence)[wrong], start + by_truth)
+    counts = np.array([np.bincount(cell, minlength=tables * len(EDGES)) for cell in cells], float)
+    return counts.reshape(3, tables, -1).swapaxes(0, 1).copy() if per_class else counts
 
 
 def at_or_above(counts: Floats) -> Floats:

@@ -87,7 +87,7 @@ def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
             _cell(sweep, path.parent, setting, changes, method, seed, forced, site)
             for seed in sweep.seeds
             for setting, changes in settings
-            for site in sweep.sites or [None]
+            for site in [*sweep.sites] or (None,)
             for method in sweep.methods
         ]
         _check_borrowed_weights(cells)

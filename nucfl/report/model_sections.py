@@ -34,10 +34,10 @@ def describe_model(
     )
     named = clinical if clinical and clinical.named else None
     drawn = {
-        "risk-curve": clinical and risk_plots.plot_risk_curve(clinical.curve),
+        "risk-curve": risk_plots.plot_risk_curve(clinical.curve) if clinical else None,
         "risk-by-site": risk_plots.plot_places(sites),
-        "thresholds": named and risk_plots.plot_thresholds(named),
-        "net-benefit": named and risk_plots.plot_net_benefit(named),
+        "thresholds": risk_plots.plot_thresholds(named) if named else None,
+        "net-benefit": risk_plots.plot_net_benefit(named) if named else None,
     }
     return {
         "figures": figures,

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from nucfl.calibration.clinical.agreement import Agreement
 from nucfl.calibration.clinical.figures import ClinicalFigures
 from nucfl.calibration.clinical.operating_points import OperatingPoint
+from nucfl.calibration.metrics import Floats
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
 from nucfl.report.names import label
 
@@ -70,8 +71,9 @@ def plot_net_benefit(clinical: ClinicalFigures) -> Figure:
     return figure
 
 
-def _to_percent(places: Sequence[Agreement]) -> np.ndarray:
-    return 100 * np.array([(p.mean_risk, p.prevalence, *p.prevalence_interval) for p in places]).T
+def _to_percent(places: Sequence[Agreement]) -> Floats:
+    rows = [(each.mean_risk, each.prevalence, *each.prevalence_interval) for each in places]
+    return np.asarray(100 * np.transpose(rows))
 
 
 def _useful_points(clinical: ClinicalFigures) -> list[OperatingPoint]:

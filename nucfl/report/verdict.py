@@ -7,7 +7,7 @@ from typing import Any
 from nucfl.calibration.figures import Figures
 from nucfl.report.class_verdict import state_faults
 from nucfl.report.names import quote
-from nucfl.report.risk_verdict import describe_risks, find_gaps, state_no_gap
+from nucfl.report.risk_verdict import describe_risks, find_gaps, name_risk, state_no_gap
 
 Metrics = Mapping[str, Any]
 
@@ -46,7 +46,9 @@ def judge(
         if clinical.named:
             lead, rest = gaps or [state_no_gap(clinical)], describe_risks(clinical)
             if confidence.warns and not gaps:
-                lead = [confidence.headline]
+                # With two classes, confidence and risk are one number seen two ways.
+                doubt = [f"The predicted {name_risk(clinical)} may be off."]
+                lead = [*(doubt if len(figures.by_class) == 2 else lead), confidence.headline]
         else:
             lead = (lead + gaps if confidence.warns else gaps) or lead
             rest = [*rest, *describe_risks(clinical)]

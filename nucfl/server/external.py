@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from nucfl.calibration.figures import Evaluator, Figures
 from nucfl.calibration.query import UnansweredError
-from nucfl.config.sections import Config, Evaluation, StrategyChoice
+from nucfl.config.sections import Config, Evaluation
 from nucfl.errors import InputError, QuorumLostError, RunError, suggestion
 from nucfl.runs.checkpoint import ServerState
 from nucfl.server.federation import SiteFederation
@@ -39,7 +39,7 @@ class ExternalSites:
         transport.names = {n: name for n, name in names.items() if name not in self._transports}
         if not transport.names:
             raise InputError("evaluation.external names every site, so none is left to train.")
-        alone = StrategyChoice(**{**dict(config.strategy), "fraction": 1.0, "min_clients": None})
+        alone = config.strategy.model_copy(update={"fraction": 1.0, "min_clients": None})
         self._config, self._state = config.model_copy(update={"strategy": alone}), state
 
     def check(self, backbone_hash: str | None) -> None:

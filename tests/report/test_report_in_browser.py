@@ -10,6 +10,7 @@ from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 
+from nucfl.audit.clinical import RiskOptions
 from nucfl.audit.measuring import audit_file
 from nucfl.audit.page import write_audit
 from nucfl.compare.page import write_page
@@ -48,7 +49,14 @@ def pages(make_run, measured, hostile_names, tmp_path_factory):
     tables = build_tables(
         cells, [Outcome("<s>", name, "", 0, metrics, run) for name in hostile_names]
     )
+    names = np.resize(hostile_names, 400)
+    risks = {"probs": rng.random(400), "labels": rng.integers(0, 2, 400), "where": names}
+    np.savez(work / "risks.npz", **risks, classes=hostile_names[:2])
+    options = RiskOptions(hostile_names[1], ["where"], "where")
     written = {
+        "risks": write_audit(
+            audit_file(work / "risks.npz", None, None, 20, options), work / "risks"
+        ),
         "run": write_report(run),
         "many": write_report(make_run([f"site-{n}" for n in range(1000)])),
         "audit": write_audit(audit_file(work / "<b>.npz", None, None, 20), work / "audit"),
@@ -65,7 +73,7 @@ def show(browser, page, width):
 
 @pytest.mark.parametrize("width", [1280, 360])
 @pytest.mark.parametrize(
-    ("name", "plots"), [("run", 8), ("many", 8), ("audit", 4), ("comparison", 2)]
+    ("name", "plots"), [("run", 8), ("many", 8), ("audit", 4), ("risks", 8), ("comparison", 2)]
 )
 def test_a_page_stands_alone_and_fits_the_screen(browser, pages, name, plots, width):
     show(browser, pages[name], width)

@@ -42,7 +42,7 @@ def measure_agreement(histogram: RiskHistogram, cells: Flags | None = None) -> A
     cells = np.ones(len(histogram.edges), bool) if cells is None else cells
     rows, observed = float(histogram.rows @ cells), float(histogram.events @ cells)
     expected = float(histogram.rows * histogram.risks @ cells)
-    inflation = histogram.grouping.inflation(1.0 * histogram.is_event, np.tile(cells, 2))
+    inflation = histogram.grouping.inflation(histogram.is_event.astype(float), np.tile(cells, 2))
     low, high = wilson_interval(observed, rows, inflation)
     # Under this, the ratio is too large to mean anything and may overflow.
     has_ratio = expected > 1e-9
@@ -72,7 +72,7 @@ def _spread_if_right(histogram: RiskHistogram, cells: Flags) -> float:
     rows, risks = histogram.rows * cells, histogram.risks
     binomial = (rows @ risks) * (rows @ (1 - risks)) / rows.sum()
     variance = rows @ (risks * (1 - risks)) + 1
-    residuals = histogram.is_event - np.tile(risks, 2)
+    residuals = np.concatenate([1 - risks, -risks])
     inflation = histogram.grouping.inflation(residuals, np.tile(cells, 2))
     return inflation * (float(variance / binomial) if variance < binomial else 1.0)
 

@@ -51,7 +51,7 @@ def measure_operating_point(histogram: RiskHistogram, threshold: float) -> Opera
 
 def _net_benefit(histogram: RiskHistogram, flagged: Flags, odds: float) -> tuple[float, Interval]:
     event = histogram.is_event
-    inflation = histogram.grouping.inflation(flagged * np.where(event, 1.0, -odds))
+    inflation = histogram.grouping.inflation(np.where(flagged, np.where(event, 1.0, -odds), 0.0))
     gains = np.array([1.0, -odds, 0.0])
     kinds = (flagged & event, flagged & ~event, ~flagged)
     counts = np.array([histogram.count(cells) for cells in kinds])

@@ -1,5 +1,7 @@
 """The histogram of one class's predicted risk by outcome, for all rows or for each subgroup."""
 
+from typing import ClassVar
+
 import numpy as np
 from pydantic import Field
 
@@ -8,6 +10,7 @@ from nucfl.calibration.clinical.figures import choose_withheld, count_outcomes
 from nucfl.calibration.clinical.histogram import risk_shapes, sum_risks
 from nucfl.calibration.query import (
     Arrays,
+    Part,
     Predictions,
     Query,
     Shapes,
@@ -21,7 +24,7 @@ from nucfl.calibration.statistics.bins import are_pair_counts, find_groups
 class Risks(Query):
     name = "risks"
     wording = "a histogram of the test rows' risks by outcome"
-    part = "test"
+    part: ClassVar[Part] = "test"
 
     calibrator: Calibrator
     positive: int = Field(ge=0)
@@ -57,7 +60,8 @@ class SubgroupRisks(Risks):
     def compute(self, predictions: Predictions) -> Arrays:
         risks = self.calibrator(predictions.logits)[:, self.positive]
         events, groups = predictions.labels == self.positive, find_groups(predictions, self.grouped)
-        values, sums = predictions.side_columns[self.column], {}
+        values = predictions.side_columns[self.column]
+        sums: Arrays = {}
         for place, level in enumerate(self.levels):
             rows = values == level
             own = sum_risks(risks[rows], events[rows], None if groups is None else groups[rows])
