@@ -169,10 +169,11 @@ def _from_words(words: Vector, section: Section) -> NDArray[Any]:
     if width <= 8:
         return words.view(f"<i{width}") * step
     limbs = words.view("<u4").reshape(-1, width // 4)
-    is_negative, magnitude = limbs[:, -1] >= 2**31, np.zeros(len(limbs))
+    is_negative, values = limbs[:, -1] >= 2**31, np.zeros(len(limbs))
     for limb in _negate_where(is_negative, limbs).T[::-1]:
-        magnitude = magnitude * 2.0**32 + limb
-    return magnitude * np.where(is_negative, -step, step)
+        values = values * 2.0**32 + limb
+    values *= np.where(is_negative, -step, step)
+    return values
 
 
 def _negate_where(chosen: NDArray[np.bool_], limbs: NDArray[Any]) -> NDArray[Any]:
