@@ -6,6 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,7 @@ from nucfl.data.names import (
 )
 from nucfl.data.schema import MAX_CLASSES, MAX_VALUES_PER_ROW
 from nucfl.data.screening import names_person
-from nucfl.errors import listing, suggestion
+from nucfl.errors import InputError, listing, suggestion
 
 MAX_ARRAY_BYTES = 16 * 2**30
 # zipfile raises RuntimeError for a password or an unknown compression.
@@ -116,11 +117,21 @@ def read_arrays(arrays: Arrays, part: Part, group: str | None, at_site: bool) ->
         problem = f"{arrays.path} has no array {group}, which data.group names."
         hint = suggestion(group, arrays.loaders)
         raise data_error("missing-column", f"{problem} {hint}", "data.group")
-    elif key := next((key for key in arrays.loaders if names_person(column_key(key))), None):
-        ids = arrays.load(key)
-        if ids.shape == (len(dataset),) and len(np.unique(ids)) < len(ids):
-            dataset = dataset.note(f'The array {key} repeats. Set data.group = "{key}".')
+    elif key := find_repeated_array(arrays, len(dataset)):
+        dataset = dataset.note(f'The array {key} repeats. Set data.group = "{key}".')
     return dataset.note(*_note_unlike_scales(np.asarray(dataset.x)))
+
+
+def find_repeated_array(arrays: Arrays, rows: int, also: str | None = None) -> str | None:
+    """An array that is named like a patient, or `also`, and that has one value in several rows."""
+    for key in arrays.loaders:
+        if key == also or names_person(column_key(key)):
+            # It is no input, so one that cannot be read, such as pandas' text, harms nothing.
+            with suppress(InputError):
+                ids = arrays.load(key)
+                if len(np.unique(ids)) < ids.size == rows:
+                    return key
+    return None
 
 
 def _read_per_row(arrays: Arrays, key: str, rows: int) -> tuple[NDArray[np.int64], list[str]]:

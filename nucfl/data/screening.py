@@ -28,7 +28,7 @@ _PERSONAL = re.compile(
 _NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key)\.?$"
 _PERSON = re.compile(
     r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case|"
-    rf"volunteer|speaker|writer|animal)({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
+    rf"volunteer|speaker|animal)({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
     r"^((full|patient)_?)?name$"
 )
 _REFERENCE = re.compile(

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.data import Reading
-from nucfl.data.arrays import Arrays
+from nucfl.data.arrays import Arrays, find_repeated_array
 from nucfl.data.dataset import Dataset
 from nucfl.data.groups import hash_ids
 from nucfl.data.names import column_key, fold, map_labels, match_classes
 from nucfl.data.reading import read_test_set
 from nucfl.data.schema import Schema
-from nucfl.data.screening import names_person
 from nucfl.data.sources import open_source
 from nucfl.data.tables.identifiers import repeats_like_people
 from nucfl.data.tables.unlabelled import input_header
@@ -81,10 +80,7 @@ def _find_repeated(path: Path, inputs: Inputs, schema: Schema, reading: Reading)
         return next((cells.heading for cells in others if repeats_like_people(cells)), None)
     with open_source(path, input_header(schema, reading), reading) as source:
         if isinstance(source, Arrays):
-            for key in source.loaders:
-                ids = source.load(key) if key == "writer" or names_person(key) else np.zeros(0)
-                if len(np.unique(ids)) < ids.size == len(inputs.raw):
-                    return key
+            return find_repeated_array(source, len(inputs.raw), also="writer")
     return None
 
 

@@ -314,3 +314,8 @@ def test_typed_categories_keep_the_names_that_stored_models_know(read, writer, v
     frame = BASE.assign(batch=np.resize(values, 120))
     getattr(frame, writer)(content := io.BytesIO(), index=False)
     assert read(content.getvalue(), categorical=["batch"]).columns[1].categories == names
+
+
+def test_an_unused_array_of_objects_is_left_unread(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 1], patient=np.array(["p", "p"], object))
+    assert len(read_dataset(tmp_path / "a.npz", Reading())) == 2
