@@ -11,7 +11,8 @@ RUN python3 -m venv --system-site-packages /opt/nucfl \
     && pip install ${PIP_OPTIONS} --index-url ${TORCH_INDEX} torch torchvision
 COPY pyproject.toml README.md /source/
 COPY nucfl /source/nucfl
-RUN pip install ${PIP_OPTIONS} /source
+ARG EXTRAS=
+RUN pip install ${PIP_OPTIONS} "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE}
 COPY --from=build /opt/nucfl /opt/nucfl

@@ -97,8 +97,8 @@ def _evaluate_noised(
             stages = np.array([sums[f"{stage}/totals"] for stage in STAGES])
             stages[:, 0] = stages[:, 0].mean()
             sums = sums | {f"{s}/totals": own for s, own in zip(STAGES, stages, strict=True)}
-        raw = summarise_noised(sums, "raw", federation.classes)
-        return [raw, summary.posthoc and summarise_noised(sums, "calibrated", federation.classes)]
+        raw, calibrated = (summarise_noised(sums, stage, federation.classes) for stage in STAGES)
+        return [raw, calibrated if summary.posthoc else None]
 
     def record_site(name: str, sums: Arrays) -> None:
         site = summary.sites[name]

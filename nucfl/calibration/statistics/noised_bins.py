@@ -27,7 +27,8 @@ class NoisedBins(NoisedQuery):
     calibrator: Calibrator
 
     def cells(self, predictions: Predictions) -> Arrays:
-        logits, cells = predictions.logits, {}
+        logits = predictions.logits
+        cells: Arrays = {}
         for stage, probs in zip(STAGES, (softmax(logits), self.calibrator(logits)), strict=True):
             cells |= add_prefix(stage, self._bin(probs, predictions.labels))
         return cells
