@@ -26,7 +26,6 @@ from nucfl.predict.signature import Signature, backbone_signature
 from nucfl.runs.model import Card
 from nucfl.runtime.files import PARTIAL
 
-FORMAT = 1
 _OPSET = 18
 _TOLERANCE = 1e-3
 
@@ -144,7 +143,9 @@ def _metadata(card: Card) -> dict[str, object]:
     promises = card.model_dump(include=keys)
     schema = card.data_schema
     limits = {"ranges": find_ranges(schema), "fewest_inputs": fewest_inputs(schema)}
-    return {"format": FORMAT, "classes": schema.classes, "columns": columns, **promises, **limits}
+    # A program that was written for format 1 would miss these thresholds, or feed other inputs.
+    number = 2 if card.class_thresholds or schema.backbone else 1
+    return {"format": number, "classes": schema.classes, "columns": columns, **promises, **limits}
 
 
 def _verify(path: Path, model: Model, signature: Signature) -> None:

@@ -14,6 +14,7 @@ from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
 from nucfl.data.simulated import read_simulated_data
 from nucfl.data.splits import describe, split_site
+from nucfl.engines.federation.join import _open_data
 from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
 
 # The columns whose values belong to one person. The headings give nothing away.
@@ -152,9 +153,9 @@ def test_only_their_owner_lets_personal_looking_values_leave(tmp_path, role, nam
     path = save_column(tmp_path / "a.csv", name, values)
     settings = {"label": name} if role == "label" else {"categorical": [name]}
     with pytest.raises(NeedsSettingsError, match=f"{name} that look like.*--config") as caught:
-        read_dataset(path, Reading(**settings), own=Reading())
+        _open_data(path, None, False)(Reading(**settings), None)
     assert caught.value.public == Fault("identifier", "data.ignore", (1,))
-    assert len(read_dataset(path, Reading(**settings), own=Reading(**settings))) == 60
+    assert len(_open_data(path, Reading(**settings), False)(Reading(**settings), None)) == 60
     [note] = read_simulated_data(Data(sites=[str(path)], **settings), seed=0).notes
     assert f"values of {name} leave the site" in note
 

@@ -59,6 +59,7 @@ def test_table_with_gaps_and_categories(make_run, patients, patients_csv):
     run = make_run(patients_csv, reading={"categorical": ["pain"]}, coverage=0.9, set_threshold=0.2)
     session = exported(run)
     facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert facts["format"] == 1
     assert (facts["classes"], facts["set_threshold"]) == (["cold", "flu", "well"], 0.2)
     assert [column["name"] for column in facts["columns"]] == list(patients)[:4]
     patients.loc[2, ["pain", "sex"]] = np.nan
@@ -140,6 +141,7 @@ def test_the_metadata_gives_predicts_sets_and_flags(make_run, patients_csv, tmp_
     facts = {key: json.loads(value) for key, value in metadata.items()}
     predict_file(run, patients_csv, tmp_path / "out.csv")
     found, probs = pd.read_csv(tmp_path / "out.csv"), Model.load(run).predict_proba(patients_csv)
+    assert facts["format"] == 2
     members = probs >= facts["class_thresholds"]
     assert found["set"].tolist() == ["|".join(np.array(facts["classes"])[row]) for row in members]
     assert (
