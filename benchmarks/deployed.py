@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -100,7 +101,11 @@ def time_nucfl(folder):
 
 
 def time_stock(folder):
-    fleet, control = f"127.0.0.1:{free_port()}", free_port()
+    control = free_port()
+    # From Flower 1.40, stock nodes speak HTTP to the control port instead of gRPC to their own.
+    speaks_grpc = version("flwr").startswith("1.39.")
+    fleet = f"127.0.0.1:{free_port() if speaks_grpc else control}"
+    option = f"--fleet-api-address {fleet}" if speaks_grpc else ""
     (folder / "flwr").mkdir()
     (folder / "flwr/config.toml").write_text(
         f'[superlink]\ndefault = "here"\n'
@@ -110,9 +115,7 @@ def time_stock(folder):
     (folder / "app/pyproject.toml").write_text(STOCK_PROJECT)
     shutil.copy(Path(__file__).with_name("deployed_stock.py"), folder / "app")
     with Processes(folder) as processes:
-        link = processes.start(
-            f"flower-superlink --insecure --fleet-api-address {fleet} --port {control}"
-        )
+        link = processes.start(f"flower-superlink --insecure {option} --port {control}")
         while not any(connection.laddr.port == control for connection in link.net_connections()):
             time.sleep(0.2)
         for site in SITES:

@@ -18,6 +18,8 @@ def round_seconds(workload, processes):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PFL_PYTORCH_DEVICE": "cpu"}
+    environment |= {"PYTHONWARNINGS": "ignore", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     printed = subprocess.check_output(
         [*command, __file__, json.dumps(astuple(workload))], env=environment, text=True
     )

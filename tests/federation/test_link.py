@@ -23,6 +23,7 @@ from nucfl.engines.federation.node import Node
 from nucfl.engines.federation.provision import provision
 from nucfl.engines.federation.wire import serialize
 from nucfl.errors import InputError, RunError
+from nucfl.runtime import devices
 
 
 @pytest.fixture
@@ -121,6 +122,15 @@ def test_an_error_reply_carries_no_data_and_the_node_goes_on(kits, link, caplog)
         link.dismiss()
     assert "4711" not in failure.error.reason and "4711" in caplog.text
     assert values(success) == [2]
+
+
+def test_a_site_whose_device_is_spoilt_reports_its_failure_and_ends(kits, link, monkeypatch):
+    monkeypatch.setattr(devices, "_opened", {"cuda:0"})
+    monkeypatch.setattr(devices, "_try_out", lambda device: "device-side assert triggered")
+    message_id = ask(link, "a", [])
+    with pytest.raises(RunError, match="cuda:0 stopped working"):
+        Node(read_site_kit(kits / "a"), doubler([]), patience=20).run()
+    assert answer(link, message_id).has_error()
 
 
 def test_a_site_that_dies_half_way_through_its_reply_gets_the_message_again(

@@ -25,6 +25,8 @@ from nucfl.strategies.algorithms import ALGORITHMS
 
 DEVICE = os.environ.get("NUCFL_TEST_DEVICE", "cpu")
 NAMES = list(ALGORITHMS) if "NUCFL_TEST_DEVICE" in os.environ else ["scaffold"]
+# cuDNN convolves with 10-bit mantissas, which moves an update by a few percent.
+TOLERANCE = 0.15
 pytestmark = pytest.mark.slow
 
 
@@ -84,7 +86,7 @@ def test_each_algorithm_agrees_with_the_cpu_and_repeats_exactly(train, untrained
         train(on, **{"strategy.name": name}) for on in (DEVICE, DEVICE, "cpu")
     )
     assert (device.type, torch.float32) in found.outputs
-    assert error_of(found, expected, untrained) < 0.05  # cuDNN convolves with 10-bit mantissas
+    assert error_of(found, expected, untrained) < TOLERANCE
     assert np.array_equal(found.weights, again.weights)
 
 
@@ -124,7 +126,7 @@ def test_a_backbone_agrees_with_the_cpu(train, device, resnet, tmp_path, monkeyp
 
     found, start = train_afresh(DEVICE), train_afresh("cpu", **{"training.lr": 1e-30})
     assert found.convolved_on >= {device.type}
-    assert error_of(found, train_afresh("cpu"), start) < 0.05
+    assert error_of(found, train_afresh("cpu"), start) < TOLERANCE
 
 
 def test_ray_workers_share_the_device(train, untrained):

@@ -1,7 +1,9 @@
 import ipaddress
+import os
+import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,9 @@ import psutil
 import pytest
 
 from nucfl.engines import blocks
+from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
 from nucfl.engines.ray_start import start_ray
+from nucfl.errors import InputError
 
 STATEFUL = {"strategy.name": "scaffold", "model.name": "toys:normed"}
 
@@ -155,7 +159,7 @@ cluster = Cluster()
 for folder in sys.argv[1:]:
     os.mkdir(folder)
     os.chdir(folder)
-    cluster.add_node(num_cpus=1, include_dashboard=False)
+    cluster.add_node(num_cpus=1, num_gpus=1, include_dashboard=False)
 print(cluster.address, flush=True)
 sys.stdin.read()
 """
@@ -163,7 +167,7 @@ sys.stdin.read()
 
 @pytest.fixture
 def cluster(tmp_path, stock_ray):
-    """Two Ray nodes of one CPU, each with a working folder of its own."""
+    """Two Ray nodes of one CPU and a pretended GPU, each with a working folder of its own."""
     command = [sys.executable, "-c", TWO_NODES, tmp_path / "head", tmp_path / "other"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ray:
         address = ray.stdout.readline().strip()
@@ -201,3 +205,24 @@ def test_a_cpu_that_another_job_holds_is_not_counted_on(run, cluster):
         ray.get(busy.start.remote())
         [line] = run({"rounds": 1}, engine="ray").history
     assert list(line["clients"]) == ["a", "b", "c"]
+
+
+@pytest.mark.slow
+def test_a_cluster_hides_no_gpu_from_workers_that_open_one_by_name(cluster):
+    with start_ray(cluster) as ray:
+        plan = plan_ray_workers("cuda:1", sampled=1, is_local=False)
+        with closing(RayGrid([], None, plan, {})) as grid:
+            call = grid._pool[0].actor.__ray_call__
+            assert ray.get(call.remote(lambda _: os.environ.get("CUDA_VISIBLE_DEVICES"))) != ""
+
+
+def test_a_cluster_that_this_machine_cannot_join_is_bad_input(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Version mismatch: The cluster was started with Python 3.12")
+
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # read when ray is first imported
+    monkeypatch.setattr("ray.init", refuse)
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        with pytest.raises(InputError, match=r"one of its nodes.*Python 3\.12"), start_ray(address):
+            pass
