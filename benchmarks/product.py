@@ -2,6 +2,7 @@
 
 import statistics
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from nucfl.engines.launch import launch
@@ -11,14 +12,21 @@ from nucfl.runs.events import RoundFinished
 from nucfl.server.experiment import load_config
 
 
+class _TrainedError(Exception):
+    """Ends a run after its last round, since the final evaluation is not timed."""
+
+
 def run_rounds(config, on_round, engine="ray"):
+    config = load_config(config)
+
     def listen(event):
         if isinstance(event, RoundFinished):
             on_round(event.record.seconds)
+            if event.record.round == config.rounds:
+                raise _TrainedError
 
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "run")
-        launch(load_config(config), Simulation(engine), out, listeners=[listen], with_report=False)
+    with tempfile.TemporaryDirectory() as folder, suppress(_TrainedError):
+        launch(config, Simulation(engine), Path(folder, "run"), listeners=[listen])
 
 
 def median_rounds(configs):

@@ -44,7 +44,7 @@ class Workload:
 
 WORKLOADS = {
     "A": Workload("mlp", sites=20, rows=12_000, epochs=5, rounds=7),
-    "B": Workload("cnn", sites=20, rows=6_000, epochs=2, rounds=3),
+    "B": Workload("cnn", sites=20, rows=6_000, epochs=2, rounds=2),
     "C": Workload("mlp", sites=500, rows=20_000, epochs=1, rounds=7),
 }
 
