@@ -7,6 +7,7 @@ import shutil
 import threading
 import traceback
 from collections.abc import Iterator
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,11 @@ def worker_pool(count: int) -> Iterator[ProcessPool]:
     pool: Any = ProcessPool(count, initializer=_start_worker, initargs=[count], context=context)
     try:
         yield pool
+    except BrokenProcessPool as error:
+        raise RunError(
+            "A worker's process ended before it could take a run, perhaps out of memory. "
+            "Lower --jobs, and run the same command again."
+        ) from error
     finally:
         pool.stop()  # every file is replaced atomically, so there is nothing to wait for
         pool.join()
