@@ -32,6 +32,6 @@ def test_the_notebook_runs_and_shows_warnings_but_no_stray_output(tmp_path, monk
     assert "malignant" in cells[-1].outputs[-1].data["text/plain"]
     printed = "".join(read_stream(cell, "stdout") for cell in cells)
     assert printed == "The report is runs/1/report.html\n"
-    assert read_stream(warned, "stderr").count("north']: There is no column absent") == 1
+    assert read_stream(warned, "stderr").count("north: There is no column absent") == 1
     noticed = "".join(read_stream(cell, "stderr") for cell in cells[:-1])
     assert set(noticed.splitlines()) <= set(summary["notes"])

@@ -176,7 +176,8 @@ def test_the_command_uses_mlflows_own_store_quietly_and_finds_it_from_elsewhere(
             text=True,
         )
         assert done.returncode == 0, done.stderr
-        assert all(line.startswith(("Round", "Warning")) for line in done.stderr.splitlines())
+        ours = ("Device", "Round", "Warning")
+        assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
         assert "mlflow" not in (done.stdout + done.stderr).replace(str(tmp_path), "").lower()
 
     call(tmp_path, "--track", "mlflow", "--set", "rounds=1", "--set", "training.epochs=1")
