@@ -20,10 +20,11 @@ import nucfl
 from nucfl.config.values import parse_assignments
 
 CLASSES = {"data.classes": list(range(10))}
-SHARED = {**CLASSES, "data.partition": "iid", "model.name": "linear", "rounds": 20}
+SHARED = {"data.partition": "iid", "model.name": "linear", "rounds": 20}
 SHARED |= {"training.epochs": 1, "training.batch_size": 256, "training.device": "cpu"}
 STUDIES = {
-    "fashion": {"data.clients": 10, "privacy.epsilon": 1, "training.lr": 0.12},
+    "fashion": {**CLASSES, "data.clients": 10, "privacy.epsilon": 1}
+    | {"training.lr": 0.3, "training.schedule": "cosine"},
     "cifar": {"data.clients": 5, "privacy.epsilon": 3, "training.lr": 0.4}
     | {"model.backbone": "timm/resnet18.a1_in1k", "data.image_size": 96},
 }
@@ -92,7 +93,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("study", choices=[*STUDIES, "step"])
     parser.add_argument("source", nargs="?")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     if arguments.study == "step":
