@@ -81,11 +81,11 @@ class Backbone(nn.Module):
             features: Tensor = self.model(pixels)
             return features
         outputs = self.model(pixel_values=pixels, **self._options)
-        features = getattr(outputs, "pooler_output", None)
-        if features is None:
-            states = outputs.last_hidden_state
-            features = states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
-        return features.flatten(1)
+        pooled: Tensor | None = getattr(outputs, "pooler_output", None)
+        if pooled is not None:
+            return pooled.flatten(1)
+        states: Tensor = outputs.last_hidden_state
+        return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
 
     @property
     def _channel_key(self) -> str:

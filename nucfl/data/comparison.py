@@ -89,16 +89,15 @@ def _has_other_two_codes(mean: Floats, sd: Floats) -> Flags:
     low = np.floor(mean)
     has_two = (sd > 0) & np.isclose(sd**2, (mean - low) * (low + 1 - mean), rtol=1e-4)
     signs = (sd > 0) & np.isclose(mean**2 + sd**2, 1, rtol=1e-4)  # -1 and 1
-    return (has_two & (has_two.mean() > 0.5) & (low != _median(low))) | (
-        signs & (has_two.mean() >= 0.5)
-    )
+    shifted = has_two & (has_two.mean() > 0.5) & (low != _median(low))
+    return np.asarray(shifted | (signs & (has_two.mean() >= 0.5)))
 
 
 def _is_standardised(mean: Floats, sd: Floats) -> Flags:
     """As with z-scores among sites whose values all lie well above 0."""
     standard = (np.abs(mean) < 0.3) & (np.abs(sd - 1) < 0.25)
     positive = mean > np.maximum(3, 2 * sd)
-    return standard & (positive.mean() >= 0.5)
+    return np.asarray(standard & (positive.mean() >= 0.5))
 
 
 def _is_off_by_one(count: Floats, mean: Floats, sd: Floats, gap: Floats) -> Flags:
@@ -107,7 +106,8 @@ def _is_off_by_one(count: Floats, mean: Floats, sd: Floats, gap: Floats) -> Flag
     are_grades = (np.abs(sums - sums.round()) < 1e-3).all() and _median(sd) < 1.5
     others_agree = len(gap) > 2 and np.sort(gap)[-2] < 0.25
     same_spread = np.abs(sd - _median(sd)) < _median(sd) / 3
-    return (are_grades and others_agree) & same_spread & (count >= 50) & (np.abs(gap - 1) < 0.3)
+    shifted = same_spread & (count >= 50) & (np.abs(gap - 1) < 0.3)
+    return np.asarray(shifted & (are_grades and others_agree))
 
 
 def _is_constant_and_far(mean: Floats, sd: Floats) -> Flags:
@@ -115,7 +115,7 @@ def _is_constant_and_far(mean: Floats, sd: Floats) -> Flags:
     # A flag, such as sex at a maternity hospital, may honestly stay at one value.
     if varies.mean() < 0.5 or (usual_sd := np.median(sd[varies])) <= 0.5:
         return np.zeros(len(mean), bool)
-    return ~varies & (np.abs(mean - np.median(mean[varies])) > 3.3 * usual_sd)
+    return np.asarray(~varies & (np.abs(mean - np.median(mean[varies])) > 3.3 * usual_sd))
 
 
 def _median(values: Floats, quantile: float = 0.5) -> float:

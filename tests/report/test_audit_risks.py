@@ -50,7 +50,7 @@ def test_the_command_reports_risks_by_site_and_subgroup(frame, tmp_path, capsys)
     assert clinical["expected"] == pytest.approx(frame.p_ill.sum())
     shown = {name: each["rows"] for name, each in clinical["subgroups"]["sex"].items() if each}
     assert shown == {"f": frame.Sex.isin(["F", "f "]).sum()}  # "m" goes with the few blanks
-    sentence = 'At "south", the predicted risk of "ill" is too low: 65% on average, against 93%'
+    sentence = 'At "south", the predicted risk of "ill" may be too low: 65% on average, against 93%'
     assert sentence in capsys.readouterr().out
     page = (tmp_path / "out/report.html").read_text()
     assert all(words in page for words in ("withheld", "Net benefit", "twice the usual binary"))

@@ -174,6 +174,8 @@ def test_the_broadcast_update_costs_half_the_model(run):
 @pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"centralized"}))
 def test_every_algorithm_lowers_the_loss_with_every_penalty_and_batch_norm(run, name, loss):
     choice = {"strategy.name": name, "calibration.loss": loss, "data.share": "samples"}
+    if name in ("fedadam", "fedyogi"):  # at their default rate, four rounds move a weight by 0.04
+        choice["strategy.server_lr"] = 0.1
     result = run({**choice, "model.name": "toys:normed", "rounds": 4})
     plain = run({**choice, **PLAIN, "model.name": "toys:normed", "rounds": 4})
     assert result.summary["raw"]["nll"] < 0.9 * np.log(3) and not same(result, plain, 1e-4)

@@ -167,7 +167,7 @@ def _from_words(words: Vector, section: Section) -> NDArray[Any]:
         return np.array([Fraction(value, int(scale)) for value in whole], object)
     step = section.total_weight / scale
     if width <= 8:
-        return words.view(f"<i{width}") * step
+        return np.asarray(words.view(f"<i{width}") * step)
     limbs = words.view("<u4").reshape(-1, width // 4)
     is_negative, values = limbs[:, -1] >= 2**31, np.zeros(len(limbs))
     for limb in _negate_where(is_negative, limbs).T[::-1]:
