@@ -26,7 +26,7 @@ log = logging.getLogger("nucfl")
 def run(
     config: Source = None,
     out: str | PathLike[str] | None = None,
-    engine: str = "ray",
+    engine: str = "auto",
     *,
     resume: bool = False,
     ray_address: str | None = None,

@@ -14,7 +14,12 @@ def run(
     out: Annotated[
         Path | None, typer.Option(metavar="RUN", help="The run folder. [default: runs/N]")
     ] = None,
-    engine: Annotated[str, typer.Option(metavar="ray|inline", help="Where the sites run.")] = "ray",
+    engine: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|ray|inline", help="Where the sites run. auto is Ray, or inline if small."
+        ),
+    ] = "auto",
     resume: ResumeOption = False,
     ray_address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Use an existing Ray cluster.")
@@ -31,6 +36,6 @@ def run(
         return Simulation(engine, ray_address)
 
     again = ["run"]
-    again += ["--engine", engine] if engine != "ray" else []
+    again += ["--engine", engine] if engine != "auto" else []
     again += ["--ray-address", ray_address] if ray_address else []
     run_and_show(config, assignments or [], out, resume, make_engine, again, track or [])

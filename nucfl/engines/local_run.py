@@ -16,10 +16,12 @@ from nucfl.config.sections import Config
 from nucfl.data.memory import InMemory
 from nucfl.data.simulated import read_simulated_data
 from nucfl.engines.blocks import BlockTransport
+from nucfl.engines.choice import is_small
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.launch import Started
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
+from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.cpus import usable_cpus
@@ -29,7 +31,7 @@ from nucfl.strategies.base import sample_size
 
 @contextmanager
 def start_sites(
-    config: Config, folder: RunFolder, given: Sequence[InMemory], on_ray: bool, is_local: bool
+    config: Config, folder: RunFolder, given: Sequence[InMemory], engine: str, is_local: bool
 ) -> Iterator[Started]:
     device, timeout = config.training.device, config.strategy.timeout
     if is_local:
@@ -49,11 +51,17 @@ def start_sites(
         name = hashlib.sha256(names[node].encode()).hexdigest()[:16]
         return DiskStore(folder.checkpoint_dir / "sites" / name)
 
-    if on_ray:
-        plan = plan_ray_workers(device, sampled, is_local)
-        with closing(RayGrid(sites, store_of, plan, export_functions(config.model.name))) as grid:
-            transport = BlockTransport(grid, names, timeout, grid.workers, grid.wait, grid.cancel)
-            yield transport, data.test, data.notes
+    if engine == "auto":
+        is_quick = choose_device(device).type == "cpu" and is_small(config, data.sites.values())
+        engine = "inline" if is_quick else "ray"
+    if engine == "ray":
+        with start_ray(None):
+            plan = plan_ray_workers(device, sampled, is_local)
+            grid = RayGrid(sites, store_of, plan, export_functions(config.model.name))
+            with closing(grid):
+                workers = grid.workers
+                transport = BlockTransport(grid, names, timeout, workers, grid.wait, grid.cancel)
+                yield transport, data.test, data.notes
         return
     threads = plan_workers(device, sampled, usable_cpus(), local_gpus(device)).threads
     app = simulated_app(sites, lambda context: store_of(context.node_id))

@@ -17,6 +17,8 @@ from nucfl.errors import InputError, RunError
 
 # Otherwise Ray swaps loopback for the host's routable address, on Linux too.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# A small model reaches a worker sooner in the call itself than through Ray's object store.
+_DIRECT_CALLS = {"RAY_max_direct_call_object_size": str(4 << 20)}
 # Otherwise Ray hides every GPU from a worker that has no share of one, but opens one by name.
 SHOW_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
@@ -27,7 +29,11 @@ def check_ray() -> None:
     remedy = "In nucfl's folder, run pip install '.[simulation]'"
     if sys.platform == "win32" and sys.version_info >= (3, 13):
         remedy = "On Windows it needs Python 3.12 or older, or WSL"
-    raise InputError(f"The ray engine needs Ray. {remedy}; or use --engine inline.")
+    raise InputError(f"This run needs Ray. {remedy}; or use --engine inline.")
+
+
+def is_ray_running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 @contextmanager
@@ -36,11 +42,12 @@ def start_ray(address: str | None, meanwhile: Callable[[], object] = lambda: Non
 
     `meanwhile` is work to do while a node of our own is starting.
     """
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_ray_running():
         yield sys.modules["ray"]
         return
+    check_ray()
     with ExitStack() as stack:
-        defaults = SHOW_GPUS if address else SHOW_GPUS | _LOOPBACK
+        defaults = SHOW_GPUS if address else SHOW_GPUS | _LOOPBACK | _DIRECT_CALLS
         for name in defaults.keys() - os.environ.keys():
             os.environ[name] = defaults[name]
             stack.callback(os.environ.pop, name)

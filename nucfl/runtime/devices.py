@@ -35,8 +35,9 @@ def choose_device(name: str) -> torch.device:
         if name != "auto":
             raise InputError(f"The device {name} does not work ({fault}). Use auto or cpu.")
         log.warning("Not using %s, which does not work (%s).", device, fault)
-    model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-    log.info("Device: %s%s.", device, model)
+    if device not in _opened:
+        model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+        log.info("Device: %s%s.", device, model)
     _opened.add(device)
     return device
 

@@ -141,8 +141,13 @@ app = ServerApp()
 def main(grid, context):
     while not (nodes := list(grid.get_node_ids())):
         time.sleep(0.1)
-    asked = [Message(RecordDict(), nodes[0], kind) for kind in ("train", "evaluate")]
-    reasons = [reply.error.reason for reply in grid.send_and_receive(asked, timeout=120)]
+    reasons = []
+    for kind in ("train", "evaluate"):
+        # A stock link may offer a message before its content has arrived, and the site drops it.
+        asked = lambda: [Message(RecordDict(), nodes[0], kind)]
+        while not (replies := list(grid.send_and_receive(asked(), timeout=10))):
+            pass
+        reasons.append(replies[0].error.reason)
     pathlib.Path(os.environ["MARKS"], "reasons.json").write_text(json.dumps(reasons))
 """
 

@@ -50,6 +50,23 @@ def test_a_run_writes_its_folder_and_its_config_repeats_it(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "flag, needs_ray",
+    [
+        ("--set=seed=0", False),
+        ("--engine=ray", True),
+        ("--ray-address=auto", True),
+        ("--set=training.epochs=500", True),
+        ("--set=model.name=cnn", True),
+    ],
+)
+def test_only_a_small_run_does_without_ray(cli, monkeypatch, flag, needs_ray):
+    monkeypatch.setattr("nucfl.engines.ray_start.find_spec", lambda name: None)
+    monkeypatch.setattr("nucfl.report.write_report", lambda path: None)
+    status, text = cli("--set=rounds=1", "--set=training.device=cpu", flag)
+    assert (status, "needs Ray" in text) == (2 * needs_ray, needs_ray)
+
+
+@pytest.mark.parametrize(
     "assignment, words",
     [
         ("training.epoch=3", "Did you mean training.epochs?"),
@@ -114,16 +131,17 @@ def test_help_and_config_errors_import_nothing_heavy(arguments):
 @pytest.mark.slow
 def test_ctrl_c_on_ray_stops_cleanly_and_says_how_to_resume(cli, tmp_path):
     command = [sys.executable, "-m", "nucfl", "run", "--set", "rounds=500", "--out", "out"]
+    command += ["--engine", "ray"]
     # A process started in the background inherits an ignored SIGINT.
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         try:
-            assert "Round 1/500" in process.stderr.readline()
+            assert any("Round 1/500" in line for line in process.stderr)
         finally:
             process.send_signal(signal.SIGINT)
         text = process.stderr.read()
     assert process.returncode == 1 and "Traceback" not in text
-    assert "nucfl run --out out --resume" in text
+    assert "nucfl run --engine ray --out out --resume" in text
     rounds = len((tmp_path / "out/rounds.jsonl").read_text().splitlines()) + 2
     assert (
         cli("--out", "out", "--resume", "--engine", "inline", "--set", f"rounds={rounds}")[0] == 0
