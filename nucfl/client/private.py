@@ -21,7 +21,7 @@ from nucfl.client.protection import Protection, Trained
 from nucfl.client.reply import Answer
 from nucfl.client.training import Trainer
 from nucfl.config.terms import Terms
-from nucfl.data.private_schema import declared_schema
+from nucfl.data.private_schema import check_agreed, declared_schema
 from nucfl.data.splits import SiteData
 from nucfl.errors import InputError
 from nucfl.models.network import PARAMETERS, Network, hash_arrays
@@ -54,23 +54,28 @@ class Private(Protection):
         super().__init__(plan, data, terms, simulated)
         assert ledger or simulated
         check_private(plan.config, choose_methods(plan)[0])
+        if plan.data_schema:
+            declared = declared_schema(data.train, plan.config.data)
+            check_agreed(plan.data_schema, declared, data.train.origin)
         self._ledger, rows = ledger, len(data.train)
         self._budget = SiteBudget.of(plan.config, rows)
         self._cap = Cap(terms.epsilon, _DELTAS * default_delta(rows)) if terms.epsilon else Cap()
         # A row is in one part for the whole run only while the rows and the settings stand still.
         settings = plan.config.model_dump(mode="json", exclude={"training": {"device"}})
-        self._fingerprints = [part.fingerprint() for part in self._parts]
-        pinned = _hash(json.dumps(settings, sort_keys=True), *self._fingerprints)
+        fingerprints = (part.fingerprint() for part in self._parts)
+        pinned = _hash(json.dumps(settings, sort_keys=True), *fingerprints)
         self._run = Run(plan.experiment, self._budget.epsilon, self._budget.delta, pinned)
         if ledger:
             ledger.admit(self._run, self._cap)
 
     @cached_property
     def digest(self) -> str:
-        """Keyed, or a server that knew all rows but one could test its guesses against it."""
+        """Keyed, or a server that knew all rows but one could test its guesses against it.
+
+        It covers the settings too, or equal hashes would show that a new bound moved no value.
+        """
         key = self._ledger.secret() if self._ledger else b""
-        text = "".join([self.plan.experiment, *self._fingerprints])
-        return hmac.new(key, text.encode(), "sha256").hexdigest()
+        return hmac.new(key, _hash(self._run.name, self._run.terms).encode(), "sha256").hexdigest()
 
     def describe(self) -> Description:
         schema = declared_schema(self.data.train, self.plan.config.data)

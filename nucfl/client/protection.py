@@ -24,6 +24,10 @@ from nucfl.runs.site_models import SiteSummary
 Trained = tuple[int, dict[str, float]]  # the steps taken, and the metrics that may leave
 # Two sites may hold fewer rows than this in common by chance.
 _FEWEST_HASHED_ROWS = 10
+_NOT_INSISTED = (
+    "This site was started without {}, so it would also have answered without that protection. "
+    "This statement follows the server's last message; sent.log says what really left."
+)
 
 
 class Protection:
@@ -90,10 +94,14 @@ class Protection:
         return nullcontext()
 
     def label(self, summary: SiteSummary) -> None:
-        """Give a real site's own report a privacy statement that does not rest on the server."""
+        """Give a real site's own report a privacy statement of its own."""
         if self.simulated:
             return
         examples, share = {summary.site: len(self.data.train)}, self.terms.share
         sends_some = share != "none" or self.plan.config.privacy.epsilon
         statistics = ["the statistics that sent.log lists"] if sends_some else []
         summary.privacy = state_privacy(self.plan.config, examples, [share], statistics)
+        if self.plan.config.privacy.epsilon and not self.terms.epsilon:
+            summary.privacy.not_covered.insert(0, _NOT_INSISTED.format("--epsilon"))
+        if self.plan.config.privacy.secure_aggregation and not self.terms.secure_aggregation:
+            summary.privacy.not_covered.insert(0, _NOT_INSISTED.format("--secure-aggregation"))

@@ -88,7 +88,7 @@ class Site:
         with rows.protection.local_work():
             own = receive_model(message, self.name, rows, model.network, self._keep, notes)
             return Reply(own_model=own)
-        return Reply()
+        return Reply()  # a private site has logged its failure, and replies as if it had none
 
     def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
         predict = cache(lambda part: PartPredictions(rows, part, model.network))

@@ -8,10 +8,10 @@ from nucfl.calibration.query import Arrays
 from nucfl.calibration.statistics.scaling import ScalingSums
 from nucfl.config.data import Reading
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import data_error
+from nucfl.data.faults import data_error, does_not_fit
 from nucfl.data.features import Column, Moments, channel_axis
 from nucfl.data.names import column_key
-from nucfl.data.schema import Schema
+from nucfl.data.schema import Schema, check_fits
 from nucfl.errors import listing
 
 _BYTES = (0.0, 255.0)
@@ -52,6 +52,17 @@ def declared_schema(train: Dataset, reading: Reading) -> Schema:
         squares = count * ((high - low) / 2) ** 2
         moments.append(Moments(count=count, mean=(low + high) / 2, squares=squares))
     return schema.model_copy(update={"moments": moments})
+
+
+def check_agreed(agreed: Schema, declared: Schema, origin: str) -> None:
+    """Refuse the server's schema by what was declared, before any row is fitted to it.
+
+    Otherwise an error would say, at no cost, whether some row has a class that it leaves out.
+    """
+    check_fits(agreed, declared, origin)
+    if agreed.pixel_range and not declared.pixel_range:
+        problem = "holds pixels as floats, but the federation has bytes. Store them as uint8."
+        raise does_not_fit(origin, problem)
 
 
 def _check_declared(train: Dataset, reading: Reading, listed: set[str]) -> None:

@@ -51,7 +51,10 @@ def state_privacy(
     delta = max((site.delta for site in sites.values()), default=None)
 
     protection: Protection = "masked" if masked else "none"
-    names = "the names of its columns, classes, categories and subgroups, and hashes of its data"
+    names = (
+        "the names of its columns, classes, categories and subgroups, which columns are empty, the "
+        "shape and pixel range of its rows, and hashes of its data"
+    )
     summed = ["a model update in each round, with its beta", "the sums that scale each input"]
     if epsilon:
         protection = "noised and masked" if masked else "noised"
@@ -60,6 +63,10 @@ def state_privacy(
     elif not masked and any(share != "none" for share in shares):
         summed.append("the training loss")
     public = ["each site's name, row counts and policy", names, "a code for any error"]
+    if masked:
+        public.append("which sums it joined or why it left, and the protocol's keys and shares")
+    else:
+        public.append("its number of steps")
     sent = [Release(what=what, protection=protection) for what in (*summed, *statistics)]
     sent += [Release(what=what, protection="none") for what in public]
     return PrivacyStatement(
@@ -121,6 +128,8 @@ def _limits(config: Config, simulated: bool) -> list[str]:
             "Row counts are exact, and the server learns whether a site's file could be read and "
             "how long its work took.",
         ]
+        if group := config.data.group:
+            limits.append(f"The values of {group} decide each part's row count, without noise.")
     elif masked:
         limits.append("The sums and the model are exact, and can still give rows away.")
     else:
@@ -134,7 +143,8 @@ def _limits(config: Config, simulated: bool) -> list[str]:
             "A cell of a sum that only one site fills is that site's own, and two sums over "
             "different sets of sites can be subtracted.",
             "Masks hold only if the sites compared the roster's fingerprint among themselves, and "
-            "under a third of them collude with the server.",
+            "the sites that collude with the server are at most half of the smallest cohort "
+            "(--min-cohort). By default that is one site, however many take part.",
         ]
     if simulated and (epsilon or masked):
         limits.append(

@@ -1,6 +1,7 @@
 """What summary.json and the reports say of a run's privacy."""
 
 import json
+from pathlib import Path
 
 import dp_accounting as google
 import pytest
@@ -8,8 +9,15 @@ from test_private_runs import PRIVATE
 
 import nucfl
 from nucfl.client.model import known_queries
+from nucfl.client.protection import Protection
+from nucfl.config.data import Reading
+from nucfl.config.terms import Terms
+from nucfl.data.reading import read_dataset
+from nucfl.data.splits import split_site
+from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
 from nucfl.runs.privacy import state_privacy
+from nucfl.runs.site_models import SiteSummary
 from nucfl.server.experiment import load_config
 from nucfl.server.outliers import compare_updates
 
@@ -40,6 +48,7 @@ def test_a_masked_run(run, changes, word):
     assert protections(statement)["the sums that scale each input"] == word
     assert "the training loss" not in protections(statement)
     assert "outside audit" in statement["not_covered"][-1]
+    assert any("half of the smallest cohort" in limit for limit in statement["not_covered"])
 
 
 def test_a_second_accountant_agrees_with_the_reported_epsilon(run):
@@ -74,6 +83,18 @@ def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_si
     assert nucfl.load(out).card.set_threshold is not None
     assert "outside the run's epsilon" in json.loads((out / "site.json").read_text())["notes"][0]
     assert "have cost epsilon 2 and delta 1e-05 in all" in (out / "report.html").read_text()
+
+
+@pytest.mark.parametrize("cap", [None, 5])
+def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(rows, cap):
+    plan = Plan(experiment="0", settings={"privacy": {"epsilon": 1, "secure_aggregation": True}})
+    data = split_site(read_dataset(Path(rows("a", 30)), Reading()), "a", 0, 0.1, 0.2)
+    terms = Terms(epsilon=cap, secure_aggregation=bool(cap))
+    summary = SiteSummary(site="a", classes=["0", "1"], basis="member", rows={}, class_mix=[1, 0])
+    Protection(plan, data, terms, simulated=False).label(summary)
+    limits = " ".join(summary.privacy.not_covered)
+    for option in ("--epsilon", "--secure-aggregation"):
+        assert (f"started without {option}" in limits) == (cap is None)
 
 
 def test_the_server_does_not_learn_that_a_sites_own_fit_failed(

@@ -12,6 +12,9 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.statistics.noised_bins import NoisedBins
 from nucfl.client.model import known_queries
 from nucfl.client.state import DiskStore
+from nucfl.config.data import Reading
+from nucfl.data.dataset import Dataset
+from nucfl.data.private_schema import check_agreed, declared_schema
 from nucfl.errors import InputError
 from nucfl.privacy.accounting import SiteBudget
 from nucfl.privacy.ledger import Ledger
@@ -154,6 +157,41 @@ def test_the_hash_of_the_data_is_keyed_by_the_site(run, rows, real_sites):
     Ledger(sites.folder / "a").path.unlink()
     sites.start("a")
     assert send_again(sites, "a", message).content[ENVELOPE] != reply.content[ENVELOPE]
+
+
+def plan_with(message, key, **changes):
+    plan = json.loads(Instruction.read(message).plan_json)
+    return json.dumps(plan | {key: plan[key] | changes})
+
+
+def test_the_hash_does_not_tell_whether_a_bound_moved_any_value(run, real_sites):
+    sites = real_sites()
+    run(PRIVATE | {"rounds": 1}, engine=sites)
+    message, _ = sent_to(sites, "a", "query.describe")[0]
+    unpaid, digests = json.loads(Instruction.read(message).plan_json) | {"experiment": "0"}, set()
+    for high in (100, 200):
+        unpaid["settings"]["data"]["bounds"] = {"*": [-100, high]}
+        reply = send_again(sites, "a", message, plan_json=json.dumps(unpaid))
+        digests.add(json.loads(reply.content[ENVELOPE]["description"])["digest"])
+    assert len(digests) == 2
+
+
+def test_a_schema_that_lacks_a_class_is_refused_whether_or_not_a_row_has_it(run, real_sites):
+    sites = real_sites()
+    run(PRIVATE | {"rounds": 1, "data.classes": ["0", "1", "2", "3"]}, engine=sites)
+    message, _ = sent_to(sites, "a", "query.ask")[-1]
+    for classes in (["0", "1", "2", "x"], ["x", "1", "2", "3"]):
+        plan = plan_with(message, "data_schema", classes=classes)
+        assert "does-not-fit" in send_again(sites, "a", message, plan_json=plan).error.reason
+
+
+def test_a_schema_cannot_ask_for_the_range_of_a_sites_pixels():
+    x, reading = np.full((4, 2, 2), 200, np.float32), Reading()
+    train = Dataset(x, np.arange(4) % 2, ["0", "1"], "a", declared=True)
+    own = declared_schema(train, reading)
+    check_agreed(own, own, "a")
+    with pytest.raises(InputError, match="bytes"):
+        check_agreed(own.model_copy(update={"pixel_range": "0 to 255"}), own, "a")
 
 
 @pytest.mark.parametrize("key", ["data.classes", "data.bounds", "data.categories"])
