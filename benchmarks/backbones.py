@@ -34,7 +34,12 @@ def pooled_accuracy(config, data):
     ]
     train, tested = pool([s.train for s in sites]), data.test or pool([s.test for s in sites])
     regression = LogisticRegressionCV(
-        Cs=np.logspace(-4, -1, 7), cv=3, max_iter=500, scoring="neg_log_loss"
+        Cs=np.logspace(-4, -1, 7),
+        cv=3,
+        max_iter=500,
+        scoring="neg_log_loss",
+        l1_ratios=[0],
+        use_legacy_attributes=False,
     )
     model = make_pipeline(StandardScaler(), regression).fit(np.asarray(train.x, float), train.y)
     return np.mean(model.predict(np.asarray(tested.x, float)) == tested.y)

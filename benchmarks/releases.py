@@ -1,6 +1,7 @@
 """What a user waits for, in this checkout and in an earlier commit, through the public API."""
 
 import compileall
+import json
 import os
 import shutil
 import statistics
@@ -46,6 +47,14 @@ def default_run_seconds(checkout):
     started = time.monotonic()
     _python(checkout, "-m", "nucfl", "run")
     return time.monotonic() - started
+
+
+def round_seconds(checkout, config):
+    """The median round after the first, on Ray."""
+    script = f"import nucfl; nucfl.run({config}, 'run', 'ray'); "
+    script += "print(open('run/rounds.jsonl').read(), end='')"
+    lines = _python(checkout, "-c", script).splitlines()
+    return statistics.median(json.loads(line)["seconds"] for line in lines[1:])
 
 
 def one_row_seconds(checkout):

@@ -47,16 +47,17 @@ def peers(name, options):
     if find_spec("pfl") is None:
         sys.exit("This needs pfl-research. In nucfl's folder, run pip install '.[benchmark]'.")
     workload = WORKLOADS[name]
-    ours, pfl = alternate(
+    ours, pfl, floor = alternate(
         options,
         lambda: apart(median_rounds, [workload.config()])[0],
         lambda: statistics.median(pfl_research.round_seconds(workload, usable_cpus())),
+        lambda: statistics.median(bare_loop.round_seconds(workload)),
     )
     yield f"{name}: nucfl {ours:.2f} s, pfl-research {pfl:.2f} s: {pfl / ours:.2f}x"
+    yield f"{name}: bare loop {floor:.2f} s, which is {pfl / floor:.2f}x pfl-research"
     if not options.short:
-        for title, peer in {"stock Flower": stock_flower, "bare loop": bare_loop}.items():
-            seconds = statistics.median(apart(peer.round_seconds, replace(workload, rounds=3)))
-            yield f"{name}: {title} {seconds:.2f} s: {seconds / ours:.2f}x"
+        stock = statistics.median(apart(stock_flower.round_seconds, replace(workload, rounds=2)))
+        yield f"{name}: stock Flower {stock:.2f} s: {stock / ours:.2f}x"
 
 
 def penalty(options):
@@ -68,6 +69,12 @@ def against_release(title, measure, options):
     with releases.checkouts(options.against) as folders:
         before, now = alternate(options, *(partial(measure, folder) for folder in folders))
     yield f"{title}: {now:.3g} s, and {before:.3g} s at {options.against}: {before / now:.2f}x"
+
+
+def round_against_release(options):
+    for name in ("A", "C"):
+        measure = partial(releases.round_seconds, config=WORKLOADS[name].config(rounds=5))
+        yield from against_release(f"A round of {name}", measure, options)
 
 
 def sampled(options):
@@ -105,6 +112,7 @@ def startup(options):
 
 PARTS = {name: partial(peers, name) for name in WORKLOADS} | {
     "default": partial(against_release, "nucfl run", releases.default_run_seconds),
+    "rounds": round_against_release,
     "penalty": penalty,
     "predict": partial(against_release, "predict_proba on one row", releases.one_row_seconds),
     "sampled": sampled,
@@ -120,6 +128,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
-    for part in options.parts or [p for p in PARTS if p != "memory" or not options.short]:
+    skipped = ("rounds", "memory") if options.short else ()
+    for part in options.parts or [part for part in PARTS if part not in skipped]:
         for line in PARTS[part](options):
             print(line, flush=True)
