@@ -117,6 +117,8 @@ class Gate:
         if self._write_log:
             line = f"round {round_number}: sent {list_content(content, reply, is_noised)}"
             line += f" ({size_of(content)} bytes)"
+            if is_noised and reply.masked and reply.masked.vectors:
+                line += ". All that comes from the rows was noised before it was masked"
             if withheld := [
                 f"{a.query.wording} ({a.withheld})" for a in reply.answers if a.withheld
             ]:

@@ -158,8 +158,10 @@ def _admit(db: sqlite3.Connection, run: Run, cap: Cap) -> None:
         ("delta", run.delta, delta, cap.delta),
     ):
         if used + asked > most * _SLACK:
+            left = most - used if used * _SLACK < most else 0
+            advice = f"Lower privacy.{name}" if left else "It can join no further private run"
             raise InputError(
-                f"The run costs {name} {asked:g}, but this site has {max(0, most - used):g} left "
-                f"of its {most:g}. Lower privacy.{name}.",
+                f"The run costs {name} {asked:g}, but this site has {left:g} left of its "
+                f"{most:g}. {advice}.",
                 public=Fault("budget-spent", f"privacy.{name}"),
             )

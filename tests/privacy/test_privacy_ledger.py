@@ -28,6 +28,8 @@ def test_runs_add_up_to_the_cap(tmp_path):
         release(tmp_path, "a", run=Run("second", 1.0, 1e-5, "terms"))
     release(tmp_path, "a", run=Run("second", 1.0, 1e-6, "terms"))
     assert Ledger(tmp_path).spent() == (3, 2e-6)
+    with pytest.raises(InputError, match=r"has 0 left of its 3\. It can join no further"):
+        release(tmp_path, "a", run=replace(RUN, name="third"))
 
 
 def test_an_account_runs_out_and_the_others_do_not(tmp_path):

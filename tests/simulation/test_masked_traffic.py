@@ -9,7 +9,10 @@ from flwr.app import Array, ConfigRecord, Message, RecordDict
 from masked_sites import MASKED
 from scipy.stats import chisquare
 
+from nucfl.client.gate import Gate
+from nucfl.client.reply import Reply
 from nucfl.client.state import DiskStore
+from nucfl.config.terms import Terms
 from nucfl.errors import QuorumLostError
 from nucfl.protocol import records
 from nucfl.protocol.masking import MASKING, VECTORS, Replies, Requests
@@ -80,6 +83,14 @@ def test_the_recorded_traffic_holds_no_sites_own_values(run, sites, real_sites):
     assert len(vectors) >= 3 * 7
     assert all(chisquare(np.bincount(v >> 4, minlength=16)).pvalue > 1e-9 for v in vectors)
     assert all("under masks: a model update" in "".join(log) for log in sites.logs.values())
+
+
+@pytest.mark.parametrize("is_noised", [False, True])
+def test_the_log_says_whether_a_masked_sum_was_noised(is_noised):
+    log, replies = [], Replies("mask", vectors={"update": np.zeros(8, np.uint8)})
+    asked = Message(RecordDict(), 2, "train")
+    Gate(Terms(), log.append).send(Reply(masked=replies), asked, 1, is_noised)
+    assert ("noised before it was masked" in log[0]) == is_noised
 
 
 def edit_requests(message, change):
