@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nucfl.adapt.folder import check_site_folder, write_site_folder
 from nucfl.errors import Fault, InputError, RunError
+from nucfl.report.class_verdict import state_faults
 from nucfl.report.site_gain import state_gain
 from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteSummary
@@ -36,8 +37,9 @@ class ModelKeeper:
             raise InputError(str(error), public=Fault("cannot-write")) from error
         for note in summary.notes:
             log.warning(note)
+        faults = state_faults(summary.own.by_class, summary.own.base_rate) if summary.own else []
         where = f"This site's own model is in {self.out}, with its report.html."
-        log.info(" ".join(filter(None, [where, state_gain(summary)])))
+        log.info(" ".join(filter(None, [where, *faults, state_gain(summary)])))
 
 
 @contextmanager

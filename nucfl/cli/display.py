@@ -66,6 +66,8 @@ def show_summary(summary: Summary, path: Path) -> None:
 
 
 def show_site(card: Card, summary: SiteSummary, out: Path) -> None:
+    if summary.own and (faults := state_faults(summary.own.by_class, summary.own.base_rate)):
+        print("Warning:", *faults)
     _show_comparison(compare_models([summary]))
     promises = _state_promises(card, summary.own.by_class if summary.own else [])
     for line in filter(None, [state_gain(summary), *promises, state_coverage_range(card)]):
@@ -116,7 +118,10 @@ def _state_promises(decision: Thresholds, by_class: Sequence[ClassFigures]) -> I
             "with 95% confidence."
         )
     if decision.coverage and decision.has_sets:
-        yield f"Prediction sets cover at least {100 * decision.coverage:g}% of rows{scope}."
+        yield (
+            f"Prediction sets cover at least {100 * decision.coverage:g}% of rows{scope}, on "
+            "average over holdouts; this one may give less."
+        )
     if decision.sensitivity and decision.risk_threshold is not None:
         yield (
             f"Flag from risk {decision.risk_threshold:.2%}: that finds at least "

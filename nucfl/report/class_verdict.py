@@ -22,7 +22,8 @@ def state_faults(by_class: Sequence[ClassFigures], base: BaseRate | None) -> lis
     if missed := [each for each in present if not each.predicted]:
         names = listing((quote(each.name) for each in missed), most=_MOST_NAMED)
         faults.append(f"never predicts {names}")
-        evidence.append(f"That misses {sum(each.rows for each in missed):,} of {rows:,} test rows.")
+        lost = sum(each.rows for each in missed)
+        evidence.append(f"It misses every such row: {lost:,} among the {rows:,} tested.")
     accuracy = 1 - sum(each.rows * (each.error or 0) for each in present) / rows
     is_behind = accuracy <= base.accuracy + 1e-12
     # Where the rows hold one class only, no model could beat the base rate.

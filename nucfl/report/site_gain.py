@@ -71,7 +71,7 @@ def state_gain(summary: SiteSummary) -> str | None:
         return "Its probabilities are better here than the federation's, by more than chance."
     if high < 0:
         return "Its probabilities are worse here than the federation's, by more than chance."
-    return "These rows are too few, or the two too alike, to tell it from the federation's model."
+    return "These rows do not show whether it is better or worse here than the federation's model."
 
 
 def state_coverage_range(card: Thresholds) -> str | None:

@@ -54,7 +54,8 @@ def judge(
             rest = [*rest, *describe_risks(clinical)]
         warns |= bool(gaps)
         if faults and clinical.auroc_interval and clinical.auroc_interval[0] > 0.5:
-            rest = [*rest, "So its risks say more than the class that it finds likeliest."]
+            advice = "Its risks still rank better than a coin, so use them, not its answers."
+            lead = [advice, *lead]
     lead = faults + lead
     new_sites = [_state_new_site(*pair) for pair in list(external.items())[:_MOST_FINDINGS]]
     return Verdict(lead[0], rest, warns or bool(faults), [*lead[1:], *new_sites])

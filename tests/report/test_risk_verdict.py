@@ -83,3 +83,10 @@ def test_promises_hold_for_new_patients_only_from_one_row_of_each():
             thresholds.append(fitted.risk_threshold)
         short[step] = np.mean(np.array(thresholds) > 0.2)
     assert short[4] <= 0.09 < short[1]
+
+
+def test_a_class_that_is_never_predicted_is_said_to_be_missed_whole_and_its_risks_advised():
+    rows = predictions(0, 1500, base=-4, spread=0.8)
+    evidence, advice = verdict_on(only=rows).findings[:2]
+    assert evidence.startswith(f"It misses every such row: {rows.labels.sum()} among the 1,500")
+    assert advice.startswith("Its risks still rank better than a coin")

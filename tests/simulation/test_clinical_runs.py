@@ -196,6 +196,7 @@ def test_a_rare_class_is_warned_of_first_and_then_protected(run, base, tmp_path,
     assert printed.startswith('Warning: The model never predicts "ill", and is no better than the')
     assert 'The error promise does not protect "ill"' in printed
     assert "Accept every prediction" not in printed
+    assert "cover at least 90% of rows, on average over holdouts" in printed
     assert pooled.summary["by_class"][0]["covered"] < 0.1
 
     promises |= {"decision.per_class": True, "decision.sensitivity": 0.8}

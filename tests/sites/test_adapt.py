@@ -120,3 +120,11 @@ def test_it_neither_overwrites_a_run_nor_guesses_a_missing_class_mix(finished, d
     run, data = finished(with_outputs=False), save(draw(1, 200).drop(columns="label"))
     assert "is not a site's folder" in command("adapt", run, data, "--out", run)[1]
     assert "lacks the federation's class mix" in command("adapt", run, data, "--out", run / "a")[1]
+
+
+def test_a_site_is_told_when_its_own_model_never_predicts_a_class(
+    finished, draw, save, command, tmp_path, no_plots
+):
+    rows = draw(1, 400, (0.9, 0.08, 0.02), apart=0)
+    status, said = command("adapt", finished(), save(rows), "--out", tmp_path / "own")
+    assert status == 0 and "Warning: The model never predicts" in said
