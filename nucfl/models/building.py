@@ -62,10 +62,13 @@ def _build(name: str, shape: Shape, classes: int, seed: int) -> nn.Module:
             module = build(shape, classes)
             _check_weights(name, module)
             if is_custom(name):
-                # Hooks, unlike a wrapper, leave the names in the state dict as they are.
-                module.register_forward_pre_hook(_copy_input)
-                module.register_forward_hook(partial(_tidy_output, name, classes))
-            module.eval()(torch.zeros(2, *shape))
+                # Hooks, unlike a wrapper, leave the names in the state dict as they are. A scripted
+                # module runs them too, though it hides the methods that add them.
+                nn.Module.register_forward_pre_hook(module, _copy_input)
+                nn.Module.register_forward_hook(module, partial(_tidy_output, name, classes))
+            if module.eval() is not module:
+                raise model_error(f"{name}'s own train() must end with `return self`.")
+            module(torch.zeros(2, *shape))
         except InputError:
             raise
         except Exception as error:  # a user's model may raise anything
@@ -86,6 +89,12 @@ def _check_weights(name: str, module: nn.Module) -> None:
         )
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise model_error(f"{name} has no trainable parameters.")
+    for key, value in module.state_dict().items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_complex():
+            raise model_error(
+                f"{name}'s state dict holds {key}, which is not a dense tensor of real numbers and "
+                "cannot be averaged. Leave it out; for a constant buffer, pass persistent=False."
+            )
 
 
 def _copy_input(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

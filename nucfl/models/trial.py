@@ -14,6 +14,9 @@ from nucfl.models.building import build_module, model_error
 from nucfl.models.network import Network, hash_arrays
 
 _ROWS = 6
+# How the names of autograd's steps begin.
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
+_SQUASHES = ("Softmax", "Sigmoid", "Tanh")
 
 
 @dataclass
@@ -38,8 +41,6 @@ def try_model(
         with _blaming(name, "in evaluation mode"), torch.no_grad():
             logits = network.module.eval()(rows)
             trial.warnings = _check_predictions(name, network.module, rows, logits)
-            if not has_codes:
-                _try_scaled_rows(name, network.module, rows)
             twin = build_module(name, shape, classes)
             twin.load_state_dict(network.module.state_dict())
             if not trial.warnings and not _are_close(twin(rows), logits):
@@ -47,9 +48,12 @@ def try_model(
                     f"two copies of {name} with the same state dict give different outputs, so "
                     "the sites would train different models. Register what it draws as a buffer."
                 )
+            if not has_codes:
+                trial.warnings += _try_scaled_rows(name, network.module, rows)
         frozen = hash_arrays(network.frozen_arrays())
         with _blaming(name, "in training mode"):
-            _train_step(name, network, rows, loss or F.cross_entropy)
+            found = _train_step(name, network, rows, loss or F.cross_entropy)
+        trial.warnings += [warning for warning in found if warning not in trial.warnings]
         if trains_on_one_row:
             remedy = "a site's last batch has one row; another training.batch_size avoids that"
             with _blaming(name, f"in training mode on one row ({remedy})"):
@@ -58,58 +62,79 @@ def try_model(
     return trial
 
 
-def _try_scaled_rows(name: str, module: nn.Module, rows: Tensor) -> None:
+def _try_scaled_rows(name: str, module: nn.Module, rows: Tensor) -> list[str]:
     """Scaling makes about half of an input's values negative, and no embedding has such rows."""
     try:
-        module(rows - 2)
+        logits = module(rows - 2)
     except IndexError as error:
         raise model_error(
             f"{name} looks up an input as a code ({error}), but inputs are scaled before they "
             "reach it. List the columns of codes in data.codes."
         ) from error
+    if logits.isfinite().all():
+        return []
+    return [
+        f"{name} gives NaN or infinity for negative inputs, and scaling makes about half of them "
+        "negative. Does it take a logarithm or a root? Do that in the file instead."
+    ]
 
 
 def _check_predictions(name: str, module: nn.Module, rows: Tensor, logits: Tensor) -> list[str]:
     if not logits.isfinite().all():
         raise model_error(f"{name} gives NaN or infinity before any training.")
     with _blaming(name, "in evaluation mode on one row"):
-        alone = module(rows[:1])
+        # Both ends, since a recurrent layer that runs along the batch leaves one end as it is.
+        alone = torch.cat([module(rows[:1]), module(rows[-1:])])
     warnings = []
     if not _are_close(module(rows), logits):
         warnings.append(
             f"{name} gives different outputs for the same rows in evaluation mode, so its "
             "predictions and figures are partly random. Is a dropout always on?"
         )
-    elif not _are_close(alone, logits[:1]):
+    elif not _are_close(alone, logits[[0, -1]]):
         warnings.append(
             f"{name}'s output for a row depends on the other rows in its batch, so `predict` may "
-            "not match the figures measured here. Does it normalise over the batch?"
+            "not match the figures measured here. Does it normalise over the batch, or lack "
+            "batch_first=True?"
         )
-    if squash := _find_squash(module, rows, logits):
+    if (logits >= 0).all() and _are_close(logits.sum(1), torch.ones(len(logits))):
+        warnings.append(_explain_squash(name, "softmax"))
+    return warnings
+
+
+def _check_graph(name: str, module: nn.Module, logits: Tensor) -> list[str]:
+    """Warnings from the steps that autograd has recorded."""
+    last, warnings = logits.grad_fn, []
+    while last and last.name().startswith(_RESHAPES):
+        last = last.next_functions[0][0]
+    if last and last.name().startswith(_SQUASHES):
+        warnings.append(_explain_squash(name, last.name().partition("Backward")[0].lower()))
+    steps, waiting = set(), [logits.grad_fn]
+    while waiting:
+        if (step := waiting.pop()) and step not in steps:
+            steps.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+    used = [getattr(step, "variable", None) for step in steps]
+    if {id(p) for p in used if isinstance(p, nn.Parameter)} - set(map(id, module.parameters())):
         warnings.append(
-            f"{name} ends in a {squash}, but nucfl takes its outputs for logits. Training is then "
-            "slow, and the confidences are wrong. Remove that last step."
+            f"{name} uses parameters that it has not registered, so they are neither trained nor "
+            "saved. Are its layers in a plain list or dict? Use nn.ModuleList or nn.ModuleDict."
         )
     return warnings
 
 
-def _find_squash(module: nn.Module, rows: Tensor, logits: Tensor) -> str | None:
-    if (logits >= 0).all() and _are_close(logits.sum(1), torch.ones(len(logits))):
-        return "softmax"
-    outputs = []
-    last = [layer for layer in module.modules() if isinstance(layer, nn.Linear)][-1:]
-    for layer in last:
-        with layer.register_forward_hook(lambda _, inputs, output: outputs.append(output.clone())):
-            logits = module(rows)
-    if outputs and outputs[-1].shape == logits.shape and _are_close(outputs[-1].sigmoid(), logits):
-        return "sigmoid"
-    return None
+def _explain_squash(name: str, squash: str) -> str:
+    return (
+        f"{name} ends in a {squash}, but nucfl takes its outputs for logits. Training is then "
+        "slow, and the confidences are wrong. Remove that last step."
+    )
 
 
 def _train_step(
     name: str, network: Network, rows: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
-) -> None:
+) -> list[str]:
     before = [id(parameter) for parameter in network.module.parameters()]
+    shapes = {key: tensor.shape for key, tensor in network.module.state_dict().items()}
     network.start_training(len(rows))
     logits = network.module(rows)
     if not logits.requires_grad:
@@ -122,9 +147,17 @@ def _train_step(
         raise InputError(
             "calibration.loss must return the batch's mean, as a tensor with a gradient."
         )
+    warnings = _check_graph(name, network.module, logits)
     value.backward()
     if [id(parameter) for parameter in network.module.parameters()] != before:
         raise model_error(f"{name} replaces a parameter while it runs, which then cannot train.")
+    state = network.module.state_dict()
+    if resized := [key for key, shape in shapes.items() if state[key].shape != shape]:
+        raise model_error(
+            f"{name} changes the shape of its buffer {resized[0]} while it runs, so it cannot be "
+            "averaged. If it is a cache, register it with persistent=False."
+        )
+    return warnings
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Models as people write them. Most are `toys.small` with one habit."""
 
+import warnings
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toys import Wrapped
+from toys import Wrapped, small
 
 Outputs = namedtuple("Outputs", ["logits", "aux_logits"])
 
@@ -25,6 +26,12 @@ EditsItsInput = with_forward(lambda self, x: self.net(x.mul_(2) / 2))
 
 EndsInSoftmax = with_forward(lambda self, x: self.net(x).softmax(1))
 EndsInSigmoid = with_forward(lambda self, x: self.net(x).sigmoid())
+TrainsOnSoftmax = with_forward(
+    lambda self, x: self.net(x).softmax(1) if self.training else self.net(x)
+)
+EndsInTanh = with_forward(lambda self, x: self.net(x)[..., None].tanh().flatten(1))
+TakesARoot = with_forward(lambda self, x: self.net(x.sqrt()))
+RunsAlongItsBatch = with_forward(lambda self, x: self.net(x.cumsum(0)))
 EndsInLogSoftmax = with_forward(lambda self, x: self.net(x).log_softmax(1))
 AlwaysDrops = with_forward(lambda self, x: self.net(F.dropout(x)))
 CentresItsBatch = with_forward(lambda self, x: self.net(x - x.mean(0)))
@@ -37,6 +44,36 @@ Transposes = with_forward(lambda self, x: self.net(x).T)
 NeedsTwoRowsToTrain = with_forward(
     lambda self, x: self.net(F.batch_norm(x, None, None, training=True) if self.training else x)
 )
+
+
+def scripted(shape, classes):
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+        return torch.jit.script(small(shape, classes))
+
+
+class ListsALayer(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.layers = [nn.Linear(4, 4)]
+
+    def forward(self, x):
+        return self.net(self.layers[0](x))
+
+
+class HasExtraState(Squeezes):
+    def get_extra_state(self):
+        return {"version": 1}
+
+
+class KeepsItsBatch(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.register_buffer("batch", torch.zeros(0))
+
+    def forward(self, x):
+        if self.training:
+            self.batch = x
+        return self.net(x)
 
 
 class Projects(Wrapped):

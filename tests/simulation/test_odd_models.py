@@ -4,11 +4,12 @@ from sklearn.metrics import log_loss
 
 import nucfl
 from nucfl import InputError, RunError
+from nucfl.models.trial import try_model
 
 HARMLESS = ["Squeezes", "ReturnsATuple", "ReturnsANamedTuple", "ReturnsAnObject", "ReturnsADict"]
 
 
-@pytest.mark.parametrize("model", [*HARMLESS, "EditsItsInput"])
+@pytest.mark.parametrize("model", [*HARMLESS, "EditsItsInput", "scripted"])
 def test_it_trains_as_the_plain_model_does_and_predicts_one_row(run, model):
     settings = {"strategy.name": "fedsam", "training.batch_size": 35}  # a last batch of one row
     odd, plain = run({**settings, "model.name": f"odd_models:{model}"}), run(settings)
@@ -38,12 +39,29 @@ def test_odd_outputs_bring_a_warning(run, model, words):
 @pytest.mark.parametrize(
     "model, words",
     [
+        ("TrainsOnSoftmax", "ends in a softmax"),
+        ("EndsInTanh", "ends in a tanh"),
+        ("TakesARoot", "negative inputs"),
+        ("RunsAlongItsBatch", "batch_first"),
+        ("ListsALayer", "nn.ModuleList"),
+    ],
+)
+def test_the_trial_notices_quieter_mistakes(model, words):
+    [warning] = try_model(f"odd_models:{model}", (4,), 3, None, False, False).warnings
+    assert words in warning
+
+
+@pytest.mark.parametrize(
+    "model, words",
+    [
         ("FailsInTraining", "fails in training mode: RuntimeError"),
         ("SqueezesItsInput", "fails in evaluation mode on one row"),
         ("Detaches", "no gradient"),
         ("Predicts", "tensor of floats"),
         ("Transposes", r"shape \(3, 2\)"),
         ("ProjectsUnseeded", "two copies"),
+        ("HasExtraState", "holds _extra_state"),
+        ("KeepsItsBatch", "shape of its buffer batch"),
     ],
 )
 def test_what_cannot_work_is_refused_before_round_1(run, tmp_path, model, words):
