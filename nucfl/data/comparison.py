@@ -23,13 +23,13 @@ Flags = NDArray[Any]
 def compare_columns(schema: Schema, descriptions: Mapping[str, Schema]) -> list[str]:
     """A warning for each column that stands out at some sites."""
     if schema.backbone:  # its features have no units or codings that a site could mend
-        return []
+        return _compare_classes(descriptions)
     aligned = {
         site: align_moments(schema, own, len(schema.moments))
         for site, own in sorted(descriptions.items())
     }
     noun = "Channel" if schema.is_image else "Column"
-    found = []
+    found = _compare_classes(descriptions)
     for place, name in enumerate(schema.input_names):
         by_site = {site: moments[place] for site, moments in aligned.items()}
         found += [
@@ -81,13 +81,37 @@ def _find_marks(count: Floats, mean: Floats, sd: Floats, is_table: bool) -> dict
         & _is_constant_and_far(mean, sd),
         "looks like another unit": (sd > 0) & (apart | ((wider | narrower) & in_proportion)),
         "may hold another unit, or a code for a missing value (see data.missing)": wider,
+        "may hold a code for a missing value, such as 0, -9 or 9 (see data.missing)": is_table
+        & (_has_values_near_zero(mean, sd) | _is_flag_with_strays(mean, sd)),
     }
 
 
-def _has_other_two_codes(mean: Floats, sd: Floats) -> Flags:
-    """As with 1 and 2 among sites that use 0 and 1. The mean of such codes fixes their variance."""
+def _has_two_codes(mean: Floats, sd: Floats) -> Flags:
+    """Two neighbouring whole numbers. Their mean fixes their variance."""
     low = np.floor(mean)
-    has_two = (sd > 0) & np.isclose(sd**2, (mean - low) * (low + 1 - mean), rtol=1e-4)
+    return np.asarray((sd > 0) & np.isclose(sd**2, (mean - low) * (low + 1 - mean), rtol=1e-4))
+
+
+def _is_flag_with_strays(mean: Floats, sd: Floats) -> Flags:
+    """As with 9 for "not known" among sites that use only 0 and 1, and both of them often."""
+    is_flag = _has_two_codes(mean, sd) & (sd > 0.25)
+    return np.asarray((sd > 1.5) & (is_flag.mean() >= 0.5))
+
+
+def _has_values_near_zero(mean: Floats, sd: Floats) -> Flags:
+    """As with some heights of -9. One value that is mixed into the usual ones moves the mean and
+    the variance together, which tells where it lies."""
+    usual_mean, usual_sd = -_median(-mean), _median(sd)
+    if not usual_mean > 4 * usual_sd > 0:
+        return np.zeros(len(mean), bool)
+    drop = np.maximum(usual_mean - mean, 1e-9 * usual_mean)
+    mixed_in = usual_mean - drop - (sd**2 - usual_sd**2) / drop
+    return np.asarray((sd > 3 * usual_sd) & (np.abs(mixed_in) < usual_mean / 4))
+
+
+def _has_other_two_codes(mean: Floats, sd: Floats) -> Flags:
+    """As with 1 and 2 among sites that use 0 and 1."""
+    low, has_two = np.floor(mean), _has_two_codes(mean, sd)
     signs = (sd > 0) & np.isclose(mean**2 + sd**2, 1, rtol=1e-4)  # -1 and 1
     shifted = has_two & (has_two.mean() > 0.5) & (low != _median(low))
     return np.asarray(shifted | (signs & (has_two.mean() >= 0.5)))
@@ -121,6 +145,21 @@ def _is_constant_and_far(mean: Floats, sd: Floats) -> Flags:
 def _median(values: Floats, quantile: float = 0.5) -> float:
     """One of the values, so that with two sites it is not halfway to the odd one."""
     return float(np.quantile(values, quantile, method="lower"))
+
+
+def _compare_classes(descriptions: Mapping[str, Schema]) -> list[str]:
+    """One site has as many classes as all the rest agree on, but other ones."""
+    held = {site: tuple(sorted(own.classes)) for site, own in sorted(descriptions.items())}
+    [(usual, times)] = Counter(held.values()).most_common(1)
+    # Two sites may honestly share many classes between them.
+    if times != len(held) - 1 or len(usual) < 2 or (times == 1 and len(usual) > 2):
+        return []
+    return [
+        f"The labels at {site} look coded in another way: it has {listing(own)}, where the others "
+        f"have {listing(usual)}. If these name the same classes, merge them with data.label_map."
+        for site, own in held.items()
+        if own != usual and len(own) == len(usual)
+    ]
 
 
 def _compare_categories(descriptions: Mapping[str, Schema]) -> list[str]:

@@ -82,9 +82,12 @@ def compare_sites(sites: Mapping[str, Dataset]) -> list[str]:
 
 
 def fingerprint_rows(parts: Sequence[Dataset], salt: str) -> str:
-    """Equal at two sites that hold the same rows, however they are ordered and split."""
+    """Equal at two sites that hold the same rows, whatever their split and the order of their rows
+    and columns."""
+    names = [column.name for column in parts[0].columns] if parts[0].keys is None else []
+    order = np.argsort(names) if names else ...
     checksums = [
-        zlib.crc32(row.tobytes(), int(label))
+        zlib.crc32(row[order].tobytes(), int(label))
         for part in parts
         for row, label in zip(chain.from_iterable(chunks(_contents(part))), part.y, strict=True)
     ]

@@ -29,7 +29,7 @@ _NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key)\.?$"
 _PERSON = re.compile(
     r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case|"
     rf"volunteer|speaker|animal)({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
-    r"^((full|patient)_?)?name$"
+    r"^((full|patient)_?)?name$|^(usubjid|ptid|eid|rid|pseudonym|pseudo_?id)$"
 )
 _REFERENCE = re.compile(
     r"(?<!copy)(?<!cell)(?<!atomic)[_.](no|nr|nbr|num|number|key)\.?$|"

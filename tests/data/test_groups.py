@@ -117,6 +117,7 @@ def test_folders_and_arrays_have_groups_too(tmp_path):
         ("eye_of", np.sort, True),
         ("patient_id", lambda who: who.index, False),
         ("study_uid", lambda who: who.map("1.2.840.{}".format), True),
+        ("USUBJID", lambda who: who.map("01-701-{}".format), True),
         ("speaker", lambda who: who % 9, True),
         ("hospital_id", lambda who: np.sort(who % 50), False),
         ("ward_id", lambda who: who % 8, False),

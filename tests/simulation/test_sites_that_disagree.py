@@ -22,6 +22,7 @@ def patients(seed, count=200):
             "sex": rng.integers(0, 2, count),
             "grade": rng.integers(0, 4, count),
             "ward": rng.choice(["east", "west"], count),
+            "height": rng.normal(170, 10, count).round(),
             "label": np.where(ill, "ill", "well"),
         }
     )
@@ -56,6 +57,8 @@ def column(name, change):
         ("weight", lambda v: (v - v.mean()) / v.std(), "standardised already"),
         ("weight", lambda v: v.mask(v.index % 40 == 0, 99999), "missing value"),
         ("crp", lambda v: v.mask(v.index % 20 == 0, -999), "missing value"),
+        ("height", lambda v: v.mask(v.index % 10 == 0, -9), "missing value"),
+        ("sex", lambda v: v.mask(v.index % 10 == 0, 9), "missing value"),
         ("weight", lambda v: 0 * v, "never varies"),
         ("ward", lambda v: v.str[0], "coded in another way"),
     ],
@@ -82,6 +85,11 @@ def test_declared_categories_with_other_codes_are_named(notes_with):
     assert "Column sex at y" in notes[0] and "1, 2" in notes[0]
 
 
+def test_labels_under_other_names_are_named(notes_with):
+    notes = notes_with(column("label", lambda v: v.replace("ill", "sick")), rounds=1)
+    assert notes[0].startswith("The labels at y look coded in another way: it has sick, well,")
+
+
 def test_an_older_and_all_male_population_raises_no_alarm(notes_with):
     assert notes_with(lambda table: table.assign(weight=table["weight"] + 12, sex=1)) == []
 
@@ -96,9 +104,8 @@ def test_flipped_labels_name_that_site_alone_even_if_it_is_the_largest(notes_wit
 
 
 def test_a_shuffled_copy_of_another_sites_file_is_named(notes_with):
-    assert notes_with(lambda _: patients(0).sample(frac=1, random_state=0))[0].startswith(
-        "x, y hold the same rows"
-    )
+    copy = patients(0).sample(frac=1, random_state=0).iloc[:, ::-1]
+    assert notes_with(lambda _: copy)[0].startswith("x, y hold the same rows")
 
 
 @pytest.mark.parametrize("name", ["fedavg", "fedmr"])
