@@ -87,14 +87,17 @@ def _first(table: Table, names: Sequence[str]) -> Cells | None:
 
 
 def _find_own_prediction(reader: ColumnReader, columns: dict[Cells, str]) -> Cells | None:
-    """A column named like the truth that stands beside a confidence, and always names the top
-    class. `nucfl predict` writes one."""
+    """A column named like the truth that always names the top class, and stands beside a
+    confidence or the input's own column of that name. `nucfl predict` writes one."""
     table = reader.table
     cells = _first(table, ("label", "labels", "class", "y"))
-    if not cells or len(columns) < 2 or not _first(table, _CONFIDENCE):
+    if not cells or not columns or not _first(table, [*_CONFIDENCE, f"input_{cells.name}"]):
         return None
     names = [name.removeprefix("'") for name in reader.names(cells)]
     places, scores = match_classes(names, list(columns.values())), _scores(reader, columns)
+    if len(columns) == 1:  # the probability of one of two classes
+        agree = (places[cells.index] == 0) == (scores[:, 0] > 0.5)
+        return cells if (agree | (scores[:, 0] == 0.5)).all() else None
     named = scores[np.arange(len(table)), places[cells.index]]
     return cells if places.min() >= 0 and (named == scores.max(1)).all() else None
 

@@ -91,6 +91,12 @@ def _find_in_columns(inputs: Inputs, schema: Schema, reading: Reading) -> tuple[
             raise InputError(f"Two columns are named {name}. Rename or remove one.")
         return found[0].spellings.to_numpy()[found[0].index].tolist() if found else None
 
+    written = {"label", "confidence", column_key(f"p_{schema.classes[0]}")}
+    if column_key(reading.label) == "label" and written <= {c.name for c in inputs.carried}:
+        raise InputError(
+            "The column label holds a model's own predictions, as nucfl predict writes them. Give "
+            "the file that they were made from, or name the true labels with --set data.label=NAME."
+        )
     return find(reading.label), find(reading.group)
 
 

@@ -39,6 +39,10 @@ def find_ranges(schema: Schema) -> list[tuple[float, float] | None]:
 def _range_of(moments: Moments) -> tuple[float, float]:
     mean, variance = moments.mean, moments.squares / moments.count
     low, high = mean - _DEVIATIONS * moments.deviation, mean + _DEVIATIONS * moments.deviation
+    code = math.floor(mean)
+    if variance and math.isclose(variance, (mean - code) * (code + 1 - mean), rel_tol=1e-6):
+        # Only two neighbouring whole numbers give this variance. Any other is another coding.
+        return code, code + 1
     if math.isclose(variance, mean * (1 - mean), rel_tol=1e-4):
         # A flag of 0 or 1, either of which may be rare.
         return min(low, 0), max(high, 1)

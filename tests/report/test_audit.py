@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax, softmax
+from sklearn.metrics import brier_score_loss
 
 from nucfl.audit.measuring import audit_file
+from nucfl.audit.page import figure_rows
 from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.cli import main
 from nucfl.errors import InputError
@@ -202,3 +204,11 @@ def test_the_command_prints_writes_and_spares_other_folders(tmp_path, monkeypatc
     assert f"T = {result['temperature']:.4f}" in page
     assert status("net.npz", "--out", ".") == status("gone.npz") == 2
     assert status("net.npz", "--kind", "probabilities") == 2
+
+
+def test_the_brier_score_of_two_classes_is_marked_as_twice_the_usual_one(audit):
+    risks, ill = PROBS[:, 0], (LABELS == 0).astype(int)
+    rows = figure_rows(audit({"probs": risks, "labels": ill}))
+    [(name, *_, shown)] = [row for row in rows if "Brier" in row[0]]
+    assert "twice" in name
+    assert float(shown) == pytest.approx(2 * brier_score_loss(ill, risks), abs=1e-4)

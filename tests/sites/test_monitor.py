@@ -160,3 +160,9 @@ def test_a_damaged_history_is_not_silently_restarted(finished, draw, save, comma
 def test_with_nothing_to_test_it_does_not_say_that_all_is_well(finished, draw, save, command):
     status, said = command("monitor", finished(with_outputs=False), save(draw(1, 50)))
     assert status == 2 and "nothing to test" in said
+
+
+def test_a_models_own_predictions_are_not_taken_for_labels(finished, draw, save, command):
+    joined = save(draw(1, 50).assign(confidence=0.8, p_cold=0.8, p_flu=0.1, p_well=0.1))
+    status, said = command("monitor", finished(**BOTH), joined)
+    assert status == 2 and "own predictions" in said

@@ -66,6 +66,14 @@ def test_rare_flags_long_tails_and_usual_gaps_are_not_referred(make_run, predict
     assert (rows["decision"] == "refer").mean() < 0.005
 
 
+def test_a_flag_in_another_coding_is_referred(make_run, predicted, tmp_path):
+    frame = pd.DataFrame({"male": [0, 1, 1] * 10, "sex": [1, 1, 2] * 10, "label": [0, 1] * 15})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    new = pd.DataFrame({"male": [0, 1, 2, 1], "sex": [2, 1, 1, 0]})
+    reasons = predicted(make_run(tmp_path / "a.csv", **ACCEPT_ALL), new)["reason"]
+    assert [reason.rpartition(" ")[2] for reason in reasons] == ["", "", "male", "sex"]
+
+
 def test_images_that_are_blank_or_on_another_scale(make_run, predicted, tmp_path):
     x = np.random.default_rng(0).normal(size=(20, 10, 10))
     np.savez(tmp_path / "a.npz", x=x, y=np.arange(20) % 2)
@@ -101,6 +109,14 @@ def test_an_audit_of_predictions_finds_the_truth(
     predicted(run, patients.drop(columns=name))
     with pytest.raises(InputError, match=r"own predictions.*--label"):
         audit_file(tmp_path / "out.csv", None, None, 10)
+
+
+@pytest.mark.parametrize("dropped", [["confidence"], ["p_well"], ["confidence", "p_well"]])
+def test_an_audit_finds_the_truth_in_trimmed_predictions(tmp_path, dropped):
+    rows = {"input_label": ["ill", "ill"], "label": ["ill", "well"], "confidence": [0.8, 0.7]}
+    frame = pd.DataFrame({**rows, "p_ill": [0.8, 0.3], "p_well": [0.2, 0.7]})
+    frame.drop(columns=dropped).to_csv(tmp_path / "p.csv", index=False)
+    assert audit_file(tmp_path / "p.csv", None, None, 10)["all_rows"]["accuracy"] == 0.5
 
 
 def test_an_audit_asks_where_any_flag_could_be_the_truth(tmp_path):
