@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
@@ -37,6 +38,9 @@ def compare(
     except Timeout as error:
         raise InputError(f"Another nucfl compare is working in {out}. Wait for it.") from error
     with lock:
+        stored = (job for cell in cells for job in jobs_of(cell, out))
+        if former := dict(ChainMap(*(job.former_defaults() for job in stored))):
+            cells = read_sweep(sweep, assignments, former)  # so that old and new runs compare
         return _complete(sweep.stem, cells, out, jobs)
 
 

@@ -17,6 +17,8 @@ from nucfl.server.experiment import flatten_config
 FORMAT = 1
 # A sweep may move to another machine half way.
 _FREE_KEYS = ("training.device", "strategy.timeout")
+# What a post-hoc variant did before its record had these keys.
+_FORMER_DEFAULTS = {"posthoc.shrink": False}
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,16 @@ class Job:
         record = {"format": FORMAT, "finished": finished, "config": asked}
         write_atomically(self._record_path, json.dumps(record, indent=1))
 
+    def former_defaults(self) -> dict[str, Any]:
+        if self.variant is None or (record := self._record()) is None:
+            return {}
+        return {key: own for key, own in _FORMER_DEFAULTS.items() if key not in record["config"]}
+
     def check_unchanged(self, unknown: tuple[str, ...] = ()) -> None:
         if (record := self._record()) is None:
             return
         # A key that a later nucfl adds counts as having had its default.
-        before = flatten_config(validate(Config, {})) | record["config"]
+        before = flatten_config(validate(Config, {})) | self.former_defaults() | record["config"]
         now = flatten_config(self.config)
         for key in sorted((before.keys() | now.keys()) - {*_FREE_KEYS, *unknown}):
             if before.get(key) != now.get(key):

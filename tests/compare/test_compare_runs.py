@@ -9,6 +9,7 @@ from filelock import FileLock
 from safetensors.numpy import load_file
 
 from nucfl.cli import main
+from nucfl.compare import runner
 from nucfl.compare.runner import compare
 from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import read_sweep
@@ -16,6 +17,7 @@ from nucfl.compare.worker import run_cell
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.errors import InputError
+from nucfl.report.names import file_name
 from nucfl.runs.events import RoundFinished
 from nucfl.runs.folder import RunFolder
 
@@ -122,6 +124,21 @@ def test_a_finished_sweep_trains_nothing_and_rewrites_its_tables(out, tmp_path, 
 def test_a_changed_sweep_is_refused(out, tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         compare(written(tmp_path, text), out)
+
+
+def test_a_sweep_from_before_shrinking_goes_on_with_the_exact_fit(out, tmp_path, monkeypatch):
+    path = next(out.glob("runs/*/plain/*/with-*.json"))
+    record = json.loads(path.read_text())
+    del record["config"]["posthoc.shrink"]
+    path.write_text(json.dumps(record))
+    for method in ("constant", "NUCFL"):
+        shutil.rmtree(out / "runs/base" / file_name(method))
+    started = []
+    monkeypatch.setattr(runner, "_run", lambda cells, *_: started.extend(cells) or [])
+    compare(written(tmp_path, SWEEP), out)
+    assert [cell.variants["T"].posthoc.shrink for cell in started] == [False, False]
+    with pytest.raises(InputError, match=r"was run with posthoc\.shrink = False"):
+        compare(written(tmp_path, f"{SWEEP}shrink = true"), out)
 
 
 def test_a_newer_format_and_a_busy_folder_are_refused(out, tmp_path):
