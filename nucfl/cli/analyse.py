@@ -45,7 +45,7 @@ def audit(
         Path | None, typer.Option(help="Folder for the page and plots. By default NAME-audit.")
     ] = None,
 ) -> None:
-    """Measure the calibration of any model's saved outputs, and fit its temperature."""
+    """Measure any model's saved outputs, and fit its temperature."""
     from nucfl.audit.clinical import RiskOptions
     from nucfl.audit.measuring import audit_file
     from nucfl.audit.page import figure_rows, verdict_of, write_audit
@@ -69,7 +69,7 @@ def compare(
     jobs: Annotated[int, typer.Option(min=1, help="Runs at a time. They share the cores.")] = 1,
     assignments: SetOption = None,
 ) -> None:
-    """Run a grid of settings, methods and seeds, and write the tables."""
+    """Run a grid of settings, methods and seeds, and write tables."""
     from nucfl.compare.formats import HEADINGS, choose_layout, format_row
     from nucfl.compare.runner import compare as run_sweep
 

@@ -120,7 +120,7 @@ def _state_promises(decision: Thresholds, by_class: Sequence[ClassFigures]) -> I
     if decision.coverage and decision.has_sets:
         yield (
             f"Prediction sets cover at least {100 * decision.coverage:g}% of rows{scope}, on "
-            "average over holdouts; this one may give less."
+            "average over holdouts."
         )
     if decision.sensitivity and decision.risk_threshold is not None:
         yield (

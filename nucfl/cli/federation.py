@@ -25,7 +25,7 @@ def provision(
         str, typer.Option(metavar="A,B", help="Sites whose keys the server is to refuse.")
     ] = "",
 ) -> None:
-    """Make a kit for the server and for each site, or add or revoke a site."""
+    """Make kits for the server and sites, or add or revoke a site."""
     from nucfl.engines.federation import provision as kits
 
     changes = kits.provision(out, server, _names(sites), _names(revoke))

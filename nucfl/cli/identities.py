@@ -12,7 +12,10 @@ from nucfl.errors import listing
 def identity(
     kit: Annotated[Path, typer.Argument(help="This site's kit.", show_default=False)],
 ) -> None:
-    """Make this site's own key for secure aggregation, and print its public half."""
+    """Make this site's own key for secure aggregation.
+
+    It prints the public half.
+    """
     from nucfl.engines.federation.identities import IDENTITY_KEY, make_identity
 
     print(make_identity(kit))
@@ -32,7 +35,10 @@ def roster(
         int | None, typer.Option(metavar="N", help="The fewest sites in any sum. [default: 3]")
     ] = None,
 ) -> None:
-    """List the sites' keys for secure aggregation, and print the fingerprint that they pin."""
+    """List the sites' keys for secure aggregation.
+
+    It prints the fingerprint that they pin.
+    """
     from nucfl.engines.federation.identities import make_roster
 
     made = make_roster(kit, entries or [], min_cohort)

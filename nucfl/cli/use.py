@@ -26,7 +26,7 @@ def predict(
     ] = None,
     site: SiteOption = None,
 ) -> None:
-    """Label new rows or images, with calibrated confidence and accept-or-refer."""
+    """Label new rows or images, with confidence and accept-or-refer."""
     from nucfl.predict.output import predict_file
 
     predict_file(run, source, out, assignments or (), site)
@@ -37,7 +37,7 @@ def export(
     out: Annotated[Path, typer.Option(help="The ONNX file to write.")] = Path("model.onnx"),
     site: SiteOption = None,
 ) -> None:
-    """Write the model as ONNX, with its scaling and calibration included."""
+    """Write the model as ONNX, with its scaling and calibration."""
     from nucfl.predict.export import export_onnx
 
     export_onnx(run, out, site)

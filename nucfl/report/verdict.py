@@ -51,10 +51,11 @@ def judge(
                 lead = [*(doubt if len(figures.by_class) == 2 else lead), confidence.headline]
         else:
             lead = (lead + gaps if confidence.warns else gaps) or lead
-            rest = [*rest, *describe_risks(clinical)]
+            # What a delivered post-hoc step did is told further down, beside the diagrams.
+            rest = [*(rest[:2] if delivered else rest), *describe_risks(clinical)]
         warns |= bool(gaps)
         if faults and clinical.auroc_interval and clinical.auroc_interval[0] > 0.5:
-            advice = "Its risks still rank better than a coin, so use them, not its answers."
+            advice = "Its risks still rank better than a coin, so they say more than its answers."
             lead = [advice, *lead]
     lead = faults + lead
     new_sites = [_state_new_site(*pair) for pair in list(external.items())[:_MOST_FINDINGS]]
@@ -92,12 +93,13 @@ def verdict(
     With `delivered`, that model includes the method.
     """
     final = calibrated if calibrated and delivered else raw
+    model = f"After {method}, the model" if calibrated and delivered else "The model"
     if beyond_noise(final):
-        headline = f"The model is {finding(final)}."
+        headline = f"{model} is {finding(final)}."
     elif final["noise_floor"] > _TOO_NOISY or final["count"] < _FEWEST_ROWS:
         headline = "There are too few rows to tell how well the model is calibrated."
     else:
-        headline = "The model's confidence matches its accuracy, as far as these rows can tell."
+        headline = f"{model}'s confidence matches its accuracy, as far as these rows can tell."
     sentences = [
         f"On {final['count']:,} rows it was {final['confidence']:.1%} sure on average, and right "
         f"{final['accuracy']:.1%} of the time.",
@@ -105,7 +107,6 @@ def verdict(
         f"model would seem off by about {100 * final['noise_floor']:.1f} on this many rows.",
     ]
     if calibrated and delivered:
-        headline = f"After {method}, {headline[0].lower()}{headline[1:]}"
         sentences += [f"Before {method} it was {finding(raw)}.", _change(raw, calibrated)]
     elif calibrated:
         sentences += [f"With {method} it is {finding(calibrated)}.", _change(raw, calibrated)]

@@ -90,3 +90,13 @@ def test_a_class_that_is_never_predicted_is_said_to_be_missed_whole_and_its_risk
     evidence, advice = verdict_on(only=rows).findings[:2]
     assert evidence.startswith(f"It misses every such row: {rows.labels.sum()} among the 1,500")
     assert advice.startswith("Its risks still rank better than a coin")
+
+
+def test_the_first_screen_does_not_dwell_on_a_step_that_few_rows_cannot_judge():
+    evaluator = Evaluator(Calibrator(), Thresholds(), CLASSES)
+    figures = evaluator.evaluate(Sites(only=predictions(0, 60, spread=3)))
+    figures = figures.model_copy(update={"calibrated": figures.raw})
+    told = judge(figures, "scaling")
+    assert told.headline.startswith("There are too few rows")
+    assert "scaling" not in " ".join(told.lines)
+    assert "With scaling" in " ".join(judge(figures, "scaling", delivered=False).lines)
