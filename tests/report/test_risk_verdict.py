@@ -94,7 +94,7 @@ def test_a_class_that_is_never_predicted_is_said_to_be_missed_whole_and_its_risk
 
 def test_the_first_screen_does_not_dwell_on_a_step_that_few_rows_cannot_judge():
     evaluator = Evaluator(Calibrator(), Thresholds(), CLASSES)
-    figures = evaluator.evaluate(Sites(only=predictions(0, 60, spread=3)))
+    figures = evaluator.evaluate(Sites(only=predictions(1, 80, spread=2)))
     figures = figures.model_copy(update={"calibrated": figures.raw})
     told = judge(figures, "scaling")
     assert told.headline.startswith("There are too few rows")
