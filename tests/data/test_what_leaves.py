@@ -4,17 +4,19 @@ import dataclasses
 import json
 from collections import Counter
 from typing import get_args
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from nucfl.config.data import Data, Reading
+from nucfl.config.terms import Terms
 from nucfl.data.reading import read_dataset
 from nucfl.data.schema import agree
 from nucfl.data.simulated import read_simulated_data
 from nucfl.data.splits import describe, split_site
-from nucfl.engines.federation.join import _open_data
+from nucfl.engines.federation.join import _open_data, join
 from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
 
 # The columns whose values belong to one person. The headings give nothing away.
@@ -169,3 +171,26 @@ def test_one_off_categories_bring_only_a_warning(tmp_path, caplog, values):
     [column, _] = describe(split_site(rows, "a", 0, 0.1, 0)).columns
     assert column.categories == sorted({value.lower() for value in values} - {""})
     assert "values of extra leave the site" in caplog.text
+
+
+def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeypatch):
+    path, grouped = tmp_path / "rows.csv", Reading(group="ward")
+    path.write_text("ward,age,label\n" + "".join(f"{i % 2},{i % 7},{i % 3}\n" for i in range(60)))
+
+    def start(reading, **terms):
+        site = Mock(side_effect=KeyboardInterrupt)
+        monkeypatch.setattr("nucfl.client.site.Site", site)
+        with pytest.raises(KeyboardInterrupt):
+            join(
+                Mock(),
+                path,
+                tmp_path / "state",
+                tmp_path / "out",
+                reading=reading,
+                terms=Terms(**terms),
+            )
+        return site.call_args.args[1]
+
+    assert len(start(None)(grouped, None)) == len(start(grouped, epsilon=1)(grouped, None)) == 60
+    with pytest.raises(InputError, match=r"data\.group differs"):
+        start(None, epsilon=1)(grouped, None)

@@ -1,7 +1,7 @@
 """Taking part as a site: the work of `nucfl client`."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,7 +36,9 @@ def join(
     masker: Masker | None = None,
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
-    read = _open_data(data, reading, any(not is_custom(name) for name in terms.allow))
+    expects_backbone = any(not is_custom(name) for name in terms.allow)
+    # A group's values decide the parts' sizes, which leave without noise.
+    read = _open_data(data, reading, expects_backbone, {"group"} if terms.epsilon else set())
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.adapt.member import keeping_model
@@ -70,12 +72,13 @@ def join(
 
 
 def _open_data(
-    path: Path, reading: Reading | None, expects_backbone: bool
+    path: Path, reading: Reading | None, expects_backbone: bool, binding: Iterable[str] = ()
 ) -> Callable[[Reading, Preparer | None], Dataset]:
     """Read the data now, so that a bad file is named before the site connects.
 
     Without `reading`, an error that other settings could fix waits for the server's settings.
-    With it, the keys that were set bind the server, which then cannot pick other columns.
+    With it, the keys that were set bind the server, which then cannot pick other columns. The
+    `binding` keys do so even where they were not set.
     """
     tried = reading or Reading.model_validate({})
     ready: list[Dataset] = []
@@ -92,11 +95,11 @@ def _open_data(
         )
 
     def read(asked: Reading, backbone: Preparer | None) -> Dataset:
-        for key in sorted(tried.model_fields_set):
+        for key in sorted({*tried.model_fields_set, *binding}):
             if getattr(asked, key) != getattr(tried, key):
                 raise InputError(
                     f"The server's data.{key} differs from the one that this site's operator "
-                    "gave to nucfl client. Agree on one.",
+                    "gave to nucfl client with --config or --set. Agree on one.",
                     public=Fault("setting-differs", f"data.{key}"),
                 )
         _check_subgroups(asked, tried)
