@@ -21,7 +21,7 @@ _UPDATE = Reply(
 )
 _MASKED = (
     "once, masked: the scaling sums",
-    "each round, masked: a model update, beta and whether it keeps state",
+    "each round, masked: a model update{}, beta and whether it keeps state",
     "with each masked sum: public keys, signatures and shares, or why the site leaves it",
 )
 
@@ -43,10 +43,16 @@ def list_leaving(site: SiteData, schema: Schema, config: Config, min_rows: int) 
     lines, earlier = [], set[str]()
     for number, share in enumerate(SHARES):
         gate = Gate(Terms(share, min_rows))
-        description = Description(data_schema=schema, examples=schema.rows, share=share, digest="")
+        description = Description(
+            data_schema=schema,
+            examples=schema.rows,
+            share=share,
+            digest="",
+            subgroups={} if share == "none" else {name: [] for name in site.test.side_columns},
+        )
         items = [f"once: {gate.preview(Reply(description=description), private)}"]
         if masked:
-            items += _MASKED
+            items += [line.format(", noised" if private else "") for line in _MASKED]
         else:
             items.append(f"each round: {gate.preview(update, private)}")
         for query in known_queries().values():

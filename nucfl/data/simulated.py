@@ -27,6 +27,9 @@ from nucfl.data.repeats import compare_sites, compare_with_test
 from nucfl.errors import InputError, listing
 from nucfl.runtime.seeds import derive_rng
 
+_COLUMN_KEYS = ("label", "columns", "ignore", "categorical", "numeric", "missing", "image")
+_OWN_FILES = "To train on your own files, name them in data.source or data.sites."
+
 
 @dataclass(frozen=True)
 class SimulatedData:
@@ -51,7 +54,7 @@ def read_simulated_data(
         path = given[0] if given else Path(data.source)
         if data.source in BUILT_IN_DATA:
             if data.group:
-                raise InputError(f"{data.source} has no groups. Remove data.group.")
+                raise InputError(f"{data.source} has no groups. Remove data.group. {_OWN_FILES}")
             source, test = read_built_in(data.source, data.emnist_split)
             source = apply_declarations(source.relabel(data.label_map), reading, for_backbone)
             test = test and apply_declarations(test.relabel(data.label_map), reading, for_backbone)
@@ -68,9 +71,17 @@ def read_simulated_data(
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
     if data.sites:
         notes += compare_sites(files)
+    elif data.source in BUILT_IN_DATA:
+        notes += _note_column_keys(data)
     if test and (data.test_source or data.source not in BUILT_IN_DATA):
         notes += compare_with_test(list(files.values()), test, named=bool(data.test_source))
     return SimulatedData(sites, test, notes)
+
+
+def _note_column_keys(data: Data) -> list[str]:
+    keys = [f"data.{key}" for key in _COLUMN_KEYS if getattr(data, key) != getattr(Data(), key)]
+    unused = f"This run trains on the built-in {data.source}, which has no use for {listing(keys)}."
+    return [f"{unused} {_OWN_FILES}"] if keys else []
 
 
 def _check_given(data: Data, given: Sequence[InMemory]) -> None:

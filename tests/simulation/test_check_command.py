@@ -9,6 +9,8 @@ import pytest
 import nucfl
 from nucfl.cli import main
 from nucfl.client.model import known_queries
+from nucfl.config.data import Data
+from nucfl.data.simulated import read_simulated_data
 from nucfl.errors import InputError
 
 
@@ -50,6 +52,41 @@ def test_one_check_gives_a_config_that_runs(check, swabs, tmp_path):
     assert check(swabs, config, "--set", "data.holdout=0.79")[0] == 2
     nucfl.run(config, tmp_path / "out", "inline")
     assert nucfl.load(tmp_path / "out").predict_proba(swabs).shape == (200, 2)
+
+
+@pytest.mark.parametrize(
+    ("value", "others", "key"),
+    [
+        ("scans/{}.PNG", 2, "image"),
+        ("Seen {} days ago with a cough", 0, "text"),
+        ("Seen {} days ago with a cough", 3, "ignore"),
+    ],
+)
+def test_a_column_of_files_or_sentences_is_offered_as_the_input(
+    check, tmp_path, value, others, key
+):
+    frame = pd.DataFrame({"what": map(value.format, range(60)), "label": ["ill", "well"] * 30})
+    frame[[f"test{i}" for i in range(others)]] = np.random.default_rng(0).normal(size=(60, others))
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    assert check(tmp_path / "rows.csv")[1].partition("[data]")[2].split()[0] == key
+
+
+def test_a_config_that_names_columns_but_no_file_is_told_so():
+    [note] = read_simulated_data(Data(label="result"), 0).notes
+    assert "no use for data.label" in note and not read_simulated_data(Data(), 0).notes
+
+
+def test_subgroups_and_noise_under_masks_are_listed(check, swabs):
+    settings = ["data.label=result", "data.ignore=subject_id,taken", "evaluation.subgroups=clinic"]
+    none, statistics, _ = check(swabs, *(f"--set={s}" for s in settings))[1].split("Under --")[1:]
+    assert "its subgroups" in statistics and "its subgroups" not in none
+    settings[2:] = [
+        "privacy.epsilon=3",
+        "privacy.secure_aggregation=true",
+        "data.bounds.age=[0,99]",
+    ]
+    settings += ["data.classes=negative,positive", "data.categories.clinic=east,west"]
+    assert "masked: a model update, noised" in check(swabs, *(f"--set={s}" for s in settings))[1]
 
 
 def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):

@@ -5,7 +5,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.data import dicom, pictures
 from nucfl.data.tables.table import Cells, Table
+
+
+def guess_content_key(cells: Cells) -> str | None:
+    """Only ever a suggestion: "image" for names of image files, and "text" for sentences."""
+    texts = cells.spellings.str.lower()
+    if texts.str.endswith((*pictures.SUFFIXES, *dicom.SUFFIXES)).mean() > 0.5:
+        return "image"
+    return "text" if texts.str.count(" ").median() >= 5 else None
 
 
 def read_paths(table: Table, cells: Cells) -> NDArray[np.object_]:

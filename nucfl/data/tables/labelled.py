@@ -14,7 +14,7 @@ from nucfl.data.features import Column
 from nucfl.data.groups import Ids, hash_ids
 from nucfl.data.names import column_key, fold, is_alphabet, is_number, map_labels, merge_spellings
 from nucfl.data.schema import LABELS, Kind
-from nucfl.data.tables.contents import read_paths, read_texts
+from nucfl.data.tables.contents import guess_content_key, read_paths, read_texts
 from nucfl.data.tables.identifiers import find_repeated_ids, refuse_identifier, repeats_like_people
 from nucfl.data.tables.problems import Problems
 from nucfl.data.tables.roles import find_roles
@@ -131,8 +131,10 @@ class _LabelledTable:
         problems, fault = self._problems, error.public
         few_codes = len(cells.values) <= min(len(self._table) / 5, 100)
         words = self._reader.stray_words(cells) if fault.key == "data.missing" else []
+        if fault.code == "identifier" and (key := self._guess_only_input(cells)):
+            problems.suggest(key, cells.heading)
         # A value such as <5 or 7O is a measurement to mend, and calling it a gap would hide it.
-        if 0 < len(words) <= 3 and not re.search(r"[<>]|[1-9]", "".join(words)):
+        elif 0 < len(words) <= 3 and not re.search(r"[<>]|[1-9]", "".join(words)):
             problems.suggest("missing", *words)
         elif fault.key == "data.decimal":
             problems.suggest("decimal", "," if self._table.delimiter == ";" else ".")
@@ -147,6 +149,12 @@ class _LabelledTable:
             is_code = few_codes and fault.key != "data.ignore" and screening.names_id(cells.name)
             is_code &= not screening.names_person(cells.name)
             problems.suggest("categorical" if is_code else "ignore", cells.heading)
+
+    def _guess_only_input(self, cells: Cells) -> str | None:
+        """Among many other inputs, a column of notes or file names is more likely a remark."""
+        is_taken = any(map(self._problems.has_suggested, ("image", "text")))
+        key = None if is_taken else guess_content_key(cells)
+        return key if len(self._roles.inputs) <= (2 if key == "text" else 8) else None
 
     def _read_labels(self, cells: Cells) -> tuple[NDArray[np.int64], list[str]]:
         table, label_map = self._table, self._reading.label_map
