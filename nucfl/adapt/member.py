@@ -50,4 +50,5 @@ def keeping_model(out: Path, data: Path) -> Iterator[ModelKeeper]:
     if keeper.failure:
         raise RunError(f"This site did not get its model. {keeper.failure} {_AGAIN}")
     if not keeper.was_sent:
-        log.warning("This site has not been sent a model since it started. %s", _AGAIN)
+        causes = "none was sent, or an error above says why"
+        log.warning("This site has written no model since it started: %s. %s", causes, _AGAIN)

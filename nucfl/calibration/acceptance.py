@@ -52,8 +52,8 @@ def explain_no_threshold(
     worst = int(np.argmax(bounds))
     rows, errors = above[worst, :2].astype(int)
     cause = (
-        f"the test starts with the {rows[cell]} most confident of the {rows[0]} {kinds[worst]}, "
-        f"and with {errors[cell]} of those wrong the error could be as high as "
+        f"the model got {errors[cell]} of the {rows[cell]} most confident {kinds[worst]} wrong, "
+        "so even there its error could be as high as "
         f"{math.ceil(1000 * bounds[worst]) / 10:g}%"
     )
     passing = [n for n, e in zip(rows, errors, strict=True) if error_bound(e, n) <= max_error]

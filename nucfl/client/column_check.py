@@ -41,4 +41,7 @@ def _subtract(total: Moments, part: Moments) -> Moments:
     between = (mean - part.mean) ** 2 * count * part.count / total.count
     if (squares := total.squares - part.squares - between) < -1e-9 * total.squares:
         return total
-    return total.model_copy(update={"count": count, "mean": mean, "squares": max(squares, 0.0)})
+    # Where the others' values are all alike, only rounding is left.
+    squares = squares if squares > 1e-9 * total.squares else 0.0
+    mean = mean if abs(mean) > 1e-9 * abs(part.mean) else 0.0
+    return total.model_copy(update={"count": count, "mean": mean, "squares": squares})

@@ -30,10 +30,11 @@ def receive_model(
     planned = {"model": config.model.name, "data_schema": schema, "reading": config.data.reading()}
     card = Card.model_validate(read_card(message) | planned)
     parts = {part: PartPredictions(rows, part, network) for part in get_args(Part)}
+    in_detail = bool(keep or config.evaluation.positive)  # a simulation may have thousands of sites
     if config.evaluation.is_external(name):
-        own, summary = fit_to_unseen_rows(name, card, parts["test"], in_detail=keep is not None)
+        own, summary = fit_to_unseen_rows(name, card, parts["test"], in_detail)
     else:
-        own, summary = fit_own_model(name, card, parts, in_detail=keep is not None)
+        own, summary = fit_own_model(name, card, parts, in_detail)
     summary.notes[:0] = notes
     rows.protection.label(summary)
     if keep is None:

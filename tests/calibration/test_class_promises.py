@@ -121,9 +121,9 @@ def test_no_threshold_is_not_blamed_on_rows_that_were_right():
     counts = histograms(two_columns(expit(-8 + rank * 0.0199)), 1 * wrong)
     assert accept_threshold(counts, 0.05) is None
     reason = explain_no_threshold(counts, 0.05, None, "rows")
-    start = int(reason.split()[5])
+    start = int(reason.split()[6])
     assert 153 <= start <= 156
-    assert f"with {wrong[:start].sum()} of those wrong" in reason
+    assert f"got {wrong[:start].sum()} of the" in reason
     assert "most confident would pass alone" in reason
 
 
@@ -132,7 +132,7 @@ def test_the_reason_names_the_class_at_fault():
     counts = histograms_by_class(two_columns(np.full(540, 0.06)), labels)
     assert accept_threshold(counts, 0.1) is None
     reason = explain_no_threshold(counts, 0.1, ["well", "ill"], "rows")
-    assert "40 reserved rows of class ill, and with 40 of those wrong" in reason
+    assert "got 40 of the 40 most confident reserved rows of class ill wrong" in reason
     assert "pass alone" not in reason
     reason = explain_no_threshold(counts, 0.05, ["well", "ill"], "groups")
     assert "it takes 59 reserved groups of class ill, and there are 40" in reason

@@ -6,6 +6,8 @@ import pytest
 from masked_sites import MASKED
 
 from nucfl.cli import main
+from nucfl.client.column_check import _subtract
+from nucfl.data.features import Moments
 from nucfl.errors import DivergedError, InputError
 from nucfl.runs.checkpoint import load_checkpoint
 from nucfl.runs.site_models import read_simulated_sites
@@ -94,6 +96,14 @@ def test_a_site_checks_its_own_columns_against_the_total(run, tmp_path, factor):
     own = read_simulated_sites(masked.path)["b"].summary.notes
     assert any("weight" in note and "another unit" in note for note in own) == (factor != 1)
     assert not any("weight" in note for note in masked.summary["notes"])
+
+
+def test_rounding_is_not_taken_for_the_other_sites_spread():
+    rng = np.random.default_rng(0)
+    for values in rng.exponential(0.1, (20, 50)):
+        own = Moments(count=50, mean=values.mean(), squares=50 * values.var())
+        rest = _subtract(Moments.merge([own, Moments(count=97)]), own)
+        assert (rest.count, rest.mean, rest.squares) == (97, 0, 0)
 
 
 def test_the_results_hold_nothing_by_site(run):
