@@ -9,14 +9,15 @@ run: .venv/ready
 	$(BIN)/nucfl run
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
+# These spend much of their time waiting for other processes, so three share two cores.
 test-slow: .venv/ready
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -q -n 3 --dist loadfile -m slow
 
 # The engines and the federation again, on the oldest Flower and libraries that nucfl allows.
 test-oldest: .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 2 --dist loadfile $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 3 --dist loadfile $(OLDEST_TESTS)
 
 test-gpu: .venv/ready
 	NUCFL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -s tests/gpu

@@ -73,7 +73,7 @@ def test_a_run_reaches_the_start_of_ray_before_it_loads_pytorch(tmp_path):
     script = (
         "import sys, nucfl.cli, nucfl.engines.simulation as engine\n"
         "engine.start_ray = lambda *_, **__: sys.exit(10 + ('torch' in sys.modules))\n"
-        "nucfl.cli.main(['run'])"
+        "nucfl.cli.main(['run', '--engine=ray'])"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 10
 
