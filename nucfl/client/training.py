@@ -57,12 +57,14 @@ def train(
     penalty: WeightedPenalty,
 ) -> tuple[int, float]:
     """Train the network in place, and return the number of steps and the mean loss."""
-    module, steps, rows = network.module, 0, -1
-    losses: list[Tensor] = []
+    module, steps, rows, counted = network.module, 0, -1, 0
+    loss = torch.zeros((), device=network.device)  # a list of them would fragment the heap
 
     def backward(inputs: Tensor, labels: Tensor, weight: float) -> None:
-        if len(losses) == steps:
-            losses.append(trainer.backward(inputs, labels, weight))
+        nonlocal counted
+        if counted == steps:
+            loss.add_(trainer.backward(inputs, labels, weight))
+            counted += 1
             return
         # An algorithm's second pass over a batch must leave no trace in the buffers.
         saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
@@ -81,7 +83,7 @@ def train(
                 correct(network.gradient, network.weights)
             trainer.step()
             steps += 1
-    return steps, float(torch.stack(losses).mean())
+    return steps, float(loss) / steps
 
 
 def make_backward(

@@ -82,7 +82,11 @@ def transform(rows: Rows, function: Callable[[NDArray[Any]], NDArray[Any]]) -> R
 def spool(parts: Iterable[NDArray[Any]], shape: tuple[int, ...], dtype: DTypeLike) -> Rows:
     """Keep chunks that are slow to compute: if they are many, in a nameless temporary file."""
     if is_small(math.prod(shape) * np.dtype(dtype).itemsize):
-        return np.concatenate([np.empty((0, *shape[1:]), dtype), *parts])
+        rows, start = np.empty(shape, dtype), 0
+        for part in parts:  # copied at once, since parts that are kept fragment the heap
+            rows[start : start + len(part)] = part
+            start += len(part)
+        return rows
     with tempfile.TemporaryFile() as file:
         for part in parts:
             file.write(part.astype(dtype).tobytes())

@@ -213,6 +213,14 @@ def infer(module: nn.Module, encoder: nn.Module, raw: RawRows) -> NDArray[np.flo
     """Logits of raw rows, in evaluation mode."""
     device = next(module.parameters()).device
     module.eval()
+    # One array for all: small results that are kept between large batches fragment the heap, and
+    # the process would grow with the rows.
+    logits, start = np.empty((raw.shape[0], 0)), 0
     with torch.no_grad():
-        logits = [module(encoder(batch.to(device))) for batch in _split_batches(raw)]
-    return torch.cat(logits).detach().cpu().numpy().astype(np.float64)
+        for batch in _split_batches(raw):
+            part = module(encoder(batch.to(device))).detach().cpu().numpy()
+            if not start:
+                logits = np.empty((raw.shape[0], *part.shape[1:]))
+            logits[start : start + len(batch)] = part
+            start += len(batch)
+    return logits

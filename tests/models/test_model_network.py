@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from nucfl.errors import InputError
 from nucfl.models.building import build_module
@@ -103,3 +104,17 @@ def test_the_last_linear_layer_must_make_the_logits():
     del network.module[-1]
     with pytest.raises(InputError, match="Linear"):
         network.last_linear()
+
+
+def test_inference_keeps_no_batchs_output():
+    layer, outputs, alive = nn.Linear(20_000, 2), [], []
+
+    def watch(module, inputs, output):
+        outputs.append(StorageWeakRef(output.untyped_storage()))
+        alive.append(sum(not each.expired() for each in outputs))
+
+    rows = torch.randn(100, 20_000)
+    with layer.register_forward_hook(watch):
+        logits = infer(layer, nn.Identity(), rows)
+    assert len(outputs) > 5 and max(alive) <= 2
+    assert logits == pytest.approx(layer(rows).detach().numpy(), abs=1e-4)
