@@ -13,11 +13,11 @@ test: .venv/ready
 
 # These spend much of their time waiting for other processes, so three share two cores.
 test-slow: .venv/ready
-	$(BIN)/pytest -q -n 3 --dist loadfile -m slow
+	$(BIN)/pytest -q -n 3 --dist worksteal -m slow
 
 # The engines and the federation again, on the oldest Flower and libraries that nucfl allows.
 test-oldest: .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 3 --dist loadfile $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 3 --dist worksteal $(OLDEST_TESTS)
 
 test-gpu: .venv/ready
 	NUCFL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -s tests/gpu

@@ -133,7 +133,7 @@ def test_memory_levels_off_with_100_sites_and_10_a_round(run, tmp_path):
     wide = tmp_path / "wide.npz"  # 1,000 columns make the MLP 1 MB
     np.savez(wide, x=rng.normal(size=(1000, 1000)).astype("f4"), y=np.arange(1000) % 3)
     settings = {
-        "rounds": 50,
+        "rounds": 120,
         "data": {"sites": [], "source": str(wide), "clients": 100, "partition": "iid"},
         "model.name": "mlp",
         "strategy.fraction": 0.1,
@@ -141,14 +141,15 @@ def test_memory_levels_off_with_100_sites_and_10_a_round(run, tmp_path):
         "calibration.weight": "cosine",
         "evaluation.every": 0,
     }
-    held = {}
+    held = []
 
     def measure(record):
-        if record["round"] in (10, 50):
-            held[record["round"]] = sum(from_each_process(lambda p: p.memory_full_info().uss))
+        if record["round"] in (20, 30, 40, 100, 110, 120):
+            held.append(sum(from_each_process(lambda p: p.memory_full_info().uss)))
 
     run(settings, engine="ray", on_round=measure)
-    assert held[50] - held[10] < 100e6  # keeping the replies would add 400 MB
+    # The allocator's free space comes and goes. Keeping the replies would add 800 MB.
+    assert min(held[3:]) - min(held[:3]) < 200e6
 
 
 TWO_NODES = """
