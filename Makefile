@@ -16,8 +16,9 @@ test-slow: .venv/ready
 	$(BIN)/pytest -q -n 3 --dist worksteal -m slow
 
 # The engines and the federation again, on the oldest Flower and libraries that nucfl allows.
+# The trackers stay at their newest, which cannot load beside the oldest protobuf.
 test-oldest: .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 3 --dist worksteal $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 3 --dist worksteal -k "not tracks" $(OLDEST_TESTS)
 
 test-gpu: .venv/ready
 	NUCFL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -s tests/gpu
