@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -188,6 +189,13 @@ def test_data_and_state_reach_two_nodes_that_share_no_folder(
         for path in base["data"]["sites"]:
             Path(path).unlink(missing_ok=True)
 
+    # A run begins on the first worker that is ready, and this one could end before the second is.
+    def start_and_wait(grid, start=RayGrid._start_worker):
+        worker = start(grid)
+        grid._ray.get(worker.starting)
+        return replace(worker, starting=None)
+
+    monkeypatch.setattr(RayGrid, "_start_worker", start_and_wait)
     spread = run(settings, engine="ray", ray_address=cluster, on_round=remove_the_files)
     assert np.array_equal(spread.vector, inline.vector) and not spread.summary["notes"]
     assert all((tmp_path / node / "trained-here").exists() for node in ("head", "other"))
