@@ -23,16 +23,19 @@ from nucfl.strategies.interface import PartialSum, Setup
 _FEWEST_BLOCKS = 16  # so that many workers can share a round
 _MOST_ROWS = 2048  # beyond this, training outweighs the cost of moving a model
 _MOST_STATE_BYTES = 64 << 20
+# A sum is float64, so those in flight take twice the server's memory that models would.
+_MOST_MODEL_BYTES = 32 << 20
 
 
 def block_size(aggregation: Aggregation) -> int:
     algorithm, cohort = aggregation.algorithm, aggregation.cohort
-    if not is_additive(algorithm):
+    model_bytes = aggregation.layout.weights.nbytes
+    if not is_additive(algorithm) or model_bytes > _MOST_MODEL_BYTES:
         return 1
     rows = sum(aggregation.setup.examples[site] for site in cohort)
     size = min(len(cohort) // _FEWEST_BLOCKS, _MOST_ROWS * len(cohort) // rows)
     if type(algorithm).conclude is not Algorithm.conclude:  # each site's state travels too
-        size = min(size, _MOST_STATE_BYTES // aggregation.layout.weights.nbytes)
+        size = min(size, _MOST_STATE_BYTES // model_bytes)
     return max(1, size)
 
 

@@ -55,6 +55,18 @@ def test_blocks_give_the_same_weights_on_any_workers_as_sites_one_by_one(run, ro
             assert ours["clients"][name] == pytest.approx(site, abs=1e-5)
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(268, [2] * 16), (267, [])])
+def test_a_large_model_is_not_summed_in_blocks(run, rows, monkeypatch, limit, expected):
+    sizes, add = [], blocks.Block.add
+    monkeypatch.setattr(
+        blocks.Block, "add", lambda b, r: sizes.append(len(b.messages)) or add(b, r)
+    )
+    monkeypatch.setattr(blocks, "_MOST_MODEL_BYTES", limit)  # the model has 67 float32 weights
+    data = {"sites": [], "source": rows("all", 640), "clients": 32, "partition": "iid"}
+    run({"data": data, "rounds": 1, "training.epochs": 1})
+    assert sizes == expected
+
+
 @pytest.mark.parametrize("how", ["nan", "raise"])
 def test_a_failing_site_costs_its_block_nothing(run, rows, monkeypatch, how):
     sites = [rows(f"s{index:02}", 8, index) for index in range(35)]
