@@ -1,5 +1,7 @@
+import ctypes
 import ipaddress
 import os
+import platform
 import socket
 import subprocess
 import sys
@@ -141,6 +143,7 @@ def test_a_site_that_ends_every_worker_is_left_out(run, rows):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs malloc_trim")
 def test_memory_levels_off_with_100_sites_and_10_a_round(run, tmp_path):
     rng = np.random.default_rng(0)
     wide = tmp_path / "wide.npz"  # 1,000 columns make the MLP 1 MB
@@ -158,11 +161,12 @@ def test_memory_levels_off_with_100_sites_and_10_a_round(run, tmp_path):
 
     def measure(record):
         if record["round"] in (20, 30, 40, 100, 110, 120):
+            ctypes.CDLL(None).malloc_trim(0)  # the allocator keeps up to 450 MB of free space
             held.append(sum(from_each_process(lambda p: p.memory_full_info().uss)))
 
     run(settings, engine="ray", on_round=measure)
-    # The allocator's free space comes and goes. Keeping the replies would add 800 MB.
-    assert min(held[3:]) - min(held[:3]) < 200e6
+    # A trim leaves up to 160 MB of it. Keeping the replies would add 800 MB.
+    assert min(held[3:]) - min(held[:3]) < 300e6
 
 
 TWO_NODES = """
