@@ -33,14 +33,19 @@ def listening():
     return {ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in addresses}
 
 
-@pytest.mark.slow
-def test_blocks_give_the_same_weights_on_any_workers_as_sites_one_by_one(run, rows, monkeypatch):
-    data = {"sites": [], "source": rows("all", 1500), "clients": 50, "partition": "iid"}
-    settings = {**STATEFUL, "data": data, "rounds": 2, "training.epochs": 1}
+def record_block_sizes(monkeypatch):
     sizes, add = [], blocks.Block.add
     monkeypatch.setattr(
         blocks.Block, "add", lambda b, r: sizes.append(len(b.messages)) or add(b, r)
     )
+    return sizes
+
+
+@pytest.mark.slow
+def test_blocks_give_the_same_weights_on_any_workers_as_sites_one_by_one(run, rows, monkeypatch):
+    data = {"sites": [], "source": rows("all", 1500), "clients": 50, "partition": "iid"}
+    settings = {**STATEFUL, "data": data, "rounds": 2, "training.epochs": 1}
+    sizes = record_block_sizes(monkeypatch)
     inline = run(settings)
     assert sizes == ([3] * 16 + [2]) * 2
     monkeypatch.undo()
@@ -59,10 +64,7 @@ def test_blocks_give_the_same_weights_on_any_workers_as_sites_one_by_one(run, ro
 
 @pytest.mark.parametrize(("limit", "expected"), [(268, [2] * 16), (267, [])])
 def test_a_large_model_is_not_summed_in_blocks(run, rows, monkeypatch, limit, expected):
-    sizes, add = [], blocks.Block.add
-    monkeypatch.setattr(
-        blocks.Block, "add", lambda b, r: sizes.append(len(b.messages)) or add(b, r)
-    )
+    sizes = record_block_sizes(monkeypatch)
     monkeypatch.setattr(blocks, "_MOST_MODEL_BYTES", limit)  # the model has 67 float32 weights
     data = {"sites": [], "source": rows("all", 640), "clients": 32, "partition": "iid"}
     run({"data": data, "rounds": 1, "training.epochs": 1})
@@ -157,16 +159,17 @@ def test_memory_levels_off_with_100_sites_and_10_a_round(run, tmp_path):
         "calibration.weight": "cosine",
         "evaluation.every": 0,
     }
-    held = []
+    early, late = range(20, 41, 2), range(100, 121, 2)
+    held = {}
 
     def measure(record):
-        if record["round"] in (20, 30, 40, 100, 110, 120):
+        if record["round"] in (*early, *late):
             ctypes.CDLL(None).malloc_trim(0)  # the allocator keeps up to 450 MB of free space
-            held.append(sum(from_each_process(lambda p: p.memory_full_info().uss)))
+            held[record["round"]] = sum(from_each_process(lambda p: p.memory_full_info().uss))
 
     run(settings, engine="ray", on_round=measure)
-    # A trim leaves up to 160 MB of it. Keeping the replies would add 800 MB.
-    assert min(held[3:]) - min(held[:3]) < 300e6
+    # Some free space outlasts a trim, so compare floors. Keeping the replies would add 800 MB.
+    assert min(held[r] for r in late) - min(held[r] for r in early) < 200e6
 
 
 TWO_NODES = """
