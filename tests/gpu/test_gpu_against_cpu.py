@@ -99,6 +99,8 @@ def test_mixed_precision_stays_near_full_precision(train, untrained, device):
 
 def test_private_training_agrees_with_the_cpu_under_the_same_noise(train, device, monkeypatch):
     monkeypatch.setattr("nucfl.privacy.noise.secrets", SimpleNamespace(token_bytes=bytes))
+    # The scaling sums get their noise from OpenDP, which takes no seed.
+    monkeypatch.setattr("nucfl.client.private.noised", lambda cells, deviation: cells)
     private = {
         "privacy.epsilon": 50,  # so little noise that a wrong gradient would show
         "data.classes": list("0123456789"),
