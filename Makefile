@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEVICE ?= cuda
-OLDEST_TESTS ?= tests/federation $(addprefix tests/simulation/test_,installed.py on_ray.py run_command.py transport.py)
+OLDEST_TESTS ?= tests/deploy tests/cli tests/engines/test_on_ray.py tests/server/test_transport.py
 
 .PHONY: run test test-slow test-oldest test-gpu lint
 

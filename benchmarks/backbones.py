@@ -17,11 +17,11 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from nucfl.backbones.chosen import choose_backbone
-from nucfl.data.simulated import read_simulated_data
+from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import pool, split_site
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
+from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.server.experiment import load_config
 
 

@@ -16,8 +16,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 import nucfl
 from nucfl.client.rows import divide
 from nucfl.config.values import read_toml
-from nucfl.data.encoder import Encoder
-from nucfl.data.simulated import read_simulated_data
+from nucfl.data.schema.encoder import Encoder
+from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.server.experiment import load_config

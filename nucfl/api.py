@@ -17,8 +17,8 @@ from nucfl.tracking import track_run
 
 if TYPE_CHECKING:
     from nucfl.data.memory import InMemory
-    from nucfl.predict import Model
     from nucfl.runs.events import Event
+    from nucfl.use.predict import Model
 
 log = logging.getLogger("nucfl")
 
@@ -87,7 +87,7 @@ def load(
     With `site`, that simulated site's own. A real site's --out folder is opened like a run.
     `model` is the function that the run was given, for a process that cannot find it by its name.
     """
-    from nucfl.predict import Model
+    from nucfl.use.predict import Model
 
     return Model.load(Path(run), site, None if model is None else name_function(model))
 

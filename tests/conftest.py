@@ -1,5 +1,7 @@
 import pytest
 
+pytest_plugins = ["run_fixtures"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def row_cache(tmp_path_factory):

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from nucfl.calibration.metrics import Floats
 from nucfl.calibration.posthoc import posthoc_method
-from nucfl.calibration.query import Arrays
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.settings import Settings
+from nucfl.core.request import Arrays
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,7 +1,8 @@
 """The kind of statistic that may leave a site under differential privacy."""
 
-from nucfl.calibration.query import Arrays, Predictions, Query, Shapes, are_counts
+from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, Shapes, are_counts
 
 
 class NoisedQuery(Query):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.calibration.query import Arrays, Federation, Part, Predictions, Query
+from nucfl.calibration.query import Predictions, Query
+from nucfl.core.request import Arrays, Federation, Split
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class StoredPredictions:
 class Pool(Federation):
     def __init__(
         self,
-        predict: Callable[[Part], Predictions],
+        predict: Callable[[Split], Predictions],
         classes: int,
         note: Callable[[str], object],
         name: str = "pool",
@@ -38,7 +39,7 @@ class Pool(Federation):
         return cls(lambda _: StoredPredictions(logits, labels), logits.shape[1], note)
 
     def each(self, query: Query) -> Iterator[tuple[str, Arrays]]:
-        if len((predictions := self.predict(query.part)).labels):
+        if len((predictions := self.predict(query.split)).labels):
             yield self.name, query.compute(predictions)
 
     def note(self, sentence: str) -> None:

@@ -46,9 +46,9 @@ def audit(
     ] = None,
 ) -> None:
     """Measure any model's saved outputs, and fit its temperature."""
-    from nucfl.audit.clinical import RiskOptions
-    from nucfl.audit.measuring import audit_file
-    from nucfl.audit.page import figure_rows, verdict_of, write_audit
+    from nucfl.use.audit.clinical import RiskOptions
+    from nucfl.use.audit.measuring import audit_file
+    from nucfl.use.audit.page import figure_rows, verdict_of, write_audit
 
     result = audit_file(
         predictions, kind, label, bins, RiskOptions(positive, subgroup or (), site, group)

@@ -25,6 +25,6 @@ def check(
     values = merge_config(written, parse_assignments(assignments or []))
     checked = check_backbone(validate(Config, values))
 
-    from nucfl.check.checking import check_file
+    from nucfl.use.check.checking import check_file
 
     typer.echo("\n".join(check_file(path, checked, min_rows)))

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nucfl.calibration.classes import ClassFigures
-from nucfl.calibration.thresholds import Thresholds
+from nucfl.evaluation.classes import ClassMetrics
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.class_verdict import find_shortfalls, state_faults
 from nucfl.report.html import percent
 from nucfl.report.names import label
@@ -90,7 +90,7 @@ def _show_comparison(comparison: Comparison | None) -> None:
             print(comparison.footnote)
 
 
-def _show_classes(by_class: Sequence[ClassFigures]) -> None:
+def _show_classes(by_class: Sequence[ClassMetrics]) -> None:
     """Those that are missed most often."""
     ranked = sorted((each for each in by_class if each.rows), key=lambda each: -(each.error or 0))
     names = {"error": "Missed", "covered": "In its set", "accepted_error": "Wrong if accepted"}
@@ -104,7 +104,7 @@ def _show_classes(by_class: Sequence[ClassFigures]) -> None:
     Console().print(table)
 
 
-def _state_promises(decision: Thresholds, by_class: Sequence[ClassFigures]) -> Iterator[str]:
+def _state_promises(decision: Thresholds, by_class: Sequence[ClassMetrics]) -> Iterator[str]:
     yield from find_shortfalls(decision, by_class)
     scope = " in each class" if decision.per_class else ""
     if decision.max_error and (threshold := decision.accept_threshold) is not None:

@@ -26,7 +26,7 @@ def provision(
     ] = "",
 ) -> None:
     """Make kits for the server and sites, or add or revoke a site."""
-    from nucfl.engines.federation import provision as kits
+    from nucfl.deploy import provision as kits
 
     changes = kits.provision(out, server, _names(sites), _names(revoke))
     print(f"Server's kit: {out / kits.SERVER}")
@@ -57,15 +57,15 @@ def server(
 ) -> None:
     """Coordinate a run with the sites of a kit."""
     from nucfl.cli.running import run_and_show
-    from nucfl.engines.federation.address import Address
-    from nucfl.engines.federation.kits import read_server_kit
+    from nucfl.deploy.address import Address
+    from nucfl.deploy.kits import read_server_kit
     from nucfl.engines.launch import Engine
 
     identity = read_server_kit(kit)
     address = Address.parse(listen, "--listen") if listen else identity.address.listening()
 
     def make_engine() -> Engine:
-        from nucfl.engines.federation.serve import serve
+        from nucfl.deploy.serve import serve
 
         return partial(serve, identity, address)
 
@@ -126,12 +126,12 @@ def client(
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
     from nucfl.config.data import SHARES
+    from nucfl.config.policy import SitePolicy
     from nucfl.config.sections import Config
     from nucfl.config.settings import validate
-    from nucfl.config.terms import Terms
     from nucfl.config.values import merge_config, parse_assignments, read_toml
-    from nucfl.engines.federation.identities import make_masker
-    from nucfl.engines.federation.kits import read_site_kit
+    from nucfl.deploy.identities import make_masker
+    from nucfl.deploy.kits import read_site_kit
 
     if share not in SHARES:
         raise InputError(f"--share: there is no {share!r}. {suggestion(share, SHARES)}")
@@ -156,7 +156,7 @@ def client(
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from nucfl.engines.federation.join import join
+        from nucfl.deploy.join import join
 
         join(
             identity,
@@ -164,7 +164,7 @@ def client(
             state,
             out or state / "model",
             reading=reading,
-            terms=Terms(share, min_rows, allow or [], secure_aggregation, epsilon),
+            terms=SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon),
             device=device,
             patience=give_up_after,
             masker=masker,

@@ -16,7 +16,7 @@ def identity(
 
     It prints the public half.
     """
-    from nucfl.engines.federation.identities import IDENTITY_KEY, make_identity
+    from nucfl.deploy.identities import IDENTITY_KEY, make_identity
 
     print(make_identity(kit))
     print(
@@ -39,7 +39,7 @@ def roster(
 
     It prints the fingerprint that they pin.
     """
-    from nucfl.engines.federation.identities import make_roster
+    from nucfl.deploy.identities import make_roster
 
     made = make_roster(kit, entries or [], min_cohort)
     print(made.fingerprint)

@@ -28,8 +28,8 @@ def adapt(
     ] = None,
 ) -> None:
     """Fit a finished model to a new site's rows."""
-    from nucfl.adapt.new_site import adapt_model
     from nucfl.cli.display import show_site
+    from nucfl.use.adapt.new_site import adapt_model
 
     show_site(*adapt_model(run, data, out, assignments or ()), out)
 
@@ -50,8 +50,8 @@ def monitor(
     ] = None,
 ) -> None:
     """Test whether a model has stopped being right. Exit status 3 is an alarm."""
-    from nucfl.monitor.command import monitor_file
-    from nucfl.monitor.page import judge
+    from nucfl.use.monitor.command import monitor_file
+    from nucfl.use.monitor.page import judge
 
     findings, page = monitor_file(run, data, out, site, assignments or ())
     notes = [f"Note: {note}" for note in findings.notes]

@@ -27,7 +27,7 @@ def predict(
     site: SiteOption = None,
 ) -> None:
     """Label new rows or images, with confidence and accept-or-refer."""
-    from nucfl.predict.output import predict_file
+    from nucfl.use.predict.output import predict_file
 
     predict_file(run, source, out, assignments or (), site)
 
@@ -38,6 +38,6 @@ def export(
     site: SiteOption = None,
 ) -> None:
     """Write the model as ONNX, with its scaling and calibration."""
-    from nucfl.predict.export import export_onnx
+    from nucfl.use.predict.export import export_onnx
 
     export_onnx(run, out, site)

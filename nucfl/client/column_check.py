@@ -3,9 +3,9 @@
 import logging
 
 from nucfl.client.rows import SiteRows
-from nucfl.data.comparison import compare_columns
-from nucfl.data.features import Moments
-from nucfl.data.schema import align_moments
+from nucfl.data.checks.comparison import compare_columns
+from nucfl.data.schema.features import Moments
+from nucfl.data.schema.schema import align_moments
 from nucfl.data.splits import describe
 
 log = logging.getLogger("nucfl")

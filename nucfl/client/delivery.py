@@ -6,9 +6,9 @@ from typing import get_args
 from flwr.app import Message
 from torch import Tensor
 
-from nucfl.calibration.query import Part
 from nucfl.client.own_model import fit_own_model, fit_to_unseen_rows
 from nucfl.client.rows import PartPredictions, SiteRows
+from nucfl.core.request import Split
 from nucfl.models.network import Network
 from nucfl.protocol.delivery import read_card
 from nucfl.runs.model import Card
@@ -29,7 +29,7 @@ def receive_model(
     config, schema = rows.plan.config, rows.plan.agreed
     planned = {"model": config.model.name, "data_schema": schema, "reading": config.data.reading()}
     card = Card.model_validate(read_card(message) | planned)
-    parts = {part: PartPredictions(rows, part, network) for part in get_args(Part)}
+    parts = {part: PartPredictions(rows, part, network) for part in get_args(Split)}
     in_detail = bool(keep or config.evaluation.positive)  # a simulation may have thousands of sites
     if config.evaluation.is_external(name):
         own, summary = fit_to_unseen_rows(name, card, parts["test"], in_detail)

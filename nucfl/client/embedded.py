@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from nucfl.calibration.metrics import check_scores
 from nucfl.calibration.pool import StoredPredictions
 from nucfl.calibration.posthoc.temperature import Slopes
-from nucfl.calibration.statistics.assessment import Assessment
 from nucfl.client.shapes import are_probabilities, to_rows
 from nucfl.client.state import ContextStore
 from nucfl.client.update import LocalUpdate, WeightedPenalty
 from nucfl.errors import InputError
+from nucfl.evaluation.statistics.assessment import Assessment
 from nucfl.protocol import records
 from nucfl.protocol.answers import pack_answers
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
@@ -176,7 +176,7 @@ def answer(message: Message, holdout: tuple[Any, Any], test: tuple[Any, Any]) ->
     envelope, answers = ConfigRecord(), {}
     # These two alone, so that a server cannot get samples out of a user's app.
     for query in Instruction.read(message).parse_queries({q.name: q for q in (Slopes, Assessment)}):
-        if predictions := _read_pair(*(test if query.part == "test" else holdout)):
+        if predictions := _read_pair(*(test if query.split == "test" else holdout)):
             answers[query.name] = query.compute(predictions)
             envelope["classes"] = predictions.logits.shape[1]
     envelope["answers"] = pack_answers(answers)

@@ -12,8 +12,8 @@ from nucfl.client.private import Private
 from nucfl.client.protection import Protection
 from nucfl.client.reply import Reply, encode_reply, list_content
 from nucfl.config.plugins import is_custom
+from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.config.terms import Terms
 from nucfl.data.splits import SiteData
 from nucfl.errors import DivergedError, Fault, InputError
 from nucfl.privacy.ledger import Ledger
@@ -30,7 +30,7 @@ class Gate:
 
     def __init__(
         self,
-        terms: Terms,
+        terms: SitePolicy,
         write_log: Callable[[str], None] | None = None,
         simulated: bool = False,
         ledger: Ledger | None = None,

@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import ArrayRecord, Message
 
 from nucfl.client.reply import Reply
-from nucfl.data.schema import align_moments
+from nucfl.data.schema.schema import align_moments
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.masking import messages
 from nucfl.privacy.masking.encoding import Arrays

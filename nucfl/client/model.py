@@ -12,9 +12,9 @@ from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.calibration.similarity import Similarity
-from nucfl.calibration.statistics import STATISTICS
-from nucfl.data.encoder import Encoder
+from nucfl.data.schema.encoder import Encoder
 from nucfl.errors import Fault, InputError
+from nucfl.evaluation.statistics import STATISTICS
 from nucfl.models.network import Network, Pretrained, hash_arrays
 from nucfl.protocol import records
 from nucfl.protocol.messages import Plan, outdated

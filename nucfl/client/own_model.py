@@ -10,16 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.drift import output_histograms, pack_histograms
-from nucfl.calibration.figures import Evaluator, Figures
 from nucfl.calibration.metrics import Floats, Labels, bin_sums, compute_metrics, softmax
 from nucfl.calibration.pool import Pool, StoredPredictions
 from nucfl.calibration.proportions import Z
-from nucfl.calibration.query import Part, Predictions
+from nucfl.calibration.query import Predictions
 from nucfl.calibration.site_correction import SiteCorrection, fit_correction, log_probabilities
-from nucfl.calibration.statistics.outputs import first_of_each_group
-from nucfl.calibration.thresholds import Thresholds, fit_thresholds
-from nucfl.data.names import in_order
+from nucfl.core.request import Split
+from nucfl.data.schema.names import in_order
+from nucfl.evaluation.drift import output_histograms, pack_histograms
+from nucfl.evaluation.evaluator import Evaluator, Metrics
+from nucfl.evaluation.statistics.outputs import first_of_each_group
+from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
 from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteSummary
 from nucfl.runtime.seeds import derive_rng
@@ -27,18 +28,18 @@ from nucfl.runtime.seeds import derive_rng
 _FOLDS = 5
 _BINS = 20
 _FEWEST_FOR_INTERVAL = 30
-_HOLDOUT: tuple[Part, ...] = ("fit", "reserved")
+_HOLDOUT: tuple[Split, ...] = ("calibration", "conformal")
 
 
 def fit_own_model(
-    name: str, card: Card, parts: Mapping[Part, Predictions], in_detail: bool = True
+    name: str, card: Card, parts: Mapping[Split, Predictions], in_detail: bool = True
 ) -> tuple[Card, SiteSummary]:
     """The training and fit rows fit the correction, and the reserved rows only the thresholds.
 
     `card` says which promises are wanted. Without `in_detail`, figures have no intervals.
     """
     rows, classes = _Rows(card, parts), card.data_schema.classes
-    correction = rows.fit(np.ones(len(parts["fit"].labels), bool))
+    correction = rows.fit(np.ones(len(parts["calibration"].labels), bool))
     labels = np.concatenate([each.labels for each in parts.values()])
     summary = SiteSummary(
         site=name,
@@ -69,10 +70,10 @@ def fit_to_unseen_rows(
     ids = order if rows.groups is None else rows.groups[order]
     _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
     is_reserved = (np.argsort(np.argsort(firsts)) % 2 == 1) & card.wanted
-    places: dict[Part, Labels] = {
+    places: dict[Split, Labels] = {
         "train": order[:0],
-        "fit": order[~is_reserved[numbers]],
-        "reserved": order[firsts[is_reserved]],
+        "calibration": order[~is_reserved[numbers]],
+        "conformal": order[firsts[is_reserved]],
         "test": order[:0],
     }
     parts = {
@@ -98,7 +99,7 @@ def fit_to_unseen_rows(
 class _Rows:
     """A site's rows, with the probabilities that the federation's model gives them."""
 
-    def __init__(self, card: Card, parts: Mapping[Part, Predictions]) -> None:
+    def __init__(self, card: Card, parts: Mapping[Split, Predictions]) -> None:
         self.parts, self.source = parts, np.array(card.class_mix) if card.class_mix else None
         empty = np.zeros((0, len(card.data_schema.classes)))
         self.probs = {
@@ -108,13 +109,15 @@ class _Rows:
 
     def fit(self, kept: NDArray[np.bool_]) -> SiteCorrection:
         """To the training rows, and those of the fit rows that are `kept`."""
-        probs = np.concatenate([self.probs["train"], self.probs["fit"][kept]])
-        labels = np.concatenate([self.parts["train"].labels, self.parts["fit"].labels[kept]])
+        probs = np.concatenate([self.probs["train"], self.probs["calibration"][kept]])
+        labels = np.concatenate(
+            [self.parts["train"].labels, self.parts["calibration"].labels[kept]]
+        )
         return fit_correction(probs, labels, len(self.probs["train"]), self.source)
 
     def cross_validate(self) -> Floats:
         """The fit rows' probabilities, each from a correction that saw none of the row's group."""
-        probs, groups = self.probs["fit"].copy(), self.parts["fit"].groups
+        probs, groups = self.probs["calibration"].copy(), self.parts["calibration"].groups
         # Where training rows are the greater part, little is lost by leaving all the others out.
         count = 1 if len(self.probs["train"]) >= len(probs) else _FOLDS
         folds = (np.arange(len(probs)) if groups is None else groups) % count
@@ -122,7 +125,7 @@ class _Rows:
             probs[folds == fold] = self.fit(folds != fold)(probs[folds == fold])
         return probs
 
-    def join(self, names: tuple[Part, ...]) -> StoredPredictions:
+    def join(self, names: tuple[Split, ...]) -> StoredPredictions:
         """These parts as one, with the federation's calibration folded into the logits."""
         parts = [self.parts[name] for name in names]
         groups = [each.groups for each in parts if each.groups is not None]
@@ -149,15 +152,15 @@ def _measure(
     if len((before := rows.join(("test",))).labels):
         summary.measured_on, own = "test", correction(rows.probs["test"])
     elif len((before := rows.join(_HOLDOUT)).labels):
-        own = np.concatenate([rows.cross_validate(), correction(rows.probs["reserved"])])
+        own = np.concatenate([rows.cross_validate(), correction(rows.probs["conformal"])])
         # The reserved rows chose the thresholds, so they cannot also check them.
         summary.measured_on, thresholds = "holdout", no_promise
     else:
         return
 
-    def evaluate(each: StoredPredictions, promised: Thresholds) -> Figures:
+    def evaluate(each: StoredPredictions, promised: Thresholds) -> Metrics:
         if not in_detail:
-            return Figures(raw=compute_metrics(bin_sums(softmax(each.logits), each.labels, _BINS)))
+            return Metrics(raw=compute_metrics(bin_sums(softmax(each.logits), each.labels, _BINS)))
         pool = Pool(lambda _: each, len(summary.classes), summary.notes.append)
         levels = {column: in_order(set(own)) for column, own in each.side_columns.items()}
         return Evaluator(Calibrator(), promised, summary.classes, _BINS, levels).evaluate(pool)

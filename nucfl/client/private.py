@@ -14,13 +14,14 @@ import numpy as np
 from nucfl.calibration.metrics import Floats
 from nucfl.calibration.noised import NoisedQuery
 from nucfl.calibration.objective import Objective
-from nucfl.calibration.query import Arrays, Predictions, Query
+from nucfl.calibration.query import Predictions, Query
 from nucfl.client.model import choose_methods
 from nucfl.client.private_training import private_trainer
 from nucfl.client.protection import Protection, Trained
 from nucfl.client.reply import Answer
 from nucfl.client.training import Trainer
-from nucfl.config.terms import Terms
+from nucfl.config.policy import SitePolicy
+from nucfl.core.request import Arrays
 from nucfl.data.private_schema import check_agreed, declared_schema
 from nucfl.data.splits import SiteData
 from nucfl.errors import InputError
@@ -39,6 +40,13 @@ log = logging.getLogger("nucfl")
 _DELTAS = 10
 # A server that resumes asks for the last round again, or at most for the one before.
 _UPDATES_KEPT = 2
+# The ledger stores these names, so they must never change.
+_ACCOUNTS = {
+    "train": "train rows",
+    "calibration": "fit rows",
+    "conformal": "reserved rows",
+    "test": "test rows",
+}
 _OUTSIDE_EPSILON = (
     "This model and its figures are outside the run's epsilon: they were fitted to the site's rows "
     "without noise. Keep them at the site, and share the federation's model instead."
@@ -49,7 +57,7 @@ class Private(Protection):
     """A simulated site has no ledger, since its rows are the user's own."""
 
     def __init__(
-        self, plan: Plan, data: SiteData, terms: Terms, simulated: bool, ledger: Ledger | None
+        self, plan: Plan, data: SiteData, terms: SitePolicy, simulated: bool, ledger: Ledger | None
     ) -> None:
         super().__init__(plan, data, terms, simulated)
         assert ledger or simulated
@@ -94,7 +102,7 @@ class Private(Protection):
         def compute() -> Arrays:
             exact, shapes = query.compute(predictions), query.cell_shapes()
             cells = sum(exact[name].size for name in shapes)
-            rho = portion * self._budget.rho(query.part)
+            rho = portion * self._budget.rho(query.split)
             deviation = noise_deviation(query.sensitivity(), cells, rho)
             sums = {k: noised(exact[k].ravel(), deviation).reshape(s) for k, s in shapes.items()}
             return {**sums, "rows": exact["rows"], "variance": np.array(deviation**2)}
@@ -102,7 +110,7 @@ class Private(Protection):
         model = self.plan.agreed.model_dump_json(), hash_arrays(network.arrays(copy=False))
         request = _hash(query.name, query.model_dump_json(), *model)
         try:
-            return Answer(query, self._release(f"{query.part} rows", portion, request, compute))
+            return Answer(query, self._release(_ACCOUNTS[query.split], portion, request, compute))
         except SpentError:
             return Answer(query, withheld="its budget is spent")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nucfl.calibration.objective import Objective
 from nucfl.client.training import Batches, Trainer
-from nucfl.data.encoder import augment
+from nucfl.data.schema.encoder import augment
 from nucfl.models.network import Network
 from nucfl.privacy.accounting import Schedule, SiteBudget
 from nucfl.privacy.noise import SecretStream

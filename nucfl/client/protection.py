@@ -12,8 +12,8 @@ from nucfl.calibration.objective import Objective
 from nucfl.calibration.query import Predictions, Query
 from nucfl.client.reply import Answer
 from nucfl.client.training import Trainer
-from nucfl.config.terms import Terms
-from nucfl.data.repeats import fingerprint_rows
+from nucfl.config.policy import SitePolicy
+from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.splits import SiteData, describe
 from nucfl.errors import DivergedError
 from nucfl.models.network import Network
@@ -33,7 +33,7 @@ _NOT_INSISTED = (
 class Protection:
     """The gate chooses one for each plan. Masks, if any, go on what it gives."""
 
-    def __init__(self, plan: Plan, data: SiteData, terms: Terms, simulated: bool) -> None:
+    def __init__(self, plan: Plan, data: SiteData, terms: SitePolicy, simulated: bool) -> None:
         self.plan, self.data, self.terms, self.simulated = plan, data, terms, simulated
         self._parts = (data.train, data.holdout, data.test)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
-from nucfl.calibration.query import Arrays, Query
+from nucfl.calibration.query import Query
+from nucfl.core.request import Arrays
 from nucfl.protocol import records
 from nucfl.protocol.answers import pack_answers
 from nucfl.protocol.masking import Replies

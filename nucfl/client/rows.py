@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.calibration.query import Part
 from nucfl.client.protection import Protection
 from nucfl.config.sections import Config
+from nucfl.core.request import Split
 from nucfl.data.dataset import Dataset
-from nucfl.data.encoder import Encoder
+from nucfl.data.schema.encoder import Encoder
 from nucfl.data.splits import SiteData, pool, split_holdout, split_site
 from nucfl.data.tensors import LazyTensor
 from nucfl.errors import Fault, InputError
@@ -58,22 +58,27 @@ class SiteRows:
     stays_on_device: bool = True  # not where many simulated sites would fill one GPU
 
     def __post_init__(self) -> None:
-        self._tensors: dict[Part, tuple[Tensor | LazyTensor, Tensor]] = {}
+        self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
 
     @cached_property
     def encoder(self) -> Encoder:
         return Encoder(self.plan.agreed).to(self.device)
 
     @cached_property
-    def parts(self) -> dict[Part, Dataset]:
+    def parts(self) -> dict[Split, Dataset]:
         fit, reserved = self.data.holdout, self.data.holdout.take([])
         if self.plan.config.decision.wanted:
             fit, reserved = split_holdout(fit, self.plan.config.seed)
             # A promise takes independent rows, and one patient's are not.
             reserved = reserved.take(reserved.one_per_group(self.plan.config.seed))
-        return {"train": self.data.train, "fit": fit, "reserved": reserved, "test": self.data.test}
+        return {
+            "train": self.data.train,
+            "calibration": fit,
+            "conformal": reserved,
+            "test": self.data.test,
+        }
 
-    def tensors(self, part: Part) -> tuple[Tensor | LazyTensor, Tensor]:
+    def tensors(self, part: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
         if part not in self._tensors:
             self._tensors[part] = self.parts[part].tensors(self.plan.agreed)
@@ -90,7 +95,7 @@ class PartPredictions:
     """The network's predictions for one part, made when they are first read."""
 
     rows: SiteRows
-    part: Part
+    part: Split
     network: Network
 
     @cached_property

@@ -6,7 +6,6 @@ from functools import cache, partial
 
 from flwr.app import Message
 
-from nucfl.backbones.chosen import ChosenBackbone, allow_backbone
 from nucfl.client.column_check import ColumnCheck
 from nucfl.client.delivery import Keep, receive_model
 from nucfl.client.gate import Gate
@@ -16,12 +15,13 @@ from nucfl.client.model import LocalModel, ModelCache, choose_methods
 from nucfl.client.reply import Answer, Reply
 from nucfl.client.rows import PartPredictions, SiteRows, check_training_rows, divide
 from nucfl.client.state import StateStore
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData
 from nucfl.errors import Fault, InputError
+from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
 from nucfl.privacy.masking.site import Masker
 from nucfl.protocol.masking import Requests
 from nucfl.protocol.messages import (
@@ -42,7 +42,7 @@ class Site:
     def __init__(
         self,
         name: str,
-        read: Callable[[Reading, Preparer | None], Dataset | Mapping[str, Dataset]],
+        read: Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]],
         gate: Gate,
         device: str | None = None,
         models: ModelCache | None = None,
@@ -95,7 +95,7 @@ class Site:
         answers = []
         for query in instruction.parse_queries(model.queries):
             # The model is not even run for a query that the terms rule out.
-            predictions = predict(query.part)
+            predictions = predict(query.split)
             if cause := self.gate.why_withheld(query, len(predictions.labels), rows.plan.config):
                 answers.append(Answer(query, withheld=cause))
             else:

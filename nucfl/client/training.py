@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nucfl.calibration.objective import Objective
 from nucfl.client.update import WeightedPenalty
-from nucfl.data.encoder import augment
+from nucfl.data.schema.encoder import augment
 from nucfl.data.tensors import LazyTensor
 from nucfl.models.network import Network
 from nucfl.runtime.devices import precision

@@ -26,7 +26,7 @@ def as_list(value: object) -> object:
 Names = Annotated[list[str], BeforeValidator(as_list)]
 
 
-class Reading(Settings):
+class ReadOptions(Settings):
     """How a site reads its files."""
 
     label: str = "label"
@@ -66,7 +66,7 @@ class Reading(Settings):
         return bounds
 
 
-class Data(Reading):
+class Data(ReadOptions):
     source: str = "digits"
     sites: Names = Field(default_factory=list)
     test_source: str | None = None
@@ -107,8 +107,8 @@ class Data(Reading):
             raise ValueError('data.site_column needs data.partition = "natural", or none')
         return self
 
-    def reading(self, only_set: bool = False) -> Reading:
-        keys = set(Reading.model_fields)
-        reading = Reading(**self.model_dump(include=keys, exclude_unset=only_set))
+    def reading(self, only_set: bool = False) -> ReadOptions:
+        keys = set(ReadOptions.model_fields)
+        reading = ReadOptions(**self.model_dump(include=keys, exclude_unset=only_set))
         reading._subgroups = self._subgroups
         return reading

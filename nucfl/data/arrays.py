@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.data.checks.screening import names_person
 from nucfl.data.dataset import Dataset, Part
 from nucfl.data.faults import data_error, malformed, too_large
-from nucfl.data.fitting import compact
 from nucfl.data.groups import hash_ids
-from nucfl.data.names import (
+from nucfl.data.schema.conform import compact
+from nucfl.data.schema.names import (
     MERGED_CODES,
     column_key,
     find_merged_codes,
@@ -28,8 +29,7 @@ from nucfl.data.names import (
     match_classes,
     tidy,
 )
-from nucfl.data.schema import MAX_CLASSES, MAX_VALUES_PER_ROW
-from nucfl.data.screening import names_person
+from nucfl.data.schema.schema import MAX_CLASSES, MAX_VALUES_PER_ROW
 from nucfl.errors import InputError, listing, suggestion
 
 MAX_ARRAY_BYTES = 16 * 2**30
@@ -108,8 +108,8 @@ def read_arrays(arrays: Arrays, part: Part, group: str | None, at_site: bool) ->
         return arrays.find(f"{part}_{name}", f"{name}_{part}", *plain)
 
     if key := find_beside("writer"):
-        owners, names = _read_per_row(arrays, key, len(dataset))
-        dataset = replace(dataset, owners=owners, owner_names=names)
+        site_ids, names = _read_per_row(arrays, key, len(dataset))
+        dataset = replace(dataset, site_ids=site_ids, site_names=names)
     if group and (key := find_beside(group)):
         index, names = _read_per_row(arrays, key, len(dataset))
         dataset = replace(dataset, groups=hash_ids(names)[index])

@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from nucfl.data.cache import Keys, as_keys, hash_key
 from nucfl.data.faults import data_error, does_not_fit
-from nucfl.data.features import Column, Moments
-from nucfl.data.fitting import fit_columns, fit_pixels, fit_shape, pixel_range
-from nucfl.data.image_files import ImageFiles
-from nucfl.data.moments import measure
-from nucfl.data.names import in_order, map_labels, match_classes
+from nucfl.data.images.files import ImageFiles
 from nucfl.data.rows import Rows, chunks, load_if_small, transform
-from nucfl.data.schema import Kind, Schema
+from nucfl.data.schema.conform import fit_columns, fit_pixels, fit_shape, pixel_range
+from nucfl.data.schema.features import Column, Moments
+from nucfl.data.schema.moments import measure
+from nucfl.data.schema.names import in_order, map_labels, match_classes
+from nucfl.data.schema.schema import Kind, Schema
 from nucfl.errors import listing
 from nucfl.runtime.seeds import derive_rng
 
@@ -44,9 +44,9 @@ class Dataset:
     kind: Kind = "array"
     declared: bool = False
     columns: Sequence[Column] = ()
-    # Each row's writer, or its value of data.site_column, as a place in `owner_names`.
-    owners: NDArray[np.int64] | None = None
-    owner_names: Sequence[str] = ()
+    # Each row's writer, or its value of data.site_column, as a place in `site_names`.
+    site_ids: NDArray[np.int64] | None = None
+    site_names: Sequence[str] = ()
     # Each row's id under data.group. It is a hash of a patient's identifier, and never leaves.
     groups: NDArray[np.int64] | None = None
     # Other values that go with each row and are not inputs, by name.
@@ -72,7 +72,7 @@ class Dataset:
             self,
             x=self.x[rows],
             y=self.y[rows],
-            owners=None if self.owners is None else self.owners[rows],
+            site_ids=None if self.site_ids is None else self.site_ids[rows],
             groups=None if self.groups is None else self.groups[rows],
             keys=None if self.keys is None else self.keys[rows],
             side_columns={name: values[rows] for name, values in self.side_columns.items()},

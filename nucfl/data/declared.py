@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.config.data import EVERY_INPUT, PIXELS, Reading
+from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.data.faults import data_error
-from nucfl.data.features import Column, channel_axis
-from nucfl.data.names import column_key, fold, in_order, match_classes, tidy
+from nucfl.data.schema.features import Column, channel_axis
+from nucfl.data.schema.names import column_key, in_order, match_classes, normalize_value, tidy
 from nucfl.errors import listing, suggestion
 
 
-def apply_declarations(dataset: Dataset, reading: Reading, for_backbone: bool = False) -> Dataset:
+def apply_declarations(
+    dataset: Dataset, reading: ReadOptions, for_backbone: bool = False
+) -> Dataset:
     """A backbone's features are the inputs, and they are yet to be computed."""
     if reading.subgroups and not dataset.side_columns:
         problem = f"evaluation.subgroups needs a table or a manifest, and {dataset.origin} is none."
@@ -29,7 +31,7 @@ def apply_declarations(dataset: Dataset, reading: Reading, for_backbone: bool = 
     return declare_inputs(dataset, reading, PIXELS if dataset.kind == "images" else None)
 
 
-def declare_inputs(dataset: Dataset, reading: Reading, window: str | None) -> Dataset:
+def declare_inputs(dataset: Dataset, reading: ReadOptions, window: str | None) -> Dataset:
     """The bounds named `window` are those of image files, and were applied as they were read."""
     if reading.codes:
         dataset = _declare_codes(dataset, reading.codes)
@@ -65,7 +67,9 @@ def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dat
     by_key = {column_key(name): values for name, values in declared.items()}
     for place, own in enumerate(dataset.columns):
         if own.name in by_key:
-            columns[place] = wanted = Column.of(own.name, in_order(map(fold, by_key[own.name])))
+            columns[place] = wanted = Column.of(
+                own.name, in_order(map(normalize_value, by_key[own.name]))
+            )
             codes = dict(zip(wanted.categories, wanted.codes, strict=True))
             recoded = np.array([codes.get(name, np.nan) for name in own.categories])
             filled = ~np.isnan(x[:, place])

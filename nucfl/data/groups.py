@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.names import fold
+from nucfl.data.schema.names import normalize_value
 from nucfl.runtime.seeds import derive_seed
 
 Ids = NDArray[np.int64]
@@ -13,7 +13,9 @@ Ids = NDArray[np.int64]
 
 def hash_ids(names: Iterable[str]) -> Ids:
     """Numbers for identifiers, equal at every site however its program wrote them (012, 12.0)."""
-    return np.array([derive_seed(0, "group", fold(name)) for name in names], dtype=np.int64)
+    return np.array(
+        [derive_seed(0, "group", normalize_value(name)) for name in names], dtype=np.int64
+    )
 
 
 def draw(groups: Ids, seed: int, purpose: str) -> NDArray[np.float64]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.config.data import IN_MEMORY, Reading
+from nucfl.config.data import IN_MEMORY, ReadOptions
 from nucfl.data.arrays import Arrays
 from nucfl.data.faults import data_error, malformed
-from nucfl.data.names import column_key
+from nucfl.data.schema.names import column_key
 from nucfl.data.tables.header import training_header
 from nucfl.errors import InputError, listing
 
@@ -38,7 +38,7 @@ class InMemory:
         """What the config holds in place of a path."""
         return IN_MEMORY if self.site is None else f"{IN_MEMORY} {self.site}"
 
-    def open(self, reading: Reading) -> "Arrays | Table":
+    def open(self, reading: ReadOptions) -> "Arrays | Table":
         import pandas as pd
 
         from nucfl.data.tables.formats import from_frame
@@ -58,7 +58,7 @@ class InMemory:
         inputs, labels = as_array(x, f"x of {self}"), self._read_labels(y)
         return Arrays(str(self), {"x": lambda: inputs, "y": lambda: labels})
 
-    def _name_columns(self, frame: Any, names: Sequence[str], reading: Reading) -> Any:
+    def _name_columns(self, frame: Any, names: Sequence[str], reading: ReadOptions) -> Any:
         """`names` are for a frame that has none. An index is a column only where a key names it."""
         if names and list(frame.columns) == list(range(frame.shape[1])):
             if len(names) != frame.shape[1]:
@@ -69,7 +69,7 @@ class InMemory:
         levels = [n for n in frame.index.names if n is not None and column_key(str(n)) in roles]
         return frame.reset_index(levels) if levels else frame
 
-    def _add_labels(self, x: Any, y: Any, reading: Reading) -> Any:
+    def _add_labels(self, x: Any, y: Any, reading: ReadOptions) -> Any:
         label, labels = column_key(reading.label), self._read_labels(y)
         if labels.shape not in ((len(x),), (len(x), 1)):
             raise malformed(self, f"has {len(x)} rows in x, but labels of shape {labels.shape}.")

@@ -4,20 +4,20 @@ import math
 
 import numpy as np
 
-from nucfl.calibration.query import Arrays
-from nucfl.calibration.statistics.scaling import ScalingSums
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
+from nucfl.core.request import Arrays
 from nucfl.data.dataset import Dataset
 from nucfl.data.faults import data_error, does_not_fit
-from nucfl.data.features import Column, Moments, channel_axis
-from nucfl.data.names import column_key
-from nucfl.data.schema import Schema, check_fits
+from nucfl.data.schema.features import Column, Moments, channel_axis
+from nucfl.data.schema.names import column_key
+from nucfl.data.schema.schema import Schema, check_fits
 from nucfl.errors import listing
+from nucfl.evaluation.statistics.scaling import ScalingSums
 
 _BYTES = (0.0, 255.0)
 
 
-def declared_schema(train: Dataset, reading: Reading) -> Schema:
+def declared_schema(train: Dataset, reading: ReadOptions) -> Schema:
     """What a site says of its data. It holds the row count, and nothing from inside any row."""
     listed = set(map(column_key, reading.categories))
     _check_declared(train, reading, listed)
@@ -65,7 +65,7 @@ def check_agreed(agreed: Schema, declared: Schema, origin: str) -> None:
         raise does_not_fit(origin, problem)
 
 
-def _check_declared(train: Dataset, reading: Reading, listed: set[str]) -> None:
+def _check_declared(train: Dataset, reading: ReadOptions, listed: set[str]) -> None:
     """Name all that is lacking at once."""
     known = {*listed, *train.bounds, *train.codes}
     text = [c.name for c in train.columns if c.name not in known and c.kind == "category"]
@@ -102,7 +102,7 @@ def scaling_query(schema: Schema) -> ScalingSums | None:
     inputs = list(_public_ranges(schema))
     flags = []
     if not schema.is_image:
-        numbers, flagged = schema.numeric_features, schema.gap_features
+        numbers, flagged = schema.numeric_features, schema.features_with_missing
         if schema.columns:
             flags = [schema.encoded_shape[0] - len(flagged) + flagged.index(i) for i in inputs]
         places = {feature: place for place, feature in enumerate(numbers)}

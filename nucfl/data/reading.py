@@ -6,33 +6,33 @@ from typing import Protocol
 
 import numpy as np
 
-from nucfl.config.data import PIXELS, Reading
+from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.arrays import Arrays, read_arrays
+from nucfl.data.checks.repeats import note_repeats
+from nucfl.data.checks.screening import note_personal_classes, refuse_personal
 from nucfl.data.dataset import Dataset, Part
 from nucfl.data.declared import apply_declarations
 from nucfl.data.faults import malformed
-from nucfl.data.image_files import ImageFiles
-from nucfl.data.images import Images, note_scans, read_images
+from nucfl.data.images.files import ImageFiles
+from nucfl.data.images.folders import Images, note_scans, read_images
+from nucfl.data.images.thumbnails import decode_thumbnails
 from nucfl.data.memory import InMemory
-from nucfl.data.repeats import note_repeats
-from nucfl.data.screening import note_personal_classes, refuse_personal
 from nucfl.data.sources import open_source
 from nucfl.data.tables.header import training_header
-from nucfl.data.thumbnails import decode_thumbnails
 from nucfl.runtime.seeds import derive_rng
 
 log = logging.getLogger("nucfl")
 
 
 class Preparer(Protocol):
-    def prepare(self, dataset: Dataset, reading: Reading) -> Dataset:
+    def prepare(self, dataset: Dataset, reading: ReadOptions) -> Dataset:
         """Turn texts, image files or pixels into the rows that the model takes."""
 
 
 class CheckOnly:
     """Stands in for a backbone that is not at hand, to find the faults in a site's files."""
 
-    def prepare(self, dataset: Dataset, reading: Reading) -> Dataset:
+    def prepare(self, dataset: Dataset, reading: ReadOptions) -> Dataset:
         if dataset.kind == "images":
             paths, window = np.asarray(dataset.x), reading.bounds.get(PIXELS)
             ImageFiles(paths, dataset.origin, window, dataset.keys).verify()
@@ -40,7 +40,10 @@ class CheckOnly:
 
 
 def read_dataset(
-    path: Path, reading: Reading, backbone: Preparer | None = None, own: Reading | None = None
+    path: Path,
+    reading: ReadOptions,
+    backbone: Preparer | None = None,
+    own: ReadOptions | None = None,
 ) -> Dataset:
     """A site's rows. The limit takes no run's seed, so a site holds the same rows in every run.
 
@@ -54,7 +57,7 @@ def read_dataset(
 
 
 def read_training_rows(
-    path: Path | InMemory, reading: Reading, at_site: bool = True, for_backbone: bool = False
+    path: Path | InMemory, reading: ReadOptions, at_site: bool = True, for_backbone: bool = False
 ) -> Dataset:
     """With `at_site`, names that could identify a person are refused."""
     dataset = read_part(path, reading, "train", at_site, for_backbone)
@@ -65,7 +68,7 @@ def read_training_rows(
     return note_repeats(dataset) if at_site else dataset
 
 
-def read_test_set(path: Path, reading: Reading, backbone: Preparer | None = None) -> Dataset:
+def read_test_set(path: Path, reading: ReadOptions, backbone: Preparer | None = None) -> Dataset:
     """Rows that stay on the server: the path's test part if it has one, or else all of it."""
     test = read_part(path, reading, "test", False, bool(backbone))
     test = test or read_training_rows(path, reading, False, bool(backbone))
@@ -74,7 +77,7 @@ def read_test_set(path: Path, reading: Reading, backbone: Preparer | None = None
 
 def read_part(
     path: Path | InMemory,
-    reading: Reading,
+    reading: ReadOptions,
     part: Part,
     at_site: bool = False,
     for_backbone: bool = False,
@@ -101,7 +104,7 @@ def read_part(
     return dataset and apply_declarations(dataset, reading, for_backbone or bool(reading.text))
 
 
-def prepare(dataset: Dataset, reading: Reading, backbone: Preparer | None) -> Dataset:
+def prepare(dataset: Dataset, reading: ReadOptions, backbone: Preparer | None) -> Dataset:
     return backbone.prepare(dataset, reading) if backbone else dataset
 
 

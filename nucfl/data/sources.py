@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nucfl.config.data import BUILT_IN_DATA, Reading
+from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.data import arrays
 from nucfl.data.arrays import Arrays
 from nucfl.data.faults import data_error, malformed
-from nucfl.data.images import Images
+from nucfl.data.images.folders import Images
+from nucfl.data.images.pictures import is_image_file
 from nucfl.data.memory import InMemory
-from nucfl.data.pictures import is_image_file
 from nucfl.data.tables.header import Header
 from nucfl.errors import suggestion
 
@@ -25,7 +25,7 @@ _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
 
 @contextmanager
 def open_source(
-    path: Path | InMemory, header: Header, reading: Reading
+    path: Path | InMemory, header: Header, reading: ReadOptions
 ) -> Iterator["Arrays | Images | Table"]:
     """What the path holds. Arrays and images are read later, so use them inside the block."""
     if isinstance(path, InMemory):
@@ -43,7 +43,7 @@ def open_source(
         raise data_error("unreadable", message) from error
 
 
-def _open(path: Path, header: Header, reading: Reading) -> "Arrays | Images | Table":
+def _open(path: Path, header: Header, reading: ReadOptions) -> "Arrays | Images | Table":
     suffix = path.suffix.lower()
     if path.is_dir():
         return arrays.open_folder(path) or Images(path)

@@ -8,11 +8,11 @@ import numpy as np
 
 from nucfl.data.dataset import Dataset
 from nucfl.data.faults import data_error
-from nucfl.data.features import Column, Moments
 from nucfl.data.groups import draw
-from nucfl.data.names import tidy
 from nucfl.data.rows import concatenate
-from nucfl.data.schema import Schema, agree
+from nucfl.data.schema.features import Column, Moments
+from nucfl.data.schema.names import tidy
+from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.runtime.seeds import derive_rng
 
 MIN_VALUES = 5
@@ -92,14 +92,14 @@ def pool(parts: Sequence[Dataset]) -> Dataset:
     if any(layout(part) != layout(first) for part in parts):
         # From the files' vocabularies alone, so that any rows of the same files pool alike.
         blank = [p.take([]).describe().model_copy(update={"columns": p.columns}) for p in parts]
-        schema = agree({part.origin: own for part, own in zip(parts, blank, strict=True)})
+        schema = merge_schemas({part.origin: own for part, own in zip(parts, blank, strict=True)})
         parts = [part.conform(schema) for part in parts]
     x, y = concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
     ids = [part.groups for part in parts if part.groups is not None]
     sides = {
         name: np.concatenate([p.side_columns[name] for p in parts]) for name in first.side_columns
     }
-    whole = replace(parts[0], x=x, y=y, owners=None, owner_names=(), side_columns=sides)
+    whole = replace(parts[0], x=x, y=y, site_ids=None, site_names=(), side_columns=sides)
     keys = [part.keys for part in parts if part.keys is not None]
     whole = replace(whole, keys=np.concatenate(keys) if keys else None)
     return replace(whole, groups=np.concatenate(ids) if ids else None)

@@ -12,14 +12,14 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from nucfl.backbones.chosen import choose_backbone
 from nucfl.client.app import client_app as make_client_app
 from nucfl.client.state import ContextStore
 from nucfl.config.sections import Config
-from nucfl.data.simulated import SimulatedData, read_simulated_data
+from nucfl.data.simulation.sites import SimulatedData, read_simulated_data
 from nucfl.engines.launch import launch
 from nucfl.engines.simulated_sites import simulated_app, simulated_sites
 from nucfl.errors import InputError
+from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.runs.events import ProgressText
 from nucfl.server.experiment import load_config
 from nucfl.server.transport import Transport

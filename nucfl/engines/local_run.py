@@ -9,12 +9,11 @@ from functools import cache
 import numpy as np
 import torch
 
-from nucfl.backbones.chosen import choose_backbone
 from nucfl.client.state import DiskStore
 from nucfl.config.functions import export_functions
 from nucfl.config.sections import Config
 from nucfl.data.memory import InMemory
-from nucfl.data.simulated import read_simulated_data
+from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.engines.blocks import BlockTransport
 from nucfl.engines.choice import is_small
 from nucfl.engines.flower import FIRST_NODE
@@ -23,6 +22,7 @@ from nucfl.engines.launch import Started
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
 from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
+from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.cpus import usable_cpus
 from nucfl.runtime.devices import choose_device, local_gpus, plan_workers

@@ -15,11 +15,11 @@ from nucfl.client.rows import check_training_rows, divide
 from nucfl.client.site import Site
 from nucfl.client.state import StateStore
 from nucfl.config.data import SHARES, Share
+from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.config.terms import Terms
-from nucfl.data.built_in import declare_digits
 from nucfl.data.dataset import Dataset
-from nucfl.data.simulated import SimulatedData
+from nucfl.data.simulation.built_in import declare_digits
+from nucfl.data.simulation.sites import SimulatedData
 from nucfl.engines.simulated_masks import simulated_masker
 from nucfl.errors import InputError, list_reasons, suggestion
 from nucfl.protocol.masking import MASKING
@@ -65,7 +65,7 @@ def simulated_app(
     @cache
     def start_site(index: int) -> Site:
         site = sites[index]
-        gate = Gate(Terms(site.share), simulated=True)
+        gate = Gate(SitePolicy(site.share), simulated=True)
         return Site(site.name, lambda *_: site.data, gate, models=models)
 
     def handle(message: Message, context: Context) -> Message:

@@ -13,8 +13,8 @@ from functools import lru_cache
 import numpy as np
 
 from nucfl.calibration.metrics import Floats
-from nucfl.calibration.query import Part
 from nucfl.config.sections import Config
+from nucfl.core.request import Split
 
 # Of the training rows' budget, in zCDP, for the sums that scale the inputs.
 SCALING_PORTION = 0.03
@@ -106,7 +106,7 @@ class SiteBudget:
         schedule = Schedule.of(rows, training.batch_size, training.epochs, config.rounds)
         return cls(privacy.epsilon, privacy.delta or default_delta(rows), privacy.clip, schedule)
 
-    def rho(self, part: Part) -> float:
+    def rho(self, part: Split) -> float:
         """What all the statistics of one part may cost together."""
         whole = affordable_rho(self.epsilon, self.delta)
         return SCALING_PORTION * whole if part == "train" else whole

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from flwr.app import Message
 
-from nucfl.calibration.query import Arrays, Federation, Query, add_prefix, select_prefix
+from nucfl.calibration.query import Query
+from nucfl.core.request import Arrays, Federation, add_prefix, select_prefix
 from nucfl.protocol.faults import Failure, failure_of, read_error
 from nucfl.protocol.messages import read_field
 from nucfl.protocol.records import pack, unpack

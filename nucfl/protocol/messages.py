@@ -12,7 +12,7 @@ from nucfl.calibration.query import Query
 from nucfl.config.data import Share
 from nucfl.config.sections import Config
 from nucfl.config.settings import Model, Settings
-from nucfl.data.schema import Schema
+from nucfl.data.schema.schema import Schema
 from nucfl.errors import Fault, InputError
 from nucfl.protocol.records import ALGORITHM
 

@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from nucfl.data.features import Moments
-from nucfl.data.schema import Schema
+from nucfl.data.schema.features import Moments
+from nucfl.data.schema.schema import Schema
 from nucfl.privacy.masking.encoding import Arrays, Layout, Section
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from nucfl.calibration.classes import BaseRate, ClassFigures
 from nucfl.calibration.proportions import wilson_interval
-from nucfl.calibration.thresholds import Thresholds
 from nucfl.errors import listing
+from nucfl.evaluation.classes import BaseRate, ClassMetrics
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.names import quote
 
 _MOST_NAMED = 3
@@ -13,7 +13,7 @@ _MOST_NAMED = 3
 _FEWEST_ROWS = 30
 
 
-def state_faults(by_class: Sequence[ClassFigures], base: BaseRate | None) -> list[str]:
+def state_faults(by_class: Sequence[ClassMetrics], base: BaseRate | None) -> list[str]:
     """A headline and its evidence, or nothing where the model has neither fault."""
     if base is None:  # a summary of an earlier nucfl, or an audit of top labels
         return []
@@ -36,7 +36,7 @@ def state_faults(by_class: Sequence[ClassFigures], base: BaseRate | None) -> lis
     return [f"The model {', and '.join(faults)}.", " ".join(evidence)] if faults else []
 
 
-def find_shortfalls(thresholds: Thresholds, by_class: Sequence[ClassFigures]) -> list[str]:
+def find_shortfalls(thresholds: Thresholds, by_class: Sequence[ClassMetrics]) -> list[str]:
     """A sentence for each promise that some class's test rows clearly fall short of."""
     wrong = [
         (wilson_interval(each.accepted_error * rows, rows)[0], each)
@@ -62,8 +62,8 @@ def find_shortfalls(thresholds: Thresholds, by_class: Sequence[ClassFigures]) ->
 
 
 def _find_worst(
-    bounds: Sequence[tuple[float, ClassFigures]], allowed: float | None
-) -> ClassFigures | None:
+    bounds: Sequence[tuple[float, ClassMetrics]], allowed: float | None
+) -> ClassMetrics | None:
     """`bounds` are the lower ends of each class's rate of failure."""
     bound, worst = max(bounds, key=lambda pair: pair[0], default=(0.0, None))
     return worst if allowed is not None and bound > allowed else None

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from nucfl.calibration.clinical.histogram import MAIN_THRESHOLDS
 from nucfl.errors import InputError, listing
+from nucfl.evaluation.clinical.histogram import MAIN_THRESHOLDS
 from nucfl.report.names import quote
 from nucfl.runtime.files import write_atomically
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nucfl.calibration.figures import Figures
-from nucfl.calibration.thresholds import Thresholds
+from nucfl.evaluation.evaluator import Metrics
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report import risk_plots
 from nucfl.report.calibration_plots import add_calibration_plots
 from nucfl.report.class_verdict import find_shortfalls
@@ -15,12 +15,12 @@ from nucfl.report.verdict import judge, verdict
 
 def describe_model(
     gallery: Gallery,
-    figures: Figures | None,
+    figures: Metrics | None,
     thresholds: Thresholds | None,
     classes: Sequence[str],
     method: str,
     delivered: bool = True,
-    external: Mapping[str, Figures] | None = None,
+    external: Mapping[str, Metrics] | None = None,
 ) -> dict[str, Any]:
     """`method` is the post-hoc step's title. With `delivered`, the reader's model includes it."""
     thresholds, external = thresholds or Thresholds(), external or {}

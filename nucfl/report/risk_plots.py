@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from nucfl.calibration.clinical.agreement import Agreement
-from nucfl.calibration.clinical.figures import ClinicalFigures
-from nucfl.calibration.clinical.operating_points import OperatingPoint
 from nucfl.calibration.metrics import Floats
+from nucfl.evaluation.clinical.agreement import Agreement
+from nucfl.evaluation.clinical.figures import ClinicalMetrics
+from nucfl.evaluation.clinical.operating_points import OperatingPoint
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
 from nucfl.report.names import label
 
@@ -47,7 +47,7 @@ def plot_places(places: Mapping[str, Agreement]) -> Figure | None:
     return figure
 
 
-def plot_thresholds(clinical: ClinicalFigures) -> Figure:
+def plot_thresholds(clinical: ClinicalMetrics) -> Figure:
     figure, axes = canvas(height=3.6)
     points = _useful_points(clinical)
     names = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
@@ -58,7 +58,7 @@ def plot_thresholds(clinical: ClinicalFigures) -> Figure:
     return figure
 
 
-def plot_net_benefit(clinical: ClinicalFigures) -> Figure:
+def plot_net_benefit(clinical: ClinicalMetrics) -> Figure:
     figure, axes = canvas(height=3.6)
     points = _useful_points(clinical)
     _draw_band(axes, points, "net_benefit", "Follow the model", AFTER)
@@ -76,7 +76,7 @@ def _to_percent(places: Sequence[Agreement]) -> Floats:
     return np.asarray(100 * np.transpose(rows))
 
 
-def _useful_points(clinical: ClinicalFigures) -> list[OperatingPoint]:
+def _useful_points(clinical: ClinicalMetrics) -> list[OperatingPoint]:
     """Beyond the highest risk that the model gives, every threshold has the same result."""
     flagging = sum(point.flagged > 0 for point in clinical.thresholds)
     return clinical.thresholds[: max(10, flagging + 2)]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nucfl.calibration.clinical.agreement import Agreement
-from nucfl.calibration.clinical.figures import ClinicalFigures, RiskFigures
 from nucfl.calibration.proportions import Z
+from nucfl.evaluation.clinical.agreement import Agreement
+from nucfl.evaluation.clinical.figures import ClinicalMetrics, RiskFigures
 from nucfl.report.names import quote
 
 # A gap is a fact if its p-value is under the first of these after allowing for all the tests. It
@@ -37,11 +37,11 @@ def _format_risks(figures: Agreement) -> tuple[str, str]:
     return f"{pair[0]:.{digits}%}", f"{pair[1]:.{digits}%}"
 
 
-def name_risk(clinical: ClinicalFigures) -> str:
+def name_risk(clinical: ClinicalMetrics) -> str:
     return f"{'risk' if clinical.named else 'probability'} of {quote(clinical.positive)}"
 
 
-def find_gaps(clinical: ClinicalFigures, external: Mapping[str, RiskFigures]) -> list[str]:
+def find_gaps(clinical: ClinicalMetrics, external: Mapping[str, RiskFigures]) -> list[str]:
     """A sentence wherever risks and outcomes differ by more than chance, the clearest first."""
     risk, bands = name_risk(clinical), clinical.curve
     places: list[Mapping[str, Agreement]] = [
@@ -89,7 +89,7 @@ def _slope_gaps(figures: RiskFigures, risk: str) -> list[_Gap]:
     return [_Gap(f"The predicted {risk}", fault, p_value, _OVERALL_TESTS)]
 
 
-def state_no_gap(clinical: ClinicalFigures) -> str:
+def state_no_gap(clinical: ClinicalMetrics) -> str:
     """The headline where `find_gaps` finds none."""
     risk = name_risk(clinical)
     if min(clinical.observed, clinical.rows - clinical.observed) >= _FEWEST_OUTCOMES:
@@ -101,7 +101,7 @@ def state_no_gap(clinical: ClinicalFigures) -> str:
     )
 
 
-def describe_risks(clinical: ClinicalFigures) -> list[str]:
+def describe_risks(clinical: ClinicalMetrics) -> list[str]:
     positive, (predicted, observed) = quote(clinical.positive), _format_risks(clinical)
     sentences = [
         f"Of {clinical.rows:,} test rows, {clinical.observed:,} ({observed}) were {positive}; the "

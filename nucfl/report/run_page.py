@@ -13,7 +13,7 @@ from nucfl.report.html import write_html
 from nucfl.report.model_sections import describe_model, name_model
 from nucfl.report.run_plots import History, beta_by_site, by_round, sites_calibration
 from nucfl.report.site_gain import compare_simulated_sites
-from nucfl.report.verdict import Metrics, beyond_noise
+from nucfl.report.verdict import StageMetrics, beyond_noise
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Scope, SiteResult
 
@@ -81,7 +81,7 @@ def write_run_page(run: Path) -> Path:
     )
 
 
-def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str, Metrics]]]:
+def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str, StageMetrics]]]:
     """The stage that every measured site has figures for, and those figures, worst first."""
     measured = {name: site for name, site in sites.items() if site.raw}
     stage = "calibrated" if all(site.calibrated for site in measured.values()) else "raw"
@@ -91,7 +91,7 @@ def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str,
     )
 
 
-def _is_beyond_noise(metrics: Metrics) -> bool | None:
+def _is_beyond_noise(metrics: StageMetrics) -> bool | None:
     """None among so many sites that their noise was not measured."""
     return beyond_noise(metrics) if "noise_ceiling" in metrics else None
 
@@ -105,7 +105,7 @@ def _word_scopes(scopes: Mapping[str, Scope]) -> list[tuple[str, list[str]]]:
     return [(words, scope.sites) for words, scope in named.items() if scope]
 
 
-def _site_row(name: str, metrics: Metrics, site: SiteResult) -> dict[str, Any]:
+def _site_row(name: str, metrics: StageMetrics, site: SiteResult) -> dict[str, Any]:
     return {
         "name": name,
         "examples": site.examples,

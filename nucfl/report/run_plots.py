@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
 from nucfl.report.names import label
-from nucfl.report.verdict import Metrics
+from nucfl.report.verdict import StageMetrics
 from nucfl.runs.records import RoundRecord
 
 History = Sequence[RoundRecord]
@@ -59,7 +59,7 @@ def beta_by_site(history: History) -> Figure | None:
 
 
 def sites_calibration(
-    sites: Sequence[tuple[str, Metrics]], calibrated: bool, marks_worst: bool
+    sites: Sequence[tuple[str, StageMetrics]], calibrated: bool, marks_worst: bool
 ) -> Figure | None:
     """`sites` come worst first."""
     if not sites:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nucfl.calibration.anytime import honest_miss_rate
-from nucfl.calibration.figures import Figures
-from nucfl.calibration.thresholds import Thresholds
 from nucfl.errors import listing
+from nucfl.evaluation.anytime import honest_miss_rate
+from nucfl.evaluation.evaluator import Metrics
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.site_models import SiteSummary, read_simulated_sites
 
 
@@ -35,7 +35,7 @@ def compare_models(summaries: Iterable[SiteSummary]) -> Comparison | None:
             "loss (NLL) with their own model:"
         )
 
-    def describe(sites: tuple[Figures, ...]) -> list[str]:
+    def describe(sites: tuple[Metrics, ...]) -> list[str]:
         accuracy, nll = (
             sum(site.raw[key] * site.raw["count"] for site in sites) / count
             for key in ("accuracy", "nll")

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nucfl.calibration.figures import Figures
+from nucfl.evaluation.evaluator import Metrics
 from nucfl.report.class_verdict import state_faults
 from nucfl.report.names import quote
 from nucfl.report.risk_verdict import describe_risks, find_gaps, name_risk, state_no_gap
 
-Metrics = Mapping[str, Any]
+StageMetrics = Mapping[str, Any]
 
 # Where chance alone reaches this ECE, finding nothing says little about the model.
 _TOO_NOISY = 0.05
@@ -30,10 +30,10 @@ class Verdict:
 
 
 def judge(
-    figures: Figures,
+    figures: Metrics,
     method: str,
     delivered: bool = True,
-    external: Mapping[str, Figures] | None = None,
+    external: Mapping[str, Metrics] | None = None,
 ) -> Verdict:
     """The gravest finding leads: a class or skill that is missing, then risks, then confidence."""
     external, clinical = external or {}, figures.clinical
@@ -62,7 +62,7 @@ def judge(
     return Verdict(lead[0], rest, warns or bool(faults), [*lead[1:], *new_sites])
 
 
-def _state_new_site(name: str, figures: Figures) -> str:
+def _state_new_site(name: str, figures: Metrics) -> str:
     final, clinical = figures.final, figures.clinical
     auroc = f" (AUROC {clinical.auroc:.2f})" if clinical and clinical.auroc is not None else ""
     return (
@@ -71,11 +71,11 @@ def _state_new_site(name: str, figures: Figures) -> str:
     )
 
 
-def beyond_noise(metrics: Metrics) -> bool:
+def beyond_noise(metrics: StageMetrics) -> bool:
     return bool(metrics["ece"] > metrics["noise_ceiling"] + 1e-12)
 
 
-def finding(metrics: Metrics) -> str:
+def finding(metrics: StageMetrics) -> str:
     """A phrase to follow "the model is"."""
     if not beyond_noise(metrics):
         return "not measurably miscalibrated"
@@ -86,7 +86,7 @@ def finding(metrics: Metrics) -> str:
 
 
 def verdict(
-    raw: Metrics, calibrated: Metrics | None, method: str, delivered: bool = True
+    raw: StageMetrics, calibrated: StageMetrics | None, method: str, delivered: bool = True
 ) -> Verdict:
     """About the model that the reader has, and then about what the post-hoc `method` does.
 
@@ -113,7 +113,7 @@ def verdict(
     return Verdict(headline, sentences, beyond_noise(final))
 
 
-def _change(raw: Metrics, calibrated: Metrics) -> str:
+def _change(raw: StageMetrics, calibrated: StageMetrics) -> str:
     change = f"ECE went from {raw['ece']:.2%} to {calibrated['ece']:.2%}"
     if calibrated["ece_interval"][1] < raw["ece_interval"][0]:
         return f"{change}, a gain larger than noise."

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 from safetensors.numpy import save
 
-from nucfl.calibration.query import Arrays, add_prefix, select_prefix
 from nucfl.config.data import Share
-from nucfl.data.schema import Schema
+from nucfl.core.request import Arrays, add_prefix, select_prefix
+from nucfl.data.schema.schema import Schema
 from nucfl.models.probe import Probe
 from nucfl.runs.records import RoundRecord
 from nucfl.runs.tensor_files import header, read_tensors

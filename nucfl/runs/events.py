@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nucfl.config.sections import Config
-from nucfl.runs.records import Metrics, RoundRecord, Summary
+from nucfl.runs.records import RoundMetrics, RoundRecord, Summary
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class RoundEvaluated:
     """Metrics that arrived after their round had finished, and before the next one did."""
 
     round: int
-    metrics: Metrics
+    metrics: RoundMetrics
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ProgressText:
 
     def __init__(self, show: Callable[[int, str], object]) -> None:
         self._show = show
-        self._latest: tuple[int, Metrics] | None = None
+        self._latest: tuple[int, RoundMetrics] | None = None
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, RoundEvaluated):

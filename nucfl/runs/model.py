@@ -10,11 +10,11 @@ from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.site_correction import SiteCorrection
-from nucfl.calibration.thresholds import Promises, Thresholds
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.config.sections import Config
-from nucfl.data.names import find_class
-from nucfl.data.schema import Schema
+from nucfl.data.schema.names import find_class
+from nucfl.data.schema.schema import Schema
+from nucfl.evaluation.thresholds import Guarantees, Thresholds
 from nucfl.models.probe import Probe
 from nucfl.runs.records import Scope
 from nucfl.runs.tensor_files import header, read_tensors
@@ -27,7 +27,7 @@ class Card(Thresholds):
     model: str
     probe: Probe | None = None  # of a model that was given as a function
     data_schema: Schema
-    reading: Reading
+    reading: ReadOptions
     calibrator_method: str = "none"
     calibrator_values: dict[str, list[Any]] = Field(default_factory=dict)
     scope: dict[str, Scope] = Field(default_factory=dict)  # as in the summary
@@ -48,10 +48,10 @@ class Card(Thresholds):
         return Calibrator(method=self.calibrator_method, values=self.calibrator_values)
 
 
-def read_promises(config: Config, classes: Sequence[str]) -> Promises:
+def read_guarantees(config: Config, classes: Sequence[str]) -> Guarantees:
     name = config.evaluation.positive
     positive = None if name is None else find_class(name, classes, "evaluation.positive")
-    return Promises(**dict(config.decision), positive=positive, grouped=bool(config.data.group))
+    return Guarantees(**dict(config.decision), positive=positive, grouped=bool(config.data.group))
 
 
 def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None:

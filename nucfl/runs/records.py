@@ -4,14 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from nucfl.calibration.classes import BaseRate, ClassFigures
-from nucfl.calibration.clinical.figures import ClinicalFigures
-from nucfl.calibration.figures import Figures, MeasuredDecision, Measurement
-from nucfl.calibration.thresholds import Thresholds
+from nucfl.evaluation.classes import BaseRate, ClassMetrics
+from nucfl.evaluation.clinical.figures import ClinicalMetrics
+from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.privacy import PrivacyStatement
 
 FORMAT = 1
-Metrics = dict[str, float | int]  # accuracy, ece, sce, nll, brier, confidence and count
+RoundMetrics = dict[str, float | int]  # accuracy, ece, sce, nll, brier, confidence and count
 _FIGURES = ("raw", "calibrated", "by_class", "base_rate", "clinical")
 
 
@@ -24,7 +24,7 @@ class SiteRound(BaseModel):
 class RoundRecord(BaseModel, frozen=True):
     round: int
     seconds: float
-    metrics: Metrics | None
+    metrics: RoundMetrics | None
     clients: dict[str, SiteRound]
     left_out: dict[str, str]
     bytes_sent: int
@@ -70,20 +70,20 @@ class Summary(BaseModel):
     evaluated_on: Literal["server", "sites"] | None = None
     raw: Measurement | None = None
     calibrated: Measurement | None = None
-    by_class: list[ClassFigures] = Field(default_factory=list)
+    by_class: list[ClassMetrics] = Field(default_factory=list)
     base_rate: BaseRate | None = None
-    clinical: ClinicalFigures | None = None
+    clinical: ClinicalMetrics | None = None
     posthoc: PosthocResult | None = None
     decision: DecisionResult | None = None
     sites: dict[str, SiteResult]
-    external: dict[str, Figures] = Field(default_factory=dict)  # sites that only evaluate
+    external: dict[str, Metrics] = Field(default_factory=dict)  # sites that only evaluate
     # By "calibration", "decision" and "evaluation", for each that rests on the sites' rows.
     scope: dict[str, Scope] = Field(default_factory=dict)
     privacy: PrivacyStatement | None = None
     undelivered: list[str] = Field(default_factory=list)  # sites that lack the finished model
     notes: list[str] = Field(default_factory=list)
 
-    def record(self, figures: Figures) -> None:
+    def record(self, figures: Metrics) -> None:
         for name in _FIGURES:
             setattr(self, name, getattr(figures, name))
         if self.posthoc:
@@ -92,9 +92,9 @@ class Summary(BaseModel):
             self.decision.measured = figures.measured
 
     @property
-    def figures(self) -> Figures | None:
+    def figures(self) -> Metrics | None:
         """What `record` was given."""
         if self.raw is None:
             return None
         measured = self.decision.measured if self.decision else None
-        return Figures(**{name: getattr(self, name) for name in _FIGURES}, measured=measured)
+        return Metrics(**{name: getattr(self, name) for name in _FIGURES}, measured=measured)

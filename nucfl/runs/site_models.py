@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from nucfl.calibration.figures import Figures
 from nucfl.errors import InputError, suggestion
+from nucfl.evaluation.evaluator import Metrics
 from nucfl.runs.folder import RunFolder, read_json
 from nucfl.runs.model import Card
 from nucfl.runs.privacy import PrivacyStatement
@@ -27,8 +27,8 @@ class SiteSummary(BaseModel):
     class_mix: list[float]
     # A site with no test rows is measured on its holdout, each row by a fit that left it out.
     measured_on: Literal["test", "holdout"] | None = None
-    federation: Figures | None = None  # the federation's model, on those rows
-    own: Figures | None = None
+    federation: Metrics | None = None  # the federation's model, on those rows
+    own: Metrics | None = None
     gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss
     lacks_promise: bool = False  # one that was asked for, and that its rows cannot support
     data: str | None = None  # the path of a real site's rows

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from nucfl.backbones.chosen import choose_backbone
-from nucfl.calibration.query import UnansweredError
 from nucfl.config.sections import Config
+from nucfl.core.request import UnansweredError
 from nucfl.data.dataset import Dataset
 from nucfl.errors import DivergedError, QuorumLostError, RunError
+from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.protocol.records import FROZEN, to_record
 from nucfl.runs.events import Event, Listener
 from nucfl.runs.folder import RunFolder

@@ -1,8 +1,8 @@
 """`training.keep = "best"`: the round with the lowest loss on the rows that fit the calibration."""
 
 from nucfl.calibration.pool import Pool
-from nucfl.calibration.query import Federation, UnansweredError
-from nucfl.calibration.statistics.loss import HoldoutLoss
+from nucfl.core.request import Federation, UnansweredError
+from nucfl.evaluation.statistics.loss import HoldoutLoss
 from nucfl.protocol.records import to_record
 from nucfl.runs.checkpoint import BestRound
 from nucfl.server.federation import SiteFederation

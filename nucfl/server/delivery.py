@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from nucfl.backbones.chosen import choose_backbone
 from nucfl.config.sections import Config
 from nucfl.errors import list_reasons, listing
+from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.protocol.delivery import CARD, NOT_SENT, encode_card
 from nucfl.protocol.faults import read_error
 from nucfl.protocol.messages import DELIVER, ENVELOPE, read_field

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from nucfl.calibration.bins import HoldoutBins
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.figures import Evaluator, Figures, Measurement
 from nucfl.calibration.metrics import compute_metrics
 from nucfl.calibration.pool import Pool
-from nucfl.calibration.query import Arrays, UnansweredError, select_prefix
-from nucfl.calibration.statistics.assessment import summarise
-from nucfl.calibration.statistics.bins import HoldoutBins
-from nucfl.calibration.thresholds import Thresholds
 from nucfl.config.sections import Config
-from nucfl.data.names import in_order
+from nucfl.core.request import Arrays, UnansweredError, select_prefix
+from nucfl.data.schema.names import in_order
 from nucfl.errors import InputError
-from nucfl.runs.model import read_promises
+from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics
+from nucfl.evaluation.statistics.assessment import summarise
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.runs.model import read_guarantees
 from nucfl.runs.records import Summary
 from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
@@ -26,7 +26,7 @@ _SITES_IN_DETAIL = 100
 
 def check_evaluation(config: Config, classes: Sequence[str]) -> None:
     """Refuse, before any training, what does not suit these classes."""
-    is_named = read_promises(config, classes).positive is not None
+    is_named = read_guarantees(config, classes).positive is not None
     if config.evaluation.subgroups and not is_named and len(classes) > 2:
         raise InputError(
             "evaluation.subgroups reports the risk of one class. Name it in evaluation.positive."
@@ -81,7 +81,7 @@ def evaluate(
     return () if model.test else figures.sites
 
 
-def _evaluate_on_server(federation: SiteFederation, evaluator: Evaluator) -> Figures:
+def _evaluate_on_server(federation: SiteFederation, evaluator: Evaluator) -> Metrics:
     predictions = federation.model.predict_test()
     if evaluator.thresholds.grouped and predictions.groups is None:
         federation.note(

@@ -7,10 +7,10 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 
-from nucfl.calibration.figures import Evaluator, Figures
-from nucfl.calibration.query import UnansweredError
 from nucfl.config.sections import Config, Evaluation
+from nucfl.core.request import UnansweredError
 from nucfl.errors import InputError, QuorumLostError, RunError, suggestion
+from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.runs.checkpoint import ServerState
 from nucfl.server.federation import SiteFederation
 from nucfl.server.roster import Roster
@@ -49,7 +49,7 @@ class ExternalSites:
                 with suppress(QuorumLostError):  # it is asked again at the end, with a note
                     self._gather(transport, backbone_hash)
 
-    def evaluate(self, members: SiteFederation, evaluator: Evaluator) -> dict[str, Figures]:
+    def evaluate(self, members: SiteFederation, evaluator: Evaluator) -> dict[str, Metrics]:
         figures, model = {}, members.model
         for name, transport in sorted(self._transports.items()):
             try:

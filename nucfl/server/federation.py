@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message, RecordDict
 
-from nucfl.calibration.query import Arrays, Query, add_answers
+from nucfl.calibration.query import Query
+from nucfl.core.request import Arrays, add_answers
 from nucfl.protocol.answers import MessageFederation, read_answers
 from nucfl.protocol.faults import Failure, check_quorum, explain_failures
 from nucfl.protocol.messages import ASK, ENVELOPE, encode_queries

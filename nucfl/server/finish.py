@@ -3,12 +3,12 @@
 from statistics import fmean
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.statistics.outputs import describe_outputs
-from nucfl.calibration.thresholds import fit_thresholds
 from nucfl.errors import listing
+from nucfl.evaluation.statistics.outputs import describe_outputs
+from nucfl.evaluation.thresholds import fit_thresholds
 from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, read_promises, save_model
+from nucfl.runs.model import Card, read_guarantees, save_model
 from nucfl.runs.privacy import state_privacy
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.server.delivery import deliver, send_model
@@ -49,7 +49,7 @@ def finish(
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
         summary.posthoc = PosthocResult(method=method, source=source, rows=fit.rows)
         summary.temperature = calibrator.temperature
-    wanted = read_promises(config, summary.classes)
+    wanted = read_guarantees(config, summary.classes)
     thresholds = fit_thresholds(federation, calibrator, wanted, summary.classes)
     if config.decision.wanted:
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites

@@ -5,16 +5,16 @@ from pathlib import Path
 from flwr.app import ArrayRecord
 from torch import Tensor
 
-from nucfl.backbones.chosen import ChosenBackbone
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.pool import StoredPredictions
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.encoder import Encoder, check_augment
 from nucfl.data.reading import read_dataset
-from nucfl.data.schema import Schema
+from nucfl.data.schema.encoder import Encoder, check_augment
+from nucfl.data.schema.schema import Schema
 from nucfl.data.tensors import LazyTensor
 from nucfl.errors import InputError
+from nucfl.models.backbones.chosen import ChosenBackbone
 from nucfl.models.network import Network, infer
 from nucfl.protocol.records import from_record, to_record
 from nucfl.runtime.devices import choose_device

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from nucfl.calibration.metrics import Floats
-from nucfl.calibration.query import Arrays
-from nucfl.data.comparison import compare_columns
-from nucfl.data.schema import Schema
+from nucfl.core.request import Arrays
+from nucfl.data.checks.comparison import compare_columns
+from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing
 from nucfl.protocol.messages import Description
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM

@@ -6,9 +6,9 @@ from dataclasses import replace
 from nucfl.calibration.pool import Pool
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.calibration.posthoc.method import Fit
-from nucfl.calibration.query import Federation, UnansweredError
-from nucfl.calibration.statistics.samples import pool_donations
+from nucfl.calibration.posthoc.samples import pool_donations
 from nucfl.config.sections import Config
+from nucfl.core.request import Federation, UnansweredError
 from nucfl.server.federation import SiteFederation
 
 

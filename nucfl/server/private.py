@@ -8,11 +8,11 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
 from nucfl.calibration.posthoc.method import Fit
 from nucfl.calibration.posthoc.noised_temperature import fit_noised_temperature
-from nucfl.calibration.query import Arrays, UnansweredError
-from nucfl.calibration.statistics.noised_bins import STAGES, NoisedBins, summarise_noised
-from nucfl.calibration.thresholds import Thresholds
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, UnansweredError
 from nucfl.data.private_schema import scaled_schema, scaling_query
+from nucfl.evaluation.statistics.noised_bins import STAGES, NoisedBins, summarise_noised
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.privacy.accounting import SiteBudget
 from nucfl.privacy.noise import noise_deviation
 from nucfl.runs.checkpoint import ServerState
@@ -60,7 +60,7 @@ def _check_steering(config: Config, state: ServerState) -> None:
     data, loss = config.data, config.calibration.loss
     sizes = [site.examples for site in state.sites.values() if site.share != "none"]
     for query in (kind() for kind in PENALTIES.get(loss, PenaltyMethod()).noised_queries):
-        rhos = [query.portion(config) * SiteBudget.of(config, n).rho(query.part) for n in sizes]
+        rhos = [query.portion(config) * SiteBudget.of(config, n).rho(query.split) for n in sizes]
         noise = math.hypot(*(noise_deviation(query.sensitivity(), 1, rho) for rho in rhos))
         trained = 1 - data.holdout - (0 if state.server_evaluates else data.test)
         rows = sum(sizes) * data.holdout / trained / (2 if config.decision.wanted else 1)

@@ -2,9 +2,9 @@
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit
-from nucfl.calibration.thresholds import Thresholds
 from nucfl.config.sections import Config
-from nucfl.data.schema import Schema
+from nucfl.data.schema.schema import Schema
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.checkpoint import ServerState
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Summary

@@ -7,9 +7,9 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
-from nucfl.data.comparison import compare_columns
-from nucfl.data.names import in_order
-from nucfl.data.schema import Schema, agree, check_fits
+from nucfl.data.checks.comparison import compare_columns
+from nucfl.data.schema.names import in_order
+from nucfl.data.schema.schema import Schema, check_fits, merge_schemas
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
 from nucfl.protocol.faults import BAD_INPUT, read_error
 from nucfl.protocol.messages import DESCRIBE, ENVELOPE, Description, Instruction, Plan, read_field
@@ -97,7 +97,9 @@ class Roster:
         if absent:
             log.warning("Starting without: %s They may join later.", list_reasons(absent))
         if state.data_schema is None:
-            state.data_schema = agree({name: own.data_schema for name, own in described.items()})
+            state.data_schema = merge_schemas(
+                {name: own.data_schema for name, own in described.items()}
+            )
             for warning in compare_descriptions(state.data_schema, described):
                 state.note(warning)
         for name, description in described.items():

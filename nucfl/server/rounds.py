@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord
 
+from nucfl.calibration.bins import EvaluationBins
 from nucfl.calibration.metrics import bin_sums, compute_metrics, softmax
 from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
-from nucfl.calibration.query import Arrays, Query, UnansweredError
-from nucfl.calibration.statistics.bins import EvaluationBins
+from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, UnansweredError
 from nucfl.errors import DivergedError, listing
 from nucfl.protocol.faults import check_quorum
 from nucfl.protocol.messages import encode_queries
@@ -20,7 +21,7 @@ from nucfl.protocol.records import EXAMPLES, from_record
 from nucfl.runs.checkpoint import save_checkpoint
 from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.records import Metrics, RoundRecord, SiteRound
+from nucfl.runs.records import RoundMetrics, RoundRecord, SiteRound
 from nucfl.server.best_round import track_best_round
 from nucfl.server.federation import SiteFederation
 from nucfl.strategies.algorithm import Algorithm
@@ -161,7 +162,7 @@ class Rounds:
             "The result differs a little from an unbroken run's."
         )
 
-    def _adopt(self, number: int, arrays: ArrayRecord, outcome: Outcome) -> Metrics | None:
+    def _adopt(self, number: int, arrays: ArrayRecord, outcome: Outcome) -> RoundMetrics | None:
         """Take the new model if it works, and return its metrics on the server's test set."""
         model = self._model
         model.adopt(arrays)

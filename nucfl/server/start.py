@@ -2,12 +2,12 @@
 
 from nucfl.calibration.choice import choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
-from nucfl.calibration.statistics.loss import HoldoutLoss
 from nucfl.config.functions import is_local
 from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
-from nucfl.data.schema import Schema
+from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError
+from nucfl.evaluation.statistics.loss import HoldoutLoss
 from nucfl.models.network import hash_arrays
 from nucfl.models.probe import probe_model
 from nucfl.models.trial import try_model

@@ -10,11 +10,12 @@ from flwr.serverapp import Grid
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import compute_metrics
 from nucfl.calibration.posthoc.temperature import Temperature
-from nucfl.calibration.query import Query, UnansweredError, select_prefix
-from nucfl.calibration.statistics.assessment import Assessment
+from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.config.settings import validate
+from nucfl.core.request import UnansweredError, select_prefix
 from nucfl.errors import RunError, listing
+from nucfl.evaluation.statistics.assessment import Assessment
 from nucfl.protocol.answers import MessageFederation
 from nucfl.protocol.faults import NO_REPLY, Failure, explain_failures
 from nucfl.protocol.messages import ENVELOPE, Instruction, encode_queries, read_field

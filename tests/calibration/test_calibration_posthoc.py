@@ -12,8 +12,8 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.pool import Pool, StoredPredictions
 from nucfl.calibration.posthoc import fedcal, posthoc_method
 from nucfl.calibration.posthoc.binning import fit_bbq, fit_isotonic, fit_smoothed_histogram
-from nucfl.calibration.query import Federation
 from nucfl.config.sections import Config
+from nucfl.core.request import Federation
 
 METHODS = ("temperature", "vector", "matrix", "histogram", "isotonic", "bbq")
 

@@ -6,8 +6,8 @@ from dicom_files import PATIENT, item, scan
 from pydicom.pixels import apply_modality_lut, apply_windowing
 from pydicom.uid import ImplicitVRLittleEndian, RLELossless
 
-from nucfl.data.dicom import decode_dicom
 from nucfl.data.faults import UnusableImageError
+from nucfl.data.images.dicom import decode_dicom
 
 RAMP = np.arange(4096, dtype=np.uint16).reshape(64, 64)
 CT = {"RescaleSlope": 2, "RescaleIntercept": -1024, "WindowCenter": 40, "WindowWidth": 400}

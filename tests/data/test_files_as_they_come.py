@@ -18,11 +18,11 @@ from PIL import Image
 from pyarrow import parquet
 from sklearn.datasets import load_digits
 
-from nucfl.config.data import Data, Reading
-from nucfl.data.encoder import Encoder
+from nucfl.config.data import Data, ReadOptions
 from nucfl.data.reading import read_dataset
-from nucfl.data.schema import agree
-from nucfl.data.simulated import read_simulated_data
+from nucfl.data.schema.encoder import Encoder
+from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.errors import InputError, NeedsSettingsError
 
@@ -36,7 +36,7 @@ def read(tmp_path):
         if isinstance(content, pd.DataFrame):
             content = content.to_csv(index=False).encode()
         (tmp_path / "site.csv").write_bytes(content)
-        return read_dataset(tmp_path / "site.csv", Reading(**reading))
+        return read_dataset(tmp_path / "site.csv", ReadOptions(**reading))
 
     return read
 
@@ -114,10 +114,10 @@ def test_codes_that_are_one_number_are_asked_about(read, tmp_path, caplog, pair)
             read(frame, **settings)
     np.savez(tmp_path / "a.npz", x=np.eye(2), y=pair)
     with pytest.raises(InputError, match="different codes"):
-        read_dataset(tmp_path / "a.npz", Reading())
+        read_dataset(tmp_path / "a.npz", ReadOptions())
     assert len(read(frame.assign(dx="D" + frame["dx"]), label="dx").classes) == 2
     sites = {code: read(BASE.assign(dx=code), categorical=["dx"]) for code in pair}
-    agree({name: describe(split_site(rows, name, 0, 0, 0)) for name, rows in sites.items()})
+    merge_schemas({name: describe(split_site(rows, name, 0, 0, 0)) for name, rows in sites.items()})
     assert f"{pair[0]} at {pair[0]}" in caplog.text
 
 
@@ -128,7 +128,7 @@ def test_one_and_one_point_zero_are_still_one(read):
 
 def test_declared_classes_fix_the_list_and_its_order(read):
     rows = read(BASE, classes=["well", "unsure", "Ill"])
-    assert agree({"a": rows.describe()}).classes == ["well", "unsure", "Ill"]
+    assert merge_schemas({"a": rows.describe()}).classes == ["well", "unsure", "Ill"]
     assert rows.y[:2].tolist() == [0, 2]
     with pytest.raises(NeedsSettingsError, match=r"labels ill, which data\.classes"):
         read(BASE, classes=["well", "unsure"])
@@ -138,16 +138,16 @@ def test_declared_bounds_clip_and_reach_the_schema(read):
     rows = read(BASE.assign(Age=np.where(ROWS < 2, 9999, 40)), bounds={"AGE": [0, 120]})
     assert rows.x[:3, 1].tolist() == [120, 120, 40]
     assert "2 in age" in rows.notes[0]
-    assert agree({"a": rows.describe()}).bounds == {"age": (0, 120)}
+    assert merge_schemas({"a": rows.describe()}).bounds == {"age": (0, 120)}
     with pytest.raises(InputError, match="Did you mean weight"):
         read(BASE, bounds={"wieght": [0, 1]})
     with pytest.raises(ValueError, match="low under high"):
-        Reading(bounds={"age": [5, 5]})
+        ReadOptions(bounds={"age": [5, 5]})
 
 
 def test_codes_reach_the_model_first_and_as_they_are(read, tmp_path):
     def encoded(rows):
-        schema = agree({"a": rows.describe()})
+        schema = merge_schemas({"a": rows.describe()})
         return Encoder(schema)(rows.tensors(schema)[0]).numpy()
 
     inputs = encoded(read(BASE.assign(age=ROWS % 9, zip_id=ROWS % 40), codes=["zip_id"]))
@@ -156,7 +156,7 @@ def test_codes_reach_the_model_first_and_as_they_are(read, tmp_path):
     tokens = np.random.default_rng(0).integers(0, 5000, (120, 12))
     np.savez(tmp_path / "a.npz", x=tokens, y=ROWS % 2)
     np.testing.assert_array_equal(
-        encoded(read_dataset(tmp_path / "a.npz", Reading(codes="*"))), tokens
+        encoded(read_dataset(tmp_path / "a.npz", ReadOptions(codes="*"))), tokens
     )
     with pytest.raises(InputError, match="not whole numbers"):
         read(BASE, codes=["weight"])
@@ -238,8 +238,8 @@ def test_scans_that_use_little_of_16_bits_bring_a_warning_whose_remedy_works(
     (tmp_path / "a").mkdir()
     levels = np.rint(black + RAMP * (white - black)).astype(np.uint16)
     Image.fromarray(levels).save(tmp_path / "a" / "1.png")
-    [note] = read_dataset(tmp_path, Reading()).notes
-    rows = read_dataset(tmp_path, Reading(**tomllib.loads(note[note.index("bounds") : -1])))
+    [note] = read_dataset(tmp_path, ReadOptions()).notes
+    rows = read_dataset(tmp_path, ReadOptions(**tomllib.loads(note[note.index("bounds") : -1])))
     np.testing.assert_allclose(rows.x[0], 255 * RAMP, atol=0.7)
     assert not rows.notes
 
@@ -250,7 +250,7 @@ def test_a_turned_tiff_is_upright(tmp_path, depth, orientation, turns):
     (tmp_path / "a").mkdir()
     stored = np.rot90(np.rint(RAMP * np.iinfo(depth).max).astype(depth), turns)
     Image.fromarray(stored).save(tmp_path / "a" / "1.tif", tiffinfo={274: orientation})
-    np.testing.assert_allclose(read_dataset(tmp_path, Reading()).x[0], 255 * RAMP, atol=0.6)
+    np.testing.assert_allclose(read_dataset(tmp_path, ReadOptions()).x[0], 255 * RAMP, atol=0.6)
 
 
 def test_12_bits_in_a_16_bit_colour_png_bring_a_warning(tmp_path):
@@ -261,20 +261,22 @@ def test_12_bits_in_a_16_bit_colour_png_bring_a_warning(tmp_path):
     parts = (b"IHDR" + struct.pack(">IIBBxxx", 2, 1, 16, 2), b"IDAT" + row, b"IEND")
     (tmp_path / "a").mkdir()
     (tmp_path / "a" / "1.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
-    assert "little of their range" in read_dataset(tmp_path, Reading()).notes[0]
+    assert "little of their range" in read_dataset(tmp_path, ReadOptions()).notes[0]
 
 
 def test_a_16_bit_tiff_whose_zero_is_white(tmp_path):
     (tmp_path / "a").mkdir()
     stored = Image.fromarray(np.rint(RAMP * 65535).astype(np.uint16))
     stored.save(tmp_path / "a" / "1.tif", tiffinfo={262: 0})
-    np.testing.assert_allclose(read_dataset(tmp_path, Reading()).x[0], 255 - 255 * RAMP, atol=0.6)
+    np.testing.assert_allclose(
+        read_dataset(tmp_path, ReadOptions()).x[0], 255 - 255 * RAMP, atol=0.6
+    )
 
 
 def test_sensors_on_unlike_scales_bring_a_notice_and_pictures_do_not(tmp_path):
     def notes(x):
         np.savez(tmp_path / "a.npz", x=x, y=np.arange(len(x)) % 2)
-        return read_dataset(tmp_path / "a.npz", Reading()).notes
+        return read_dataset(tmp_path / "a.npz", ReadOptions()).notes
 
     noise = np.random.default_rng(0).normal(size=(50, 3, 20))
     sensors = noise * [[0.2], [15], [1]] + [[36.8], [80], [97]]
@@ -289,7 +291,7 @@ def test_sensors_on_unlike_scales_bring_a_notice_and_pictures_do_not(tmp_path):
 def test_sensors_with_an_axis_for_one_channel_bring_the_notice_too(tmp_path, axis):
     x = np.random.default_rng(0).normal(size=(30, 4, 20)) * np.array([[1], [1], [500], [1]])
     np.savez(tmp_path / "a.npz", x=np.expand_dims(x, axis), y=np.arange(30) % 2)
-    assert "very different scales" in read_dataset(tmp_path / "a.npz", Reading()).notes[0]
+    assert "very different scales" in read_dataset(tmp_path / "a.npz", ReadOptions()).notes[0]
 
 
 @pytest.mark.parametrize(("top", "warned"), [(4096, True), (60_000, False), (1, False)])
@@ -299,7 +301,7 @@ def test_white_lettering_does_not_hide_a_narrow_scan(tmp_path, top, warned):
         levels[0, :5] = 65535
         (tmp_path / name).mkdir()
         Image.fromarray(levels).save(tmp_path / name / "scan.png")
-    notes = read_dataset(tmp_path, Reading()).notes
+    notes = read_dataset(tmp_path, ReadOptions()).notes
     assert ["[0, 4095]" in note for note in notes] == [True] * warned
 
 
@@ -318,4 +320,4 @@ def test_typed_categories_keep_the_names_that_stored_models_know(read, writer, v
 
 def test_an_unused_array_of_objects_is_left_unread(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 1], patient=np.array(["p", "p"], object))
-    assert len(read_dataset(tmp_path / "a.npz", Reading())) == 2
+    assert len(read_dataset(tmp_path / "a.npz", ReadOptions())) == 2

@@ -7,12 +7,13 @@ import pytest
 import tiny_backbones as tiny
 from dicom_files import save, scan
 
-from nucfl.config.data import Reading
-from nucfl.data import image_files, rows
+from nucfl.config.data import ReadOptions
+from nucfl.data import rows
+from nucfl.data.images import files as image_files
 from nucfl.data.reading import CheckOnly, read_dataset
 from nucfl.errors import InputError
 
-READING = Reading(image="file", group="patient", image_size=16)
+READING = ReadOptions(image="file", group="patient", image_size=16)
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_each_row_gets_its_own_image_label_and_patient(manifest):
 
 
 def test_a_patient_column_that_is_not_the_group_brings_a_note(manifest):
-    [note] = read_dataset(manifest, Reading(image="file")).notes
+    [note] = read_dataset(manifest, ReadOptions(image="file")).notes
     assert 'data.group = "patient"' in note
 
 
@@ -105,13 +106,13 @@ def test_class_folders_may_hold_dicom_under_any_name(tmp_path):
     for value, name in enumerate(["ill/1.2.840.7", "ill/b.DCM", "well/IM1", "DICOMDIR"]):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         save(scan(np.full((8, 6), 50 * value, np.int16), RescaleIntercept=-50), path)
-    dataset = read_dataset(tmp_path, Reading(bounds={"pixels": [-50, 205]}))
+    dataset = read_dataset(tmp_path, ReadOptions(bounds={"pixels": [-50, 205]}))
     assert dataset.x.shape == (3, 8, 6)
     assert dataset.x[:, 0, 0].tolist() == [0, 50, 100]
 
 
 def test_a_text_may_span_lines_but_may_not_be_empty_or_unclosed(tmp_path):
-    path, reading = tmp_path / "notes.csv", Reading(text="note")
+    path, reading = tmp_path / "notes.csv", ReadOptions(text="note")
     path.write_bytes(b'label,note\r\nill,"Fever,\r\nrash, ""itch"""\r\nwell,5\' 9" tall\r\n')
     assert read_dataset(path, reading).x.tolist() == ['Fever,\nrash, "itch"', "5' 9\" tall"]
     for rest, cause in (("well,\n", "holds no text"), ('well,"Fine\nill,Rash\n', "never closed")):

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nucfl.config.data import Data, Reading
+from nucfl.config.data import Data, ReadOptions
 from nucfl.data.reading import read_dataset, read_test_set
-from nucfl.data.simulated import read_simulated_data
+from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.tables import formats, table
 from nucfl.errors import InputError
 
@@ -27,7 +27,7 @@ def read(tmp_path):
     def read(content, **reading):
         path = tmp_path / "site.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_dataset(path, Reading(**reading))
+        return read_dataset(path, ReadOptions(**reading))
 
     return read
 
@@ -203,7 +203,7 @@ def test_numbers_that_pandas_wrote_come_back_exactly(tmp_path_factory, numbers, 
     path = tmp_path_factory.getbasetemp() / "numbers.csv"
     frame = pd.DataFrame({"n": [0.5, *numbers], "label": "a"})
     frame.to_csv(path, sep=";", decimal=decimal, index=False)
-    np.testing.assert_array_equal(read_dataset(path, Reading()).x[:, 0], frame["n"])
+    np.testing.assert_array_equal(read_dataset(path, ReadOptions()).x[:, 0], frame["n"])
 
 
 def test_labels_merge_across_case_and_by_the_map(read):
@@ -248,7 +248,7 @@ def test_no_setting_turns_names_into_categories_or_classes(read, tmp_path):
     for reading in ({"categorical": ["who"]}, {"label": "who"}):
         with pytest.raises(InputError, match="looks like an identifier"):
             read(content, **reading)
-    assert len(read_test_set(tmp_path / "site.csv", Reading())) == 30
+    assert len(read_test_set(tmp_path / "site.csv", ReadOptions())) == 30
 
 
 def test_a_declaration_lifts_a_mere_suspicion(read):

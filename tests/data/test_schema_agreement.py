@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from sklearn.preprocessing import StandardScaler
 
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import from_arrays
-from nucfl.data.encoder import Encoder, augment
 from nucfl.data.reading import read_dataset
-from nucfl.data.schema import Schema, agree, check_fits
+from nucfl.data.schema.encoder import Encoder, augment
+from nucfl.data.schema.schema import Schema, check_fits, merge_schemas
 from nucfl.data.splits import SiteData, describe, pool, split_site
 from nucfl.errors import InputError
 
 
 def agreed(**sites):
-    return agree({name: dataset.describe() for name, dataset in sites.items()})
+    return merge_schemas({name: dataset.describe() for name, dataset in sites.items()})
 
 
 def encoded(dataset, schema):
@@ -35,7 +35,7 @@ def table(tmp_path):
     def read(text, **reading):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
         path.write_text(text.replace(" / ", "\n"))
-        return read_dataset(path, Reading(**reading))
+        return read_dataset(path, ReadOptions(**reading))
 
     return read
 

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nucfl.config.data import Data, Reading
-from nucfl.config.terms import Terms
+from nucfl.config.data import Data, ReadOptions
+from nucfl.config.policy import SitePolicy
 from nucfl.data.reading import read_dataset
-from nucfl.data.schema import agree
-from nucfl.data.simulated import read_simulated_data
+from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import describe, split_site
-from nucfl.engines.federation.join import _open_data, join
+from nucfl.deploy.join import _open_data, join
 from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
 
 # The columns whose values belong to one person. The headings give nothing away.
@@ -61,12 +61,12 @@ def hostile_settings(rng, frame):
         settings[extra] = ["ill", "well"] if extra == "classes" else other
     if rng.random() < 0.1:
         settings["bounds"] = {other: [0, 1]}
-    return Reading(label=label, **settings)
+    return ReadOptions(label=label, **settings)
 
 
 def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
     rng, path, outcomes = np.random.default_rng(0), tmp_path / "site.csv", Counter()
-    keys = {None, *(f"data.{key}" for key in Reading.model_fields)}
+    keys = {None, *(f"data.{key}" for key in ReadOptions.model_fields)}
     for _ in range(200):
         frame = patients(rng).sample(frac=1, axis=1, random_state=rng)
         reading = hostile_settings(rng, frame)
@@ -99,7 +99,7 @@ def test_a_class_named_as_the_label_makes_no_row_the_header(tmp_path, header, co
     frame.to_csv(tmp_path / "a.csv", index=False, header=header)
     for settings in ({"categorical": ["absent"]}, {"ignore": list(frame["first"])}):
         with pytest.raises(NeedsSettingsError, match="in a row of data") as caught:
-            read_dataset(tmp_path / "a.csv", Reading(label="ill", **settings))
+            read_dataset(tmp_path / "a.csv", ReadOptions(label="ill", **settings))
         assert caught.value.public == Fault("missing-column", "data.label")
 
 
@@ -109,28 +109,28 @@ def test_a_class_named_as_the_label_makes_no_row_the_header(tmp_path, header, co
 def test_numbers_or_a_class_may_be_true_headings(tmp_path, header):
     rows = "".join(f"{n},1,2,3,4,{'ill' if n % 2 else 'well'}\n" for n in range(9))
     (tmp_path / "a.csv").write_text(f"{header}\n{rows}")
-    assert len(read_dataset(tmp_path / "a.csv", Reading(label=header.split(",")[-1]))) == 9
+    assert len(read_dataset(tmp_path / "a.csv", ReadOptions(label=header.split(",")[-1]))) == 9
 
 
 def test_too_few_values_send_no_moments_and_are_not_taken_for_gaps(tmp_path):
     def described(values, min_rows=0):
         frame = pd.DataFrame({"dose": values, "label": np.resize(["a", "b"], len(values))})
         frame.to_csv(tmp_path / "a.csv", index=False)
-        rows = read_dataset(tmp_path / "a.csv", Reading())
+        rows = read_dataset(tmp_path / "a.csv", ReadOptions())
         return describe(split_site(rows, "a", 0, 0, 0), min_rows)
 
     few, many = described([7.5] * 4), described([1.5, 2.5, 3.5, 4.5, 5.5])
     for hidden in (few, described([7.5] * 4 + [None] * 30), described([7.5] * 19, min_rows=20)):
         assert (hidden.moments[0].mean, hidden.moments[0].squares) == (0, 0)
-    schema = agree({"few": few, "many": many})
+    schema = merge_schemas({"few": few, "many": many})
     assert (schema.moments[0].mean, schema.encoded_shape) == (3.5, (1,))
     with pytest.raises(InputError, match="too few values"):
-        agree({"few": few})
+        merge_schemas({"few": few})
 
 
 def test_arrays_labelled_by_name_bring_a_warning(tmp_path, caplog):
     np.savez(tmp_path / "a.npz", x=np.eye(12), y=[f"Nowak {n}" for n in range(12)])
-    assert len(read_dataset(tmp_path / "a.npz", Reading()).classes) == 12
+    assert len(read_dataset(tmp_path / "a.npz", ReadOptions()).classes) == 12
     assert "labels look like identifiers" in caplog.text
 
 
@@ -155,9 +155,11 @@ def test_only_their_owner_lets_personal_looking_values_leave(tmp_path, role, nam
     path = save_column(tmp_path / "a.csv", name, values)
     settings = {"label": name} if role == "label" else {"categorical": [name]}
     with pytest.raises(NeedsSettingsError, match=f"{name} that look like.*--config") as caught:
-        _open_data(path, None, False)(Reading(**settings), None)
+        _open_data(path, None, False)(ReadOptions(**settings), None)
     assert caught.value.public == Fault("identifier", "data.ignore", (1,))
-    assert len(_open_data(path, Reading(**settings), False)(Reading(**settings), None)) == 60
+    assert (
+        len(_open_data(path, ReadOptions(**settings), False)(ReadOptions(**settings), None)) == 60
+    )
     [note] = read_simulated_data(Data(sites=[str(path)], **settings), seed=0).notes
     assert f"values of {name} leave the site" in note
 
@@ -167,14 +169,14 @@ def test_only_their_owner_lets_personal_looking_values_leave(tmp_path, role, nam
     [[f"K{n}" for n in range(25)] + ["I10", "E11"] * 20, ["Nowak", "Kowalski"] + [""] * 63],
 )
 def test_one_off_categories_bring_only_a_warning(tmp_path, caplog, values):
-    rows = read_dataset(save_column(tmp_path / "a.csv", "extra", values), Reading())
+    rows = read_dataset(save_column(tmp_path / "a.csv", "extra", values), ReadOptions())
     [column, _] = describe(split_site(rows, "a", 0, 0.1, 0)).columns
     assert column.categories == sorted({value.lower() for value in values} - {""})
     assert "values of extra leave the site" in caplog.text
 
 
 def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeypatch):
-    path, grouped = tmp_path / "rows.csv", Reading(group="ward")
+    path, grouped = tmp_path / "rows.csv", ReadOptions(group="ward")
     path.write_text("ward,age,label\n" + "".join(f"{i % 2},{i % 7},{i % 3}\n" for i in range(60)))
 
     def start(reading, **terms):
@@ -187,7 +189,7 @@ def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeyp
                 tmp_path / "state",
                 tmp_path / "out",
                 reading=reading,
-                terms=Terms(**terms),
+                terms=SitePolicy(**terms),
             )
         return site.call_args.args[1]
 

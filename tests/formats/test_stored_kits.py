@@ -7,9 +7,9 @@ import json
 
 import pytest
 
-from nucfl.engines.federation import certificates
-from nucfl.engines.federation.kits import read_server_kit, read_site_kit
-from nucfl.engines.federation.provision import provision
+from nucfl.deploy import certificates
+from nucfl.deploy.kits import read_server_kit, read_site_kit
+from nucfl.deploy.provision import provision
 
 HOST, ADDRESS = "fl.example.org", "fl.example.org:9092"
 

@@ -6,11 +6,11 @@ import pytest
 from scipy.special import log_softmax, softmax
 from sklearn.metrics import brier_score_loss
 
-from nucfl.audit.measuring import audit_file
-from nucfl.audit.page import figure_rows
 from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.cli import main
 from nucfl.errors import InputError
+from nucfl.use.audit.measuring import audit_file
+from nucfl.use.audit.page import figure_rows
 
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(0, 4, (400, 3))

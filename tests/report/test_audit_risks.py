@@ -8,11 +8,11 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from nucfl.audit.clinical import RiskOptions
-from nucfl.audit.measuring import audit_file
-from nucfl.audit.page import verdict_of
 from nucfl.cli import main
 from nucfl.errors import InputError
+from nucfl.use.audit.clinical import RiskOptions
+from nucfl.use.audit.measuring import audit_file
+from nucfl.use.audit.page import verdict_of
 
 
 @pytest.fixture

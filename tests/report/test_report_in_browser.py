@@ -10,12 +10,12 @@ from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 
-from nucfl.audit.clinical import RiskOptions
-from nucfl.audit.measuring import audit_file
-from nucfl.audit.page import write_audit
 from nucfl.compare.page import write_page
 from nucfl.compare.results import Outcome, build_tables
 from nucfl.report import write_report
+from nucfl.use.audit.clinical import RiskOptions
+from nucfl.use.audit.measuring import audit_file
+from nucfl.use.audit.page import write_audit
 
 pytestmark = pytest.mark.slow
 

@@ -5,10 +5,10 @@ import pytest
 from scipy.special import expit
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.figures import Evaluator
 from nucfl.calibration.pool import Pool, StoredPredictions
-from nucfl.calibration.query import Federation
-from nucfl.calibration.thresholds import Thresholds, fit_thresholds
+from nucfl.core.request import Federation
+from nucfl.evaluation.evaluator import Evaluator
+from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
 from nucfl.report.verdict import judge
 
 CLASSES = ["well", "ill"]

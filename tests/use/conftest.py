@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.data.reading import read_dataset
-from nucfl.data.schema import agree
+from nucfl.data.schema.schema import merge_schemas
 from nucfl.models.building import build_module
 from nucfl.runs.model import Card, save_model
 
@@ -18,8 +18,8 @@ HALVING = Calibrator(method="temperature", values={"temperature": [0.5]})
 @pytest.fixture
 def make_run(tmp_path):
     def make(data, model="mlp", calibrator=HALVING, reading=None, **promises):
-        reading = Reading(**reading or {})
-        schema = agree({"site": read_dataset(data, reading).describe()})
+        reading = ReadOptions(**reading or {})
+        schema = merge_schemas({"site": read_dataset(data, reading).describe()})
         module = build_module(model, schema.encoded_shape, len(schema.classes), seed=5)
         # Moves any BatchNorm statistics off their initial values.
         rows = torch.randn(4, *schema.encoded_shape, generator=torch.Generator().manual_seed(0))

@@ -4,12 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from nucfl.config.data import Reading
-from nucfl.data.features import Column, Moments
-from nucfl.data.schema import Schema
+from nucfl.config.data import ReadOptions
+from nucfl.data.schema.features import Column, Moments
+from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.unlabelled import read_rows
-from nucfl.predict.few_rows import read_few_rows
+from nucfl.use.predict.few_rows import read_few_rows
 
 COLUMNS = [
     Column(name="age", kind="number"),
@@ -29,7 +29,10 @@ ODD = ["", "n/a", "1,5", "04", "maybe", True, 1e39, float("inf"), 3, pd.NA, pd.T
     st.sampled_from([[], ["-9"], ["not taken"]]),
 )
 def test_whatever_the_short_cut_reads_the_table_reader_reads_alike(rows, missing):
-    frame, reading = pd.DataFrame(rows, columns=["Age", "pain", "smoker"]), Reading(missing=missing)
+    frame, reading = (
+        pd.DataFrame(rows, columns=["Age", "pain", "smoker"]),
+        ReadOptions(missing=missing),
+    )
     if (quick := read_few_rows(frame, SCHEMA, reading)) is not None:
         assert_array_equal(quick, read_rows(from_frame(frame, "rows"), SCHEMA, reading)[0])
 
@@ -43,5 +46,7 @@ def test_whatever_the_short_cut_reads_the_table_reader_reads_alike(rows, missing
     ],
 )
 def test_the_short_cut_takes_a_clean_row_whose_columns_are_each_there_once(names, expected):
-    found = read_few_rows(pd.DataFrame([["yes", 2.5, 61, "x"]], columns=names), SCHEMA, Reading())
+    found = read_few_rows(
+        pd.DataFrame([["yes", 2.5, 61, "x"]], columns=names), SCHEMA, ReadOptions()
+    )
     assert (found if found is None else found.tolist()) == expected

@@ -13,8 +13,8 @@ from nucfl.calibration.posthoc import fedcal, posthoc_method
 from nucfl.cli.use import export
 from nucfl.config.sections import Config
 from nucfl.errors import InputError, RunError
-from nucfl.predict import Model
-from nucfl.predict.output import predict_file
+from nucfl.use.predict import Model
+from nucfl.use.predict.output import predict_file
 
 
 def exported(run):

@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 from nucfl.cli.use import predict
 from nucfl.errors import InputError
-from nucfl.predict import Model
+from nucfl.use.predict import Model
 
 
 def predicted(run, source, *assignments):

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from nucfl.calibration.noised import NoisedQuery
 from nucfl.calibration.penalties.method import PenaltyMethod
-from nucfl.calibration.query import Arrays, Predictions, Query, Shapes, are_counts
+from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, Shapes, are_counts
 
 if TYPE_CHECKING:
     from torch import Tensor

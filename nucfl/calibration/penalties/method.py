@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 from nucfl.calibration.noised import NoisedQuery
-from nucfl.calibration.query import Arrays, Query
+from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.posthoc.method import PooledMethod
-from nucfl.calibration.query import Arrays
+from nucfl.core.request import Arrays
 
 
 class VectorScaling(PooledMethod):

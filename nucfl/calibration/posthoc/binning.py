@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nucfl.calibration.bins import HoldoutBins
 from nucfl.calibration.metrics import Floats, Labels, softmax
 from nucfl.calibration.posthoc.method import Fit, PooledMethod, PosthocMethod
-from nucfl.calibration.query import Arrays, Federation
-from nucfl.calibration.statistics.bins import HoldoutBins
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, Federation
 
 # A step function: the inner edges, and the heights on either side of them.
 Steps = tuple[Floats, Floats]

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from nucfl.calibration.query import Arrays, Federation, Query
+from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, Federation
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,5 +53,5 @@ class PooledMethod(PosthocMethod):
         from nucfl.calibration.pool import Pool
 
         assert isinstance(federation, Pool)
-        rows = federation.predict("fit")
+        rows = federation.predict("calibration")
         return Fit(self.fit_rows(rows.logits, rows.labels), len(rows.labels), (federation.name,))

@@ -13,8 +13,9 @@ from nucfl.calibration.metrics import Floats, Labels, softmax
 from nucfl.calibration.noised import NoisedQuery
 from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
 from nucfl.calibration.posthoc.method import Fit
-from nucfl.calibration.query import Arrays, Federation, Predictions, Shapes
+from nucfl.calibration.query import Predictions
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, Federation, Shapes
 
 TEMPERATURES = np.geomspace(0.25, 8, 16)
 _LOGS = np.log(TEMPERATURES)

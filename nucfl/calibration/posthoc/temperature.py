@@ -8,7 +8,7 @@ from torch import Tensor
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
 from nucfl.calibration.posthoc.noised_temperature import TemperatureGaps
-from nucfl.calibration.query import Arrays, Federation, Predictions, Query, Shapes, are_counts
+from nucfl.calibration.query import Predictions, Query
 from nucfl.calibration.temperature import (
     LOG_GRID,
     bound_warning,
@@ -17,6 +17,7 @@ from nucfl.calibration.temperature import (
     temperature_from_slopes,
 )
 from nucfl.config.sections import Config
+from nucfl.core.request import Arrays, Federation, Shapes, are_counts
 
 
 class Slopes(Query):

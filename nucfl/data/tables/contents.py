@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data import dicom, pictures
+from nucfl.data.images import dicom, pictures
 from nucfl.data.tables.table import Cells, Table
 
 

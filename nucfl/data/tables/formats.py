@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.data.faults import malformed, too_large
 from nucfl.data.tables.delimited import read_delimited
 from nucfl.data.tables.header import Header
@@ -38,7 +38,7 @@ _FOREIGN = {
 }
 
 
-def open_table(path: Path, header: Header, reading: Reading) -> Table:
+def open_table(path: Path, header: Header, reading: ReadOptions) -> Table:
     """The format is told from the content, since names such as .data and .txt say nothing."""
     if not path.is_file():
         raise malformed(path, "is not a regular file. Give the path of a saved table.")
@@ -66,7 +66,7 @@ def _unpack(file: BinaryIO, path: Path) -> BinaryIO:
     return content
 
 
-def _read_content(file: BinaryIO, path: Path, header: Header, reading: Reading) -> Table:
+def _read_content(file: BinaryIO, path: Path, header: Header, reading: ReadOptions) -> Table:
     start = file.read(20)
     file.seek(0)
     for magic, kind in _FOREIGN.items():

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.data.faults import data_error
-from nucfl.data.names import column_key, tidy
+from nucfl.data.schema.names import column_key, tidy
 from nucfl.errors import InputError, listing, suggestion
 
 # A row's number in the file, and its cells: text, and in a workbook also numbers.
@@ -48,7 +48,7 @@ class Header:
         return data_error("missing-column", f"{origin} {self.problem} {hint}", key)
 
 
-def training_header(reading: Reading) -> Header:
+def training_header(reading: ReadOptions) -> Header:
     if reading.columns:
         problem = f"does not have the {len(reading.columns)} columns that data.columns names."
         return Header(reading.columns, problem, [reading.columns], prose=bool(reading.text))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from nucfl.data import screening
+from nucfl.data.checks import screening
 from nucfl.data.faults import data_error
 from nucfl.data.tables.numbers import matches
 from nucfl.data.tables.table import Cells, Table

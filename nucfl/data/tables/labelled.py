@@ -6,14 +6,21 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.config.data import Reading
-from nucfl.data import screening
+from nucfl.config.data import ReadOptions
+from nucfl.data.checks import screening
 from nucfl.data.dataset import Dataset
 from nucfl.data.faults import data_error
-from nucfl.data.features import Column
 from nucfl.data.groups import Ids, hash_ids
-from nucfl.data.names import column_key, fold, is_alphabet, is_number, map_labels, merge_spellings
-from nucfl.data.schema import LABELS, Kind
+from nucfl.data.schema.features import Column
+from nucfl.data.schema.names import (
+    column_key,
+    is_alphabet,
+    is_number,
+    map_labels,
+    merge_spellings,
+    normalize_value,
+)
+from nucfl.data.schema.schema import LABELS, Kind
 from nucfl.data.tables.contents import guess_content_key, read_paths, read_texts
 from nucfl.data.tables.identifiers import find_repeated_ids, refuse_identifier, repeats_like_people
 from nucfl.data.tables.problems import Problems
@@ -27,7 +34,7 @@ from nucfl.errors import InputError, listing
 _MAX_SPELLINGS = 20 * screening.MAX_CATEGORIES
 
 
-def read_table(table: Table, reading: Reading, at_site: bool) -> Dataset:
+def read_table(table: Table, reading: ReadOptions, at_site: bool) -> Dataset:
     """With `at_site`, names that could identify a person are refused."""
     if not len(table):
         raise data_error("too-few-rows", f"{table.origin} has a header but no rows.", "data.label")
@@ -35,7 +42,7 @@ def read_table(table: Table, reading: Reading, at_site: bool) -> Dataset:
 
 
 class _LabelledTable:
-    def __init__(self, table: Table, reading: Reading, at_site: bool) -> None:
+    def __init__(self, table: Table, reading: ReadOptions, at_site: bool) -> None:
         self._table, self._reading, self._at_site = table, reading, at_site
         self._problems = Problems(table.origin, reading)
         self._roles = roles = find_roles(table, reading, at_site, self._problems)
@@ -68,8 +75,8 @@ class _LabelledTable:
         if roles.site:
             with problems.collecting():
                 self._refuse_gaps(roles.site, ["", "?"], "site")
-                owners, names = merge_spellings(self._reader.names(roles.site), roles.site.index)
-                dataset = replace(dataset, owners=owners, owner_names=names)
+                site_ids, names = merge_spellings(self._reader.names(roles.site), roles.site.index)
+                dataset = replace(dataset, site_ids=site_ids, site_names=names)
         if roles.group:
             with problems.collecting():
                 dataset = replace(dataset, groups=self._read_groups(roles.group))
@@ -173,7 +180,9 @@ class _LabelledTable:
             problem = f"{table.origin} has measurements, not classes, in {cells.heading}."
             advice = "Set data.label to the column of classes, or list them in data.classes."
             raise data_error("bad-labels", f"{problem} {advice}", "data.label", (cells.position,))
-        unmapped = ~np.isin([fold(name) for name in written], [fold(key) for key in label_map])
+        unmapped = ~np.isin(
+            [normalize_value(name) for name in written], [normalize_value(key) for key in label_map]
+        )
         numbers = unmapped & np.array([is_number(name) for name in names])
         words = unmapped & ~numbers
         if numbers.any() and words.any() and not is_alphabet(classes):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import tomli_w
 
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.data.faults import data_error
 from nucfl.data.tables.table import Cells
 from nucfl.errors import InputError
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Problems:
-    def __init__(self, origin: str, reading: Reading) -> None:
+    def __init__(self, origin: str, reading: ReadOptions) -> None:
         self._origin, self._reading = origin, reading
         self._errors: list[InputError] = []
         self._settings: dict[str, str | list[str]] = {}
@@ -63,7 +63,7 @@ class Problems:
 
 def read_each(columns: Iterable[Cells], read: Callable[[Cells], T], origin: str) -> list[T]:
     """Read every column, or raise one error about all that fail."""
-    problems, results = Problems(origin, Reading()), []
+    problems, results = Problems(origin, ReadOptions()), []
     for cells in columns:
         with problems.collecting():
             results.append(read(cells))

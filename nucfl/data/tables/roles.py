@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.data.faults import data_error, malformed
-from nucfl.data.names import column_key, is_number
+from nucfl.data.schema.names import column_key, is_number
 from nucfl.data.tables.header import training_header
 from nucfl.data.tables.numbers import matches
 from nucfl.data.tables.problems import Problems
@@ -46,7 +46,7 @@ class Roles:
     content: Cells | None = None  # of data.image or data.text, beside which there is no input
 
 
-def find_roles(table: Table, reading: Reading, at_site: bool, problems: Problems) -> Roles:
+def find_roles(table: Table, reading: ReadOptions, at_site: bool, problems: Problems) -> Roles:
     _check_settings(reading)
     label, site, group = (
         table.find(name) if name else None
@@ -99,12 +99,12 @@ def find_roles(table: Table, reading: Reading, at_site: bool, problems: Problems
     return Roles(label, site, group, inputs, ignored)
 
 
-def _named(reading: Reading, key: str) -> list[str]:
+def _named(reading: ReadOptions, key: str) -> list[str]:
     value = getattr(reading, key)
     return [value] if isinstance(value, str) else list(value or [])
 
 
-def _check_settings(reading: Reading) -> None:
+def _check_settings(reading: ReadOptions) -> None:
     roles: dict[str, str] = {}
     for key in _ROLES:
         for name in _named(reading, key):
@@ -118,7 +118,7 @@ def _check_settings(reading: Reading) -> None:
         raise data_error("bad-setting", f"{problem} {hint}", "data.label")
 
 
-def _guess_label(table: Table, reading: Reading) -> Cells | None:
+def _guess_label(table: Table, reading: ReadOptions) -> Cells | None:
     """Only ever a suggestion: a column of few values that is named like a label, or the last."""
     taken = {column_key(name) for key in _ROLES for name in _named(reading, key)}
     few = [c for c in table.columns if c.name and c.name not in taken and 2 <= len(c.values) <= 50]

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.config.data import Reading
-from nucfl.data import screening
+from nucfl.config.data import ReadOptions
+from nucfl.data.checks import screening
 from nucfl.data.faults import data_error
-from nucfl.data.names import column_key
+from nucfl.data.schema.names import column_key
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import ColumnReader
 from nucfl.errors import suggestion
@@ -31,7 +31,9 @@ def check_level_count(count: int, where: str, most: int = MOST_LEVELS) -> None:
         raise data_error("bad-setting", f"{problem} {advice}", _KEY)
 
 
-def read_levels(table: Table, cells: Cells, reading: Reading, at_site: bool) -> NDArray[np.str_]:
+def read_levels(
+    table: Table, cells: Cells, reading: ReadOptions, at_site: bool
+) -> NDArray[np.str_]:
     """Each row's level, spelt as a category is. With `at_site`, the levels' names may leave."""
     where = f"{table.origin}, column {cells.heading}"
     check_level_count(len(cells.values), where, screening.MAX_CATEGORIES)  # before reading each

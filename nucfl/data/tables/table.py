@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nucfl.data.faults import data_error, malformed, too_large
-from nucfl.data.names import column_key
+from nucfl.data.schema.names import column_key
 from nucfl.data.tables.header import Layout, Line, extent
 from nucfl.errors import Code, InputError
 

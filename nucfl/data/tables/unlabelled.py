@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from nucfl.config.data import Reading
+from nucfl.config.data import ReadOptions
 from nucfl.data.faults import does_not_fit
-from nucfl.data.fitting import fit_columns, fit_shape
-from nucfl.data.names import column_key, is_number
-from nucfl.data.schema import Schema
+from nucfl.data.schema.conform import fit_columns, fit_shape
+from nucfl.data.schema.names import column_key, is_number
+from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.header import Header
 from nucfl.data.tables.problems import Problems, read_each
 from nucfl.data.tables.table import Cells, Table
@@ -17,7 +17,7 @@ from nucfl.data.tables.values import MISSING, ColumnReader, Values
 from nucfl.errors import listing
 
 
-def input_header(schema: Schema, reading: Reading) -> Header:
+def input_header(schema: Schema, reading: ReadOptions) -> Header:
     if reading.image or reading.text or schema.backbone:
         key, name = ("text", reading.text) if reading.text else ("image", reading.image)
         problem = f"has no column named {name}." if name else "is a table."
@@ -37,7 +37,7 @@ def input_header(schema: Schema, reading: Reading) -> Header:
     return Header(names, problem, [reading.columns, inputs] if reading.columns else ())
 
 
-def read_rows(table: Table, schema: Schema, reading: Reading) -> tuple[Values, list[Cells]]:
+def read_rows(table: Table, schema: Schema, reading: ReadOptions) -> tuple[Values, list[Cells]]:
     """Raw rows for the Encoder, and the columns that the model does not use."""
     if schema.kind != "table":
         return _read_flat_rows(table, schema, reading)
@@ -61,7 +61,9 @@ def read_rows(table: Table, schema: Schema, reading: Reading) -> tuple[Values, l
     return fit_columns(x, columns, schema, table.origin), unused
 
 
-def _read_flat_rows(table: Table, schema: Schema, reading: Reading) -> tuple[Values, list[Cells]]:
+def _read_flat_rows(
+    table: Table, schema: Schema, reading: ReadOptions
+) -> tuple[Values, list[Cells]]:
     """For a model trained on arrays: one flattened input a row, with or without a header."""
     label, width = table.find(reading.label), math.prod(schema.shape)
     columns = [cells for cells in table.columns if cells is not label]

@@ -6,15 +6,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from nucfl.config.data import Reading
-from nucfl.data.features import FLOAT32_MAX, Column
-from nucfl.data.names import (
+from nucfl.config.data import ReadOptions
+from nucfl.data.schema.features import FLOAT32_MAX, Column
+from nucfl.data.schema.names import (
     MERGED_CODES,
     code_forms,
     find_merged_codes,
-    fold,
     in_order,
     is_number,
+    normalize_value,
     tidy,
 )
 from nucfl.data.tables.numbers import NumberReader, matches
@@ -46,7 +46,7 @@ _ADVICE = {
 
 
 class ColumnReader:
-    def __init__(self, table: Table, columns: Iterable[Cells], reading: Reading) -> None:
+    def __init__(self, table: Table, columns: Iterable[Cells], reading: ReadOptions) -> None:
         self.table = table
         self._numbers = NumberReader(table, columns, reading.decimal)
         self.is_number = self._numbers.is_number
@@ -114,15 +114,15 @@ class ColumnReader:
     def labels(self, cells: Cells, allowed_gaps: Sequence[str] = ()) -> list[str]:
         """The names, which must not be gaps."""
         names = self.names(cells)
-        refused = list(set(MISSING) - {fold(gap) for gap in allowed_gaps})
-        if (gaps := np.isin([fold(name) for name in names], refused)).any():
+        refused = list(set(MISSING) - {normalize_value(gap) for gap in allowed_gaps})
+        if (gaps := np.isin([normalize_value(name) for name in names], refused)).any():
             problem = "is no label. Fill it in, or remove the row."
             raise self.table.bad_cell(cells, gaps, problem, "data.label_map")
         return names
 
     def categories(self, cells: Cells, known: Sequence[str] = ()) -> tuple[Column, Values]:
         """The column, and each row's code. `known` are the categories of a trained model."""
-        names = [fold(name) for name in self.names(cells)]
+        names = [normalize_value(name) for name in self.names(cells)]
         gaps = self.is_missing(cells, MISSING_NUMBER)
         if known or not (gaps | self.is_number(cells)).all() or gaps.all():
             answers = np.isin(names, known) if known else np.True_

@@ -13,7 +13,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from nucfl.data.arrays import BAD_ARCHIVE
 from nucfl.data.faults import malformed, too_large
-from nucfl.data.names import fold
+from nucfl.data.schema.names import normalize_value
 from nucfl.data.tables.header import HEAD_ROWS, Header, Layout, Line, find_layout, widest
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table, collect
 from nucfl.errors import InputError, listing
@@ -69,7 +69,9 @@ def _check_sizes(archive: ZipFile, path: Path) -> None:
 def _titles(path: Path, book: CalamineWorkbook, sheet: str | None) -> list[str]:
     if sheet is None or len(book.sheet_names) == 1:
         return [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-    if titles := [title for title in book.sheet_names if fold(title) == fold(sheet)]:
+    if titles := [
+        title for title in book.sheet_names if normalize_value(title) == normalize_value(sheet)
+    ]:
         return titles
     problem = f"has no sheet {sheet!r}, only {listing(book.sheet_names)}. Mend data.sheet."
     raise malformed(path, problem, "data.sheet")

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from flwr.app import Message, RecordDict
 
-from nucfl.calibration.query import Arrays, Query, Total, UnansweredError
+from nucfl.calibration.query import Query
 from nucfl.config.sections import Training
+from nucfl.core.request import Arrays, Total, UnansweredError
 from nucfl.errors import QuorumLostError, RunError
 from nucfl.privacy.masking import encoding
 from nucfl.privacy.masking.context import Slot

@@ -5,7 +5,7 @@ import shutil
 from flwr.app import Message, RecordDict
 
 from nucfl.config.sections import Config
-from nucfl.data.schema import Schema, agree
+from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.errors import InputError, QuorumLostError, RunError
 from nucfl.privacy.masking import roster as identities
 from nucfl.protocol.faults import Failure, explain_failures
@@ -68,7 +68,9 @@ class Masked(Protection):
             summed = Schema.model_validate({**dict(draft), "rows": rows, "moments": moments})
         except (ValueError, OverflowError) as error:
             raise RunError("The scaling sums are impossible: some site sent false ones.") from error
-        state.data_schema = agree({"all": summed})  # it leaves out columns with too few values
+        state.data_schema = merge_schemas(
+            {"all": summed}
+        )  # it leaves out columns with too few values
         return state.data_schema
 
     def make_federation(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from nucfl.calibration.query import Arrays, Federation, Predictions, Query, Shapes, are_counts
+from nucfl.calibration.query import Predictions, Query
+from nucfl.core.request import Arrays, Federation, Shapes, are_counts
 from nucfl.errors import RunError
 from nucfl.strategies.algorithm import Algorithm, Vector
 
@@ -24,7 +25,7 @@ class FeatureMoments(Query):
 
     name = "moments"
     wording = "feature moments by class"
-    part = "train"
+    split = "train"
     share = "samples"
 
     labels: list[int]

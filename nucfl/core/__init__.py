@@ -1,0 +1,1 @@
+"""What the other packages are built on: requests, and the federation that answers them."""

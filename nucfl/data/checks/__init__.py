@@ -1,0 +1,1 @@
+"""Checks on data that has been read."""

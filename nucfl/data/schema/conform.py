@@ -1,0 +1,113 @@
+"""Raw rows brought to a schema's layout, for training, testing and prediction alike."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from nucfl.data.faults import data_error, does_not_fit
+from nucfl.data.rows import Rows
+from nucfl.data.schema.features import FLOAT32_MAX, Column, channel_axis
+from nucfl.data.schema.schema import PixelRange, Schema
+from nucfl.errors import listing
+
+log = logging.getLogger("nucfl")
+
+
+def compact(x: NDArray[Any], origin: str) -> NDArray[Any]:
+    """Numbers as uint8 or float32. NaN means missing, which only a feature can be."""
+    if x.dtype.kind not in "biuf":
+        raise data_error("bad-values", f"{origin} must hold numbers as inputs, not {x.dtype}.")
+    if x.dtype == np.uint8:
+        return x
+    with np.errstate(over="ignore"):
+        x = x.astype(np.float32, copy=False)
+    bad = ~np.isfinite(x) if x.ndim > 2 else np.isinf(x)
+    if bad.any():
+        row = np.unravel_index(bad.argmax(), bad.shape)[0]
+        problem = f"has a value that is not a finite number (under {FLOAT32_MAX:.0e}) in row {row}"
+        raise data_error("bad-values", f"{origin} {problem}, counting from 0. Mend that row.")
+    return x
+
+
+def pixel_range(x: Rows) -> PixelRange | None:
+    """The scale of images, where their values show it."""
+    if x.ndim > 2 and x.dtype == np.uint8:
+        return "0 to 255"
+    if x.ndim < 3 or not x.nbytes:
+        return None
+    x = np.asarray(x)
+    low, high = x.min(), x.max()
+    if low >= 0 and high <= 1 and ((x > 0) & (x < 1)).any():
+        return "0 to 1"
+    return "0 to 255" if low >= 0 and 127 < high <= 255 else None
+
+
+def fit_shape(x: NDArray[Any], schema: Schema, origin: str) -> NDArray[Any]:
+    """Arrays as they are; flat rows and a channel axis of length 1 are accepted too."""
+    if schema.kind == "table":
+        raise does_not_fit(origin, "holds arrays, but the model takes a table with named columns.")
+    own, due = ([side for side in s if side != 1] for s in (x.shape[1:], schema.shape))
+    if x.shape[1:] != (math.prod(schema.shape),) and (x.ndim < 2 or own != due):
+        wanted = ", ".join(map(str, ("rows", *schema.shape)))
+        raise does_not_fit(origin, f"has the shape {x.shape}, but the model takes ({wanted}).")
+    x = compact(x.reshape(len(x), *schema.shape), origin)
+    found = pixel_range(x)
+    if len({found, schema.pixel_range} - {None}) > 1:
+        problem = f"has pixels from {found}, but the model takes {schema.pixel_range}."
+        raise does_not_fit(origin, f"{problem} Rescale them.")
+    return x
+
+
+def picture_layout(schema: Schema, origin: str) -> tuple[tuple[int, int], str]:
+    """The (width, height) and Pillow mode in which this schema takes image files."""
+    channels, *sides = schema.encoded_shape
+    if schema.pixel_range != "0 to 255" or not schema.is_image or channels not in (1, 3):
+        raise does_not_fit(origin, "holds images, but the model does not take 8-bit images.")
+    return (sides[1], sides[0]), "L" if channels == 1 else "RGB"
+
+
+def fit_pixels(x: NDArray[np.uint8], schema: Schema, origin: str) -> NDArray[np.uint8]:
+    """Thumbnails (grey, or with channels last) in the schema's size and colours."""
+    size, mode = picture_layout(schema, origin)
+    shape = (size[1], size[0]) if mode == "L" else (size[1], size[0], 3)
+    if x.shape[1:] != shape:
+        fitted = np.empty((len(x), *shape), np.uint8)
+        for row, image in enumerate(map(Image.fromarray, x)):
+            fitted[row] = image.resize(size, Image.Resampling.BICUBIC).convert(mode)
+        x = fitted
+    if mode == "RGB" and channel_axis(schema.shape) == 0:
+        return np.moveaxis(x, -1, 1)
+    return x.reshape(len(x), *schema.shape)
+
+
+def fit_columns(
+    x: NDArray[np.float32], columns: Sequence[Column], schema: Schema, origin: str
+) -> NDArray[np.float32]:
+    """A table's values in the schema's column order and category codes."""
+    if schema.kind != "table":
+        raise does_not_fit(origin, "is a table, but the model was trained on arrays or images.")
+    places = {column.name: place for place, column in enumerate(columns)}
+    if lacking := [column.name for column in schema.columns if column.name not in places]:
+        raise does_not_fit(origin, f"lacks columns that the model needs: {listing(lacking)}.")
+    fitted = x[:, [places[column.name] for column in schema.columns]]
+    for values, wanted in zip(fitted.T, schema.columns, strict=True):
+        own, filled = columns[places[wanted.name]], ~np.isnan(values)
+        if wanted.kind == "empty" or not filled.any():
+            values[:] = np.nan
+        elif own.kind != wanted.kind:
+            words = "numbers" if wanted.kind == "number" else "text"
+            raise does_not_fit(origin, f"must hold {words} in column {own.name}, as the sites do.")
+        elif own.categories != wanted.categories:
+            codes = dict(zip(wanted.categories, wanted.codes, strict=True))
+            recoded = np.array([codes.get(name, np.nan) for name in own.categories])
+            used = np.searchsorted(own.codes, values[filled])
+            values[filled] = recoded[used]
+            if unseen := [own.categories[i] for i in np.unique(used) if np.isnan(recoded[i])]:
+                where, names = f"{origin}, column {own.name}", listing(unseen, most=5)
+                log.warning(f"{where}: no site had {names}, so it counts as missing.")
+    return fitted

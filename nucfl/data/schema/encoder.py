@@ -1,0 +1,87 @@
+"""From raw rows to a model's input. The same module runs in training, prediction and ONNX."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nucfl.data.faults import data_error
+from nucfl.data.schema.features import Moments, channel_axis
+from nucfl.data.schema.schema import Schema
+
+
+class Encoder(nn.Module):
+    """Scaled images, channels first; or scaled numbers, one-hot categories and missing flags."""
+
+    mean: Tensor
+    deviation: Tensor
+    scaled: Tensor
+    flagged: Tensor
+    hot_columns: Tensor
+    hot_codes: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self._is_image = schema.is_image
+        self._channel_axis = channel_axis(schema.shape)
+        scaled = [] if schema.is_image else schema.numeric_features
+        inputs, names = (
+            range(len(schema.moments)) if schema.is_image else scaled,
+            schema.input_names,
+        )
+        # Empty moments have a mean of 0 and a deviation of 1, so codes pass as they are.
+        codes = set(schema.codes)
+        moments = [Moments() if names[i] in codes else schema.moments[i] for i in inputs]
+        layout = (-1, 1, 1) if schema.is_image else (len(moments),)
+        columns = schema.feature_order if schema.columns else []
+        hot = [(i, float(code)) for i in columns for code in schema.columns[i].codes]
+        tables = {
+            "mean": torch.tensor([m.mean for m in moments], dtype=torch.float32).view(layout),
+            "deviation": torch.tensor([m.deviation for m in moments]).float().view(layout),
+            "scaled": torch.tensor(scaled, dtype=torch.int64),
+            "flagged": torch.tensor(
+                [] if schema.is_image else schema.features_with_missing, dtype=torch.int64
+            ),
+            "hot_columns": torch.tensor([column for column, _ in hot], dtype=torch.int64),
+            "hot_codes": torch.tensor([code for _, code in hot], dtype=torch.float32),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        if self._is_image:
+            if self._channel_axis is None:
+                raw = raw.unsqueeze(1)
+            elif self._channel_axis == 2:
+                raw = raw.permute(0, 3, 1, 2).contiguous()
+            return (raw.float() - self.mean) / self.deviation
+        raw = raw.float()
+        parts = []
+        if len(self.scaled):
+            numbers = raw.index_select(1, self.scaled)
+            parts.append(torch.where(numbers.isnan(), 0.0, (numbers - self.mean) / self.deviation))
+        if len(self.hot_columns):
+            parts.append((raw.index_select(1, self.hot_columns) == self.hot_codes).float())
+        if len(self.flagged):
+            parts.append(raw.index_select(1, self.flagged).isnan().float())
+        return torch.cat(parts, 1)
+
+
+def check_augment(shape: tuple[int, ...]) -> None:
+    if len(shape) < 2:
+        problem = "data.augment crops and flips images, which these rows are not. Remove it."
+        raise data_error("bad-setting", problem, "data.augment")
+
+
+def augment(encoded: Tensor, generator: torch.Generator) -> Tensor:
+    """Shift each image by up to an eighth of its side, and mirror half of them."""
+    check_augment(encoded.shape[1:])
+    rows, channels, height, width = encoded.shape
+    down, across = max(1, height // 8), max(1, width // 8)
+    ys = torch.randint(2 * down + 1, (rows, 1), generator=generator) + torch.arange(height)
+    xs = torch.randint(2 * across + 1, (rows, 1), generator=generator) + torch.arange(width)
+    xs = torch.where(torch.rand(rows, 1, generator=generator) < 0.5, xs.flip(1), xs)
+    places = (ys[:, :, None] * (width + 2 * across) + xs[:, None, :]).flatten(1)
+    # A blocking copy: on MPS, a non-blocking one may read `places` after it is freed.
+    places = places.to(encoded.device)[:, None].expand(-1, channels, -1)
+    padded = F.pad(encoded, (across, across, down, down))
+    return padded.flatten(2).gather(2, places).view(encoded.shape)

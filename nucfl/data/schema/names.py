@@ -1,0 +1,118 @@
+"""When two spellings name the same column, category or class."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.errors import InputError, suggestion
+
+_NUMBER = re.compile(r"[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u2014", "''\"\"---")
+MERGED_CODES = (
+    "Are they one value? Then write them alike. If they are different codes, put a letter before "
+    "each code."
+)
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def tidy(text: str) -> str:
+    """Text without stray spaces or invisible marks, and a number in its shortest form."""
+    text = " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    if not is_number(text):
+        return text
+    digits = f"{Decimal(text):f}"
+    digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
+    return "0" if digits == "-0" else digits
+
+
+def code_forms(texts: Sequence[str]) -> list[str]:
+    """Numbers with the zeros that can tell codes apart (038.9, 250.10), but not those of 1.0."""
+    whole = not any("." in tidy(text) for text in texts if is_number(text))
+    padded = [re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) is not None for text in texts]
+    ending = re.compile(r"\.0+$" if whole else r"\.0$")
+    return [ending.sub("", t) if p else tidy(t) for t, p in zip(texts, padded, strict=True)]
+
+
+def find_merged_codes(texts: Sequence[str]) -> tuple[int, int] | None:
+    """The places of two texts that are one number, but may be two codes."""
+    first: dict[str, int] = {}
+    forms = code_forms(texts)
+    for place, form in enumerate(forms):
+        if forms[other := first.setdefault(tidy(form), place)] != form:
+            return other, place
+    return None
+
+
+@lru_cache(maxsize=4096)  # every site and every prediction folds the same few names
+def normalize_value(text: str) -> str:
+    """The form in which values are compared."""
+    text = tidy(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)).casefold()
+    return text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """The form in which column names are compared: `Blood pressure` is `blood_pressure`."""
+    # numpy.savetxt writes its header as a comment.
+    return re.sub(r"(?<=\w)[ _-]+(?=\w)", "_", normalize_value(name).removeprefix("# "))
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Distinct names: numbers by value, then words alphabetically."""
+    return sorted(
+        set(names),
+        key=lambda n: (0, Decimal(n), "", n) if is_number(n) else (1, 0, normalize_value(n), n),
+    )
+
+
+def case_matters(classes: Sequence[str]) -> bool:
+    return len({normalize_value(name) for name in classes}) < len(classes)
+
+
+def is_alphabet(names: Sequence[str]) -> bool:
+    return len(set(names)) > 12 and all(len(name) == 1 for name in names)
+
+
+def match_classes(names: Iterable[str], classes: Sequence[str]) -> NDArray[np.int64]:
+    """Where each label stands among `classes`, or -1."""
+    key = tidy if case_matters(classes) else normalize_value
+    places = {key(name): place for place, name in enumerate(classes)}
+    return np.array([places.get(key(name), -1) for name in names], dtype=np.int64)
+
+
+def find_class(name: str, classes: Sequence[str], setting: str) -> int:
+    if (place := int(match_classes([name], classes)[0])) < 0:
+        raise InputError(f"{setting}: there is no class {name}. {suggestion(name, classes)}")
+    return place
+
+
+def merge_spellings(names: list[str], rows: NDArray[Any]) -> tuple[NDArray[np.int64], list[str]]:
+    """The class of each of `names[rows]`, and the classes, each in its commonest spelling.
+
+    Yes and yes are one class. A and a are two if the labels are an alphabet's letters.
+    """
+    counts = Counter[str]()
+    for name, count in zip(names, np.bincount(rows), strict=True):
+        counts[name] += count
+    key = str if is_alphabet(names) else normalize_value
+    rarest_first = sorted(counts, key=lambda name: (counts[name], name))
+    classes = in_order({key(name): name for name in rarest_first}.values())
+    return match_classes(names, classes)[rows], classes
+
+
+def map_labels(names: Iterable[str], label_map: Mapping[str, str]) -> list[str]:
+    """Each name after `data.label_map`, where an exact spelling goes before a folded one."""
+    exact = {tidy(old): tidy(new) for old, new in label_map.items()}
+    loose = {normalize_value(old): new for old, new in exact.items()}
+    return [exact.get(tidy(name), loose.get(normalize_value(name), tidy(name))) for name in names]

@@ -1,0 +1,266 @@
+"""What a site says about its data, and the one schema that all sites then share."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal, Self, TypeVar
+
+from pydantic import Field, model_validator
+
+from nucfl.data.faults import does_not_fit
+from nucfl.data.schema.features import Checked, Column, Moments, channel_axis
+from nucfl.data.schema.names import (
+    case_matters,
+    in_order,
+    is_number,
+    match_classes,
+    normalize_value,
+    tidy,
+)
+from nucfl.errors import InputError, listing
+
+MAX_CLASSES = 10_000
+MAX_VALUES_PER_ROW = 2**22
+# The key of the classes in `spellings`. No column can have this name.
+LABELS = " labels"
+
+Kind = Literal["array", "images", "table"]
+PixelRange = Literal["0 to 1", "0 to 255"]
+_KIND_WORDS = {"array": "arrays", "images": "image files", "table": "a table"}
+_COLUMN_WORDS = {"number": "numbers", "category": "text"}
+
+T = TypeVar("T")
+log = logging.getLogger("nucfl")
+
+
+class Schema(Checked):
+    kind: Kind
+    # Of one raw row.
+    shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=3)
+    classes: list[str] = Field(min_length=1, max_length=MAX_CLASSES)
+    # Whether the file listed its classes, which fixes their order.
+    declared: bool = False
+    columns: list[Column] = Field(default_factory=list)
+    pixel_range: PixelRange | None = None
+    rows: int = Field(ge=0, le=2**62)
+    moments: list[Moments]
+    # By the names in `input_names`: public ranges, and inputs that reach the model unscaled.
+    bounds: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    codes: list[str] = Field(default_factory=list)
+    # Categories that a site writes with more zeros than their number needs, such as 038.9.
+    spellings: dict[str, list[str]] = Field(default_factory=dict)
+    # The hash of the backbone whose features, or whose inputs, the rows are.
+    backbone: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if math.prod(self.shape) > MAX_VALUES_PER_ROW:
+            raise ValueError(f"a row holds at most {MAX_VALUES_PER_ROW} values")
+        if len(set(self.classes)) < len(self.classes):
+            raise ValueError("classes must be distinct")
+        names = {column.name for column in self.columns}
+        if self.kind == "table" and self.shape != (len(self.columns),):
+            raise ValueError("a table's shape is its number of columns")
+        if self.kind != "table" and self.columns:
+            raise ValueError("only a table has columns")
+        if len(names) < len(self.columns):
+            raise ValueError("column names must be distinct")
+        if self.kind == "images" and (len(self.shape) < 2 or self.shape[2:] not in ((), (3,))):
+            raise ValueError("images are grey or have three channels, last")
+        if len(self.moments) != (self.encoded_shape[0] if self.is_image else self.shape[0]):
+            raise ValueError("there must be moments for each channel or feature")
+        if not {*self.bounds, *self.codes} <= set(self.input_names):
+            raise ValueError("bounds and codes must name inputs")
+        return self
+
+    def names_in(self, key: str) -> list[str]:
+        """The classes, or a column's categories."""
+        found = (column.categories for column in self.columns if column.name == key)
+        return self.classes if key == LABELS else next(found, [])
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) > 1
+
+    @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        if not self.is_image:
+            categories = sum(len(column.categories) for column in self.columns)
+            return (len(self.numeric_features) + categories + len(self.features_with_missing),)
+        if channel_axis(self.shape) == 2:
+            return (self.shape[2], *self.shape[:2])
+        return (1, *self.shape)[-3:]
+
+    @property
+    def input_names(self) -> list[str]:
+        """A name for each of `moments`: its column's, or else its position."""
+        return [c.name for c in self.columns] or [str(i) for i in range(len(self.moments))]
+
+    @property
+    def feature_order(self) -> list[int]:
+        """Features in the model's order, which does not depend on any file's. Codes come first."""
+        places = {name: place for place, name in enumerate(self.input_names)}
+        ordered = dict.fromkeys([*self.codes, *(sorted(places) if self.columns else places)])
+        return [places[name] for name in ordered]
+
+    @property
+    def numeric_features(self) -> list[int]:
+        """Features that are numbers."""
+        return [
+            i for i in self.feature_order if not self.columns or self.columns[i].kind == "number"
+        ]
+
+    @property
+    def features_with_missing(self) -> list[int]:
+        """Numbers that some training row lacks; the model is told where they are missing."""
+        present = [moments.count + moments.withheld for moments in self.moments]
+        return [i for i in self.numeric_features if present[i] < self.rows]
+
+
+def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
+    """The schema that covers every site, whatever order they answered in."""
+    sites = dict(sorted(descriptions.items()))
+    # What is commonest is the reference, so that a message blames the odd site out.
+    layouts = [(s.kind, s.shape, *(c.name for c in s.columns)) for s in sites.values()]
+    usual = _commonest(layouts)
+    reference = next(s for s, own in zip(sites.values(), layouts, strict=True) if own == usual)
+    for name, site in sites.items():
+        _check_layout(reference, site, name)
+    shape = reference.shape
+    if reference.kind == "images":
+        size = max((site.shape[:2] for site in sites.values()), key=lambda s: (math.prod(s), s))
+        shape = size + max(site.shape[2:] for site in sites.values())
+    channels = max(len(site.moments) for site in sites.values())
+    by_site = [align_moments(reference, site, channels) for site in sites.values()]
+    moments = [Moments.merge(parts) for parts in zip(*by_site, strict=True)]
+    schema = Schema(
+        kind=reference.kind,
+        shape=shape,
+        classes=_agree_classes(sites),
+        declared=any(site.declared for site in sites.values()),
+        columns=_agree_columns(reference.columns, moments, sites),
+        pixel_range=_commonest(site.pixel_range for site in sites.values()),
+        rows=sum(site.rows for site in sites.values()),
+        moments=moments,
+        bounds=reference.bounds,
+        codes=reference.codes,
+        backbone=reference.backbone,
+    )
+    _warn_of_spellings(sites)
+    for name, site in sites.items():
+        check_fits(schema, site, name)
+    if not 0 < math.prod(schema.encoded_shape) <= MAX_VALUES_PER_ROW:
+        raise InputError("The columns hold too few values at every site, or too many categories.")
+    return schema
+
+
+def _warn_of_spellings(sites: Mapping[str, Schema]) -> None:
+    """250.1 at one site and 250.10 at another are one number, but may be two diagnoses."""
+    for key in sorted({key for site in sites.values() for key in site.spellings}):
+        forms: dict[str, dict[str, str]] = {}
+        for name, site in sites.items():
+            padded = {tidy(form): form for form in site.spellings.get(key, [])}
+            for value in site.names_in(key):
+                forms.setdefault(value, {})[padded.get(value, value)] = name
+        if mixed := next((by_form for by_form in forms.values() if len(by_form) > 1), None):
+            places = " and ".join(f"{form} at {name}" for form, name in mixed.items())
+            log.warning(
+                f"{'Labels' if key == LABELS else f'Column {key}'}: {places} are read as one. "
+                "Are they different codes? Then put a letter before each code, at every site."
+            )
+
+
+def _commonest(values: Iterable[T | None]) -> T | None:
+    counts = Counter(value for value in values if value)
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def check_fits(schema: Schema, site: Schema, name: str) -> None:
+    """Refuse a site whose data the agreed schema cannot hold."""
+    _check_layout(schema, site, name)
+    places = match_classes(site.classes, schema.classes).tolist()
+    if -1 in places or (site.declared and places != list(range(len(schema.classes)))):
+        own, agreed = f"the classes {listing(site.classes)}", listing(schema.classes)
+        raise _differs(name, own, agreed, "Use one list everywhere, or data.label_map.")
+    if len({schema.pixel_range, site.pixel_range} - {None}) > 1:
+        raise _differs(name, f"pixels from {site.pixel_range}", schema.pixel_range, "Rescale them.")
+    kinds = {column.name: column.kind for column in schema.columns}
+    for column in site.columns:
+        if {column.kind, kinds[column.name]} == {"number", "category"}:
+            own = f"{_COLUMN_WORDS[column.kind]} in column {column.name}"
+            advice = "Code it the same way, or list it in data.ignore."
+            raise _differs(name, own, _COLUMN_WORDS[kinds[column.name]], advice)
+
+
+def _check_layout(reference: Schema, site: Schema, name: str) -> None:
+    if site.backbone != reference.backbone:
+        own, agreed = (f"the backbone {str(side.backbone)[:12]}" for side in (site, reference))
+        raise _differs(name, own, agreed, "Give every site a copy of the same files.")
+    if site.kind != reference.kind:
+        advice = "Every site needs the same kind of data."
+        raise _differs(name, _KIND_WORDS[site.kind], _KIND_WORDS[reference.kind], advice)
+    if site.kind == "array" and site.shape != reference.shape:
+        raise _differs(name, f"rows of shape {site.shape}", reference.shape, "Use one shape.")
+    wanted, held = ({column.name for column in side.columns} for side in (reference, site))
+    if wanted != held:
+        differences = {"lacks": sorted(wanted - held), "also has": sorted(held - wanted)}
+        words = " and ".join(f"{verb} {listing(n)}" for verb, n in differences.items() if n)
+        advice = "Rename them, or list them in data.ignore."
+        raise does_not_fit(f"Site {name}", f"has other columns than the rest: it {words}. {advice}")
+
+
+def _differs(site: str, own: str, agreed: object, advice: str) -> InputError:
+    return does_not_fit(f"Site {site}", f"has {own}, but the federation has {agreed}. {advice}")
+
+
+def align_moments(reference: Schema, site: Schema, channels: int) -> list[Moments]:
+    if site.kind == "table":
+        by_name = {c.name: moments for c, moments in zip(site.columns, site.moments, strict=True)}
+        return [by_name[column.name] for column in reference.columns]
+    # A grey site's one channel stands for all three.
+    return site.moments * (channels // len(site.moments))
+
+
+def _agree_classes(sites: Mapping[str, Schema]) -> list[str]:
+    declared = _commonest(tuple(site.classes) for site in sites.values() if site.declared)
+    styles = {frozenset(map(is_number, site.classes)): name for name, site in sites.items()}
+    spellings = Counter(label for site in sites.values() for label in site.classes)
+    if declared:
+        classes = list(declared)
+    elif set(styles) == {frozenset([True]), frozenset([False])}:
+        a, b = styles[frozenset([True])], styles[frozenset([False])]
+        raise InputError(
+            f"Site {a} labels with numbers ({listing(sites[a].classes)}) and site {b} with "
+            f"words ({listing(sites[b].classes)}). Say which is which in data.label_map."
+        )
+    else:
+        key = str if any(case_matters(site.classes) for site in sites.values()) else normalize_value
+        rarest_first = sorted(spellings, key=lambda label: (spellings[label], label))
+        classes = in_order({key(label): label for label in rarest_first}.values())
+    if len(classes) < 2:
+        raise InputError(f"Every row has the label {classes[0]}. A classifier needs two classes.")
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"The sites hold {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
+    return classes
+
+
+def _agree_columns(
+    reference: list[Column], moments: list[Moments], sites: Mapping[str, Schema]
+) -> list[Column]:
+    held: dict[str, dict[str, Column]] = {column.name: {} for column in reference}
+    for site_name, site in sites.items():
+        for column in site.columns:
+            if column.kind != "empty":
+                held[column.name][site_name] = column
+    agreed = []
+    for (name, by_site), sums in zip(held.items(), moments, strict=False):
+        uses = Counter(category for column in by_site.values() for category in column.categories)
+        numeric = _commonest(column.kind for column in by_site.values()) == "number"
+        if numeric and sums.withheld and not sums.count:
+            log.warning(f"Column {name} has too few values at every site, so it is left out.")
+            numeric = False
+        agreed.append(
+            Column(name=name, kind="number") if numeric else Column.of(name, in_order(uses))
+        )
+    return agreed

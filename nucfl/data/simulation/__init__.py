@@ -1,0 +1,1 @@
+"""The rows of simulated sites: built-in data sets, and partitions of one source."""

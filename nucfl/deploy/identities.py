@@ -1,0 +1,163 @@
+"""What secure aggregation adds to the kits: each site's own identity key, and the roster.
+
+`nucfl provision` makes neither, because a coordinator who held the sites' identity keys could
+stand between them.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pydantic import BaseModel
+
+from nucfl.deploy import kits
+from nucfl.errors import InputError, listing, suggestion
+from nucfl.privacy.masking.roster import MIN_COHORT, Identity, Roster
+from nucfl.privacy.masking.site import Masker
+from nucfl.privacy.masking.slots import DiskSlots
+from nucfl.runtime.files import write_atomically
+
+IDENTITY_KEY = "identity.key"
+ROSTER = "roster.json"
+
+
+class _RosterFile(BaseModel):
+    format: int = kits.FORMAT
+    roster: Roster
+
+
+def make_identity(kit: Path) -> str:
+    """Give a site's kit an identity key unless it has one. Return the site's roster entry."""
+    kits.read_site_kit(kit)
+    if not (kit / IDENTITY_KEY).exists():
+        pem = Ed25519PrivateKey.generate().private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        _write(kit / IDENTITY_KEY, pem, 0o600)
+    identity = read_identity(kit)
+    return f"{identity.name}={identity.public.hex()}"
+
+
+def read_identity(kit: Path) -> Identity:
+    name, path = kits.read_site_kit(kit).name, kit / IDENTITY_KEY
+    if not path.exists():
+        raise InputError(
+            f"{kit} has no {IDENTITY_KEY}. Run nucfl identity {kit}, and send the line that it "
+            "prints to the coordinator."
+        )
+    key = kits.read_file(path, lambda pem: serialization.load_pem_private_key(pem, password=None))
+    if not isinstance(key, Ed25519PrivateKey):
+        raise InputError(f"{path} is not an Ed25519 key. Restore the one that nucfl identity made.")
+    return Identity(name, key)
+
+
+def make_roster(kit: Path, entries: Sequence[str], min_cohort: int | None = None) -> Roster:
+    """Bring the roster in a server's kit up to date. Sites that are not named keep their keys."""
+    sites = list(kits.read_server_kit(kit).sites)
+    keys = _parse_entries(entries, sites)
+    if (kit / ROSTER).exists():
+        earlier = kits.read_record(kit / ROSTER, _RosterFile).roster
+        keys = {name: key for name, key in earlier.keys.items() if name in sites} | keys
+        min_cohort = earlier.min_cohort if min_cohort is None else min_cohort
+    min_cohort = MIN_COHORT if min_cohort is None else min_cohort
+
+    if len(sites) < MIN_COHORT:
+        raise InputError(
+            f"Secure aggregation needs at least {MIN_COHORT} sites, and {kit} has {len(sites)}. "
+            "With two, each could work out the other's update from the sum."
+        )
+    if missing := [name for name in sites if name not in keys]:
+        raise InputError(
+            f"There is no identity key for {listing(missing)}. Each site runs nucfl identity on "
+            "its own kit and sends you the line that it prints."
+        )
+    _check_min_cohort(min_cohort, len(sites))
+    if twins := [name for name, key in keys.items() if list(keys.values()).count(key) > 1]:
+        raise InputError(f"{listing(twins)} have the same identity key. Each needs its own.")
+    roster = Roster(keys=dict(sorted(keys.items())), min_cohort=min_cohort)
+    _write(kit / ROSTER, _RosterFile(roster=roster).model_dump_json(indent=2).encode() + b"\n")
+    return roster
+
+
+def read_roster(kit: Path) -> Roster:
+    sites = kits.read_server_kit(kit).sites
+    if not (kit / ROSTER).exists():
+        raise InputError(
+            f"privacy.secure_aggregation needs a roster, and {kit} has none. Each site runs "
+            f"nucfl identity on its own kit; give their lines to nucfl roster {kit}."
+        )
+    roster = kits.read_record(kit / ROSTER, _RosterFile).roster
+    if missing := [name for name in sites if name not in roster.keys]:
+        raise InputError(
+            f"The roster in {kit} lacks {listing(missing)}. Give each such site's line from "
+            f"nucfl identity to nucfl roster {kit}, and have all sites pin the new fingerprint."
+        )
+    return roster
+
+
+def make_masker(
+    kit: Path, state: Path, is_required: bool, roster: str | None, min_cohort: int | None
+) -> Masker | None:
+    """From the options of `nucfl client`."""
+    if not is_required:
+        if roster is not None or min_cohort is not None:
+            raise InputError("--roster and --min-cohort go with --secure-aggregation. Add it.")
+        return None
+    identity = read_identity(kit)
+    if roster is None:
+        raise InputError(
+            "--secure-aggregation needs --roster, with the fingerprint that the coordinator got "
+            "from nucfl roster. Check with the other sites that they were given the same one."
+        )
+    pinned = parse_fingerprint(roster)
+    sites, min_cohort = (
+        int(pinned.partition("-")[0]),
+        MIN_COHORT if min_cohort is None else min_cohort,
+    )
+    _check_min_cohort(min_cohort, sites)
+    return Masker(identity, pinned, DiskSlots(state), min_cohort)
+
+
+def parse_fingerprint(text: str) -> str:
+    fingerprint = text.strip().lower()
+    if not re.fullmatch(r"[1-9][0-9]*-[0-9a-f]{64}", fingerprint):
+        raise InputError(
+            "--roster takes the fingerprint that nucfl roster printed: the number of sites, a "
+            f"hyphen and 64 hexadecimal digits. It got {text!r}."
+        )
+    return fingerprint
+
+
+def _check_min_cohort(min_cohort: int, sites: int) -> None:
+    if not MIN_COHORT <= min_cohort <= sites:
+        raise InputError(
+            f"--min-cohort must be from {MIN_COHORT} to the number of sites, {sites}, "
+            f"but is {min_cohort}."
+        )
+
+
+def _parse_entries(entries: Sequence[str], sites: list[str]) -> dict[str, bytes]:
+    keys: dict[str, bytes] = {}
+    for entry in entries:
+        name, _, key = entry.strip().partition("=")
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", key):
+            raise InputError(
+                f"{entry!r} is not a line from nucfl identity, which is a site's name, an equals "
+                "sign and 64 hexadecimal digits."
+            )
+        if name not in sites:
+            raise InputError(f"The server's kit has no site {name!r}. {suggestion(name, sites)}")
+        if keys.setdefault(name, bytes.fromhex(key)) != bytes.fromhex(key):
+            raise InputError(f"{name} is given two different keys. Ask that site which is right.")
+    return keys
+
+
+def _write(path: Path, content: bytes, mode: int = 0o666) -> None:
+    try:
+        write_atomically(path, content, mode)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

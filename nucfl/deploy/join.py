@@ -1,0 +1,145 @@
+"""Taking part as a site: the work of `nucfl client`."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nucfl.config.data import ReadOptions
+from nucfl.config.plugins import is_custom
+from nucfl.config.policy import SitePolicy
+from nucfl.data.dataset import Dataset
+from nucfl.data.reading import CheckOnly, Preparer, read_dataset
+from nucfl.data.schema.names import column_key
+from nucfl.deploy.kits import SiteKit
+from nucfl.errors import Fault, InputError, NeedsSettingsError
+from nucfl.privacy.masking.site import Masker
+
+log = logging.getLogger("nucfl")
+
+SENT_LOG = "sent.log"
+
+
+def join(
+    kit: SiteKit,
+    data: Path,
+    state: Path,
+    out: Path,
+    *,
+    reading: ReadOptions | None = None,
+    terms: SitePolicy,
+    device: str | None = None,
+    patience: float | None = None,
+    masker: Masker | None = None,
+) -> None:
+    """Check the data, then answer the server until its run has finished."""
+    expects_backbone = any(not is_custom(name) for name in terms.allow)
+    # A group's values decide the parts' sizes, which leave without noise.
+    read = _open_data(data, reading, expects_backbone, {"group"} if terms.epsilon else set())
+
+    # PyTorch and Flower take seconds to load, and bad data should be named before that.
+    from nucfl.client.app import client_app
+    from nucfl.client.gate import Gate
+    from nucfl.client.site import Site
+    from nucfl.client.state import DiskStore
+    from nucfl.deploy.node import Node
+    from nucfl.privacy.ledger import Ledger
+    from nucfl.runtime.devices import choose_device
+    from nucfl.use.adapt.member import keeping_model
+
+    if device:
+        choose_device(device)
+
+    def record(line: str) -> None:
+        with (state / SENT_LOG).open("a", encoding="utf-8") as file:
+            file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {line}\n")
+        log.info("%s", line)
+
+    with _lock_state(state), keeping_model(out, data) as keep:
+        record(f"started as {kit.name} for {kit.server}, with share = {terms.share}")
+        if masker:
+            record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
+        gate = Gate(terms, record, ledger=(ledger := Ledger(state)))
+        if terms.epsilon:
+            record(f"has spent epsilon {ledger.spent()[0]:g} of its {terms.epsilon:g}")
+        site, store = Site(kit.name, read, gate, device, keep=keep), DiskStore(state)
+        Node(
+            kit, client_app(lambda message, _: site.handle(message, store, masker)), patience
+        ).run()
+
+
+def _open_data(
+    path: Path, reading: ReadOptions | None, expects_backbone: bool, binding: Iterable[str] = ()
+) -> Callable[[ReadOptions, Preparer | None], Dataset]:
+    """Read the data now, so that a bad file is named before the site connects.
+
+    Without `reading`, an error that other settings could fix waits for the server's settings.
+    With it, the keys that were set bind the server, which then cannot pick other columns. The
+    `binding` keys do so even where they were not set.
+    """
+    tried = reading or ReadOptions.model_validate({})
+    ready: list[Dataset] = []
+    try:
+        ready.append(read_dataset(path, tried, CheckOnly() if expects_backbone else None, tried))
+        log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
+    except NeedsSettingsError:
+        if reading is not None:
+            raise
+        log.info(
+            "%s needs the server's settings, and is checked in full when they arrive. "
+            "To check it now, give --config or --set.",
+            path,
+        )
+
+    def read(asked: ReadOptions, backbone: Preparer | None) -> Dataset:
+        for key in sorted({*tried.model_fields_set, *binding}):
+            if getattr(asked, key) != getattr(tried, key):
+                raise InputError(
+                    f"The server's data.{key} differs from the one that this site's operator "
+                    "gave to nucfl client with --config or --set. Agree on one.",
+                    public=Fault("setting-differs", f"data.{key}"),
+                )
+        _check_subgroups(asked, tried)
+        is_same = (asked.model_dump(), asked.subgroups) == (tried.model_dump(), tried.subgroups)
+        if ready and is_same and not (backbone or expects_backbone):
+            return ready.pop()
+        ready.clear()
+        return read_dataset(path, asked, backbone, tried)
+
+    return read
+
+
+def _check_subgroups(asked: ReadOptions, own: ReadOptions) -> None:
+    """A column that the operator keeps out of the model must not leave as a subgroup instead."""
+    ignored, allowed = (set(map(column_key, names)) for names in (own.ignore, own.subgroups))
+    for name in asked.subgroups:
+        if column_key(name) not in allowed and (
+            column_key(name) in ignored or own.image or own.text
+        ):
+            raise InputError(
+                f"The server asks for figures by {name}, which this site's settings leave unread. "
+                "To allow that, list it in evaluation.subgroups with --config or --set.",
+                public=Fault("setting-differs", "evaluation.subgroups"),
+            )
+
+
+@contextmanager
+def _lock_state(state: Path) -> Iterator[None]:
+    lock = FileLock(state / "lock", timeout=0)
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (state / SENT_LOG).touch(0o600)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another nucfl client is already running with {state}.") from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {state}: {error.strerror}. Name another folder with --state."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

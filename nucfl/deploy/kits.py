@@ -1,0 +1,127 @@
+"""A kit is the folder that one participant needs to take part. This module reads them."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from pydantic import BaseModel, Field
+
+from nucfl.deploy.address import Address
+from nucfl.deploy.certificates import Key, certificate_pem, private_pem
+from nucfl.errors import InputError
+from nucfl.runtime.files import check_format
+
+FORMAT = 1
+MANIFEST = "kit.json"
+AUTHORITY = "ca.crt"
+SERVER_CERTIFICATE = "server.crt"
+SERVER_KEY = "server.key"
+SITE_KEY = "site.key"
+
+Parsed = TypeVar("Parsed")
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    role: Literal["server", "site"]
+    name: str
+    server: str
+    # The server's kit alone: public keys by site name, and site names by revoked key.
+    sites: dict[str, str] = Field(default_factory=dict)
+    revoked: dict[str, str] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ServerKit:
+    folder: Path
+    address: Address
+    authority: bytes
+    certificate: bytes
+    key: bytes
+    sites: dict[str, bytes]
+    revoked: dict[bytes, str]
+
+
+@dataclass(frozen=True)
+class SiteKit:
+    name: str
+    server: Address
+    authority: bytes
+    key: Key
+
+
+def read_server_kit(folder: Path) -> ServerKit:
+    manifest = _read_manifest(folder, "server")
+    certificate, key = read_certificate(folder / SERVER_CERTIFICATE), read_key(folder / SERVER_KEY)
+    if certificate.public_key() != key.public_key():
+        raise InputError(f"The key and certificate in {folder} do not match. Copy the kit again.")
+    if certificate.not_valid_after_utc < datetime.now(UTC):
+        raise InputError(
+            f"The certificate in {folder} expired on {certificate.not_valid_after_utc:%Y-%m-%d}. "
+            "Run nucfl provision again to renew it; the sites keep their kits."
+        )
+    return ServerKit(
+        folder=folder,
+        address=Address.parse(manifest.server, f"server in {folder / MANIFEST}"),
+        authority=certificate_pem(read_certificate(folder / AUTHORITY)),
+        certificate=certificate_pem(certificate),
+        key=private_pem(key),
+        sites={name: public.encode() for name, public in manifest.sites.items()},
+        revoked={public.encode(): name for public, name in manifest.revoked.items()},
+    )
+
+
+def read_site_kit(folder: Path) -> SiteKit:
+    manifest = _read_manifest(folder, "site")
+    return SiteKit(
+        name=manifest.name,
+        server=Address.parse(manifest.server, f"server in {folder / MANIFEST}"),
+        authority=certificate_pem(read_certificate(folder / AUTHORITY)),
+        key=read_key(folder / SITE_KEY),
+    )
+
+
+def read_certificate(path: Path) -> x509.Certificate:
+    return read_file(path, x509.load_pem_x509_certificate)
+
+
+def read_key(path: Path) -> Key:
+    key = read_file(path, lambda pem: load_pem_private_key(pem, password=None))
+    if not isinstance(key, Key):
+        raise InputError(f"{path} is not an elliptic-curve key. Use the one in the original kit.")
+    return key
+
+
+def read_record(path: Path, model: type[Model]) -> Model:
+    values = read_file(path, lambda content: dict(json.loads(content)))
+    check_format(values.get("format"), FORMAT, path)
+    return read_file(path, model.model_validate_json)
+
+
+def _read_manifest(folder: Path, role: str) -> Manifest:
+    if not (folder / MANIFEST).exists():
+        example = "KITS/server" if role == "server" else "KITS/SITE"
+        raise InputError(
+            f"{folder} is not a kit: it has no {MANIFEST}. "
+            f"Give one of the folders that nucfl provision wrote, as in {example}."
+        )
+    manifest = read_record(folder / MANIFEST, Manifest)
+    if manifest.role != role:
+        command = "server" if manifest.role == "server" else "client"
+        raise InputError(f"{folder} is a {manifest.role}'s kit. Use it with nucfl {command}.")
+    return manifest
+
+
+def read_file(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
+    try:
+        return parse(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Copy it again from the original.") from error

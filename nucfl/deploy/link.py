@@ -1,0 +1,93 @@
+"""The server's end of a real federation: one gRPC port, and no control port at all."""
+
+import shutil
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+from flwr.app import Message, RecordDict
+
+from nucfl.deploy.address import Address
+from nucfl.deploy.fleet import Fleet
+from nucfl.deploy.kits import ServerKit
+from nucfl.deploy.pending import PendingMessages
+from nucfl.deploy.wire import FINISHED, MAX_REQUEST_BYTES, serialize
+from nucfl.engines.flower import fleet_pb2_grpc
+from nucfl.engines.grid import BaseGrid
+from nucfl.errors import InputError
+
+FAREWELL_SECONDS = 10
+CALLS_PER_SITE = 16
+
+
+class Link(BaseGrid):
+    """A message waits for its site until it is cancelled or its time to live is over."""
+
+    def __init__(self, kit: ServerKit, folder: Path) -> None:
+        super().__init__()
+        self._news = threading.Event()  # set when a reply is complete or a site has joined
+        self.pending = PendingMessages(folder, self._news)
+        self.fleet = Fleet(kit, self.pending, self._news)
+        self.names = self.fleet.names
+
+    def wait(self, seconds: float) -> None:
+        self._news.wait(seconds)
+        self._news.clear()
+
+    def cancel(self, message_id: str) -> None:
+        self.pending.remove(message_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return {node_id for node_id, site in self.fleet.presence.items() if site.online}
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return [self.pending.add(serialize(message)) for message in messages]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [reply for reply in map(self.pending.take_reply, message_ids) if reply]
+
+    def dismiss(self) -> None:
+        """Tell the sites that the run has finished. After a failure they wait for a resume."""
+        farewells = [Message(RecordDict(), node_id, FINISHED) for node_id in self.get_node_ids()]
+        self.send_and_receive(farewells, timeout=FAREWELL_SECONDS)
+
+
+@contextmanager
+def open_link(kit: ServerKit, listen: Address, folder: Path) -> Iterator[Link]:
+    """Serve the kit's sites. `folder` holds only messages in flight, and is removed after."""
+    if folder.exists():
+        shutil.rmtree(folder)
+    link = Link(kit, folder)
+    server = _listen(kit, listen, link.fleet)
+    try:
+        folder.mkdir(parents=True, mode=0o700)
+        yield link
+    finally:
+        link.pending.close()
+        server.stop(grace=0.2).wait()
+        shutil.rmtree(folder, ignore_errors=True)  # the next start removes what is left
+
+
+def _listen(kit: ServerKit, listen: Address, fleet: Fleet) -> grpc.Server:
+    calls = CALLS_PER_SITE * (len(kit.sites) + 1)
+    options = {
+        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        "grpc.so_reuseport": 0,  # or two servers could share the port
+    }
+    server = grpc.server(
+        ThreadPoolExecutor(calls), options=options.items(), maximum_concurrent_rpcs=calls
+    )
+    fleet_pb2_grpc.add_FleetServicer_to_server(fleet, server)
+    try:
+        credentials = grpc.ssl_server_credentials([(kit.key, kit.certificate)])
+        server.add_secure_port(str(listen), credentials)
+    except RuntimeError as error:
+        raise InputError(
+            f"Cannot listen on {listen}: the port is in use, or the address is not this "
+            "machine's. Stop what is using it, or give --listen HOST:PORT."
+        ) from error
+    server.start()
+    return server

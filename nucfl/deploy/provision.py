@@ -1,0 +1,206 @@
+"""Making kits, and later adding or revoking a site.
+
+The authority's key and the register stay beside the kits and inside none of them, so a
+participant's folder may be moved away and a stolen server kit can issue nothing.
+"""
+
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cryptography import x509
+from filelock import FileLock
+from pydantic import BaseModel, Field
+
+from nucfl.deploy import certificates, kits
+from nucfl.deploy.address import Address, as_ip
+from nucfl.errors import InputError, suggestion
+from nucfl.runtime.files import PARTIAL, write_atomically
+
+SERVER = "server"
+AUTHORITY_KEY = "ca.key"
+REGISTER = "register.json"
+RESERVED = (SERVER, AUTHORITY_KEY, kits.AUTHORITY, REGISTER)
+
+
+class Register(BaseModel):
+    format: int = kits.FORMAT
+    server: str
+    hosts: list[str] = Field(default_factory=list)
+    sites: dict[str, str] = Field(default_factory=dict)
+    revoked: dict[str, str] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Changes:
+    added: list[str]
+    kept: list[str]
+    revoked: list[str]
+    moved: bool
+
+
+def provision(
+    out: Path, server: str | None, sites: Sequence[str], revoke: Sequence[str] = ()
+) -> Changes:
+    """Bring the kits in `out` up to date. A site that is not named is left as it is."""
+    _plan(out, server, sites, revoke)  # bad input should not leave a folder behind
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with FileLock(out / ".lock"):
+            register, changes = _plan(out, server, sites, revoke)
+            _write(out, register, changes)
+    except OSError as error:
+        raise InputError(f"Cannot write {error.filename or out}: {error.strerror}.") from error
+    return changes
+
+
+def _plan(
+    out: Path, server: str | None, sites: Sequence[str], revoke: Sequence[str]
+) -> tuple[Register, Changes]:
+    address = None if server is None else _server_address(server)
+    if (out / REGISTER).exists():
+        register = kits.read_record(out / REGISTER, Register)
+    elif address and sites:
+        register = Register(server=str(address))
+        _check_free(out, SERVER)
+    else:
+        raise InputError(f"{out} holds no kits yet, so give --server HOST:PORT and --sites a,b,c.")
+
+    moved = address is not None and address != Address.parse(register.server, REGISTER)
+    if address:
+        register.server = str(address)
+        register.hosts = list(dict.fromkeys([*register.hosts, address.host]))
+    for name in revoke:
+        if name not in register.sites and name not in register.revoked.values():
+            raise InputError(
+                f"--revoke: there is no site {name!r}. {suggestion(name, register.sites)}"
+            )
+    revoked = [name for name in register.sites if name in revoke]
+    for name in revoked:
+        register.revoked[register.sites.pop(name)] = name
+
+    kept = list(register.sites)
+    added = [name for name in sites if name not in kept and name not in revoke]
+    _check_names([*kept, *added])
+    if not kept and not added:
+        raise InputError("That would revoke every site. Add another with --sites first.")
+    for name in added:
+        _check_free(out, name)
+    return register, Changes(added, kept, revoked, moved)
+
+
+def _server_address(text: str) -> Address:
+    address = Address.parse(text, "--server")
+    if (ip := as_ip(address.host)) and ip.is_unspecified:
+        raise InputError(
+            f"--server is where sites find the server, so it cannot be {address.host}."
+        )
+    return address
+
+
+def _check_names(names: Sequence[str]) -> None:
+    seen: set[str] = set()
+    for name in names:
+        if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name) or name.lower() in RESERVED:
+            raise InputError(
+                f"--sites: {name!r} cannot name a site. Use up to 64 letters, digits, dots, "
+                f"hyphens and underscores, starting with a letter or digit, and not {SERVER!r}."
+            )
+        if name.lower() in seen:  # some file systems ignore letter case
+            raise InputError(f"--sites: {name!r} is there twice. Give each site its own name.")
+        seen.add(name.lower())
+
+
+def _check_free(out: Path, name: str) -> None:
+    """A kit may replace nothing but an earlier kit from this same authority."""
+    folder = out / name
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    ours, theirs = out / kits.AUTHORITY, folder / kits.AUTHORITY
+    if not (ours.is_file() and theirs.is_file() and ours.read_bytes() == theirs.read_bytes()):
+        raise InputError(f"{folder} exists and is not one of these kits. Move it, or change --out.")
+
+
+def _write(out: Path, register: Register, changes: Changes) -> None:
+    """The register is written after the sites' kits, so a rerun completes an interrupted one."""
+    authority, authority_key = _authority(out)
+    trust = {kits.AUTHORITY: certificates.certificate_pem(authority)}
+
+    def manifest(name: str) -> dict[str, bytes]:
+        site = kits.Manifest(role="site", name=name, server=register.server)
+        return {kits.MANIFEST: _json(site, leave_out={"sites", "revoked"})}
+
+    for name in changes.added:
+        key = certificates.new_key()
+        _write_kit(
+            out / name, trust | {kits.SITE_KEY: certificates.private_pem(key)} | manifest(name)
+        )
+        register.sites[name] = certificates.public_pem(key).decode()
+    for name in changes.kept:
+        if changes.moved and (out / name / kits.MANIFEST).exists():
+            _write_kit(out / name, manifest(name))
+    write_atomically(out / REGISTER, _json(register))
+
+    server = kits.Manifest(
+        role="server",
+        name=SERVER,
+        server=register.server,
+        sites=register.sites,
+        revoked=register.revoked,
+    )
+    identity = _server_identity(out / SERVER, register.hosts, authority, authority_key)
+    _write_kit(out / SERVER, trust | identity | {kits.MANIFEST: _json(server)})
+
+
+def _authority(out: Path) -> tuple[x509.Certificate, certificates.Key]:
+    if not (out / REGISTER).exists() and not (out / kits.AUTHORITY).exists():
+        if (out / AUTHORITY_KEY).exists():
+            key = kits.read_key(out / AUTHORITY_KEY)
+        else:
+            key = certificates.new_key()
+        certificate = certificates.certificate_pem(certificates.authority_certificate(key))
+        _write_files(
+            out, {AUTHORITY_KEY: certificates.private_pem(key), kits.AUTHORITY: certificate}
+        )
+    return kits.read_certificate(out / kits.AUTHORITY), kits.read_key(out / AUTHORITY_KEY)
+
+
+def _server_identity(
+    folder: Path, hosts: list[str], authority: x509.Certificate, authority_key: certificates.Key
+) -> dict[str, bytes]:
+    """The server's key and certificate, unless those in `folder` are still good."""
+    if (folder / kits.SERVER_KEY).exists() and (folder / kits.SERVER_CERTIFICATE).exists():
+        if certificates.still_serves(
+            kits.read_certificate(folder / kits.SERVER_CERTIFICATE), hosts
+        ):
+            return {}
+        key = kits.read_key(folder / kits.SERVER_KEY)
+    else:
+        key = certificates.new_key()
+    certificate = certificates.server_certificate(key, hosts, authority, authority_key)
+    return {
+        kits.SERVER_KEY: certificates.private_pem(key),
+        kits.SERVER_CERTIFICATE: certificates.certificate_pem(certificate),
+    }
+
+
+def _write_kit(folder: Path, files: Mapping[str, bytes]) -> None:
+    if folder.exists():
+        _write_files(folder, files)
+        return
+    with tempfile.TemporaryDirectory(suffix=PARTIAL, prefix=".", dir=folder.parent) as scratch:
+        staged = Path(scratch) / folder.name
+        staged.mkdir(mode=0o700)
+        _write_files(staged, files)
+        staged.rename(folder)
+
+
+def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        write_atomically(folder / name, content, 0o600 if name.endswith(".key") else 0o666)
+
+
+def _json(record: BaseModel, leave_out: set[str] | None = None) -> bytes:
+    return record.model_dump_json(indent=2, exclude=leave_out).encode() + b"\n"

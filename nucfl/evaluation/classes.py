@@ -1,0 +1,111 @@
+"""How each class fares, and whether the model beats always answering the commonest class."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.proportions import Interval, upper_tail, wilson_interval
+
+CLASS_SUMS = ("rows", "pairs", "predicted", "correct", "accepted", "accepted_errors", "covered")
+
+
+class ClassMetrics(BaseModel):
+    """Of the rows whose true class this is, except `predicted` and `precision`."""
+
+    name: str
+    rows: int
+    predicted: int
+    error: float | None
+    error_interval: Interval | None
+    precision: float | None
+    accepted: float | None
+    accepted_error: float | None
+    covered: float | None
+    covered_interval: Interval | None
+
+
+class BaseRate(BaseModel):
+    """Always answering the commonest class, against the model."""
+
+    name: str
+    accuracy: float
+    # The chance of the model's lead, or a larger one, if it were really no better.
+    p_value: float
+
+
+def sum_by_class(
+    predicted: Labels,
+    labels: Labels,
+    accepted: NDArray[np.bool_],
+    covered: NDArray[np.bool_],
+    classes: int,
+    groups: Labels | None = None,
+) -> dict[str, Floats]:
+    """One array for each of CLASS_SUMS. `pairs` are those of rows that share a group."""
+    alike = np.ones(len(labels))
+    if groups is not None:
+        key = np.unique(groups, return_inverse=True)[1] * classes + labels
+        _, place, sizes = np.unique(key, return_inverse=True, return_counts=True)
+        alike = sizes[place].astype(np.float64)
+    weights = {
+        "rows": None,
+        "pairs": alike,
+        "correct": predicted == labels,
+        "accepted": accepted,
+        "accepted_errors": accepted & (predicted != labels),
+        "covered": covered,
+    }
+    sums = {name: np.bincount(labels, weight, classes) for name, weight in weights.items()}
+    sums["predicted"] = np.bincount(predicted, minlength=classes)
+    return {name: value.astype(np.float64) for name, value in sums.items()}
+
+
+def are_class_sums(sums: Mapping[str, Floats], total: float) -> bool:
+    rows = sums["rows"]
+    parts = (sums[name] <= rows for name in ("correct", "accepted", "covered"))
+    return bool(rows.sum() == total and np.all([*parts, rows <= sums["pairs"]]))
+
+
+def describe_classes(
+    sums: Mapping[str, Floats], names: Sequence[str], accepts: bool, sets: bool
+) -> list[ClassMetrics]:
+    """`accepts` and `sets` say which thresholds exist. A group's rows count as one in intervals."""
+    figures = []
+    for name, *counts in zip(names, *(sums[key].tolist() for key in CLASS_SUMS), strict=True):
+        rows, pairs, predicted, correct, accepted, accepted_errors, covered = counts
+        with_sets = sets and rows
+        figures.append(
+            ClassMetrics(
+                name=name,
+                rows=round(rows),
+                predicted=round(predicted),
+                error=1 - correct / rows if rows else None,
+                error_interval=wilson_interval(rows - correct, rows, pairs / rows)
+                if rows
+                else None,
+                precision=correct / predicted if predicted else None,
+                accepted=accepted / rows if accepts and rows else None,
+                accepted_error=accepted_errors / accepted if accepts and accepted else None,
+                covered=covered / rows if with_sets else None,
+                covered_interval=wilson_interval(covered, rows, pairs / rows)
+                if with_sets
+                else None,
+            )
+        )
+    return figures
+
+
+def compare_with_base_rate(sums: Mapping[str, Floats], names: Sequence[str]) -> BaseRate:
+    """McNemar's test, on the rows that only one of the two answers rightly."""
+    rows, correct = sums["rows"], sums["correct"]
+    commonest = int(rows.argmax())
+    wins, losses = correct.sum() - correct[commonest], rows[commonest] - correct[commonest]
+    group_size = sums["pairs"].sum() / rows.sum()
+    return BaseRate(
+        name=names[commonest],
+        accuracy=rows[commonest] / rows.sum(),
+        p_value=upper_tail(wins / group_size, (wins + losses) / group_size, 0.5),
+    )

@@ -1,0 +1,159 @@
+"""Everything that is stated about a finished model, measured on any federation's test rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.core.request import Arrays, Federation, UnansweredError, select_prefix
+from nucfl.evaluation.classes import (
+    BaseRate,
+    ClassMetrics,
+    compare_with_base_rate,
+    describe_classes,
+)
+from nucfl.evaluation.clinical.figures import (
+    ClinicalMetrics,
+    RiskFigures,
+    count_outcomes,
+    measure_overall_risks,
+    measure_site_risks,
+    measure_subgroups,
+)
+from nucfl.evaluation.rule import Rule
+from nucfl.evaluation.statistics.assessment import Assessment, summarise
+from nucfl.evaluation.statistics.risks import HoldoutRisks, Risks, SubgroupRisks
+from nucfl.evaluation.thresholds import Thresholds
+
+Measurement = dict[str, Any]  # accuracy, ECE and the like, with intervals and the bins behind them
+
+
+class MeasuredDecision(BaseModel):
+    count: int
+    accepted: float | None
+    error: float | None
+    covered: float | None
+    set_size: float | None
+
+
+class Metrics(BaseModel):
+    """All but `raw` are of the model with its calibrator."""
+
+    raw: Measurement
+    calibrated: Measurement | None = None
+    by_class: list[ClassMetrics] = Field(default_factory=list)
+    base_rate: BaseRate | None = None
+    clinical: ClinicalMetrics | None = None
+    measured: MeasuredDecision | None = None
+    changed_predictions: int = 0
+    sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they are from
+
+    @property
+    def final(self) -> Measurement:
+        return self.calibrated or self.raw
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    calibrator: Calibrator
+    thresholds: Thresholds  # or a model's card
+    classes: Sequence[str]
+    bins: int = 20
+    subgroups: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each column's levels
+    sites_in_detail: bool = True
+
+    @property
+    def positive(self) -> int | None:
+        """The class whose risk is measured. Of two classes, the second stands in for a name."""
+        named = self.thresholds.positive
+        return 1 if named is None and len(self.classes) == 2 else named
+
+    def evaluate(
+        self, federation: Federation, observe: Callable[[str, Arrays], object] | None = None
+    ) -> Metrics:
+        """`observe` is shown each site's Assessment. UnansweredError if no site has test rows."""
+        thresholds = self.thresholds
+        query = Assessment(
+            bins=self.bins,
+            grouped=thresholds.grouped,
+            calibrator=self.calibrator,
+            rule=Rule.model_validate(thresholds.thresholds()),
+        )
+        total = federation.sum(query, observe)
+        sums, by_class = total.sums, select_prefix("classes", total.sums)
+        accepts, calibrated = (
+            thresholds.accept_threshold is not None,
+            self.calibrator.method != "none",
+        )
+        return Metrics(
+            raw=summarise(select_prefix("raw", sums)),
+            calibrated=summarise(select_prefix("calibrated", sums)) if calibrated else None,
+            by_class=describe_classes(by_class, self.classes, accepts, thresholds.has_sets),
+            base_rate=compare_with_base_rate(by_class, self.classes),
+            clinical=self._measure_risks(federation),
+            measured=_measure_decision(thresholds, by_class, float(sums["members"])),
+            changed_predictions=int(sums["changed"]),
+            sites=total.sites,
+        )
+
+    def measure_holdout_risks(self, federation: Federation) -> dict[str, RiskFigures]:
+        """By site, for sites that keep no test rows."""
+        by_site: dict[str, RiskFigures] = {}
+        with suppress(UnansweredError):  # the report says that no site shared figures
+            self._sum_risks(federation, HoldoutRisks, by_site)
+        return by_site
+
+    def _sum_risks(
+        self, federation: Federation, kind: type[Risks], by_site: dict[str, RiskFigures]
+    ) -> Arrays:
+        def record(site: str, sums: Arrays) -> None:
+            by_site[site] = measure_site_risks(sums, self.sites_in_detail)
+
+        return federation.sum(kind(**self._risk_fields), record).sums
+
+    @property
+    def _risk_fields(self) -> dict[str, Any]:
+        grouped = self.thresholds.grouped
+        return {"calibrator": self.calibrator, "positive": self.positive, "grouped": grouped}
+
+    def _measure_risks(self, federation: Federation) -> ClinicalMetrics | None:
+        if self.positive is None:
+            return None
+        by_site: dict[str, RiskFigures] = {}
+        try:
+            sums = self._sum_risks(federation, Risks, by_site)
+        except UnansweredError as cause:
+            federation.note(f"The risks are not evaluated, because {cause}.")
+            return None
+        name, named = self.classes[self.positive], self.thresholds.positive is not None
+        clinical = measure_overall_risks(sums, name, named, self.thresholds.risk_threshold)
+        clinical.sites = by_site if len(by_site) > 1 else {}
+        for column, levels in self.subgroups.items():
+            query = SubgroupRisks(**self._risk_fields, column=column, levels=list(levels))
+            by_level: dict[str, Arrays] = {}
+            with suppress(UnansweredError):  # the note below counts the rows that are missing
+                by_level = query.by_level(federation.sum(query).sums)
+            clinical.subgroups[column] = measure_subgroups(by_level)
+            found = sum(count_outcomes(own).sum() for own in by_level.values())
+            if found < clinical.rows:
+                federation.note(
+                    f"The figures by {column} lack {clinical.rows - found:,.0f} of the "
+                    f"{clinical.rows:,} test rows, which their sites withheld (see --min-rows)."
+                )
+        return clinical
+
+
+def _measure_decision(rule: Rule, by_class: Arrays, members: float) -> MeasuredDecision:
+    count, accepted, errors, covered = (
+        float(by_class[name].sum()) for name in ("rows", "accepted", "accepted_errors", "covered")
+    )
+    return MeasuredDecision(
+        count=round(count),
+        accepted=accepted / count if rule.accept_threshold is not None else None,
+        error=errors / accepted if accepted else None,
+        covered=covered / count if rule.has_sets else None,
+        set_size=members / count if rule.has_sets else None,
+    )

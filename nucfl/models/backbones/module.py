@@ -1,0 +1,161 @@
+"""A backbone as a module from prepared rows to one vector of features each."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from nucfl.errors import InputError
+from nucfl.models.backbones import from_timm, from_transformers
+from nucfl.models.backbones.folders import (
+    WEIGHTS,
+    bad_backbone,
+    hash_folder,
+    matching,
+    read_settings,
+    require_extra,
+)
+from nucfl.models.backbones.recipe import ImageInput, Recipe, TextInput
+
+# Fills a row of token ids after its text has ended.
+NO_TOKEN = -1
+
+
+class Backbone(nn.Module):
+    """Takes pixels from 0 to 255 with channels first, or token ids padded with NO_TOKEN."""
+
+    model: Any
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, recipe: Recipe, weights: dict[str, Tensor] | None = None) -> None:
+        """Without `weights`, the caller must load a state dict."""
+        super().__init__()
+        require_extra(recipe.name, recipe.library)
+        with _loading(recipe.name), torch.random.fork_rng(devices=[]):
+            if recipe.library == "timm":
+                assert isinstance(recipe.input, ImageInput)
+                self.model = from_timm.build(recipe.config, recipe.input.framing.size, weights)
+            else:
+                self.model, pooling = from_transformers.build(
+                    recipe.config, recipe.pooling, weights
+                )
+                recipe = recipe.model_copy(update={"pooling": pooling})
+        self.recipe = recipe
+        # Lets a vision transformer take another size than the one that it was trained on.
+        self._options = {
+            option: True
+            for option in inspect.signature(self.model.forward).parameters
+            if option == "interpolate_pos_encoding"
+        }
+        if isinstance(recipe.input, ImageInput):
+            for name in ("mean", "deviation"):
+                values = torch.tensor(getattr(recipe.input, name)).view(-1, 1, 1)
+                self.register_buffer(name, values, persistent=False)
+        self.width = self._try_once()
+
+    @property
+    def frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self.parameters())
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        if isinstance(self.recipe.input, TextInput):
+            return (self.recipe.input.max_tokens,)
+        width, height = self.recipe.input.framing.size
+        return 3, height, width
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if isinstance(self.recipe.input, TextInput):
+            return self._text_features(rows.long(), self.recipe.input.padding_id)
+        pixels = rows.float()
+        if self.recipe.config.get("model_args", self.recipe.config).get(self._channel_key) == 1:
+            pixels = pixels.mean(1, keepdim=True)
+        pixels = (pixels - self.mean) / self.deviation
+        if self.recipe.library == "timm":
+            features: Tensor = self.model(pixels)
+            return features
+        outputs = self.model(pixel_values=pixels, **self._options)
+        pooled: Tensor | None = getattr(outputs, "pooler_output", None)
+        if pooled is not None:
+            return pooled.flatten(1)
+        states: Tensor = outputs.last_hidden_state
+        return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
+
+    @property
+    def _channel_key(self) -> str:
+        return "in_chans" if self.recipe.library == "timm" else "num_channels"
+
+    def _text_features(self, ids: Tensor, padding_id: int) -> Tensor:
+        present = ids > NO_TOKEN
+        if not torch.compiler.is_exporting():
+            longest = max(1, int(present.sum(1).max()))
+            ids, present = ids[:, :longest], present[:, :longest]
+        ids = torch.where(present, ids, padding_id)
+        states: Tensor = self.model(input_ids=ids, attention_mask=present.long()).last_hidden_state
+        if self.recipe.pooling == "first":
+            return states[:, 0]
+        if self.recipe.pooling == "last":
+            present = present & (present.long().cumsum(1) == present.sum(1, keepdim=True))
+        weights = present.unsqueeze(2).to(states.dtype)
+        mean: Tensor = (states * weights).sum(1) / weights.sum(1).clamp(min=1)
+        return mean
+
+    def _try_once(self) -> int:
+        """Return the number of features."""
+        try:
+            with torch.no_grad():
+                _, width = self.eval()(torch.ones(1, *self.input_shape)).shape
+        except Exception as error:  # the libraries' layers raise anything
+            hint = " Try without data.image_size." if len(self.input_shape) == 3 else ""
+            raise bad_backbone(
+                self.recipe.name,
+                f"gives no features for a row of shape {self.input_shape}: {_cause(error)}.{hint}",
+            ) from error
+        return int(width)
+
+
+def load_backbone(name: str, folder: Path, side: int | None) -> Backbone:
+    """`side` replaces the size of image that the model was trained on."""
+    with _loading(name):
+        stored = read_settings(folder, "config.json")
+        identity: dict[str, Any] = {"name": name, "digest": hash_folder(folder)}
+        if "architecture" in stored:
+            config, images = from_timm.describe(stored, side)
+            recipe = Recipe(**identity, library="timm", config=config, input=images)
+        else:
+            require_extra(name, "transformers")
+            config = from_transformers.plain_config(stored)
+            if (folder / "preprocessor_config.json").exists():
+                images = from_transformers.describe_images(folder, side)
+                recipe = Recipe(**identity, library="transformers", config=config, input=images)
+            else:
+                text, pooling = from_transformers.describe_text(folder, config)
+                recipe = Recipe(
+                    **identity, library="transformers", config=config, input=text, pooling=pooling
+                )
+        weights = {k: v for path in matching(folder, WEIGHTS) for k, v in load_file(path).items()}
+    return Backbone(recipe, weights)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each library has errors of its own for each kind of bad file
+        raise bad_backbone(
+            name, f"cannot be loaded as an image or text backbone: {_cause(error)}."
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"its settings lack {error}"
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -1,0 +1,1 @@
+"""What is done with files and finished models: check, predict, adapt, monitor and audit."""

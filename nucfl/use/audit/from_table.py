@@ -1,0 +1,271 @@
+"""Outputs and labels in a table: one column a class, or only the top label and its confidence."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.config.data import ReadOptions
+from nucfl.data.schema.names import (
+    in_order,
+    is_number,
+    match_classes,
+    merge_spellings,
+    normalize_value,
+)
+from nucfl.data.tables.header import Header
+from nucfl.data.tables.numbers import matches
+from nucfl.data.tables.problems import read_each
+from nucfl.data.tables.subgroups import find_column, read_levels
+from nucfl.data.tables.table import Cells, Mask, Table
+from nucfl.data.tables.values import ColumnReader
+from nucfl.errors import InputError, listing
+from nucfl.use.audit.clinical import RiskOptions
+from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, Saved, TopLabels
+
+_PREDICTED = (
+    *("pred_label", "predicted_label", "pred_class", "predicted_class"),
+    *("predicted", "prediction", "pred", "y_pred"),
+)
+_CONFIDENCE = ("confidence", "conf")
+_CORRECT = ("correct", "is_correct")
+# A column is named for its kind of output and its class: logit_3, prob cat, p(cat), p3.
+_FAMILIES = {
+    kind: re.compile(rf"(?:{words})(?:[ _.:(\[-]+|(?=\d)|$)(.*?)[)\]]?", re.IGNORECASE)
+    for kind, words in (
+        ("logits", "logits?|log_probs?"),
+        ("probabilities", "probabilit(?:y|ies)|probas?|probs?|y_proba?|p(?!$)"),
+        ("scores", "scores?|y_score|outputs?"),
+    )
+}
+_YES_NO = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+
+
+def outputs_header(label: str | None) -> Header:
+    advice = "Give the file a header with a column true_label, or name that column with --label."
+    names = [label] if label else [*TRUTH_NAMES, *_CORRECT]
+    return Header(names, f"has no column of true labels. {advice}")
+
+
+def read_table_outputs(
+    table: Table, kind: str | None, label: str | None, options: RiskOptions
+) -> Saved:
+    if not len(table):
+        raise InputError(f"{table.origin} has a header but no rows.")
+    # Model outputs have no thousands marks, so 0,125 and 1,125 are both decimals.
+    commas = any(matches(cells.texts, r"[+-]?\d+,\d+").any() for cells in table.columns)
+    reader = ColumnReader(table, table.columns, ReadOptions(decimal="," if commas else "."))
+    truth = _first(table, [label] if label else TRUTH_NAMES)
+    sides = {name: find_column(table, name, "the command") for name in options.columns}
+    free = [cells for cells in table.columns if cells not in sides.values()]
+    columns = _score_columns(reader, [cells for cells in free if cells is not truth], kind)
+    guess = _find_own_prediction(reader, columns)
+    if label is None and truth and truth is guess:
+        truth = _find_truth(reader, guess, list(columns.values()))
+    others = [cells for cells in free if cells is not truth]
+    confidence = _first(table, _CONFIDENCE)
+    answer = (truth and _first(table, _PREDICTED)) or _first(table, _CORRECT)
+    if confidence and answer and (len(columns) < 2 or truth is None):
+        return _top_labels(reader, truth, answer, confidence, kind)
+    if truth is None:
+        raise outputs_header(label).not_found(table.origin, [c.heading for c in table.columns])
+    if not columns:
+        raise InputError(
+            f"{table.origin} has no outputs beside {truth.heading}. It needs a column for each "
+            "class (logit_0, logit_1, or prob_cat, prob_dog), or pred_label and confidence."
+        )
+    saved = _all_classes(reader, truth, columns, others, by_place=guess is None)
+    for name, cells in sides.items():
+        if name in options.subgroups:
+            saved.columns[name] = read_levels(table, cells, ReadOptions(), at_site=False)
+        elif (gaps := reader.is_missing(cells)).any():
+            raise table.bad_cell(cells, gaps, "is empty. Fill it in, or remove the row.")
+        else:
+            places, names = merge_spellings(reader.names(cells), cells.index)
+            saved.columns[name] = np.array(names)[places]
+    return saved
+
+
+def _first(table: Table, names: Sequence[str]) -> Cells | None:
+    return next((cells for name in names if (cells := table.find(name))), None)
+
+
+def _find_own_prediction(reader: ColumnReader, columns: dict[Cells, str]) -> Cells | None:
+    """A column named like the truth that always names the top class, and stands beside a
+    confidence or the input's own column of that name. `nucfl predict` writes one."""
+    table = reader.table
+    cells = _first(table, ("label", "labels", "class", "y"))
+    if not cells or not columns or not _first(table, [*_CONFIDENCE, f"input_{cells.name}"]):
+        return None
+    names = [name.removeprefix("'") for name in reader.names(cells)]
+    places, scores = match_classes(names, list(columns.values())), _scores(reader, columns)
+    if len(columns) == 1:  # the probability of one of two classes
+        agree = (places[cells.index] == 0) == (scores[:, 0] > 0.5)
+        return cells if (agree | (scores[:, 0] == 0.5)).all() else None
+    named = scores[np.arange(len(table)), places[cells.index]]
+    return cells if places.min() >= 0 and (named == scores.max(1)).all() else None
+
+
+def _find_truth(reader: ColumnReader, guess: Cells, classes: list[str]) -> Cells:
+    others = [cells for cells in reader.table.columns if cells is not guess]
+    named = [cells for cells in others if cells.name.removeprefix("input_") in TRUTH_NAMES]
+    alike = [
+        cells
+        for cells in others
+        if cells.name not in ("set", *_PREDICTED)
+        and len(cells.values) <= 2 * len(classes)
+        and match_classes(cells.spellings, classes).min() >= 0
+    ]
+    # Any flag looks like the classes 0 and 1, or no and yes.
+    distinctive = not any(is_number(name) or normalize_value(name) in _YES_NO for name in classes)
+    if len(found := named or (alike if distinctive else [])) == 1:
+        return found[0]
+    hint = f" Is it {' or '.join(cells.heading for cells in alike)}?" if alike else ""
+    raise InputError(
+        f"{reader.table.origin}: {guess.heading} holds the model's own predictions. Name the "
+        f"column of true labels with --label.{hint}"
+    )
+
+
+def _scores(reader: ColumnReader, columns: Iterable[Cells]) -> Floats:
+    return np.column_stack(read_each(columns, partial(_numbers, reader), reader.table.origin))
+
+
+def _score_columns(reader: ColumnReader, others: list[Cells], kind: str | None) -> dict[Cells, str]:
+    """Each column of outputs, and the class that its heading names."""
+    taken = {*TRUTH_NAMES, *_PREDICTED, *_CONFIDENCE, *_CORRECT}
+    free = [cells for cells in others if cells.name and cells.name not in taken]
+    for family in sorted(_FAMILIES, key=lambda family: family != kind):
+        found = {c: match[1] for c in free if (match := _FAMILIES[family].fullmatch(c.heading))}
+        if found:
+            return found
+    numeric = [cells for cells in free if reader.is_number(cells)[cells.index].mean() > 0.5]
+    return {cells: cells.heading for cells in numeric if not _is_count(cells)}
+
+
+def _is_count(cells: Cells) -> bool:
+    """Whole numbers past 1 are an identifier or a count; a model's outputs have fractions."""
+    whole, binary = (matches(cells.spellings, rf"{n}([.,]0*)?").all() for n in (r"\d*", "[01]"))
+    return bool(whole and not binary)
+
+
+def _numbers(reader: ColumnReader, cells: Cells) -> Floats:
+    if not (numbers := reader.is_number(cells)).all():
+        raise reader.table.bad_cell(cells, ~numbers, "is not a number. Mend or remove the row.")
+    return reader.numbers(cells)
+
+
+def _all_classes(
+    reader: ColumnReader,
+    truth: Cells,
+    columns: dict[Cells, str],
+    others: list[Cells],
+    by_place: bool,
+) -> Saved:
+    table = reader.table
+    if len(set(columns.values())) < len(columns):
+        raise InputError(f"{table.origin} has two columns for one class. Remove one.")
+    if all(map(is_number, columns.values())):
+        columns = dict(sorted(columns.items(), key=lambda pair: float(pair[1])))
+    scores = _scores(reader, columns)
+    headings = [cells.heading for cells in columns]
+    labels, matching = _labels(reader, truth, list(columns.values()), by_place)
+    assumptions = [
+        f"The outputs are in {listing(headings, 6)}, and the true labels in {truth.heading}.",
+        matching,
+    ]
+    if ignored := [cells.heading for cells in others if cells not in columns and cells.heading]:
+        assumptions.append(f"Other columns play no part: {listing(ignored)}.")
+    name = headings[0] if headings[0] not in columns.values() else ""
+    unseen = [headings[k] for k in np.setdiff1d(np.arange(len(headings)), labels)]
+    if unseen and not name:
+        assumptions.append(
+            f"No row's label is {listing(unseen)}, yet each is a class. Remove any that is not."
+        )
+    classes = list(columns.values())
+    if len(classes) == 1:  # the two are then called as the file calls them
+        written = dict(
+            zip(labels.tolist(), np.array(reader.labels(truth))[truth.index], strict=True)
+        )
+        classes = [str(written.get(0, "other")), str(written.get(1, classes[0] or "1"))]
+    outputs = Outputs(
+        scores, labels, name, lambda row: f"{table.origin}, row {table.lines[row]}", classes
+    )
+    return Saved(outputs, None, assumptions)
+
+
+def _labels(
+    reader: ColumnReader, truth: Cells, classes: list[str], allow_places: bool
+) -> tuple[Labels, str]:
+    texts = reader.labels(truth)
+    by_name = match_classes(texts, classes)
+    if len(classes) == 1:
+        if by_name.max() == 0 and len({normalize_value(text) for text in texts}) <= 2:
+            return (by_name + 1)[truth.index], f"The one output is for the class {classes[0]}."
+        answers = _yes_or_no(reader, truth, "as a single column of outputs needs")
+        return answers, "The one output is for the class 1 (or yes, or true)."
+    if by_name.min() >= 0:
+        return by_name[truth.index], "A label names its class's column."
+    if not allow_places:
+        # The file's own predictions are names, so the places of the columns mean nothing.
+        problem = f"is no class. Write the true labels as the classes are: {listing(classes, 6)}."
+        raise reader.table.bad_cell(truth, by_name < 0, problem)
+    by_place = match_classes(texts, [str(place) for place in range(len(classes))])
+    if by_place.min() >= 0:
+        return by_place[truth.index], "A label is its class's place in that order, counted from 0."
+    unknown = min(by_name < 0, by_place < 0, key=lambda mask: mask[truth.index].sum())
+    raise reader.table.bad_cell(
+        truth,
+        unknown,
+        f"is no class. A label is a column's class ({listing(classes, 6)}), or its place from 0 "
+        f"to {len(classes) - 1}.",
+    )
+
+
+def _yes_or_no(reader: ColumnReader, cells: Cells, why: str) -> Labels:
+    answers = np.array([_YES_NO.get(normalize_value(text), -1) for text in reader.labels(cells)])
+    if answers.min() < 0:
+        raise reader.table.bad_cell(cells, answers < 0, f"is not 0 or 1 (no or yes), {why}.")
+    return answers[cells.index]
+
+
+def _top_labels(
+    reader: ColumnReader, truth: Cells | None, answer: Cells, column: Cells, kind: str | None
+) -> Saved:
+    table = reader.table
+    if kind == "logits":
+        raise InputError(f"{table.origin} holds confidences, not logits. Leave out --kind.")
+    if truth is None or answer.name in _CORRECT:
+        correct = _yes_or_no(reader, answer, "to say whether the prediction was right") == 1
+        rule = f"a prediction is right where {answer.heading} says so"
+    else:
+        correct, strays = _compare(reader, truth, answer)
+        rule = f"a prediction is right where {answer.heading} equals {truth.heading}"
+        if strays:
+            rule += f". No row's true label is {listing(strays)}, so those predictions are wrong"
+    confidence = _numbers(reader, column)
+    assumptions = [f"Each row holds the top label only, with its {column.heading}; {rule}."]
+    if confidence.min() > 1:
+        confidence = confidence / 100
+        assumptions.append("The confidences are percentages, because all are above 1.")
+    if (outside := (confidence < 0) | (confidence > 1 + 1e-6)).any():
+        among = np.isin(np.arange(len(column.values)), column.index[outside])
+        raise table.bad_cell(column, among, "is no confidence. Give fractions from 0 to 1.")
+    return Saved(TopLabels(confidence.clip(max=1), correct), None, assumptions)
+
+
+def _compare(reader: ColumnReader, truth: Cells, predicted: Cells) -> tuple[Mask, list[str]]:
+    """Which rows are right, and the predicted classes that are no row's truth."""
+    sides = [reader.labels(cells) for cells in (truth, predicted)]
+    names = sides[0] + sides[1]
+    true, guessed = np.split(merge_spellings(names, np.arange(len(names)))[0], [len(sides[0])])
+    if len(truth.index) > 20 and not np.isin(guessed, true).any():
+        raise InputError(
+            f"{reader.table.origin}: {truth.heading} ({listing(in_order(sides[0]), 3)}) and "
+            f"{predicted.heading} ({listing(in_order(sides[1]), 3)}) have no class in common. "
+            "Write the classes the same way in both."
+        )
+    strays = in_order(np.array(sides[1])[~np.isin(guessed, true)].tolist())
+    return np.asarray(true[truth.index] == guessed[predicted.index]), strays

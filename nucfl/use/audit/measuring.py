@@ -1,0 +1,186 @@
+"""Fit a temperature on one part of the rows, and measure on the other."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import log_softmax
+from scipy.stats import chi2_contingency
+
+from nucfl.calibration.metrics import (
+    Floats,
+    Labels,
+    bin_index,
+    bin_sums,
+    bin_totals,
+    binned_ece,
+    softmax,
+)
+from nucfl.calibration.temperature import bound_warning, pooled_temperature
+from nucfl.calibration.uncertainty import count_bin_pairs, ece_uncertainty
+from nucfl.config.data import ReadOptions
+from nucfl.data.arrays import Arrays
+from nucfl.data.images.folders import Images
+from nucfl.data.sources import open_source
+from nucfl.errors import InputError
+from nucfl.evaluation.decisions import histograms
+from nucfl.evaluation.statistics.assessment import summarise
+from nucfl.use.audit.clinical import RiskOptions, measure_classes
+from nucfl.use.audit.from_npz import read_array_outputs
+from nucfl.use.audit.from_table import outputs_header, read_table_outputs
+from nucfl.use.audit.outputs import Outputs, Saved, TopLabels, kind_of
+
+FORMAT = 1
+_RISK_POINTS = 500
+# exp(-745) is the last float64 above 0, so a gap this far below the top logit is as good as any.
+_WIDEST_GAP = 745.0
+
+
+def audit_file(
+    path: Path, kind: str | None, label: str | None, bins: int, options: RiskOptions | None = None
+) -> dict[str, Any]:
+    """What audit.json holds."""
+    options = options or RiskOptions()
+    saved = _read(path, kind, label, options)
+    result: dict[str, Any] = {
+        "format": FORMAT,
+        "file": path.name,
+        "assumptions": list(saved.assumptions),
+        "notes": [],
+        "temperature": None,
+        "calibrated": None,
+        "all_rows": None,
+        "by_class": [],
+        "base_rate": None,
+        "clinical": None,
+        "grouped": bool(options.group),
+    }
+    if isinstance(saved.rows, TopLabels):
+        if options.positive or options.columns:
+            raise InputError(
+                f"{path} holds the top label only. --positive, --subgroup, --site and --group "
+                "need each class's output."
+            )
+        result["raw"] = _top_label_metrics(saved.rows, bins)
+        result["notes"].append(
+            "A temperature, SCE and NLL need every class's output, so all rows are only measured."
+        )
+    else:
+        _fit_and_measure(saved, kind, bins, options, result)
+    if result["raw"]["accuracy"] == 1:
+        result["notes"].append(
+            "Every prediction is right. Check that the labels are the truth and not the model's "
+            "own predictions (--label names the column), and that it never trained on these rows."
+        )
+    return result
+
+
+def _read(path: Path, kind: str | None, label: str | None, options: RiskOptions) -> Saved:
+    with open_source(path, outputs_header(label), ReadOptions()) as source:
+        if isinstance(source, Images):
+            raise InputError(f"{path} is not an .npz file or a table of a model's outputs.")
+        if isinstance(source, Arrays):
+            return read_array_outputs(source, kind, label, options)
+        return read_table_outputs(source, kind, label, options)
+
+
+def _fit_and_measure(
+    saved: Saved, stated: str | None, bins: int, options: RiskOptions, result: dict[str, Any]
+) -> None:
+    rows, fitting = saved.rows, saved.fitting
+    assert isinstance(rows, Outputs)
+    assumptions, notes = result["assumptions"], result["notes"]
+    kind, reason = kind_of(rows, stated)
+    assumptions.append(f"The outputs are {kind}, {reason}.")
+    parts = [rows] if fitting is None else [fitting, rows]
+    if fitting and (other := kind_of(fitting, stated)[0]) != kind:
+        raise InputError(
+            f"{fitting.name} holds {other} and {rows.name} holds {kind}. Save both the same way."
+        )
+    labels = np.concatenate([part.labels for part in parts])
+    logits, probs = _logits_and_probabilities(
+        np.concatenate([part.scores for part in parts]), kind, assumptions
+    )
+    cut = len(fitting.labels) if fitting else len(labels) // 2
+    if not cut:
+        raise InputError(f"{rows.place(0)} is the only row. An audit needs many.")
+    fit, test, own = slice(cut), slice(cut, None), slice(-len(rows.labels), None)
+    result |= measure_classes(probs[own], rows.labels, rows.classes, saved.columns, options)
+    groups = options.find_groups(saved.columns)
+    test_groups = None if groups is None else groups[cut - len(labels) :]
+    if fitting:
+        split = f"{fitting.name} ({cut:,} rows), and all is measured on {rows.name}"
+    else:
+        split = f"the first {cut:,} rows, and all is measured on the last {len(labels) - cut:,}"
+        result["all_rows"] = _metrics(logits, probs, labels, groups, bins)
+    assumptions.append(f"The temperature is fitted on {split}.")
+    if not fitting:
+        assumptions.append("Figures by class and of risk need no fit, and are of all the rows.")
+
+    temperature = result["temperature"] = pooled_temperature(logits[fit], labels[fit])
+    scaled = logits[test] / temperature
+    result["raw"] = _metrics(logits[test], probs[test], labels[test], test_groups, bins)
+    result["calibrated"] = _metrics(scaled, softmax(scaled), labels[test], test_groups, bins)
+    if warning := bound_warning(temperature):
+        notes.append(warning)
+    if _mixes_differ(labels[fit], labels[test]):
+        notes.append(
+            "The rows that fitted the temperature and those measured have different mixes of "
+            "classes, so it may not carry over. If the file is sorted, shuffle it."
+        )
+
+
+def _logits_and_probabilities(
+    scores: Floats, kind: str, assumptions: list[str]
+) -> tuple[Floats, Floats]:
+    """Logits and probabilities. Given probabilities stay as they are, and so in their own bins."""
+    single = scores.shape[1] == 1
+    if kind == "logits":
+        logits = np.hstack([np.zeros_like(scores), scores]) if single else scores
+        logits = logits - logits.max(1, keepdims=True)
+        logits[np.isinf(logits)] = -_WIDEST_GAP
+        return logits, softmax(logits)
+    probs = (scores / 100 if kind == "percentages" else scores).clip(max=1)
+    probs = np.hstack([1 - probs, probs]) if single else probs
+    # A 0 is a value that was rounded away. Taken at its word, one such miss would set T alone.
+    floor = min(probs[probs > 0].min(), 0.02 / probs.shape[1]) / 2 or np.finfo(float).tiny
+    if not probs.all():
+        assumptions.append(f"For the temperature and NLL, a probability of 0 is {floor:.2g}.")
+    return np.log(np.maximum(probs, floor)), probs
+
+
+def _metrics(
+    logits: Floats, probs: Floats, labels: Labels, groups: Labels | None, bins: int
+) -> dict[str, Any]:
+    sums = {**bin_sums(probs, labels, bins), "risk": histograms(probs, labels)[:2]}
+    if groups is not None:
+        sums["pairs"] = count_bin_pairs(probs.max(1), probs.argmax(1) == labels, groups, bins)
+    metrics = summarise(sums)
+    losses = -log_softmax(logits, 1)[np.arange(len(labels)), labels]
+    return metrics | {"nll": float(losses.mean())}
+
+
+def _top_label_metrics(rows: TopLabels, bins: int) -> dict[str, Any]:
+    confidence, correct = rows.confidence, rows.correct
+    top = bin_totals(bin_index(confidence, bins), confidence, correct, bins)
+    shares = np.linspace(0, 1, _RISK_POINTS)
+    thresholds = np.unique(np.quantile(confidence, shares, method="lower"))
+    accepted, errors = (
+        (len(among) - np.searchsorted(np.sort(among), thresholds)).tolist()
+        for among in (confidence, confidence[~correct])
+    )
+    return {
+        "accuracy": float(correct.mean()),
+        "ece": binned_ece(top),
+        "confidence": float(confidence.mean()),
+        "count": len(correct),
+        **ece_uncertainty(top),
+        "risk_curve": {"threshold": thresholds.tolist(), "accepted": accepted, "errors": errors},
+    }
+
+
+def _mixes_differ(first: Labels, second: Labels) -> bool:
+    """Pearson's test on the two class counts, strict enough that chance does not set it off."""
+    size = max(first.max(), second.max()) + 1
+    counts = np.array([np.bincount(labels, minlength=size) for labels in (first, second)])
+    return bool(chi2_contingency(counts[:, counts.any(0)], correction=False).pvalue < 1e-4)

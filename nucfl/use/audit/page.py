@@ -1,0 +1,62 @@
+"""An audit as a table of text, a page, plots and JSON."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nucfl.errors import InputError
+from nucfl.evaluation.evaluator import Metrics
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.report.drawing import Gallery
+from nucfl.report.html import write_html, writing
+from nucfl.report.model_sections import describe_model
+from nucfl.report.verdict import Verdict, judge
+from nucfl.runtime.files import write_atomically
+
+Audit = Mapping[str, Any]
+_METHOD = "temperature scaling"
+_FIGURES = {
+    "count": ("Rows", ","),
+    "accuracy": ("Accuracy", ".2%"),
+    "confidence": ("Mean confidence", ".2%"),
+    "ece": ("ECE", ".3%"),
+    "noise_floor": ("Noise floor", ".3%"),
+    "sce": ("SCE", ".4%"),
+    "nll": ("NLL", ".4f"),
+    "brier": ("Brier score", ".4f"),
+}
+
+
+def verdict_of(audit: Audit) -> Verdict:
+    """About the model as it was saved, since that is the one its owner has."""
+    return judge(Metrics.model_validate(audit), _METHOD, delivered=False)
+
+
+def figure_rows(audit: Audit) -> list[list[str]]:
+    stages = {"As saved": audit["raw"]}
+    if audit["calibrated"]:
+        stages[f"With T = {audit['temperature']:.4f}"] = audit["calibrated"]
+    if audit["all_rows"]:
+        stages["As saved, all rows"] = audit["all_rows"]
+    rows = [[f"{len(audit['raw']['bins']['count'])} bins", *stages]]
+    for key, (name, style) in _FIGURES.items():
+        if key == "brier" and len(audit["by_class"]) == 2:
+            name += " (twice the binary one)"
+        if key in audit["raw"]:
+            rows.append([name, *(format(stage[key], style) for stage in stages.values())])
+    return rows
+
+
+def write_audit(audit: Audit, out: Path) -> Path:
+    record = out / "audit.json"
+    with writing(out):
+        if out.is_file() or (out.exists() and any(out.iterdir()) and not record.exists()):
+            raise InputError(f"{out} exists and holds no audit. Name another --out.")
+        write_atomically(record, json.dumps(audit, indent=1) + "\n")
+        figures, classes = Metrics.model_validate(audit), [c["name"] for c in audit["by_class"]]
+        with Gallery(out / "plots") as gallery:
+            thresholds = Thresholds(grouped=audit["grouped"])
+            model = describe_model(gallery, figures, thresholds, classes, _METHOD, delivered=False)
+        title = f"An audit of the predictions in {audit['file']}"
+        return write_html(out / "report.html", "audit.html", title=title, model=model, **audit)

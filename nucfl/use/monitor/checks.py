@@ -1,0 +1,198 @@
+"""One look at new rows: the test of the model's outputs, and the tests of its promises."""
+
+import math
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from nucfl.data.rows import chunks
+from nucfl.errors import InputError
+from nucfl.evaluation.anytime import log_evidence
+from nucfl.evaluation.drift import measure_drift, output_histograms, unpack_histograms
+from nucfl.runs.model import Card
+from nucfl.use.monitor.history import History, Look, RowKeys
+from nucfl.use.monitor.promises import Promise, count_kinds, list_promises
+from nucfl.use.predict.new_rows import NewRows
+
+FORMAT = 1
+FALSE_ALARMS = 0.05  # for all the tests together
+
+
+class OutputCheck(BaseModel):
+    alarm: bool
+    distance: float
+    limit: float
+    most_changed: str  # the class
+    held_out_rows: int
+    rows: int
+
+
+class PromiseCheck(BaseModel):
+    name: str
+    alarm: bool
+    promised: float
+    allowed: float
+    misses: int  # in this file
+    rows: int
+    tested_misses: int  # in all the looks that the evidence rests on
+    tested_rows: int
+
+
+class Findings(BaseModel):
+    format: int = FORMAT
+    file: str
+    site: str | None
+    rows: int
+    labelled: int = 0  # one for each group
+    counted_before: int = 0
+    referred: int
+    outputs: OutputCheck | None = None
+    promises: list[PromiseCheck] = Field(default_factory=list)
+    looks: list[Look] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+
+    @property
+    def alarm(self) -> bool:
+        return any(check and check.alarm for check in (self.outputs, *self.promises))
+
+
+def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
+    """The labelled rows that are new become a look in `history`."""
+    findings = Findings(
+        file=Path(rows.data.origin).name,
+        site=card.site,
+        rows=len(rows.data),
+        referred=int(rows.referred.sum()),
+    )
+    labelled, kinds = rows.take(rows.labelled).independent(), count_kinds(card)
+    if not card.held_out and not (kinds and len(labelled.data)):
+        lack = "the rows have no labels" if kinds else "the model makes no promise"
+        raise InputError(f"There is nothing to test: {lack}, and {_NO_HOLDOUT}")
+    # The shares depend on the model alone, so they stay the same from look to look.
+    level = FALSE_ALARMS / (kinds + bool(card.held_out))
+    if card.held_out:
+        findings.outputs = _check_outputs(card, card.held_out, rows.independent(), level)
+    if kinds and len(labelled.data):
+        promises = list_promises(card, labelled, level)
+        _check_promises(findings, promises, _identify(labelled, card), history)
+    findings.looks = history.looks
+    findings.notes = _explain(findings, card, len(rows.labelled))
+    if findings.alarm and rows.repeated:
+        findings.notes.append(
+            f"Rows were taken as independent, but {rows.repeated} repeats. A few people's rows can "
+            f"raise a false alarm. To count each once, add --set data.group={rows.repeated}."
+        )
+    return findings
+
+
+_NO_HOLDOUT = (
+    "the model holds no record of its outputs on a holdout. Use a site's own model, or one that "
+    "nucfl adapt has fitted."
+)
+
+
+def _check_outputs(
+    card: Card, held_out: list[dict[int, int]], rows: NewRows, level: float
+) -> OutputCheck:
+    new = output_histograms(card.federation_calibrator(rows.logits))
+    drift = measure_drift(unpack_histograms(held_out), new, level)
+    return OutputCheck(
+        alarm=drift.alarm,
+        distance=drift.distance,
+        limit=drift.limit,
+        most_changed=card.data_schema.classes[drift.column],
+        held_out_rows=sum(held_out[0].values()),
+        rows=len(rows.data),
+    )
+
+
+def _check_promises(
+    findings: Findings, promises: list[Promise], keys: RowKeys, history: History
+) -> None:
+    new, included = history.find_new(keys), history.find_included(keys)
+    findings.labelled, findings.counted_before = len(new), int((~new).sum())
+    look = Look(
+        time=f"{datetime.now(UTC):%Y-%m-%d %H:%M}Z",
+        file=findings.file,
+        rows=int(new.sum()),
+        repeats=int(keys.repeated[new].sum()),
+        counts={promise.name: promise.count(new) for promise in promises},
+    )
+    if look.rows:
+        history.add(look, keys.keys[new])
+    for promise in promises:
+        counts, earlier = history.since_alarm(promise.name)
+        if log_evidence(counts, promise.allowed, earlier) >= -math.log(promise.level):
+            look.alarms.append(promise.name)
+        misses, applicable = promise.count(new | ~new)
+        check = PromiseCheck(
+            name=promise.name,
+            # An alarm stands for as long as the rows that raised it are in the file.
+            alarm=any(promise.name in each.alarms for each in (look, *included)),
+            promised=promise.promised,
+            allowed=promise.allowed,
+            misses=misses,
+            rows=applicable,
+            tested_misses=sum(misses for misses, _ in counts),
+            tested_rows=sum(rows for _, rows in counts),
+        )
+        findings.promises.append(check)
+
+
+def _identify(rows: NewRows, card: Card) -> RowKeys:
+    """A group counts once, whichever of its rows is given. Other rows are known by their values."""
+    data = rows.data
+    if data.groups is not None:
+        return RowKeys.of(group.tobytes() for group in data.groups)
+    values: Iterable[NDArray[Any]] = chain.from_iterable(chunks(data.x))
+    if card.data_schema.backbone and data.x.ndim == 2 and data.x.dtype.kind == "f":
+        # A backbone's features change in their last digits with the other rows of the batch.
+        values = (x > x.mean() for x in values)
+    return RowKeys.of(x.tobytes() + y.tobytes() for x, y in zip(values, data.y, strict=True))
+
+
+def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
+    """What was not tested, and what else a reader could take wrongly."""
+    notes, outputs = [], findings.outputs
+    alarms = [look for look in findings.looks if look.alarms]
+    if alarms and not any(check.alarm for check in findings.promises):
+        notes.append(
+            f"This same model raised an alarm on {alarms[-1].time}, with {alarms[-1].file}. "
+            "Its promises are now being tested afresh."
+        )
+    if not count_kinds(card):
+        notes.append("The model makes no promise, so labels have nothing to test.")
+    elif not labelled:
+        notes.append(
+            f"No labels were found (data.label is {card.reading.label}), so the promises were not "
+            "tested. A change in the outcomes alone would go unseen."
+        )
+    elif labelled < findings.rows:
+        notes.append(
+            f"{findings.rows - labelled:,} rows have no label. The promises' tests hold only if "
+            "which rows get one does not depend on the model's being wrong."
+        )
+    if findings.counted_before:
+        unit = "groups" if card.reading.group else "rows"
+        notes.append(
+            f"{findings.counted_before:,} of the {findings.labelled:,} labelled {unit} were "
+            "counted in an earlier look, and not again."
+        )
+    if outputs is None:
+        notes.append(f"The outputs were not tested, because {_NO_HOLDOUT}")
+    elif outputs.limit > 0.5:
+        notes.append(
+            f"With {outputs.held_out_rows:,} held-out rows and {outputs.rows:,} new ones, "
+            f"{'no' if outputs.limit > 1 else 'only a gross'} change in the outputs can be found."
+        )
+    elif outputs.alarm and card.site is None:
+        notes.append(
+            "This is the federation's model, whose holdout is the mix of all sites. Any one site "
+            "differs from that mix, so monitor a site's rows with its own model."
+        )
+    return notes

@@ -1,0 +1,64 @@
+"""A look's findings in words, for the terminal and for a page."""
+
+from pathlib import Path
+
+from nucfl.report.html import write_html
+from nucfl.report.verdict import Verdict
+from nucfl.use.monitor.checks import FALSE_ALARMS, Findings, OutputCheck, PromiseCheck
+
+_MOST_LISTED = 6  # with a promise for each class, the page has the rest
+
+
+def judge(findings: Findings) -> Verdict:
+    outputs, broken = findings.outputs, [check for check in findings.promises if check.alarm]
+    listed = (broken or findings.promises)[:_MOST_LISTED]
+    sentences = [*map(_word_promise, listed), *([_word_outputs(outputs)] if outputs else [])]
+    if broken:
+        headline = "Alarm: the model no longer keeps its promises."
+        sentences.append("Stop relying on them, and refit on recent labelled rows: nucfl adapt.")
+    elif findings.alarm:
+        headline = "Alarm: these rows are unlike those that the model was fitted to."
+        sentences.insert(0, sentences.pop())  # the outputs' test leads
+        sentences.append(
+            "Look for a changed unit, device or population. If the change is real, refit on "
+            "recent labelled rows: nucfl adapt."
+        )
+    else:
+        headline = "No alarm from these rows."
+        sentences.append(
+            "That is no proof that all is well: a small change takes many rows to show."
+        )
+    return Verdict(headline, sentences, findings.alarm)
+
+
+def _word_promise(check: PromiseCheck) -> str:
+    found = "no such rows"
+    if check.rows:
+        found = f"{check.misses:,} of {check.rows:,} ({check.misses / check.rows:.1%})"
+    if check.tested_rows > check.rows:
+        rate = check.tested_misses / check.tested_rows
+        found += f", and {rate:.1%} of {check.tested_rows:,} with the earlier looks"
+    verdict = "more than chance explains" if check.alarm else "no alarm"
+    if (
+        not check.alarm
+        and check.promised * check.rows < check.misses
+        and check.allowed > check.promised
+    ):
+        verdict += f", as an honest threshold from this holdout may miss up to {check.allowed:.1%}"
+    return f"{check.name}: {found}, against {100 * check.promised:.4g}% promised; {verdict}."
+
+
+def _word_outputs(check: OutputCheck) -> str:
+    return (
+        f"The model's outputs {'differ' if check.alarm else 'do not measurably differ'} from those "
+        f"on its holdout: the distance is {check.distance:.2f}, and an alarm takes "
+        f"{check.limit:.2f}. This test holds for one look; repeated, it raises more false alarms."
+    )
+
+
+def write_monitor_page(findings: Findings, out: Path) -> Path:
+    whose = f"The model for {findings.site}" if findings.site else "The federation's model"
+    values = {"findings": findings, "verdict": judge(findings), "false_alarms": FALSE_ALARMS}
+    return write_html(
+        out / "report.html", "monitor.html", title=f"{whose}, on {findings.file}", **values
+    )

@@ -1,0 +1,172 @@
+"""A finished model as one ONNX file, from unscaled inputs to calibrated probabilities."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nucfl.calibration.posthoc import posthoc_method
+from nucfl.data.schema.encoder import Encoder
+from nucfl.data.schema.schema import Schema
+from nucfl.errors import InputError, RunError, listing
+from nucfl.evaluation.rule import Rule
+from nucfl.evaluation.thresholds import Guarantees
+from nucfl.runs.model import Card
+from nucfl.runtime.files import PARTIAL
+from nucfl.use.predict import Model
+from nucfl.use.predict.output import check_destination, writing
+from nucfl.use.predict.referrals import fewest_inputs, find_ranges
+from nucfl.use.predict.signature import Signature, backbone_signature
+
+_OPSET = 18
+_TOLERANCE = 1e-3
+
+log = logging.getLogger("nucfl")
+
+
+class _Pipeline(nn.Module):
+    def __init__(self, model: Model, signature: Signature) -> None:
+        super().__init__()
+        self.to_raw = signature.to_raw
+        self.encoder, self.network = Encoder(model.card.data_schema), model.module
+        calibrator = model.card.calibrator
+        self._method, self._names = posthoc_method(calibrator.method), list(calibrator.values)
+        self._correction = calibrator.correction
+        self._dtype = torch.float64 if self._method.needs_float64 else torch.float32
+        for name, value in calibrator.tensors().items():
+            self.register_buffer(name, value.to(self._dtype))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        logits = self.network(self.encoder(self.to_raw(*inputs))).to(self._dtype)
+        values = {name: getattr(self, name) for name in self._names}
+        probs = self._method.apply(values, logits)
+        return (self._correction.apply(probs) if self._correction else probs).float()
+
+
+def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
+    """Write the file, once onnxruntime has shown that it answers as the model does."""
+    if not all(find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
+        raise InputError("Exporting needs ONNX. In nucfl's folder, run pip install '.[export]'.")
+    check_destination(out, run)
+    model = Model.load(run, site)
+    schema = model.card.data_schema
+    signature = _choose_signature(model, rows=9)
+    program = _trace(model, signature)
+    for key, value in (_metadata(model.card) | signature.metadata).items():
+        program.model.metadata_props[key] = json.dumps(value, ensure_ascii=False)
+    with writing(out) as scratch, TemporaryDirectory(PARTIAL, ".", out.parent) as folder:
+        # Under its final name, because a file too large for one piece names its weights' file.
+        program.save(staged := Path(folder, out.name))
+        _verify(staged, model, signature)
+        staged.replace(scratch)
+        for weights in Path(folder).iterdir():
+            log.info(f"Its weights are in {weights.name}, which must stay beside it.")
+            weights.replace(out.with_name(weights.name))
+    log.info(f"Wrote {out}. Input: {signature.wording}. Output: {listing(schema.classes)}.")
+    if schema.columns:
+        names = listing((column.name for column in schema.columns), most=30)
+        log.info(f"The columns are {names}; NaN is a missing value.")
+    if worded := [column.name for column in schema.columns if not column.coded_by_value]:
+        log.info(f"Give {listing(worded)} as the codes in the file's `columns` metadata.")
+
+
+def _choose_signature(model: Model, rows: int) -> Signature:
+    if model.backbone:
+        return backbone_signature(model.backbone, model.card.data_schema, rows)
+    schema = model.card.data_schema
+    wording = f"float32 ({', '.join(map(str, ('batch', *schema.shape)))})"
+    probe = _plausible_rows(schema, rows)
+    return Signature({"input": probe}, {0: "batch"}, nn.Identity(), wording, {})
+
+
+def _plausible_rows(schema: Schema, rows: int) -> NDArray[np.float32]:
+    rng = np.random.default_rng(0)
+    mean, deviation = np.array([(m.mean, m.deviation) for m in schema.moments]).T
+    if schema.is_image:
+        mean, deviation = mean.mean(), deviation.mean()
+    x = rng.normal(mean, deviation, (rows, *schema.shape)).astype(np.float32)
+    for place, column in enumerate(schema.columns):
+        if column.categories:
+            x[:, place] = rng.choice(column.codes, rows)
+    for name in schema.codes:
+        place = schema.input_names.index(name)
+        # An embedding takes only whole numbers up to its last code, which is at least the mean.
+        codes = x if schema.is_image else x[:, place]
+        codes[:] = rng.integers(int(schema.moments[place].mean) + 1, size=codes.shape)
+    if not schema.is_image:
+        x[rng.random(x.shape) < 0.1] = np.nan
+    return x
+
+
+def _trace(model: Model, signature: Signature) -> Any:
+    exporter_log = logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
+    try:
+        # The exporter warns of its own internals; _verify checks what matters.
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Pipeline(model, signature).eval(),
+                tuple(torch.from_numpy(rows[:2]) for rows in signature.probe.values()),
+                input_names=list(signature.probe),
+                output_names=["probabilities"],
+                dynamic_shapes=(tuple(signature.free_axes for _ in signature.probe),),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RunError(f"PyTorch cannot export {model.card.model} to ONNX: {cause}") from error
+    finally:
+        exporter_log.setLevel(level)
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    return program
+
+
+def _metadata(card: Card) -> dict[str, object]:
+    columns = [
+        {"name": c.name, "codes": dict(zip(c.categories, c.codes.tolist(), strict=True)) or None}
+        for c in card.data_schema.columns
+    ]
+    keys = {*Guarantees.model_fields, *Rule.model_fields, "scope"}
+    promises = card.model_dump(include=keys)
+    schema = card.data_schema
+    limits = {"ranges": find_ranges(schema), "fewest_inputs": fewest_inputs(schema)}
+    # A program that was written for format 1 would miss these thresholds, or feed other inputs.
+    number = 2 if card.class_thresholds or schema.backbone else 1
+    return {"format": number, "classes": schema.classes, "columns": columns, **promises, **limits}
+
+
+def _verify(path: Path, model: Model, signature: Signature) -> None:
+    import onnxruntime
+
+    probe = signature.probe
+    batches = [{name: x[rows] for name, x in probe.items()} for rows in (slice(1), slice(1, None))]
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        exported = [session.run(None, batch)[0] for batch in batches]
+    except Exception as error:  # onnxruntime's errors have no common base
+        raise RunError(
+            f"onnxruntime cannot run the exported {model.card.model} on batches of any size, so "
+            f"nothing was written: {error}"
+        ) from error
+    with torch.no_grad():
+        raw = signature.to_raw(*map(torch.from_numpy, probe.values())).numpy()
+    errors = np.abs(np.concatenate(exported) - model.probabilities(raw)).max(1)
+    # One row may fall on the other side of a step in a binning calibrator.
+    if not np.sort(errors)[-2] <= _TOLERANCE:
+        raise RunError(
+            f"The exported {model.card.model} differs from the model by up to {errors.max():.2g} "
+            "in probability, so nothing was written. Does its forward pass draw random numbers?"
+        )

@@ -1,0 +1,178 @@
+"""Predictions as a CSV file: label, confidence, probabilities, set and accept-or-refer."""
+
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nucfl.calibration.metrics import Floats
+from nucfl.config.values import parse_assignments
+from nucfl.data.schema.names import column_key, map_labels
+from nucfl.errors import InputError
+from nucfl.runs.folder import RunFolder
+from nucfl.runs.model import Card
+from nucfl.runtime.files import replacing
+from nucfl.runtime.spreadsheets import escape_formula
+from nucfl.use.predict.inputs import Inputs
+from nucfl.use.predict.model import Model
+from nucfl.use.predict.referrals import tame
+from nucfl.use.predict.settings import FILE_KEYS, change_reading
+
+log = logging.getLogger("nucfl")
+
+_CSV = {"index": False, "float_format": "%.8g", "lineterminator": "\n"}
+
+
+def predict_file(
+    run: Path,
+    source: Path,
+    out: Path | None,
+    assignments: Sequence[str] = (),
+    site: str | None = None,
+) -> None:
+    """Write predictions to `out`, or to standard output."""
+    if out is not None:
+        check_destination(out, run, source)
+    model = Model.load(run, site)
+    card = model.card
+    reading = change_reading(card.reading, parse_assignments(assignments), FILE_KEYS)
+    inputs = model.read(source, reading)
+    if not len(inputs.raw):
+        raise InputError(f"{source} has no rows to predict.")
+    probs = model.probabilities(tame(inputs.raw, card.data_schema))
+    table = _tabulate(inputs, probs, card)
+    if out is None:
+        _print(table)
+    else:
+        with writing(out) as scratch:
+            table.to_csv(scratch, errors="backslashreplace", **_CSV)
+        log.info(f"Wrote {len(probs):,} predictions to {out}.")
+    _explain(card, table)
+
+
+def _print(table: pd.DataFrame) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        table.to_csv(sys.stdout, **_CSV)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # the reader has seen enough, as `head` does; the command line ends quietly
+    except OSError as error:
+        # Or Python would try the same write again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise InputError(f"Cannot write the predictions: {error.strerror}.") from error
+
+
+def check_destination(out: Path, run: Path, *sources: Path) -> None:
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise InputError(f"--out takes a file's name, and {out} is a folder or a device.")
+    folder = RunFolder(run)
+    kept: tuple[Path, ...] = (
+        run,
+        folder.model_path,
+        folder.config_path,
+        folder.summary_path,
+        folder.history_path,
+    )
+    kept += (folder.sites_path, folder.site_path)
+    for path in (*sources, *kept):
+        inside = path in sources and out.resolve().is_relative_to(path.resolve())
+        if path.exists() and (out.samefile(path) or (inside and out.suffix.lower() != ".csv")):
+            raise InputError(f"--out {out} would overwrite an input. Choose another name.")
+
+
+@contextmanager
+def writing(out: Path) -> Iterator[Path]:
+    try:
+        with replacing(out) as scratch:
+            yield scratch
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Name another --out.") from error
+
+
+def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
+    classes, reasons = card.data_schema.classes, np.array(inputs.reasons, dtype=object)
+    unfit = reasons != ""
+    labels = np.array([escape_formula(name) for name in classes], dtype=object)
+    own = {"label": labels[probs.argmax(1)], "confidence": probs.max(1)}
+    own |= {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
+    if card.coverage is not None:
+        names = np.array([re.sub(r"([|\\])", r"\\\1", name) for name in classes], dtype=object)
+        members = card.members(probs) | unfit[:, None]
+        own["set"] = [escape_formula("|".join(names[row])) for row in members]
+    if card.sensitivity is not None:
+        own["flagged"] = np.where(card.flags(probs) | unfit, "yes", "no")
+    own["decision"], own["reason"] = _decide(probs, reasons, card)
+    label = column_key(card.reading.label)
+    if card.reading.label_map and (truth := [c for c in inputs.carried if c.name == label]):
+        # For `nucfl audit`, which cannot know that a file's 1 is the model's "disease".
+        mapped = map_labels(truth[0].spellings, card.reading.label_map)
+        own["true_label"] = np.array([escape_formula(name) for name in mapped])[truth[0].index]
+    keys = [escape_formula(name) for name in inputs.files] or range(1, len(probs) + 1)
+    copied = {"file" if inputs.files else "row": keys}
+    for cells in inputs.carried:
+        heading, taken = cells.heading, {name.casefold() for name in (*own, *copied)}
+        while escape_formula(heading).casefold() in taken:
+            heading = f"input_{heading}"
+        copied[escape_formula(heading)] = cells.spellings.map(escape_formula).to_numpy()[
+            cells.index
+        ]
+    return pd.DataFrame(copied | own)
+
+
+def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each row's decision and its reason. With no promise to keep, no row is called accepted."""
+    if card.max_error is None:
+        return np.where(reasons == "", "", "refer"), reasons
+    if card.accept_threshold is None:
+        reasons = np.where(reasons == "", "no confidence is high enough", reasons)
+    else:
+        doubtful = (reasons == "") & ~card.accepts(probs)
+        reasons = np.where(doubtful, "low confidence", reasons)
+    return np.where(reasons == "", "accept", "refer"), reasons
+
+
+def _explain(card: Card, table: pd.DataFrame) -> None:
+    if not (card.max_error or card.coverage or card.sensitivity):
+        log.info("For accept-or-refer and prediction sets, train with a [decision] section.")
+    if card.max_error is not None and card.accept_threshold is None:
+        log.warning(
+            f"The holdout could not support at most {100 * card.max_error:g}% errors at any "
+            "confidence, so every row is referred."
+        )
+    elif card.max_error is not None:
+        accepted = (table["decision"] == "accept").sum()
+        log.info(
+            f"Accepted {accepted:,} of {len(table):,}, at a confidence of "
+            f"{card.accept_threshold:.1%} or more. The promise of at most "
+            f"{100 * card.max_error:g}% errors among them holds for data like "
+            f"{card.site or 'the federation'}'s."
+        )
+    if card.coverage is not None and not card.has_sets:
+        log.warning(
+            f"The holdout was too small for {100 * card.coverage:g}% coverage, or stayed at the "
+            "sites, so every set holds all classes."
+        )
+    if card.sensitivity is not None and card.risk_threshold is None:
+        log.warning(
+            f"The holdout was too small for {100 * card.sensitivity:g}% sensitivity, or stayed at "
+            "the sites, so every row is flagged."
+        )
+    elif card.sensitivity is not None:
+        log.info(
+            f"Flagged {(table['flagged'] == 'yes').sum():,} of {len(table):,}, at a risk of "
+            f"{card.risk_threshold:.2%} or more, to find at least {100 * card.sensitivity:g}% of "
+            "the cases."
+        )

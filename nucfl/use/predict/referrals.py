@@ -1,0 +1,124 @@
+"""Rows that a model has no business judging: far outside its training data, or mostly empty."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.data.rows import Rows, chunks, transform
+from nucfl.data.schema.features import Moments, channel_axis
+from nucfl.data.schema.schema import Schema
+from nucfl.errors import listing
+
+_DEVIATIONS = 6
+# An array may have this share of stray values, as a picture has, unless one is wildly out.
+_STRAY_SHARE = 0.02
+_WILD = 1000
+
+
+def find_ranges(schema: Schema) -> list[tuple[float, float] | None]:
+    """The usual range of each feature, or channel of an image. None where there are no numbers.
+
+    It is declared, or else comes from the sites' sums. Their extremes are patients' own values.
+    """
+    ranges: list[tuple[float, float] | None] = []
+    for place, (name, moments) in enumerate(zip(schema.input_names, schema.moments, strict=True)):
+        if name in schema.bounds:
+            ranges.append(schema.bounds[name])
+        elif not moments.count or (schema.columns and schema.columns[place].kind != "number"):
+            ranges.append(None)
+        else:
+            low, high = _range_of(moments)
+            low = 0 if name in schema.codes else low
+            white = {"0 to 1": 1, "0 to 255": 255}.get(schema.pixel_range or "")
+            ranges.append((min(low, 0), max(high, white)) if white else (low, high))
+    return ranges
+
+
+def _range_of(moments: Moments) -> tuple[float, float]:
+    mean, variance = moments.mean, moments.squares / moments.count
+    low, high = mean - _DEVIATIONS * moments.deviation, mean + _DEVIATIONS * moments.deviation
+    code = math.floor(mean)
+    if variance and math.isclose(variance, (mean - code) * (code + 1 - mean), rel_tol=1e-6):
+        # Only two neighbouring whole numbers give this variance. Any other is another coding.
+        return code, code + 1
+    if math.isclose(variance, mean * (1 - mean), rel_tol=1e-4):
+        # A flag of 0 or 1, either of which may be rare.
+        return min(low, 0), max(high, 1)
+    if mean > 0 and 10 * variance / moments.count < mean**2 < variance:
+        # Mostly small, with a long tail. A typical value of that tail is variance / mean.
+        return low, max(high, 4 * variance / mean)
+    return low, high
+
+
+def fewest_inputs(schema: Schema) -> int:
+    """Half of the inputs that a training row had on average, and at least one."""
+    if schema.is_image:
+        return 1
+    shares = [
+        (moments.count + moments.withheld) / max(schema.rows, 1) for moments in schema.moments
+    ]
+    kinds = [column.kind for column in schema.columns] or ["number"] * len(shares)
+    # Older models did not count their categories' values.
+    present = [share or kind == "category" for share, kind in zip(shares, kinds, strict=True)]
+    return max(1, math.ceil(sum(present) / 2))
+
+
+def find_reasons(raw: Rows, schema: Schema) -> list[str]:
+    """Why each row is referred whatever its confidence, or "" if it is not."""
+    if raw.dtype == np.uint8 and schema.kind == "images":
+        # No level is out of range, and the test for one would take longer than decoding.
+        flat = (
+            np.ptp(_by_input(chunk, schema).swapaxes(1, 2).copy(), axis=2) for chunk in chunks(raw)
+        )
+        return ["" if spread.any() else "blank" for chunk in flat for spread in chunk]
+    if schema.backbone:
+        # Its features are mostly 0 with long tails, so ranges would refer many ordinary rows.
+        return [""] * len(raw)
+    ranges = find_ranges(schema)
+    low, high = np.array([limits or (-np.inf, np.inf) for limits in ranges]).T
+    names = [n if schema.columns else f"input {n}" for n in schema.input_names]
+    strict = np.array([bool(schema.columns) or n in schema.bounds for n in schema.input_names])
+    reasons, least = [], fewest_inputs(schema)
+    step = max(1, 2**20 // math.prod(schema.shape))
+    for start in range(0, len(raw), step):
+        values = _by_input(np.asarray(raw[start : start + step], dtype=np.float64), schema)
+        outside = (values < low) | (values > high)
+        wild = np.abs(values - np.clip(values, low, high)) > _WILD * (high - low)
+        many = outside.mean((1, 2)) > _STRAY_SHARE
+        blamed = (outside & (strict | wild | many[:, None, None])).any(1)
+        if schema.is_image:
+            empty = np.ptp(values, axis=1).max(1) == 0
+        else:
+            empty = (~np.isnan(values)).sum((1, 2)) < least
+        chunk = ["blank" if schema.is_image else "mostly empty"] * len(values)
+        for row in np.flatnonzero(~empty):
+            far = [names[place] for place in blamed[row].nonzero()[0]]
+            chunk[row] = f"outside the training range: {listing(far, most=5)}" if far else ""
+        reasons += chunk
+    return reasons
+
+
+def tame(raw: Rows, schema: Schema) -> Rows:
+    """Pull in values that would overflow the model. Their rows are referred in any case."""
+    if raw.dtype == np.uint8:
+        return raw
+    raw, ranges = np.array(raw, dtype=np.float32), find_ranges(schema)
+    for place in (schema.input_names.index(name) for name in schema.codes):
+        # An embedding has no row for these.
+        codes, (low, high) = raw if schema.is_image else raw[:, place], ranges[place] or (0, 0)
+        codes[(codes < low) | (codes > high)] = low
+    limit = np.array([abs(m.mean) + 1e6 * m.deviation for m in schema.moments])
+    if schema.is_image:
+        limit = limit.max()
+    else:
+        limit[[limits is None for limits in ranges]] = np.inf
+    return transform(raw, lambda rows: np.clip(rows, -limit, limit).astype(np.float32))
+
+
+def _by_input(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:
+    """As rows x values x inputs. An image's channel has many values, and a feature has one."""
+    if channel_axis(schema.shape) == 0:
+        raw = np.moveaxis(raw, 1, -1)
+    return raw.reshape(len(raw), -1, len(schema.moments))

@@ -1,0 +1,119 @@
+"""What summary.json and the reports say of a run's privacy."""
+
+import json
+from pathlib import Path
+
+import dp_accounting as google
+import pytest
+from test_private_runs import PRIVATE
+
+import nucfl
+from nucfl.client.model import known_queries
+from nucfl.client.protection import Protection
+from nucfl.config.data import ReadOptions
+from nucfl.config.policy import SitePolicy
+from nucfl.data.reading import read_dataset
+from nucfl.data.splits import split_site
+from nucfl.protocol.messages import Plan
+from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
+from nucfl.runs.privacy import state_privacy
+from nucfl.runs.site_models import SiteSummary
+from nucfl.server.experiment import load_config
+from nucfl.server.outliers import compare_updates
+
+
+def protections(statement):
+    return {release["what"]: release["protection"] for release in statement["sent"]}
+
+
+def test_a_plain_run_says_that_nothing_protected_it_and_lists_what_left(run, real_sites):
+    sites = real_sites()
+    statement = run({"rounds": 2, "calibration.loss": "global-dca"}, engine=sites).summary[
+        "privacy"
+    ]
+    assert "no secure aggregation and no differential privacy" in statement["headline"]
+    assert statement["epsilon"] is None
+    assert set(protections(statement).values()) == {"none"}
+    log = "\n".join(line.partition(". Withheld")[0] for line in sites.logs["a"])
+    wordings = {query.wording for query in known_queries().values() if not query.is_noised}
+    assert {w for w in wordings if w in log} == wordings & protections(statement).keys()
+    assert "the training loss" in protections(statement)
+    assert "the training loss" not in protections(run({"data.share": "none"}).summary["privacy"])
+
+
+@pytest.mark.parametrize(("changes", "word"), [({}, "masked"), (PRIVATE, "noised and masked")])
+def test_a_masked_run(run, changes, word):
+    statement = run(changes | {"privacy.secure_aggregation": True, "rounds": 1}).summary["privacy"]
+    assert "only sums over several sites" in statement["headline"]
+    assert protections(statement)["the sums that scale each input"] == word
+    assert "the training loss" not in protections(statement)
+    assert "outside audit" in statement["not_covered"][-1]
+    assert any("half of the smallest cohort" in limit for limit in statement["not_covered"])
+
+
+def test_a_second_accountant_agrees_with_the_reported_epsilon(run):
+    statement = run(PRIVATE).summary["privacy"]
+    assert statement["sites"].keys() == {"a", "b", "c"}
+    for site in statement["sites"].values():
+        step = google.GaussianDpEvent(site["noise_multiplier"])
+        steps = google.SelfComposedDpEvent(
+            google.PoissonSampledDpEvent(site["sample_rate"], step), site["steps"]
+        )
+        training = google.ComposedDpEvent([steps, google.ZCDpEvent(site["scaling_rho"])])
+        for part in (training, google.ZCDpEvent(site["statistics_rho"])):
+            epsilon = google.rdp.RdpAccountant().compose(part).get_epsilon(statement["delta"])
+            assert epsilon == pytest.approx(statement["epsilon"], rel=0.01)
+
+
+def test_the_default_data_gives_a_private_report_with_no_declarations(tmp_path):
+    config = {"privacy.epsilon": 3, "rounds": 1, "training.epochs": 1, "data.clients": 2}
+    nucfl.run(config | {"decision.max_error": 0.1}, tmp_path / "run", "inline")
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "epsilon 3 and delta 1e-05" in page
+    assert "These figures carry privacy noise" in page
+    assert "The protected unit is the row" in page
+    assert "This model makes no promise" in page
+
+
+def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_sites, tmp_path):
+    sites, out = real_sites([rows("a", 600)]), tmp_path / "own"
+    sites.start("a", out=out, epsilon=5)
+    run(PRIVATE | {"rounds": 1, "decision.coverage": 0.8}, engine=sites)
+    assert not sites.exchanged[-1][2].content
+    assert nucfl.load(out).card.set_threshold is not None
+    assert "outside the run's epsilon" in json.loads((out / "site.json").read_text())["notes"][0]
+    assert "have cost epsilon 2 and delta 1e-05 in all" in (out / "report.html").read_text()
+
+
+@pytest.mark.parametrize("cap", [None, 5])
+def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(rows, cap):
+    plan = Plan(experiment="0", settings={"privacy": {"epsilon": 1, "secure_aggregation": True}})
+    data = split_site(read_dataset(Path(rows("a", 30)), ReadOptions()), "a", 0, 0.1, 0.2)
+    terms = SitePolicy(epsilon=cap, secure_aggregation=bool(cap))
+    summary = SiteSummary(site="a", classes=["0", "1"], basis="member", rows={}, class_mix=[1, 0])
+    Protection(plan, data, terms, simulated=False).label(summary)
+    limits = " ".join(summary.privacy.not_covered)
+    for option in ("--epsilon", "--secure-aggregation"):
+        assert (f"started without {option}" in limits) == (cap is None)
+
+
+def test_the_server_does_not_learn_that_a_sites_own_fit_failed(
+    run, real_sites, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("nucfl.client.delivery.fit_own_model", lambda *_, **__: 1 / 0)
+    assert not run(PRIVATE | {"rounds": 1}, engine=real_sites()).summary["undelivered"]
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_with_groups_it_says_that_the_unit_is_still_the_row():
+    config = load_config({"privacy.epsilon": 1, "data.group": "patient_id"})
+    limit = state_privacy(config, {"a": 100}, ["none"], []).not_covered[0]
+    assert "unit is the row" in limit
+    assert "patient_id" in limit
+
+
+def test_a_small_sites_larger_noise_is_no_outlier():
+    norms = {"small": 20.0, "b": 1.0, "c": 1.0}
+    accepted = {site: {UPDATE_NORM: norm, EFFECTIVE_STEPS: 4.0} for site, norm in norms.items()}
+    assert compare_updates(accepted)
+    assert not compare_updates(accepted, {"small": 1.0, "b": 0.05, "c": 0.05}.get)

@@ -1,0 +1,125 @@
+"""nucfl check, from a file as it comes to a run, and against what a site really sends."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nucfl
+from nucfl.cli import main
+from nucfl.client.model import known_queries
+from nucfl.config.data import Data
+from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.errors import InputError
+
+
+@pytest.fixture
+def check(capsys):
+    def go(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(["check", *map(str, arguments)])
+        shown = capsys.readouterr()
+        return ended.value.code, shown.out + shown.err
+
+    return go
+
+
+@pytest.fixture
+def swabs(tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {
+        "subject_id": rng.integers(1000, 1150, 200),
+        "taken": "2020-04-01",
+        "age": rng.normal(40, 9, 200).round(1),
+        "clinic": rng.choice(["east", "west"], 200),
+        "result": rng.choice(["negative", "positive"], 200),
+    }
+    pd.DataFrame(columns).to_csv(tmp_path / "swabs.csv.gz", index=False)
+    return tmp_path / "swabs.csv.gz"
+
+
+def test_one_check_gives_a_config_that_runs(check, swabs, tmp_path):
+    status, shown = check(swabs)
+    assert (status, "has 3 problems" in shown) == (2, True)
+    config = tmp_path / "run.toml"
+    config.write_text(f'rounds = 1\n{shown[shown.index("[data]") :]}source = "{swabs.name}"\n')
+    status, shown = check(swabs, config, "--set", "data.holdout=0", "--set", "data.test=0")
+    assert status == 0
+    assert f"count 200; mean {pd.read_csv(swabs)['age'].mean():.4g}" in shown
+    assert re.search(r"clinic +category +0 +count 200; 'east'; 'west'", shown)
+    assert "Group: subject_id. Ignored: taken." in shown
+    assert check(swabs, config, "--set", "data.holdout=0.79")[0] == 2
+    nucfl.run(config, tmp_path / "out", "inline")
+    assert nucfl.load(tmp_path / "out").predict_proba(swabs).shape == (200, 2)
+
+
+@pytest.mark.parametrize(
+    ("value", "others", "key"),
+    [
+        ("scans/{}.PNG", 2, "image"),
+        ("Seen {} days ago with a cough", 0, "text"),
+        ("Seen {} days ago with a cough", 3, "ignore"),
+    ],
+)
+def test_a_column_of_files_or_sentences_is_offered_as_the_input(
+    check, tmp_path, value, others, key
+):
+    frame = pd.DataFrame({"what": map(value.format, range(60)), "label": ["ill", "well"] * 30})
+    frame[[f"test{i}" for i in range(others)]] = np.random.default_rng(0).normal(size=(60, others))
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    assert check(tmp_path / "rows.csv")[1].partition("[data]")[2].split()[0] == key
+
+
+def test_a_config_that_names_columns_but_no_file_is_told_so():
+    [note] = read_simulated_data(Data(label="result"), 0).notes
+    assert "no use for data.label" in note and not read_simulated_data(Data(), 0).notes
+
+
+def test_subgroups_and_noise_under_masks_are_listed(check, swabs):
+    settings = ["data.label=result", "data.ignore=subject_id,taken", "evaluation.subgroups=clinic"]
+    none, statistics, _ = check(swabs, *(f"--set={s}" for s in settings))[1].split("Under --")[1:]
+    assert "its subgroups" in statistics and "its subgroups" not in none
+    settings[2:] = [
+        "privacy.epsilon=3",
+        "privacy.secure_aggregation=true",
+        "data.bounds.age=[0,99]",
+    ]
+    settings += ["data.classes=negative,positive", "data.categories.clinic=east,west"]
+    assert "masked: a model update, noised" in check(swabs, *(f"--set={s}" for s in settings))[1]
+
+
+def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):
+    data = {"sites": [str(swabs)], "label": "result", "ignore": ["subject_id", "taken"]}
+    notes = run({"data": data, "rounds": 1, "model.name": "mlp"}).summary["notes"]
+    assert sum('data.group = "subject_id"' in note for note in notes) == 1
+
+
+def test_what_a_site_sends_is_listed_under_its_policy(check, base, run, real_sites):
+    path = base["data"]["sites"][0]
+    none, statistics, samples = check(path)[1].split("Under --share")[1:]
+    for query in (query for query in known_queries().values() if not query.is_noised):
+        listed = [query.wording in part for part in (none, statistics, samples)]
+        assert listed.index(True) == ["none", "statistics", "samples"].index(query.share)
+    assert "loss" not in none
+    run({"decision.coverage": 0.5, "rounds": 1}, engine=(sites := real_sites()))
+    sent = re.findall(r"sent (.*) \(\d+ bytes\)", "\n".join(sites.logs["a"]))
+    items = {item for line in sent for item in re.split("[;,] ", line)} - {"nothing"}
+    assert len(items) >= 10
+    assert not [item for item in items if item not in none + statistics]
+    assert "withheld with these settings: --min-rows 20" in check(path, "--min-rows", 20)[1]
+
+
+def test_codes_train_an_embedding_and_unknown_ones_are_named(run, tmp_path):
+    codes = np.arange(240) % 12
+    frame = pd.DataFrame({"age": np.arange(240) / 7, "ward": codes, "label": codes % 2})
+    frame.to_csv(path := tmp_path / "wards.csv", index=False)
+    data = {"sites": [str(path)], "codes": ["ward"]}
+    with pytest.raises(InputError, match=r"looks up an input as a code.*data\.codes"):
+        run({"data.sites": [str(path)], "model.name": "toys:Embedded"})
+    done = run({"data": data, "model.name": "toys:Embedded", "training.lr": 1.0})
+    model = nucfl.load(done.path)
+    np.testing.assert_array_equal(model.predict_proba(frame).argmax(1), frame["label"])
+    assert model.reasons_to_refer(frame[:2].assign(ward=[3, -1]))[1].endswith("range: ward")
+    with pytest.raises(InputError, match="lacks a code that is in ward"):
+        model.predict_proba(frame.assign(ward=12))
