@@ -1,6 +1,6 @@
 import pytest
 
-pytest_plugins = ["run_fixtures"]
+pytest_plugins = ["output_fixtures", "run_fixtures"]
 
 
 @pytest.fixture(scope="session", autouse=True)

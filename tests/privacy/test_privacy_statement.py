@@ -5,7 +5,7 @@ from pathlib import Path
 
 import dp_accounting as google
 import pytest
-from test_private_runs import PRIVATE
+from real_sites import PRIVATE
 
 import nucfl
 from nucfl.client.model import known_queries

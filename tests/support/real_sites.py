@@ -16,6 +16,8 @@ from nucfl.privacy.ledger import Ledger
 from nucfl.server.transport import Transport
 from nucfl.use.adapt.member import ModelKeeper
 
+PRIVATE = {"privacy.epsilon": 2, "data.classes": ["0", "1", "2"], "data.bounds": {"*": [-5, 5]}}
+
 
 class AnyCode:
     def __contains__(self, name):

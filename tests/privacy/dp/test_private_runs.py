@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from flwr.app import ConfigRecord
+from real_sites import PRIVATE
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.client.model import known_queries
@@ -32,8 +33,6 @@ from nucfl.protocol.records import (
 )
 from nucfl.runs.model import load_model
 from nucfl.server.experiment import load_config
-
-PRIVATE = {"privacy.epsilon": 2, "data.classes": ["0", "1", "2"], "data.bounds": {"*": [-5, 5]}}
 
 
 class StopError(Exception):

@@ -1,3 +1,5 @@
+"""Fixtures that make up a model's outputs."""
+
 import numpy as np
 import pytest
 
