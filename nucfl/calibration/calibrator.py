@@ -6,13 +6,15 @@ import numpy as np
 from pydantic import Field
 
 from nucfl.calibration.metrics import Floats
-from nucfl.calibration.posthoc import posthoc_method
+from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.settings import Settings
 from nucfl.core.request import Arrays
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_TRIAL_ROWS = (1, 2, 5)
 
 
 class Calibrator(Settings):
@@ -34,7 +36,51 @@ class Calibrator(Settings):
         return {k: torch.from_numpy(np.array(v, np.float64)) for k, v in self.values.items()}
 
     def __call__(self, logits: Floats) -> Floats:
+        """Probabilities, with one row for each row of logits."""
         import torch
 
         probs = posthoc_method(self.method).apply(self.tensors(), torch.tensor(logits)).numpy()
-        return self.correction(probs) if self.correction else probs
+        self._require_shape(probs, logits)
+        return self._require_shape(self.correction(probs), logits) if self.correction else probs
+
+    def check(self, classes: int) -> None:
+        """Raise ValueError, naming the cause, unless this is a calibrator of that many classes.
+
+        It reads no row, so a site can call it on what a server sent before it uses its data. An
+        array of the wrong shape could broadcast across rows, or fail only for certain rows.
+        """
+        if self.method not in POSTHOC_METHODS:
+            raise ValueError(f"there is no post-hoc method {self.method!r}")
+        try:
+            values = self.tensors()
+        except (OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"{self._name} holds values that are not arrays of numbers") from error
+        found = {name: tuple(array.shape) for name, array in values.items()}
+        declared = posthoc_method(self.method).shapes(classes, values)
+        if declared is not None and found != declared:
+            raise ValueError(
+                f"{self._name} holds the shapes {found}, but {classes} classes take {declared}"
+            )
+        if not all(array.isfinite().all() for array in values.values()):
+            raise ValueError(f"{self._name} holds NaN or infinity")
+        if self.correction:
+            self.correction.check(classes)
+        # This trial is all that can test a method which declares no shapes.
+        for rows in _TRIAL_ROWS:
+            try:
+                probs = self(np.linspace(-3, 3, rows * classes).reshape(rows, classes))
+            except (LookupError, RuntimeError, TypeError) as error:
+                raise ValueError(f"{self._name} fails on {classes} classes: {error!r}") from error
+            if not np.isfinite(probs).all():
+                raise ValueError(f"{self._name} gives NaN or infinity for ordinary logits")
+
+    @property
+    def _name(self) -> str:
+        return f"the calibrator {self.method!r}"
+
+    def _require_shape(self, probs: Floats, logits: Floats) -> Floats:
+        if probs.shape != logits.shape:
+            raise ValueError(
+                f"{self._name} turns logits of shape {logits.shape} into shape {probs.shape}"
+            )
+        return probs

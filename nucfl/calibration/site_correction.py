@@ -40,6 +40,15 @@ class SiteCorrection(Settings):
     def __call__(self, probs: Floats) -> Floats:
         return softmax(self.scale * log_probabilities(probs) + self.bias)
 
+    def check(self, classes: int) -> None:
+        """Raise ValueError unless this has one finite bias for each class, and a finite scale."""
+        if len(self.bias) != classes:
+            raise ValueError(
+                f"the site correction has {len(self.bias)} biases for {classes} classes"
+            )
+        if not np.isfinite([self.scale, *self.bias]).all():
+            raise ValueError("the site correction holds NaN or infinity")
+
     def apply(self, probs: "Tensor") -> "Tensor":
         """The same in PyTorch, which can be traced for ONNX."""
         return (self.scale * probs.clamp_min(_FLOOR).log() + probs.new_tensor(self.bias)).softmax(1)

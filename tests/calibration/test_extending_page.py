@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nucfl
+from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc import POSTHOC_METHODS
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
@@ -33,3 +34,10 @@ def test_the_saved_model_predicts_each_class_as_often_as_it_occurs(run, rows):
     result = run({"posthoc": {"method": "prior", "source": path, "rounds": 60}})
     probs = nucfl.load(result.path).predict_proba(np.load(path)["x"])
     assert probs.sum(0) == pytest.approx([30, 30, 30], abs=1e-2)
+
+
+@pytest.mark.parametrize("values", [{}, {"shift": [0, 1]}, {"shift": [[0], [1], [2]]}])
+def test_it_declares_no_shapes_and_is_still_checked(values):
+    Calibrator(method="prior", values={"shift": [0, 1, 2]}).check(3)
+    with pytest.raises(ValueError, match="the calibrator 'prior'"):
+        Calibrator(method="prior", values=values).check(3)

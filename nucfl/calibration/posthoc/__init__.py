@@ -7,7 +7,7 @@ from nucfl.config.sections import SITE_SOURCES, Posthoc
 from nucfl.errors import InputError, suggestion
 
 POSTHOC_METHODS = {
-    "none": "method:PosthocMethod",
+    "none": "method:NoCalibration",
     "temperature": "temperature:Temperature",
     "fedcal": "fedcal:FedCal",
     "fedcal-temperature": "fedcal:FedCalThenTemperature",

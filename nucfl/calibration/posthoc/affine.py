@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.posthoc.method import PooledMethod
-from nucfl.core.request import Arrays
+from nucfl.core.request import Arrays, Shapes
 
 
 class VectorScaling(PooledMethod):
@@ -15,6 +15,9 @@ class VectorScaling(PooledMethod):
 
     def fit_rows(self, logits: Floats, labels: Labels) -> Arrays:
         return _fit_affine(np.ones(logits.shape[1]), logits, labels)
+
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+        return {"weight": (classes,), "bias": (classes,)}
 
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         return (logits * values["weight"] + values["bias"]).softmax(1)
@@ -25,6 +28,9 @@ class MatrixScaling(PooledMethod):
 
     def fit_rows(self, logits: Floats, labels: Labels) -> Arrays:
         return _fit_affine(np.eye(logits.shape[1]), logits, labels)
+
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+        return {"weight": (classes, classes), "bias": (classes,)}
 
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         return (logits @ values["weight"].T + values["bias"]).softmax(1)

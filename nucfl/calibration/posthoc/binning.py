@@ -11,7 +11,7 @@ from nucfl.calibration.bins import HoldoutBins
 from nucfl.calibration.metrics import Floats, Labels, softmax
 from nucfl.calibration.posthoc.method import Fit, PooledMethod, PosthocMethod
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation
+from nucfl.core.request import Arrays, Federation, Shapes
 
 # A step function: the inner edges, and the heights on either side of them.
 Steps = tuple[Floats, Floats]
@@ -21,6 +21,10 @@ _LOWEST_HEIGHT = 1e-6
 
 class _StepMethod(PosthocMethod):
     needs_float64 = True  # the edges crowd near 1, closer than float32 can tell apart
+
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+        steps = len(values.get("edges", ()))
+        return {"edges": (steps, classes), "heights": (steps, classes)}
 
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         # Both tables are steps x classes, and a step's edge is its lower end, exclusive.

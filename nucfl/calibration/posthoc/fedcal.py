@@ -56,6 +56,16 @@ class FedCal(PosthocMethod):
             scaler = {name: total.sums[name] / total.sums["rows"] for name in scaler}
         return Fit(scaler, int(total.sums["rows"]), total.sites)
 
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+        return {
+            "weight1": (_HIDDEN, classes),
+            "bias1": (_HIDDEN,),
+            "weight2": (_HIDDEN, _HIDDEN),
+            "bias2": (_HIDDEN,),
+            "weight3": (classes, _HIDDEN),
+            "bias3": (classes,),
+        }
+
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         return scale_in_order(values, logits).softmax(1)
 
@@ -67,6 +77,9 @@ class FedCalThenTemperature(FedCal):
         first = super().fit(federation, config)
         second = Temperature().fit(federation, config, Calibrator.of("fedcal", first.values))
         return Fit(first.values | second.values, second.rows, second.sites)
+
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+        return super().shapes(classes, values) | Temperature().shapes(classes, values)
 
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         return Temperature().apply(values, scale_in_order(values, logits))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation
+from nucfl.core.request import Arrays, Federation, Shapes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +26,7 @@ class Fit:
 
 
 class PosthocMethod:
-    """The default changes nothing."""
+    """A method fits named arrays to held-out rows, and then applies them to logits."""
 
     title: ClassVar[str] = ""  # as it stands in a sentence
     sources: ClassVar[tuple[Source, ...]] = ("federated", "donated", "file")
@@ -36,9 +36,18 @@ class PosthocMethod:
     def fit(self, federation: Federation, config: Config) -> Fit:
         return Fit({}, 0, ())
 
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes | None:
+        """The keys and shapes that `values` must have, or None if the method declares none."""
+        return None
+
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         """Probabilities. The same code runs at the sites, in `predict` and, traced, in ONNX."""
         return logits.softmax(1)
+
+
+class NoCalibration(PosthocMethod):
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+        return {}
 
 
 class PooledMethod(PosthocMethod):

@@ -56,5 +56,8 @@ class Temperature(PosthocMethod):
             federation.note(warning)
         return Fit({"temperature": np.array([temperature])}, rows, total.sites)
 
+    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+        return {"temperature": (1,)}
+
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         return (logits / values["temperature"]).softmax(1)
