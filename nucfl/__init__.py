@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from nucfl.api import load, run
     from nucfl.errors import InputError, RunError
 
+__version__ = "0.2.0"
 __all__ = ["InputError", "RunError", "load", "run"]
 
 # Flower and Ray read these when they are imported. A value that the user set stays.

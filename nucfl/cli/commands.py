@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from nucfl import __version__
 from nucfl.cli import analyse, check, federation, identities, simulate, site, use
 from nucfl.errors import InputError, RunError
 
@@ -38,9 +39,7 @@ for command in (
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"nucfl {version('nucfl')}")
+        print(f"nucfl {__version__}")
         raise typer.Exit
 
 
