@@ -1,0 +1,12 @@
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import nucfl
+
+
+def test_the_package_the_command_and_pyproject_give_one_version():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    printed = subprocess.check_output([sys.executable, "-m", "nucfl", "--version"], text=True)
+    assert printed == f"nucfl {project['version']}\n" == f"nucfl {nucfl.__version__}\n"
