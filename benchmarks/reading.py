@@ -16,10 +16,10 @@ getattr(frame, "to_" + path.rpartition(".")[2].replace("xlsx", "excel"))(path, i
 """
 READ = """
 import pathlib, resource, sys, time
-from nucfl.config.data import Reading
-from nucfl.data.reading import read_dataset
+from nucfl.config.data import ReadOptions
+from nucfl.data import read_site
 start = time.process_time()
-read_dataset(pathlib.Path(sys.argv[1]), Reading()).describe()
+read_site(pathlib.Path(sys.argv[1]), ReadOptions()).describe()
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 print(f"{time.process_time() - start:.1f} s | {peak:.0f} MiB |")
 """

@@ -152,7 +152,7 @@ def client(
         values = merge_config(
             read_toml(config) if config else {}, parse_assignments(assignments or [])
         )
-        reading = validate(Config, values).data.reading(only_set=True)
+        reading = validate(Config, values).read_options(only_set=True)
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

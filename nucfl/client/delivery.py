@@ -27,7 +27,7 @@ def receive_model(
 ) -> str | None:
     """Fit the site's own model. With nowhere to `keep` it, return it as JSON."""
     config, schema = rows.plan.config, rows.plan.agreed
-    planned = {"model": config.model.name, "data_schema": schema, "reading": config.data.reading()}
+    planned = {"model": config.model.name, "data_schema": schema, "reading": config.read_options()}
     card = Card.model_validate(read_card(message) | planned)
     parts = {part: PartPredictions(rows, part, network) for part in get_args(Split)}
     in_detail = bool(keep or config.evaluation.positive)  # a simulation may have thousands of sites

@@ -63,7 +63,7 @@ class Private(Protection):
         assert ledger or simulated
         check_private(plan.config, choose_methods(plan)[0])
         if plan.data_schema:
-            declared = declared_schema(data.train, plan.config.data)
+            declared = declared_schema(data.train, plan.config.read_options())
             check_agreed(plan.data_schema, declared, data.train.origin)
         self._ledger, rows = ledger, len(data.train)
         self._budget = SiteBudget.of(plan.config, rows)
@@ -86,7 +86,7 @@ class Private(Protection):
         return hmac.new(key, _hash(self._run.name, self._run.terms).encode(), "sha256").hexdigest()
 
     def describe(self) -> Description:
-        schema = declared_schema(self.data.train, self.plan.config.data)
+        schema = declared_schema(self.data.train, self.plan.config.read_options())
         return Description(
             data_schema=schema, examples=schema.rows, share=self.terms.share, digest=self.digest
         )

@@ -16,7 +16,7 @@ from nucfl.core.request import Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.splits import SiteData, pool, split_holdout, split_site
-from nucfl.data.tensors import LazyTensor
+from nucfl.data.storage.tensors import LazyTensor
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import Network, infer
 from nucfl.protocol.messages import Plan

@@ -136,7 +136,7 @@ class Site:
         return allow_backbone(plan.config, plan.backbone_hash, allowed, self._device)
 
     def _divide(self, config: Config, backbone: ChosenBackbone | None) -> SiteData:
-        reading = config.data.reading()
+        reading = config.read_options()
         data = divide(self._read(reading, backbone), self.name, config)
         if not (self.gate.simulated or config.evaluation.is_external(self.name)):
             held = len(data.train) + len(data.holdout) + len(data.test)
@@ -149,5 +149,5 @@ class Site:
 
 def _decides_rows(plan: Plan) -> object:
     config = plan.config
-    external = config.evaluation.external
-    return config.seed, config.data, external, plan.backbone_hash, config.model.finetune
+    columns, external = config.evaluation.subgroups, config.evaluation.external
+    return config.seed, config.data, columns, external, plan.backbone_hash, config.model.finetune

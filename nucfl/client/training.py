@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nucfl.calibration.objective import Objective
 from nucfl.client.update import WeightedPenalty
 from nucfl.data.schema.encoder import augment
-from nucfl.data.tensors import LazyTensor
+from nucfl.data.storage.tensors import LazyTensor
 from nucfl.models.network import Network
 from nucfl.runtime.devices import precision
 from nucfl.strategies.algorithm import Algorithm

@@ -1,5 +1,6 @@
 """The [data] section. docs/data.md explains each key."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -26,8 +27,8 @@ def as_list(value: object) -> object:
 Names = Annotated[list[str], BeforeValidator(as_list)]
 
 
-class ReadOptions(Settings):
-    """How a site reads its files."""
+class _FileKeys(Settings):
+    """The keys of [data] that say how a file is read."""
 
     label: str = "label"
     columns: Names = Field(default_factory=list)
@@ -50,13 +51,6 @@ class ReadOptions(Settings):
     image: str | None = Field(default=None, min_length=1)
     text: str | None = Field(default=None, min_length=1)
 
-    # A copy of evaluation.subgroups, which is no key of [data] and is not stored with a model.
-    _subgroups: tuple[str, ...] = ()
-
-    @property
-    def subgroups(self) -> tuple[str, ...]:
-        return self._subgroups
-
     @field_validator("bounds")
     @classmethod
     def _low_then_high(cls, bounds: dict[str, list[float]]) -> dict[str, list[float]]:
@@ -66,7 +60,14 @@ class ReadOptions(Settings):
         return bounds
 
 
-class Data(ReadOptions):
+class ReadOptions(_FileKeys):
+    """How a source is read. A finished model stores these, to read new files in the same way."""
+
+    # The columns of evaluation.subgroups. They are no inputs, so a model does not store them.
+    subgroups: tuple[str, ...] = Field(default=(), exclude=True)
+
+
+class Data(_FileKeys):
     source: str = "digits"
     sites: Names = Field(default_factory=list)
     test_source: str | None = None
@@ -107,8 +108,8 @@ class Data(ReadOptions):
             raise ValueError('data.site_column needs data.partition = "natural", or none')
         return self
 
-    def reading(self, only_set: bool = False) -> ReadOptions:
-        keys = set(ReadOptions.model_fields)
-        reading = ReadOptions(**self.model_dump(include=keys, exclude_unset=only_set))
-        reading._subgroups = self._subgroups
-        return reading
+    def read_options(self, subgroups: Sequence[str] = (), only_set: bool = False) -> ReadOptions:
+        """With `only_set`, a key that was left at its default does not count as set."""
+        keys = self.model_dump(include=set(_FileKeys.model_fields), exclude_unset=only_set)
+        options = ReadOptions(**keys)
+        return options.model_copy(update={"subgroups": tuple(subgroups)}) if subgroups else options

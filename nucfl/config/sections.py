@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from nucfl.config.data import Data, Names
+from nucfl.config.data import Data, Names, ReadOptions
 from nucfl.config.privacy import Privacy
 from nucfl.config.settings import Settings
 from nucfl.errors import suggestion
@@ -158,7 +158,5 @@ class Config(Settings):
             raise ValueError("decision.sensitivity needs evaluation.positive, the class to find")
         return self
 
-    @model_validator(mode="after")
-    def _read_subgroups(self) -> Self:
-        self.data._subgroups = tuple(self.evaluation.subgroups)
-        return self
+    def read_options(self, only_set: bool = False) -> ReadOptions:
+        return self.data.read_options(self.evaluation.subgroups, only_set)

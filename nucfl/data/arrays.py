@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.data.checks.screening import names_person
-from nucfl.data.dataset import Dataset, Part
-from nucfl.data.faults import data_error, malformed, too_large
+from nucfl.data.dataset import Dataset, SourceSplit
+from nucfl.data.findings import data_error, malformed, too_large
 from nucfl.data.groups import hash_ids
 from nucfl.data.schema.conform import compact
 from nucfl.data.schema.names import (
@@ -42,7 +42,7 @@ _LABELS = {"train": ("y", "Y", "train_labels", "y_train"), "test": ("test_labels
 
 
 @dataclass(frozen=True)
-class Arrays:
+class NamedArrays:
     """Named arrays, each read when it is asked for."""
 
     path: Path | str
@@ -55,7 +55,7 @@ class Arrays:
         return self.loaders[key]()
 
 
-def open_npz(path: Path) -> Arrays:
+def open_npz(path: Path) -> NamedArrays:
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -64,10 +64,10 @@ def open_npz(path: Path) -> Arrays:
     if sum(member.file_size for member in members) > MAX_ARRAY_BYTES:
         raise too_large(path, f"{MAX_ARRAY_BYTES // 2**30} GiB, unpacked")
     keys = [member.filename.removesuffix(".npy") for member in members]
-    return Arrays(path, {key: partial(load_array, path, key) for key in keys})
+    return NamedArrays(path, {key: partial(load_array, path, key) for key in keys})
 
 
-def open_folder(folder: Path) -> Arrays | None:
+def open_folder(folder: Path) -> NamedArrays | None:
     """A folder's idx files, or its train.npz and test.npz, under MedMNIST's keys."""
     loaders: dict[str, Callable[[], NDArray[Any]]] = {}
     for prefix, part in (("train", "train"), ("t10k", "test"), ("test", "test")):
@@ -87,10 +87,12 @@ def open_folder(folder: Path) -> Arrays | None:
             _LABELS["train"], "labels"
         )
         loaders |= {f"test_{roles.get(key, key)}": load for key, load in test.loaders.items()}
-    return Arrays(folder, loaders) if loaders else None
+    return NamedArrays(folder, loaders) if loaders else None
 
 
-def read_arrays(arrays: Arrays, part: Part, group: str | None, at_site: bool) -> Dataset | None:
+def read_arrays(
+    arrays: NamedArrays, part: SourceSplit, group: str | None, at_site: bool
+) -> Dataset | None:
     """The training or the test rows. A plain x and y count as training rows."""
     held = {p: (arrays.find(*_INPUTS[p]), arrays.find(*_LABELS[p])) for p in _INPUTS}
     x, y = held[part]
@@ -122,7 +124,7 @@ def read_arrays(arrays: Arrays, part: Part, group: str | None, at_site: bool) ->
     return dataset.note(*_note_unlike_scales(np.asarray(dataset.x)))
 
 
-def find_repeated_array(arrays: Arrays, rows: int, also: str | None = None) -> str | None:
+def find_repeated_array(arrays: NamedArrays, rows: int, also: str | None = None) -> str | None:
     """An array that is named like a patient, or `also`, and that has one value in several rows."""
     for key in arrays.loaders:
         if key == also or names_person(column_key(key)):
@@ -134,7 +136,7 @@ def find_repeated_array(arrays: Arrays, rows: int, also: str | None = None) -> s
     return None
 
 
-def _read_per_row(arrays: Arrays, key: str, rows: int) -> tuple[NDArray[np.int64], list[str]]:
+def _read_per_row(arrays: NamedArrays, key: str, rows: int) -> tuple[NDArray[np.int64], list[str]]:
     values = arrays.load(key)
     if values.shape not in ((rows,), (rows, 1)):
         raise malformed(arrays.path, f"has {rows} rows, but {key}s of shape {values.shape}.")

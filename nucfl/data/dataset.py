@@ -10,24 +10,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nucfl.data.cache import Keys, as_keys, hash_key
-from nucfl.data.faults import data_error, does_not_fit
+from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.images.files import ImageFiles
-from nucfl.data.rows import Rows, chunks, load_if_small, transform
-from nucfl.data.schema.conform import fit_columns, fit_pixels, fit_shape, pixel_range
-from nucfl.data.schema.features import Column, Moments
-from nucfl.data.schema.moments import measure
+from nucfl.data.schema.conform import conform_columns, conform_pixels, conform_shape, pixel_range
+from nucfl.data.schema.features import Column, Moments, measure
 from nucfl.data.schema.names import in_order, map_labels, match_classes
 from nucfl.data.schema.schema import Kind, Schema
+from nucfl.data.storage.cache import Keys, as_keys, hash_key
+from nucfl.data.storage.rows import Rows, chunks, load_if_small, transform
 from nucfl.errors import listing
 from nucfl.runtime.seeds import derive_rng
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from nucfl.data.tensors import LazyTensor
+    from nucfl.data.storage.tensors import LazyTensor
 
-Part = Literal["train", "test"]
+SourceSplit = Literal["train", "test"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +119,7 @@ class Dataset:
         """Raw rows for the Encoder, and labels as places in the schema's classes."""
         import torch
 
-        from nucfl.data.tensors import as_tensor
+        from nucfl.data.storage.tensors import as_tensor
 
         fitted = self.conform(schema)
         return as_tensor(load_if_small(fitted.x)), torch.from_numpy(fitted.y)
@@ -131,9 +130,9 @@ class Dataset:
         if self.backbone != schema.backbone:
             raise does_not_fit(self.origin, "was not prepared by the model's backbone.")
         if self.kind == "table":
-            x = fit_columns(np.asarray(x), self.columns, schema, self.origin)
+            x = conform_columns(np.asarray(x), self.columns, schema, self.origin)
         elif not self.backbone:
-            fit = fit_pixels if self.kind == "images" else fit_shape
+            fit = conform_pixels if self.kind == "images" else conform_shape
             x = transform(x, partial(fit, schema=schema, origin=self.origin))
         y = self.match_labels(schema)
         return replace(

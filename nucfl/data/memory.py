@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.config.data import IN_MEMORY, ReadOptions
-from nucfl.data.arrays import Arrays
-from nucfl.data.faults import data_error, malformed
+from nucfl.data.arrays import NamedArrays
+from nucfl.data.findings import data_error, malformed
 from nucfl.data.schema.names import column_key
 from nucfl.data.tables.header import training_header
 from nucfl.errors import InputError, listing
@@ -38,13 +38,13 @@ class InMemory:
         """What the config holds in place of a path."""
         return IN_MEMORY if self.site is None else f"{IN_MEMORY} {self.site}"
 
-    def open(self, reading: ReadOptions) -> "Arrays | Table":
+    def open(self, options: ReadOptions) -> "NamedArrays | Table":
         import pandas as pd
 
         from nucfl.data.tables.formats import from_frame
 
         if isinstance(self.rows, pd.DataFrame):
-            return from_frame(self._name_columns(self.rows, reading.columns, reading), str(self))
+            return from_frame(self._name_columns(self.rows, options.columns, options), str(self))
         if not isinstance(self.rows, tuple | list) or len(self.rows) != 2:
             kind = f"{type(self.rows).__module__.partition('.')[0]}.{type(self.rows).__name__}"
             raise InputError(
@@ -54,33 +54,33 @@ class InMemory:
         x, y = self.rows
         self._check_order(x, y)
         if isinstance(x, pd.DataFrame):
-            return from_frame(self._add_labels(x, y, reading), str(self))
+            return from_frame(self._add_labels(x, y, options), str(self))
         inputs, labels = as_array(x, f"x of {self}"), self._read_labels(y)
-        return Arrays(str(self), {"x": lambda: inputs, "y": lambda: labels})
+        return NamedArrays(str(self), {"x": lambda: inputs, "y": lambda: labels})
 
-    def _name_columns(self, frame: Any, names: Sequence[str], reading: ReadOptions) -> Any:
+    def _name_columns(self, frame: Any, names: Sequence[str], options: ReadOptions) -> Any:
         """`names` are for a frame that has none. An index is a column only where a key names it."""
         if names and list(frame.columns) == list(range(frame.shape[1])):
             if len(names) != frame.shape[1]:
-                raise training_header(reading).not_found(self, list(frame.columns))
+                raise training_header(options).not_found(self, list(frame.columns))
             frame = frame.set_axis(names, axis=1)
-        roles = {column_key(n) for n in (reading.label, reading.site_column, reading.group) if n}
+        roles = {column_key(n) for n in (options.label, options.site_column, options.group) if n}
         roles -= {column_key(str(name)) for name in frame.columns}
         levels = [n for n in frame.index.names if n is not None and column_key(str(n)) in roles]
         return frame.reset_index(levels) if levels else frame
 
-    def _add_labels(self, x: Any, y: Any, reading: ReadOptions) -> Any:
-        label, labels = column_key(reading.label), self._read_labels(y)
+    def _add_labels(self, x: Any, y: Any, options: ReadOptions) -> Any:
+        label, labels = column_key(options.label), self._read_labels(y)
         if labels.shape not in ((len(x),), (len(x), 1)):
             raise malformed(self, f"has {len(x)} rows in x, but labels of shape {labels.shape}.")
-        x = self._name_columns(x, [n for n in reading.columns if column_key(n) != label], reading)
+        x = self._name_columns(x, [n for n in options.columns if column_key(n) != label], options)
         taken = {label}
         if isinstance(own := getattr(y, "name", None), str):
-            taken |= {column_key(own)} - set(map(column_key, reading.ignore))
+            taken |= {column_key(own)} - set(map(column_key, options.ignore))
         if leaks := [name for name in x.columns if column_key(str(name)) in taken]:
             problem = f"has the column {listing(leaks)} in x, which is also the name of its labels."
             raise malformed(self, f"{problem} Drop it from x, or the model will learn from it.")
-        return x.assign(**{reading.label: labels.reshape(-1)})
+        return x.assign(**{options.label: labels.reshape(-1)})
 
     def _read_labels(self, y: Any) -> NDArray[Any]:
         import pandas as pd

@@ -7,7 +7,7 @@ import numpy as np
 from nucfl.config.data import ReadOptions
 from nucfl.core.request import Arrays
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import data_error, does_not_fit
+from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.schema.features import Column, Moments, channel_axis
 from nucfl.data.schema.names import column_key
 from nucfl.data.schema.schema import Schema, check_fits

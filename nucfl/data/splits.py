@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.groups import draw
-from nucfl.data.rows import concatenate
 from nucfl.data.schema.features import Column, Moments
 from nucfl.data.schema.names import tidy
 from nucfl.data.schema.schema import Schema, merge_schemas
+from nucfl.data.storage.rows import concatenate
 from nucfl.runtime.seeds import derive_rng
 
 MIN_VALUES = 5

@@ -12,7 +12,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.data.dataset import Dataset
-from nucfl.data.reading import CheckOnly, Preparer, read_dataset
+from nucfl.data.reading import CheckOnly, Preparer, read_site
 from nucfl.data.schema.names import column_key
 from nucfl.deploy.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
@@ -83,7 +83,7 @@ def _open_data(
     tried = reading or ReadOptions.model_validate({})
     ready: list[Dataset] = []
     try:
-        ready.append(read_dataset(path, tried, CheckOnly() if expects_backbone else None, tried))
+        ready.append(read_site(path, tried, CheckOnly() if expects_backbone else None, tried))
         log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
     except NeedsSettingsError:
         if reading is not None:
@@ -95,7 +95,7 @@ def _open_data(
         )
 
     def read(asked: ReadOptions, backbone: Preparer | None) -> Dataset:
-        for key in sorted({*tried.model_fields_set, *binding}):
+        for key in sorted({*tried.model_fields_set, *binding} - {"subgroups"}):
             if getattr(asked, key) != getattr(tried, key):
                 raise InputError(
                     f"The server's data.{key} differs from the one that this site's operator "
@@ -107,7 +107,7 @@ def _open_data(
         if ready and is_same and not (backbone or expects_backbone):
             return ready.pop()
         ready.clear()
-        return read_dataset(path, asked, backbone, tried)
+        return read_site(path, asked, backbone, tried)
 
     return read
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nucfl.config.sections import Config
-from nucfl.data.reading import read_test_set
+from nucfl.data import read
 from nucfl.deploy.address import Address
 from nucfl.deploy.identities import read_roster
 from nucfl.deploy.kits import ServerKit
@@ -23,9 +23,9 @@ log = logging.getLogger("nucfl")
 def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) -> Iterator[Started]:
     """An engine, once it has its kit and address. Sites are dismissed only if the run finishes."""
     identities = read_roster(kit.folder) if config.privacy.secure_aggregation else None
-    source = config.data.test_source
+    source, options = config.data.test_source, config.read_options()
     backbone = choose_backbone(config)
-    test = read_test_set(Path(source), config.data.reading(), backbone) if source else None
+    test = read(Path(source), options, test=True, backbone=backbone) if source else None
     with open_link(kit, listen, folder.checkpoint_dir / "link") as link:
         log.info("Listening on %s (gRPC over TLS).", listen)
         timeout = config.strategy.timeout

@@ -34,7 +34,8 @@ def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Simula
     data = config.data
     if data.clients is None and not (data.sites or data.site_column or data.partition == "natural"):
         config = load_config(config, [f"data.clients={nodes}"])
-    return config, read_simulated_data(config.data, config.seed, choose_backbone(config))
+    backbone, subgroups = choose_backbone(config), config.evaluation.subgroups
+    return config, read_simulated_data(config.data, config.seed, backbone, subgroups=subgroups)
 
 
 @lru_cache(maxsize=1)

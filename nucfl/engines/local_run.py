@@ -36,7 +36,8 @@ def start_sites(
     device, timeout = config.training.device, config.strategy.timeout
     if is_local:
         choose_device(device)
-    data = read_simulated_data(config.data, config.seed, choose_backbone(config), given=given)
+    backbone, subgroups = choose_backbone(config), config.evaluation.subgroups
+    data = read_simulated_data(config.data, config.seed, backbone, given=given, subgroups=subgroups)
     if not is_local:  # a cluster's workers may not share this machine's disk
         loaded = {name: replace(rows, x=np.asarray(rows.x)) for name, rows in data.sites.items()}
         data = replace(data, sites=loaded)

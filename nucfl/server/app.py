@@ -90,7 +90,7 @@ def coordinate(
         model=config.model.name,
         probe=state.probe,
         data_schema=model.schema,
-        reading=config.data.reading(),
+        reading=config.read_options(),
     )
     try:
         while state.round < config.rounds:

@@ -8,11 +8,11 @@ from torch import Tensor
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.pool import StoredPredictions
 from nucfl.config.sections import SITE_SOURCES, Config
+from nucfl.data import read_site
 from nucfl.data.dataset import Dataset
-from nucfl.data.reading import read_dataset
 from nucfl.data.schema.encoder import Encoder, check_augment
 from nucfl.data.schema.schema import Schema
-from nucfl.data.tensors import LazyTensor
+from nucfl.data.storage.tensors import LazyTensor
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
 from nucfl.models.network import Network, infer
@@ -34,8 +34,8 @@ def read_holdout(
         raise InputError(
             f"posthoc.source is federated, donated or a path, and there is no {source}."
         )
-    reading = config.data.reading().model_copy(update={"limit": None})
-    holdout = read_dataset(Path(source), reading, backbone, own=reading)
+    reading = config.read_options().model_copy(update={"limit": None})
+    holdout = read_site(Path(source), reading, backbone, own=reading)
     is_test = test is not None and holdout.fingerprint() == test.fingerprint()
     if is_test or source in (config.data.source, config.data.test_source, *config.data.sites):
         raise InputError(

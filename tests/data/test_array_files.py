@@ -13,7 +13,7 @@ from torchvision import datasets
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import arrays
-from nucfl.data.reading import read_dataset, read_test_set
+from nucfl.data.reading import read_site, read_test_set
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.errors import InputError
 
@@ -66,7 +66,7 @@ def test_truncated_idx_is_refused(tmp_path, suffix):
     path = tmp_path / f"train-images-idx3-ubyte{suffix}"
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(InputError, match="cut short"):
-        read_dataset(tmp_path, ReadOptions())
+        read_site(tmp_path, ReadOptions())
 
 
 def test_medmnist_keys(tmp_path):
@@ -89,11 +89,11 @@ def test_test_npz_takes_the_training_files_classes_and_no_limit(tmp_path):
 
 
 def test_labels_may_be_text_floats_or_mapped(tmp_path):
-    text = read_dataset(npz(tmp_path, x=X, y=np.array(["b", "a", "c"])[Y]), ReadOptions())
+    text = read_site(npz(tmp_path, x=X, y=np.array(["b", "a", "c"])[Y]), ReadOptions())
     assert [text.classes[k] for k in text.y[:3]] == ["b", "a", "c"]
     numbers = npz(tmp_path, x=X, y=np.array([10.0, 2.0, -1.0])[Y])
-    assert read_dataset(numbers, ReadOptions()).classes == ["-1", "2", "10"]
-    merged = read_dataset(numbers, ReadOptions(label_map={"10": "ill", "2.0": "ill", "-1": "well"}))
+    assert read_site(numbers, ReadOptions()).classes == ["-1", "2", "10"]
+    merged = read_site(numbers, ReadOptions(label_map={"10": "ill", "2.0": "ill", "-1": "well"}))
     assert [merged.classes[k] for k in merged.y[:3]] == ["ill", "ill", "well"]
 
 
@@ -117,28 +117,28 @@ def test_labels_may_be_text_floats_or_mapped(tmp_path):
 )
 def test_bad_npz(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(npz(tmp_path, **content), ReadOptions())
+        read_site(npz(tmp_path, **content), ReadOptions())
 
 
 def test_missing_foreign_and_oversized_files(tmp_path, monkeypatch):
     path = npz(tmp_path, "north.npz", x=X, y=Y)
     with pytest.raises(InputError, match=r"Did you mean north\.npz"):
-        read_dataset(tmp_path / "nort.npz", ReadOptions())
+        read_site(tmp_path / "nort.npz", ReadOptions())
     (tmp_path / "b.npz").write_bytes(pickle.dumps([1]))
     with pytest.raises(InputError, match=r"not an \.npz"):
-        read_dataset(tmp_path / "b.npz", ReadOptions())
+        read_site(tmp_path / "b.npz", ReadOptions())
     monkeypatch.setattr(arrays, "MAX_ARRAY_BYTES", 100)
     with pytest.raises(InputError, match="the limit"):
-        read_dataset(path, ReadOptions())
+        read_site(path, ReadOptions())
 
 
 def test_any_damaged_byte_is_an_input_error_or_harmless(tmp_path):
     path = npz(tmp_path, x=X[:2, 0], y=Y[:2])
-    whole, expected = path.read_bytes(), read_dataset(path, ReadOptions()).fingerprint()
+    whole, expected = path.read_bytes(), read_site(path, ReadOptions()).fingerprint()
     for place in range(len(whole)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x61]) + whole[place + 1 :])
         with suppress(InputError):
-            assert read_dataset(path, ReadOptions()).fingerprint() == expected
+            assert read_site(path, ReadOptions()).fingerprint() == expected
 
 
 def test_mnist_comes_from_the_cache(tmp_path, monkeypatch):

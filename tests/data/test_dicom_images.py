@@ -6,7 +6,7 @@ from dicom_files import PATIENT, item, scan
 from pydicom.pixels import apply_modality_lut, apply_windowing
 from pydicom.uid import ImplicitVRLittleEndian, RLELossless
 
-from nucfl.data.faults import UnusableImageError
+from nucfl.data.findings import UnusableImageError
 from nucfl.data.images.dicom import decode_dicom
 
 RAMP = np.arange(4096, dtype=np.uint16).reshape(64, 64)

@@ -19,7 +19,7 @@ from pyarrow import parquet
 from sklearn.datasets import load_digits
 
 from nucfl.config.data import Data, ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.simulation.sites import read_simulated_data
@@ -32,11 +32,11 @@ BASE = pd.DataFrame({"weight": 50.5 + ROWS / 4, "label": np.where(ROWS % 2, "ill
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **reading):
+    def read(content, **options):
         if isinstance(content, pd.DataFrame):
             content = content.to_csv(index=False).encode()
         (tmp_path / "site.csv").write_bytes(content)
-        return read_dataset(tmp_path / "site.csv", ReadOptions(**reading))
+        return read_site(tmp_path / "site.csv", ReadOptions(**options))
 
     return read
 
@@ -114,7 +114,7 @@ def test_codes_that_are_one_number_are_asked_about(read, tmp_path, caplog, pair)
             read(frame, **settings)
     np.savez(tmp_path / "a.npz", x=np.eye(2), y=pair)
     with pytest.raises(InputError, match="different codes"):
-        read_dataset(tmp_path / "a.npz", ReadOptions())
+        read_site(tmp_path / "a.npz", ReadOptions())
     assert len(read(frame.assign(dx="D" + frame["dx"]), label="dx").classes) == 2
     sites = {code: read(BASE.assign(dx=code), categorical=["dx"]) for code in pair}
     merge_schemas({name: describe(split_site(rows, name, 0, 0, 0)) for name, rows in sites.items()})
@@ -156,7 +156,7 @@ def test_codes_reach_the_model_first_and_as_they_are(read, tmp_path):
     tokens = np.random.default_rng(0).integers(0, 5000, (120, 12))
     np.savez(tmp_path / "a.npz", x=tokens, y=ROWS % 2)
     np.testing.assert_array_equal(
-        encoded(read_dataset(tmp_path / "a.npz", ReadOptions(codes="*"))), tokens
+        encoded(read_site(tmp_path / "a.npz", ReadOptions(codes="*"))), tokens
     )
     with pytest.raises(InputError, match="not whole numbers"):
         read(BASE, codes=["weight"])
@@ -238,8 +238,8 @@ def test_scans_that_use_little_of_16_bits_bring_a_warning_whose_remedy_works(
     (tmp_path / "a").mkdir()
     levels = np.rint(black + RAMP * (white - black)).astype(np.uint16)
     Image.fromarray(levels).save(tmp_path / "a" / "1.png")
-    [note] = read_dataset(tmp_path, ReadOptions()).notes
-    rows = read_dataset(tmp_path, ReadOptions(**tomllib.loads(note[note.index("bounds") : -1])))
+    [note] = read_site(tmp_path, ReadOptions()).notes
+    rows = read_site(tmp_path, ReadOptions(**tomllib.loads(note[note.index("bounds") : -1])))
     np.testing.assert_allclose(rows.x[0], 255 * RAMP, atol=0.7)
     assert not rows.notes
 
@@ -250,7 +250,7 @@ def test_a_turned_tiff_is_upright(tmp_path, depth, orientation, turns):
     (tmp_path / "a").mkdir()
     stored = np.rot90(np.rint(RAMP * np.iinfo(depth).max).astype(depth), turns)
     Image.fromarray(stored).save(tmp_path / "a" / "1.tif", tiffinfo={274: orientation})
-    np.testing.assert_allclose(read_dataset(tmp_path, ReadOptions()).x[0], 255 * RAMP, atol=0.6)
+    np.testing.assert_allclose(read_site(tmp_path, ReadOptions()).x[0], 255 * RAMP, atol=0.6)
 
 
 def test_12_bits_in_a_16_bit_colour_png_bring_a_warning(tmp_path):
@@ -261,22 +261,20 @@ def test_12_bits_in_a_16_bit_colour_png_bring_a_warning(tmp_path):
     parts = (b"IHDR" + struct.pack(">IIBBxxx", 2, 1, 16, 2), b"IDAT" + row, b"IEND")
     (tmp_path / "a").mkdir()
     (tmp_path / "a" / "1.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
-    assert "little of their range" in read_dataset(tmp_path, ReadOptions()).notes[0]
+    assert "little of their range" in read_site(tmp_path, ReadOptions()).notes[0]
 
 
 def test_a_16_bit_tiff_whose_zero_is_white(tmp_path):
     (tmp_path / "a").mkdir()
     stored = Image.fromarray(np.rint(RAMP * 65535).astype(np.uint16))
     stored.save(tmp_path / "a" / "1.tif", tiffinfo={262: 0})
-    np.testing.assert_allclose(
-        read_dataset(tmp_path, ReadOptions()).x[0], 255 - 255 * RAMP, atol=0.6
-    )
+    np.testing.assert_allclose(read_site(tmp_path, ReadOptions()).x[0], 255 - 255 * RAMP, atol=0.6)
 
 
 def test_sensors_on_unlike_scales_bring_a_notice_and_pictures_do_not(tmp_path):
     def notes(x):
         np.savez(tmp_path / "a.npz", x=x, y=np.arange(len(x)) % 2)
-        return read_dataset(tmp_path / "a.npz", ReadOptions()).notes
+        return read_site(tmp_path / "a.npz", ReadOptions()).notes
 
     noise = np.random.default_rng(0).normal(size=(50, 3, 20))
     sensors = noise * [[0.2], [15], [1]] + [[36.8], [80], [97]]
@@ -291,7 +289,7 @@ def test_sensors_on_unlike_scales_bring_a_notice_and_pictures_do_not(tmp_path):
 def test_sensors_with_an_axis_for_one_channel_bring_the_notice_too(tmp_path, axis):
     x = np.random.default_rng(0).normal(size=(30, 4, 20)) * np.array([[1], [1], [500], [1]])
     np.savez(tmp_path / "a.npz", x=np.expand_dims(x, axis), y=np.arange(30) % 2)
-    assert "very different scales" in read_dataset(tmp_path / "a.npz", ReadOptions()).notes[0]
+    assert "very different scales" in read_site(tmp_path / "a.npz", ReadOptions()).notes[0]
 
 
 @pytest.mark.parametrize(("top", "warned"), [(4096, True), (60_000, False), (1, False)])
@@ -301,7 +299,7 @@ def test_white_lettering_does_not_hide_a_narrow_scan(tmp_path, top, warned):
         levels[0, :5] = 65535
         (tmp_path / name).mkdir()
         Image.fromarray(levels).save(tmp_path / name / "scan.png")
-    notes = read_dataset(tmp_path, ReadOptions()).notes
+    notes = read_site(tmp_path, ReadOptions()).notes
     assert ["[0, 4095]" in note for note in notes] == [True] * warned
 
 
@@ -320,4 +318,4 @@ def test_typed_categories_keep_the_names_that_stored_models_know(read, writer, v
 
 def test_an_unused_array_of_objects_is_left_unread(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 1], patient=np.array(["p", "p"], object))
-    assert len(read_dataset(tmp_path / "a.npz", ReadOptions())) == 2
+    assert len(read_site(tmp_path / "a.npz", ReadOptions())) == 2

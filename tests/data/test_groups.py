@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from nucfl.config.data import Data, ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import describe, pool, split_holdout, split_site
 from nucfl.errors import InputError
@@ -38,8 +38,8 @@ def test_a_patient_falls_on_one_side_and_the_same_at_two_sites(tmp_path):
     north, south = visits(np.arange(1500)), visits(np.arange(1000, 2000), seed=1)
     saved(tmp_path / "north.csv", north.assign(patient_id=north["patient_id"].map("{:05}".format)))
     south.astype({"patient_id": float}).to_parquet(tmp_path / "south.parquet")
-    reading = ReadOptions(group="Patient ID")
-    here, there = (read_dataset(tmp_path / n, reading) for n in ("north.csv", "south.parquet"))
+    options = ReadOptions(group="Patient ID")
+    here, there = (read_site(tmp_path / n, options) for n in ("north.csv", "south.parquet"))
     assert [column.name for column in here.columns] == ["a", "b"]
     both = [a | b for a, b in zip(sides(here, "n", 3), sides(there, "s", 3), strict=True)]
     assert sum(map(len, both)) == 2000
@@ -64,7 +64,7 @@ def test_partitions_deal_whole_patients(tmp_path, partition):
 
 def test_one_row_of_each_group_is_drawn_evenly(tmp_path):
     frame = pd.DataFrame({"who": list("aaaabbc"), "n": np.arange(7) / 2, "label": "x"})
-    rows = read_dataset(tmp_path / saved(tmp_path / "a.csv", frame), ReadOptions(group="who"))
+    rows = read_site(tmp_path / saved(tmp_path / "a.csv", frame), ReadOptions(group="who"))
     drawn = np.array([rows.one_per_group(seed) for seed in range(800)])
     np.testing.assert_allclose(np.bincount(drawn.flat) / 800, [*[0.25] * 4, 0.5, 0.5, 1], atol=0.05)
     assert rows.one_per_group(5).tolist() == drawn[5].tolist()
@@ -76,9 +76,9 @@ def test_bad_groups(tmp_path):
     frame, path = visits(np.arange(50)), tmp_path / "a.csv"
     saved(path, frame.assign(patient_id=frame["patient_id"].mask(frame.index == 3)))
     with pytest.raises(InputError, match=r"row 5, column patient_id.*names no group"):
-        read_dataset(path, ReadOptions(group="patient_id"))
+        read_site(path, ReadOptions(group="patient_id"))
     with pytest.raises(InputError, match=r"no column patient, which data\.group"):
-        read_dataset(path, ReadOptions(group="patient"))
+        read_site(path, ReadOptions(group="patient"))
     test = saved(tmp_path / "test.csv", visits(np.arange(45, 80), seed=1))
     with pytest.raises(InputError, match="shares 5 of its groups"):
         read_simulated_data(
@@ -94,18 +94,18 @@ def test_folders_and_arrays_have_groups_too(tmp_path):
         pixels = rng.integers(0, 256, (4, 4), dtype=np.uint8)
         pixels[0, 0] = number // 4
         Image.fromarray(pixels).save(path)
-    [note] = read_dataset(tmp_path / "scans", ReadOptions()).notes
+    [note] = read_site(tmp_path / "scans", ReadOptions()).notes
     assert 'data.group = "folder"' in note
     assert "P0" not in note
-    scans = read_dataset(tmp_path / "scans", ReadOptions(group="folder"))
+    scans = read_site(tmp_path / "scans", ReadOptions(group="folder"))
     assert len(set(zip(scans.groups, scans.x[:, 0, 0], strict=True))) == len(set(scans.groups)) == 6
     np.savez(tmp_path / "a.npz", x=scans.x, y=scans.y, patient=[f"p{n}" for n in scans.x[:, 0, 0]])
-    assert "data.group" in read_dataset(tmp_path / "a.npz", ReadOptions()).notes[0]
-    arrays = read_dataset(tmp_path / "a.npz", ReadOptions(group="patient"))
+    assert "data.group" in read_site(tmp_path / "a.npz", ReadOptions()).notes[0]
+    arrays = read_site(tmp_path / "a.npz", ReadOptions(group="patient"))
     assert arrays.groups.tolist() == scans.groups.tolist()
     path.rename(tmp_path / "scans" / "a" / "loose.png")
     with pytest.raises(InputError, match=r"loose\.png lies in no subfolder"):
-        read_dataset(tmp_path / "scans", ReadOptions(group="folder"))
+        read_site(tmp_path / "scans", ReadOptions(group="folder"))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_an_ignored_identifier_that_repeats_is_named(tmp_path, caplog, name, spe
     notes = read_simulated_data(Data(source=source, ignore=[name]), 0).notes
     assert [f'data.group = "{name}"' in note for note in notes] == [True] * warned
     assert not caplog.text
-    read_dataset(tmp_path / "a.csv", ReadOptions(ignore=[name]))
+    read_site(tmp_path / "a.csv", ReadOptions(ignore=[name]))
     assert ("data.group" in caplog.text) == warned
     assert not read_simulated_data(
         Data(source=source, ignore=[name], group=name, clients=2), 0

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from nucfl.config.data import Data, ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.errors import InputError
@@ -32,7 +32,7 @@ def test_every_mode_and_size_gives_the_same_pixels(tmp_path, caplog):
     for stray in (".DS_Store", "cat/._L.PNG", "cat/Thumbs.db", "cat/notes.txt"):
         (tmp_path / stray).write_bytes(b"\0")
     save(tmp_path / "__MACOSX" / "cat" / "a.png")
-    dataset = read_dataset(tmp_path, ReadOptions())
+    dataset = read_site(tmp_path, ReadOptions())
     assert (dataset.classes, dataset.y.tolist()) == (["cat", "dog"], [0] * 8 + [1])
     np.testing.assert_array_equal(dataset.x[:8], np.broadcast_to(GREY, (8, 6, 8)))
     np.testing.assert_allclose(dataset.x[8], GREY, atol=4)
@@ -42,15 +42,15 @@ def test_every_mode_and_size_gives_the_same_pixels(tmp_path, caplog):
 
 def test_transparency_is_white_and_large_images_shrink(tmp_path):
     save(tmp_path / "a" / "clear.png", Image.new("RGBA", (400, 200)))
-    assert read_dataset(tmp_path, ReadOptions()).x.shape == (1, 32, 64)
-    assert read_dataset(tmp_path, ReadOptions(image_size=3)).x.tolist() == [[[255] * 3] * 3]
+    assert read_site(tmp_path, ReadOptions()).x.shape == (1, 32, 64)
+    assert read_site(tmp_path, ReadOptions(image_size=3)).x.tolist() == [[[255] * 3] * 3]
 
 
 def test_grey_and_colour_sites_agree(tmp_path):
     save(tmp_path / "north" / "Cat" / "1.png", Image.new("L", (4, 4), 50))
     save(tmp_path / "south" / "cat" / "1.png", Image.new("L", (8, 8), 10))
     save(tmp_path / "south" / "dog" / "1.png", Image.new("RGB", (8, 8), (200, 0, 0)))
-    north, south = (read_dataset(tmp_path / name, ReadOptions()) for name in ("north", "south"))
+    north, south = (read_site(tmp_path / name, ReadOptions()) for name in ("north", "south"))
     schema = merge_schemas({"north": north.describe(), "south": south.describe()})
     assert (schema.encoded_shape, schema.classes) == ((3, 8, 8), ["cat", "dog"])
     assert north.tensors(schema)[0][:, 0, 0].tolist() == [[50, 50, 50]]
@@ -62,13 +62,13 @@ def test_train_and_test_folders_and_a_class_called_train(tmp_path):
         save(tmp_path / f"{name}.png")
     split = read_simulated_data(Data(source=str(tmp_path / "a"), clients=1), seed=0)
     assert (split.sites["site-0"].classes, split.test.classes) == (["cat", "dog"], ["dog"])
-    assert read_dataset(tmp_path / "b", ReadOptions()).classes == ["car", "train"]
+    assert read_site(tmp_path / "b", ReadOptions()).classes == ["car", "train"]
 
 
 def test_a_link_back_to_the_folder_repeats_nothing(tmp_path):
     save(tmp_path / "cat" / "1.png")
     (tmp_path / "cat" / "up").symlink_to(tmp_path)
-    assert len(read_dataset(tmp_path, ReadOptions())) == 1
+    assert len(read_site(tmp_path, ReadOptions())) == 1
 
 
 @pytest.mark.parametrize(
@@ -86,13 +86,13 @@ def test_a_bad_image_is_named_only_at_its_site(tmp_path, name, write, message):
     save(tmp_path / "cat" / "good.png")
     write(tmp_path / name)
     with pytest.raises(InputError, match=f"smith.*{message}"):
-        read_dataset(tmp_path, ReadOptions())
+        read_site(tmp_path, ReadOptions())
 
 
 def test_empty_and_oversized_folders(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="holds no data"):
-        read_dataset(tmp_path, ReadOptions())
+        read_site(tmp_path, ReadOptions())
     save(tmp_path / "cat" / "1.png")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     with pytest.raises(InputError, match="million pixels"):
-        read_dataset(tmp_path, ReadOptions())
+        read_site(tmp_path, ReadOptions())

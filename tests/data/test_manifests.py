@@ -8,9 +8,9 @@ import tiny_backbones as tiny
 from dicom_files import save, scan
 
 from nucfl.config.data import ReadOptions
-from nucfl.data import rows
 from nucfl.data.images import files as image_files
-from nucfl.data.reading import CheckOnly, read_dataset
+from nucfl.data.reading import CheckOnly, read_site
+from nucfl.data.storage import rows
 from nucfl.errors import InputError
 
 READING = ReadOptions(image="file", group="patient", image_size=16)
@@ -36,7 +36,7 @@ def decoded(monkeypatch):
 
 def test_each_row_gets_its_own_image_label_and_patient(manifest):
     manifest.write_text(manifest.read_text().replace("/", "\\"))
-    dataset = read_dataset(manifest, READING)
+    dataset = read_site(manifest, READING)
     assert [dataset.classes[k] for k in dataset.y] == (["well"] * 3 + ["ill"] * 3) * 2
     assert len(set(dataset.groups)) == 4
     for row, pixels in enumerate(dataset.x):
@@ -46,7 +46,7 @@ def test_each_row_gets_its_own_image_label_and_patient(manifest):
 
 
 def test_a_patient_column_that_is_not_the_group_brings_a_note(manifest):
-    [note] = read_dataset(manifest, ReadOptions(image="file")).notes
+    [note] = read_site(manifest, ReadOptions(image="file")).notes
     assert 'data.group = "patient"' in note
 
 
@@ -59,7 +59,7 @@ def test_missing_and_damaged_files_are_listed_together(manifest, with_missing, b
     if with_missing:
         (folder / "5.png").unlink()
     with pytest.raises(InputError) as refusal:
-        read_dataset(manifest, READING, backbone)
+        read_site(manifest, READING, backbone)
     expected = ["1.png is damaged", *["5.png does not exist"] * with_missing, "IM9 is damaged"]
     first, *lines = str(refusal.value).splitlines()
     assert f"{len(expected)} of 12 images" in first
@@ -72,19 +72,19 @@ def test_only_a_changed_file_is_decoded_again(manifest, decoded, settled, monkey
     monkeypatch.setattr(image_files, "_SETTLED_SECONDS", settled)
     path, black = manifest.parent / "a/IM0", np.zeros((40, 48), np.uint16)
     save(scan(black, WindowCenter=100, WindowWidth=100), path)
-    before, status = read_dataset(manifest, READING), path.stat()
+    before, status = read_site(manifest, READING), path.stat()
     save(scan(black + 999, WindowCenter=100, WindowWidth=100), path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    after = read_dataset(manifest, READING)
+    after = read_site(manifest, READING)
     assert decoded[12:] == ["IM0"]
     assert (before.x[0].max(), after.x[0].min()) == (0, 255)
     np.testing.assert_array_equal(before.x[1:], after.x[1:])
 
 
 def test_rows_on_the_disk_have_the_fingerprint_and_sums_of_rows_in_memory(manifest, monkeypatch):
-    in_memory = read_dataset(manifest, READING)
+    in_memory = read_site(manifest, READING)
     monkeypatch.setattr(rows, "RESIDENT_BYTES", 0)
-    on_disk = read_dataset(manifest, READING)
+    on_disk = read_site(manifest, READING)
     assert isinstance(on_disk.x, rows.LazyRows)
     on_disk = pickle.loads(pickle.dumps(on_disk))  # as it reaches a Ray worker
     assert on_disk.fingerprint() == in_memory.fingerprint()
@@ -95,27 +95,27 @@ def test_rows_on_the_disk_have_the_fingerprint_and_sums_of_rows_in_memory(manife
 
 def test_with_no_cache_only_images_that_fit_in_memory_are_read(manifest, monkeypatch, caplog):
     (manifest.parent / "cache").write_text("a file in the way")
-    assert len(read_dataset(manifest, READING)) == 12
+    assert len(read_site(manifest, READING)) == 12
     assert "read without it" in caplog.text
     monkeypatch.setattr(rows, "RESIDENT_BYTES", 0)
     with pytest.raises(InputError, match="Set NUCFL_CACHE"):
-        read_dataset(manifest, READING)
+        read_site(manifest, READING)
 
 
 def test_class_folders_may_hold_dicom_under_any_name(tmp_path):
     for value, name in enumerate(["ill/1.2.840.7", "ill/b.DCM", "well/IM1", "DICOMDIR"]):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         save(scan(np.full((8, 6), 50 * value, np.int16), RescaleIntercept=-50), path)
-    dataset = read_dataset(tmp_path, ReadOptions(bounds={"pixels": [-50, 205]}))
+    dataset = read_site(tmp_path, ReadOptions(bounds={"pixels": [-50, 205]}))
     assert dataset.x.shape == (3, 8, 6)
     assert dataset.x[:, 0, 0].tolist() == [0, 50, 100]
 
 
 def test_a_text_may_span_lines_but_may_not_be_empty_or_unclosed(tmp_path):
-    path, reading = tmp_path / "notes.csv", ReadOptions(text="note")
+    path, options = tmp_path / "notes.csv", ReadOptions(text="note")
     path.write_bytes(b'label,note\r\nill,"Fever,\r\nrash, ""itch"""\r\nwell,5\' 9" tall\r\n')
-    assert read_dataset(path, reading).x.tolist() == ['Fever,\nrash, "itch"', "5' 9\" tall"]
+    assert read_site(path, options).x.tolist() == ['Fever,\nrash, "itch"', "5' 9\" tall"]
     for rest, cause in (("well,\n", "holds no text"), ('well,"Fine\nill,Rash\n', "never closed")):
         path.write_text(f"label,note\nill,Fever\n{rest}")
         with pytest.raises(InputError, match=f"{cause}"):
-            read_dataset(path, reading)
+            read_site(path, options)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nucfl.config.data import Data, ReadOptions
-from nucfl.data.reading import read_dataset, read_test_set
+from nucfl.data.reading import read_site, read_test_set
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.tables import formats, table
 from nucfl.errors import InputError
@@ -24,10 +24,10 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **reading):
+    def read(content, **options):
         path = tmp_path / "site.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_dataset(path, ReadOptions(**reading))
+        return read_site(path, ReadOptions(**options))
 
     return read
 
@@ -203,7 +203,7 @@ def test_numbers_that_pandas_wrote_come_back_exactly(tmp_path_factory, numbers, 
     path = tmp_path_factory.getbasetemp() / "numbers.csv"
     frame = pd.DataFrame({"n": [0.5, *numbers], "label": "a"})
     frame.to_csv(path, sep=";", decimal=decimal, index=False)
-    np.testing.assert_array_equal(read_dataset(path, ReadOptions()).x[:, 0], frame["n"])
+    np.testing.assert_array_equal(read_site(path, ReadOptions()).x[:, 0], frame["n"])
 
 
 def test_labels_merge_across_case_and_by_the_map(read):
@@ -245,9 +245,9 @@ def test_identifiers_and_free_text_are_caught(read, name, values):
 
 def test_no_setting_turns_names_into_categories_or_classes(read, tmp_path):
     content = with_column("who", [f"Person{n}" for n in range(30)])
-    for reading in ({"categorical": ["who"]}, {"label": "who"}):
+    for options in ({"categorical": ["who"]}, {"label": "who"}):
         with pytest.raises(InputError, match="looks like an identifier"):
-            read(content, **reading)
+            read(content, **options)
     assert len(read_test_set(tmp_path / "site.csv", ReadOptions())) == 30
 
 

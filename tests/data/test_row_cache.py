@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from nucfl.data import cache as caching
-from nucfl.data.cache import Cache, CacheError, as_keys, cache_path, hash_key
-from nucfl.data.rows import LazyRows, chunks, concatenate, transform
+from nucfl.data.storage import cache as caching
+from nucfl.data.storage.cache import Cache, CacheError, as_keys, cache_path, hash_key
+from nucfl.data.storage.rows import LazyRows, chunks, concatenate, transform
 
 ROWS = np.arange(40)
 

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from sklearn.preprocessing import StandardScaler
 
 from nucfl.config.data import ReadOptions
+from nucfl.data import read_site
 from nucfl.data.arrays import from_arrays
-from nucfl.data.reading import read_dataset
 from nucfl.data.schema.encoder import Encoder, augment
 from nucfl.data.schema.schema import Schema, check_fits, merge_schemas
 from nucfl.data.splits import SiteData, describe, pool, split_site
@@ -32,10 +32,10 @@ def labelled(labels, classes=None, shape=(2,)):
 
 @pytest.fixture
 def table(tmp_path):
-    def read(text, **reading):
+    def read(text, **options):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
         path.write_text(text.replace(" / ", "\n"))
-        return read_dataset(path, ReadOptions(**reading))
+        return read_site(path, ReadOptions(**options))
 
     return read
 

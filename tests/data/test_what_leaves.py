@@ -12,7 +12,7 @@ import pytest
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.config.policy import SitePolicy
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import describe, split_site
@@ -69,10 +69,10 @@ def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
     keys = {None, *(f"data.{key}" for key in ReadOptions.model_fields)}
     for _ in range(200):
         frame = patients(rng).sample(frac=1, axis=1, random_state=rng)
-        reading = hostile_settings(rng, frame)
+        options = hostile_settings(rng, frame)
         frame.to_csv(path, index=False, header=rng.random() < 0.8)
         try:
-            schema = describe(split_site(read_dataset(path, reading), "a", 0, 0.1, 0), min_rows=5)
+            schema = describe(split_site(read_site(path, options), "a", 0, 0.1, 0), min_rows=5)
         except InputError as error:
             code, key, columns, *rest = dataclasses.astuple(error.public)
             assert not any(rest)
@@ -83,7 +83,7 @@ def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
             continue
         outcomes["schema"] += 1
         assert {column.name for column in schema.columns} <= {
-            name.lower().replace(" ", "_").replace("-", "_") for name in reading.columns or frame
+            name.lower().replace(" ", "_").replace("-", "_") for name in options.columns or frame
         }
         # The server knew the names that it sent.
         sent = json.dumps(schema.model_dump(exclude={"columns": {"__all__": {"name"}}})).lower()
@@ -99,7 +99,7 @@ def test_a_class_named_as_the_label_makes_no_row_the_header(tmp_path, header, co
     frame.to_csv(tmp_path / "a.csv", index=False, header=header)
     for settings in ({"categorical": ["absent"]}, {"ignore": list(frame["first"])}):
         with pytest.raises(NeedsSettingsError, match="in a row of data") as caught:
-            read_dataset(tmp_path / "a.csv", ReadOptions(label="ill", **settings))
+            read_site(tmp_path / "a.csv", ReadOptions(label="ill", **settings))
         assert caught.value.public == Fault("missing-column", "data.label")
 
 
@@ -109,14 +109,14 @@ def test_a_class_named_as_the_label_makes_no_row_the_header(tmp_path, header, co
 def test_numbers_or_a_class_may_be_true_headings(tmp_path, header):
     rows = "".join(f"{n},1,2,3,4,{'ill' if n % 2 else 'well'}\n" for n in range(9))
     (tmp_path / "a.csv").write_text(f"{header}\n{rows}")
-    assert len(read_dataset(tmp_path / "a.csv", ReadOptions(label=header.split(",")[-1]))) == 9
+    assert len(read_site(tmp_path / "a.csv", ReadOptions(label=header.split(",")[-1]))) == 9
 
 
 def test_too_few_values_send_no_moments_and_are_not_taken_for_gaps(tmp_path):
     def described(values, min_rows=0):
         frame = pd.DataFrame({"dose": values, "label": np.resize(["a", "b"], len(values))})
         frame.to_csv(tmp_path / "a.csv", index=False)
-        rows = read_dataset(tmp_path / "a.csv", ReadOptions())
+        rows = read_site(tmp_path / "a.csv", ReadOptions())
         return describe(split_site(rows, "a", 0, 0, 0), min_rows)
 
     few, many = described([7.5] * 4), described([1.5, 2.5, 3.5, 4.5, 5.5])
@@ -130,7 +130,7 @@ def test_too_few_values_send_no_moments_and_are_not_taken_for_gaps(tmp_path):
 
 def test_arrays_labelled_by_name_bring_a_warning(tmp_path, caplog):
     np.savez(tmp_path / "a.npz", x=np.eye(12), y=[f"Nowak {n}" for n in range(12)])
-    assert len(read_dataset(tmp_path / "a.npz", ReadOptions()).classes) == 12
+    assert len(read_site(tmp_path / "a.npz", ReadOptions()).classes) == 12
     assert "labels look like identifiers" in caplog.text
 
 
@@ -169,7 +169,7 @@ def test_only_their_owner_lets_personal_looking_values_leave(tmp_path, role, nam
     [[f"K{n}" for n in range(25)] + ["I10", "E11"] * 20, ["Nowak", "Kowalski"] + [""] * 63],
 )
 def test_one_off_categories_bring_only_a_warning(tmp_path, caplog, values):
-    rows = read_dataset(save_column(tmp_path / "a.csv", "extra", values), ReadOptions())
+    rows = read_site(save_column(tmp_path / "a.csv", "extra", values), ReadOptions())
     [column, _] = describe(split_site(rows, "a", 0, 0.1, 0)).columns
     assert column.categories == sorted({value.lower() for value in values} - {""})
     assert "values of extra leave the site" in caplog.text
@@ -179,7 +179,7 @@ def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeyp
     path, grouped = tmp_path / "rows.csv", ReadOptions(group="ward")
     path.write_text("ward,age,label\n" + "".join(f"{i % 2},{i % 7},{i % 3}\n" for i in range(60)))
 
-    def start(reading, **terms):
+    def start(options, **terms):
         site = Mock(side_effect=KeyboardInterrupt)
         monkeypatch.setattr("nucfl.client.site.Site", site)
         with pytest.raises(KeyboardInterrupt):
@@ -188,7 +188,7 @@ def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeyp
                 path,
                 tmp_path / "state",
                 tmp_path / "out",
-                reading=reading,
+                reading=options,
                 terms=SitePolicy(**terms),
             )
         return site.call_args.args[1]

@@ -4,7 +4,7 @@ import runpy
 from pathlib import Path
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.server.experiment import load_config
 
 prepare = runpy.run_path(str(Path(__file__).parents[2] / "deploy/demo.py"))["main"]
@@ -12,7 +12,7 @@ prepare = runpy.run_path(str(Path(__file__).parents[2] / "deploy/demo.py"))["mai
 
 def test_the_demo_gives_each_digit_to_one_site_and_writes_a_valid_experiment(tmp_path):
     prepare(tmp_path)
-    sites = [read_dataset(tmp_path / f"data/{site}/site.npz", ReadOptions()) for site in "abc"]
+    sites = [read_site(tmp_path / f"data/{site}/site.npz", ReadOptions()) for site in "abc"]
     assert sum(map(len, sites)) == 1797 and min(map(len, sites)) > 400
     assert load_config(tmp_path / "config/experiment.toml").strategy.name == "scaffold"
 

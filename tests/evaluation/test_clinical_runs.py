@@ -13,7 +13,7 @@ import nucfl
 from nucfl.cli.display import show_summary
 from nucfl.client.rows import divide
 from nucfl.compare.runner import compare
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.deploy.join import _open_data
 from nucfl.errors import InputError
 from nucfl.report import write_report
@@ -54,7 +54,7 @@ def predict_test_rows(result):
     config, model = load_config(result.path / "config.toml"), nucfl.load(result.path)
     frames = []
     for path in map(Path, config.data.sites):
-        test = divide(read_dataset(path, config.data.reading()), path.stem, config).test
+        test = divide(read_site(path, config.read_options()), path.stem, config).test
         raw, labels = test.tensors(model.card.data_schema)
         own = {"risk": model.probabilities(raw.numpy())[:, 0], "ill": labels.numpy() == 0}
         frames.append(pd.DataFrame({**own, **test.side_columns, "site": path.stem}))
@@ -118,7 +118,7 @@ def test_a_server_cannot_have_an_ignored_column_as_a_subgroup(base):
     def reading(*subgroups):
         return load_config(
             {"data.ignore": ["origin", "patient"], "evaluation.subgroups": [*subgroups]}
-        ).data.reading()
+        ).read_options()
 
     path = Path(base["data"]["sites"][0])
     assert set(_open_data(path, reading(), False)(reading("sex"), None).side_columns) == {"sex"}

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord
 from safetensors.numpy import load_file
 
 import nucfl
-from nucfl.data import rows as lazy
+from nucfl.data.storage import rows as lazy
 from nucfl.errors import InputError
 from nucfl.models.backbones import features
 from nucfl.server.experiment import load_config

@@ -12,7 +12,7 @@ from nucfl.client.model import known_queries
 from nucfl.client.protection import Protection
 from nucfl.config.data import ReadOptions
 from nucfl.config.policy import SitePolicy
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.splits import split_site
 from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
@@ -88,7 +88,7 @@ def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_si
 @pytest.mark.parametrize("cap", [None, 5])
 def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(rows, cap):
     plan = Plan(experiment="0", settings={"privacy": {"epsilon": 1, "secure_aggregation": True}})
-    data = split_site(read_dataset(Path(rows("a", 30)), ReadOptions()), "a", 0, 0.1, 0.2)
+    data = split_site(read_site(Path(rows("a", 30)), ReadOptions()), "a", 0, 0.1, 0.2)
     terms = SitePolicy(epsilon=cap, secure_aggregation=bool(cap))
     summary = SiteSummary(site="a", classes=["0", "1"], basis="member", rows={}, class_mix=[1, 0])
     Protection(plan, data, terms, simulated=False).label(summary)

@@ -8,7 +8,7 @@ import nucfl
 from nucfl import InputError
 from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.config.data import ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.splits import split_site
 from nucfl.runs.model import load_model
 
@@ -23,7 +23,7 @@ def pooled_rows(result, base, part, test=0.2, pick=slice(None)):
     _, card = load_model(result.path / "model.safetensors")
     pieces = []
     for name, path in zip("abc", base["data"]["sites"], strict=True):
-        data = split_site(read_dataset(Path(path), ReadOptions()), name, 0, 0.2, test)
+        data = split_site(read_site(Path(path), ReadOptions()), name, 0, 0.2, test)
         pieces.append([t.numpy()[pick] for t in getattr(data, part).tensors(card.data_schema)])
     x, y = (np.concatenate(column) for column in zip(*pieces, strict=True))
     return nucfl.load(result.path).predict_proba(x), y

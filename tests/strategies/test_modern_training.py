@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 import nucfl
 from nucfl import InputError
 from nucfl.config.data import ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.splits import split_holdout, split_site
 from nucfl.runtime.seeds import derive_seed
 
@@ -59,7 +59,7 @@ def test_an_algorithm_that_needs_sgd_says_so(run, name):
 def fit_loss(result, base, names="abc"):
     halves = [
         split_holdout(
-            split_site(read_dataset(Path(path), ReadOptions()), name, 0, 0.4, 0.2).holdout, 0
+            split_site(read_site(Path(path), ReadOptions()), name, 0, 0.4, 0.2).holdout, 0
         )[0]
         for name, path in zip("abc", base["data"]["sites"], strict=True)
         if name in names

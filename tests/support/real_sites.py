@@ -9,7 +9,7 @@ from nucfl.client.gate import Gate
 from nucfl.client.site import Site
 from nucfl.client.state import DiskStore
 from nucfl.config.policy import SitePolicy
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.launch import launch
 from nucfl.privacy.ledger import Ledger
@@ -47,7 +47,7 @@ class RealSites(InlineGrid):
             SitePolicy(**{"allow": AnyCode(), **terms}), self.logs[name].append, ledger=ledger
         )
         keep = ModelKeeper(out) if out else None
-        read = partial(read_dataset, self.paths[name])
+        read = partial(read_site, self.paths[name])
         self.sites[name] = Site(name, read, gate, "cpu", keep=keep)
 
     def get_node_ids(self):

@@ -7,7 +7,7 @@ import torch
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.config.data import ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.models.building import build_module
 from nucfl.runs.model import Card, save_model
@@ -19,7 +19,7 @@ HALVING = Calibrator(method="temperature", values={"temperature": [0.5]})
 def make_run(tmp_path):
     def make(data, model="mlp", calibrator=HALVING, reading=None, **promises):
         reading = ReadOptions(**reading or {})
-        schema = merge_schemas({"site": read_dataset(data, reading).describe()})
+        schema = merge_schemas({"site": read_site(data, reading).describe()})
         module = build_module(model, schema.encoded_shape, len(schema.classes), seed=5)
         # Moves any BatchNorm statistics off their initial values.
         rows = torch.randn(4, *schema.encoded_shape, generator=torch.Generator().manual_seed(0))

@@ -29,12 +29,12 @@ ODD = ["", "n/a", "1,5", "04", "maybe", True, 1e39, float("inf"), 3, pd.NA, pd.T
     st.sampled_from([[], ["-9"], ["not taken"]]),
 )
 def test_whatever_the_short_cut_reads_the_table_reader_reads_alike(rows, missing):
-    frame, reading = (
+    frame, options = (
         pd.DataFrame(rows, columns=["Age", "pain", "smoker"]),
         ReadOptions(missing=missing),
     )
-    if (quick := read_few_rows(frame, SCHEMA, reading)) is not None:
-        assert_array_equal(quick, read_rows(from_frame(frame, "rows"), SCHEMA, reading)[0])
+    if (quick := read_few_rows(frame, SCHEMA, options)) is not None:
+        assert_array_equal(quick, read_rows(from_frame(frame, "rows"), SCHEMA, options)[0])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.data.dataset import Dataset
-from nucfl.data.rows import Rows, chunks
+from nucfl.data.storage.rows import Rows, chunks
 from nucfl.errors import InputError
 
 

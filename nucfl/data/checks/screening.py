@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.schema.names import column_key, is_number
 from nucfl.errors import listing
 

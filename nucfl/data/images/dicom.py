@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nucfl.data.faults import UnusableImageError, data_error
+from nucfl.data.findings import UnusableImageError, data_error
 from nucfl.data.images.scans import Window
 
 SUFFIXES = {".dcm", ".dicom", ".ima"}

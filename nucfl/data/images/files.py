@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nucfl.data.cache import Cache, Keys, as_keys, cache_path, hash_key
-from nucfl.data.faults import UnusableImageError, data_error
+from nucfl.data.findings import UnusableImageError, data_error
 from nucfl.data.images.pictures import decode_picture
 from nucfl.data.images.scans import Window
-from nucfl.data.rows import Indices, LazyRows
+from nucfl.data.storage.cache import Cache, Keys, as_keys, cache_path, hash_key
+from nucfl.data.storage.rows import Indices, LazyRows
 from nucfl.errors import InputError
 from nucfl.runtime.progress import progress_bar
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.arrays import index_labels
-from nucfl.data.dataset import Dataset, Part
-from nucfl.data.faults import UnusableImageError, data_error, malformed
+from nucfl.data.dataset import Dataset, SourceSplit
+from nucfl.data.findings import UnusableImageError, data_error, malformed
 from nucfl.data.groups import hash_ids
 from nucfl.data.images.pictures import UNSUPPORTED, is_image_file, open_picture
 from nucfl.data.images.scans import Levels, measure_levels, note_narrow_scans
@@ -26,7 +26,7 @@ log = logging.getLogger("nucfl")
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageFolder:
     path: Path  # of one image, or of a folder of them
 
 
@@ -38,7 +38,7 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.is_dir() and not _is_clutter(path.name)]
 
 
-def _find_part(folder: Path, part: Part) -> Path | None:
+def _find_part(folder: Path, part: SourceSplit) -> Path | None:
     """Where a part's class folders are: under train/ and test/, or else in `folder` itself."""
     inside = {path.name.casefold(): path for path in _subfolders(folder)}
     splits = {p: next((inside[n] for n in _SPLITS[p] if n in inside), None) for p in _SPLITS}
@@ -75,7 +75,9 @@ def image_files(folder: Path) -> list[Path]:
     return found
 
 
-def read_images(images: Images, part: Part, reading: ReadOptions, at_site: bool) -> Dataset | None:
+def read_images(
+    images: ImageFolder, part: SourceSplit, options: ReadOptions, at_site: bool
+) -> Dataset | None:
     folder = _find_part(images.path, part) if images.path.is_dir() else images.path
     if folder is None:
         return None
@@ -94,15 +96,15 @@ def read_images(images: Images, part: Part, reading: ReadOptions, at_site: bool)
     files = [files[row] for row in order]
     paths = np.array([str(path) for path in files], dtype=object)
     dataset = Dataset(paths, labels[order], classes, str(folder), kind="images")
-    return _group_by_folder(dataset, [path.relative_to(folder) for path in files], reading, at_site)
+    return _group_by_folder(dataset, [path.relative_to(folder) for path in files], options, at_site)
 
 
 def _group_by_folder(
-    dataset: Dataset, files: list[Path], reading: ReadOptions, at_site: bool
+    dataset: Dataset, files: list[Path], options: ReadOptions, at_site: bool
 ) -> Dataset:
     """A folder's name is its id, so one patient may have a folder under several classes."""
     folders = [path.parts[1] for path in files if len(path.parts) > 2]
-    if reading.group is None:
+    if options.group is None:
         distinct = len(set(folders))
         if 2 * len(folders) > len(files) and 3 < distinct < len(folders):
             return dataset.note(
@@ -111,7 +113,7 @@ def _group_by_folder(
                 'and promise. Set data.group = "folder".'
             )
         return dataset
-    if reading.group != "folder":
+    if options.group != "folder":
         problem = 'For image folders data.group can only be "folder", the one under each class.'
         raise data_error("bad-setting", problem, "data.group")
     if len(folders) == len(files):
@@ -123,9 +125,9 @@ def _group_by_folder(
     return dataset
 
 
-def note_scans(dataset: Dataset, reading: ReadOptions) -> Dataset:
+def note_scans(dataset: Dataset, options: ReadOptions) -> Dataset:
     """Of a Dataset that still holds paths."""
-    if PIXELS in reading.bounds:
+    if PIXELS in options.bounds:
         return dataset
     return dataset.note(*note_narrow_scans(_sample_scans(dataset)))
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from PIL import ExifTags, Image, ImageOps
 
-from nucfl.data.faults import UnusableImageError
+from nucfl.data.findings import UnusableImageError
 from nucfl.data.images import dicom
 from nucfl.data.images.scans import Window, apply_window, is_deep
 from nucfl.errors import InputError

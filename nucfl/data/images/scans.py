@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from nucfl.data.faults import malformed
+from nucfl.data.findings import malformed
 
 Window = Sequence[float] | None  # the values that become black and white
 

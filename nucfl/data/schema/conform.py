@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nucfl.data.faults import data_error, does_not_fit
-from nucfl.data.rows import Rows
+from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.schema.features import FLOAT32_MAX, Column, channel_axis
 from nucfl.data.schema.schema import PixelRange, Schema
+from nucfl.data.storage.rows import Rows
 from nucfl.errors import listing
 
 log = logging.getLogger("nucfl")
@@ -47,7 +47,7 @@ def pixel_range(x: Rows) -> PixelRange | None:
     return "0 to 255" if low >= 0 and 127 < high <= 255 else None
 
 
-def fit_shape(x: NDArray[Any], schema: Schema, origin: str) -> NDArray[Any]:
+def conform_shape(x: NDArray[Any], schema: Schema, origin: str) -> NDArray[Any]:
     """Arrays as they are; flat rows and a channel axis of length 1 are accepted too."""
     if schema.kind == "table":
         raise does_not_fit(origin, "holds arrays, but the model takes a table with named columns.")
@@ -71,7 +71,7 @@ def picture_layout(schema: Schema, origin: str) -> tuple[tuple[int, int], str]:
     return (sides[1], sides[0]), "L" if channels == 1 else "RGB"
 
 
-def fit_pixels(x: NDArray[np.uint8], schema: Schema, origin: str) -> NDArray[np.uint8]:
+def conform_pixels(x: NDArray[np.uint8], schema: Schema, origin: str) -> NDArray[np.uint8]:
     """Thumbnails (grey, or with channels last) in the schema's size and colours."""
     size, mode = picture_layout(schema, origin)
     shape = (size[1], size[0]) if mode == "L" else (size[1], size[0], 3)
@@ -85,7 +85,7 @@ def fit_pixels(x: NDArray[np.uint8], schema: Schema, origin: str) -> NDArray[np.
     return x.reshape(len(x), *schema.shape)
 
 
-def fit_columns(
+def conform_columns(
     x: NDArray[np.float32], columns: Sequence[Column], schema: Schema, origin: str
 ) -> NDArray[np.float32]:
     """A table's values in the schema's column order and category codes."""

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Moments, channel_axis
 from nucfl.data.schema.schema import Schema
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from nucfl.data.faults import does_not_fit
-from nucfl.data.schema.features import Checked, Column, Moments, channel_axis
+from nucfl.data.findings import does_not_fit
+from nucfl.data.schema.features import Column, Moments, StrictModel, channel_axis
 from nucfl.data.schema.names import (
     case_matters,
     in_order,
@@ -34,7 +34,7 @@ T = TypeVar("T")
 log = logging.getLogger("nucfl")
 
 
-class Schema(Checked):
+class Schema(StrictModel):
     kind: Kind
     # Of one raw row.
     shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=3)

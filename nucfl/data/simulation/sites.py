@@ -11,7 +11,6 @@ import numpy as np
 from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, IN_MEMORY, Data, ReadOptions
 from nucfl.data.checks.repeats import compare_sites, compare_with_test
 from nucfl.data.dataset import Dataset
-from nucfl.data.declared import apply_declarations
 from nucfl.data.groups import commonest_labels
 from nucfl.data.memory import InMemory
 from nucfl.data.reading import (
@@ -22,6 +21,7 @@ from nucfl.data.reading import (
     read_test_set,
     read_training_rows,
 )
+from nucfl.data.schema.declared import apply_declarations
 from nucfl.data.simulation import partitions
 from nucfl.data.simulation.built_in import read_built_in
 from nucfl.errors import InputError, listing
@@ -39,16 +39,21 @@ class SimulatedData:
 
 
 def read_simulated_data(
-    data: Data, seed: int, backbone: Preparer | None = None, *, given: Sequence[InMemory] = ()
+    data: Data,
+    seed: int,
+    backbone: Preparer | None = None,
+    *,
+    given: Sequence[InMemory] = (),
+    subgroups: Sequence[str] = (),
 ) -> SimulatedData:
     """`given` are the rows that the config says are in memory."""
     _check_given(data, given)
-    reading, test, for_backbone = data.reading(), None, bool(backbone)
-    finish = partial(prepare, reading=reading, backbone=backbone)
+    options, test, for_backbone = data.read_options(subgroups), None, bool(backbone)
+    finish = partial(prepare, options=options, backbone=backbone)
     if data.sites:
         in_memory = {str(rows.site): rows for rows in given}
         paths = in_memory or _name_sites([Path(site) for site in data.sites])
-        files = _read_sites(paths, reading, for_backbone)
+        files = _read_sites(paths, options, for_backbone)
         sites = {name: finish(limit_rows(rows, data.limit, seed=0)) for name, rows in files.items()}
     else:
         path = given[0] if given else Path(data.source)
@@ -56,16 +61,16 @@ def read_simulated_data(
             if data.group:
                 raise InputError(f"{data.source} has no groups. Remove data.group. {_OWN_FILES}")
             source, test = read_built_in(data.source, data.emnist_split)
-            source = apply_declarations(source.relabel(data.label_map), reading, for_backbone)
-            test = test and apply_declarations(test.relabel(data.label_map), reading, for_backbone)
+            source = apply_declarations(source.relabel(data.label_map), options, for_backbone)
+            test = test and apply_declarations(test.relabel(data.label_map), options, for_backbone)
         else:
-            source = read_training_rows(path, reading, True, for_backbone)
+            source = read_training_rows(path, options, True, for_backbone)
             if not data.test_source:
-                test = read_part(path, reading, "test", False, for_backbone)
+                test = read_part(path, options, "test", False, for_backbone)
         files = {path.name: source}
         sites = _partition(finish(limit_rows(source, data.limit, seed)), data, seed)
     if data.test_source:
-        test = read_test_set(Path(data.test_source), reading, backbone)
+        test = read_test_set(Path(data.test_source), options, backbone)
     elif test:
         test = finish(test)
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
@@ -93,13 +98,13 @@ def _check_given(data: Data, given: Sequence[InMemory]) -> None:
 
 
 def _read_sites(
-    paths: Mapping[str, Path | InMemory], reading: ReadOptions, for_backbone: bool
+    paths: Mapping[str, Path | InMemory], options: ReadOptions, for_backbone: bool
 ) -> dict[str, Dataset]:
     """Every file is read before any error is raised, so that one run shows them all."""
     sites, errors = {}, []
     for name, path in paths.items():
         try:
-            sites[name] = read_training_rows(path, reading, True, for_backbone)
+            sites[name] = read_training_rows(path, options, True, for_backbone)
         except InputError as error:
             errors.append(error)
     if messages := list(dict.fromkeys(str(error) for error in errors)):

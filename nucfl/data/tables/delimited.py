@@ -9,8 +9,8 @@ from itertools import islice
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import iana_name
 
-from nucfl.data.faults import malformed
-from nucfl.data.tables.header import HEAD_ROWS, Header, Layout, Line, find_layout, widest
+from nucfl.data.findings import malformed
+from nucfl.data.tables.header import HEAD_ROWS, Header, HeaderMatch, Line, match_header, widest
 from nucfl.data.tables.table import Table, collect
 
 _NOT_TEXT = "Save it as CSV in UTF-8, as xlsx or as Parquet, without a password."
@@ -49,9 +49,9 @@ def _decode(content: bytes, origin: str, encoding: str | None) -> str:
     return str(match)
 
 
-def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, Layout]:
+def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, HeaderMatch]:
     heads: list[Line] = []
-    found: dict[str, Layout] = {}
+    found: dict[str, HeaderMatch] = {}
     guess = None
     for delimiter in ",;\t| ":
         # Any title falls apart at its spaces, so they separate only where nothing else does.
@@ -60,7 +60,7 @@ def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, Layout
         head = list(islice(_split(text, delimiter, origin, checked=False), HEAD_ROWS))
         heads += head
         guess = guess or header.guess(head)
-        if layout := find_layout(head, header):
+        if layout := match_header(head, header):
             found[delimiter] = layout
     if not found and guess:
         return _find_delimiter(text, guess, origin)

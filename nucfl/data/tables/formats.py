@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.faults import malformed, too_large
+from nucfl.data.findings import malformed, too_large
 from nucfl.data.tables.delimited import read_delimited
 from nucfl.data.tables.header import Header
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table, check_size
@@ -38,14 +38,14 @@ _FOREIGN = {
 }
 
 
-def open_table(path: Path, header: Header, reading: ReadOptions) -> Table:
+def open_table(path: Path, header: Header, options: ReadOptions) -> Table:
     """The format is told from the content, since names such as .data and .txt say nothing."""
     if not path.is_file():
         raise malformed(path, "is not a regular file. Give the path of a saved table.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table")
     with path.open("rb") as file:
-        return _read_content(_unpack(file, path), path, header, reading)
+        return _read_content(_unpack(file, path), path, header, options)
 
 
 def _unpack(file: BinaryIO, path: Path) -> BinaryIO:
@@ -66,7 +66,7 @@ def _unpack(file: BinaryIO, path: Path) -> BinaryIO:
     return content
 
 
-def _read_content(file: BinaryIO, path: Path, header: Header, reading: ReadOptions) -> Table:
+def _read_content(file: BinaryIO, path: Path, header: Header, options: ReadOptions) -> Table:
     start = file.read(20)
     file.seek(0)
     for magic, kind in _FOREIGN.items():
@@ -75,8 +75,8 @@ def _read_content(file: BinaryIO, path: Path, header: Header, reading: ReadOptio
     if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
         return _read_parquet(file, path)
     if start.startswith(b"PK\x03\x04"):
-        return read_workbook(file, path, header, reading.sheet)
-    return read_delimited(file.read(), str(path), header, reading.encoding)
+        return read_workbook(file, path, header, options.sheet)
+    return read_delimited(file.read(), str(path), header, options.encoding)
 
 
 def from_frame(frame: pd.DataFrame, origin: str) -> Table:

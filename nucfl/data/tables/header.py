@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.schema.names import column_key, tidy
 from nucfl.errors import InputError, listing, suggestion
 
@@ -48,17 +48,17 @@ class Header:
         return data_error("missing-column", f"{origin} {self.problem} {hint}", key)
 
 
-def training_header(reading: ReadOptions) -> Header:
-    if reading.columns:
-        problem = f"does not have the {len(reading.columns)} columns that data.columns names."
-        return Header(reading.columns, problem, [reading.columns], prose=bool(reading.text))
+def training_header(options: ReadOptions) -> Header:
+    if options.columns:
+        problem = f"does not have the {len(options.columns)} columns that data.columns names."
+        return Header(options.columns, problem, [options.columns], prose=bool(options.text))
     advice = "Set data.label to the column of classes, and data.columns if there is no header."
-    problem = f"has no column named {reading.label}. {advice}"
-    return Header([reading.label], problem, may_guess=True, prose=bool(reading.text))
+    problem = f"has no column named {options.label}. {advice}"
+    return Header([options.label], problem, may_guess=True, prose=bool(options.text))
 
 
 @dataclass(frozen=True)
-class Layout:
+class HeaderMatch:
     headings: list[str]
     after_line: int  # the last line before the data
     score: tuple[int, ...]  # higher is surer
@@ -75,7 +75,7 @@ def widest(head: Sequence[Line]) -> list[Any]:
     return max((cells for _, cells in head), key=_count_filled, default=[])
 
 
-def find_layout(head: Sequence[Line], header: Header) -> Layout | None:
+def match_header(head: Sequence[Line], header: Header) -> HeaderMatch | None:
     rows = [(line, [str(cell) for cell in cells]) for line, cells in head if _count_filled(cells)]
     if not rows:
         return None
@@ -89,7 +89,7 @@ def find_layout(head: Sequence[Line], header: Header) -> Layout | None:
         score = (hits, int(2 * widths[place] > usual))
         if hits and (best is None or score > best.score[:2]):
             above = sum(width >= max(3, usual) for width in widths[:place])
-            best = Layout(cells[: extent(cells)], line, (*score, widths[place]), above)
+            best = HeaderMatch(cells[: extent(cells)], line, (*score, widths[place]), above)
         if best and best.score[:2] == (len(names), 1):
             break
     if not header.layouts or (best and 2 * best.score[0] > len(names) and best.score[1]):
@@ -97,7 +97,7 @@ def find_layout(head: Sequence[Line], header: Header) -> Layout | None:
     return _match_by_width(rows, header)
 
 
-def _match_by_width(rows: Sequence[Line], header: Header) -> Layout | None:
+def _match_by_width(rows: Sequence[Line], header: Header) -> HeaderMatch | None:
     wide = [(line, cells) for line, cells in rows if _count_filled(cells) > 1] or rows
     [(length, agreeing)] = Counter(len(cells) for _, cells in wide).most_common(1)
     # 1,5;2,5;0 has three cells at its commas too, but they hold the true separator.
@@ -105,7 +105,7 @@ def _match_by_width(rows: Sequence[Line], header: Header) -> Layout | None:
     for width in (length, max(extent(cells) for _, cells in wide)):
         for names in header.layouts:
             if len(names) == width:
-                return Layout(list(names), wide[0][0] - 1, (0, agreeing, unmixed, width))
+                return HeaderMatch(list(names), wide[0][0] - 1, (0, agreeing, unmixed, width))
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from nucfl.data.checks import screening
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.tables.numbers import matches
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import DATE, MISSING

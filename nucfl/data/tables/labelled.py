@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nucfl.config.data import ReadOptions
 from nucfl.data.checks import screening
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.groups import Ids, hash_ids
 from nucfl.data.schema.features import Column
 from nucfl.data.schema.names import (
@@ -34,20 +34,20 @@ from nucfl.errors import InputError, listing
 _MAX_SPELLINGS = 20 * screening.MAX_CATEGORIES
 
 
-def read_table(table: Table, reading: ReadOptions, at_site: bool) -> Dataset:
+def read_table(table: Table, options: ReadOptions, at_site: bool) -> Dataset:
     """With `at_site`, names that could identify a person are refused."""
     if not len(table):
         raise data_error("too-few-rows", f"{table.origin} has a header but no rows.", "data.label")
-    return _LabelledTable(table, reading, at_site).read()
+    return _LabelledTable(table, options, at_site).read()
 
 
 class _LabelledTable:
-    def __init__(self, table: Table, reading: ReadOptions, at_site: bool) -> None:
-        self._table, self._reading, self._at_site = table, reading, at_site
-        self._problems = Problems(table.origin, reading)
-        self._roles = roles = find_roles(table, reading, at_site, self._problems)
+    def __init__(self, table: Table, options: ReadOptions, at_site: bool) -> None:
+        self._table, self._options, self._at_site = table, options, at_site
+        self._problems = Problems(table.origin, options)
+        self._roles = roles = find_roles(table, options, at_site, self._problems)
         read = [*roles.inputs, *filter(None, (roles.label, roles.site))]
-        self._reader = ColumnReader(table, read, reading)
+        self._reader = ColumnReader(table, read, options)
         self._notes: list[str] = []
         self._personal: dict[str, int] = {}
         self._spellings: dict[str, list[str]] = {}
@@ -69,8 +69,8 @@ class _LabelledTable:
                 self._suggest_remedy(cells, error)
         if roles.content:
             with problems.collecting():
-                read = read_paths if self._reading.image else read_texts
-                kind: Kind = "images" if self._reading.image else "array"
+                read = read_paths if self._options.image else read_texts
+                kind: Kind = "images" if self._options.image else "array"
                 dataset = replace(dataset, x=read(table, roles.content), kind=kind)
         if roles.site:
             with problems.collecting():
@@ -81,19 +81,19 @@ class _LabelledTable:
             with problems.collecting():
                 dataset = replace(dataset, groups=self._read_groups(roles.group))
         levels = {}
-        for name in self._reading.subgroups:
+        for name in self._options.subgroups:
             with problems.collecting():
                 cells = find_column(table, name, "evaluation.subgroups")
-                levels[name] = read_levels(table, cells, self._reading, self._at_site)
+                levels[name] = read_levels(table, cells, self._options, self._at_site)
         problems.raise_any()
         dataset = replace(dataset, side_columns=levels, columns=columns)
         dataset = replace(dataset, spellings=self._spellings, personal=self._personal)
         return dataset.note(*self._notes, *self._note_ignored()) if self._at_site else dataset
 
     def _read_input(self, cells: Cells) -> tuple[Column, Values]:
-        reading, reader, table = self._reading, self._reader, self._table
-        categorical = cells.name in map(column_key, (*reading.categorical, *reading.categories))
-        numeric = cells.name in map(column_key, (*reading.numeric, *reading.codes))
+        options, reader, table = self._options, self._reader, self._table
+        categorical = cells.name in map(column_key, (*options.categorical, *options.categories))
+        numeric = cells.name in map(column_key, (*options.numeric, *options.codes))
         if categorical or (not numeric and reader.holds_text(cells)):
             if len(cells.values) > _MAX_SPELLINGS:
                 raise refuse_identifier(table, cells, "data.ignore")
@@ -122,7 +122,7 @@ class _LabelledTable:
             raise refuse_identifier(self._table, cells, "data.ignore")
         if not declared and screening.may_identify(cells.name, counts):
             raise refuse_identifier(self._table, cells, "data.categorical")
-        if cells.name not in map(column_key, self._reading.categories):
+        if cells.name not in map(column_key, self._options.categories):
             self._note_names(cells, counts, is_personal)
 
     def _note_names(self, cells: Cells, counts: dict[str, int], is_personal: bool) -> None:
@@ -149,7 +149,7 @@ class _LabelledTable:
             is_mixed = fault.key == "data.categorical" and few_codes
             problems.suggest("categorical" if is_mixed else "ignore", cells.heading)
         elif repeats_like_people(cells) and not (
-            self._reading.group or problems.has_suggested("group")
+            self._options.group or problems.has_suggested("group")
         ):
             problems.suggest("group", cells.heading)
         else:
@@ -164,7 +164,7 @@ class _LabelledTable:
         return key if len(self._roles.inputs) <= (2 if key == "text" else 8) else None
 
     def _read_labels(self, cells: Cells) -> tuple[NDArray[np.int64], list[str]]:
-        table, label_map = self._table, self._reading.label_map
+        table, label_map = self._table, self._options.label_map
         if len(cells.values) > _MAX_SPELLINGS:
             raise refuse_identifier(table, cells, "data.label")
         written = self._reader.labels(cells, allowed_gaps=list(label_map))
@@ -173,7 +173,7 @@ class _LabelledTable:
         counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
         if self._at_site and screening.identifies_people(counts):
             raise refuse_identifier(table, cells, "data.label")
-        if self._reading.classes:
+        if self._options.classes:
             return y, classes
         self._note_names(cells, counts, screening.looks_personal(cells.name, counts))
         if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
@@ -204,7 +204,7 @@ class _LabelledTable:
 
     def _note_ignored(self) -> list[str]:
         names = {cells.name for cells in self._table.columns}
-        absent = [name for name in self._reading.ignore if column_key(name) not in names]
+        absent = [name for name in self._options.ignore if column_key(name) not in names]
         notes = (
             [f"There is no column {listing(absent)}, which data.ignore lists."] if absent else []
         )

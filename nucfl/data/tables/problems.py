@@ -8,7 +8,7 @@ from typing import TypeVar
 import tomli_w
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.tables.table import Cells
 from nucfl.errors import InputError
 
@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 
 class Problems:
-    def __init__(self, origin: str, reading: ReadOptions) -> None:
-        self._origin, self._reading = origin, reading
+    def __init__(self, origin: str, options: ReadOptions) -> None:
+        self._origin, self._options = origin, options
         self._errors: list[InputError] = []
         self._settings: dict[str, str | list[str]] = {}
 
@@ -34,7 +34,7 @@ class Problems:
 
     def suggest(self, key: str, *values: str) -> None:
         """A list is suggested whole, so that the line can replace the config's own."""
-        held = self._settings.get(key, getattr(self._reading, key))
+        held = self._settings.get(key, getattr(self._options, key))
         if isinstance(held, list):
             self._settings[key] = list(dict.fromkeys([*held, *values]))
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.faults import data_error, malformed
+from nucfl.data.findings import data_error, malformed
 from nucfl.data.schema.names import column_key, is_number
 from nucfl.data.tables.header import training_header
 from nucfl.data.tables.numbers import matches
@@ -46,18 +46,18 @@ class Roles:
     content: Cells | None = None  # of data.image or data.text, beside which there is no input
 
 
-def find_roles(table: Table, reading: ReadOptions, at_site: bool, problems: Problems) -> Roles:
-    _check_settings(reading)
+def find_roles(table: Table, options: ReadOptions, at_site: bool, problems: Problems) -> Roles:
+    _check_settings(options)
     label, site, group = (
         table.find(name) if name else None
-        for name in (reading.label, reading.site_column, reading.group)
+        for name in (options.label, options.site_column, options.group)
     )
     if label and at_site and table.rows_above is not None:
         _refuse_data_as_header(table, label)
-    likely = label or _guess_label(table, reading)
+    likely = label or _guess_label(table, options)
     if label is None:
         headings = [cells.heading for cells in table.columns]
-        problems.add(training_header(reading).not_found(table.origin, headings))
+        problems.add(training_header(options).not_found(table.origin, headings))
         if likely:
             problems.suggest("label", likely.heading)
     names = [cells.name for cells in table.columns]
@@ -70,16 +70,16 @@ def find_roles(table: Table, reading: ReadOptions, at_site: bool, problems: Prob
         "numeric",
         *(["group"] if at_site else []),
     ):
-        for name in _named(reading, key):
+        for name in _named(options, key):
             if column_key(name) not in names:
                 problem = f"{table.origin} has no column {name}, which data.{key} names."
                 hint = suggestion(column_key(name), names)
                 problems.add(data_error("missing-column", f"{problem} {hint}", f"data.{key}"))
-    if only_input := reading.image or reading.text:
+    if only_input := options.image or options.text:
         content = table.find(only_input)
         others = [cells for cells in table.columns if cells not in (likely, site, group, content)]
         return Roles(label, site, group, [], others, content)
-    left_out = {column_key(name) for name in reading.ignore}
+    left_out = {column_key(name) for name in options.ignore}
     inputs, ignored = [], []
     for cells in table.columns:
         if cells in (likely, site, group):
@@ -99,28 +99,28 @@ def find_roles(table: Table, reading: ReadOptions, at_site: bool, problems: Prob
     return Roles(label, site, group, inputs, ignored)
 
 
-def _named(reading: ReadOptions, key: str) -> list[str]:
-    value = getattr(reading, key)
+def _named(options: ReadOptions, key: str) -> list[str]:
+    value = getattr(options, key)
     return [value] if isinstance(value, str) else list(value or [])
 
 
-def _check_settings(reading: ReadOptions) -> None:
+def _check_settings(options: ReadOptions) -> None:
     roles: dict[str, str] = {}
     for key in _ROLES:
-        for name in _named(reading, key):
+        for name in _named(options, key):
             other = roles.setdefault(column_key(name), key)
             if other != key and not any({other, key} <= pair for pair in _COMPATIBLE):
                 message = f"{name} is in both data.{other} and data.{key}. Keep one."
                 raise data_error("bad-setting", message, f"data.{key}")
-    if reading.columns and column_key(reading.label) not in map(column_key, reading.columns):
-        problem = f"data.label = {reading.label!r} is not among data.columns."
-        hint = suggestion(reading.label, reading.columns)
+    if options.columns and column_key(options.label) not in map(column_key, options.columns):
+        problem = f"data.label = {options.label!r} is not among data.columns."
+        hint = suggestion(options.label, options.columns)
         raise data_error("bad-setting", f"{problem} {hint}", "data.label")
 
 
-def _guess_label(table: Table, reading: ReadOptions) -> Cells | None:
+def _guess_label(table: Table, options: ReadOptions) -> Cells | None:
     """Only ever a suggestion: a column of few values that is named like a label, or the last."""
-    taken = {column_key(name) for key in _ROLES for name in _named(reading, key)}
+    taken = {column_key(name) for key in _ROLES for name in _named(options, key)}
     few = [c for c in table.columns if c.name and c.name not in taken and 2 <= len(c.values) <= 50]
     named = [cells for cells in few if _LABEL_NAMES.search(cells.name)]
     return next(reversed(named or [cells for cells in few if cells is table.columns[-1]]), None)

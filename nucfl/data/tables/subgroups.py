@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
 from nucfl.data.checks import screening
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.schema.names import column_key
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import ColumnReader
@@ -32,12 +32,12 @@ def check_level_count(count: int, where: str, most: int = MOST_LEVELS) -> None:
 
 
 def read_levels(
-    table: Table, cells: Cells, reading: ReadOptions, at_site: bool
+    table: Table, cells: Cells, options: ReadOptions, at_site: bool
 ) -> NDArray[np.str_]:
     """Each row's level, spelt as a category is. With `at_site`, the levels' names may leave."""
     where = f"{table.origin}, column {cells.heading}"
     check_level_count(len(cells.values), where, screening.MAX_CATEGORIES)  # before reading each
-    column, codes = ColumnReader(table, [cells], reading).categories(cells)
+    column, codes = ColumnReader(table, [cells], options).categories(cells)
     check_level_count(len(column.categories), where)
     # NaN sorts last, where the level for a missing value stands.
     places = np.searchsorted(column.codes, codes)

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nucfl.data.faults import data_error, malformed, too_large
+from nucfl.data.findings import data_error, malformed, too_large
 from nucfl.data.schema.names import column_key
-from nucfl.data.tables.header import Layout, Line, extent
+from nucfl.data.tables.header import HeaderMatch, Line, extent
 from nucfl.errors import Code, InputError
 
 MAX_FILE_BYTES = 4 * 2**30
@@ -129,7 +129,9 @@ def check_size(origin: str, rows: int, columns: int) -> None:
         raise too_large(origin, f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells for a table")
 
 
-def collect(lines: Iterable[Line], layout: Layout, origin: str, delimiter: str | None) -> Table:
+def collect(
+    lines: Iterable[Line], layout: HeaderMatch, origin: str, delimiter: str | None
+) -> Table:
     """The rows under the header. They are packed in chunks, which takes far less memory."""
     width, keys = len(layout.headings), [column_key(heading) for heading in layout.headings]
     first_heading = layout.headings[0].strip()

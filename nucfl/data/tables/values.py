@@ -46,12 +46,12 @@ _ADVICE = {
 
 
 class ColumnReader:
-    def __init__(self, table: Table, columns: Iterable[Cells], reading: ReadOptions) -> None:
+    def __init__(self, table: Table, columns: Iterable[Cells], options: ReadOptions) -> None:
         self.table = table
-        self._numbers = NumberReader(table, columns, reading.decimal)
+        self._numbers = NumberReader(table, columns, options.decimal)
         self.is_number = self._numbers.is_number
-        self._missing = [*MISSING, *(word.strip().lower() for word in reading.missing)]
-        self._missing_numbers = [float(w) for w in map(tidy, reading.missing) if is_number(w)]
+        self._missing = [*MISSING, *(word.strip().lower() for word in options.missing)]
+        self._missing_numbers = [float(w) for w in map(tidy, options.missing) if is_number(w)]
 
     def holds_text(self, cells: Cells) -> bool:
         """Whether an undeclared column is text. One that is not plainly one thing is refused."""

@@ -12,9 +12,9 @@ from zipfile import ZipFile
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from nucfl.data.arrays import BAD_ARCHIVE
-from nucfl.data.faults import malformed, too_large
+from nucfl.data.findings import malformed, too_large
 from nucfl.data.schema.names import normalize_value
-from nucfl.data.tables.header import HEAD_ROWS, Header, Layout, Line, find_layout, widest
+from nucfl.data.tables.header import HEAD_ROWS, Header, HeaderMatch, Line, match_header, widest
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table, collect
 from nucfl.errors import InputError, listing
 
@@ -50,8 +50,10 @@ def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None)
     return collect(chosen.lines(), found[chosen], str(path), delimiter=None)
 
 
-def _find_layouts(heads: dict["_Sheet", list[Line]], header: Header) -> dict["_Sheet", Layout]:
-    return {sheet: layout for sheet, head in heads.items() if (layout := find_layout(head, header))}
+def _find_layouts(heads: dict["_Sheet", list[Line]], header: Header) -> dict["_Sheet", HeaderMatch]:
+    return {
+        sheet: layout for sheet, head in heads.items() if (layout := match_header(head, header))
+    }
 
 
 def _check_sizes(archive: ZipFile, path: Path) -> None:

@@ -10,11 +10,11 @@ from torch import Tensor
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.declared import declare_inputs
 from nucfl.data.images.files import ImageFiles
-from nucfl.data.rows import Rows, load_if_small
+from nucfl.data.schema.declared import declare_inputs
 from nucfl.data.schema.schema import Schema
-from nucfl.models.backbones.features import Located, cached_features
+from nucfl.data.storage.rows import Rows, load_if_small
+from nucfl.models.backbones.features import BackboneFiles, cached_features
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
 from nucfl.models.backbones.inputs import Contents, input_rows
 from nucfl.models.backbones.module import Backbone, load_backbone
@@ -35,13 +35,13 @@ class ChosenBackbone:
     allowed: Collection[str] | None = None
 
     @cached_property
-    def located(self) -> Located:
+    def located(self) -> BackboneFiles:
         folder = find_allowed(self.name, self.digest, self.allowed)
-        return Located(self.name, folder, self.digest, self.side)
+        return BackboneFiles(self.name, folder, self.digest, self.side)
 
-    def prepare(self, dataset: Dataset, reading: ReadOptions) -> Dataset:
+    def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
         """A frozen backbone's features, or else the inputs of one that trains."""
-        dataset, window = dataset.identify_rows(), reading.bounds.get(PIXELS)
+        dataset, window = dataset.identify_rows(), options.bounds.get(PIXELS)
         assert dataset.keys is not None
         recipe, x = self.located.load().recipe, np.asarray(dataset.x)
         is_files = dataset.kind == "images"
@@ -55,7 +55,7 @@ class ChosenBackbone:
             assert dataset.keys is not None
             variant, device = f" {window}" if window else "", choose_device(self.device)
             rows = cached_features(self.located, rows, dataset.keys, variant, device, order)
-            return declare_inputs(replace(dataset, x=load_if_small(rows)), reading, PIXELS)
+            return declare_inputs(replace(dataset, x=load_if_small(rows)), options, PIXELS)
         if isinstance(recipe.input, ImageInput):
             framing, dataset = recipe.input.framing, replace(dataset, kind="images")
             if isinstance(contents, ImageFiles):

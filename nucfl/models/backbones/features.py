@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nucfl.data.cache import Cache, Keys, cache_path
-from nucfl.data.rows import Indices, LazyRows, Rows, chunks
+from nucfl.data.storage.cache import Cache, Keys, cache_path
+from nucfl.data.storage.rows import Indices, LazyRows, Rows, chunks
 from nucfl.models.backbones.module import Backbone, load_backbone
 
 _BATCH_SIZE = 16
@@ -21,7 +21,7 @@ log = logging.getLogger("nucfl")
 
 
 @dataclass(frozen=True)
-class Located:
+class BackboneFiles:
     """Where a backbone's files are. Unlike the module, it is small enough to send to a worker."""
 
     name: str
@@ -35,7 +35,7 @@ class Located:
 
 
 @lru_cache(maxsize=1)
-def _load(located: Located) -> Backbone:
+def _load(located: BackboneFiles) -> Backbone:
     return load_backbone(located.name, located.folder, located.side)
 
 
@@ -52,7 +52,7 @@ def extract(backbone: Backbone, rows: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def cached_features(
-    located: Located,
+    located: BackboneFiles,
     rows: Rows,
     keys: Keys,
     variant: str,
@@ -75,6 +75,6 @@ def cached_features(
     return cache.rows((backbone.width,), "<f4")
 
 
-def _compute(located: Located, rows: Rows, indices: Indices) -> list[bytes]:
+def _compute(located: BackboneFiles, rows: Rows, indices: Indices) -> list[bytes]:
     features = extract(located.load(), np.asarray(rows[indices]))
     return [row.astype("<f4").tobytes() for row in features]

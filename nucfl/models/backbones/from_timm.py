@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nucfl.data.images.framing import Framing
+from nucfl.data.images.resizing import Framing
 from nucfl.models.backbones.recipe import ImageInput
 
 # The other keys describe the input, or say where timm itself should fetch weights or files from.

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from nucfl.data.images.framing import Framing
+from nucfl.data.images.resizing import Framing
 from nucfl.models.backbones.folders import read_settings
 from nucfl.models.backbones.recipe import ImageInput, Pooling, TextInput
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.images.files import ImageFiles
-from nucfl.data.images.framing import Framing
-from nucfl.data.rows import Indices, LazyRows
+from nucfl.data.images.resizing import Framing
 from nucfl.data.schema.conform import pixel_range
 from nucfl.data.schema.features import channel_axis
+from nucfl.data.storage.rows import Indices, LazyRows
 from nucfl.models.backbones.folders import KEY
 from nucfl.models.backbones.module import NO_TOKEN
 from nucfl.models.backbones.recipe import Recipe, TextInput

@@ -2,26 +2,26 @@
 
 from typing import Any, Literal
 
-from nucfl.data.images.framing import Framing
-from nucfl.data.schema.features import Checked
+from nucfl.data.images.resizing import Framing
+from nucfl.data.schema.features import StrictModel
 
 Pooling = Literal["own", "first", "mean", "last"]
 
 
-class ImageInput(Checked):
+class ImageInput(StrictModel):
     framing: Framing
     # For each channel, in levels from 0 to 255.
     mean: list[float]
     deviation: list[float]
 
 
-class TextInput(Checked):
+class TextInput(StrictModel):
     tokenizer: str  # the JSON of a tokenizers.Tokenizer, set to cut a text at max_tokens
     max_tokens: int
     padding_id: int
 
 
-class Recipe(Checked):
+class Recipe(StrictModel):
     name: str
     digest: str  # of the files that it was loaded from
     library: Literal["timm", "transformers"]

@@ -22,8 +22,7 @@ from nucfl.runs.model import Card, read_guarantees
 from nucfl.runs.site_models import SiteSummary, read_site_summary
 from nucfl.use.adapt.folder import check_site_folder, write_site_folder
 from nucfl.use.predict import Model
-from nucfl.use.predict.new_rows import NewRows, read_new_rows
-from nucfl.use.predict.settings import LABELLED_KEYS, change_reading
+from nucfl.use.predict.new_rows import LABELLED_KEYS, NewRows, change_options, read_new_rows
 
 _FEWEST_LABELLED = 10
 _FEWEST_UNLABELLED = 100
@@ -37,7 +36,7 @@ def adapt_model(
     model, values = Model.load(run), parse_assignments(assignments)
     asked = {key: values.pop(key) for key in list(values) if key in ("decision", "evaluation")}
     card = _change_promises(model.card, asked)
-    reading = change_reading(card.reading, values, LABELLED_KEYS)
+    reading = change_options(card.reading, values, LABELLED_KEYS)
     rows = read_new_rows(data, model, reading)
     card = card.model_copy(update={"reading": reading, "grouped": rows.data.groups is not None})
     name = data.resolve().name if data.is_dir() else data.stem

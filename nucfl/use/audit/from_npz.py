@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Labels
-from nucfl.data.arrays import Arrays
+from nucfl.data.arrays import NamedArrays
 from nucfl.data.schema.names import column_key, match_classes, tidy
 from nucfl.data.tables.subgroups import check_level_count
 from nucfl.errors import InputError, listing, suggestion
@@ -20,7 +20,7 @@ _EITHER = ("predictions", "preds", "outputs", "scores", "y_score", "y_pred")
 
 
 def read_array_outputs(
-    arrays: Arrays, kind: str | None, label: str | None, options: RiskOptions
+    arrays: NamedArrays, kind: str | None, label: str | None, options: RiskOptions
 ) -> Saved:
     path, keys = arrays.path, list(arrays.loaders)
     parts: dict[str, dict[str, str]] = {}
@@ -59,7 +59,7 @@ def read_array_outputs(
     return Saved(rows, fit, [assumption], columns)
 
 
-def _read_column(arrays: Arrays, name: str, rows: int) -> NDArray[np.str_]:
+def _read_column(arrays: NamedArrays, name: str, rows: int) -> NDArray[np.str_]:
     if not arrays.find(name):
         raise InputError(f"{arrays.path} has no array {name}. {suggestion(name, arrays.loaders)}")
     if (values := arrays.load(name)).shape not in ((rows,), (rows, 1)):
@@ -80,7 +80,7 @@ def _split_key(key: str) -> tuple[str, str]:
     return "", "_".join(words)
 
 
-def _outputs(arrays: Arrays, key: str, label_key: str) -> Outputs:
+def _outputs(arrays: NamedArrays, key: str, label_key: str) -> Outputs:
     path, scores = arrays.path, arrays.load(key)
     if scores.dtype.kind != "f" or scores.ndim not in (1, 2) or not scores.size:
         raise InputError(
@@ -102,7 +102,7 @@ def _outputs(arrays: Arrays, key: str, label_key: str) -> Outputs:
     return Outputs(scores, _labels(arrays, label_key, scores), key, place, classes)
 
 
-def _labels(arrays: Arrays, key: str, scores: NDArray[Any]) -> Labels:
+def _labels(arrays: NamedArrays, key: str, scores: NDArray[Any]) -> Labels:
     path, labels, classes = arrays.path, arrays.load(key), max(2, scores.shape[1])
     marks = labels.shape == (len(scores), classes) and np.isin(labels, (0, 1)).all()
     if marks and (labels.sum(1) == 1).all():  # one-hot

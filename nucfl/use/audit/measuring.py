@@ -19,9 +19,9 @@ from nucfl.calibration.metrics import (
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
 from nucfl.calibration.uncertainty import count_bin_pairs, ece_uncertainty
 from nucfl.config.data import ReadOptions
-from nucfl.data.arrays import Arrays
-from nucfl.data.images.folders import Images
-from nucfl.data.sources import open_source
+from nucfl.data.arrays import NamedArrays
+from nucfl.data.images.folders import ImageFolder
+from nucfl.data.reading import open_source
 from nucfl.errors import InputError
 from nucfl.evaluation.decisions import histograms
 from nucfl.evaluation.statistics.assessment import summarise
@@ -77,9 +77,9 @@ def audit_file(
 
 def _read(path: Path, kind: str | None, label: str | None, options: RiskOptions) -> Saved:
     with open_source(path, outputs_header(label), ReadOptions()) as source:
-        if isinstance(source, Images):
+        if isinstance(source, ImageFolder):
             raise InputError(f"{path} is not an .npz file or a table of a model's outputs.")
-        if isinstance(source, Arrays):
+        if isinstance(source, NamedArrays):
             return read_array_outputs(source, kind, label, options)
         return read_table_outputs(source, kind, label, options)
 

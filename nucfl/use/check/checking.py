@@ -1,22 +1,30 @@
 """Reading a file as a site would, and reporting on it."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from tabulate import tabulate
 
+from nucfl.config.data import ReadOptions
 from nucfl.config.sections import Config
+from nucfl.data.dataset import Dataset
 from nucfl.data.private_schema import declared_schema
-from nucfl.data.reading import read_dataset
-from nucfl.data.splits import describe, split_site
-from nucfl.use.check.backbone import CheckedBackbone
-from nucfl.use.check.contents import describe_rows, tabulate_inputs
+from nucfl.data.reading import CheckOnly, read_site
+from nucfl.data.schema.features import Moments
+from nucfl.data.schema.schema import Schema
+from nucfl.data.splits import SiteData, describe, split_site
+from nucfl.data.storage.rows import chunks
+from nucfl.errors import listing
+from nucfl.models.backbones.folders import is_at_hand
 
 
 def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     """The lines of the report, or an InputError."""
-    data = config.data
+    data, options = config.data, config.read_options()
     backbone = CheckedBackbone(config) if config.model.backbone else None
-    dataset = read_dataset(path, data.reading(), backbone, own=data)
+    dataset = read_site(path, options, backbone, own=options)
     test = 0 if data.test_source else data.test
     site = split_site(dataset, path.stem, config.seed, data.holdout, test)
 
@@ -29,7 +37,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     if data.augment and not backbone:
         check_augment(dataset.x.shape[1:])
     private = bool(config.privacy.epsilon)
-    schema = declared_schema(site.train, data) if private else describe(site, min_rows)
+    schema = declared_schema(site.train, options) if private else describe(site, min_rows)
     roles = {"Label": data.label, "Image": data.image, "Text": data.text}
     roles |= {"Group": data.group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)
@@ -50,3 +58,82 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
         "",
         *list_leaving(site, schema, config, min_rows),
     ]
+
+
+_MOST_FEATURES = 20
+
+
+def describe_rows(dataset: Dataset, site: SiteData) -> list[str]:
+    groups = "" if dataset.groups is None else f" in {len(np.unique(dataset.groups)):,} groups"
+    counts = np.bincount(dataset.y, minlength=len(dataset.classes))
+    classes = (f"{name} ({n:,})" for name, n in zip(dataset.classes, counts, strict=True))
+    lines = [
+        f"{len(dataset):,} rows{groups}: {len(site.train):,} to train on, {len(site.holdout):,} "
+        f"held out and {len(site.test):,} to test on.",
+        f"Classes, with their rows: {listing(classes, most=len(counts))}.",
+    ]
+    if not dataset.columns and not dataset.backbone:
+        lines.append(f"Each row has the shape {dataset.x.shape[1:]}.")
+    return lines
+
+
+def tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[list[str]]:
+    """A row for each column, feature or channel, under a row of headings."""
+    rows = [["Input", "Read as", "Gaps", "In the schema"]]
+    for place, (name, moments) in enumerate(zip(sent.input_names, sent.moments, strict=True)):
+        if not dataset.columns and place == _MOST_FEATURES:
+            rows.append([f"{len(sent.moments) - place:,} more", "", "", "likewise"])
+            break
+        kind: str = dataset.columns[place].kind if dataset.columns else "number"
+        if name in sent.codes:
+            kind = "code"
+        elif name in sent.bounds:
+            kind += " from {:g} to {:g}".format(*sent.bounds[name])
+        gaps = 0 if sent.is_image else sum(np.isnan(x[:, place]).sum() for x in chunks(dataset.x))
+        categories = sent.columns[place].categories if sent.columns else []
+        sums = _describe_sums(moments) if with_sums else "only what is declared"
+        told = "; ".join([sums, *map(repr, categories)])
+        rows.append([f"channel {name}" if sent.is_image else name, kind, f"{gaps:,}", told])
+    return rows
+
+
+def _describe_sums(moments: Moments) -> str:
+    if not moments.count:
+        return f"count {moments.withheld:,}"
+    deviation = math.sqrt(moments.squares / moments.count)
+    return f"count {moments.count:,}; mean {moments.mean:.4g}; deviation {deviation:.4g}"
+
+
+class CheckedBackbone:
+    """One that is on this machine prepares the rows, so the cache is full before the run."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._name = config, str(config.model.backbone)
+        self._prepared: Dataset | None = None
+
+    def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
+        if not is_at_hand(self._name):
+            CheckOnly().prepare(dataset, options)
+            unknown = np.zeros((len(dataset), 1), np.float32)
+            return replace(dataset, x=unknown, kind="array", codes=["0"], backbone="0" * 64)
+        from nucfl.models.backbones.chosen import choose_backbone
+
+        backbone = choose_backbone(self._config)
+        assert backbone
+        self._prepared = backbone.prepare(dataset, options)
+        return self._prepared
+
+    def explain(self) -> list[str]:
+        rows = self._prepared
+        if rows is None:
+            found = f"{self._name} is not on this machine, so it was not tried on these rows."
+        else:
+            found = f"{self._name} has the hash {rows.backbone}, and takes these rows."
+        if self._config.model.finetune:
+            return [found, "The schema holds that hash, the rows' shape, and the classes' names."]
+        width = f"its {rows.x.shape[1]:,}" if rows else "its"
+        return [
+            found,
+            "The schema holds the backbone's hash, the classes' names, and the count, mean and",
+            f"deviation of each of {width} features over the training rows.",
+        ]

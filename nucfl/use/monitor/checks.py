@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from nucfl.data.rows import chunks
+from nucfl.data.storage.rows import chunks
 from nucfl.errors import InputError
 from nucfl.evaluation.anytime import log_evidence
 from nucfl.evaluation.drift import measure_drift, output_histograms, unpack_histograms

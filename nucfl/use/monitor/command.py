@@ -17,8 +17,7 @@ from nucfl.use.monitor.checks import Findings, check_rows
 from nucfl.use.monitor.history import History
 from nucfl.use.monitor.page import write_monitor_page
 from nucfl.use.predict import Model
-from nucfl.use.predict.new_rows import read_new_rows
-from nucfl.use.predict.settings import LABELLED_KEYS, change_reading
+from nucfl.use.predict.new_rows import LABELLED_KEYS, change_options, read_new_rows
 
 _FITTED = {*Thresholds.model_fields, "calibrator_values", "correction", "held_out"}
 
@@ -35,7 +34,7 @@ def monitor_file(
         raise InputError(f"{out} holds another report. Name another --out.")
     if card.has_sets and not card.rows:
         card = card.model_copy(update={"rows": _count_reserved_rows(home)})
-    reading = change_reading(card.reading, parse_assignments(assignments), LABELLED_KEYS)
+    reading = change_options(card.reading, parse_assignments(assignments), LABELLED_KEYS)
     rows = read_new_rows(data, model, reading)
 
     # By what was fitted, so that a later nucfl whose cards have more fields finds the same history.

@@ -22,9 +22,9 @@ from nucfl.evaluation.thresholds import Guarantees
 from nucfl.runs.model import Card
 from nucfl.runtime.files import PARTIAL
 from nucfl.use.predict import Model
+from nucfl.use.predict.backbone import Signature, backbone_signature
 from nucfl.use.predict.output import check_destination, writing
 from nucfl.use.predict.referrals import fewest_inputs, find_ranges
-from nucfl.use.predict.signature import Signature, backbone_signature
 
 _OPSET = 18
 _TOLERANCE = 1e-3

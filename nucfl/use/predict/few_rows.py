@@ -17,12 +17,12 @@ from nucfl.data.tables.values import Values
 _MOST_ROWS = 100
 
 
-def read_few_rows(frame: pd.DataFrame, schema: Schema, reading: ReadOptions) -> Values | None:
+def read_few_rows(frame: pd.DataFrame, schema: Schema, options: ReadOptions) -> Values | None:
     places = {column_key(str(name)): place for place, name in enumerate(frame.columns.tolist())}
     if schema.kind != "table" or not 0 < len(frame) <= _MOST_ROWS or len(places) < frame.shape[1]:
         return None
     # Numbers that mark a gap are matched with a tolerance, which is the reader's job.
-    if any(is_number(normalize_value(word)) for word in reading.missing):
+    if any(is_number(normalize_value(word)) for word in options.missing):
         return None
     cells = frame.to_numpy(object)
     try:

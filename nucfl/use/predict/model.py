@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from nucfl.calibration.metrics import Floats
 from nucfl.config.data import ReadOptions
-from nucfl.data.rows import Rows
 from nucfl.data.schema.encoder import Encoder
-from nucfl.data.tensors import as_tensor
+from nucfl.data.storage.rows import Rows
+from nucfl.data.storage.tensors import as_tensor
 from nucfl.errors import InputError, listing
 from nucfl.models.backbones.module import Backbone
 from nucfl.models.backbones.stored import restore_backbone, store_backbone
@@ -75,9 +75,9 @@ class Model:
         stored = store_backbone(self.backbone, self.backbone.frozen) if self.backbone else {}
         return {**self.module.state_dict(), **stored}
 
-    def read(self, source: Any, reading: ReadOptions | None = None, carry: bool = True) -> Inputs:
-        reading = reading or self.card.reading
-        return read_inputs(source, self.card.data_schema, reading, self.backbone, carry)
+    def read(self, source: Any, options: ReadOptions | None = None, carry: bool = True) -> Inputs:
+        options = options or self.card.reading
+        return read_inputs(source, self.card.data_schema, options, self.backbone, carry)
 
     def reasons_to_refer(self, x: Any) -> list[str]:
         """For each row, why the model cannot judge it whatever its confidence, or empty text."""

@@ -24,8 +24,8 @@ from nucfl.runtime.files import replacing
 from nucfl.runtime.spreadsheets import escape_formula
 from nucfl.use.predict.inputs import Inputs
 from nucfl.use.predict.model import Model
-from nucfl.use.predict.referrals import tame
-from nucfl.use.predict.settings import FILE_KEYS, change_reading
+from nucfl.use.predict.new_rows import FILE_KEYS, change_options
+from nucfl.use.predict.referrals import clip_extreme_inputs
 
 log = logging.getLogger("nucfl")
 
@@ -44,11 +44,11 @@ def predict_file(
         check_destination(out, run, source)
     model = Model.load(run, site)
     card = model.card
-    reading = change_reading(card.reading, parse_assignments(assignments), FILE_KEYS)
+    reading = change_options(card.reading, parse_assignments(assignments), FILE_KEYS)
     inputs = model.read(source, reading)
     if not len(inputs.raw):
         raise InputError(f"{source} has no rows to predict.")
-    probs = model.probabilities(tame(inputs.raw, card.data_schema))
+    probs = model.probabilities(clip_extreme_inputs(inputs.raw, card.data_schema))
     table = _tabulate(inputs, probs, card)
     if out is None:
         _print(table)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.rows import Rows, chunks, transform
 from nucfl.data.schema.features import Moments, channel_axis
 from nucfl.data.schema.schema import Schema
+from nucfl.data.storage.rows import Rows, chunks, transform
 from nucfl.errors import listing
 
 _DEVIATIONS = 6
@@ -100,7 +100,7 @@ def find_reasons(raw: Rows, schema: Schema) -> list[str]:
     return reasons
 
 
-def tame(raw: Rows, schema: Schema) -> Rows:
+def clip_extreme_inputs(raw: Rows, schema: Schema) -> Rows:
     """Pull in values that would overflow the model. Their rows are referred in any case."""
     if raw.dtype == np.uint8:
         return raw

@@ -9,7 +9,7 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.pool import Pool
 from nucfl.cli.commands import main
 from nucfl.config.data import ReadOptions
-from nucfl.data.reading import read_dataset
+from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.evaluation.statistics.outputs import describe_outputs
 from nucfl.evaluation.thresholds import Guarantees, fit_thresholds
@@ -44,7 +44,7 @@ def save(tmp_path):
 def finished(tmp_path, save):
     def make(holdout=400, seed=0, group=None, with_outputs=True, **promises):
         schema = merge_schemas(
-            {"site": read_dataset(save(draw_rows(0, 300), "t.csv"), ReadOptions()).describe()}
+            {"site": read_site(save(draw_rows(0, 300), "t.csv"), ReadOptions()).describe()}
         )
         module = build_module("linear", schema.encoded_shape, 3)
         mean, deviation = torch.tensor([(m.mean, m.deviation) for m in schema.moments]).T

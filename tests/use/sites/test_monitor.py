@@ -135,7 +135,7 @@ def test_arrays_and_image_folders_bring_their_labels(tmp_path, command, monkeypa
     settings = {"data.source": "train.npz", "data.clients": 1, "data.holdout": 0.4, "rounds": 2}
     config = load_config({**settings, "model.name": "linear", "decision.coverage": 0.8})
     launch(config, Simulation("inline"), tmp_path / "run", with_report=False)
-    monkeypatch.setattr("nucfl.data.rows.RESIDENT_BYTES", 0)  # as a large folder is read
+    monkeypatch.setattr("nucfl.data.storage.rows.RESIDENT_BYTES", 0)  # as a large folder is read
     np.savez("swapped.npz", x=x, y=1 - y)
     for number, (pixels, label) in enumerate(zip(x[:40], y, strict=False)):
         (folder := tmp_path / "images" / ["light", "dark"][label]).mkdir(

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from nucfl.data.rows import Indices, LazyRows
+from nucfl.data.storage.rows import Indices, LazyRows
 from nucfl.errors import Fault, InputError
 from nucfl.runtime.progress import progress_bar
 

@@ -1,16 +1,66 @@
-"""What an ONNX file takes, and how that becomes the raw rows that the model was trained on."""
+"""New image files and texts as raw rows, read a few at a time however many there are."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nucfl.data.findings import does_not_fit
+from nucfl.data.images.files import ImageFiles
+from nucfl.data.images.resizing import shrink
+from nucfl.data.schema.conform import conform_pixels, picture_layout
 from nucfl.data.schema.schema import Schema
+from nucfl.data.storage.rows import Rows, chunks, load_if_small, spool, transform
+from nucfl.models.backbones.features import extract
+from nucfl.models.backbones.inputs import Contents, input_rows
 from nucfl.models.backbones.module import NO_TOKEN, Backbone
 from nucfl.models.backbones.recipe import ImageInput
-from nucfl.use.predict.contents import feature_bounds
+from nucfl.runtime.progress import progress_bar
+
+
+def read_contents(
+    contents: Contents, schema: Schema, backbone: Backbone | None, origin: str
+) -> tuple[Rows, NDArray[np.bool_]]:
+    """Raw rows, and which are blank where the raw rows themselves no longer show it."""
+    if backbone is None:
+        if not isinstance(contents, ImageFiles):
+            raise does_not_fit(origin, "holds text, but the model does not take text.")
+        size, mode = picture_layout(schema, origin)
+        shape = size[::-1] if mode == "L" else (*size[::-1], 3)
+        pixels = contents.rows(partial(shrink, size, mode), shape)
+        fitted = transform(pixels, partial(conform_pixels, schema=schema, origin=origin))
+        return load_if_small(fitted), np.zeros(len(fitted), bool)
+    rows = input_rows(contents, backbone.recipe, origin)
+    blank = np.zeros(len(rows), bool)
+    if rows.ndim == 2:
+        assert isinstance(contents, np.ndarray)
+        blank[:] = [not text.strip() for text in contents]
+    if not backbone.frozen:
+        return load_if_small(rows), blank
+
+    def compute() -> Iterator[NDArray[Any]]:
+        done, bounds = 0, feature_bounds(schema)
+        with progress_bar("Computing features", len(rows)) as advance:
+            for chunk in chunks(rows, 64):
+                if chunk.ndim > 2:
+                    blank[done : done + len(chunk)] = np.ptp(chunk, axis=(1, 2)).max(1) == 0
+                yield extract(backbone, chunk).clip(*bounds)
+                done += len(chunk)
+                advance(len(chunk))
+
+    return spool(compute(), (len(rows), backbone.width), np.float32), blank
+
+
+def feature_bounds(schema: Schema) -> NDArray[np.float32]:
+    """The low and high that data.bounds kept each of a frozen backbone's features between."""
+    largest = np.finfo(np.float32).max
+    bounds = [schema.bounds.get(name, (-largest, largest)) for name in schema.input_names]
+    return np.array(bounds, np.float32).T
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nucfl.data.rows import LazyRows, Rows, chunks
+from nucfl.data.storage.rows import LazyRows, Rows, chunks
 
 
 @dataclass(frozen=True)

@@ -9,35 +9,35 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import data_error
+from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Column, channel_axis
 from nucfl.data.schema.names import column_key, in_order, match_classes, normalize_value, tidy
 from nucfl.errors import listing, suggestion
 
 
 def apply_declarations(
-    dataset: Dataset, reading: ReadOptions, for_backbone: bool = False
+    dataset: Dataset, options: ReadOptions, for_backbone: bool = False
 ) -> Dataset:
     """A backbone's features are the inputs, and they are yet to be computed."""
-    if reading.subgroups and not dataset.side_columns:
+    if options.subgroups and not dataset.side_columns:
         problem = f"evaluation.subgroups needs a table or a manifest, and {dataset.origin} is none."
         raise data_error("bad-setting", problem, "evaluation.subgroups")
-    if reading.classes:
-        dataset = _declare_classes(dataset, [tidy(name) for name in reading.classes])
-    if reading.categories:
-        dataset = _declare_categories(dataset, reading.categories)
+    if options.classes:
+        dataset = _declare_classes(dataset, [tidy(name) for name in options.classes])
+    if options.categories:
+        dataset = _declare_categories(dataset, options.categories)
     if for_backbone:
         return dataset.identify_rows()
-    return declare_inputs(dataset, reading, PIXELS if dataset.kind == "images" else None)
+    return declare_inputs(dataset, options, PIXELS if dataset.kind == "images" else None)
 
 
-def declare_inputs(dataset: Dataset, reading: ReadOptions, window: str | None) -> Dataset:
+def declare_inputs(dataset: Dataset, options: ReadOptions, window: str | None) -> Dataset:
     """The bounds named `window` are those of image files, and were applied as they were read."""
-    if reading.codes:
-        dataset = _declare_codes(dataset, reading.codes)
+    if options.codes:
+        dataset = _declare_codes(dataset, options.codes)
     bounds = {
         name: (low, high)
-        for key, (low, high) in sorted(reading.bounds.items(), key=lambda i: i[0] != EVERY_INPUT)
+        for key, (low, high) in sorted(options.bounds.items(), key=lambda i: i[0] != EVERY_INPUT)
         if key != window
         for name in _find_inputs(dataset, [key], "data.bounds")
     }

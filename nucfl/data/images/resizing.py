@@ -7,18 +7,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from pydantic import Field
 
 from nucfl.config.data import PIXELS, ReadOptions
-from nucfl.data.cache import CacheError
 from nucfl.data.dataset import Dataset
-from nucfl.data.faults import UnusableImageError
+from nucfl.data.findings import UnusableImageError
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.images.pictures import read_size
-from nucfl.data.rows import Indices, LazyRows, is_small, load_if_small
+from nucfl.data.schema.features import StrictModel
+from nucfl.data.storage.cache import CacheError
+from nucfl.data.storage.rows import Indices, LazyRows, is_small, load_if_small
 
 DEFAULT_SIDE = 64
 # Lossy formats tint a grey picture by a few levels.
@@ -29,10 +32,10 @@ ReadBytes = Callable[[Indices], Sequence[bytes]]
 log = logging.getLogger("nucfl")
 
 
-def decode_thumbnails(dataset: Dataset, reading: ReadOptions) -> Dataset:
+def decode_thumbnails(dataset: Dataset, options: ReadOptions) -> Dataset:
     """Replace the paths in `x` with pixels."""
-    files = ImageFiles(np.asarray(dataset.x), dataset.origin, reading.bounds.get(PIXELS))
-    side = reading.image_size
+    files = ImageFiles(np.asarray(dataset.x), dataset.origin, options.bounds.get(PIXELS))
+    side = options.image_size
     width, height = size = (side, side) if side else _usual_size(files.paths)
     resize = partial(shrink, size, None)
     read: ReadBytes
@@ -86,3 +89,39 @@ def _unpack(
         # Assigning spreads a grey picture's one channel over all three.
         pixels[place] = np.frombuffer(value, np.uint8).reshape(*shape[:2], *[-1] * len(shape[2:]))
     return pixels
+
+
+Resampling = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+
+
+class Framing(StrictModel):
+    """Resize to `resized`, then cut `size` from the centre. Both are (width, height)."""
+
+    size: tuple[int, int]
+    # One number is the length of the shorter side, and keeps the picture's proportions.
+    resized: tuple[int, int] | int
+    resampling: Resampling = "bicubic"
+    # The share of the resized picture that the cut keeps, which holds at any other size too.
+    kept: float = Field(default=1, gt=0)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size[1], self.size[0], 3
+
+    def at_side(self, side: int) -> Self:
+        if self.size == (side, side):
+            return self
+        outer = int(side / self.kept)
+        resized = outer if isinstance(self.resized, int) else (outer, outer)
+        return self.model_copy(update={"size": (side, side), "resized": resized})
+
+    def apply(self, picture: Image.Image) -> NDArray[np.uint8]:
+        """The picture as RGB, with channels last."""
+        resized = self.resized
+        if isinstance(resized, int):
+            width, height = (resized * side // min(picture.size) for side in picture.size)
+            resized = width, height
+        picture = picture.resize(resized, Image.Resampling[self.resampling.upper()])
+        left, top = (round((o - i) / 2) for o, i in zip(resized, self.size, strict=True))
+        cut = picture.crop((left, top, left + self.size[0], top + self.size[1]))
+        return np.asarray(cut.convert("RGB"))
