@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.core.request import are_counts
+
 Floats = NDArray[np.float64]
 Labels = NDArray[np.int64]
 
@@ -52,6 +54,13 @@ def bin_totals(index: Labels, scores: Floats, hits: NDArray[np.bool_], size: int
     """For each bin: rows, the sum of their scores, and hits."""
     weights = (None, scores.ravel(), hits.ravel())
     return np.array([np.bincount(index.ravel(), w, size) for w in weights], dtype=np.float64)
+
+
+def are_bin_totals(totals: Floats) -> bool:
+    """Whether some rows could have given these `bin_totals`."""
+    rows, scores, hits = totals
+    bounded = (scores >= 0) & (scores <= rows * 1.001) & (hits <= rows)
+    return are_counts(rows) and are_counts(hits) and bool(rows.sum() >= 1 and bounded.all())
 
 
 def binned_ece(top: Floats) -> float:

@@ -16,7 +16,7 @@ from nucfl.client.shapes import are_probabilities, to_rows
 from nucfl.client.state import ContextStore
 from nucfl.client.update import LocalUpdate, WeightedPenalty
 from nucfl.errors import InputError
-from nucfl.evaluation.statistics.assessment import Assessment
+from nucfl.evaluation.evaluator import Assessment
 from nucfl.protocol import records
 from nucfl.protocol.answers import pack_answers
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction

@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels, bin_sums, compute_metrics, softmax
 from nucfl.calibration.pool import Pool, StoredPredictions
-from nucfl.calibration.proportions import Z
 from nucfl.calibration.query import Predictions
 from nucfl.calibration.site_correction import SiteCorrection, fit_correction, log_probabilities
 from nucfl.core.request import Split
 from nucfl.data.schema.names import in_order
-from nucfl.evaluation.drift import output_histograms, pack_histograms
+from nucfl.evaluation.drift import first_of_each_group, output_histograms, pack_histograms
 from nucfl.evaluation.evaluator import Evaluator, Metrics
-from nucfl.evaluation.statistics.outputs import first_of_each_group
+from nucfl.evaluation.intervals import Z
 from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
 from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteSummary

@@ -1,1 +1,1 @@
-"""What is measured of a finished model, and the thresholds behind its guarantees."""
+"""The metrics of a finished model, its risks, and the thresholds behind its guarantees."""

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.calibration.proportions import Interval, upper_tail, wilson_interval
+from nucfl.evaluation.intervals import Interval, upper_tail, wilson_interval
 
 CLASS_SUMS = ("rows", "pairs", "predicted", "correct", "accepted", "accepted_errors", "covered")
 

@@ -1,32 +1,100 @@
-"""Everything that is stated about a finished model, measured on any federation's test rows."""
+"""All the metrics of a finished model, measured on the test rows of any federation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.core.request import Arrays, Federation, UnansweredError, select_prefix
+from nucfl.calibration.metrics import compute_metrics, softmax
+from nucfl.calibration.query import Predictions
+from nucfl.core.request import (
+    Arrays,
+    Federation,
+    Shapes,
+    UnansweredError,
+    add_prefix,
+    are_counts,
+    select_prefix,
+)
+from nucfl.evaluation.bins import EvaluationBins, ece_uncertainty
 from nucfl.evaluation.classes import (
+    CLASS_SUMS,
     BaseRate,
     ClassMetrics,
+    are_class_sums,
     compare_with_base_rate,
     describe_classes,
+    sum_by_class,
 )
-from nucfl.evaluation.clinical.figures import (
+from nucfl.evaluation.clinical.metrics import (
     ClinicalMetrics,
-    RiskFigures,
+    RiskMetrics,
     count_outcomes,
     measure_overall_risks,
     measure_site_risks,
     measure_subgroups,
 )
-from nucfl.evaluation.rule import Rule
-from nucfl.evaluation.statistics.assessment import Assessment, summarise
-from nucfl.evaluation.statistics.risks import HoldoutRisks, Risks, SubgroupRisks
-from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.clinical.queries import HoldoutRisks, Risks, SubgroupRisks
+from nucfl.evaluation.guarantees import EDGES, at_or_above, histograms
+from nucfl.evaluation.thresholds import Rule, Thresholds
+
+_STAGES = ("raw", "calibrated")
+_COUNTS = ("changed", "members")
+
+
+class Assessment(EvaluationBins):
+    name = "assessment"
+    wording = "summed bins and histograms of the test rows"
+
+    calibrator: Calibrator
+    rule: Rule = Rule()
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        labels = predictions.labels
+        raw, probs = softmax(predictions.logits), self.calibrator(predictions.logits)
+        predicted, members = probs.argmax(1), self.rule.members(probs)
+        covered, groups = members[np.arange(len(labels)), labels], predictions.groups
+        accepted, classes = self.rule.accepts(probs), probs.shape[1]
+        sums = add_prefix(
+            "classes", sum_by_class(predicted, labels, accepted, covered, classes, groups)
+        )
+        sums["changed"] = np.array(float((predicted != raw.argmax(1)).sum()))
+        sums["members"] = np.array(float(members.sum()))
+        for stage, staged in zip(_STAGES, (raw, probs), strict=True):
+            sums |= add_prefix(stage, self._sum_bins(staged, predictions))
+            sums[f"{stage}/risk"] = histograms(staged, labels)[:2]
+        return sums
+
+    def shapes(self, classes: int) -> Shapes:
+        stage = super().shapes(classes) | {"risk": (2, len(EDGES))}
+        staged = add_prefix("raw", stage) | add_prefix("calibrated", stage)
+        by_class = add_prefix("classes", dict.fromkeys(CLASS_SUMS, (classes,)))
+        return staged | by_class | dict.fromkeys(_COUNTS, ())
+
+    def is_possible(self, answer: Arrays) -> bool:
+        counts = [*_COUNTS, *(f"{stage}/risk" for stage in _STAGES)]
+        are_bins, by_class = super().is_possible, select_prefix("classes", answer)
+        return (
+            all(map(are_counts, [*(answer[name] for name in counts), *by_class.values()]))
+            and all(are_bins(select_prefix(stage, answer)) for stage in _STAGES)
+            and are_class_sums(by_class, answer["raw/top"][0].sum())
+        )
+
+
+def summarise(sums: Arrays) -> dict[str, Any]:
+    """One stage's metrics, their uncertainty and, where it was counted, error against coverage."""
+    result: dict[str, Any] = compute_metrics(sums) | ece_uncertainty(sums["top"], sums.get("pairs"))
+    if "risk" in sums:
+        occupied = sums["risk"][0] > 0
+        accepted, errors = at_or_above(sums["risk"])[:, occupied].astype(int).tolist()
+        threshold = EDGES[occupied].tolist()
+        result["risk_curve"] = {"threshold": threshold, "accepted": accepted, "errors": errors}
+    return result
+
 
 Measurement = dict[str, Any]  # accuracy, ECE and the like, with intervals and the bins behind them
 
@@ -99,15 +167,15 @@ class Evaluator:
             sites=total.sites,
         )
 
-    def measure_holdout_risks(self, federation: Federation) -> dict[str, RiskFigures]:
+    def measure_holdout_risks(self, federation: Federation) -> dict[str, RiskMetrics]:
         """By site, for sites that keep no test rows."""
-        by_site: dict[str, RiskFigures] = {}
+        by_site: dict[str, RiskMetrics] = {}
         with suppress(UnansweredError):  # the report says that no site shared figures
             self._sum_risks(federation, HoldoutRisks, by_site)
         return by_site
 
     def _sum_risks(
-        self, federation: Federation, kind: type[Risks], by_site: dict[str, RiskFigures]
+        self, federation: Federation, kind: type[Risks], by_site: dict[str, RiskMetrics]
     ) -> Arrays:
         def record(site: str, sums: Arrays) -> None:
             by_site[site] = measure_site_risks(sums, self.sites_in_detail)
@@ -122,7 +190,7 @@ class Evaluator:
     def _measure_risks(self, federation: Federation) -> ClinicalMetrics | None:
         if self.positive is None:
             return None
-        by_site: dict[str, RiskFigures] = {}
+        by_site: dict[str, RiskMetrics] = {}
         try:
             sums = self._sum_risks(federation, Risks, by_site)
         except UnansweredError as cause:

@@ -1,17 +1,66 @@
-"""Fitting the thresholds behind the promises, on the reserved rows."""
+"""A model's decision thresholds, and how they are fitted on the conformal split."""
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats
-from nucfl.core.request import Federation, UnansweredError
+from nucfl.calibration.query import Predictions, Query
+from nucfl.core.request import Arrays, Federation, Shapes, UnansweredError, are_counts
 from nucfl.errors import listing
-from nucfl.evaluation import decisions
-from nucfl.evaluation.acceptance import accept_threshold, explain_no_threshold
-from nucfl.evaluation.rule import Rule
-from nucfl.evaluation.statistics.scores import ReservedScores
+from nucfl.evaluation import guarantees
+
+
+class Rule(BaseModel):
+    """Without a threshold, it takes the cautious side: refer, list every class, flag."""
+
+    accept_threshold: float | None = None
+    set_threshold: float | None = None
+    class_thresholds: list[float] | None = None  # in place of set_threshold, one for each class
+    positive: int | None = None  # the place of the class that evaluation.positive names
+    risk_threshold: float | None = None
+
+    @property
+    def has_sets(self) -> bool:
+        return self.set_threshold is not None or self.class_thresholds is not None
+
+    def accepts(self, probs: Floats) -> NDArray[np.bool_]:
+        least = np.inf if self.accept_threshold is None else self.accept_threshold
+        return np.asarray(probs.max(1) >= least)
+
+    def members(self, probs: Floats) -> NDArray[np.bool_]:
+        """Rows x classes: whether the class is in the row's prediction set."""
+        return probs >= np.asarray(self.class_thresholds or self.set_threshold or 0.0)
+
+    def flags(self, probs: Floats) -> NDArray[np.bool_]:
+        """Whether each row's risk is high enough to act on. It needs `positive`."""
+        return probs[:, self.positive] >= (self.risk_threshold or 0.0)
+
+
+class ConformalScores(Query):
+    name = "scores"
+    wording = "histograms of the reserved holdout"
+    split = "conformal"
+
+    calibrator: Calibrator
+    per_class: bool = False
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        probs = self.calibrator(predictions.logits)
+        return {"counts": guarantees.histograms(probs, predictions.labels, self.per_class)}
+
+    def shapes(self, classes: int) -> Shapes:
+        return {
+            "counts": (classes, 3, len(guarantees.EDGES))
+            if self.per_class
+            else (3, len(guarantees.EDGES))
+        }
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return are_counts(answer["counts"])
 
 
 class Guarantees(BaseModel):
@@ -53,7 +102,7 @@ def fit_thresholds(
         return result
     by_class = wanted.per_class or wanted.sensitivity is not None
     try:
-        total = federation.sum(ReservedScores(calibrator=calibrator, per_class=by_class))
+        total = federation.sum(ConformalScores(calibrator=calibrator, per_class=by_class))
     except UnansweredError as cause:
         federation.note(f"No promise is given, because {cause}.")
         return result
@@ -78,13 +127,13 @@ def fit_thresholds(
 def _fit_acceptance(result: Thresholds, counts: Floats, classes: Sequence[str]) -> str | None:
     if (max_error := result.max_error) is None:
         return None
-    result.accept_threshold = accept_threshold(counts, max_error)
+    result.accept_threshold = guarantees.accept_threshold(counts, max_error)
     if result.accept_threshold is not None:
         return None
     names = classes if result.per_class else None
     return (
         f"No accept threshold is promised for an error of at most {100 * max_error:g}%: "
-        f"{explain_no_threshold(counts, max_error, names, result.unit)}. "
+        f"{guarantees.explain_no_threshold(counts, max_error, names, result.unit)}. "
         "Raise data.holdout or decision.max_error."
     )
 
@@ -92,21 +141,21 @@ def _fit_acceptance(result: Thresholds, counts: Floats, classes: Sequence[str]) 
 def _fit_sets(result: Thresholds, counts: Floats) -> str | None:
     if (coverage := result.coverage) is None:
         return None
-    result.set_threshold = decisions.set_threshold(counts, coverage, len(result.sites))
+    result.set_threshold = guarantees.set_threshold(counts, coverage, len(result.sites))
     if result.set_threshold is not None:
         return None
     return (
         f"No prediction sets are promised: {100 * coverage:g}% coverage takes "
-        f"{decisions.rows_for_sets(coverage, len(result.sites))} reserved {result.unit}, and there "
-        f"are {result.rows}. Raise data.holdout."
+        f"{guarantees.rows_for_sets(coverage, len(result.sites))} reserved {result.unit}, "
+        f"and there are {result.rows}. Raise data.holdout."
     )
 
 
 def _fit_class_sets(result: Thresholds, counts: Floats, classes: Sequence[str]) -> str | None:
     if (coverage := result.coverage) is None:
         return None
-    result.class_thresholds = decisions.class_set_thresholds(counts, coverage)
-    needed = decisions.rows_for_sets(coverage, 1)
+    result.class_thresholds = guarantees.class_set_thresholds(counts, coverage)
+    needed = guarantees.rows_for_sets(coverage, 1)
     rare = [name for name, own in zip(classes, counts, strict=True) if own[0].sum() < needed]
     if not rare:
         return None
@@ -120,12 +169,12 @@ def _fit_sensitivity(result: Thresholds, counts: Floats, classes: Sequence[str])
     if (sensitivity := result.sensitivity) is None or result.positive is None:
         return None
     own = counts[result.positive]
-    result.risk_threshold = decisions.sensitivity_threshold(own, sensitivity)
+    result.risk_threshold = guarantees.sensitivity_threshold(own, sensitivity)
     if result.risk_threshold is not None:
         return None
     return (
         f"No risk threshold is promised, so every row is flagged: {100 * sensitivity:g}% "
-        f"sensitivity takes {decisions.rows_for_threshold(1 - sensitivity)} reserved "
+        f"sensitivity takes {guarantees.rows_for_threshold(1 - sensitivity)} reserved "
         f"{result.unit} of class {classes[result.positive]}, and there are {own[0].sum():.0f}. "
         "Raise data.holdout or lower decision.sensitivity."
     )

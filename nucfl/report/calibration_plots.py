@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
-from nucfl.calibration.proportions import exact_interval
+from nucfl.evaluation.intervals import exact_interval
 from nucfl.report.drawing import AFTER, BEFORE, GREY, WIDTH, Gallery, canvas
 from nucfl.report.verdict import StageMetrics
 

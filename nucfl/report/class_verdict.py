@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from nucfl.calibration.proportions import wilson_interval
 from nucfl.errors import listing
 from nucfl.evaluation.classes import BaseRate, ClassMetrics
+from nucfl.evaluation.intervals import wilson_interval
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.names import quote
 

@@ -7,9 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nucfl.calibration.metrics import Floats
-from nucfl.evaluation.clinical.agreement import Agreement
-from nucfl.evaluation.clinical.figures import ClinicalMetrics
-from nucfl.evaluation.clinical.operating_points import OperatingPoint
+from nucfl.evaluation.clinical.measures import Agreement, OperatingPoint
+from nucfl.evaluation.clinical.metrics import ClinicalMetrics
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
 from nucfl.report.names import label
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nucfl.calibration.proportions import Z
-from nucfl.evaluation.clinical.agreement import Agreement
-from nucfl.evaluation.clinical.figures import ClinicalMetrics, RiskFigures
+from nucfl.evaluation.clinical.measures import Agreement
+from nucfl.evaluation.clinical.metrics import ClinicalMetrics, RiskMetrics
+from nucfl.evaluation.intervals import Z
 from nucfl.report.names import quote
 
 # A gap is a fact if its p-value is under the first of these after allowing for all the tests. It
@@ -41,7 +41,7 @@ def name_risk(clinical: ClinicalMetrics) -> str:
     return f"{'risk' if clinical.named else 'probability'} of {quote(clinical.positive)}"
 
 
-def find_gaps(clinical: ClinicalMetrics, external: Mapping[str, RiskFigures]) -> list[str]:
+def find_gaps(clinical: ClinicalMetrics, external: Mapping[str, RiskMetrics]) -> list[str]:
     """A sentence wherever risks and outcomes differ by more than chance, the clearest first."""
     risk, bands = name_risk(clinical), clinical.curve
     places: list[Mapping[str, Agreement]] = [
@@ -78,7 +78,7 @@ def _mean_gap(place: str, figures: Agreement, risk: str, tests: int) -> _Gap:
     return _Gap(f"{place} predicted {risk}", fault, figures.p_value, tests)
 
 
-def _slope_gaps(figures: RiskFigures, risk: str) -> list[_Gap]:
+def _slope_gaps(figures: RiskMetrics, risk: str) -> list[_Gap]:
     if figures.slope is None or figures.slope_interval is None:
         return []
     error = (figures.slope_interval[1] - figures.slope) / Z

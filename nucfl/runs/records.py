@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from nucfl.evaluation.classes import BaseRate, ClassMetrics
-from nucfl.evaluation.clinical.figures import ClinicalMetrics
+from nucfl.evaluation.clinical.metrics import ClinicalMetrics
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.privacy import PrivacyStatement

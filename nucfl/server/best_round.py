@@ -2,7 +2,7 @@
 
 from nucfl.calibration.pool import Pool
 from nucfl.core.request import Federation, UnansweredError
-from nucfl.evaluation.statistics.loss import HoldoutLoss
+from nucfl.evaluation.bins import HoldoutLoss
 from nucfl.protocol.records import to_record
 from nucfl.runs.checkpoint import BestRound
 from nucfl.server.federation import SiteFederation

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from nucfl.calibration.bins import HoldoutBins
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import compute_metrics
 from nucfl.calibration.pool import Pool
@@ -12,8 +11,8 @@ from nucfl.config.sections import Config
 from nucfl.core.request import Arrays, UnansweredError, select_prefix
 from nucfl.data.schema.names import in_order
 from nucfl.errors import InputError
-from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics
-from nucfl.evaluation.statistics.assessment import summarise
+from nucfl.evaluation.bins import HoldoutBins
+from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.model import read_guarantees
 from nucfl.runs.records import Summary

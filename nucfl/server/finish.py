@@ -4,7 +4,7 @@ from statistics import fmean
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.errors import listing
-from nucfl.evaluation.statistics.outputs import describe_outputs
+from nucfl.evaluation.drift import describe_outputs
 from nucfl.evaluation.thresholds import fit_thresholds
 from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder

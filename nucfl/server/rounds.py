@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord
 
-from nucfl.calibration.bins import EvaluationBins
 from nucfl.calibration.metrics import bin_sums, compute_metrics, softmax
 from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.core.request import Arrays, UnansweredError
 from nucfl.errors import DivergedError, listing
+from nucfl.evaluation.bins import EvaluationBins
 from nucfl.protocol.faults import check_quorum
 from nucfl.protocol.messages import encode_queries
 from nucfl.protocol.records import EXAMPLES, from_record

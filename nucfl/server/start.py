@@ -7,7 +7,7 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError
-from nucfl.evaluation.statistics.loss import HoldoutLoss
+from nucfl.evaluation.bins import HoldoutLoss
 from nucfl.models.network import hash_arrays
 from nucfl.models.probe import probe_model
 from nucfl.models.trial import try_model

@@ -15,7 +15,7 @@ from nucfl.config.sections import Config
 from nucfl.config.settings import validate
 from nucfl.core.request import UnansweredError, select_prefix
 from nucfl.errors import RunError, listing
-from nucfl.evaluation.statistics.assessment import Assessment
+from nucfl.evaluation.evaluator import Assessment
 from nucfl.protocol.answers import MessageFederation
 from nucfl.protocol.faults import NO_REPLY, Failure, explain_failures
 from nucfl.protocol.messages import ENVELOPE, Instruction, encode_queries, read_field

@@ -9,8 +9,8 @@ from sklearn.metrics import accuracy_score, log_loss
 
 from nucfl.calibration import ece, sce
 from nucfl.calibration.metrics import bin_index, bin_sums, bin_totals, compute_metrics
-from nucfl.calibration.uncertainty import ece_uncertainty
 from nucfl.core.request import add_answers
+from nucfl.evaluation.bins import ece_uncertainty
 
 
 def by_definition(scores, hits, bins):

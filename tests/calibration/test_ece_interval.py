@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binom
 
 from nucfl.calibration.metrics import bin_index, bin_totals, binned_ece
-from nucfl.calibration.uncertainty import count_bin_pairs, ece_uncertainty
+from nucfl.evaluation.bins import count_bin_pairs, ece_uncertainty
 
 
 @pytest.mark.parametrize(("confidence", "rows"), [(0.995, 30), (0.995, 200), (1, 60), (0.6, 30)])

@@ -4,8 +4,13 @@ from scipy.integrate import quad
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
-from nucfl.calibration.label_shift import estimate_class_mix, mix_differs
-from nucfl.calibration.site_correction import class_mix_bias, fit_bias, fit_correction
+from nucfl.calibration.site_correction import (
+    class_mix_bias,
+    estimate_class_mix,
+    fit_bias,
+    fit_correction,
+    mix_differs,
+)
 
 EVEN = np.full(4, 0.25)
 SKEWED = np.array([0.7, 0.2, 0.09, 0.01])

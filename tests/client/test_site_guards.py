@@ -3,7 +3,7 @@ import pytest
 
 from nucfl import InputError, RunError
 from nucfl.calibration.posthoc import temperature
-from nucfl.evaluation.statistics.assessment import Assessment
+from nucfl.evaluation.evaluator import Assessment
 from nucfl.server.experiment import load_config
 
 

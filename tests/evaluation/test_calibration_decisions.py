@@ -5,9 +5,9 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import binom, binomtest
 
-from nucfl.evaluation.acceptance import accept_threshold
-from nucfl.evaluation.decisions import (
+from nucfl.evaluation.guarantees import (
     EDGES,
+    accept_threshold,
     at_or_above,
     error_bound,
     histograms,

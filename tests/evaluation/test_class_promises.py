@@ -11,11 +11,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import precision_recall_fscore_support
 from statsmodels.stats.proportion import proportion_confint
 
-from nucfl.evaluation.acceptance import accept_threshold, explain_no_threshold
 from nucfl.evaluation.classes import compare_with_base_rate, describe_classes, sum_by_class
-from nucfl.evaluation.decisions import (
+from nucfl.evaluation.guarantees import (
     EDGES,
+    accept_threshold,
     class_set_thresholds,
+    explain_no_threshold,
     histograms,
     sensitivity_threshold,
 )

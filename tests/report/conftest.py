@@ -6,7 +6,7 @@ import pytest
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.pool import StoredPredictions
 from nucfl.core.request import select_prefix
-from nucfl.evaluation.statistics.assessment import Assessment, summarise
+from nucfl.evaluation.evaluator import Assessment, summarise
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Summary
 from nucfl.server.experiment import load_config, resolve_values

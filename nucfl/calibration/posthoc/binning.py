@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from nucfl.calibration.bins import HoldoutBins
-from nucfl.calibration.metrics import Floats, Labels, softmax
+from nucfl.calibration.metrics import Floats, Labels, are_bin_totals, bin_sums, softmax
 from nucfl.calibration.posthoc.method import Fit, PooledMethod, PosthocMethod
+from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
 from nucfl.core.request import Arrays, Federation, Shapes
 
@@ -38,13 +39,31 @@ class _StepMethod(PosthocMethod):
         return heights / heights.sum(1, keepdim=True)
 
 
+class ClassBins(Query):
+    name = "class-bins"
+    wording = "summed bins of the holdout"
+
+    bins: int = Field(ge=1, le=1000)
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        sums = bin_sums(softmax(predictions.logits), predictions.labels, self.bins)
+        return {"by_class": sums["by_class"]}
+
+    def shapes(self, classes: int) -> Shapes:
+        return {"by_class": (3, classes, self.bins)}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return are_bin_totals(answer["by_class"])
+
+
 class HistogramBinning(_StepMethod):
     title = "histogram binning"
     sources = ("federated", "file")
+    queries = (ClassBins,)
 
     def fit(self, federation: Federation, config: Config) -> Fit:
         bins = config.evaluation.bins
-        total = federation.sum(HoldoutBins(bins=bins))
+        total = federation.sum(ClassBins(bins=bins))
         rows, _, hits = total.sums["by_class"]
         heights = np.where(rows > 0, hits / np.maximum(rows, 1), (np.arange(bins) + 0.5) / bins)
         steps = [(np.arange(1, bins) / bins, row) for row in heights]

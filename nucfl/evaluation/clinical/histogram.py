@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.calibration.grouping import Grouping, count_pairs
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.calibration.proportions import Interval, wilson_interval
-from nucfl.evaluation.decisions import EDGES
+from nucfl.evaluation.guarantees import EDGES
+from nucfl.evaluation.intervals import Grouping, Interval, count_pairs, wilson_interval
 
 Flags = NDArray[np.bool_]
 

@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from nucfl.calibration.label_shift import estimate_class_mix, mix_differs
 from nucfl.calibration.pool import StoredPredictions
-from nucfl.calibration.site_correction import SiteCorrection, class_mix_bias
+from nucfl.calibration.site_correction import (
+    SiteCorrection,
+    class_mix_bias,
+    estimate_class_mix,
+    mix_differs,
+)
 from nucfl.client.own_model import fit_to_unseen_rows
 from nucfl.config.sections import Config, Decision
 from nucfl.config.settings import validate

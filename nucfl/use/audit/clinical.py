@@ -11,13 +11,13 @@ from nucfl.calibration.metrics import Floats, Labels
 from nucfl.data.schema.names import find_class, in_order
 from nucfl.errors import InputError
 from nucfl.evaluation.classes import compare_with_base_rate, describe_classes, sum_by_class
-from nucfl.evaluation.clinical.figures import (
+from nucfl.evaluation.clinical.histogram import sum_risks
+from nucfl.evaluation.clinical.metrics import (
     ClinicalMetrics,
     measure_overall_risks,
     measure_site_risks,
     measure_subgroups,
 )
-from nucfl.evaluation.clinical.histogram import sum_risks
 
 Columns = Mapping[str, NDArray[Any]]
 

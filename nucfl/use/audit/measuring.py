@@ -17,14 +17,14 @@ from nucfl.calibration.metrics import (
     softmax,
 )
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
-from nucfl.calibration.uncertainty import count_bin_pairs, ece_uncertainty
 from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.images.folders import ImageFolder
 from nucfl.data.reading import open_source
 from nucfl.errors import InputError
-from nucfl.evaluation.decisions import histograms
-from nucfl.evaluation.statistics.assessment import summarise
+from nucfl.evaluation.bins import count_bin_pairs, ece_uncertainty
+from nucfl.evaluation.evaluator import summarise
+from nucfl.evaluation.guarantees import histograms
 from nucfl.use.audit.clinical import RiskOptions, measure_classes
 from nucfl.use.audit.from_npz import read_array_outputs
 from nucfl.use.audit.from_table import outputs_header, read_table_outputs

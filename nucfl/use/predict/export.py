@@ -17,8 +17,7 @@ from nucfl.calibration.posthoc import posthoc_method
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, RunError, listing
-from nucfl.evaluation.rule import Rule
-from nucfl.evaluation.thresholds import Guarantees
+from nucfl.evaluation.thresholds import Guarantees, Rule
 from nucfl.runs.model import Card
 from nucfl.runtime.files import PARTIAL
 from nucfl.use.predict import Model

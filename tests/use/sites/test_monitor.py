@@ -10,7 +10,7 @@ from nucfl.calibration.pool import Pool
 from nucfl.data.dataset import Dataset
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
-from nucfl.evaluation.statistics.outputs import describe_outputs
+from nucfl.evaluation.drift import describe_outputs
 from nucfl.evaluation.thresholds import fit_thresholds
 from nucfl.server.experiment import load_config
 from nucfl.use.monitor.checks import check_rows

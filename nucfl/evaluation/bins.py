@@ -1,13 +1,23 @@
-"""How much of an ECE is noise. Everything here needs only the summed bins."""
+"""The queries behind accuracy, ECE, SCE and log loss, and the sampling noise of an ECE."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
-from nucfl.calibration.grouping import Grouping, count_pairs
-from nucfl.calibration.metrics import Floats, Labels, bin_index, binned_ece
-from nucfl.calibration.proportions import exact_interval
+from nucfl.calibration.metrics import (
+    Floats,
+    Labels,
+    are_bin_totals,
+    bin_index,
+    bin_sums,
+    binned_ece,
+    softmax,
+)
+from nucfl.calibration.query import Predictions, Query
+from nucfl.core.request import Arrays, Shapes, are_counts
+from nucfl.evaluation.intervals import Grouping, count_pairs, exact_interval
 
 _DRAWS = 2000
 # Pairs of rows in a group are counted on this many bins at most.
@@ -78,3 +88,62 @@ def ece_uncertainty(top: Floats, pairs: Floats | None = None) -> dict[str, Any]:
         "noise_ceiling": ceiling,
         "bins": dict(zip(("count", "confidence", "correct"), top.tolist(), strict=True)),
     }
+
+
+class HoldoutBins(Query):
+    name = "holdout"
+    wording = "summed bins of the holdout"
+
+    bins: int = Field(ge=1, le=1000)
+    grouped: bool = False  # whether to count the pairs of rows that share a group
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        return self._sum_bins(softmax(predictions.logits), predictions)
+
+    def _sum_bins(self, probs: Floats, predictions: Predictions) -> Arrays:
+        sums = bin_sums(probs, predictions.labels, self.bins)
+        if (groups := find_groups(predictions, self.grouped)) is not None:
+            correct = probs.argmax(1) == predictions.labels
+            sums["pairs"] = count_bin_pairs(probs.max(1), correct, groups, self.bins)
+        return sums
+
+    def shapes(self, classes: int) -> Shapes:
+        shapes: Shapes = {"top": (3, self.bins), "by_class": (3, classes, self.bins)}
+        return shapes | {"losses": (2,)} | ({"pairs": PAIRS_SHAPE} if self.grouped else {})
+
+    def is_possible(self, answer: Arrays) -> bool:
+        are_pairs = not self.grouped or are_pair_counts(answer["pairs"], answer["top"][0].sum())
+        return are_pairs and are_bin_totals(answer["top"]) and are_bin_totals(answer["by_class"])
+
+
+class EvaluationBins(HoldoutBins):
+    name = "test"
+    wording = "summed bins of the test rows"
+    split = "test"
+
+
+def find_groups(predictions: Predictions, grouped: bool) -> Labels | None:
+    """None unless groups are asked for. Rows that have no ids are each their own group."""
+    if grouped and predictions.groups is None:
+        return np.arange(len(predictions.labels))
+    return predictions.groups if grouped else None
+
+
+def are_pair_counts(pairs: Floats, rows: float) -> bool:
+    return are_counts(pairs) and bool(rows <= pairs.sum() <= rows**2)
+
+
+class HoldoutLoss(Query):
+    name = "loss"
+    wording = "the holdout's summed log loss"
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        logits, labels = predictions.logits, predictions.labels
+        losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
+        return {"rows": np.array(float(len(labels))), "loss": np.array(losses.sum())}
+
+    def shapes(self, classes: int) -> Shapes:
+        return {"rows": (), "loss": ()}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return are_counts(answer["rows"], least=1) and bool(answer["loss"] >= 0)

@@ -1,4 +1,4 @@
-"""All the clinical measures of one set of rows, and which sets are too small to show."""
+"""All the clinical metrics of one set of rows, and which sets are too small to show."""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal
@@ -7,22 +7,24 @@ import numpy as np
 from pydantic import Field
 
 from nucfl.calibration.metrics import Floats
-from nucfl.evaluation.clinical.agreement import (
+from nucfl.evaluation.clinical.histogram import ALL_THRESHOLDS, MAIN_THRESHOLDS, RiskHistogram
+from nucfl.evaluation.clinical.measures import (
     Agreement,
+    Discrimination,
+    OperatingPoint,
     Recalibration,
     measure_agreement,
+    measure_discrimination,
+    measure_operating_point,
     measure_recalibration,
     measure_risk_curve,
 )
-from nucfl.evaluation.clinical.discrimination import Discrimination, measure_discrimination
-from nucfl.evaluation.clinical.histogram import ALL_THRESHOLDS, MAIN_THRESHOLDS, RiskHistogram
-from nucfl.evaluation.clinical.operating_points import OperatingPoint, measure_operating_point
 
 # With fewer events or non-events than this, figures are noise and may point to a person.
 FEWEST_OUTCOMES = 10
 
 
-class RiskFigures(Recalibration, Discrimination, Agreement):
+class RiskMetrics(Recalibration, Discrimination, Agreement):
     """Where `withheld`, only observed against expected is filled in."""
 
     withheld: bool = False
@@ -32,24 +34,24 @@ class RiskFigures(Recalibration, Discrimination, Agreement):
     thresholds: list[OperatingPoint] = Field(default_factory=list)
 
 
-class ClinicalMetrics(RiskFigures):
+class ClinicalMetrics(RiskMetrics):
     """The risk of the class `positive`: overall, by site and by subgroup."""
 
     positive: str
     named: bool  # by evaluation.positive. If not, it is the second of two classes
     at_threshold: OperatingPoint | None = None  # the one that decision.sensitivity chose
-    sites: dict[str, RiskFigures] = Field(default_factory=dict)
+    sites: dict[str, RiskMetrics] = Field(default_factory=dict)
     site_rows: Literal["test", "holdout"] = "test"
-    subgroups: dict[str, dict[str, RiskFigures | None]] = Field(default_factory=dict)
+    subgroups: dict[str, dict[str, RiskMetrics | None]] = Field(default_factory=dict)
 
 
 def measure_risks(
     sums: Mapping[str, Floats], thresholds: Iterable[float] = MAIN_THRESHOLDS
-) -> RiskFigures:
+) -> RiskMetrics:
     """`sums` are those of `sum_risks`, over at least one row."""
     histogram = RiskHistogram.from_sums(sums)
     brier, log_loss = sums["losses"] / histogram.rows.sum()
-    return RiskFigures(
+    return RiskMetrics(
         **dict(measure_agreement(histogram)),
         **dict(measure_discrimination(histogram)),
         **dict(measure_recalibration(histogram)),
@@ -70,11 +72,11 @@ def measure_overall_risks(
     return result
 
 
-def measure_site_risks(sums: Mapping[str, Floats], in_detail: bool = True) -> RiskFigures:
+def measure_site_risks(sums: Mapping[str, Floats], in_detail: bool = True) -> RiskMetrics:
     """A site always gets observed against expected, since a wrong mean risk must be seen."""
     if in_detail and count_outcomes(sums).min() >= FEWEST_OUTCOMES:
         return measure_risks(sums)
-    return RiskFigures(**dict(measure_agreement(RiskHistogram.from_sums(sums))), withheld=True)
+    return RiskMetrics(**dict(measure_agreement(RiskHistogram.from_sums(sums))), withheld=True)
 
 
 def count_outcomes(sums: Mapping[str, Floats]) -> Floats:
@@ -95,7 +97,7 @@ def choose_withheld(sizes: Floats, fewest: float) -> list[int]:
     return sorted(present[:count])
 
 
-def measure_subgroups(levels: Mapping[str, Mapping[str, Floats]]) -> dict[str, RiskFigures | None]:
+def measure_subgroups(levels: Mapping[str, Mapping[str, Floats]]) -> dict[str, RiskMetrics | None]:
     """The levels of one column that have rows. None stands for one that is withheld."""
     sizes = np.array([count_outcomes(sums) for sums in levels.values()]).reshape(-1, 2)
     withheld = choose_withheld(sizes, FEWEST_OUTCOMES)

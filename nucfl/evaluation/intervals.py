@@ -1,18 +1,58 @@
-"""How much wider an interval must be when rows come in groups, such as one patient's visits.
+"""Confidence intervals and tests for a proportion, and the design effect of grouped rows.
 
-Each measure here is, to first order, a sum over rows of a value that depends only on the row's
-cell in a histogram: its influence. The variance of that sum needs, beside the histogram, only the
-number of pairs of rows that share a group, for each two cells. That table adds up over sites, and
-gives the usual cluster-robust variance for any measure.
+Rows that come in groups, such as one patient's visits, need wider intervals. Each metric is, to
+first order, a sum over rows of a value that depends only on the row's cell in a histogram: its
+influence. Beside the histogram, the variance of that sum needs only the number of pairs of rows
+that share a group, for each two cells. That table adds up over sites, and gives the usual
+cluster-robust variance. Counts that are divided by a design effect need not be whole numbers.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PlainSerializer
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.calibration.proportions import Z
+
+# A list when dumped, so that a summary equals its own JSON.
+Interval = Annotated[tuple[float, float], PlainSerializer(list)]
+Z = 1.959963984540054
+
+
+def wilson_interval(hits: float, rows: float, inflation: float = 1.0) -> Interval:
+    """Wilson's 95% interval, for a share whose variance is `inflation` times the binomial's."""
+    share, spread = hits / rows, Z**2 * inflation / rows
+    centre = (share + spread / 2) / (1 + spread)
+    margin = math.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread)
+    return (centre - margin if hits else 0.0, centre + margin if hits < rows else 1.0)
+
+
+def exact_interval(hits: Floats, rows: Floats) -> tuple[Floats, Floats]:
+    """Clopper and Pearson's 95% interval."""
+    from scipy.special import betaincinv
+
+    low = betaincinv(np.where(hits > 0, hits, 1), rows - hits + 1, 0.025)
+    high = betaincinv(hits + 1, np.where(hits < rows, rows - hits, 1), 0.975)
+    return np.where(hits > 0, low, 0.0), np.where(hits < rows, high, 1.0)
+
+
+def upper_tail(hits: float, rows: float, chance: float) -> float:
+    """The binomial's chance of more hits than these, and half its chance of as many (mid-p)."""
+    from scipy.special import betainc
+
+    at_least = betainc(hits, rows - hits + 1, chance) if hits > 0 else 1.0
+    more = betainc(hits + 1, rows - hits, chance) if hits < rows else 0.0
+    return float(at_least + more) / 2
+
+
+def binomial_p_value(hits: float, rows: float, chance: float, inflation: float = 1.0) -> float:
+    """Two-sided. It is cautious where the rows' chances differ and `chance` is their mean."""
+    tail = upper_tail(hits / inflation, rows / inflation, min(chance, 1.0))
+    return 2 * min(tail, 1 - tail)
+
 
 # The weight, in rows of typical influence, given to a group's rows being all alike.
 _PRIOR_ROWS = 2

@@ -5,12 +5,12 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from nucfl.calibration.bins import are_pair_counts, find_groups
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import Predictions, Query
 from nucfl.core.request import Arrays, Shapes, Split, add_prefix, are_counts, select_prefix
-from nucfl.evaluation.clinical.figures import choose_withheld, count_outcomes
+from nucfl.evaluation.bins import are_pair_counts, find_groups
 from nucfl.evaluation.clinical.histogram import risk_shapes, sum_risks
+from nucfl.evaluation.clinical.metrics import choose_withheld, count_outcomes
 
 
 class Risks(Query):

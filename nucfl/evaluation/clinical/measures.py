@@ -1,14 +1,15 @@
-"""Whether predicted risks agree with outcomes: on average, in slope, and along the curve.
+"""The calibration, discrimination and clinical utility of predicted risks.
 
-These are mean, weak and moderate calibration in the terms of Van Calster et al. (2016).
+Calibration is mean, weak and moderate in the terms of Van Calster et al. (2016). The interval of
+the AUROC is that of DeLong, DeLong and Clarke-Pearson (1988).
 """
 
 import numpy as np
 from pydantic import BaseModel
 
 from nucfl.calibration.metrics import Floats
-from nucfl.calibration.proportions import Interval, Z, binomial_p_value, wilson_interval
 from nucfl.evaluation.clinical.histogram import Flags, RiskHistogram
+from nucfl.evaluation.intervals import Interval, Z, binomial_p_value, wilson_interval
 
 _MOST_POINTS = 10
 _ROWS_PER_POINT = 20
@@ -123,3 +124,101 @@ def _fit_last(histogram: RiskHistogram, design: Floats, offset: Floats) -> tuple
     inflation = histogram.grouping.inflation(np.tile(design @ covariance, 2) * residuals)
     estimate, margin = float(weights[-1]), float(Z * np.sqrt(covariance[-1] * inflation))
     return estimate, (estimate - margin, estimate + margin)
+
+
+class Discrimination(BaseModel):
+    auroc: float | None = None
+    auroc_interval: Interval | None = None
+    # Rows in one cell count as tied. The AUROC of the rows themselves is at most this far away.
+    auroc_binning_error: float | None = None
+
+
+def measure_discrimination(histogram: RiskHistogram) -> Discrimination:
+    from scipy.special import expit, logit
+
+    events, non_events = histogram.events, histogram.non_events
+    positives, negatives = events.sum(), non_events.sum()
+    if not positives or not negatives:
+        return Discrimination()
+    # For an event in each cell, the share of non-events below it; and the reverse.
+    below = (np.cumsum(non_events) - non_events / 2) / negatives
+    above = 1 - (np.cumsum(events) - events / 2) / positives
+    auroc = float(events @ below / positives)
+    tied = float(events @ non_events / (2 * positives * negatives))
+    if min(positives, negatives) < 2:
+        return Discrimination(auroc=auroc, auroc_binning_error=tied)
+
+    influence = np.concatenate([(below - auroc) / positives, (above - auroc) / negatives])
+    inflation = histogram.grouping.inflation(influence)
+    if 0 < auroc < 1:
+        variance = events @ (below - auroc) ** 2 / (positives * (positives - 1))
+        variance += non_events @ (above - auroc) ** 2 / (negatives * (negatives - 1))
+        margin = Z * np.sqrt(variance * inflation) / (auroc * (1 - auroc))
+        low, high = expit(logit(auroc) + np.array([-margin, margin]))
+    else:
+        # DeLong's variance is 0. But this many separate pairs all fell the same way.
+        bound = 0.025 ** (inflation / min(positives, negatives))
+        low, high = (bound, 1.0) if auroc else (0.0, 1 - bound)
+    return Discrimination(
+        auroc=auroc,
+        auroc_interval=(max(0.0, min(low, auroc - tied)), min(1.0, max(high, auroc + tied))),
+        auroc_binning_error=tied,
+    )
+
+
+class OperatingPoint(BaseModel):
+    threshold: float
+    flagged: float
+    sensitivity: float | None
+    sensitivity_interval: Interval | None
+    specificity: float | None
+    specificity_interval: Interval | None
+    ppv: float | None
+    ppv_interval: Interval | None
+    npv: float | None
+    npv_interval: Interval | None
+    # True positives for each row, less false ones weighted by the threshold's odds (Vickers and
+    # Elkin 2006). Acting on no row has a net benefit of 0.
+    net_benefit: float
+    net_benefit_interval: Interval
+    net_benefit_of_all: float
+
+
+def measure_operating_point(histogram: RiskHistogram, threshold: float) -> OperatingPoint:
+    """`threshold` is one of RISK_EDGES."""
+    event, flagged = histogram.is_event, np.tile(histogram.edges >= threshold, 2)
+    shares = {
+        "sensitivity": histogram.share(flagged, event),
+        "specificity": histogram.share(~flagged, ~event),
+        "ppv": histogram.share(event, flagged),
+        "npv": histogram.share(~event, ~flagged),
+    }
+    rows, odds = histogram.rows.sum(), threshold / (1 - threshold)
+    benefit, interval = _net_benefit(histogram, flagged, odds)
+    return OperatingPoint.model_validate(
+        {
+            "threshold": threshold,
+            "flagged": histogram.count(flagged) / rows,
+            **{name: share for name, (share, _) in shares.items()},
+            **{f"{name}_interval": bounds for name, (_, bounds) in shares.items()},
+            "net_benefit": benefit,
+            "net_benefit_interval": interval,
+            "net_benefit_of_all": (histogram.count(event) - odds * histogram.count(~event)) / rows,
+        }
+    )
+
+
+def _net_benefit(histogram: RiskHistogram, flagged: Flags, odds: float) -> tuple[float, Interval]:
+    event = histogram.is_event
+    inflation = histogram.grouping.inflation(np.where(flagged, np.where(event, 1.0, -odds), 0.0))
+    gains = np.array([1.0, -odds, 0.0])
+    kinds = (flagged & event, flagged & ~event, ~flagged)
+    counts = np.array([histogram.count(cells) for cells in kinds])
+    estimate = float(gains @ counts / counts.sum())
+    # As in Agresti and Coull's interval, a few imagined rows of each kind keep it from collapsing
+    # when one kind is absent.
+    padded = counts / inflation + 1.5
+    centre = gains @ padded / padded.sum()
+    margin = Z * np.sqrt((gains - centre) ** 2 @ padded) / padded.sum()
+    low, high = max(-odds, centre - margin), min(1.0, centre + margin)
+    return estimate, (min(estimate, float(low)), max(estimate, float(high)))
