@@ -6,7 +6,7 @@ Each is the federation's weights with another card. A simulation keeps only what
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_serializer, field_validator
 
 from nucfl.errors import InputError, suggestion
 from nucfl.evaluation.evaluator import Metrics
@@ -15,6 +15,8 @@ from nucfl.runs.model import Card
 from nucfl.runs.privacy import PrivacyStatement
 
 FORMAT = 1
+# The stored format has its own names for two of the splits.
+_STORED_NAMES = {"calibration": "fit", "conformal": "reserved"}
 
 
 class SiteSummary(BaseModel):
@@ -34,6 +36,16 @@ class SiteSummary(BaseModel):
     data: str | None = None  # the path of a real site's rows
     privacy: PrivacyStatement | None = None
     notes: list[str] = Field(default_factory=list)
+
+    @field_validator("rows")
+    @classmethod
+    def _read_rows(cls, rows: dict[str, int]) -> dict[str, int]:
+        splits = {stored: split for split, stored in _STORED_NAMES.items()}
+        return {splits.get(name, name): count for name, count in rows.items()}
+
+    @field_serializer("rows")
+    def _store_rows(self, rows: dict[str, int]) -> dict[str, int]:
+        return {_STORED_NAMES.get(split, split): count for split, count in rows.items()}
 
 
 class SiteModel(BaseModel):
