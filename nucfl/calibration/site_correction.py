@@ -76,7 +76,7 @@ def fit_correction(
     scores, classes = log_probabilities(probs), probs.shape[1]
     centres = [np.zeros(classes)]
     if source is not None:
-        # A model that has memorised its training rows shows no error there for a bias to mend,
+        # A model that has memorised its training rows shows no error there for a bias to correct,
         # though the site's class mix may be far from the federation's.
         centres.append(class_mix_bias(source, _class_mix(labels, source)))
     scale, bias = 1.0, _average_bias(scores, labels, centres)

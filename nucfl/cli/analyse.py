@@ -48,7 +48,7 @@ def audit(
     """Measure any model's saved outputs, and fit its temperature."""
     from nucfl.use.audit.clinical import RiskOptions
     from nucfl.use.audit.measuring import audit_file
-    from nucfl.use.audit.page import figure_rows, verdict_of, write_audit
+    from nucfl.use.audit.page import metric_rows, verdict_of, write_audit
 
     result = audit_file(
         predictions, kind, label, bins, RiskOptions(positive, subgroup or (), site, group)
@@ -56,7 +56,7 @@ def audit(
     page = write_audit(result, out or Path(f"{predictions.stem}-audit"))
     verdict = verdict_of(result)
     typer.echo("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]) + "\n")
-    _show_table(figure_rows(result))
+    _show_table(metric_rows(result))
     typer.echo("\n".join(["", *verdict.lines]))
     for note in result["notes"]:
         typer.echo(f"Note: {note}")

@@ -6,13 +6,13 @@ from typing import get_args
 from flwr.app import Message
 from torch import Tensor
 
-from nucfl.client.own_model import fit_own_model, fit_to_unseen_rows
 from nucfl.client.rows import PartPredictions, SiteRows
 from nucfl.core.request import Split
 from nucfl.models.network import Network
 from nucfl.protocol.delivery import read_card
 from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteModel, SiteSummary
+from nucfl.tasks import task_of
 
 Keep = Callable[[Mapping[str, Tensor], Card, SiteSummary], None]
 
@@ -32,9 +32,9 @@ def receive_model(
     parts = {part: PartPredictions(rows, part, network) for part in get_args(Split)}
     in_detail = bool(keep or config.evaluation.positive)  # a simulation may have thousands of sites
     if config.evaluation.is_external(name):
-        own, summary = fit_to_unseen_rows(name, card, parts["test"], in_detail)
+        own, summary = task_of(schema).fit_to_unseen_rows(name, card, parts["test"], in_detail)
     else:
-        own, summary = fit_own_model(name, card, parts, in_detail)
+        own, summary = task_of(schema).fit_own_model(name, card, parts, in_detail)
     summary.notes[:0] = notes
     rows.protection.label(summary)
     if keep is None:

@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator
 from nucfl.compare.formats import choose_layout, format_row
 from nucfl.compare.results import Table
 from nucfl.report.drawing import COLOURS, Gallery, canvas
-from nucfl.report.html import write_html
-from nucfl.report.names import file_name, label
+from nucfl.report.html import file_name, write_html
 from nucfl.runs.folder import RunFolder
+from nucfl.tasks.wording import label
 
 
 def write_page(title: str, tables: Sequence[Table], problems: Sequence[str], out: Path) -> Path:

@@ -9,7 +9,7 @@ from nucfl.compare.sweep import Cell
 from nucfl.config.sections import Config
 from nucfl.config.settings import validate
 from nucfl.errors import InputError
-from nucfl.report.names import file_name
+from nucfl.report.html import file_name
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.files import check_format, write_atomically
 from nucfl.server.experiment import flatten_config

@@ -73,11 +73,11 @@ def describe_classes(
     sums: Mapping[str, Floats], names: Sequence[str], accepts: bool, sets: bool
 ) -> list[ClassMetrics]:
     """`accepts` and `sets` say which thresholds exist. A group's rows count as one in intervals."""
-    figures = []
+    metrics = []
     for name, *counts in zip(names, *(sums[key].tolist() for key in CLASS_SUMS), strict=True):
         rows, pairs, predicted, correct, accepted, accepted_errors, covered = counts
         with_sets = sets and rows
-        figures.append(
+        metrics.append(
             ClassMetrics(
                 name=name,
                 rows=round(rows),
@@ -95,7 +95,7 @@ def describe_classes(
                 else None,
             )
         )
-    return figures
+    return metrics
 
 
 def compare_with_base_rate(sums: Mapping[str, Floats], names: Sequence[str]) -> BaseRate:

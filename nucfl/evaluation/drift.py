@@ -59,7 +59,7 @@ def measure_drift(held_out: Floats, new: Floats, level: float) -> Drift:
 
 
 def first_of_each_group(predictions: Predictions) -> Labels:
-    """The places of independent rows. A split leaves its parts in a seeded, random order."""
+    """The places of independent rows. The rows of a split are already in a random order."""
     if predictions.groups is None:
         return np.arange(len(predictions.labels))
     return np.unique(predictions.groups, return_index=True)[1]

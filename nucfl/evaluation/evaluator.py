@@ -99,6 +99,11 @@ def summarise(sums: Arrays) -> dict[str, Any]:
 Measurement = dict[str, Any]  # accuracy, ECE and the like, with intervals and the bins behind them
 
 
+def beyond_noise(metrics: Measurement) -> bool:
+    """Whether the ECE is above what 95% of perfectly calibrated models would show."""
+    return bool(metrics["ece"] > metrics["noise_ceiling"] + 1e-12)
+
+
 class MeasuredDecision(BaseModel):
     count: int
     accepted: float | None
@@ -170,7 +175,7 @@ class Evaluator:
     def measure_holdout_risks(self, federation: Federation) -> dict[str, RiskMetrics]:
         """By site, for sites that keep no test rows."""
         by_site: dict[str, RiskMetrics] = {}
-        with suppress(UnansweredError):  # the report says that no site shared figures
+        with suppress(UnansweredError):  # the report says that no site shared metrics
             self._sum_risks(federation, HoldoutRisks, by_site)
         return by_site
 
@@ -208,7 +213,7 @@ class Evaluator:
             found = sum(count_outcomes(own).sum() for own in by_level.values())
             if found < clinical.rows:
                 federation.note(
-                    f"The figures by {column} lack {clinical.rows - found:,.0f} of the "
+                    f"The metrics by {column} lack {clinical.rows - found:,.0f} of the "
                     f"{clinical.rows:,} test rows, which their sites withheld (see --min-rows)."
                 )
         return clinical

@@ -43,7 +43,7 @@ def error_bound(errors: float, rows: float) -> float:
 
 
 def rows_for_threshold(max_error: float) -> int:
-    """The fewest rows that can support the promise, if none of them is wrong."""
+    """The fewest rows that can support the guarantee, if none of them is wrong."""
     return math.ceil(math.log(1 - CONFIDENCE_LEVEL) / math.log1p(-max_error))
 
 
@@ -98,7 +98,7 @@ def _first_cell(rows: Floats, max_error: float) -> int:
 
 
 def accept_threshold(counts: Floats, max_error: float) -> float | None:
-    """The lowest confidence at which to accept, or None if the rows support no promise.
+    """The lowest confidence at which to accept, or None if the rows support no guarantee.
 
     `counts` are `histograms`, or one for each class. Thresholds are tested from high to low until
     one fails for some class, so the whole walk is one 95% test.
@@ -117,7 +117,7 @@ def explain_no_threshold(
 ) -> str:
     """Why `accept_threshold` gave None. `classes` name the histograms, and `unit` their rows."""
     above = at_or_above(counts.reshape(-1, 3, len(EDGES)))
-    kinds = [f"reserved {unit} of class {name}" for name in classes or ()] or [f"reserved {unit}"]
+    kinds = [f"conformal {unit} of class {name}" for name in classes or ()] or [f"conformal {unit}"]
     fewest, needed = int(above[:, 0, 0].argmin()), rows_for_threshold(max_error)
     if (found := int(above[fewest, 0, 0])) < needed:
         return (

@@ -1,6 +1,8 @@
 """A model's decision thresholds, and how they are fitted on the conformal split."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +29,12 @@ class Rule(BaseModel):
     def has_sets(self) -> bool:
         return self.set_threshold is not None or self.class_thresholds is not None
 
+    @property
+    def guarantee_kinds(self) -> int:
+        """How many of the three kinds of threshold there are."""
+        has_risk = self.risk_threshold is not None
+        return (self.accept_threshold is not None) + self.has_sets + has_risk
+
     def accepts(self, probs: Floats) -> NDArray[np.bool_]:
         least = np.inf if self.accept_threshold is None else self.accept_threshold
         return np.asarray(probs.max(1) >= least)
@@ -42,7 +50,7 @@ class Rule(BaseModel):
 
 class ConformalScores(Query):
     name = "scores"
-    wording = "histograms of the reserved holdout"
+    wording = "histograms of the conformal holdout"
     split = "conformal"
 
     calibrator: Calibrator
@@ -71,7 +79,7 @@ class Guarantees(BaseModel):
     per_class: bool = False
     sensitivity: float | None = None
     positive: int | None = None
-    grouped: bool = False  # the reserved rows are then one for each group
+    grouped: bool = False  # the conformal rows are then one for each group
 
     @property
     def wanted(self) -> bool:
@@ -83,20 +91,42 @@ class Guarantees(BaseModel):
 
 
 class Thresholds(Rule, Guarantees):
-    """A threshold is None where it was not asked for or, with a note, cannot be promised."""
+    """A threshold is None where it was not asked for or, with a note, cannot be guaranteed."""
 
     rows: int = 0
-    class_rows: list[int] | None = None  # where a promise rests on the rows of single classes
+    class_rows: list[int] | None = None  # where a guarantee rests on the rows of single classes
     sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they rest on
+    lacks_guarantee: bool = Field(default=False, exclude=True)  # one that was asked for
 
     def thresholds(self) -> dict[str, object]:
         """These fields alone, for a model's card or a summary."""
         return self.model_dump(include=set(Thresholds.model_fields))
 
 
+# Where the conformal rows came from decides how a user can get more of them.
+RowSource = Literal["holdout", "file"]
+_MORE_ROWS = {"holdout": "Raise data.holdout", "file": "Give more labelled rows"}
+
+
+@dataclass(frozen=True)
+class _Unmet:
+    """A guarantee that the rows cannot support."""
+
+    cause: str
+    relax: str = ""  # how to ask for less, if that would help
+
+    def word(self, source: RowSource) -> str:
+        return f"{self.cause}. {' or '.join(filter(None, [_MORE_ROWS[source], self.relax]))}."
+
+
 def fit_thresholds(
-    federation: Federation, calibrator: Calibrator, wanted: Guarantees, classes: Sequence[str]
+    federation: Federation,
+    calibrator: Calibrator,
+    wanted: Guarantees,
+    classes: Sequence[str],
+    source: RowSource = "holdout",
 ) -> Thresholds:
+    """Each guarantee that is wanted gets its threshold, or else a note that says why not."""
     result = Thresholds(**wanted.model_dump(include=set(Guarantees.model_fields)))
     if not result.wanted:
         return result
@@ -104,54 +134,56 @@ def fit_thresholds(
     try:
         total = federation.sum(ConformalScores(calibrator=calibrator, per_class=by_class))
     except UnansweredError as cause:
-        federation.note(f"No promise is given, because {cause}.")
+        federation.note(f"No guarantee is given, because {cause}.")
+        result.lacks_guarantee = True
         return result
     counts = total.sums["counts"]
     pooled = counts.sum(0) if by_class else counts
     result.rows, result.sites = int(pooled[0].sum()), total.sites
     result.class_rows = counts[:, 0].sum(1).astype(int).tolist() if by_class else None
 
-    reasons = [
+    outcomes = [
         _fit_acceptance(result, counts if wanted.per_class else pooled, classes),
         _fit_class_sets(result, counts, classes) if wanted.per_class else _fit_sets(result, pooled),
         _fit_sensitivity(result, counts, classes),
     ]
-    for reason in filter(None, reasons):
-        federation.note(reason)
+    for unmet in filter(None, outcomes):
+        federation.note(unmet.word(source))
+    result.lacks_guarantee = any(outcomes)
     return result
 
 
-# Each of these sets its threshold if it was asked for, and returns a note if it falls short.
+# Each of these sets its threshold if it was asked for, and says why if it cannot.
 
 
-def _fit_acceptance(result: Thresholds, counts: Floats, classes: Sequence[str]) -> str | None:
+def _fit_acceptance(result: Thresholds, counts: Floats, classes: Sequence[str]) -> _Unmet | None:
     if (max_error := result.max_error) is None:
         return None
     result.accept_threshold = guarantees.accept_threshold(counts, max_error)
     if result.accept_threshold is not None:
         return None
     names = classes if result.per_class else None
-    return (
-        f"No accept threshold is promised for an error of at most {100 * max_error:g}%: "
-        f"{guarantees.explain_no_threshold(counts, max_error, names, result.unit)}. "
-        "Raise data.holdout or decision.max_error."
+    return _Unmet(
+        f"No accept threshold can guarantee an error of at most {100 * max_error:g}%: "
+        f"{guarantees.explain_no_threshold(counts, max_error, names, result.unit)}",
+        "raise decision.max_error",
     )
 
 
-def _fit_sets(result: Thresholds, counts: Floats) -> str | None:
+def _fit_sets(result: Thresholds, counts: Floats) -> _Unmet | None:
     if (coverage := result.coverage) is None:
         return None
     result.set_threshold = guarantees.set_threshold(counts, coverage, len(result.sites))
     if result.set_threshold is not None:
         return None
-    return (
-        f"No prediction sets are promised: {100 * coverage:g}% coverage takes "
-        f"{guarantees.rows_for_sets(coverage, len(result.sites))} reserved {result.unit}, "
-        f"and there are {result.rows}. Raise data.holdout."
+    needed = guarantees.rows_for_sets(coverage, len(result.sites))
+    return _Unmet(
+        f"No prediction sets are guaranteed: {100 * coverage:g}% coverage takes {needed} "
+        f"conformal {result.unit}, and there are {result.rows}"
     )
 
 
-def _fit_class_sets(result: Thresholds, counts: Floats, classes: Sequence[str]) -> str | None:
+def _fit_class_sets(result: Thresholds, counts: Floats, classes: Sequence[str]) -> _Unmet | None:
     if (coverage := result.coverage) is None:
         return None
     result.class_thresholds = guarantees.class_set_thresholds(counts, coverage)
@@ -159,22 +191,22 @@ def _fit_class_sets(result: Thresholds, counts: Floats, classes: Sequence[str]) 
     rare = [name for name, own in zip(classes, counts, strict=True) if own[0].sum() < needed]
     if not rare:
         return None
-    return (
+    return _Unmet(
         f"Every prediction set holds {listing(rare)}: {100 * coverage:g}% coverage of a class "
-        f"takes {needed} of its reserved {result.unit}, and there are fewer. Raise data.holdout."
+        f"takes {needed} of its conformal {result.unit}, and there are fewer"
     )
 
 
-def _fit_sensitivity(result: Thresholds, counts: Floats, classes: Sequence[str]) -> str | None:
+def _fit_sensitivity(result: Thresholds, counts: Floats, classes: Sequence[str]) -> _Unmet | None:
     if (sensitivity := result.sensitivity) is None or result.positive is None:
         return None
     own = counts[result.positive]
     result.risk_threshold = guarantees.sensitivity_threshold(own, sensitivity)
     if result.risk_threshold is not None:
         return None
-    return (
-        f"No risk threshold is promised, so every row is flagged: {100 * sensitivity:g}% "
-        f"sensitivity takes {guarantees.rows_for_threshold(1 - sensitivity)} reserved "
-        f"{result.unit} of class {classes[result.positive]}, and there are {own[0].sum():.0f}. "
-        "Raise data.holdout or lower decision.sensitivity."
+    return _Unmet(
+        f"No risk threshold is guaranteed, so every row is flagged: {100 * sensitivity:g}% "
+        f"sensitivity takes {guarantees.rows_for_threshold(1 - sensitivity)} conformal "
+        f"{result.unit} of class {classes[result.positive]}, and there are {own[0].sum():.0f}",
+        "lower decision.sensitivity",
     )

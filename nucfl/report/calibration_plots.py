@@ -7,20 +7,20 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
+from nucfl.evaluation.evaluator import Measurement
 from nucfl.evaluation.intervals import exact_interval
 from nucfl.report.drawing import AFTER, BEFORE, GREY, WIDTH, Gallery, canvas
-from nucfl.report.verdict import StageMetrics
 
 # A stage is the model before or after the post-hoc step: its title, metrics and colour.
-Stage = tuple[str, StageMetrics, str]
+Stage = tuple[str, Measurement, str]
 # An error rate among fewer rows than this is mostly noise, and would set the axis.
 _FEWEST_ACCEPTED = 20
 
 
 def add_calibration_plots(
     gallery: Gallery,
-    raw: StageMetrics | None,
-    calibrated: StageMetrics | None,
+    raw: Measurement | None,
+    calibrated: Measurement | None,
     method: str,
     decision: Mapping[str, Any] | None = None,
 ) -> dict[str, str | None]:
@@ -37,7 +37,7 @@ def add_calibration_plots(
     return {name: gallery.add(name, figure) for name, figure in figures.items()}
 
 
-def reliability(title: str, metrics: StageMetrics, colour: str) -> Figure:
+def reliability(title: str, metrics: Measurement, colour: str) -> Figure:
     bins = np.array([metrics["bins"][key] for key in ("count", "confidence", "correct")], float)
     width, used = 100 / bins.shape[1], bins[0] > 0
     rows, summed, correct = bins[:, used]

@@ -1,6 +1,8 @@
-"""Filling a page's template. Every value is escaped, so text from users stays text."""
+"""Writing a page from its template. Every value is escaped, so text from users stays text."""
 
+import hashlib
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,18 +12,22 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nucfl.errors import InputError, listing
 from nucfl.evaluation.clinical.histogram import MAIN_THRESHOLDS
-from nucfl.report.names import quote
 from nucfl.runtime.files import write_atomically
-
-
-def percent(fraction: float | None, digits: int = 1) -> str:
-    return "" if fraction is None else f"{fraction:.{digits}%}"
+from nucfl.tasks.wording import percent, quote
 
 
 def threshold(fraction: float) -> str:
-    """With enough digits to tell a threshold near 0 or 1 from the end itself."""
+    """Show enough digits to tell a threshold near 0 or 1 from the end itself."""
     distance = min(fraction, 1 - fraction)
     return percent(fraction, max(2, math.ceil(-math.log10(distance))) if distance > 0 else 0)
+
+
+def file_name(name: str) -> str:
+    """Make a name safe for a file. Distinct names stay distinct even where case is ignored."""
+    safe = re.sub(r"[^a-z0-9.=]+", "-", name.lower())[:80].strip(".-")
+    if safe == name:
+        return safe
+    return f"{safe}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
 @contextmanager

@@ -1,31 +1,29 @@
 """What templates/model.html shows of a model. Runs, sites and audits all use it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report import risk_plots
 from nucfl.report.calibration_plots import add_calibration_plots
-from nucfl.report.class_verdict import find_shortfalls
 from nucfl.report.drawing import Gallery
-from nucfl.report.names import quote
-from nucfl.report.verdict import judge, verdict
+from nucfl.tasks import Task
 
 
 def describe_model(
     gallery: Gallery,
-    figures: Metrics | None,
+    task: Task,
+    metrics: Metrics | None,
     thresholds: Thresholds | None,
-    classes: Sequence[str],
     method: str,
     delivered: bool = True,
     external: Mapping[str, Metrics] | None = None,
 ) -> dict[str, Any]:
     """`method` is the post-hoc step's title. With `delivered`, the reader's model includes it."""
     thresholds, external = thresholds or Thresholds(), external or {}
-    raw, calibrated = (figures.raw, figures.calibrated) if figures else (None, None)
-    clinical, measured = (figures.clinical, figures.measured) if figures else (None, None)
+    raw, calibrated = (metrics.raw, metrics.calibrated) if metrics else (None, None)
+    clinical, measured = (metrics.clinical, metrics.measured) if metrics else (None, None)
     decision = {"max_error": thresholds.max_error, "measured": measured and dict(measured)}
     plots = add_calibration_plots(gallery, raw, calibrated, method, decision)
 
@@ -40,23 +38,13 @@ def describe_model(
         "net-benefit": risk_plots.plot_net_benefit(named) if named else None,
     }
     return {
-        "figures": figures,
+        "sections": task.report_sections(metrics),
+        "metrics": metrics,
         "thresholds": thresholds,
-        "classes": classes,
+        "classes": task.classes,
         "external": external,
-        "verdict": figures and judge(figures, method, delivered, external),
-        "confidence": raw and verdict(raw, calibrated, method, delivered),
-        "shortfalls": find_shortfalls(thresholds, figures.by_class if figures else []),
+        "verdict": metrics and task.judge(metrics, method, delivered, external),
+        "shortfalls": task.state_shortfalls(thresholds, metrics),
         "risk_sites": list(sites.items()),
         "plots": plots | {name: gallery.add(name, figure) for name, figure in drawn.items()},
     }
-
-
-def name_model(classes: Sequence[str], positive: str | None, label: str = "label") -> str:
-    """A page's title. `label` is the column that holds the classes."""
-    if positive is not None:
-        outcome = "of" if label == "label" else f"that {label} is"
-        return f"A model of the risk {outcome} {quote(positive)}"
-    if len(classes) == 2:
-        return f"A model that tells {quote(classes[0])} from {quote(classes[1])}"
-    return f"A model that tells {len(classes):,} classes apart"

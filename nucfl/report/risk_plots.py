@@ -10,7 +10,7 @@ from nucfl.calibration.metrics import Floats
 from nucfl.evaluation.clinical.measures import Agreement, OperatingPoint
 from nucfl.evaluation.clinical.metrics import ClinicalMetrics
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
-from nucfl.report.names import label
+from nucfl.tasks.wording import label
 
 _MOST_PLACES = 30
 
@@ -88,7 +88,7 @@ def _draw_band(
         (point.threshold, getattr(point, key), *(getattr(point, f"{key}_interval") or (None, None)))
         for point in points
     ]
-    thresholds, values, low, high = 100 * np.array(rows, dtype=np.float64).T  # None becomes a gap
+    thresholds, values, low, high = 100 * np.array(rows, dtype=np.float64).T  # None is not drawn
     axes.fill_between(thresholds, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.plot(thresholds, values, color=colour, label=name)
 

@@ -8,18 +8,19 @@ from typing import Any
 import tomli_w
 
 from nucfl.calibration.posthoc import posthoc_method
+from nucfl.evaluation.evaluator import Measurement, beyond_noise
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
-from nucfl.report.model_sections import describe_model, name_model
+from nucfl.report.model_sections import describe_model
 from nucfl.report.run_plots import History, beta_by_site, by_round, sites_calibration
 from nucfl.report.site_gain import compare_simulated_sites
-from nucfl.report.verdict import StageMetrics, beyond_noise
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Scope, SiteResult
+from nucfl.tasks import task_of
 
 _MASKED = (
-    "There are no figures by site here: under secure aggregation the server sees only the sites' "
-    "total, so it cannot check for outlying updates either. Each site has its own figures in the "
+    "There are no metrics by site here: under secure aggregation the server sees only the sites' "
+    "total, so it cannot check for outlying updates either. Each site has its own metrics in the "
     "report that it writes."
 )
 
@@ -27,6 +28,7 @@ _MASKED = (
 def write_run_page(run: Path) -> Path:
     folder = RunFolder(run)
     summary, history, config = folder.summary(), folder.history(), folder.config_values()
+    task = task_of(summary)
     raw, calibrated, posthoc = summary.raw, summary.calibrated, summary.posthoc
     method = posthoc_method(posthoc.method).title if posthoc else ""
     positive = summary.clinical.positive if summary.clinical and summary.clinical.named else None
@@ -36,12 +38,7 @@ def write_run_page(run: Path) -> Path:
 
     with Gallery(run / "plots") as gallery:
         model = describe_model(
-            gallery,
-            summary.figures,
-            summary.decision,
-            summary.classes,
-            method,
-            external=summary.external,
+            gallery, task, summary.metrics, summary.decision, method, external=summary.external
         )
         courses = {"accuracy": "Accuracy", "confidence": "Mean confidence"}
         figures = {
@@ -55,7 +52,7 @@ def write_run_page(run: Path) -> Path:
     return write_html(
         run / "report.html",
         "run.html",
-        title=name_model(summary.classes, positive, config["data"]["label"]),
+        title=task.title(positive, config["data"]["label"]),
         run_name=run.resolve().name,
         summary=summary,
         raw=raw,
@@ -63,9 +60,9 @@ def write_run_page(run: Path) -> Path:
         method=method,
         temperature=summary.temperature,
         model=model,
-        comparison=compare_simulated_sites(run),
+        comparison=compare_simulated_sites(task, run),
         scopes=_word_scopes(summary.scope),
-        no_sites=_MASKED if is_masked else "No site shared figures of its own.",
+        no_sites=_MASKED if is_masked else "No site shared metrics of its own.",
         marks_worst=marks_worst,
         plots=plots,
         site_stage=stage,
@@ -81,8 +78,8 @@ def write_run_page(run: Path) -> Path:
     )
 
 
-def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str, StageMetrics]]]:
-    """The stage that every measured site has figures for, and those figures, worst first."""
+def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str, Measurement]]]:
+    """The stage that every measured site has metrics for, and those metrics, worst first."""
     measured = {name: site for name, site in sites.items() if site.raw}
     stage = "calibrated" if all(site.calibrated for site in measured.values()) else "raw"
     ranked = [(name, getattr(site, stage)) for name, site in measured.items()]
@@ -91,21 +88,21 @@ def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str,
     )
 
 
-def _is_beyond_noise(metrics: StageMetrics) -> bool | None:
+def _is_beyond_noise(metrics: Measurement) -> bool | None:
     """None among so many sites that their noise was not measured."""
     return beyond_noise(metrics) if "noise_ceiling" in metrics else None
 
 
 def _word_scopes(scopes: Mapping[str, Scope]) -> list[tuple[str, list[str]]]:
-    """The start of a sentence for the figures and the promises, and the sites that end it."""
-    figures, promises = (scopes.get(key) for key in ("evaluation", "decision"))
-    if figures and figures == promises:
-        return [("The figures and promises rest on", figures.sites)]
-    named = {"The figures rest on": figures, "The promises rest on": promises}
+    """The start of a sentence for the metrics and the guarantees, and the sites that end it."""
+    metrics, guarantees = (scopes.get(key) for key in ("evaluation", "decision"))
+    if metrics and metrics == guarantees:
+        return [("The metrics and guarantees rest on", metrics.sites)]
+    named = {"The metrics rest on": metrics, "The guarantees rest on": guarantees}
     return [(words, scope.sites) for words, scope in named.items() if scope]
 
 
-def _site_row(name: str, metrics: StageMetrics, site: SiteResult) -> dict[str, Any]:
+def _site_row(name: str, metrics: Measurement, site: SiteResult) -> dict[str, Any]:
     return {
         "name": name,
         "examples": site.examples,

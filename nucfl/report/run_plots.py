@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from nucfl.evaluation.evaluator import Measurement
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
-from nucfl.report.names import label
-from nucfl.report.verdict import StageMetrics
 from nucfl.runs.records import RoundRecord
+from nucfl.tasks.wording import label
 
 History = Sequence[RoundRecord]
 _MOST_NAMED_SITES = 30
@@ -59,7 +59,7 @@ def beta_by_site(history: History) -> Figure | None:
 
 
 def sites_calibration(
-    sites: Sequence[tuple[str, StageMetrics]], calibrated: bool, marks_worst: bool
+    sites: Sequence[tuple[str, Measurement]], calibrated: bool, marks_worst: bool
 ) -> Figure | None:
     """`sites` come worst first."""
     if not sites:

@@ -1,6 +1,6 @@
 """model.safetensors: an ordinary state dict, whose metadata holds all else needed to predict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,8 @@ from torch import Tensor
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.data import ReadOptions
-from nucfl.config.sections import Config
-from nucfl.data.schema.names import find_class
 from nucfl.data.schema.schema import Schema
-from nucfl.evaluation.thresholds import Guarantees, Thresholds
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.models.probe import Probe
 from nucfl.runs.records import Scope
 from nucfl.runs.tensor_files import header, read_tensors
@@ -46,12 +44,6 @@ class Card(Thresholds):
     @property
     def federation_calibrator(self) -> Calibrator:
         return Calibrator(method=self.calibrator_method, values=self.calibrator_values)
-
-
-def read_guarantees(config: Config, classes: Sequence[str]) -> Guarantees:
-    name = config.evaluation.positive
-    positive = None if name is None else find_class(name, classes, "evaluation.positive")
-    return Guarantees(**dict(config.decision), positive=positive, grouped=bool(config.data.group))
 
 
 def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None:

@@ -12,7 +12,7 @@ from nucfl.runs.privacy import PrivacyStatement
 
 FORMAT = 1
 RoundMetrics = dict[str, float | int]  # accuracy, ece, sce, nll, brier, confidence and count
-_FIGURES = ("raw", "calibrated", "by_class", "base_rate", "clinical")
+_METRICS = ("raw", "calibrated", "by_class", "base_rate", "clinical")
 
 
 class SiteRound(BaseModel):
@@ -38,7 +38,7 @@ class RoundRecord(BaseModel, frozen=True):
 
 
 class Scope(BaseModel):
-    sites: list[str]  # whose rows a figure or promise rests on
+    sites: list[str]  # whose rows a metric or guarantee rests on
     missing: list[str]  # the run's other sites, for which it says nothing
 
 
@@ -83,18 +83,18 @@ class Summary(BaseModel):
     undelivered: list[str] = Field(default_factory=list)  # sites that lack the finished model
     notes: list[str] = Field(default_factory=list)
 
-    def record(self, figures: Metrics) -> None:
-        for name in _FIGURES:
-            setattr(self, name, getattr(figures, name))
+    def record(self, metrics: Metrics) -> None:
+        for name in _METRICS:
+            setattr(self, name, getattr(metrics, name))
         if self.posthoc:
-            self.posthoc.changed_predictions = figures.changed_predictions
+            self.posthoc.changed_predictions = metrics.changed_predictions
         if self.decision:
-            self.decision.measured = figures.measured
+            self.decision.measured = metrics.measured
 
     @property
-    def figures(self) -> Metrics | None:
+    def metrics(self) -> Metrics | None:
         """What `record` was given."""
         if self.raw is None:
             return None
         measured = self.decision.measured if self.decision else None
-        return Metrics(**{name: getattr(self, name) for name in _FIGURES}, measured=measured)
+        return Metrics(**{name: getattr(self, name) for name in _METRICS}, measured=measured)

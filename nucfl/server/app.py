@@ -14,7 +14,6 @@ from nucfl.runs.history import HistoryWriter
 from nucfl.runs.model import Card, save_model
 from nucfl.runs.records import Summary
 from nucfl.server.delivery import deliver_late, only_delivery_is_left
-from nucfl.server.evaluation import check_evaluation
 from nucfl.server.experiment import resolve_values
 from nucfl.server.external import ExternalSites
 from nucfl.server.finish import finish
@@ -27,6 +26,7 @@ from nucfl.server.rounds import Rounds
 from nucfl.server.start import check_consent, load_or_save_model, restore_state, try_custom_code
 from nucfl.server.transport import Transport
 from nucfl.strategies.algorithms import choose_algorithm
+from nucfl.tasks import task_of
 
 _ADVICE = {DivergedError: " Lower training.lr.", QuorumLostError: " Continue with --resume."}
 
@@ -61,7 +61,7 @@ def coordinate(
     roster = Roster(transport, config, state, backbone.digest if backbone else None)
     protection = choose_protection(config)(transport, config, folder)
     schema = protection.agree_on_schema(roster, state)
-    check_evaluation(config, schema.classes)
+    task_of(schema).check(config)
     external.check(roster.backbone_hash)
     shape = (backbone.located.load().width,) if backbone else schema.encoded_shape
     freezes = (

@@ -3,14 +3,14 @@
 Each is a federation of one with a roster of its own, so that no other step can count it in.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from dataclasses import replace
 
 from nucfl.config.sections import Config, Evaluation
 from nucfl.core.request import UnansweredError
 from nucfl.errors import InputError, QuorumLostError, RunError, suggestion
-from nucfl.evaluation.evaluator import Evaluator, Metrics
+from nucfl.evaluation.evaluator import Metrics
 from nucfl.runs.checkpoint import ServerState
 from nucfl.server.federation import SiteFederation
 from nucfl.server.roster import Roster
@@ -49,14 +49,15 @@ class ExternalSites:
                 with suppress(QuorumLostError):  # it is asked again at the end, with a note
                     self._gather(transport, backbone_hash)
 
-    def evaluate(self, members: SiteFederation, evaluator: Evaluator) -> dict[str, Metrics]:
+    def evaluate(
+        self, members: SiteFederation, measure: Callable[..., Metrics]
+    ) -> dict[str, Metrics]:
         figures, model = {}, members.model
         for name, transport in sorted(self._transports.items()):
             try:
                 roster, state = self._gather(transport, members.roster.backbone_hash)
-                own = replace(evaluator, subgroups=roster.subgroups)
                 self.present[name] = SiteFederation(transport, roster, model, state)
-                figures[name] = own.evaluate(self.present[name])
+                figures[name] = measure(self.present[name], subgroups=roster.subgroups)
                 self._state.notes += [f"At {name}: {note}" for note in state.notes]
             except (InputError, RunError, UnansweredError) as cause:
                 self._state.note(

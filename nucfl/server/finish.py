@@ -5,10 +5,9 @@ from statistics import fmean
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.errors import listing
 from nucfl.evaluation.drift import describe_outputs
-from nucfl.evaluation.thresholds import fit_thresholds
 from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, read_guarantees, save_model
+from nucfl.runs.model import Card, save_model
 from nucfl.runs.privacy import state_privacy
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.server.delivery import deliver, send_model
@@ -16,6 +15,7 @@ from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
 from nucfl.server.posthoc import fit_posthoc
 from nucfl.server.protection import Protection
+from nucfl.tasks import task_of
 
 _ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
 _SCOPE_WORDS = {
@@ -49,8 +49,7 @@ def finish(
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
         summary.posthoc = PosthocResult(method=method, source=source, rows=fit.rows)
         summary.temperature = calibrator.temperature
-    wanted = read_guarantees(config, summary.classes)
-    thresholds = fit_thresholds(federation, calibrator, wanted, summary.classes)
+    thresholds = task_of(summary).fit_thresholds(federation, config, calibrator)
     if config.decision.wanted:
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
     covered["evaluation"] = protection.evaluate(

@@ -17,7 +17,7 @@ from nucfl.compare.worker import run_cell
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.errors import InputError
-from nucfl.report.names import file_name
+from nucfl.report.html import file_name
 from nucfl.runs.events import RoundFinished
 from nucfl.runs.folder import RunFolder
 

@@ -59,7 +59,7 @@ MODELS = {
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("rows", [150, 1500])
-def test_the_error_promise_holds_in_95_percent_of_trials(model, rows):
+def test_the_error_guarantee_holds_in_95_percent_of_trials(model, rows):
     rng, chance = np.random.default_rng(rows), MODELS[model]
     broken, thresholds = 0, []
     for _ in range(TRIALS):

@@ -249,5 +249,5 @@ def test_a_small_subgroup_cannot_be_had_by_subtraction(sizes, withheld):
         for place, size in enumerate(sizes)
     }
     found = measure_subgroups(levels)
-    assert [int(name) for name, figures in found.items() if figures is None] == withheld
+    assert [int(name) for name, metrics in found.items() if metrics is None] == withheld
     assert len(found) == sum(map(any, sizes))

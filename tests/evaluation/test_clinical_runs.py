@@ -1,4 +1,4 @@
-"""Whole runs of a risk model: subgroups, groups, external sites, and promises through predict."""
+"""Whole runs of a risk model: subgroups, groups, external sites, and guarantees through predict."""
 
 from pathlib import Path
 
@@ -61,7 +61,7 @@ def predict_test_rows(result):
     return pd.concat(frames)
 
 
-def test_figures_by_site_and_subgroup_are_those_of_the_pooled_rows(run):
+def test_metrics_by_site_and_subgroup_are_those_of_the_pooled_rows(run):
     result = run({"evaluation.subgroups": ["Sex", "origin"]})
     clinical, rows = result.summary["clinical"], predict_test_rows(result)
     parts = [
@@ -78,7 +78,7 @@ def test_figures_by_site_and_subgroup_are_those_of_the_pooled_rows(run):
     assert [clinical["subgroups"]["origin"][name] for name in ("isle", "west")] == [None, None]
 
 
-def test_masks_give_the_same_figures_and_the_page_says_why_no_site_has_any(run, monkeypatch):
+def test_masks_give_the_same_metrics_and_the_page_says_why_no_site_has_any(run, monkeypatch):
     changes = {"evaluation.subgroups": ["sex"], "data.ignore": ["origin"], "data.group": "patient"}
     plain, masked = run(changes), run({**changes, "privacy.secure_aggregation": True})
     found, expected = masked.summary["clinical"], plain.summary["clinical"]
@@ -189,18 +189,18 @@ def test_an_external_site_that_is_away_is_named_and_asked_again_on_a_resume(run,
 def test_a_rare_class_is_warned_of_first_and_then_protected(run, base, tmp_path, capsys):
     for seed, path in enumerate(base["data"]["sites"]):
         write_patients(path, 1500, seed, base=-3, strength=0.6)
-    promises = {"data.holdout": 0.5, "decision.max_error": 0.1, "decision.coverage": 0.9}
-    pooled = run(promises)
+    guarantees = {"data.holdout": 0.5, "decision.max_error": 0.1, "decision.coverage": 0.9}
+    pooled = run(guarantees)
     show_summary(RunFolder(pooled.path).summary(), pooled.path)
     printed = capsys.readouterr().out
     assert printed.startswith('Warning: The model never predicts "ill", and is no better than the')
-    assert 'The error promise does not protect "ill"' in printed
+    assert 'The error guarantee does not protect "ill"' in printed
     assert "Accept every prediction" not in printed
     assert "cover at least 90% of rows, on average over holdouts" in printed
     assert pooled.summary["by_class"][0]["covered"] < 0.1
 
-    promises |= {"decision.per_class": True, "decision.sensitivity": 0.8}
-    decision = run(promises, out=pooled.path, resume=True).summary["decision"]
+    guarantees |= {"decision.per_class": True, "decision.sensitivity": 0.8}
+    decision = run(guarantees, out=pooled.path, resume=True).summary["decision"]
     new = write_patients(tmp_path / "new.csv", 8000, 9, base=-3, strength=0.6)
     predict_file(pooled.path, tmp_path / "new.csv", tmp_path / "out.csv")
     found, ill = pd.read_csv(tmp_path / "out.csv"), pd.read_csv(new).label == "ill"
@@ -210,7 +210,7 @@ def test_a_rare_class_is_warned_of_first_and_then_protected(run, base, tmp_path,
     assert (found.decision == "refer").all()
 
 
-def test_promises_rest_on_one_row_of_each_patient(run, base):
+def test_guarantees_rest_on_one_row_of_each_patient(run, base):
     for seed, path in enumerate(base["data"]["sites"]):
         write_patients(path, 300, seed, visits=4)
     changes = {"decision.coverage": 0.9, "data.ignore": ["origin"], "data.group": "patient"}

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import ks_2samp
 
-from nucfl.evaluation.anytime import honest_miss_rate, log_evidence
+from nucfl.evaluation.anytime import log_evidence, plausible_miss_rate
 from nucfl.evaluation.drift import measure_drift, output_histograms
 
 
@@ -47,7 +47,7 @@ def test_probabilities_of_zero_and_one_are_counted():
 
 
 @pytest.mark.parametrize("sizes", [[1] * 10, [3, 1, 6]])
-def test_the_mean_evidence_at_the_promised_rate_is_one(sizes):
+def test_the_mean_evidence_at_the_guaranteed_rate_is_one(sizes):
     mean = 0.0
     for misses in itertools.product(*(range(size + 1) for size in sizes)):
         looks = list(zip(misses, sizes, strict=True))
@@ -81,6 +81,8 @@ def test_a_million_misses_do_not_overflow():
 def test_honest_thresholds_pass_the_beta_bound_at_its_level():
     scores = np.sort(np.random.default_rng(0).random((20_000, 30)), 1)
     miss_rates = scores[:, -28]  # the 28th largest of 30 uniform scores is its own rate of misses
-    assert (miss_rates > honest_miss_rate(0.9, 30, 0.05)).mean() == pytest.approx(0.05, abs=0.005)
+    assert (miss_rates > plausible_miss_rate(0.9, 30, 0.05)).mean() == pytest.approx(
+        0.05, abs=0.005
+    )
     with pytest.raises(ValueError, match="8 rows"):
-        honest_miss_rate(0.9, 8, 0.05)
+        plausible_miss_rate(0.9, 8, 0.05)

@@ -72,7 +72,7 @@ def test_the_default_data_gives_a_private_report_with_no_declarations(tmp_path):
     assert "epsilon 3 and delta 1e-05" in page
     assert "These figures carry privacy noise" in page
     assert "The protected unit is the row" in page
-    assert "This model makes no promise" in page
+    assert "This model gives no guarantee" in page
 
 
 def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_sites, tmp_path):
@@ -100,7 +100,9 @@ def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(rows, cap):
 def test_the_server_does_not_learn_that_a_sites_own_fit_failed(
     run, real_sites, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("nucfl.client.delivery.fit_own_model", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(
+        "nucfl.tasks.classification.Classification.fit_own_model", lambda *_, **__: 1 / 0
+    )
     assert not run(PRIVATE | {"rounds": 1}, engine=real_sites()).summary["undelivered"]
     assert "ZeroDivisionError" in caplog.text
 

@@ -10,7 +10,7 @@ from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.cli import main
 from nucfl.errors import InputError
 from nucfl.use.audit.measuring import audit_file
-from nucfl.use.audit.page import figure_rows
+from nucfl.use.audit.page import metric_rows
 
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(0, 4, (400, 3))
@@ -208,7 +208,7 @@ def test_the_command_prints_writes_and_spares_other_folders(tmp_path, monkeypatc
 
 def test_the_brier_score_of_two_classes_is_marked_as_twice_the_usual_one(audit):
     risks, ill = PROBS[:, 0], (LABELS == 0).astype(int)
-    rows = figure_rows(audit({"probs": risks, "labels": ill}))
+    rows = metric_rows(audit({"probs": risks, "labels": ill}))
     [(name, *_, shown)] = [row for row in rows if "Brier" in row[0]]
     assert "twice" in name
     assert float(shown) == pytest.approx(2 * brier_score_loss(ill, risks), abs=1e-4)

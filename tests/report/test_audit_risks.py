@@ -1,4 +1,4 @@
-"""`nucfl audit` gives a run's clinical figures for any model's saved outputs."""
+"""`nucfl audit` gives a run's clinical metrics for any model's saved outputs."""
 
 import json
 

@@ -13,7 +13,7 @@ from nucfl.errors import InputError
 from nucfl.report import run_page, write_report
 from nucfl.report.calibration_plots import error_by_coverage, reliability
 from nucfl.report.run_plots import beta_by_site
-from nucfl.report.verdict import verdict
+from nucfl.tasks.classification.verdict import judge_confidence
 
 DECISION = {
     "rows": 400,
@@ -68,19 +68,22 @@ def test_a_real_run_ends_with_a_page_that_quotes_its_summary(tmp_path):
 )
 def test_the_verdict_names_the_direction_and_size(measured, temperature, rows, headline):
     raw = measured(temperature, rows)["raw"]
-    found = verdict(raw, None, "").headline
+    found = judge_confidence(raw, None, "").headline
     assert headline in found
     assert (f"{100 * abs(raw['confidence'] - raw['accuracy']):.1f} " in found) == ("by" in headline)
 
 
 def test_errors_that_cancel_are_not_called_calibrated(measured):
     raw = measured(2)["raw"]
-    assert "both directions" in verdict({**raw, "confidence": raw["accuracy"]}, None, "").headline
+    assert (
+        "both directions"
+        in judge_confidence({**raw, "confidence": raw["accuracy"]}, None, "").headline
+    )
 
 
 def test_noise_is_not_read_as_a_gain(measured):
     def change(raw, calibrated):
-        return verdict(raw, calibrated, "scaling").sentences[-1]
+        return judge_confidence(raw, calibrated, "scaling").sentences[-1]
 
     stages = measured(2)
     assert "a gain larger than noise" in change(stages["raw"], stages["calibrated"])
@@ -116,7 +119,7 @@ def test_the_worst_site_is_marked_and_held_out_rows_are_explained(wording):
     words = wording(left_out={"north": "its update holds NaN"})
     assert "south (worst)" in words
     assert "more than chance usually gives" in words
-    assert "These figures are before temperature scaling, because" in words
+    assert "These metrics are before temperature scaling, because" in words
     assert "north, in 3 rounds. In round 3: its update holds NaN" in words
     assert "It changed no prediction" in words
 
@@ -135,11 +138,11 @@ def test_changed_predictions_are_reported(wording):
         ({"accept_threshold": 0.0, "measured": None}, ["Every prediction can be accepted"]),
         (
             {"accept_threshold": None, "set_threshold": None, "measured": None},
-            ["No promise of at most 5% error", "No promise of 90% coverage"],
+            ["No guarantee of at most 5% error", "No guarantee of 90% coverage"],
         ),
     ],
 )
-def test_promises_are_stated_or_withheld(wording, changes, phrases):
+def test_guarantees_are_stated_or_withheld(wording, changes, phrases):
     words = wording(decision=DECISION | changes, notes=["Raise data.holdout."])
     assert [phrase for phrase in [*phrases, "Raise data.holdout."] if phrase not in words] == []
 
@@ -158,7 +161,7 @@ def test_a_run_with_no_metrics_says_so(wording):
     sites = {"north": {"examples": 9, "rows": None, "raw": None, "calibrated": None}}
     words = wording(raw=None, calibrated=None, evaluated_on=None, sites=sites, decision=DECISION)
     assert "The model was not evaluated" in words
-    assert "No site shared figures" in words
+    assert "No site shared metrics" in words
 
 
 def test_one_test_row(wording, measured):
@@ -206,5 +209,7 @@ def test_the_first_screen_names_the_model_and_the_sites_behind_each_result(wordi
     words = wording(scope=scope, evaluated_on="sites", decision=DECISION)
     first_screen = words[words.rindex("Calibration report") : words.index("Does its confidence")]
     assert "A model that tells 4 classes apart" in first_screen
-    assert "figures rest on rows from north, south. The promises rest on rows from north." in words
+    assert (
+        "metrics rest on rows from north, south. The guarantees rest on rows from north." in words
+    )
     assert not re.search("SCE|β", first_screen)

@@ -9,7 +9,7 @@ from nucfl.calibration.pool import Pool, StoredPredictions
 from nucfl.core.request import Federation
 from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
-from nucfl.report.verdict import judge
+from nucfl.tasks.classification.verdict import judge
 
 CLASSES = ["well", "ill"]
 
@@ -71,7 +71,7 @@ def test_a_sound_model_is_seldom_said_to_be_wrong():
     assert not any("base rate" in headline for headline in headlines)
 
 
-def test_promises_hold_for_new_patients_only_from_one_row_of_each():
+def test_guarantees_hold_for_new_patients_only_from_one_row_of_each():
     # A patient's four rows are alike. A threshold t finds the share 1 - t of the cases.
     rng, wanted, short = np.random.default_rng(0), Thresholds(sensitivity=0.8, positive=1), {}
     for step in (4, 1):
@@ -87,16 +87,16 @@ def test_promises_hold_for_new_patients_only_from_one_row_of_each():
 
 def test_a_class_that_is_never_predicted_is_said_to_be_missed_whole_and_its_risks_advised():
     rows = predictions(0, 1500, base=-4, spread=0.8)
-    evidence, advice = verdict_on(only=rows).findings[:2]
+    evidence, advice = verdict_on(only=rows).other_findings[:2]
     assert evidence.startswith(f"It misses every such row: {rows.labels.sum()} among the 1,500")
     assert advice.startswith("Its risks still rank better than a coin")
 
 
 def test_the_first_screen_does_not_dwell_on_a_step_that_few_rows_cannot_judge():
     evaluator = Evaluator(Calibrator(), Thresholds(), CLASSES)
-    figures = evaluator.evaluate(Sites(only=predictions(1, 80, spread=2)))
-    figures = figures.model_copy(update={"calibrated": figures.raw})
-    told = judge(figures, "scaling")
+    metrics = evaluator.evaluate(Sites(only=predictions(1, 80, spread=2)))
+    metrics = metrics.model_copy(update={"calibrated": metrics.raw})
+    told = judge(metrics, "scaling")
     assert told.headline.startswith("There are too few rows")
     assert "scaling" not in " ".join(told.lines)
-    assert "With scaling" in " ".join(judge(figures, "scaling", delivered=False).lines)
+    assert "With scaling" in " ".join(judge(metrics, "scaling", delivered=False).lines)

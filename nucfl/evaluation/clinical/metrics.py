@@ -20,7 +20,7 @@ from nucfl.evaluation.clinical.measures import (
     measure_risk_curve,
 )
 
-# With fewer events or non-events than this, figures are noise and may point to a person.
+# With fewer events or non-events than this, metrics are noise and may point to a person.
 FEWEST_OUTCOMES = 10
 
 
@@ -65,8 +65,8 @@ def measure_risks(
 def measure_overall_risks(
     sums: Mapping[str, Floats], positive: str, named: bool, threshold: float | None = None
 ) -> ClinicalMetrics:
-    figures = measure_risks(sums, ALL_THRESHOLDS if named else MAIN_THRESHOLDS)
-    result = ClinicalMetrics(**dict(figures), positive=positive, named=named)
+    metrics = measure_risks(sums, ALL_THRESHOLDS if named else MAIN_THRESHOLDS)
+    result = ClinicalMetrics(**dict(metrics), positive=positive, named=named)
     if threshold is not None:
         result.at_threshold = measure_operating_point(RiskHistogram.from_sums(sums), threshold)
     return result

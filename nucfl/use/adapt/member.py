@@ -9,10 +9,10 @@ from pathlib import Path
 from torch import Tensor
 
 from nucfl.errors import Fault, InputError, RunError
-from nucfl.report.class_verdict import state_faults
 from nucfl.report.site_gain import state_gain
 from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteSummary
+from nucfl.tasks import task_of
 from nucfl.use.adapt.folder import check_site_folder, write_site_folder
 
 log = logging.getLogger("nucfl")
@@ -37,7 +37,7 @@ class ModelKeeper:
             raise InputError(str(error), public=Fault("cannot-write")) from error
         for note in summary.notes:
             log.warning(note)
-        faults = state_faults(summary.own.by_class, summary.own.base_rate) if summary.own else []
+        faults = task_of(summary).state_faults(summary.own)
         where = f"This site's own model is in {self.out}, with its report.html."
         log.info(" ".join(filter(None, [where, *faults, state_gain(summary)])))
 

@@ -8,22 +8,14 @@ from typing import Any
 import numpy as np
 
 from nucfl.calibration.pool import StoredPredictions
-from nucfl.calibration.site_correction import (
-    SiteCorrection,
-    class_mix_bias,
-    estimate_class_mix,
-    mix_differs,
-)
-from nucfl.client.own_model import fit_to_unseen_rows
 from nucfl.config.sections import Config, Decision
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config, parse_assignments
 from nucfl.errors import InputError
-from nucfl.evaluation.drift import output_histograms, pack_histograms
-from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, read_guarantees
+from nucfl.runs.model import Card
 from nucfl.runs.site_models import SiteSummary, read_site_summary
+from nucfl.tasks import task_of
 from nucfl.use.adapt.folder import check_site_folder, write_site_folder
 from nucfl.use.predict import Model
 from nucfl.use.predict.new_rows import LABELLED_KEYS, NewRows, change_options, read_new_rows
@@ -39,43 +31,43 @@ def adapt_model(
     check_site_folder(out)
     model, values = Model.load(run), parse_assignments(assignments)
     asked = {key: values.pop(key) for key in list(values) if key in ("decision", "evaluation")}
-    card = _change_promises(model.card, asked)
-    reading = change_options(card.reading, values, LABELLED_KEYS)
-    rows = read_new_rows(data, model, reading)
-    card = card.model_copy(update={"reading": reading, "grouped": rows.data.groups is not None})
+    card = _change_guarantees(model.card, asked)
+    options = change_options(card.reading, values, LABELLED_KEYS)
+    rows = read_new_rows(data, model, options)
+    card = card.model_copy(update={"reading": options, "grouped": rows.data.groups is not None})
     name = data.resolve().name if data.is_dir() else data.stem
 
-    # No promise covers a row that is referred, and its outputs would only mislead the fit.
+    # No guarantee covers a row that is referred, and its outputs would only mislead the fit.
     usable = rows.take(np.flatnonzero(~rows.referred))
     if len(rows.labelled):
         usable = usable.take(usable.labelled)
         _check_count(usable, rows, _FEWEST_LABELLED, "labelled rows")
         predictions = StoredPredictions(usable.logits, usable.data.y, usable.data.groups)
-        card, summary = fit_to_unseen_rows(name, card, predictions)
+        card, summary = task_of(card.data_schema).fit_to_unseen_rows(name, card, predictions)
     elif "decision" in asked:
         raise InputError(
-            f"A promise takes labels, and {data} has none (data.label: {reading.label})."
+            f"A guarantee takes labels, and {data} has none (data.label: {options.label})."
         )
     else:
-        card, summary = _fit_class_mix(name, card, usable.independent(), rows)
+        card, summary = _fit_without_labels(name, card, usable.independent(), rows)
     if left_out := len(rows.data) - len(usable.data):
         summary.notes.append(f"{left_out:,} rows were left out, as unlabelled or unfit to judge.")
     if card.wanted and rows.repeated:
         summary.notes.append(
-            f"Rows were taken as independent, but {rows.repeated} repeats. For promises that hold "
-            f"for new people, add --set data.group={rows.repeated}."
+            f"Rows were taken as independent, but {rows.repeated} repeats. For guarantees that "
+            f"hold for new people, add --set data.group={rows.repeated}."
         )
     if _was_trained_on(data, run.parent if run.is_file() else run):
         summary.notes.insert(
             0,
             f"{data.name} is data of this same run. If the model trained on these rows, every "
-            "figure and promise here is too good to be true. Use the site's own model instead.",
+            "metric and guarantee here is too good to be true. Use the site's own model instead.",
         )
     write_site_folder(out, model.state_dict(), card, summary)
     return card, summary
 
 
-def _change_promises(card: Card, asked: dict[str, Any]) -> Card:
+def _change_guarantees(card: Card, asked: dict[str, Any]) -> Card:
     classes = card.data_schema.classes
     before = {
         "decision": card.model_dump(include=set(Decision.model_fields)),
@@ -84,7 +76,7 @@ def _change_promises(card: Card, asked: dict[str, Any]) -> Card:
     config = validate(Config, merge_config(before, asked))
     if config.evaluation.model_fields_set != {"positive"}:
         raise InputError("Of [evaluation], --set takes only evaluation.positive here.")
-    return card.model_copy(update=dict(read_guarantees(config, classes)))
+    return card.model_copy(update=dict(task_of(card.data_schema).guarantees(config)))
 
 
 def _check_count(usable: NewRows, rows: NewRows, fewest: int, what: str) -> None:
@@ -97,7 +89,7 @@ def _check_count(usable: NewRows, rows: NewRows, fewest: int, what: str) -> None
         )
 
 
-def _fit_class_mix(
+def _fit_without_labels(
     name: str, card: Card, usable: NewRows, rows: NewRows
 ) -> tuple[Card, SiteSummary]:
     if not (card.class_mix and card.class_mix_rows):
@@ -107,32 +99,7 @@ def _fit_class_mix(
             "was private or older, or no site shared holdout statistics. Give labelled rows."
         )
     _check_count(usable, rows, _FEWEST_UNLABELLED, f"{card.unit} without labels")
-    probs, source = card.federation_calibrator(usable.logits), np.array(card.class_mix)
-    mix = estimate_class_mix(probs, source)
-    notes = [
-        f"No labels were found (data.label: {card.reading.label}), so only the class mix was "
-        "fitted, and this model makes no promise. If these rows differ in another way, such as "
-        "their device or population, it can be worse than the federation's."
-    ]
-    if not mix_differs(probs, source, mix, card.class_mix_rows):
-        mix = source
-        notes.append("The mix does not measurably differ, so the probabilities are unchanged.")
-    changes = {
-        **Thresholds(positive=card.positive, grouped=card.grouped).thresholds(),
-        "site": name,
-        "correction": SiteCorrection(scale=1, bias=class_mix_bias(source, mix).tolist()),
-        "held_out": pack_histograms(output_histograms(probs)),
-        "scope": {},
-    }
-    summary = SiteSummary(
-        site=name,
-        classes=card.data_schema.classes,
-        basis="unlabelled",
-        rows={"calibration": len(probs)},
-        class_mix=mix.tolist(),
-        notes=notes,
-    )
-    return card.model_copy(update=changes), summary
+    return task_of(card.data_schema).fit_to_unlabelled_rows(name, card, usable.logits)
 
 
 def _was_trained_on(data: Path, run: Path) -> bool:

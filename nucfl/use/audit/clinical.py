@@ -1,4 +1,4 @@
-"""An audit's figures by class and of risk, as a run gives them."""
+"""An audit's metrics by class and of risk, as a run gives them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ def measure_classes(
     if options.positive or len(classes) == 2:
         clinical = _measure_risks(probs, labels, classes, columns, options).model_dump()
     elif options.subgroups or options.site:
-        raise InputError("Figures by subgroup or site are of one class's risk. Give --positive.")
+        raise InputError("Metrics by subgroup or site are of one class's risk. Give --positive.")
     return {
         "by_class": [each.model_dump() for each in describe_classes(sums, classes, False, False)],
         "base_rate": compare_with_base_rate(sums, classes).model_dump(),

@@ -13,7 +13,7 @@ from nucfl.errors import InputError, listing, suggestion
 from nucfl.use.audit.clinical import RiskOptions
 from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, Saved
 
-_PARTS = {"test": ("test",), "val": ("val", "valid", "validation", "calib", "calibration")}
+_SPLITS = {"test": ("test",), "val": ("val", "valid", "validation", "calib", "calibration")}
 _LOGITS = ("logits", "logit", "log_probs")
 _PROBABILITIES = ("probs", "probabilities", "prob", "proba", "y_prob", "y_proba", "softmax")
 _EITHER = ("predictions", "preds", "outputs", "scores", "y_score", "y_pred")
@@ -23,22 +23,22 @@ def read_array_outputs(
     arrays: NamedArrays, kind: str | None, label: str | None, options: RiskOptions
 ) -> Saved:
     path, keys = arrays.path, list(arrays.loaders)
-    parts: dict[str, dict[str, str]] = {}
+    splits: dict[str, dict[str, str]] = {}
     for key in keys:
-        part, name = _split_key(key)
-        parts.setdefault(part, {})[name] = key
+        split, name = _split_key(key)
+        splits.setdefault(split, {})[name] = key
     first, second = (
         (_PROBABILITIES, _LOGITS) if kind == "probabilities" else (_LOGITS, _PROBABILITIES)
     )
     wanted = (*first, *second, *_EITHER), (_split_key(label)[1],) if label else TRUTH_NAMES
     pairs = {}
-    for part, names in parts.items():
+    for split, names in splits.items():
         scores, labels = (next((names[n] for n in each if n in names), None) for each in wanted)
         if scores and labels:
-            pairs[part] = scores, labels
-        elif part and (scores or labels):
+            pairs[split] = scores, labels
+        elif split and (scores or labels):
             missing = "labels" if scores else "logits"
-            raise InputError(f"{path} has {scores or labels}, but no {part}_{missing} beside it.")
+            raise InputError(f"{path} has {scores or labels}, but no {split}_{missing} beside it.")
     if not pairs:
         raise InputError(
             f"{path} holds {listing(keys) or 'nothing'}. It needs an array named logits or probs, "
@@ -46,11 +46,11 @@ def read_array_outputs(
             "Both may start with val_ or test_."
         )
     measured = pairs.get("test") or pairs.get("") or pairs["val"]
-    fitting = pairs["val"] if pairs.get("val", measured) != measured else None
-    used = [pair for pair in (fitting, measured) if pair]
+    calibration = pairs["val"] if pairs.get("val", measured) != measured else None
+    used = [pair for pair in (calibration, measured) if pair]
     scores_keys, label_keys = (" and ".join(names) for names in zip(*used, strict=True))
     assumption = f"The outputs are in {scores_keys}, and the true labels in {label_keys}."
-    rows, fit = _outputs(arrays, *measured), fitting and _outputs(arrays, *fitting)
+    rows, fit = _outputs(arrays, *measured), calibration and _outputs(arrays, *calibration)
     if fit and fit.scores.shape[1] != rows.scores.shape[1]:
         raise InputError(f"{path}: {scores_keys} differ in their number of classes.")
     columns = {name: _read_column(arrays, name, len(rows.labels)) for name in options.columns}
@@ -72,11 +72,11 @@ def _read_column(arrays: NamedArrays, name: str, rows: int) -> NDArray[np.str_]:
 
 
 def _split_key(key: str) -> tuple[str, str]:
-    """val_logits and logits_val are both the logits of the part val."""
+    """val_logits and logits_val are both the logits of the split val."""
     words = column_key(key).split("_")
-    for part, markers in _PARTS.items():
+    for split, markers in _SPLITS.items():
         if words[0] in markers or words[-1] in markers:
-            return part, "_".join(word for word in words if word not in markers)
+            return split, "_".join(word for word in words if word not in markers)
     return "", "_".join(words)
 
 

@@ -80,8 +80,8 @@ def read_table_outputs(
     for name, cells in sides.items():
         if name in options.subgroups:
             saved.columns[name] = read_levels(table, cells, ReadOptions(), at_site=False)
-        elif (gaps := reader.is_missing(cells)).any():
-            raise table.bad_cell(cells, gaps, "is empty. Fill it in, or remove the row.")
+        elif (missing := reader.is_missing(cells)).any():
+            raise table.bad_cell(cells, missing, "is empty. Fill it in, or remove the row.")
         else:
             places, names = merge_spellings(reader.names(cells), cells.index)
             saved.columns[name] = np.array(names)[places]
@@ -153,7 +153,7 @@ def _is_count(cells: Cells) -> bool:
 
 def _numbers(reader: ColumnReader, cells: Cells) -> Floats:
     if not (numbers := reader.is_number(cells)).all():
-        raise reader.table.bad_cell(cells, ~numbers, "is not a number. Mend or remove the row.")
+        raise reader.table.bad_cell(cells, ~numbers, "is not a number. Correct or remove the row.")
     return reader.numbers(cells)
 
 

@@ -87,35 +87,36 @@ def _read(path: Path, kind: str | None, label: str | None, options: RiskOptions)
 def _fit_and_measure(
     saved: Saved, stated: str | None, bins: int, options: RiskOptions, result: dict[str, Any]
 ) -> None:
-    rows, fitting = saved.rows, saved.fitting
+    rows, calibration = saved.rows, saved.calibration
     assert isinstance(rows, Outputs)
     assumptions, notes = result["assumptions"], result["notes"]
     kind, reason = kind_of(rows, stated)
     assumptions.append(f"The outputs are {kind}, {reason}.")
-    parts = [rows] if fitting is None else [fitting, rows]
-    if fitting and (other := kind_of(fitting, stated)[0]) != kind:
+    splits = [rows] if calibration is None else [calibration, rows]
+    if calibration and (other := kind_of(calibration, stated)[0]) != kind:
         raise InputError(
-            f"{fitting.name} holds {other} and {rows.name} holds {kind}. Save both the same way."
+            f"{calibration.name} holds {other} and {rows.name} holds {kind}. "
+            "Save both the same way."
         )
-    labels = np.concatenate([part.labels for part in parts])
+    labels = np.concatenate([split.labels for split in splits])
     logits, probs = _logits_and_probabilities(
-        np.concatenate([part.scores for part in parts]), kind, assumptions
+        np.concatenate([split.scores for split in splits]), kind, assumptions
     )
-    cut = len(fitting.labels) if fitting else len(labels) // 2
+    cut = len(calibration.labels) if calibration else len(labels) // 2
     if not cut:
         raise InputError(f"{rows.place(0)} is the only row. An audit needs many.")
     fit, test, own = slice(cut), slice(cut, None), slice(-len(rows.labels), None)
     result |= measure_classes(probs[own], rows.labels, rows.classes, saved.columns, options)
     groups = options.find_groups(saved.columns)
     test_groups = None if groups is None else groups[cut - len(labels) :]
-    if fitting:
-        split = f"{fitting.name} ({cut:,} rows), and all is measured on {rows.name}"
+    if calibration:
+        where = f"{calibration.name} ({cut:,} rows), and all is measured on {rows.name}"
     else:
-        split = f"the first {cut:,} rows, and all is measured on the last {len(labels) - cut:,}"
+        where = f"the first {cut:,} rows, and all is measured on the last {len(labels) - cut:,}"
         result["all_rows"] = _metrics(logits, probs, labels, groups, bins)
-    assumptions.append(f"The temperature is fitted on {split}.")
-    if not fitting:
-        assumptions.append("Figures by class and of risk need no fit, and are of all the rows.")
+    assumptions.append(f"The temperature is fitted on {where}.")
+    if not calibration:
+        assumptions.append("Metrics by class and of risk need no fit, and are of all the rows.")
 
     temperature = result["temperature"] = pooled_temperature(logits[fit], labels[fit])
     scaled = logits[test] / temperature

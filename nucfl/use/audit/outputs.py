@@ -34,10 +34,10 @@ class TopLabels:
 
 @dataclass(frozen=True)
 class Saved:
-    """`fitting` holds rows that the file sets apart for it. `assumptions` say how it was read."""
+    """A file's contents, with the `assumptions` that were made in reading it."""
 
     rows: Outputs | TopLabels
-    fitting: Outputs | None
+    calibration: Outputs | None  # rows that the file sets apart for fitting a temperature
     assumptions: list[str]
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)  # as text, for `rows`
 
@@ -62,7 +62,7 @@ def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:
         raise InputError(
             f"{outputs.place(row)}: these look like probabilities, but they run from "
             f"{scores[row].min():g} to {scores[row].max():g} and sum to {scores[row].sum():g}. "
-            "Probabilities lie in [0, 1], and over all classes sum to 1. Mend the row, or give "
+            "Probabilities lie in [0, 1], and over all classes sum to 1. Correct the row, or give "
             "--kind logits."
         )
     check = "some lie outside [0, 1]" if scores.shape[1] == 1 else "rows do not sum to 1"

@@ -11,12 +11,13 @@ from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html, writing
 from nucfl.report.model_sections import describe_model
-from nucfl.report.verdict import Verdict, judge
 from nucfl.runtime.files import write_atomically
+from nucfl.tasks.classification import Classification
+from nucfl.tasks.wording import Verdict
 
 Audit = Mapping[str, Any]
 _METHOD = "temperature scaling"
-_FIGURES = {
+_METRICS = {
     "count": ("Rows", ","),
     "accuracy": ("Accuracy", ".2%"),
     "confidence": ("Mean confidence", ".2%"),
@@ -30,17 +31,21 @@ _FIGURES = {
 
 def verdict_of(audit: Audit) -> Verdict:
     """About the model as it was saved, since that is the one its owner has."""
-    return judge(Metrics.model_validate(audit), _METHOD, delivered=False)
+    return _task(audit).judge(Metrics.model_validate(audit), _METHOD, delivered=False)
 
 
-def figure_rows(audit: Audit) -> list[list[str]]:
+def _task(audit: Audit) -> Classification:
+    return Classification(tuple(each["name"] for each in audit["by_class"]))
+
+
+def metric_rows(audit: Audit) -> list[list[str]]:
     stages = {"As saved": audit["raw"]}
     if audit["calibrated"]:
         stages[f"With T = {audit['temperature']:.4f}"] = audit["calibrated"]
     if audit["all_rows"]:
         stages["As saved, all rows"] = audit["all_rows"]
     rows = [[f"{len(audit['raw']['bins']['count'])} bins", *stages]]
-    for key, (name, style) in _FIGURES.items():
+    for key, (name, style) in _METRICS.items():
         if key == "brier" and len(audit["by_class"]) == 2:
             name += " (twice the binary one)"
         if key in audit["raw"]:
@@ -54,9 +59,9 @@ def write_audit(audit: Audit, out: Path) -> Path:
         if out.is_file() or (out.exists() and any(out.iterdir()) and not record.exists()):
             raise InputError(f"{out} exists and holds no audit. Name another --out.")
         write_atomically(record, json.dumps(audit, indent=1) + "\n")
-        figures, classes = Metrics.model_validate(audit), [c["name"] for c in audit["by_class"]]
+        task, metrics = _task(audit), Metrics.model_validate(audit)
         with Gallery(out / "plots") as gallery:
             thresholds = Thresholds(grouped=audit["grouped"])
-            model = describe_model(gallery, figures, thresholds, classes, _METHOD, delivered=False)
+            model = describe_model(gallery, task, metrics, thresholds, _METHOD, delivered=False)
         title = f"An audit of the predictions in {audit['file']}"
         return write_html(out / "report.html", "audit.html", title=title, model=model, **audit)

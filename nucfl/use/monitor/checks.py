@@ -1,4 +1,4 @@
-"""One look at new rows: the test of the model's outputs, and the tests of its promises."""
+"""One look at new rows: the test of the model's outputs, and the tests of its guarantees."""
 
 import math
 from collections.abc import Iterable
@@ -10,13 +10,14 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from nucfl.calibration.pool import StoredPredictions
 from nucfl.data.storage.rows import chunks
 from nucfl.errors import InputError
-from nucfl.evaluation.anytime import log_evidence
+from nucfl.evaluation.anytime import MonitoredGuarantee, log_evidence
 from nucfl.evaluation.drift import measure_drift, output_histograms, unpack_histograms
 from nucfl.runs.model import Card
+from nucfl.tasks import task_of
 from nucfl.use.monitor.history import History, Look, RowKeys
-from nucfl.use.monitor.promises import Promise, count_kinds, list_promises
 from nucfl.use.predict.new_rows import NewRows
 
 FORMAT = 1
@@ -32,10 +33,10 @@ class OutputCheck(BaseModel):
     rows: int
 
 
-class PromiseCheck(BaseModel):
+class GuaranteeCheck(BaseModel):
     name: str
     alarm: bool
-    promised: float
+    guaranteed: float = Field(serialization_alias="promised")
     allowed: float
     misses: int  # in this file
     rows: int
@@ -44,6 +45,8 @@ class PromiseCheck(BaseModel):
 
 
 class Findings(BaseModel):
+    """The content of monitor.json. The aliases here and above are keys that programs read."""
+
     format: int = FORMAT
     file: str
     site: str | None
@@ -52,13 +55,13 @@ class Findings(BaseModel):
     counted_before: int = 0
     referred: int
     outputs: OutputCheck | None = None
-    promises: list[PromiseCheck] = Field(default_factory=list)
+    guarantees: list[GuaranteeCheck] = Field(default_factory=list, serialization_alias="promises")
     looks: list[Look] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
 
     @property
     def alarm(self) -> bool:
-        return any(check and check.alarm for check in (self.outputs, *self.promises))
+        return any(check and check.alarm for check in (self.outputs, *self.guarantees))
 
 
 def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
@@ -69,17 +72,19 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
         rows=len(rows.data),
         referred=int(rows.referred.sum()),
     )
-    labelled, kinds = rows.take(rows.labelled).independent(), count_kinds(card)
+    labelled, kinds = rows.take(rows.labelled).independent(), card.guarantee_kinds
     if not card.held_out and not (kinds and len(labelled.data)):
-        lack = "the rows have no labels" if kinds else "the model makes no promise"
+        lack = "the rows have no labels" if kinds else "the model gives no guarantee"
         raise InputError(f"There is nothing to test: {lack}, and {_NO_HOLDOUT}")
     # The shares depend on the model alone, so they stay the same from look to look.
     level = FALSE_ALARMS / (kinds + bool(card.held_out))
     if card.held_out:
         findings.outputs = _check_outputs(card, card.held_out, rows.independent(), level)
     if kinds and len(labelled.data):
-        promises = list_promises(card, labelled, level)
-        _check_promises(findings, promises, _identify(labelled, card), history)
+        predictions = StoredPredictions(labelled.logits, labelled.data.y)
+        task = task_of(card.data_schema)
+        guarantees = task.list_guarantees(card, predictions, labelled.referred, level)
+        _check_guarantees(findings, guarantees, _identify(labelled, card), history)
     findings.looks = history.looks
     findings.notes = _explain(findings, card, len(rows.labelled))
     if findings.alarm and rows.repeated:
@@ -111,8 +116,8 @@ def _check_outputs(
     )
 
 
-def _check_promises(
-    findings: Findings, promises: list[Promise], keys: RowKeys, history: History
+def _check_guarantees(
+    findings: Findings, guarantees: list[MonitoredGuarantee], keys: RowKeys, history: History
 ) -> None:
     new, included = history.find_new(keys), history.find_included(keys)
     findings.labelled, findings.counted_before = len(new), int((~new).sum())
@@ -121,27 +126,27 @@ def _check_promises(
         file=findings.file,
         rows=int(new.sum()),
         repeats=int(keys.repeated[new].sum()),
-        counts={promise.name: promise.count(new) for promise in promises},
+        counts={guarantee.name: guarantee.count(new) for guarantee in guarantees},
     )
     if look.rows:
         history.add(look, keys.keys[new])
-    for promise in promises:
-        counts, earlier = history.since_alarm(promise.name)
-        if log_evidence(counts, promise.allowed, earlier) >= -math.log(promise.level):
-            look.alarms.append(promise.name)
-        misses, applicable = promise.count(new | ~new)
-        check = PromiseCheck(
-            name=promise.name,
+    for guarantee in guarantees:
+        counts, earlier = history.since_alarm(guarantee.name)
+        if log_evidence(counts, guarantee.allowed, earlier) >= -math.log(guarantee.level):
+            look.alarms.append(guarantee.name)
+        misses, applicable = guarantee.count(new | ~new)
+        check = GuaranteeCheck(
+            name=guarantee.name,
             # An alarm stands for as long as the rows that raised it are in the file.
-            alarm=any(promise.name in each.alarms for each in (look, *included)),
-            promised=promise.promised,
-            allowed=promise.allowed,
+            alarm=any(guarantee.name in each.alarms for each in (look, *included)),
+            guaranteed=guarantee.guaranteed,
+            allowed=guarantee.allowed,
             misses=misses,
             rows=applicable,
             tested_misses=sum(misses for misses, _ in counts),
             tested_rows=sum(rows for _, rows in counts),
         )
-        findings.promises.append(check)
+        findings.guarantees.append(check)
 
 
 def _identify(rows: NewRows, card: Card) -> RowKeys:
@@ -160,21 +165,21 @@ def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
     """What was not tested, and what else a reader could take wrongly."""
     notes, outputs = [], findings.outputs
     alarms = [look for look in findings.looks if look.alarms]
-    if alarms and not any(check.alarm for check in findings.promises):
+    if alarms and not any(check.alarm for check in findings.guarantees):
         notes.append(
             f"This same model raised an alarm on {alarms[-1].time}, with {alarms[-1].file}. "
-            "Its promises are now being tested afresh."
+            "Its guarantees are now being tested afresh."
         )
-    if not count_kinds(card):
-        notes.append("The model makes no promise, so labels have nothing to test.")
+    if not card.guarantee_kinds:
+        notes.append("The model gives no guarantee, so labels have nothing to test.")
     elif not labelled:
         notes.append(
-            f"No labels were found (data.label is {card.reading.label}), so the promises were not "
-            "tested. A change in the outcomes alone would go unseen."
+            f"No labels were found (data.label is {card.reading.label}), so the guarantees were "
+            "not tested. A change in the outcomes alone would go unseen."
         )
     elif labelled < findings.rows:
         notes.append(
-            f"{findings.rows - labelled:,} rows have no label. The promises' tests hold only if "
+            f"{findings.rows - labelled:,} rows have no label. The guarantees' tests hold only if "
             "which rows get one does not depend on the model's being wrong."
         )
     if findings.counted_before:

@@ -33,9 +33,9 @@ def monitor_file(
     if (out / "report.html").exists() and not record.exists():
         raise InputError(f"{out} holds another report. Name another --out.")
     if card.has_sets and not card.rows:
-        card = card.model_copy(update={"rows": _count_reserved_rows(home)})
-    reading = change_options(card.reading, parse_assignments(assignments), LABELLED_KEYS)
-    rows = read_new_rows(data, model, reading)
+        card = card.model_copy(update={"rows": _count_conformal_rows(home)})
+    options = change_options(card.reading, parse_assignments(assignments), LABELLED_KEYS)
+    rows = read_new_rows(data, model, options)
 
     # By what was fitted, so that a later nucfl whose cards have more fields finds the same history.
     fitted = card.model_dump_json(include=_FITTED, exclude_defaults=True)
@@ -45,14 +45,14 @@ def monitor_file(
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / "lock"):
             history = History.load(path)
-            findings = check_rows(card.model_copy(update={"reading": reading}), rows, history)
+            findings = check_rows(card.model_copy(update={"reading": options}), rows, history)
             if history.looks:
                 history.save(path)
-            write_atomically(record, findings.model_dump_json(indent=1) + "\n")
+            write_atomically(record, findings.model_dump_json(indent=1, by_alias=True) + "\n")
             return findings, write_monitor_page(findings, out)
 
 
-def _count_reserved_rows(run: Path) -> int:
+def _count_conformal_rows(run: Path) -> int:
     """An older model's card does not say how many rows its thresholds rest on."""
     folder = RunFolder(run)
     if not (folder.finished and (decision := folder.summary().decision)):

@@ -29,8 +29,8 @@ class Look(BaseModel):
     file: str
     rows: int
     repeats: int  # rows equal to an earlier row of the same file
-    counts: dict[str, tuple[int, int]]  # for each promise: its misses, and the rows it applies to
-    alarms: list[str] = []  # the promises that this look showed to be broken
+    counts: dict[str, tuple[int, int]]  # for each guarantee: its misses, and the rows it applies to
+    alarms: list[str] = []  # the guarantees that this look showed to be broken
 
 
 class _Looks(BaseModel):
@@ -98,8 +98,8 @@ class History:
             if 2 * np.isin(keys, seen).sum() > min(look.rows, len(rows.keys))
         ]
 
-    def since_alarm(self, promise: str) -> tuple[list[tuple[int, int]], int]:
-        """A promise's counts in each look since its last alarm, and how many looks came before."""
-        alarms = [number for number, look in enumerate(self.looks, 1) if promise in look.alarms]
+    def since_alarm(self, guarantee: str) -> tuple[list[tuple[int, int]], int]:
+        """A guarantee's counts in each look since its last alarm, and how many came before."""
+        alarms = [number for number, look in enumerate(self.looks, 1) if guarantee in look.alarms]
         start = max(alarms, default=0)
-        return [look.counts[promise] for look in self.looks[start:]], start
+        return [look.counts[guarantee] for look in self.looks[start:]], start

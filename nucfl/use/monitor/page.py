@@ -3,18 +3,18 @@
 from pathlib import Path
 
 from nucfl.report.html import write_html
-from nucfl.report.verdict import Verdict
-from nucfl.use.monitor.checks import FALSE_ALARMS, Findings, OutputCheck, PromiseCheck
+from nucfl.tasks.wording import Verdict
+from nucfl.use.monitor.checks import FALSE_ALARMS, Findings, GuaranteeCheck, OutputCheck
 
-_MOST_LISTED = 6  # with a promise for each class, the page has the rest
+_MOST_LISTED = 6  # with a guarantee for each class, the page has the rest
 
 
 def judge(findings: Findings) -> Verdict:
-    outputs, broken = findings.outputs, [check for check in findings.promises if check.alarm]
-    listed = (broken or findings.promises)[:_MOST_LISTED]
-    sentences = [*map(_word_promise, listed), *([_word_outputs(outputs)] if outputs else [])]
+    outputs, broken = findings.outputs, [check for check in findings.guarantees if check.alarm]
+    listed = (broken or findings.guarantees)[:_MOST_LISTED]
+    sentences = [*map(_word_guarantee, listed), *([_word_outputs(outputs)] if outputs else [])]
     if broken:
-        headline = "Alarm: the model no longer keeps its promises."
+        headline = "Alarm: the model no longer meets its guarantees."
         sentences.append("Stop relying on them, and refit on recent labelled rows: nucfl adapt.")
     elif findings.alarm:
         headline = "Alarm: these rows are unlike those that the model was fitted to."
@@ -28,10 +28,10 @@ def judge(findings: Findings) -> Verdict:
         sentences.append(
             "That is no proof that all is well: a small change takes many rows to show."
         )
-    return Verdict(headline, sentences, findings.alarm)
+    return Verdict([headline], sentences, findings.alarm)
 
 
-def _word_promise(check: PromiseCheck) -> str:
+def _word_guarantee(check: GuaranteeCheck) -> str:
     found = "no such rows"
     if check.rows:
         found = f"{check.misses:,} of {check.rows:,} ({check.misses / check.rows:.1%})"
@@ -41,11 +41,11 @@ def _word_promise(check: PromiseCheck) -> str:
     verdict = "more than chance explains" if check.alarm else "no alarm"
     if (
         not check.alarm
-        and check.promised * check.rows < check.misses
-        and check.allowed > check.promised
+        and check.guaranteed * check.rows < check.misses
+        and check.allowed > check.guaranteed
     ):
-        verdict += f", as an honest threshold from this holdout may miss up to {check.allowed:.1%}"
-    return f"{check.name}: {found}, against {100 * check.promised:.4g}% promised; {verdict}."
+        verdict += f", as a valid threshold from this holdout may miss up to {check.allowed:.1%}"
+    return f"{check.name}: {found}, against {100 * check.guaranteed:.4g}% guaranteed; {verdict}."
 
 
 def _word_outputs(check: OutputCheck) -> str:

@@ -42,7 +42,7 @@ def save(tmp_path):
 
 @pytest.fixture
 def finished(tmp_path, save):
-    def make(holdout=400, seed=0, group=None, with_outputs=True, **promises):
+    def make(holdout=400, seed=0, group=None, with_outputs=True, **guarantees):
         schema = merge_schemas(
             {"site": read_site(save(draw_rows(0, 300), "t.csv"), ReadOptions()).describe()}
         )
@@ -57,7 +57,7 @@ def finished(tmp_path, save):
             model="linear",
             data_schema=schema,
             reading=ReadOptions(group=group),
-            **fit_thresholds(pool, calibrator, Guarantees(**promises), CLASSES).thresholds(),
+            **fit_thresholds(pool, calibrator, Guarantees(**guarantees), CLASSES).thresholds(),
             **describe_outputs(pool, calibrator) if with_outputs else {},
         )
         save_model(tmp_path / "run" / "model.safetensors", module.state_dict(), card)

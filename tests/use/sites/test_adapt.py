@@ -6,7 +6,7 @@ import pytest
 
 import nucfl
 from nucfl.calibration.pool import StoredPredictions
-from nucfl.client.own_model import fit_to_unseen_rows
+from nucfl.tasks.classification.own_model import fit_to_unseen_rows
 
 SKEWED = (0.8, 0.15, 0.05)
 
@@ -33,7 +33,7 @@ def test_labels_restore_coverage_and_the_folder_opens_like_a_run(
     rows = draw(1, 600, SKEWED, apart=1).sort_values("label").assign(note="seen by Dr <b>X</b>")
     status, said = command("adapt", run, save(rows, "<i>east.csv"), "--out", out)
     assert status == 0 and "better here than the federation's" in said
-    assert "With 300 reserved rows, nine holdouts in ten give between 87% and 93%." in said
+    assert "With 300 conformal rows, nine holdouts in ten give between 87% and 93%." in said
     page = (out / "report.html").read_text()
     assert "&lt;i&gt;east" in page and "<i>" not in page
 
@@ -55,21 +55,21 @@ def test_small_sites_sets_hold_their_coverage_on_average(finished, draw):
     assert np.mean([covered(own, later) for own in cards]) == pytest.approx(0.8, abs=0.05)
 
 
-def test_a_group_stays_on_one_side_and_gives_one_reserved_row(finished, draw):
+def test_a_group_stays_on_one_side_and_gives_one_conformal_row(finished, draw):
     card = nucfl.load(finished(coverage=0.9)).card.model_copy(update={"grouped": True})
     rows = predictions(draw(1, 160), np.arange(160) // 10)
     own, summary = fit_to_unseen_rows("s", card, rows, False)
     assert (summary.rows["calibration"], own.rows, own.has_sets) == (80, 8, False)
-    assert "takes 9 reserved groups, and there are 8. Give more labelled rows." in summary.notes[0]
+    assert "takes 9 conformal groups, and there are 8. Give more labelled rows." in summary.notes[0]
 
 
-def test_without_labels_the_mix_is_fitted_once_and_nothing_is_promised(
+def test_without_labels_the_mix_is_fitted_once_and_nothing_is_guaranteed(
     finished, draw, save, command, tmp_path, no_plots
 ):
     run, rows = finished(holdout=3000, coverage=0.9, max_error=0.1), draw(1, 2000, SKEWED)
     data, first, second = save(rows.drop(columns="label")), tmp_path / "first", tmp_path / "second"
     status, said = command("adapt", run, data, "--out", first)
-    assert status == 0 and "makes no promise" in said
+    assert status == 0 and "gives no guarantee" in said
     own, plain = nucfl.load(first), nucfl.load(run).predict_proba(rows)
     assert not own.card.wanted and not own.card.has_sets and own.card.accept_threshold is None
     bayes = plain * SKEWED / (plain @ SKEWED)[:, None]
@@ -79,7 +79,7 @@ def test_without_labels_the_mix_is_fitted_once_and_nothing_is_promised(
     assert nucfl.load(second).card.correction == own.card.correction
 
 
-def test_an_earlier_model_is_kept_and_promises_can_be_asked_for(
+def test_an_earlier_model_is_kept_and_guarantees_can_be_asked_for(
     finished, draw, save, command, tmp_path, no_plots
 ):
     run, out = finished(), tmp_path / "own"

@@ -40,7 +40,7 @@ def test_an_alarm_stands_for_its_rows_and_is_remembered_for_others(finished, dra
     assert command("monitor", run, save(draw(1, 400).sort_values("label")))[0] == 0
     for _ in range(2):
         status, said = command("monitor", run, bad)
-        assert status == 3 and "no longer keeps its promises" in said
+        assert status == 3 and "no longer meets its guarantees" in said
         assert alarms(run) == ["Accepted, and wrong", "True class not in the set", "outputs"]
     assert "400 of the 400 labelled rows were counted in an earlier look" in said
 
@@ -55,7 +55,7 @@ def test_only_labels_show_a_change_in_outcomes_and_none_are_needed_for_a_new_mix
 ):
     run, rows = finished(**BOTH), draw(1, 300)
     status, said = command("monitor", run, save(rows.drop(columns="label")))
-    assert status == 0 and "promises were not tested" in said and "holds for one look" in said
+    assert status == 0 and "guarantees were not tested" in said and "holds for one look" in said
     assert command("monitor", run, save(rows.assign(label=rows.label.to_numpy()[::-1])))[0] == 3
     assert "outputs" not in alarms(run)
     assert command("monitor", run, save(draw(2, 300, (0.8, 0.1, 0.1)).assign(label="")))[0] == 3
@@ -82,12 +82,12 @@ def test_a_patient_counts_once(finished, draw, save, command):
     assert status == 3 and "add --set data.group=patient" in said
 
 
-def test_promises_for_a_rare_class_are_tested_on_that_class(finished, draw):
+def test_guarantees_for_a_rare_class_are_tested_on_that_class(finished, draw):
     card = nucfl.load(
         finished(3000, coverage=0.9, per_class=True, positive=1, sensitivity=0.9)
     ).card
     rows = pd.concat([draw(1, 3000, (0.5, 0, 0.5)), draw(2, 60, (0, 1, 0), apart=0.5)])
-    checks = check_rows(card, as_new(rows), History()).promises
+    checks = check_rows(card, as_new(rows), History()).guarantees
     broken = [check.name for check in checks if check.alarm]
     assert broken == ["True class not in the set, class flu", "Not flagged, though flu"]
     assert checks[-1].rows == 60
@@ -96,8 +96,8 @@ def test_promises_for_a_rare_class_are_tested_on_that_class(finished, draw):
 def test_small_looks_add_up(finished, draw):
     card, history = nucfl.load(finished(3000, coverage=0.9)).card, History()
     looks = [as_new(draw(seed, 15, apart=1.4)) for seed in range(25)]
-    assert sum(check_rows(card, rows, History()).promises[0].alarm for rows in looks) <= 3
-    assert any(check_rows(card, rows, history).promises[0].alarm for rows in looks[:15])
+    assert sum(check_rows(card, rows, History()).guarantees[0].alarm for rows in looks) <= 3
+    assert any(check_rows(card, rows, history).guarantees[0].alarm for rows in looks[:15])
 
 
 def test_false_alarms_stay_under_five_percent_though_small_holdouts_vary(finished, draw):
@@ -110,8 +110,8 @@ def test_false_alarms_stay_under_five_percent_though_small_holdouts_vary(finishe
         own = card.model_copy(update=fitted | describe_outputs(pool, card.calibrator))
         found = check_rows(own, new, History())
         raised.append(found.alarm)
-        short.append(found.promises[0].misses > 0.14 * 600)
-    assert np.mean(short) > 0.1  # which a test against the promised 10% would call broken
+        short.append(found.guarantees[0].misses > 0.14 * 600)
+    assert np.mean(short) > 0.1  # which a test against the guaranteed 10% would call broken
     assert np.mean(raised) < 0.05
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nucfl.evaluation.clinical.measures import Agreement
 from nucfl.evaluation.clinical.metrics import ClinicalMetrics, RiskMetrics
 from nucfl.evaluation.intervals import Z
-from nucfl.report.names import quote
+from nucfl.tasks.wording import quote
 
 # A gap is a fact if its p-value is under the first of these after allowing for all the tests. It
 # is a doubt if it is under that by itself, and under the second among the tests of its kind.
@@ -30,9 +30,9 @@ class _Gap:
         return self.alone * self.tests
 
 
-def _format_risks(figures: Agreement) -> tuple[str, str]:
+def _format_risks(metrics: Agreement) -> tuple[str, str]:
     """Predicted and observed, with as few digits as show the gap and the size."""
-    pair = figures.mean_risk, figures.prevalence
+    pair = metrics.mean_risk, metrics.prevalence
     digits = 0 if abs(pair[0] - pair[1]) >= 0.03 else 1 if max(pair) >= 0.01 else 2
     return f"{pair[0]:.{digits}%}", f"{pair[1]:.{digits}%}"
 
@@ -69,23 +69,23 @@ def find_gaps(clinical: ClinicalMetrics, external: Mapping[str, RiskMetrics]) ->
     ]
 
 
-def _mean_gap(place: str, figures: Agreement, risk: str, tests: int) -> _Gap:
-    predicted, observed = _format_risks(figures)
+def _mean_gap(place: str, metrics: Agreement, risk: str, tests: int) -> _Gap:
+    predicted, observed = _format_risks(metrics)
     fault = (
-        f"too {'low' if figures.prevalence > figures.mean_risk else 'high'}: {predicted} on "
-        f"average, against {observed} observed in {figures.rows:,} rows"
+        f"too {'low' if metrics.prevalence > metrics.mean_risk else 'high'}: {predicted} on "
+        f"average, against {observed} observed in {metrics.rows:,} rows"
     )
-    return _Gap(f"{place} predicted {risk}", fault, figures.p_value, tests)
+    return _Gap(f"{place} predicted {risk}", fault, metrics.p_value, tests)
 
 
-def _slope_gaps(figures: RiskMetrics, risk: str) -> list[_Gap]:
-    if figures.slope is None or figures.slope_interval is None:
+def _slope_gaps(metrics: RiskMetrics, risk: str) -> list[_Gap]:
+    if metrics.slope is None or metrics.slope_interval is None:
         return []
-    error = (figures.slope_interval[1] - figures.slope) / Z
+    error = (metrics.slope_interval[1] - metrics.slope) / Z
     fault = "too extreme: high risks are overstated, and low ones understated"
-    if figures.slope > 1:
+    if metrics.slope > 1:
         fault = "too timid: high risks are understated, and low ones overstated"
-    p_value = math.erfc(abs(figures.slope - 1) / error / math.sqrt(2))
+    p_value = math.erfc(abs(metrics.slope - 1) / error / math.sqrt(2))
     return [_Gap(f"The predicted {risk}", fault, p_value, _OVERALL_TESTS)]
 
 
@@ -116,7 +116,7 @@ def describe_risks(clinical: ClinicalMetrics) -> list[str]:
         sentences.append("These rows do not show that it ranks better than a coin.")
     if min(clinical.observed, clinical.rows - clinical.observed) < _ADVISED_OUTCOMES:
         sentences.append(
-            f"The figures are rough: a firm check takes about {_ADVISED_OUTCOMES} rows of each "
+            f"The metrics are rough: a firm check takes about {_ADVISED_OUTCOMES} rows of each "
             "outcome."
         )
     return sentences

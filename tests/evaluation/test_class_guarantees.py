@@ -1,4 +1,4 @@
-"""Promises for each class, the sensitivity threshold, and each class's figures."""
+"""Guarantees for each class, the sensitivity threshold, and each class's metrics."""
 
 from functools import partial
 
@@ -95,7 +95,7 @@ def test_the_sensitivity_threshold_is_the_binomials_order_statistic(positives, s
         assert found == EDGES[risks[spared] >= EDGES].max()
 
 
-def test_the_error_promise_holds_for_the_rare_class_too():
+def test_the_error_guarantee_holds_for_the_rare_class_too():
     # Log-odds are normal about -2.5 for a negative and 1 for a positive, one row in five.
     rng, broken, pooled_broken, given = np.random.default_rng(0), 0, 0, 0
 
@@ -133,13 +133,13 @@ def test_the_reason_names_the_class_at_fault():
     counts = histograms_by_class(two_columns(np.full(540, 0.06)), labels)
     assert accept_threshold(counts, 0.1) is None
     reason = explain_no_threshold(counts, 0.1, ["well", "ill"], "rows")
-    assert "got 40 of the 40 most confident reserved rows of class ill wrong" in reason
+    assert "got 40 of the 40 most confident conformal rows of class ill wrong" in reason
     assert "pass alone" not in reason
     reason = explain_no_threshold(counts, 0.05, ["well", "ill"], "groups")
-    assert "it takes 59 reserved groups of class ill, and there are 40" in reason
+    assert "it takes 59 conformal groups of class ill, and there are 40" in reason
 
 
-def test_each_classs_figures_are_scikit_learns(outputs, split):
+def test_each_classs_metrics_are_scikit_learns(outputs, split):
     logits, labels = outputs(0, classes=4)
     predicted, accepted, covered = logits.argmax(1), logits.max(1) > 3, logits[:, 0] > -3
     parts = [

@@ -11,15 +11,15 @@ import nucfl
 from nucfl.calibration.pool import StoredPredictions
 from nucfl.cli.commands import main
 from nucfl.cli.display import show_summary
-from nucfl.client.own_model import fit_own_model
 from nucfl.errors import InputError
 from nucfl.protocol.messages import DELIVER
 from nucfl.protocol.records import size_of
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.site_models import read_simulated_sites
+from nucfl.tasks.classification.own_model import fit_own_model
 
 MIXES = {"a": [0.8, 0.1, 0.1], "b": [0.1, 0.8, 0.1], "c": [0.1, 0.1, 0.8]}
-PROMISED = {"decision.coverage": 0.8, "data.holdout": 0.3}
+GUARANTEED = {"decision.coverage": 0.8, "data.holdout": 0.3}
 
 
 def draw(mix, count, seed):
@@ -47,7 +47,7 @@ def stored_format(path):
 
 
 def test_each_simulated_site_gains_without_a_copy_of_the_weights(run):
-    done = run({**PROMISED, "data.share": {"a": "none"}})
+    done = run({**GUARANTEED, "data.share": {"a": "none"}})
     for name, mix in MIXES.items():
         own = nucfl.load(done.path, site=name)
         assert accuracy(own, mix) > accuracy(nucfl.load(done.path), mix) + 0.1
@@ -57,7 +57,7 @@ def test_each_simulated_site_gains_without_a_copy_of_the_weights(run):
 
 
 def test_under_masks_each_site_still_gets_its_own_model(run):
-    done = run({**PROMISED, "privacy.secure_aggregation": True})
+    done = run({**GUARANTEED, "privacy.secure_aggregation": True})
     own = nucfl.load(done.path, site="b")
     assert accuracy(own, MIXES["b"]) > accuracy(nucfl.load(done.path), MIXES["b"]) + 0.1
     assert sum(own.card.class_mix) == pytest.approx(1)
@@ -68,8 +68,8 @@ def test_a_real_site_gets_the_simulated_ones_model_and_sends_nothing_for_it(
 ):
     sites, out = real_sites(), tmp_path / "own"
     sites.start("a", out, share="none")
-    real = run(PROMISED, engine=sites)
-    simulated = run({**PROMISED, "data.share": {"a": "none"}})
+    real = run(GUARANTEED, engine=sites)
+    simulated = run({**GUARANTEED, "data.share": {"a": "none"}})
     own, twin = nucfl.load(out), nucfl.load(simulated.path, site="a")
     x, _ = draw(MIXES["a"], 20, 5)
     assert own.predict_proba(x) == pytest.approx(twin.predict_proba(x), abs=1e-6)
@@ -83,7 +83,7 @@ def test_a_real_site_gets_the_simulated_ones_model_and_sends_nothing_for_it(
 
 @pytest.mark.slow
 def test_a_sites_model_is_predicted_exported_and_monitored_as_its_own(run, tmp_path, capsys):
-    done = run({**PROMISED, "posthoc.method": "histogram"})
+    done = run({**GUARANTEED, "posthoc.method": "histogram"})
     x, y = draw(MIXES["a"], 300, 7)
     np.savez(new := tmp_path / "new.npz", x=x, y=y)
     expected = nucfl.load(done.path, site="a").predict_proba(x)
@@ -107,15 +107,15 @@ def test_a_sites_model_is_predicted_exported_and_monitored_as_its_own(run, tmp_p
     assert re.search(f"Each site's own +{gained:.2%}", capsys.readouterr().out)
 
 
-def test_reserved_and_test_rows_do_not_move_the_correction(run):
-    card = nucfl.load(run(PROMISED).path).card
+def test_conformal_and_test_rows_do_not_move_the_correction(run):
+    card = nucfl.load(run(GUARANTEED).path).card
 
-    def fit(reserved_seed):
+    def fit(conformal_seed):
         seeds = {
             "train": 0,
             "calibration": 1,
-            "conformal": reserved_seed,
-            "test": reserved_seed + 1,
+            "conformal": conformal_seed,
+            "test": conformal_seed + 1,
         }
         drawn = {part: draw(MIXES["a"], 80, seed) for part, seed in seeds.items()}
         parts = {
@@ -128,18 +128,18 @@ def test_reserved_and_test_rows_do_not_move_the_correction(run):
     assert first.set_threshold != second.set_threshold
 
 
-def test_a_site_with_no_holdout_inherits_no_promise_or_holdout(run, base, rows, capsys):
+def test_a_site_with_no_holdout_inherits_no_guarantee_or_holdout(run, base, rows, capsys):
     done = run(
-        {**PROMISED, "data.sites": [*base["data"]["sites"], rows("tiny", 3)], "data.holdout": 0.1}
+        {**GUARANTEED, "data.sites": [*base["data"]["sites"], rows("tiny", 3)], "data.holdout": 0.1}
     )
     card = nucfl.load(done.path, site="tiny").card
     assert (card.has_sets, card.held_out, card.scope) == (False, None, {})
     show_summary(RunFolder(done.path).summary(), done.path)
-    assert "cannot support every promise at tiny." in capsys.readouterr().out
+    assert "cannot support every guarantee at tiny." in capsys.readouterr().out
 
 
 def test_an_external_site_gets_a_model_from_all_its_rows(run):
-    done = run({**PROMISED, "evaluation.external": ["c"]})
+    done = run({**GUARANTEED, "evaluation.external": ["c"]})
     own = nucfl.load(done.path, site="c")
     assert own.card.rows == 150 and own.card.has_sets
     assert accuracy(own, MIXES["c"]) > accuracy(nucfl.load(done.path), MIXES["c"]) + 0.1

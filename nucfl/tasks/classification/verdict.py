@@ -1,69 +1,65 @@
-"""What the figures mean, in words that claim no more than the rows can show."""
+"""What the metrics mean, in words that claim no more than the rows can show."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
-from nucfl.evaluation.evaluator import Metrics
-from nucfl.report.class_verdict import state_faults
-from nucfl.report.names import quote
-from nucfl.report.risk_verdict import describe_risks, find_gaps, name_risk, state_no_gap
-
-StageMetrics = Mapping[str, Any]
+from nucfl.errors import listing
+from nucfl.evaluation.evaluator import Measurement, Metrics, beyond_noise
+from nucfl.tasks.classification.risk_verdict import (
+    describe_risks,
+    find_gaps,
+    name_risk,
+    state_no_gap,
+)
+from nucfl.tasks.wording import Verdict, quote
 
 # Where chance alone reaches this ECE, finding nothing says little about the model.
 _TOO_NOISY = 0.05
+# On fewer rows than this, finding nothing is no news.
 _FEWEST_ROWS = 30
 _MOST_FINDINGS = 3
-
-
-@dataclass(frozen=True)
-class Verdict:
-    headline: str
-    sentences: list[str]
-    warns: bool = False
-    findings: Sequence[str] = ()  # beside the headline's
-
-    @property
-    def lines(self) -> list[str]:
-        return [self.headline, *self.findings, *self.sentences]
+_MOST_NAMED = 3
 
 
 def judge(
-    figures: Metrics,
+    metrics: Metrics,
     method: str,
     delivered: bool = True,
     external: Mapping[str, Metrics] | None = None,
 ) -> Verdict:
     """The gravest finding leads: a class or skill that is missing, then risks, then confidence."""
-    external, clinical = external or {}, figures.clinical
-    confidence = verdict(figures.raw, figures.calibrated, method, delivered)
-    faults = state_faults(figures.by_class, figures.base_rate)
-    lead, rest, warns = [confidence.headline], confidence.sentences, confidence.warns
+    external, clinical = external or {}, metrics.clinical
+    base = judge_confidence(metrics.raw, metrics.calibrated, method, delivered)
+    faults, findings, gaps = state_faults(metrics), list(base.findings), []
+    told = len(base.confidence)
     if clinical:
         elsewhere = {name: each.clinical for name, each in external.items() if each.clinical}
         gaps = find_gaps(clinical, elsewhere)[:_MOST_FINDINGS]
         if clinical.named:
-            lead, rest = gaps or [state_no_gap(clinical)], describe_risks(clinical)
-            if confidence.warns and not gaps:
+            findings, told = gaps or [state_no_gap(clinical)], 0
+            if base.warns and not gaps:
                 # With two classes, confidence and risk are one number seen two ways.
                 doubt = [f"The predicted {name_risk(clinical)} may be off."]
-                lead = [*(doubt if len(figures.by_class) == 2 else lead), confidence.headline]
+                findings = [*(doubt if len(metrics.by_class) == 2 else findings), base.headline]
         else:
-            lead = (lead + gaps if confidence.warns else gaps) or lead
+            findings = (findings + gaps if base.warns else gaps) or findings
             # What a delivered post-hoc step did is told further down, beside the diagrams.
-            rest = [*(rest[:2] if delivered else rest), *describe_risks(clinical)]
-        warns |= bool(gaps)
+            told = 2 if delivered else told
         if faults and clinical.auroc_interval and clinical.auroc_interval[0] > 0.5:
             advice = "Its risks still rank better than a coin, so they say more than its answers."
-            lead = [advice, *lead]
-    lead = faults + lead
+            findings = [advice, *findings]
     new_sites = [_state_new_site(*pair) for pair in list(external.items())[:_MOST_FINDINGS]]
-    return Verdict(lead[0], rest, warns or bool(faults), [*lead[1:], *new_sites])
+    return Verdict(
+        findings=findings + new_sites,
+        details=describe_risks(clinical) if clinical else (),
+        warns=base.warns or bool(gaps or faults),
+        faults=faults,
+        confidence=base.confidence[:told],
+        deferred=base.confidence[told:],
+    )
 
 
-def _state_new_site(name: str, figures: Metrics) -> str:
-    final, clinical = figures.final, figures.clinical
+def _state_new_site(name: str, metrics: Metrics) -> str:
+    final, clinical = metrics.final, metrics.clinical
     auroc = f" (AUROC {clinical.auroc:.2f})" if clinical and clinical.auroc is not None else ""
     return (
         f"At {quote(name)}, which took no part, it was right on {final['accuracy']:.1%} of "
@@ -71,11 +67,7 @@ def _state_new_site(name: str, figures: Metrics) -> str:
     )
 
 
-def beyond_noise(metrics: StageMetrics) -> bool:
-    return bool(metrics["ece"] > metrics["noise_ceiling"] + 1e-12)
-
-
-def finding(metrics: StageMetrics) -> str:
+def finding(metrics: Measurement) -> str:
     """A phrase to follow "the model is"."""
     if not beyond_noise(metrics):
         return "not measurably miscalibrated"
@@ -85,10 +77,10 @@ def finding(metrics: StageMetrics) -> str:
     return f"{'overconfident' if gap > 0 else 'underconfident'} by {_points(abs(gap))}"
 
 
-def verdict(
-    raw: StageMetrics, calibrated: StageMetrics | None, method: str, delivered: bool = True
+def judge_confidence(
+    raw: Measurement, calibrated: Measurement | None, method: str, delivered: bool = True
 ) -> Verdict:
-    """About the model that the reader has, and then about what the post-hoc `method` does.
+    """Judge the model that the reader has, and then say what the post-hoc `method` does.
 
     With `delivered`, that model includes the method.
     """
@@ -110,10 +102,10 @@ def verdict(
         sentences += [f"Before {method} it was {finding(raw)}.", _change(raw, calibrated)]
     elif calibrated:
         sentences += [f"With {method} it is {finding(calibrated)}.", _change(raw, calibrated)]
-    return Verdict(headline, sentences, beyond_noise(final))
+    return Verdict([headline], warns=beyond_noise(final), confidence=sentences)
 
 
-def _change(raw: StageMetrics, calibrated: StageMetrics) -> str:
+def _change(raw: Measurement, calibrated: Measurement) -> str:
     change = f"ECE went from {raw['ece']:.2%} to {calibrated['ece']:.2%}"
     if calibrated["ece_interval"][1] < raw["ece_interval"][0]:
         return f"{change}, a gain larger than noise."
@@ -124,3 +116,27 @@ def _change(raw: StageMetrics, calibrated: StageMetrics) -> str:
 
 def _points(fraction: float) -> str:
     return f"{100 * fraction:.{1 if fraction >= 0.001 else 2}f} percentage points"
+
+
+def state_faults(metrics: Metrics | None) -> list[str]:
+    """Say, with the evidence, if a class is never predicted or the base rate is not beaten."""
+    if metrics is None or metrics.base_rate is None:  # the rows were not counted by class
+        return []
+    by_class, base = metrics.by_class, metrics.base_rate
+    present = sorted((each for each in by_class if each.rows), key=lambda each: -each.rows)
+    rows, faults, evidence = sum(each.rows for each in present), [], []
+    if missed := [each for each in present if not each.predicted]:
+        names = listing((quote(each.name) for each in missed), most=_MOST_NAMED)
+        faults.append(f"never predicts {names}")
+        lost = sum(each.rows for each in missed)
+        evidence.append(f"It misses every such row: {lost:,} among the {rows:,} tested.")
+    accuracy = 1 - sum(each.rows * (each.error or 0) for each in present) / rows
+    is_behind = accuracy <= base.accuracy + 1e-12
+    # Where the rows hold one class only, no model could beat the base rate.
+    if len(present) > 1 and (is_behind or (base.p_value >= 0.05 and rows >= _FEWEST_ROWS)):
+        faults.append(f"{'is' if is_behind else 'may be'} no better than the base rate")
+        evidence.append(
+            f"It is right {accuracy:.1%} of the time; always answering {quote(base.name)} is right "
+            f"{base.accuracy:.1%} of the time."
+        )
+    return [f"The model {', and '.join(faults)}.", " ".join(evidence)] if faults else []

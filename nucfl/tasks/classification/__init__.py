@@ -1,0 +1,145 @@
+"""Classification: each row has one class, and the model gives one logit for each class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from nucfl.calibration.choice import choose_base_loss
+from nucfl.calibration.metrics import compute_metrics, softmax
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
+from nucfl.calibration.posthoc.method import Fit
+from nucfl.calibration.posthoc.samples import Samples, pool_donations
+from nucfl.data.schema.names import find_class
+from nucfl.errors import InputError
+from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
+from nucfl.evaluation.clinical.queries import HoldoutRisks, Risks, SubgroupRisks
+from nucfl.evaluation.drift import HoldoutOutputs, describe_outputs
+from nucfl.evaluation.evaluator import Assessment, Evaluator, Metrics
+from nucfl.evaluation.thresholds import ConformalScores, Guarantees, Thresholds, fit_thresholds
+from nucfl.tasks.classification import evaluation, monitoring, own_model, statements, verdict
+from nucfl.tasks.task import Subgroups, Task
+from nucfl.tasks.wording import quote
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from nucfl.calibration.calibrator import Calibrator
+    from nucfl.calibration.objective import Loss, Objective
+    from nucfl.calibration.query import Query
+    from nucfl.config.sections import Config
+    from nucfl.core.request import Federation
+
+QUERIES: Sequence[type[Query]] = (
+    *(EvaluationBins, HoldoutBins, HoldoutLoss, Assessment, ConformalScores),
+    *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, Samples),
+)
+
+
+class Classification(Task):
+    penalties = PENALTIES
+    loss_query = HoldoutLoss
+
+    link = staticmethod(softmax)
+    base_loss = staticmethod(choose_base_loss)
+    round_metrics = staticmethod(compute_metrics)
+    evaluate = staticmethod(evaluation.evaluate)
+    describe_outputs = staticmethod(describe_outputs)
+    fit_own_model = staticmethod(own_model.fit_own_model)
+    fit_to_unseen_rows = staticmethod(own_model.fit_to_unseen_rows)
+    fit_to_unlabelled_rows = staticmethod(own_model.fit_to_unlabelled_rows)
+    list_guarantees = staticmethod(monitoring.list_guarantees)
+    judge = staticmethod(verdict.judge)
+    state_faults = staticmethod(verdict.state_faults)
+    state_shortfalls = staticmethod(statements.state_shortfalls)
+    state_guarantees = staticmethod(statements.state_guarantees)
+    describe_run = staticmethod(statements.describe_run)
+    compare_models = staticmethod(statements.compare_models)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def encode(self, labels: Tensor) -> Tensor:
+        """A target is the place of the row's class in `classes`."""
+        return labels.long()
+
+    def objective(
+        self,
+        base: Loss | None,
+        penalty: Loss | None,
+        targets: Tensor,
+        logit_shift: Callable[[Tensor], Tensor | None],
+    ) -> Objective:
+        from nucfl.calibration.objective import Objective
+
+        counts = targets.bincount(minlength=self.outputs).float()
+        return Objective(base, penalty, logit_shift(counts))
+
+    def queries(self) -> tuple[type[Query], ...]:
+        of_calibrators = (posthoc_method(name).queries for name in POSTHOC_METHODS)
+        of_penalties = (penalty.queries for penalty in self.penalties.values())
+        return tuple(chain(QUERIES, *of_calibrators, *of_penalties))
+
+    def check(self, config: Config) -> None:
+        is_named = self.guarantees(config).positive is not None
+        if config.evaluation.subgroups and not is_named and self.outputs > 2:
+            raise InputError(
+                "evaluation.subgroups reports the risk of one class. Name it in "
+                "evaluation.positive."
+            )
+
+    def round_query(self, config: Config) -> Query:
+        return EvaluationBins(bins=config.evaluation.bins)
+
+    def holdout_loss(self, federation: Federation) -> tuple[float, tuple[str, ...]]:
+        total = federation.sum(HoldoutLoss())
+        return float(total.sums["loss"] / total.sums["rows"]), total.sites
+
+    def fit_calibrator(self, federation: Federation, config: Config) -> Fit:
+        method = posthoc_method(config.posthoc.method)
+        if config.posthoc.source != "donated":
+            return method.fit(federation, config)
+        pool, donors = pool_donations(federation)
+        fit = method.fit(pool, config)
+        return Fit(fit.values, fit.rows, donors)
+
+    def guarantees(self, config: Config) -> Guarantees:
+        name, grouped = config.evaluation.positive, bool(config.data.group)
+        positive = None if name is None else find_class(name, self.classes, "evaluation.positive")
+        return Guarantees(**dict(config.decision), positive=positive, grouped=grouped)
+
+    def fit_thresholds(
+        self, federation: Federation, config: Config, calibrator: Calibrator
+    ) -> Thresholds:
+        return fit_thresholds(federation, calibrator, self.guarantees(config), self.classes)
+
+    def measure(
+        self,
+        federation: Federation,
+        config: Config,
+        calibrator: Calibrator,
+        thresholds: Thresholds,
+        subgroups: Subgroups,
+    ) -> Metrics:
+        bins = config.evaluation.bins
+        return Evaluator(calibrator, thresholds, self.classes, bins, subgroups).evaluate(federation)
+
+    def title(self, positive: str | None, column: str) -> str:
+        if positive is not None:
+            outcome = "of" if column == "label" else f"that {column} is"
+            return f"A model of the risk {outcome} {quote(positive)}"
+        if self.outputs == 2:
+            return f"A model that tells {quote(self.classes[0])} from {quote(self.classes[1])}"
+        return f"A model that tells {self.outputs:,} classes apart"
+
+    def report_sections(self, metrics: Metrics | None) -> list[str]:
+        if metrics is None:
+            return ["external", "guarantees"]
+        classes = ["classes"] if metrics.by_class else []
+        if metrics.clinical and metrics.clinical.named:
+            return ["risks", "external", "guarantees", *classes, "reliability", "metrics"]
+        risks = ["risks"] if metrics.clinical else []
+        return ["reliability", *risks, "external", "guarantees", *classes, "metrics"]

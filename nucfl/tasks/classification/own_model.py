@@ -1,0 +1,220 @@
+"""A site's own model: the federation's, corrected for the site's rows and with its own thresholds.
+
+It is fitted from the finished model alone, so nothing leaves the site for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.metrics import Floats, Labels, bin_sums, compute_metrics, softmax
+from nucfl.calibration.pool import Pool, StoredPredictions
+from nucfl.calibration.query import Predictions
+from nucfl.calibration.site_correction import (
+    SiteCorrection,
+    class_mix_bias,
+    estimate_class_mix,
+    fit_correction,
+    log_probabilities,
+    mix_differs,
+)
+from nucfl.core.request import Split
+from nucfl.evaluation.drift import first_of_each_group, output_histograms, pack_histograms
+from nucfl.evaluation.evaluator import Evaluator, Metrics
+from nucfl.evaluation.intervals import Z
+from nucfl.evaluation.thresholds import RowSource, Thresholds, fit_thresholds
+from nucfl.runtime.seeds import derive_rng
+from nucfl.tasks.classification.evaluation import find_subgroups
+
+if TYPE_CHECKING:
+    from nucfl.runs.model import Card
+    from nucfl.runs.site_models import SiteSummary
+
+_FOLDS = 5
+_BINS = 20
+_FEWEST_FOR_INTERVAL = 30
+_HOLDOUT: tuple[Split, ...] = ("calibration", "conformal")
+
+
+def fit_own_model(
+    name: str,
+    card: Card,
+    splits: Mapping[Split, Predictions],
+    in_detail: bool = True,
+    source: RowSource = "holdout",
+) -> tuple[Card, SiteSummary]:
+    """Training and calibration rows fit the correction, and conformal rows the thresholds.
+
+    `card` says which guarantees are wanted. Without `in_detail`, metrics have no intervals.
+    """
+    from nucfl.runs.site_models import SiteSummary  # late, because it imports PyTorch
+
+    rows, classes = _Rows(card, splits), card.data_schema.classes
+    correction = rows.fit(np.ones(len(splits["calibration"].labels), bool))
+    labels = np.concatenate([each.labels for each in splits.values()])
+    summary = SiteSummary(
+        site=name,
+        classes=classes,
+        basis="member" if source == "holdout" else "labelled",
+        rows={split: len(each.labels) for split, each in splits.items()},
+        class_mix=(np.bincount(labels, minlength=len(classes)) / len(labels)).tolist(),
+    )
+    own = card.model_copy(update={"site": name, "correction": correction, "scope": {}})
+    pool = Pool(splits.__getitem__, len(classes), summary.notes.append, name)
+    thresholds = fit_thresholds(pool, own.calibrator, card, classes, source)
+    summary.lacks_promise = thresholds.lacks_guarantee
+    _measure(summary, rows, correction, thresholds, in_detail)
+
+    held_out = np.concatenate(
+        [rows.probs[split][first_of_each_group(splits[split])] for split in _HOLDOUT]
+    )
+    outputs = pack_histograms(output_histograms(held_out)) if len(held_out) else None
+    return own.model_copy(update={**thresholds.thresholds(), "held_out": outputs}), summary
+
+
+def fit_to_unseen_rows(
+    name: str, card: Card, rows: Predictions, in_detail: bool = True
+) -> tuple[Card, SiteSummary]:
+    """If guarantees are wanted, half of the groups become the conformal split."""
+    # A file may be sorted by class or by date.
+    order = derive_rng(0, "unseen rows").permutation(len(rows.labels))
+    ids = order if rows.groups is None else rows.groups[order]
+    _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
+    is_conformal = (np.argsort(np.argsort(firsts)) % 2 == 1) & card.wanted
+    places: dict[Split, Labels] = {
+        "train": order[:0],
+        "calibration": order[~is_conformal[numbers]],
+        "conformal": order[firsts[is_conformal]],
+        "test": order[:0],
+    }
+    splits = {
+        split: StoredPredictions(
+            rows.logits[own],
+            rows.labels[own],
+            None if rows.groups is None else rows.groups[own],
+            {column: values[own] for column, values in rows.side_columns.items()},
+        )
+        for split, own in places.items()
+    }
+    return fit_own_model(name, card, splits, in_detail, "file")
+
+
+def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card, SiteSummary]:
+    """Only the class mix can be fitted without labels. The card must hold the federation's."""
+    from nucfl.runs.site_models import SiteSummary
+
+    probs, source = card.federation_calibrator(logits), np.array(card.class_mix)
+    mix = estimate_class_mix(probs, source)
+    notes = [
+        f"No labels were found (data.label: {card.reading.label}), so only the class mix was "
+        "fitted, and this model gives no guarantee. If these rows differ in another way, such as "
+        "their device or population, it can be worse than the federation's."
+    ]
+    if not mix_differs(probs, source, mix, card.class_mix_rows):
+        mix = source
+        notes.append("The mix does not measurably differ, so the probabilities are unchanged.")
+    changes = {
+        **Thresholds(positive=card.positive, grouped=card.grouped).thresholds(),
+        "site": name,
+        "correction": SiteCorrection(scale=1, bias=class_mix_bias(source, mix).tolist()),
+        "held_out": pack_histograms(output_histograms(probs)),
+        "scope": {},
+    }
+    summary = SiteSummary(
+        site=name,
+        classes=card.data_schema.classes,
+        basis="unlabelled",
+        rows={"calibration": len(probs)},
+        class_mix=mix.tolist(),
+        notes=notes,
+    )
+    return card.model_copy(update=changes), summary
+
+
+class _Rows:
+    """A site's rows, with the probabilities that the federation's model gives them."""
+
+    def __init__(self, card: Card, splits: Mapping[Split, Predictions]) -> None:
+        self.splits, self.source = splits, np.array(card.class_mix) if card.class_mix else None
+        empty = np.zeros((0, len(card.data_schema.classes)))
+        self.probs = {
+            split: card.federation_calibrator(each.logits) if len(each.labels) else empty
+            for split, each in splits.items()
+        }
+
+    def fit(self, kept: NDArray[np.bool_]) -> SiteCorrection:
+        """Fit a correction to the training rows and the calibration rows that are `kept`."""
+        probs = np.concatenate([self.probs["train"], self.probs["calibration"][kept]])
+        labels = np.concatenate(
+            [self.splits["train"].labels, self.splits["calibration"].labels[kept]]
+        )
+        return fit_correction(probs, labels, len(self.probs["train"]), self.source)
+
+    def cross_validate(self) -> Floats:
+        """Correct each calibration row with a fit that saw none of the row's group."""
+        probs, groups = self.probs["calibration"].copy(), self.splits["calibration"].groups
+        # Where training rows are the greater part, little is lost by leaving all the others out.
+        count = 1 if len(self.probs["train"]) >= len(probs) else _FOLDS
+        folds = (np.arange(len(probs)) if groups is None else groups) % count
+        for fold in np.unique(folds):
+            probs[folds == fold] = self.fit(folds != fold)(probs[folds == fold])
+        return probs
+
+    def join(self, names: tuple[Split, ...]) -> StoredPredictions:
+        """Join these splits, with the federation's calibration folded into the logits."""
+        splits = [self.splits[name] for name in names]
+        groups = [each.groups for each in splits if each.groups is not None]
+        return StoredPredictions(
+            log_probabilities(np.concatenate([self.probs[name] for name in names])),
+            np.concatenate([each.labels for each in splits]),
+            np.concatenate(groups) if groups else None,
+            {
+                column: np.concatenate([each.side_columns[column] for each in splits])
+                for column in splits[0].side_columns
+            },
+        )
+
+
+def _measure(
+    summary: SiteSummary,
+    rows: _Rows,
+    correction: SiteCorrection,
+    thresholds: Thresholds,
+    in_detail: bool,
+) -> None:
+    """Compare the two models, on rows that did not fit the correction that judges them."""
+    no_guarantee = Thresholds(positive=thresholds.positive, grouped=thresholds.grouped)
+    if len((before := rows.join(("test",))).labels):
+        summary.measured_on, own = "test", correction(rows.probs["test"])
+    elif len((before := rows.join(_HOLDOUT)).labels):
+        own = np.concatenate([rows.cross_validate(), correction(rows.probs["conformal"])])
+        # The conformal rows chose the thresholds, so they cannot also check them.
+        summary.measured_on, thresholds = "holdout", no_guarantee
+    else:
+        return
+
+    def evaluate(each: StoredPredictions, guaranteed: Thresholds) -> Metrics:
+        if not in_detail:
+            return Metrics(raw=compute_metrics(bin_sums(softmax(each.logits), each.labels, _BINS)))
+        pool = Pool(lambda _: each, len(summary.classes), summary.notes.append)
+        levels = find_subgroups(each)
+        return Evaluator(Calibrator(), guaranteed, summary.classes, _BINS, levels).evaluate(pool)
+
+    after = replace(before, logits=log_probabilities(own))
+    summary.federation, summary.own = evaluate(before, no_guarantee), evaluate(after, thresholds)
+    gains = (after.logits - before.logits)[np.arange(len(own)), before.labels]
+    summary.gain_interval = _mean_interval(gains[first_of_each_group(before)])
+
+
+def _mean_interval(values: Floats) -> tuple[float, float] | None:
+    """None for a few rows, which may well lack the rare, large losses that offset small gains."""
+    if len(values) < _FEWEST_FOR_INTERVAL:
+        return None
+    margin = Z * values.std(ddof=1) / np.sqrt(len(values))
+    return float(values.mean() - margin), float(values.mean() + margin)

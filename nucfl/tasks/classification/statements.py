@@ -1,0 +1,165 @@
+"""A classifier's guarantees in words, and its metrics as the terminal's tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nucfl.errors import listing
+from nucfl.evaluation.classes import ClassMetrics
+from nucfl.evaluation.evaluator import Metrics
+from nucfl.evaluation.intervals import wilson_interval
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.tasks.classification.verdict import judge, state_faults
+from nucfl.tasks.wording import Table, label, percent, quote
+
+if TYPE_CHECKING:
+    from nucfl.runs.records import Summary
+    from nucfl.runs.site_models import SiteSummary
+
+_MOST_CLASSES = 10
+_COLUMNS = {
+    "accuracy": ("Accuracy", ".2%"),
+    "ece": ("ECE", ".2%"),
+    "sce": ("SCE", ".2%"),
+    "nll": ("NLL", ".3f"),
+}
+
+
+def describe_run(summary: Summary) -> list[str | Table]:
+    if (metrics := summary.metrics) is None:
+        return []
+    blocks: list[str | Table] = [_tabulate_stages(summary, metrics)]
+    if metrics.by_class and (state_faults(metrics) or summary.decision or metrics.clinical):
+        blocks.append(_tabulate_classes(metrics.by_class))
+    if metrics.clinical or summary.external:
+        # The faults have been shown first, and the table has the numbers on confidence.
+        verdict = judge(metrics, "calibration", external=summary.external)
+        blocks += [*verdict.findings, *verdict.details]
+    return blocks
+
+
+def _tabulate_stages(summary: Summary, metrics: Metrics) -> Table:
+    # Noised bins give only the accuracy and the ECE.
+    shown = {key: column for key, column in _COLUMNS.items() if key in metrics.raw}
+    stages = {"As trained": metrics.raw}
+    if metrics.calibrated and summary.posthoc:
+        temperature = f" {summary.temperature:.2f}" if summary.temperature else ""
+        stages[summary.posthoc.method.capitalize() + temperature] = metrics.calibrated
+    return Table(
+        ["", *(heading for heading, _ in shown.values())],
+        [
+            [name, *(format(stage[key], style) for key, (_, style) in shown.items())]
+            for name, stage in stages.items()
+        ],
+        footnote=f"Measured on {metrics.raw['count']:,} test rows, where noise alone gives an ECE "
+        f"of about {metrics.final['noise_floor']:.2%}.",
+    )
+
+
+def _tabulate_classes(by_class: Sequence[ClassMetrics]) -> Table:
+    """List the classes that are missed most often."""
+    ranked = sorted((each for each in by_class if each.rows), key=lambda each: -(each.error or 0))
+    names = {"error": "Missed", "covered": "In its set", "accepted_error": "Wrong if accepted"}
+    keys = [key for key in names if any(getattr(each, key) is not None for each in ranked)]
+    rows = [
+        [label(each.name), f"{each.rows:,}", *(percent(getattr(each, key)) for key in keys)]
+        for each in ranked[:_MOST_CLASSES]
+    ]
+    return Table(["True class", "Rows", *(names[key] for key in keys)], rows)
+
+
+def compare_models(summaries: Sequence[SiteSummary]) -> Table | None:
+    """Each site measured both models on its own rows."""
+    pairs = [(each.federation, each.own) for each in summaries if each.federation and each.own]
+    if not pairs:
+        return None
+    count, many = sum(own.raw["count"] for _, own in pairs), len(pairs) > 1
+    kind = "test" if all(each.measured_on != "holdout" for each in summaries) else "held-out"
+    caption = f"On {count:,} {kind} rows of this site:"
+    if many:
+        better = sum(own.raw["nll"] < before.raw["nll"] for before, own in pairs)
+        caption = (
+            f"On the sites' {count:,} {kind} rows, {better:,} of {len(pairs):,} have a lower log "
+            "loss (NLL) with their own model:"
+        )
+
+    def describe(sites: tuple[Metrics, ...]) -> list[str]:
+        accuracy, nll = (
+            sum(site.raw[key] * site.raw["count"] for site in sites) / count
+            for key in ("accuracy", "nll")
+        )
+        last = min(site.raw["accuracy"] for site in sites) if many else sites[0].raw["ece"]
+        return [f"{accuracy:.2%}", f"{last:.2%}", f"{nll:.3f}"]
+
+    short = [each.site for each in summaries if each.lacks_promise]
+    before, own = zip(*pairs, strict=True)
+    return Table(
+        ["Model", "Accuracy", "At worst" if many else "ECE", "NLL"],
+        [
+            ["The federation's", *describe(before)],
+            ["Each site's own" if many else "This site's own", *describe(own)],
+        ],
+        caption,
+        f"Held-out rows cannot support every guarantee at {listing(short)}."
+        if many and short
+        else "",
+    )
+
+
+def state_guarantees(thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
+    shortfalls, lines = state_shortfalls(thresholds, metrics), []
+    scope = " in each class" if thresholds.per_class else ""
+    if thresholds.max_error and (least := thresholds.accept_threshold) is not None:
+        which = f"Accept from confidence {least:.2%}" if least else "Accept every prediction"
+        if shortfalls and not least:
+            which = "Over all classes together, with no row referred"
+        lines.append(
+            f"{which}: at most {100 * thresholds.max_error:g}% of those accepted are wrong{scope}, "
+            "with 95% confidence."
+        )
+    if thresholds.coverage and thresholds.has_sets:
+        lines.append(
+            f"Prediction sets cover at least {100 * thresholds.coverage:g}% of rows{scope}, on "
+            "average over holdouts."
+        )
+    if thresholds.sensitivity and thresholds.risk_threshold is not None:
+        lines.append(
+            f"Flag from risk {thresholds.risk_threshold:.2%}: that finds at least "
+            f"{100 * thresholds.sensitivity:g}% of the cases, with 95% confidence."
+        )
+    return shortfalls + lines
+
+
+def state_shortfalls(thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
+    """Give a sentence for each guarantee that some class's test rows clearly fall short of."""
+    by_class = metrics.by_class if metrics else []
+    wrong = [
+        (wilson_interval(each.accepted_error * rows, rows)[0], each)
+        for each in by_class
+        if each.accepted_error is not None and (rows := (each.accepted or 0) * each.rows)
+    ]
+    missed = [(1 - each.covered_interval[1], each) for each in by_class if each.covered_interval]
+    sentences = []
+    if worst := _find_worst(wrong, thresholds.max_error):
+        sentences.append(
+            f"The error guarantee does not protect {quote(worst.name)}: of the accepted rows of "
+            f"that class, {worst.accepted_error:.0%} were wrong."
+        )
+    if worst := _find_worst(missed, thresholds.coverage and 1 - thresholds.coverage):
+        sentences.append(
+            f"The prediction sets do not protect {quote(worst.name)}: they held it for "
+            f"{worst.covered:.0%} of its {worst.rows:,} rows."
+        )
+    # A guarantee for each class holds on average over holdouts, and some class will fall short.
+    if not sentences or thresholds.per_class:
+        return []
+    return [*sentences, "With decision.per_class = true, the guarantees hold for each class."]
+
+
+def _find_worst(
+    bounds: Sequence[tuple[float, ClassMetrics]], allowed: float | None
+) -> ClassMetrics | None:
+    """`bounds` are the lower ends of each class's rate of failure."""
+    bound, worst = max(bounds, key=lambda pair: pair[0], default=(0.0, None))
+    return worst if allowed is not None and bound > allowed else None

@@ -1,0 +1,227 @@
+"""The interface of a task. PyTorch is imported late, because an audit does not need it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from nucfl.calibration.calibrator import Calibrator
+    from nucfl.calibration.metrics import Floats
+    from nucfl.calibration.objective import Loss
+    from nucfl.calibration.penalties import PenaltyMethod
+    from nucfl.calibration.posthoc.method import Fit
+    from nucfl.calibration.query import Predictions, Query
+    from nucfl.config.sections import Calibration, Config
+    from nucfl.core.request import Arrays, Federation, Split
+    from nucfl.evaluation.anytime import Mask, MonitoredGuarantee
+    from nucfl.evaluation.evaluator import Metrics
+    from nucfl.evaluation.thresholds import Guarantees, Thresholds
+    from nucfl.runs.model import Card
+    from nucfl.runs.records import RoundMetrics, Summary
+    from nucfl.runs.site_models import SiteSummary
+    from nucfl.tasks.wording import Table, Verdict
+
+Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """Everything that depends on the kind of label. Get one from `task_of(schema)`.
+
+    A site builds a network with `task.outputs` outputs, answers `task.queries()`, and trains on:
+
+        targets = task.encode(labels)
+        base = task.base_loss(config.calibration)  # once for the run
+        objective = task.objective(base, task.penalties.get(name), targets, algorithm.logit_shift)
+
+    A server calls these in order, on the sites or on a `Pool` of its own rows:
+
+        task.check(config)
+        metrics = task.round_metrics(federation.sum(task.round_query(config)).sums)  # each round
+        loss, sites = task.holdout_loss(federation)  # each round, to keep the best
+        fit = task.fit_calibrator(federation, config)
+        calibrator = Calibrator.of(config.posthoc.method, fit.values)
+        thresholds = task.fit_thresholds(federation, config, calibrator)
+        task.evaluate(summary, federation, config, calibrator, thresholds, subgroups)
+        card = card.model_copy(update=task.describe_outputs(federation, calibrator))
+
+    A method that takes a federation raises UnansweredError if no site answers, unless its
+    docstring says otherwise.
+    """
+
+    classes: tuple[str, ...]
+
+    penalties: ClassVar[Mapping[str, PenaltyMethod]]  # by their names in calibration.loss
+    loss_query: ClassVar[type[Query]]  # the query that `holdout_loss` asks
+
+    # Labels and training
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int:
+        """The number of logits that a model gives for each row."""
+
+    @abstractmethod
+    def encode(self, labels: Tensor) -> Tensor:
+        """The objective's targets, for labels that conform to the schema."""
+
+    @abstractmethod
+    def link(self, logits: Floats) -> Floats:
+        """The probabilities that logits stand for, before any calibration."""
+
+    @abstractmethod
+    def base_loss(self, calibration: Calibration) -> Loss | None:
+        """The loss that the config names, or None for the task's own log loss."""
+
+    @abstractmethod
+    def objective(
+        self,
+        base: Loss | None,
+        penalty: Loss | None,
+        targets: Tensor,
+        logit_shift: Callable[[Tensor], Tensor | None],
+    ) -> Callable[[Tensor, Tensor, float], Tensor]:
+        """What a site minimises, as a function of logits, targets and the penalty's weight.
+
+        `targets` are those of all the site's training rows. `logit_shift` is the algorithm's
+        hook, which is given their counts.
+        """
+
+    @abstractmethod
+    def queries(self) -> tuple[type[Query], ...]:
+        """The queries that a site must know, with those of the calibrators and penalties."""
+
+    # The server's steps
+
+    @abstractmethod
+    def check(self, config: Config) -> None:
+        """Raise InputError, before any training, if the config does not suit these labels."""
+
+    @abstractmethod
+    def round_query(self, config: Config) -> Query:
+        """The query that measures a round's model on test rows."""
+
+    @abstractmethod
+    def round_metrics(self, sums: Arrays) -> RoundMetrics:
+        """A round's metrics, from the summed answers to `round_query`."""
+
+    @abstractmethod
+    def holdout_loss(self, federation: Federation) -> tuple[float, tuple[str, ...]]:
+        """The mean loss on the calibration split, and the sites whose rows it covers."""
+
+    @abstractmethod
+    def fit_calibrator(self, federation: Federation, config: Config) -> Fit:
+        """Fit the method of [posthoc] on the calibration split, or on the rows donated from it."""
+
+    @abstractmethod
+    def guarantees(self, config: Config) -> Guarantees:
+        """The guarantees that the config asks for."""
+
+    @abstractmethod
+    def fit_thresholds(
+        self, federation: Federation, config: Config, calibrator: Calibrator
+    ) -> Thresholds:
+        """Fit on the conformal split. A guarantee that the rows cannot support becomes a note."""
+
+    @abstractmethod
+    def evaluate(
+        self,
+        summary: Summary,
+        federation: Federation,
+        config: Config,
+        calibrator: Calibrator,
+        thresholds: Thresholds,
+        subgroups: Subgroups,
+        server_rows: Predictions | None = None,
+    ) -> tuple[str, ...]:
+        """Fill in the summary's metrics, overall and by site, and return the sites behind them.
+
+        The overall metrics are of `server_rows`, where the server has a test set. If nothing can
+        be measured, a note says so.
+        """
+
+    @abstractmethod
+    def measure(
+        self,
+        federation: Federation,
+        config: Config,
+        calibrator: Calibrator,
+        thresholds: Thresholds,
+        subgroups: Subgroups,
+    ) -> Metrics:
+        """The overall metrics alone, as for an external site."""
+
+    @abstractmethod
+    def describe_outputs(self, federation: Federation, calibrator: Calibrator) -> dict[str, Any]:
+        """The card's fields that `monitor` and `adapt` start from, or none if no site answers."""
+
+    # A site's own model. Nothing leaves the site for these.
+
+    @abstractmethod
+    def fit_own_model(
+        self, name: str, card: Card, splits: Mapping[Split, Predictions], in_detail: bool = True
+    ) -> tuple[Card, SiteSummary]:
+        """Correct the model for a site that trained it. `in_detail` adds the intervals."""
+
+    @abstractmethod
+    def fit_to_unseen_rows(
+        self, name: str, card: Card, rows: Predictions, in_detail: bool = True
+    ) -> tuple[Card, SiteSummary]:
+        """Correct the model for labelled rows that it never trained on."""
+
+    @abstractmethod
+    def fit_to_unlabelled_rows(
+        self, name: str, card: Card, logits: Floats
+    ) -> tuple[Card, SiteSummary]:
+        """Correct the model for independent rows that have no labels."""
+
+    @abstractmethod
+    def list_guarantees(
+        self, card: Card, rows: Predictions, referred: Mask, level: float
+    ) -> list[MonitoredGuarantee]:
+        """How new rows fare under each guarantee. Each kind may raise a false alarm at `level`."""
+
+    # The words of the report and the terminal
+
+    @abstractmethod
+    def title(self, positive: str | None, column: str) -> str:
+        """Name the model, given the class whose risk it reports and the label's column."""
+
+    @abstractmethod
+    def judge(
+        self,
+        metrics: Metrics,
+        method: str,
+        delivered: bool = True,
+        external: Mapping[str, Metrics] | None = None,
+    ) -> Verdict:
+        """Say what the metrics mean. With `delivered`, the reader's model includes `method`."""
+
+    @abstractmethod
+    def state_faults(self, metrics: Metrics | None) -> list[str]:
+        """Warn of a model that is of no use, however well it is calibrated."""
+
+    @abstractmethod
+    def state_shortfalls(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
+        """Warn of rows that a guarantee, though it holds overall, does not protect."""
+
+    @abstractmethod
+    def state_guarantees(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
+        """State the shortfalls, and then each guarantee that the model gives."""
+
+    @abstractmethod
+    def report_sections(self, metrics: Metrics | None) -> list[str]:
+        """The sections of a model's page, in order. Each is a macro of templates/model.html."""
+
+    @abstractmethod
+    def describe_run(self, summary: Summary) -> list[str | Table]:
+        """The lines and tables that the terminal shows of a finished run's metrics."""
+
+    @abstractmethod
+    def compare_models(self, summaries: Sequence[SiteSummary]) -> Table | None:
+        """The federation's model beside the sites' own, or None if no site measured them."""
