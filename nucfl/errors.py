@@ -73,6 +73,11 @@ class QuorumLostError(RunError):
     """Too few sites gave a usable reply."""
 
 
+def missing_extra(need: str, extra: str, public: Fault | None = None) -> InputError:
+    """Return the error for optional packages that are not installed. `need` says what for."""
+    return InputError(f"{need}. In nucfl's folder, run pip install '.[{extra}]'.", public=public)
+
+
 def listing(names: Iterable[object], most: int = 12) -> str:
     """Names joined by commas, cut short if there are many."""
     words = [str(name) for name in names]

@@ -19,7 +19,9 @@ class Kind(StrEnum):
 def report(run: Annotated[Path, typer.Argument(help="A finished run's folder.")]) -> None:
     """Write a run's report.html and plots again."""
     from nucfl.report import write_report
+    from nucfl.runtime.files import Output
 
+    Output("report", run / "report.html", recognises=_is_models_page).check()
     typer.echo(f"Report: {write_report(run)}")
 
 
@@ -90,6 +92,12 @@ def compare(
             f"{len(problems)} of the sweep's runs failed; the same command tries them again. "
             f"The first was {problems[0]}"
         )
+
+
+def _is_models_page(path: Path) -> bool:
+    """Tell a run's or a site's page from the user's own, an audit's and a monitor's."""
+    is_others = any(path.with_name(name).exists() for name in ("audit.json", "monitor.json"))
+    return not is_others and b"default-src 'none'; img-src data:;" in path.read_bytes()
 
 
 def _show_table(rows: Iterable[Sequence[str]]) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from nucfl.compare.results import Difference, Row, Table
-from nucfl.runtime.files import write_atomically
+from nucfl.compare.store import is_in_sweep
+from nucfl.runtime.files import Output, write_atomically
 from nucfl.runtime.spreadsheets import escape_formula
 
 _FIGURES = ("Accuracy", "ECE", "SCE", "ΔECE", "ΔAccuracy", "Noise floor", "Mean β")
@@ -169,7 +170,12 @@ def write_tables(tables: Sequence[Table], problems: Sequence[str], out: Path) ->
         for _, row in rows
         for each in row.outcomes
     ]
-    write_atomically(out / "table.md", to_markdown(tables, problems))
-    write_atomically(out / "table.tex", to_latex(tables))
-    write_atomically(out / "table.csv", _to_csv([_summary_record(*pair) for pair in rows]))
-    write_atomically(out / "runs.csv", _to_csv(runs))
+    with tables_output(out).replacing() as staged:
+        write_atomically(staged / "table.md", to_markdown(tables, problems))
+        write_atomically(staged / "table.tex", to_latex(tables))
+        write_atomically(staged / "table.csv", _to_csv([_summary_record(*pair) for pair in rows]))
+        write_atomically(staged / "runs.csv", _to_csv(runs))
+
+
+def tables_output(out: Path) -> Output:
+    return Output("compare", out / "table.md", ["table.tex", "table.csv", "runs.csv"], is_in_sweep)

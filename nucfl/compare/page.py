@@ -11,15 +11,23 @@ from matplotlib.ticker import MaxNLocator
 
 from nucfl.compare.formats import choose_layout, format_row
 from nucfl.compare.results import Table
+from nucfl.compare.store import is_in_sweep
 from nucfl.report.drawing import COLOURS, Gallery, canvas
 from nucfl.report.html import file_name, write_html
 from nucfl.runs.folder import RunFolder
+from nucfl.runtime.files import Output
 from nucfl.tasks.wording import label
+
+_PAGE = "comparison.html"
+
+
+def page_output(out: Path) -> Output:
+    return Output("compare", out / _PAGE, recognises=is_in_sweep)
 
 
 def write_page(title: str, tables: Sequence[Table], problems: Sequence[str], out: Path) -> Path:
     sections, (headings, legend) = [], choose_layout(tables)
-    with Gallery(out / "plots") as gallery:
+    with page_output(out).replacing() as staged, Gallery(staged / "plots") as gallery:
         for table in tables:
             stem = file_name(table.setting) if table.setting else "base"
             sections.append(
@@ -30,8 +38,9 @@ def write_page(title: str, tables: Sequence[Table], problems: Sequence[str], out
                     "rounds": gallery.add(f"{stem}-rounds", _ece_by_round(table)),
                 }
             )
-    values = {"sections": sections, "problems": problems, "headings": headings, "legend": legend}
-    return write_html(out / "comparison.html", "comparison.html", title=title, **values)
+        values = {"problems": problems, "headings": headings, "legend": legend}
+        write_html(staged / _PAGE, _PAGE, title=title, sections=sections, **values)
+    return out / _PAGE
 
 
 def _ece_by_method(table: Table) -> Figure | None:

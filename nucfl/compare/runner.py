@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pebble import ProcessExpired
 
-from nucfl.compare.formats import write_tables
+from nucfl.compare.formats import tables_output, write_tables
 from nucfl.compare.results import Outcome, Table, build_tables, outcomes_of
 from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import Cell, read_sweep
@@ -38,9 +37,6 @@ def compare(
     except Timeout as error:
         raise InputError(f"Another nucfl compare is working in {out}. Wait for it.") from error
     with lock:
-        stored = (job for cell in cells for job in jobs_of(cell, out))
-        if former := dict(ChainMap(*(job.former_defaults() for job in stored))):
-            cells = read_sweep(sweep, assignments, former)  # so that old and new runs compare
         return _complete(sweep.stem, cells, out, jobs)
 
 
@@ -56,18 +52,21 @@ def _check_paths(cells: list[Cell], out: Path) -> None:
 
 
 def _complete(title: str, cells: list[Cell], out: Path, jobs: int) -> tuple[list[Table], list[str]]:
-    from nucfl.compare.page import write_page
+    from nucfl.compare.page import page_output, write_page
 
+    tables_output(out).check()
+    page_output(out).check()
     by_key = {cell.key: cell for cell in cells}
     outcomes: dict[tuple[str, str, int], list[Outcome]] = {}
     todo = []
-    for listed in cells:
-        cell = _borrow_weight(listed, by_key, out)
-        for job in jobs_of(cell, out):
-            job.check_unchanged(("calibration.weight",) if cell.weight_from else ())
+    filled = [_borrow_weight(listed, by_key, out) for listed in cells]
+    for listed, cell in zip(cells, filled, strict=True):
         outcomes[cell.key] = [] if cell.weight_from else outcomes_of(cell, out)
         if len(outcomes[cell.key]) <= len(cell.variants):
             todo.append(listed)
+    for cell in filled:
+        for job in jobs_of(cell, out):
+            job.check_unchanged(("calibration.weight",) if cell.weight_from else (), not todo)
     log.info("%d cells, of which %d are still to run.", len(cells), len(todo))
 
     problems: list[str] = []

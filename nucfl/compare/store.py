@@ -17,8 +17,7 @@ from nucfl.server.experiment import flatten_config
 FORMAT = 1
 # A sweep may move to another machine half way.
 _FREE_KEYS = ("training.device", "strategy.timeout")
-# What a post-hoc variant did before its record had these keys.
-_FORMER_DEFAULTS = {"posthoc.shrink": False}
+_SHRINK = "posthoc.shrink"
 
 
 @dataclass(frozen=True)
@@ -55,25 +54,34 @@ class Job:
         record = {"format": FORMAT, "finished": finished, "config": asked}
         write_atomically(self._record_path, json.dumps(record, indent=1))
 
-    def former_defaults(self) -> dict[str, Any]:
-        if self.variant is None or (record := self._record()) is None:
-            return {}
-        return {key: own for key, own in _FORMER_DEFAULTS.items() if key not in record["config"]}
-
-    def check_unchanged(self, unknown: tuple[str, ...] = ()) -> None:
+    def check_unchanged(self, unknown: tuple[str, ...] = (), only_reading: bool = False) -> None:
+        """Refuse a stored run whose settings are not the sweep's, apart from the `unknown` keys."""
         if (record := self._record()) is None:
+            if self.folder.exists():  # a job's record is written before its folder
+                raise InputError(
+                    f"{self.folder} is not a run of this sweep. Move it, or choose another --out."
+                )
             return
-        # A key that a later nucfl adds counts as having had its default.
-        before = flatten_config(validate(Config, {})) | self.former_defaults() | record["config"]
+        # A key that a later nucfl added counts as having had its default.
+        before = flatten_config(validate(Config, {})) | record["config"]
         now = flatten_config(self.config)
+        if self.variant and _SHRINK not in record["config"]:
+            # This run is older than shrinking. It can be read, but no run that shrinks may join it.
+            is_asked = "shrink" in self.config.posthoc.model_fields_set
+            before[_SHRINK] = now[_SHRINK] and only_reading and not is_asked
         for key in sorted((before.keys() | now.keys()) - {*_FREE_KEYS, *unknown}):
             if before.get(key) != now.get(key):
                 stale = self.folder if self.variant else self.folder.parent
                 raise InputError(
                     f"{stale} was run with {key} = {before.get(key)!r}, and the sweep now says "
-                    f"{now.get(key)!r}. Undo the change, choose another --out, or delete that "
-                    "folder to run it again."
+                    f"{now.get(key)!r}. Give it the earlier value, choose another --out, or "
+                    "delete that folder to run it again."
                 )
+
+
+def is_in_sweep(path: Path) -> bool:
+    """Tell whether a file lies beside the runs of a sweep."""
+    return any(path.parent.glob("runs/*/*/seed-*/trained.json"))
 
 
 def jobs_of(cell: Cell, out: Path) -> list[Job]:

@@ -72,9 +72,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
     return flat
 
 
-def read_sweep(
-    path: Path, assignments: Sequence[str] = (), defaults: Values | None = None
-) -> list[Cell]:
+def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
     """Every cell, a seed at a time, so that a sweep cut short still fills each table."""
     values = read_toml(path)
     forced = anchor_paths(parse_assignments(assignments), Path.cwd())
@@ -84,8 +82,6 @@ def read_sweep(
     try:
         sweep = validate(_SweepFile, values)
         _check_names(sweep, forced)
-        base = merge_config(nest_keys(defaults or {}), nest_keys(sweep.base))
-        sweep = sweep.model_copy(update={"base": base})
         settings = list(_settings(sweep, forced))
         cells = [
             _cell(sweep, path.parent, setting, changes, method, seed, forced, site)

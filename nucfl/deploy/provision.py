@@ -64,7 +64,6 @@ def _plan(
         register = kits.read_record(out / REGISTER, Register)
     elif address and sites:
         register = Register(server=str(address))
-        _check_free(out, SERVER)
     else:
         raise InputError(f"{out} holds no kits yet, so give --server HOST:PORT and --sites a,b,c.")
 
@@ -86,7 +85,7 @@ def _plan(
     _check_names([*kept, *added])
     if not kept and not added:
         raise InputError("That would revoke every site. Add another with --sites first.")
-    for name in added:
+    for name in [SERVER, *added]:
         _check_free(out, name)
     return register, Changes(added, kept, revoked, moved)
 
@@ -116,11 +115,14 @@ def _check_names(names: Sequence[str]) -> None:
 def _check_free(out: Path, name: str) -> None:
     """A kit may replace nothing but an earlier kit from this same authority."""
     folder = out / name
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    ours, theirs = out / kits.AUTHORITY, folder / kits.AUTHORITY
-    if not (ours.is_file() and theirs.is_file() and ours.read_bytes() == theirs.read_bytes()):
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_free or _is_kit(folder)):
         raise InputError(f"{folder} exists and is not one of these kits. Move it, or change --out.")
+
+
+def _is_kit(folder: Path) -> bool:
+    ours, theirs = folder.parent / kits.AUTHORITY, folder / kits.AUTHORITY
+    return ours.is_file() and theirs.is_file() and ours.read_bytes() == theirs.read_bytes()
 
 
 def _write(out: Path, register: Register, changes: Changes) -> None:
@@ -139,7 +141,7 @@ def _write(out: Path, register: Register, changes: Changes) -> None:
         )
         register.sites[name] = certificates.public_pem(key).decode()
     for name in changes.kept:
-        if changes.moved and (out / name / kits.MANIFEST).exists():
+        if changes.moved and _is_kit(out / name):
             _write_kit(out / name, manifest(name))
     write_atomically(out / REGISTER, _json(register))
 
@@ -156,14 +158,10 @@ def _write(out: Path, register: Register, changes: Changes) -> None:
 
 def _authority(out: Path) -> tuple[x509.Certificate, certificates.Key]:
     if not (out / REGISTER).exists() and not (out / kits.AUTHORITY).exists():
-        if (out / AUTHORITY_KEY).exists():
-            key = kits.read_key(out / AUTHORITY_KEY)
-        else:
-            key = certificates.new_key()
-        certificate = certificates.certificate_pem(certificates.authority_certificate(key))
-        _write_files(
-            out, {AUTHORITY_KEY: certificates.private_pem(key), kits.AUTHORITY: certificate}
-        )
+        if not (out / AUTHORITY_KEY).exists():
+            _write_files(out, {AUTHORITY_KEY: certificates.private_pem(certificates.new_key())})
+        certificate = certificates.authority_certificate(kits.read_key(out / AUTHORITY_KEY))
+        _write_files(out, {kits.AUTHORITY: certificates.certificate_pem(certificate)})
     return kits.read_certificate(out / kits.AUTHORITY), kits.read_key(out / AUTHORITY_KEY)
 
 

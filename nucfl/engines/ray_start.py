@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from nucfl.errors import InputError, RunError
+from nucfl.errors import InputError, RunError, missing_extra
 
 # Otherwise Ray swaps loopback for the host's routable address, on Linux too.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -26,10 +26,10 @@ SHOW_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 def check_ray() -> None:
     if find_spec("ray") is not None:
         return
-    remedy = "In nucfl's folder, run pip install '.[simulation]'"
+    need = "This run needs Ray, or else --engine inline"
     if sys.platform == "win32" and sys.version_info >= (3, 13):
-        remedy = "On Windows it needs Python 3.12 or older, or WSL"
-    raise InputError(f"This run needs Ray. {remedy}; or use --engine inline.")
+        raise InputError(f"{need}. On Windows, Ray needs Python 3.12 or older, or WSL.")
+    raise missing_extra(need, "simulation")
 
 
 def is_ray_running() -> bool:

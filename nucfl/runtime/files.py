@@ -1,17 +1,21 @@
-"""Writing files so that a crash or a full disk leaves the old version whole."""
+"""Safe writes. A file stays until its replacement is whole, and only its author replaces it."""
 
 import errno
 import glob
+import hashlib
+import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from nucfl.errors import InputError
 
 PARTIAL = ".partial"
+_RECEIPT_FORMAT = 1
 
 
 @contextmanager
@@ -43,7 +47,7 @@ def replacing_together(last: Path, outdated: Iterable[str] = ()) -> Iterator[Pat
 
     Nothing moves until the block has ended and every file is on disk, so a failure leaves the old
     set whole. The moves are renames, and `last` is the final one. `outdated` holds glob patterns
-    of old files to delete if the new set has no file of their name.
+    of old files to delete if the new set has no file of their name. It is read after the block.
     """
     folder = last.parent
     folder.mkdir(parents=True, exist_ok=True)
@@ -83,6 +87,100 @@ def remove_partials(folder: Path, name: str | None = None) -> None:
             path.unlink(missing_ok=True)
 
 
+@dataclass(frozen=True)
+class Output:
+    """The result that a command writes where the user says: `main`, and any files beside it.
+
+    A file that is already there is replaced only if this same command wrote it and nobody has
+    edited it since. A hidden receipt beside `main` holds the hashes that show this. Where there is
+    no receipt, the old files are the command's if `recognises` accepts the old `main`.
+    """
+
+    command: str
+    main: Path
+    beside: Sequence[str] = ()  # the other names that `check` can know before the work is done
+    recognises: Callable[[Path], bool] = lambda path: False
+    # A result that other commands also update, such as a site's folder, keeps no receipt.
+    keeps_receipt: bool = True
+
+    def check(self) -> None:
+        """Refuse, before any work, to replace anything but this command's earlier result."""
+        with self._reporting_errors():
+            self._check([self.main.name, *self.beside])
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """Yield an empty folder for the new files, which then replace the old ones as a set."""
+        folder, outdated = self.main.parent, list[str]()
+        with self._reporting_errors(), replacing_together(self.main, outdated) as staged:
+            yield staged
+            new = {name: _digest(staged / name) for name in _list_files(staged)}
+            self._check([name for name in new if _digest(folder / name) != new[name]])
+            if self.keeps_receipt:
+                written = self._read_receipt() or {}
+                old = {name: _digest(folder / name) for name in written.keys() | new.keys()}
+                outdated += [glob.escape(name) for name in written if old[name] in written[name]]
+                # The receipt goes first and lists both versions, in case the swap is cut short.
+                files = {name: [new[name], *filter(None, [old[name]])] for name in new}
+                receipt = {"format": _RECEIPT_FORMAT, "command": self.command, "files": files}
+                write_atomically(self._receipt_path, json.dumps(receipt, indent=1) + "\n")
+            elif not self.main.exists():
+                # It goes first for the same reason: the other files are recognised by it.
+                (staged / self.main.name).replace(self.main)
+
+    @property
+    def _receipt_path(self) -> Path:
+        return self.main.parent / f".{self.main.name}.nucfl"
+
+    def _read_receipt(self) -> dict[str, list[str]] | None:
+        """Return the hashes of what this command wrote, by name, or None without a receipt."""
+        path = self._receipt_path
+        if not path.exists():
+            return None
+        if not has_json_keys("format", "command", "files")(path):
+            raise InputError(f"{path} is damaged. Delete it, or name another --out.")
+        receipt = json.loads(path.read_bytes())
+        check_format(receipt["format"], _RECEIPT_FORMAT, path)
+        return dict(receipt["files"]) if receipt["command"] == self.command else {}
+
+    def _check(self, names: Iterable[str]) -> None:
+        written = self._read_receipt()
+        is_recognised = written is None and self.main.is_file() and self.recognises(self.main)
+        for name in names:
+            path, digests = self.main.parent / name, (written or {}).get(name)
+            if path.exists() and not path.is_file():
+                raise InputError(f"Cannot write {path}, which is a folder or a device.")
+            # An empty file, as from mktemp, holds nothing to lose.
+            if is_recognised or not path.exists() or not path.stat().st_size:
+                continue
+            if not digests or _digest(path) not in digests:
+                cause = "has changed since it was written" if digests else "is not its own result"
+                raise InputError(
+                    f"nucfl {self.command} will not overwrite {path}, which {cause}. "
+                    "Move or delete that file, or write elsewhere."
+                )
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"Cannot write {self.main}: {error.strerror or error}.") from error
+
+
+def has_json_keys(*keys: str) -> Callable[[Path], bool]:
+    """Return a test of whether a file is a JSON object with all of these keys."""
+
+    def test(path: Path) -> bool:
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError:
+            return False
+        return isinstance(content, dict) and all(key in content for key in keys)
+
+    return test
+
+
 def check_format(found: object, supported: int, path: Path) -> None:
     if found not in range(1, supported + 1):
         raise InputError(
@@ -93,6 +191,13 @@ def check_format(found: object, supported: int, path: Path) -> None:
 
 def _scratch_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _list_files(folder: Path) -> list[str]:

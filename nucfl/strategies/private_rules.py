@@ -7,7 +7,7 @@ from nucfl.calibration.losses import LOSSES, PER_ROW_LOSSES
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.config.plugins import look_up
 from nucfl.config.sections import SITE_SOURCES, Config
-from nucfl.errors import Fault, InputError
+from nucfl.errors import Fault, InputError, missing_extra
 from nucfl.strategies.algorithm import Algorithm
 
 if TYPE_CHECKING:
@@ -27,10 +27,8 @@ def refusal(key: str, choice: Any, reason: str, instead: str) -> InputError:
 def check_private(config: Config, algorithm: Algorithm) -> None:
     """Refuse whatever would make the run's epsilon untrue, or would never get its sums."""
     if not (find_spec("opacus") and find_spec("opendp")):
-        raise InputError(
-            "privacy.epsilon needs Opacus and OpenDP: pip install 'nucfl[privacy]'",
-            public=Fault("bad-model", "privacy.epsilon"),
-        )
+        fault = Fault("bad-model", "privacy.epsilon")
+        raise missing_extra("privacy.epsilon needs Opacus and OpenDP", "privacy", fault)
     _check_loss(config.calibration.loss)
     if reason := _algorithm_obstacle(algorithm):
         raise refusal("strategy.name", config.strategy.name, reason, f"Use {_VALID_STRATEGIES}")

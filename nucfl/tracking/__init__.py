@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nucfl.errors import InputError, suggestion
+from nucfl.errors import InputError, missing_extra, suggestion
 
 if TYPE_CHECKING:
     from nucfl.runs.events import Listener
@@ -42,8 +42,5 @@ def _import_tracker(name: str) -> type["Tracker"]:
     try:
         kind: type[Tracker] = getattr(import_module(f"{__name__}.{name}"), TRACKERS[name])
     except ImportError as error:
-        raise InputError(
-            f"Tracking with {name} needs the tracking extra ({error}). "
-            "In nucfl's folder, run pip install '.[tracking]'."
-        ) from error
+        raise missing_extra(f"Tracking needs {name} ({error})", "tracking") from error
     return kind

@@ -33,8 +33,8 @@ _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 class _Link(BaseModel):
     """RUN/mlflow/run.json."""
 
-    format: int = FORMAT
-    run_id: str | None = None
+    format: int
+    run_id: str | None
     # MLflow's default store depends on the working folder. A URI that the user set is not kept,
     # since it may hold a password.
     default_store: str | None = None
@@ -43,7 +43,9 @@ class _Link(BaseModel):
 class MlflowTracker:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, path = folder, folder.path / "mlflow" / "run.json"
-        link = _Link.model_validate_json(path.read_bytes()) if path.exists() else _Link()
+        link = _Link(format=FORMAT, run_id=None)
+        if path.exists():
+            link = _Link.model_validate_json(path.read_bytes())
         check_format(link.format, FORMAT, path)
         store = None
         if not mlflow.is_tracking_uri_set():
@@ -52,7 +54,7 @@ class MlflowTracker:
         self._run = self._reopen(link.run_id) if link.run_id else None
         if self._run is None:
             self._run = self._client.create_run(self._find_experiment(), run_name=folder.path.name)
-            link = _Link(run_id=self._run.info.run_id, default_store=store)
+            link = _Link(format=FORMAT, run_id=self._run.info.run_id, default_store=store)
             write_atomically(path, link.model_dump_json())
         self._id, self._before = self._run.info.run_id, self._run.data
         self._log_settings()

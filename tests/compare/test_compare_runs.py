@@ -126,19 +126,24 @@ def test_a_changed_sweep_is_refused(out, tmp_path, text, cause):
         compare(written(tmp_path, text), out)
 
 
-def test_a_sweep_from_before_shrinking_goes_on_with_the_exact_fit(out, tmp_path, monkeypatch):
+def test_a_sweep_from_before_shrinking_goes_on_only_with_the_exact_fit(out, tmp_path, monkeypatch):
     path = next(out.glob("runs/*/plain/*/with-*.json"))
     record = json.loads(path.read_text())
     del record["config"]["posthoc.shrink"]
     path.write_text(json.dumps(record))
+    table = (out / "table.csv").read_text()
+    compare(written(tmp_path, SWEEP), out)
+    assert (out / "table.csv").read_text() == table
+    with pytest.raises(InputError, match=r"was run with posthoc\.shrink = False"):
+        compare(written(tmp_path, f"{SWEEP}shrink = true"), out)
     for method in ("constant", "NUCFL"):
         shutil.rmtree(out / "runs/base" / file_name(method))
     started = []
     monkeypatch.setattr(runner, "_run", lambda cells, *_: started.extend(cells) or [])
-    compare(written(tmp_path, SWEEP), out)
+    compare(written(tmp_path, SWEEP), out, assignments=["posthoc.shrink=false"])
     assert [cell.variants["T"].posthoc.shrink for cell in started] == [False, False]
     with pytest.raises(InputError, match=r"was run with posthoc\.shrink = False"):
-        compare(written(tmp_path, f"{SWEEP}shrink = true"), out)
+        compare(written(tmp_path, SWEEP), out)
 
 
 def test_a_newer_format_and_a_busy_folder_are_refused(out, tmp_path):
@@ -205,3 +210,14 @@ def test_the_sweep_survives_a_diverged_cell_and_a_dead_process(tmp_path, monkeyp
 def test_data_that_no_cell_can_use_is_bad_input(tmp_path):
     with pytest.raises(InputError, match=r"5,?000"):
         compare(written(tmp_path, SWEEP), tmp_path / "out", assignments=["data.clients=5000"])
+
+
+def test_a_table_that_the_user_edited_is_kept(out, tmp_path):
+    edited = (out / "table.csv").read_text().replace("\n", ",checked\n")
+    (out / "table.csv").write_text(edited)
+    with pytest.raises(InputError, match=r"table\.csv, which has changed"):
+        compare(written(tmp_path, SWEEP), out)
+    assert (out / "table.csv").read_text() == edited
+    for receipt in out.glob(".*.nucfl"):  # as in a folder that an earlier release wrote
+        receipt.unlink()
+    assert not compare(written(tmp_path, SWEEP), out)[1]

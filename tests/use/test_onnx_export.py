@@ -59,7 +59,7 @@ def test_table_with_gaps_and_categories(make_run, patients, patients_csv):
     run = make_run(patients_csv, reading={"categorical": ["pain"]}, coverage=0.9, set_threshold=0.2)
     session = exported(run)
     facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-    assert facts["format"] == 1
+    assert facts["format"] == 2
     assert (facts["classes"], facts["set_threshold"]) == (["cold", "flu", "well"], 0.2)
     assert [column["name"] for column in facts["columns"]] == list(patients)[:4]
     patients.loc[2, ["pain", "sex"]] = np.nan

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nucfl.data.findings import UnusableImageError, data_error
+from nucfl.data.findings import UnusableImageError
 from nucfl.data.images.scans import Window
+from nucfl.errors import Fault, missing_extra
 
 SUFFIXES = {".dcm", ".dicom", ".ima"}
 _PREAMBLE, _MAGIC = 128, b"DICM"
@@ -50,8 +51,7 @@ def read_size(path: Path) -> tuple[int, int]:
 @contextmanager
 def _open(file: Path | io.BytesIO, stop_before_pixels: bool = False) -> Iterator[Any]:
     if not find_spec("pydicom"):
-        advice = "In nucfl's folder, run pip install '.[dicom]'."
-        raise data_error("unreadable", f"Reading DICOM needs pydicom. {advice}")
+        raise missing_extra("Reading DICOM needs pydicom", "dicom", Fault("unreadable"))
     import pydicom
 
     try:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nucfl.errors import Fault, InputError
+from nucfl.errors import Fault, InputError, missing_extra
 
 KEY = "model.backbone"
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
@@ -41,9 +41,8 @@ def bad_backbone(name: object, problem: str) -> InputError:
 
 def require_extra(name: str, *packages: str) -> None:
     if not all(find_spec(package) for package in packages):
-        raise bad_backbone(
-            name, "needs timm and transformers. In nucfl's folder, run pip install '.[models]'."
-        )
+        need = f"{KEY}: {name} needs timm and transformers"
+        raise missing_extra(need, "models", Fault("bad-model", KEY))
 
 
 def find_folder(name: str, digest: str | None = None) -> Path:

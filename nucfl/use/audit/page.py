@@ -9,9 +9,9 @@ from nucfl.errors import InputError
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import Gallery
-from nucfl.report.html import write_html, writing
+from nucfl.report.html import write_html
 from nucfl.report.model_sections import describe_model
-from nucfl.runtime.files import write_atomically
+from nucfl.runtime.files import Output, has_json_keys, write_atomically
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.wording import Verdict
 
@@ -55,13 +55,14 @@ def metric_rows(audit: Audit) -> list[list[str]]:
 
 def write_audit(audit: Audit, out: Path) -> Path:
     record = out / "audit.json"
-    with writing(out):
-        if out.is_file() or (out.exists() and any(out.iterdir()) and not record.exists()):
-            raise InputError(f"{out} exists and holds no audit. Name another --out.")
-        write_atomically(record, json.dumps(audit, indent=1) + "\n")
+    if out.is_file() or (out.exists() and any(out.iterdir()) and not record.exists()):
+        raise InputError(f"{out} exists and holds no audit. Name another --out.")
+    with Output("audit", record, recognises=has_json_keys("format", "raw")).replacing() as staged:
+        write_atomically(staged / record.name, json.dumps(audit, indent=1) + "\n")
         task, metrics = _task(audit), Metrics.model_validate(audit)
-        with Gallery(out / "plots") as gallery:
+        with Gallery(staged / "plots") as gallery:
             thresholds = Thresholds(grouped=audit["grouped"])
             model = describe_model(gallery, task, metrics, thresholds, _METHOD, delivered=False)
         title = f"An audit of the predictions in {audit['file']}"
-        return write_html(out / "report.html", "audit.html", title=title, model=model, **audit)
+        write_html(staged / "report.html", "audit.html", title=title, model=model, **audit)
+    return out / "report.html"

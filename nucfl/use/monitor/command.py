@@ -12,7 +12,7 @@ from nucfl.errors import InputError
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.html import writing
 from nucfl.runs.folder import RunFolder
-from nucfl.runtime.files import write_atomically
+from nucfl.runtime.files import Output, has_json_keys, write_atomically
 from nucfl.use.monitor.checks import Findings, check_rows
 from nucfl.use.monitor.history import History
 from nucfl.use.monitor.page import write_monitor_page
@@ -30,8 +30,8 @@ def monitor_file(
     home = run.parent if run.is_file() else run
     out = out or home / ("monitor" if site is None else f"monitor-{quote(site, safe='')}")
     record, card = out / "monitor.json", model.card
-    if (out / "report.html").exists() and not record.exists():
-        raise InputError(f"{out} holds another report. Name another --out.")
+    output = Output("monitor", record, ["report.html", "lock"], has_json_keys("format", "labelled"))
+    output.check()
     if card.has_sets and not card.rows:
         card = card.model_copy(update={"rows": _count_conformal_rows(home)})
     options = change_options(card.reading, parse_assignments(assignments), LABELLED_KEYS)
@@ -46,10 +46,13 @@ def monitor_file(
         with FileLock(out / "lock"):
             history = History.load(path)
             findings = check_rows(card.model_copy(update={"reading": options}), rows, history)
+            with output.replacing() as staged:
+                text = findings.model_dump_json(indent=1, by_alias=True)
+                write_atomically(staged / record.name, text + "\n")
+                write_monitor_page(findings, staged)
             if history.looks:
                 history.save(path)
-            write_atomically(record, findings.model_dump_json(indent=1, by_alias=True) + "\n")
-            return findings, write_monitor_page(findings, out)
+    return findings, out / "report.html"
 
 
 def _count_conformal_rows(run: Path) -> int:

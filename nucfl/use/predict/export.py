@@ -5,7 +5,6 @@ import logging
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,16 @@ from torch import Tensor, nn
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.schema.schema import Schema
-from nucfl.errors import InputError, RunError, listing
+from nucfl.errors import RunError, listing, missing_extra
 from nucfl.evaluation.thresholds import Guarantees, Rule
 from nucfl.runs.model import Card
-from nucfl.runtime.files import PARTIAL
+from nucfl.runtime.files import Output
 from nucfl.use.predict import Model
 from nucfl.use.predict.backbone import Signature, backbone_signature
-from nucfl.use.predict.output import check_destination, writing
+from nucfl.use.predict.output import check_destination
 from nucfl.use.predict.referrals import fewest_inputs, find_ranges
 
+FORMAT = 2
 _OPSET = 18
 _TOLERANCE = 1e-3
 
@@ -53,28 +53,40 @@ class _Pipeline(nn.Module):
 def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     """Write the file, once onnxruntime has shown that it answers as the model does."""
     if not all(find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
-        raise InputError("Exporting needs ONNX. In nucfl's folder, run pip install '.[export]'.")
+        raise missing_extra("Exporting needs ONNX", "export")
     check_destination(out, run)
+    output = Output("export", out, recognises=_is_export)
+    output.check()
     model = Model.load(run, site)
     schema = model.card.data_schema
     signature = _choose_signature(model, rows=9)
     program = _trace(model, signature)
     for key, value in (_metadata(model.card) | signature.metadata).items():
         program.model.metadata_props[key] = json.dumps(value, ensure_ascii=False)
-    with writing(out) as scratch, TemporaryDirectory(PARTIAL, ".", out.parent) as folder:
-        # Under its final name, because a file too large for one piece names its weights' file.
-        program.save(staged := Path(folder, out.name))
-        _verify(staged, model, signature)
-        staged.replace(scratch)
-        for weights in Path(folder).iterdir():
-            log.info(f"Its weights are in {weights.name}, which must stay beside it.")
-            weights.replace(out.with_name(weights.name))
+    with output.replacing() as staged:
+        program.save(staged / out.name)
+        _verify(staged / out.name, model, signature)
+        # A model too large for one file has its weights in a second.
+        others = [path.name for path in staged.iterdir() if path.name != out.name]
+    for name in others:
+        log.info(f"Its weights are in {name}, which must stay beside it.")
     log.info(f"Wrote {out}. Input: {signature.wording}. Output: {listing(schema.classes)}.")
     if schema.columns:
         names = listing((column.name for column in schema.columns), most=30)
         log.info(f"The columns are {names}; NaN is a missing value.")
     if worded := [column.name for column in schema.columns if not column.coded_by_value]:
         log.info(f"Give {listing(worded)} as the codes in the file's `columns` metadata.")
+
+
+def _is_export(path: Path) -> bool:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError:
+        return False
+    return {"format", "classes", "columns"} <= {entry.key for entry in model.metadata_props}
 
 
 def _choose_signature(model: Model, rows: int) -> Signature:
@@ -142,9 +154,7 @@ def _metadata(card: Card) -> dict[str, object]:
     promises = card.model_dump(include=keys)
     schema = card.data_schema
     limits = {"ranges": find_ranges(schema), "fewest_inputs": fewest_inputs(schema)}
-    # A program that was written for format 1 would miss these thresholds, or feed other inputs.
-    number = 2 if card.class_thresholds or schema.backbone else 1
-    return {"format": number, "classes": schema.classes, "columns": columns, **promises, **limits}
+    return {"format": FORMAT, "classes": schema.classes, "columns": columns, **promises, **limits}
 
 
 def _verify(path: Path, model: Model, signature: Signature) -> None:

@@ -5,8 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from nucfl.data.schema.names import column_key, map_labels
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
-from nucfl.runtime.files import replacing
+from nucfl.runtime.files import Output
 from nucfl.runtime.spreadsheets import escape_formula
 from nucfl.use.predict.inputs import Inputs
 from nucfl.use.predict.model import Model
@@ -42,6 +41,8 @@ def predict_file(
     """Write predictions to `out`, or to standard output."""
     if out is not None:
         check_destination(out, run, source)
+        # Predictions with no receipt may be just what this run gives, which only its end can tell.
+        Output("predict", out, recognises=_resembles_predictions).check()
     model = Model.load(run, site)
     card = model.card
     reading = change_options(card.reading, parse_assignments(assignments), FILE_KEYS)
@@ -53,8 +54,8 @@ def predict_file(
     if out is None:
         _print(table)
     else:
-        with writing(out) as scratch:
-            table.to_csv(scratch, errors="backslashreplace", **_CSV)
+        with Output("predict", out).replacing() as staged:
+            table.to_csv(staged / out.name, errors="backslashreplace", compression=None, **_CSV)
         log.info(f"Wrote {len(probs):,} predictions to {out}.")
     _explain(card, table)
 
@@ -74,32 +75,18 @@ def _print(table: pd.DataFrame) -> None:
 
 
 def check_destination(out: Path, run: Path, *sources: Path) -> None:
-    if not out.exists():
-        return
-    if not out.is_file():
-        raise InputError(f"--out takes a file's name, and {out} is a folder or a device.")
-    folder = RunFolder(run)
-    kept: tuple[Path, ...] = (
-        run,
-        folder.model_path,
-        folder.config_path,
-        folder.summary_path,
-        folder.history_path,
-    )
-    kept += (folder.sites_path, folder.site_path)
-    for path in (*sources, *kept):
-        inside = path in sources and out.resolve().is_relative_to(path.resolve())
-        if path.exists() and (out.samefile(path) or (inside and out.suffix.lower() != ".csv")):
-            raise InputError(f"--out {out} would overwrite an input. Choose another name.")
+    """Refuse to write over an input, or under a name that belongs to the run, even a free one."""
+    folder = RunFolder(run.parent if run.is_file() else run)
+    names = [path for path in vars(folder).values() if isinstance(path, Path)]
+    if out.is_dir():
+        raise InputError(f"--out takes a file's name, and {out} is a folder.")
+    if any(out.resolve() == path.resolve() for path in (*sources, *names)):
+        raise InputError(f"--out {out} would overwrite an input. Choose another name.")
 
 
-@contextmanager
-def writing(out: Path) -> Iterator[Path]:
-    try:
-        with replacing(out) as scratch:
-            yield scratch
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Name another --out.") from error
+def _resembles_predictions(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.readline(1 << 20).startswith((b"row,", b"file,"))
 
 
 def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
