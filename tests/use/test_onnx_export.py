@@ -52,7 +52,8 @@ def test_weights_too_large_for_one_file_go_beside_it(make_run, make_pixels, monk
     run = make_run(path)
     assert_same(exported(run), x, Model.load(run).predict_proba(x))
     assert (run / "model.onnx").stat().st_size < (run / "model.onnx.data").stat().st_size
-    assert len(list(run.iterdir())) == 3
+    names = {"model.safetensors", "model.onnx", "model.onnx.data", ".model.onnx.nucfl"}
+    assert {path.name for path in run.iterdir()} == names
 
 
 def test_table_with_gaps_and_categories(make_run, patients, patients_csv):
