@@ -95,9 +95,9 @@ def list_reasons(by_site: Mapping[str, str], most: int = 5) -> str:
     return " ".join(sentences[:most] + ([f"Also {listing(rest)}."] if rest else []))
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them."""
+def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the nearest choice, or else says `otherwise` or lists them."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]}?"
-    return f"The choices are: {listing(choices, most=30)}."
+    return otherwise or f"The choices are: {listing(choices, most=30)}."

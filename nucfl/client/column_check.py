@@ -28,7 +28,8 @@ class ColumnCheck:
         total, own = rows.plan.agreed, describe(rows.data, self._min_rows)
         pairs = zip(total.moments, align_moments(total, own, len(total.moments)), strict=True)
         rest = total.model_copy(update={"moments": [_subtract(*pair) for pair in pairs]})
-        self.warnings = compare_columns(total, {self._name: own, "the other sites": rest})
+        found = compare_columns(total, {self._name: own, "the other sites": rest})
+        self.warnings = [str(finding) for finding in found]
         for warning in self.warnings:
             log.warning("%s", warning)
 

@@ -1,12 +1,12 @@
 """Data that is already arrays: .npz files and MNIST's idx format."""
 
 import gzip
+import logging
 import math
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,29 +16,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.checks.screening import names_person
-from nucfl.data.dataset import Dataset, SourceSplit
+from nucfl.config.data import ReadOptions
+from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
 from nucfl.data.findings import data_error, malformed, too_large
-from nucfl.data.groups import hash_ids
 from nucfl.data.schema.conform import compact
 from nucfl.data.schema.names import (
     MERGED_CODES,
-    column_key,
     find_merged_codes,
+    hash_ids,
     in_order,
     match_classes,
     tidy,
 )
-from nucfl.data.schema.schema import MAX_CLASSES, MAX_VALUES_PER_ROW
-from nucfl.errors import InputError, listing, suggestion
+from nucfl.data.schema.schema import MAX_CLASSES, MAX_VALUES_PER_ROW, Schema
+from nucfl.errors import InputError, listing
 
 MAX_ARRAY_BYTES = 16 * 2**30
 # zipfile raises RuntimeError for a password or an unknown compression.
 BAD_ARCHIVE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, gzip.BadGzipFile)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-# Each part's keys: ours, then MedMNIST's, then Keras's.
+# The keys of each split are ours, then MedMNIST's, then Keras's.
 _INPUTS = {"train": ("x", "X", "train_images", "x_train"), "test": ("test_images", "x_test")}
 _LABELS = {"train": ("y", "Y", "train_labels", "y_train"), "test": ("test_labels", "y_test")}
+
+log = logging.getLogger("nucfl")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class NamedArrays:
 
     def find(self, *keys: str) -> str | None:
         return next((key for key in keys if key in self.loaders), None)
+
+    def has(self, split: SourceSplit) -> bool:
+        return self.find(*_INPUTS[split], *_LABELS[split]) is not None
 
     def load(self, key: str) -> NDArray[Any]:
         return self.loaders[key]()
@@ -70,14 +74,14 @@ def open_npz(path: Path) -> NamedArrays:
 def open_folder(folder: Path) -> NamedArrays | None:
     """A folder's idx files, or its train.npz and test.npz, under MedMNIST's keys."""
     loaders: dict[str, Callable[[], NDArray[Any]]] = {}
-    for prefix, part in (("train", "train"), ("t10k", "test"), ("test", "test")):
+    for prefix, split in (("train", "train"), ("t10k", "test"), ("test", "test")):
         for content in ("images", "labels"):
             files = sorted(folder.glob(f"*{prefix}-{content}[-.]idx*"))
             files = [file for file in files if file.is_file() and not file.name.startswith(".")]
             if len({file.name.removesuffix(".gz") for file in files}) > 1:
-                raise malformed(folder, f"has several idx files of {part} {content}. Keep one.")
+                raise malformed(folder, f"has several idx files of {split} {content}. Keep one.")
             if files:
-                loaders[f"{part}_{content}"] = partial(read_idx, files[0])
+                loaders[f"{split}_{content}"] = partial(read_idx, files[0])
     for name in ("writers.npz", "train.npz"):
         if (folder / name).exists():
             loaders |= open_npz(folder / name).loaders
@@ -90,50 +94,65 @@ def open_folder(folder: Path) -> NamedArrays | None:
     return NamedArrays(folder, loaders) if loaders else None
 
 
-def read_arrays(
-    arrays: NamedArrays, part: SourceSplit, group: str | None, at_site: bool
-) -> Dataset | None:
+def read_arrays(arrays: NamedArrays, split: SourceSplit, options: ReadOptions) -> Dataset:
     """The training or the test rows. A plain x and y count as training rows."""
-    held = {p: (arrays.find(*_INPUTS[p]), arrays.find(*_LABELS[p])) for p in _INPUTS}
-    x, y = held[part]
+    x, y = arrays.find(*_INPUTS[split]), arrays.find(*_LABELS[split])
     if x is None or y is None:
-        if x is None and y is None and any(all(keys) for keys in held.values()):
-            return None
+        if (
+            not arrays.has(split)
+            and arrays.find(*_INPUTS["test"])
+            and arrays.find(*_LABELS["test"])
+        ):
+            raise malformed(arrays.path, "holds a test set but no training rows.")
         needs = "the arrays x and y (or MedMNIST's train_images and train_labels)"
         raise malformed(arrays.path, f"holds {listing(arrays.loaders)}, but needs {needs}.")
-    listed = arrays.find(f"{part}_classes", "classes")
+    listed = arrays.find(f"{split}_classes", "classes")
     classes = _texts(arrays.load(listed)) if listed else None
     dataset = from_arrays(arrays.load(x), arrays.load(y), str(arrays.path), classes)
-
-    def find_beside(name: str) -> str | None:
-        plain = [name] if part == "train" and (name == group or x in ("x", "X")) else []
-        return arrays.find(f"{part}_{name}", f"{name}_{part}", *plain)
-
-    if key := find_beside("writer"):
+    plain = ["writer"] if x in ("x", "X") or (split, options.group) == ("train", "writer") else []
+    if key := arrays.find(f"{split}_writer", f"writer_{split}", *plain):
         site_ids, names = _read_per_row(arrays, key, len(dataset))
         dataset = replace(dataset, site_ids=site_ids, site_names=names)
-    if group and (key := find_beside(group)):
-        index, names = _read_per_row(arrays, key, len(dataset))
-        dataset = replace(dataset, groups=hash_ids(names)[index])
-    elif group and at_site:
-        problem = f"{arrays.path} has no array {group}, which data.group names."
-        hint = suggestion(group, arrays.loaders)
-        raise data_error("missing-column", f"{problem} {hint}", "data.group")
-    elif key := find_repeated_array(arrays, len(dataset)):
-        dataset = dataset.note(f'The array {key} repeats. Set data.group = "{key}".')
-    return dataset.note(*_note_unlike_scales(np.asarray(dataset.x)))
+    groups = _read_groups(arrays, split, options.group, len(dataset), split == "train")
+    return replace(dataset, groups=groups).relabel(options.label_map)
 
 
-def find_repeated_array(arrays: NamedArrays, rows: int, also: str | None = None) -> str | None:
-    """An array that is named like a patient, or `also`, and that has one value in several rows."""
-    for key in arrays.loaders:
-        if key == also or names_person(column_key(key)):
-            # It is no input, so one that cannot be read, such as pandas' text, harms nothing.
-            with suppress(InputError):
-                ids = arrays.load(key)
-                if len(np.unique(ids)) < ids.size == rows:
-                    return key
-    return None
+def load_inputs(arrays: NamedArrays) -> tuple[NDArray[Any], SourceSplit]:
+    """The inputs that a finished model is to predict, and the split that they belong to."""
+    only = list(arrays.loaders) if len(arrays.loaders) == 1 else []
+    if not (key := arrays.find("test_images", "x", "X", "x_test", *only)):
+        raise InputError(f"{arrays.path} holds {listing(arrays.loaders)}. Save the inputs as x.")
+    if key not in _INPUTS["test"]:
+        return arrays.load(key), "train"
+    log.info(f"Predicting the test set of {arrays.path}.")
+    return arrays.load(key), "test"
+
+
+def label_new_arrays(
+    rows: NewDataset, arrays: NamedArrays, split: SourceSplit, options: ReadOptions, schema: Schema
+) -> NewDataset:
+    """Add whatever labels and groups lie beside the inputs."""
+    if not arrays.find(*_LABELS[split]):
+        return replace(rows, groups=_read_groups(arrays, split, options.group, len(rows), True))
+    labelled = read_arrays(arrays, split, options)
+    places = match_classes(labelled.classes, [str(k) for k in range(len(schema.classes))])
+    named = match_classes(labelled.classes, schema.classes)
+    if schema.declared and not labelled.declared and named.min() < 0 <= places.min():
+        # The file lacks the training file's `classes`, into which its numbers are indices.
+        labelled = replace(labelled, classes=[schema.classes[place] for place in places])
+    return replace(rows, y=labelled.match_labels(schema), groups=labelled.groups)
+
+
+def _read_groups(
+    arrays: NamedArrays, split: SourceSplit, group: str | None, rows: int, bare: bool
+) -> NDArray[np.int64] | None:
+    """With `bare`, the array's name need not say which split it belongs to."""
+    if not group or not (
+        key := arrays.find(f"{split}_{group}", f"{group}_{split}", *[group] * bare)
+    ):
+        return None
+    index, names = _read_per_row(arrays, key, rows)
+    return hash_ids(names)[index]
 
 
 def _read_per_row(arrays: NamedArrays, key: str, rows: int) -> tuple[NDArray[np.int64], list[str]]:
@@ -142,25 +161,6 @@ def _read_per_row(arrays: NamedArrays, key: str, rows: int) -> tuple[NDArray[np.
         raise malformed(arrays.path, f"has {rows} rows, but {key}s of shape {values.shape}.")
     distinct, index = np.unique_inverse(values.reshape(-1))
     return index, _texts(distinct)
-
-
-def _note_unlike_scales(x: NDArray[Any]) -> list[str]:
-    """Rows with two axes are scaled as one grey image, which drowns a sensor with small values."""
-    sides = [side for side in x.shape[1:] if side > 1]
-    is_grey = x.ndim == 3 or (x.ndim == 4 and 1 in (x.shape[1], x.shape[3]))
-    if len(sides) != 2 or not is_grey or x.dtype == np.uint8:
-        return []
-    sample = np.asarray(x[:: math.ceil(x.size / 10**6)], dtype=np.float64).reshape(-1, *sides)
-    lines = [line for axis in (1, 2) for line in np.moveaxis(sample, axis, 0)]
-    # The edge of a picture hardly varies either, but that is because it is mostly one value.
-    spreads = [line.std() for line in lines if 2 * (line == np.median(line)).sum() < line.size]
-    if not spreads or sample.std() < 10 * min(spreads):
-        return []
-    return [
-        f"Each row of shape {x.shape[1:]} is scaled as one grey image, but its lines are on very "
-        "different scales, so the small ones are lost. If they are sensors, save "
-        "x.reshape(len(x), -1) instead, in which each value is scaled by itself."
-    ]
 
 
 def from_arrays(
@@ -184,7 +184,7 @@ def from_arrays(
 def index_labels(
     y: NDArray[Any], declared: Sequence[str] | None, origin: str
 ) -> tuple[NDArray[np.int64], list[str]]:
-    """Each label's place among the classes, and the classes."""
+    """The index of each label among the classes, and the classes."""
     values, index = np.unique_inverse(y)
     if y.dtype.kind in "biuf" and (np.abs(values) < 2.0**53).all() and not (values % 1).any():
         values = values.astype(np.int64)
@@ -242,7 +242,7 @@ def read_idx(path: Path) -> NDArray[Any]:
             shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
             size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
             if size <= MAX_ARRAY_BYTES:
-                # One byte more than is due, so that a file that is too long fails to reshape.
+                # Reading one byte too many makes a file that is too long fail to reshape.
                 return np.frombuffer(stream.read(size + 1), _IDX_TYPES[code]).reshape(shape)
     except (*BAD_ARCHIVE, struct.error, KeyError) as error:
         raise malformed(path, "is not an idx file, or is cut short. Fetch it again.") from error

@@ -10,23 +10,28 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nucfl.data.findings import data_error, does_not_fit
+from nucfl.config.data import PIXELS, ReadOptions
+from nucfl.data.findings import Finding, data_error, does_not_fit
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.schema.conform import conform_columns, conform_pixels, conform_shape, pixel_range
 from nucfl.data.schema.features import Column, Moments, measure
-from nucfl.data.schema.names import in_order, map_labels, match_classes
+from nucfl.data.schema.names import MISSING, in_order, map_labels, match_classes, normalize_value
 from nucfl.data.schema.schema import Kind, Schema
 from nucfl.data.storage.cache import Keys, as_keys, hash_key
 from nucfl.data.storage.rows import Rows, chunks, load_if_small, transform
-from nucfl.errors import listing
+from nucfl.errors import InputError, listing
 from nucfl.runtime.seeds import derive_rng
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from nucfl.data.storage.tensors import LazyTensor
+    from nucfl.data.tables.table import Cells
 
+# The splits that a source itself may hold, as MNIST does.
 SourceSplit = Literal["train", "test"]
+# The label of a new row whose outcome is not known.
+UNLABELLED = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +48,7 @@ class Dataset:
     kind: Kind = "array"
     declared: bool = False
     columns: Sequence[Column] = ()
-    # Each row's writer, or its value of data.site_column, as a place in `site_names`.
+    # Each row's writer, or its value of data.site_column, as an index into `site_names`.
     site_ids: NDArray[np.int64] | None = None
     site_names: Sequence[str] = ()
     # Each row's id under data.group. It is a hash of a patient's identifier, and never leaves.
@@ -54,10 +59,8 @@ class Dataset:
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     codes: Sequence[str] = ()
     spellings: Mapping[str, list[str]] = field(default_factory=dict)
-    # Warnings about the file. They name columns and give counts, but quote no cell.
-    notes: tuple[str, ...] = ()
-    # The positions, by name, of columns that look personal and that a setting let through.
-    personal: Mapping[str, int] = field(default_factory=dict)
+    # What the reader and the checks mended or noted.
+    findings: tuple[Finding, ...] = ()
     # The hash of the backbone that prepared `x`, and of what each row was made from.
     backbone: str | None = None
     keys: Keys | None = None
@@ -77,8 +80,14 @@ class Dataset:
             side_columns={name: values[rows] for name, values in self.side_columns.items()},
         )
 
+    def limit(self, rows: int | None, seed: int) -> Self:
+        """At most this many rows, drawn at random and kept in their order."""
+        if rows is None or rows >= len(self):
+            return self
+        return self.take(np.sort(derive_rng(seed, "limit").permutation(len(self))[:rows]))
+
     def one_per_group(self, seed: int) -> NDArray[np.int64]:
-        """The places of independent rows: one drawn from each group, or all if there are none."""
+        """The indices of independent rows: one drawn from each group, or all if there are none."""
         if self.groups is None:
             return np.arange(len(self))
         order = derive_rng(seed, "one per group").permutation(len(self))
@@ -95,14 +104,23 @@ class Dataset:
         rows = (row.encode() if x.dtype == object else layout + row.tobytes() for row in x)
         return replace(self, keys=as_keys(map(hash_key, rows)))
 
-    def note(self, *notes: str) -> Self:
-        return replace(self, notes=(*self.notes, *notes))
+    def image_files(self, options: ReadOptions) -> ImageFiles:
+        """The files, while `x` still holds their paths."""
+        return ImageFiles(np.asarray(self.x), self.origin, options.bounds.get(PIXELS), self.keys)
+
+    def with_findings(self, *findings: Finding) -> Self:
+        return replace(self, findings=(*self.findings, *findings))
+
+    @property
+    def notes(self) -> list[str]:
+        """The findings as sentences."""
+        return [str(finding) for finding in self.findings]
 
     def fingerprint(self) -> str:
         """Checkpoints hold digests of this, so its value must never change."""
         layout = (self.x.shape, self.x.dtype.str, list(self.classes), list(self.columns))
         digest = hashlib.sha256(repr(layout).encode())
-        # Features differ in their last digits between passes, and what they came from does not.
+        # A backbone's features differ in their last digits between passes, so their keys are used.
         inputs = chunks(self.x if self.keys is None else self.keys)
         for array in chain(inputs, [self.y], [] if self.groups is None else [self.groups]):
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
@@ -116,13 +134,13 @@ class Dataset:
         return replace(self, y=match_classes(names, classes)[self.y], classes=classes)
 
     def tensors(self, schema: Schema) -> tuple["Tensor | LazyTensor", "Tensor"]:
-        """Raw rows for the Encoder, and labels as places in the schema's classes."""
+        """Raw rows for the Encoder, and labels as indices into the schema's classes."""
         import torch
 
         from nucfl.data.storage.tensors import as_tensor
 
-        fitted = self.conform(schema)
-        return as_tensor(load_if_small(fitted.x)), torch.from_numpy(fitted.y)
+        conformed = self.conform(schema)
+        return as_tensor(load_if_small(conformed.x)), torch.from_numpy(conformed.y)
 
     def conform(self, schema: Schema) -> Self:
         """The same rows with the schema's shape, columns and classes."""
@@ -132,15 +150,15 @@ class Dataset:
         if self.kind == "table":
             x = conform_columns(np.asarray(x), self.columns, schema, self.origin)
         elif not self.backbone:
-            fit = conform_pixels if self.kind == "images" else conform_shape
-            x = transform(x, partial(fit, schema=schema, origin=self.origin))
+            conform = conform_pixels if self.kind == "images" else conform_shape
+            x = transform(x, partial(conform, schema=schema, origin=self.origin))
         y = self.match_labels(schema)
         return replace(
             self, x=x, y=y, classes=schema.classes, declared=schema.declared, columns=schema.columns
         )
 
     def match_labels(self, schema: Schema) -> NDArray[np.int64]:
-        """The labels as places in the schema's classes."""
+        """The labels as indices into the schema's classes."""
         y = match_classes(self.classes, schema.classes)[self.y]
         if (y < 0).any():
             unknown = listing(self.classes[k] for k in np.unique(self.y[y < 0]))
@@ -161,7 +179,7 @@ class Dataset:
         else:
             moments = measure(self.x)
         for place, column in enumerate(columns):
-            values = np.concatenate([np.asarray(part.x)[:, place] for part in (self, *others)])
+            values = np.concatenate([np.asarray(rows.x)[:, place] for rows in (self, *others)])
             if column.kind != "number" or np.isnan(values).all():
                 used = compress(column.categories, np.isin(column.codes, values))
                 columns[place] = Column.of(column.name, list(used))
@@ -179,3 +197,47 @@ class Dataset:
             codes=list(self.codes),
             backbone=self.backbone,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class NewDataset(Dataset):
+    """Rows for a finished model. `classes` are the model's, and `y` may hold UNLABELLED."""
+
+    unused: Sequence["Cells"] = ()  # a table's columns that are not inputs
+    files: Sequence[str] = ()  # each image's path inside its folder
+    reasons: Sequence[str] = ()  # why each row is referred whatever its confidence, or ""
+    repeated_id: str | None = None  # a column that seems to name groups, where none is set
+
+    @classmethod
+    def of(
+        cls,
+        x: Rows,
+        schema: Schema,
+        origin: str,
+        kind: Kind = "array",
+        unused: Sequence["Cells"] = (),
+    ) -> Self:
+        y = np.full(x.shape[:1], UNLABELLED)
+        return cls(x, y, schema.classes, origin, kind, unused=unused)
+
+    def with_labels(
+        self, names: Sequence[str], index: NDArray[Any], label_map: Mapping[str, str]
+    ) -> Self:
+        """The rows labelled with `names[index]`. A missing value is an outcome not yet known."""
+        mapped = map_labels(names, label_map)
+        places = match_classes(mapped, self.classes)
+        if unknown := {
+            n for n in compress(mapped, places < 0) if normalize_value(n) not in MISSING
+        }:
+            raise InputError(
+                f"{self.origin} has the labels {listing(in_order(unknown))}, which are not among "
+                f"the model's classes ({listing(self.classes)}). Remove those rows, or rename them "
+                "with data.label_map."
+            )
+        return replace(self, y=places[index])
+
+    def take(self, indices: ArrayLike) -> Self:
+        rows = np.asarray(indices, dtype=np.int64)
+        files, reasons = (own and [own[row] for row in rows] for own in (self.files, self.reasons))
+        unused = [replace(cells, index=cells.index[rows]) for cells in self.unused]
+        return replace(super().take(rows), files=files, reasons=reasons, unused=unused)

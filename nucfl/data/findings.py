@@ -1,28 +1,159 @@
-"""Errors in a site's data. The message stays at the site, and only the Fault may leave."""
+"""What can be found wrong with data, and how it is told.
 
+A finding's type is its ending: `Mend`, `Stop` or `Note`. All three have the same fields, so a check
+changes its ending by changing the type. Messages stay at the site, and only a `Fault` may leave.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tomli_w
+
+from nucfl.config.data import ReadOptions
 from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
 
 
-def data_error(
-    code: Code, message: str, key: str | None = None, columns: tuple[int, ...] = ()
-) -> InputError:
-    """`key` is the setting whose other values may mend the problem, if there is one."""
-    kind = NeedsSettingsError if key else InputError
-    return kind(message, public=Fault(code, key, columns))
+class Remedy(NamedTuple):
+    """A key of [data], and the values to give it or to add to its list."""
+
+    key: str
+    values: Sequence[str]
 
 
-def malformed(origin: object, problem: str, key: str | None = None) -> InputError:
-    return data_error("malformed", f"{origin} {problem}", key)
+@dataclass(frozen=True)
+class Finding:
+    message: str
+    code: Code = "unusable"
+    key: str | None = None  # the setting whose other values may settle it
+    columns: tuple[int, ...] = ()  # positions in the table, from 1
+    remedies: Sequence[Remedy] = ()  # alternatives, the likeliest first
+    # The start of the sentence, which names the file. A list of one file's findings leaves it out.
+    prefix: str = ""
+    # Whether it causes the source's other findings, which are then not worth listing.
+    is_root_cause: bool = False
+
+    def __str__(self) -> str:
+        return self.prefix + self.message
 
 
-def does_not_fit(origin: object, problem: str) -> InputError:
-    """The data is sound, but the agreed schema cannot hold it."""
-    return data_error("does-not-fit", f"{origin} {problem}")
+class Mend(Finding):
+    """One reading is plainly right, and it was taken."""
 
 
-def too_large(origin: object, limit: str, key: str | None = None) -> InputError:
-    return data_error("unusable", f"{origin} is past the limit of {limit}. Use a part of it.", key)
+class Note(Finding):
+    """The run goes on unchanged. The message names columns and counts, but quotes no cell."""
+
+
+class Stop(Finding):
+    """The result would be wrong, and only a person knows which reading is right."""
+
+    def error(self) -> "DataError":
+        fault = Fault(self.code, self.key, self.columns)
+        error = (_SettingsError if self.key else DataError)(str(self), public=fault)
+        error.stop = self
+        return error
+
+
+class DataError(InputError):
+    """A `Stop` that is raised, because reading cannot go on past it."""
+
+    stop: Stop
+
+
+class _SettingsError(DataError, NeedsSettingsError):
+    pass
 
 
 class UnusableImageError(ValueError):
     """One file cannot serve as an image. The message follows the file's name in a list."""
+
+
+def data_error(
+    code: Code,
+    message: str,
+    key: str | None = None,
+    columns: tuple[int, ...] = (),
+    *,
+    origin: object = None,
+) -> DataError:
+    """With `origin`, the message is a predicate such as "has no rows.", and follows that name."""
+    return Stop(message, code, key, columns, prefix=f"{origin} " if origin else "").error()
+
+
+def malformed(origin: object, problem: str, key: str | None = None) -> DataError:
+    return data_error("malformed", problem, key, origin=origin)
+
+
+def does_not_fit(origin: object, problem: str) -> DataError:
+    """The data is sound, but the agreed schema cannot hold it."""
+    return data_error("does-not-fit", problem, origin=origin)
+
+
+def too_large(origin: object, limit: str, key: str | None = None) -> DataError:
+    problem = f"is past the limit of {limit}. Use a part of it."
+    return data_error("unusable", problem, key, origin=origin)
+
+
+@contextmanager
+def collecting(findings: list[Finding]) -> Iterator[None]:
+    """A stop ends the block and joins `findings`, so that one error can list every bad column."""
+    try:
+        yield
+    except DataError as error:
+        findings.append(error.stop)
+
+
+def raise_stops(
+    findings: Iterable[Finding], origin: str, options: ReadOptions | None = None
+) -> None:
+    """Raise one error that lists the stops, with the config lines that would settle them."""
+    stops = [finding for finding in findings if isinstance(finding, Stop)]
+    if not stops:
+        return
+    stops = [stop for stop in stops if stop.is_root_cause] or stops
+    # A column's later stops mostly follow from its first, so only that one is told.
+    first_of: dict[object, Stop] = {}
+    for stop in sorted(stops, key=lambda stop: stop.columns):
+        first_of.setdefault(stop.columns or stop.message, stop)
+    stops = list(first_of.values())
+    if len(stops) == 1:
+        lines = [f"{stops[0].prefix or f'{origin}: '}{stops[0].message}"]
+    else:
+        lines = [f"{origin} has {len(stops)} problems:", *(f"- {stop.message}" for stop in stops)]
+    if settings := _choose_remedies(stops, options or ReadOptions()):
+        lines += ["If these settings say what you mean, put them in the config:", ""]
+        lines.append(config_lines(settings))
+    # Settings can settle the source only if they can settle every stop.
+    first = next((stop for stop in stops if stop.key is None), stops[0])
+    columns = tuple(sorted({column for stop in stops for column in stop.columns}))
+    raise data_error(first.code, "\n".join(lines), first.key, columns)
+
+
+def _choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[str, str | list[str]]:
+    """Each stop's first remedy whose key is free. A list is given whole, to replace the old one."""
+    settings: dict[str, str | list[str]] = {}
+    for stop in stops:
+        for key, values in stop.remedies:
+            rivals = {"image", "text"} if key in ("image", "text") else {key}
+            if isinstance(held := settings.get(key, getattr(options, key)), list):
+                settings[key] = list(dict.fromkeys([*held, *values]))
+                break
+            if not rivals & settings.keys():
+                settings[key] = values[0]
+                break
+    return settings
+
+
+def config_lines(settings: Mapping[str, str | list[str]]) -> str:
+    """A [data] table with each list on one line, where tomli-w would give each item its own."""
+
+    def quote(text: str) -> str:
+        return tomli_w.dumps({"": text}).partition(" = ")[2].strip()
+
+    lines = ["[data]"]
+    for key, value in settings.items():
+        written = quote(value) if isinstance(value, str) else f"[{', '.join(map(quote, value))}]"
+        lines.append(f"{key} = {written}")
+    return "\n".join(lines)

@@ -18,6 +18,9 @@ from nucfl.errors import InputError, listing
 if TYPE_CHECKING:
     from nucfl.data.tables.table import Table
 
+# What messages call rows that were passed to a finished model.
+NEW_INPUT = "The input"
+
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
@@ -86,8 +89,8 @@ class InMemory:
         import pandas as pd
 
         labels = as_array(y, f"y of {self}")
-        if labels.ndim and (gaps := pd.isna(labels)).any():
-            problem = f"{self} has no label in row {np.argwhere(gaps)[0, 0]}, counting from 0."
+        if labels.ndim and (missing := pd.isna(labels)).any():
+            problem = f"{self} has no label in row {np.argwhere(missing)[0, 0]}, counting from 0."
             raise data_error("bad-labels", f"{problem} Fill it in, or remove the row.")
         # pandas holds text as objects, which no file of arrays does.
         return np.array(labels.tolist()) if labels.dtype == object else labels

@@ -1,34 +1,39 @@
-"""Any supported file or folder as a Dataset."""
+"""The one reader: any supported file, folder or object in memory as a Dataset."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
-import numpy as np
-
-from nucfl.config.data import BUILT_IN_DATA, PIXELS, ReadOptions
+from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.data import arrays
-from nucfl.data.arrays import NamedArrays, read_arrays
-from nucfl.data.checks.repeats import note_repeats
-from nucfl.data.checks.screening import note_personal_classes, refuse_personal
-from nucfl.data.dataset import Dataset, SourceSplit
-from nucfl.data.findings import data_error, malformed
-from nucfl.data.images.files import ImageFiles
-from nucfl.data.images.folders import ImageFolder, note_scans, read_images
+from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
+from nucfl.data.checks import CHECKS, TEST_SET_CHECKS, run_checks
+from nucfl.data.checks.repeats import find_repeated_id
+from nucfl.data.checks.source import ParsedSource
+from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
+from nucfl.data.findings import data_error, does_not_fit, malformed
+from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
 from nucfl.data.images.pictures import is_image_file
-from nucfl.data.images.resizing import decode_thumbnails
-from nucfl.data.memory import InMemory
+from nucfl.data.images.resizing import conform_files, decode_thumbnails
+from nucfl.data.memory import NEW_INPUT, InMemory, as_array
+from nucfl.data.schema.conform import compact, conform_pixels, conform_shape
 from nucfl.data.schema.declared import apply_declarations
-from nucfl.data.tables.header import Header, training_header
+from nucfl.data.schema.schema import Schema
+from nucfl.data.tables.header import Header, model_header, training_header
 from nucfl.errors import suggestion
-from nucfl.runtime.seeds import derive_rng
 
 if TYPE_CHECKING:
     from nucfl.data.tables.table import Table
+
+# What to read of new rows: their inputs, also a table's unused columns, or also labels and groups.
+Keep = Literal["inputs", "columns", "labels"]
+_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
 
 log = logging.getLogger("nucfl")
 
@@ -39,13 +44,61 @@ class Preparer(Protocol):
 
 
 class CheckOnly:
-    """Stands in for a backbone that is not at hand, to find the faults in a site's files."""
+    """Stands in for a backbone that is not on this machine, to find the faults in the files."""
 
     def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
         if dataset.kind == "images":
-            paths, window = np.asarray(dataset.x), options.bounds.get(PIXELS)
-            ImageFiles(paths, dataset.origin, window, dataset.keys).verify()
+            dataset.image_files(options).verify()
         return dataset
+
+
+@overload
+def read(
+    source: Path | InMemory,
+    options: ReadOptions,
+    *,
+    backbone: Preparer | None = None,
+    test: bool = False,
+    own: ReadOptions | None = None,
+) -> Dataset: ...
+@overload
+def read(
+    source: Any,
+    options: ReadOptions,
+    schema: Schema,
+    *,
+    backbone: Preparer | None = None,
+    keep: Keep = "labels",
+) -> NewDataset: ...
+def read(
+    source: Any,
+    options: ReadOptions,
+    schema: Schema | None = None,
+    *,
+    backbone: Preparer | None = None,
+    test: bool = False,
+    own: ReadOptions | None = None,
+    keep: Keep = "labels",
+) -> Dataset:
+    """Read a source, run the checks, and raise one InputError that lists their stops.
+
+    Args:
+        source: A path, or rows in memory. With `schema`, also a DataFrame or an array.
+        options: How to read it.
+        schema: A finished model's. The rows then take its layout, and may have no labels.
+            Without one, the source itself decides the columns and classes.
+        backbone: Turns texts and images into the model's inputs.
+        test: Read a server's test set: the source's test split, or all of it if it has none.
+        own: What the data's owner has set, where `options` came from a server.
+        keep: With `schema`, what to read beside the inputs.
+    """
+    if schema is None:
+        dataset = _read_labelled(source, options, test, own or options, decode=backbone is None)
+    else:
+        dataset = _read_new(source, options, schema, keep)
+        if backbone is None:
+            dataset = _conform(dataset, options, schema)
+    return backbone.prepare(dataset, options) if backbone else dataset
 
 
 def read_site(
@@ -54,95 +107,109 @@ def read_site(
     backbone: Preparer | None = None,
     own: ReadOptions | None = None,
 ) -> Dataset:
-    """A site's rows. The limit takes no run's seed, so a site holds the same rows in every run.
-
-    `reading` may be a server's. `own` holds what the data's owner has set.
-    """
-    dataset = read_training_rows(path, options, for_backbone=bool(backbone))
-    refuse_personal(dataset, own)
+    """`read` for a real site, whose operator is told the findings and by default allows nothing."""
+    dataset = read(path, options, backbone=backbone, own=own or ReadOptions())
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
-    return prepare(limit_rows(dataset, options.limit, seed=0), options, backbone)
+    return dataset
 
 
-def read_training_rows(
-    path: Path | InMemory, options: ReadOptions, at_site: bool = True, for_backbone: bool = False
+def has_test_split(source: Path | InMemory, options: ReadOptions) -> bool:
+    if isinstance(source, InMemory) or (source.is_file() and source.suffix.lower() != ".npz"):
+        return False
+    with open_source(source, training_header(options), options) as opened:
+        return isinstance(opened, NamedArrays | ImageFolder) and opened.has("test")
+
+
+def _read_labelled(
+    source: Path | InMemory, options: ReadOptions, test: bool, own: ReadOptions, decode: bool
 ) -> Dataset:
-    """With `at_site`, names that could identify a person are refused."""
-    dataset = read_part(path, options, "train", at_site, for_backbone)
-    if dataset is None:
-        raise malformed(path, "holds a test set but no training rows.")
-    if at_site and dataset.kind != "table" and not dataset.declared:
-        dataset = note_personal_classes(dataset)
-    return note_repeats(dataset) if at_site else dataset
-
-
-def read_test_set(path: Path, options: ReadOptions, backbone: Preparer | None = None) -> Dataset:
-    """Rows that stay on the server: the path's test part if it has one, or else all of it."""
-    test = read_part(path, options, "test", False, bool(backbone))
-    test = test or read_training_rows(path, options, False, bool(backbone))
-    return prepare(test, options, backbone)
-
-
-def read_part(
-    path: Path | InMemory,
-    options: ReadOptions,
-    part: SourceSplit,
-    at_site: bool = False,
-    for_backbone: bool = False,
-) -> Dataset | None:
-    """With `for_backbone`, image files stay as paths, and the rows are yet to be prepared."""
-    if part == "test" and (
-        isinstance(path, InMemory) or (path.is_file() and path.suffix.lower() != ".npz")
-    ):
-        return None
-    with open_source(path, training_header(options), options) as source:
-        if isinstance(source, NamedArrays):
-            dataset = read_arrays(source, part, options.group, at_site)
-            dataset = dataset and dataset.relabel(options.label_map)
-        elif isinstance(source, ImageFolder):
-            dataset = read_images(source, part, options, at_site)
-            dataset = dataset and dataset.relabel(options.label_map)
+    split: SourceSplit = "test" if test and has_test_split(source, options) else "train"
+    finish = partial(_finish, options=options, decode=decode)
+    with open_source(source, training_header(options), options) as opened:
+        if isinstance(opened, NamedArrays):
+            dataset = read_arrays(opened, split, options)
+            parsed = ParsedSource(dataset, options, own, finish, arrays=opened)
+        elif isinstance(opened, ImageFolder):
+            parsed = ParsedSource(read_images(opened, split, options), options, own, finish)
         else:
             from nucfl.data.tables.labelled import read_table
 
-            dataset = read_table(source, options, at_site)
-    if dataset and dataset.kind == "images":
-        dataset = note_scans(dataset, options)
-        dataset = dataset if for_backbone else decode_thumbnails(dataset, options)
-    return dataset and apply_declarations(dataset, options, for_backbone or bool(options.text))
+            dataset, table = read_table(opened, options)
+            parsed = ParsedSource(dataset, options, own, finish, table=table)
+        dataset = run_checks(parsed, TEST_SET_CHECKS if test else CHECKS)
+    # The limit takes no run's seed, so that a site holds the same rows in every run.
+    return dataset if test else dataset.limit(options.limit, seed=0)
 
 
-def prepare(dataset: Dataset, options: ReadOptions, backbone: Preparer | None) -> Dataset:
-    return backbone.prepare(dataset, options) if backbone else dataset
+def _finish(dataset: Dataset, options: ReadOptions, decode: bool) -> Dataset:
+    if decode and dataset.kind == "images":
+        dataset = decode_thumbnails(dataset, options)
+    return apply_declarations(dataset, options, has_inputs=decode and not options.text)
 
 
-def limit_rows(dataset: Dataset, limit: int | None, seed: int) -> Dataset:
-    if limit is None or limit >= len(dataset):
-        return dataset
-    return dataset.take(np.sort(derive_rng(seed, "limit").permutation(len(dataset))[:limit]))
+def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> NewDataset:
+    from nucfl.data.tables.new_rows import is_frame, read_new_frame, read_new_table
+
+    labelled = keep == "labels"
+    if is_frame(source):
+        return read_new_frame(source, options, schema, keep)
+    if not isinstance(source, str | os.PathLike):
+        return _read_new_array(as_array(source, NEW_INPUT), NEW_INPUT, options, schema)
+    with open_source(Path(source).expanduser(), model_header(schema, options), options) as opened:
+        if isinstance(opened, NamedArrays):
+            x, split = load_inputs(opened)
+            rows = _read_new_array(x, str(opened.path), options, schema)
+            rows = label_new_arrays(rows, opened, split, options, schema) if labelled else rows
+        elif isinstance(opened, ImageFolder):
+            rows = read_new_images(opened, options, schema, labelled)
+        else:
+            rows = read_new_table(opened, options, schema, labelled)
+        if labelled and rows.groups is None:
+            others = opened if isinstance(opened, NamedArrays) else None
+            rows = replace(rows, repeated_id=find_repeated_id(rows, others, options))
+    return rows
 
 
-_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
+def _read_new_array(x: Any, origin: str, options: ReadOptions, schema: Schema) -> NewDataset:
+    from nucfl.data.tables.new_rows import read_array_as_table
+
+    rows = read_array_as_table(x, origin, options, schema)
+    if rows is not None:
+        return replace(rows, origin=origin)
+    return NewDataset.of(compact(x, origin) if schema.backbone else x, schema, origin)
+
+
+def _conform(rows: Dataset, options: ReadOptions, schema: Schema) -> Dataset:
+    """Bring images and arrays to the schema's shape. A table was read by its columns already."""
+    if rows.kind == "table":
+        return rows
+    if rows.kind == "images":
+        return replace(rows, x=conform_files(rows.image_files(options), schema))
+    x: Any = rows.x
+    if options.text and x.dtype == object:
+        raise does_not_fit(rows.origin, "holds text, but the model does not take text.")
+    is_pixels = x.dtype == "uint8" and x.ndim > 2 and x.shape[3:] in ((), (3,))
+    conform = conform_pixels if is_pixels and schema.kind == "images" else conform_shape
+    return replace(rows, x=conform(x, schema, rows.origin))
 
 
 @contextmanager
 def open_source(
-    path: Path | InMemory, header: Header, options: ReadOptions
+    source: Path | InMemory, header: Header, options: ReadOptions
 ) -> Iterator["NamedArrays | ImageFolder | Table"]:
-    """What the path holds. Arrays and images are read later, so use them inside the block."""
-    if isinstance(path, InMemory):
-        yield path.open(options)
+    """What the source holds. Arrays and images are read later, so use them inside the block."""
+    if isinstance(source, InMemory):
+        yield source.open(options)
         return
     try:
-        if not path.exists():
-            beside = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
-            hint = suggestion(path.name, [*beside, *BUILT_IN_DATA])
-            hint = hint if hint.startswith("Did") else "Check the path."
-            raise data_error("unreadable", f"{path} does not exist. {hint}")
-        yield _open(path, header, options)
+        if not source.exists():
+            beside = [p.name for p in source.parent.iterdir()] if source.parent.is_dir() else []
+            hint = suggestion(source.name, [*beside, *BUILT_IN_DATA], otherwise="Check the path.")
+            raise data_error("unreadable", f"{source} does not exist. {hint}")
+        yield _open(source, header, options)
     except OSError as error:
-        message = f"Cannot read {error.filename or path}: {error.strerror or error}."
+        message = f"Cannot read {error.filename or source}: {error.strerror or error}."
         raise data_error("unreadable", message) from error
 
 
@@ -160,13 +227,7 @@ def _open(path: Path, header: Header, options: ReadOptions) -> "NamedArrays | Im
         return NamedArrays(path, {"x": partial(arrays.read_idx, path)})
     if suffix in _PICKLES:
         raise malformed(path, "is a pickle, which is never opened. Save it with numpy.savez.")
-    # Imported late, because pandas is slow to load and only tables need it.
+    # pandas is slow to load and only tables need it, so the table modules are imported late.
     from nucfl.data.tables.formats import open_table
 
     return open_table(path, header, options)
-
-
-def read(
-    source: Path, options: ReadOptions, *, test: bool = False, backbone: Preparer | None = None
-) -> Dataset:
-    return (read_test_set if test else read_site)(source, options, backbone)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error
-from nucfl.data.groups import draw
 from nucfl.data.schema.features import Column, Moments
 from nucfl.data.schema.names import tidy
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.data.storage.rows import concatenate
-from nucfl.runtime.seeds import derive_rng
+from nucfl.runtime.seeds import derive_rng, derive_seed
 
 MIN_VALUES = 5
 
@@ -26,7 +26,7 @@ class SiteData:
 
 
 def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: float) -> SiteData:
-    """Three disjoint parts, each in random order. Training always keeps a row.
+    """Three disjoint splits, each in random order. Training always keeps a row.
 
     A group's side depends on the seed and its id alone, so it is the same at every site.
     """
@@ -37,7 +37,7 @@ def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: flo
         tested = min(int(rows * test + 0.5), rows - 1 - held)
         kept_back, for_test, for_training = np.split(order, [held, held + tested])
     else:
-        lots = draw(dataset.groups[order], seed, "split")
+        lots = _draw(dataset.groups[order], seed, "split")
         kept_back, for_test = order[lots < holdout], order[lots >= max(holdout, 1 - test)]
         for_training = order[(holdout <= lots) & (lots < 1 - test)]
         if not len(for_training):
@@ -47,28 +47,29 @@ def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: flo
 
 
 def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    """The half that fits a calibrator, and the half that is reserved for the thresholds."""
+    """The calibration rows, and the conformal rows on which thresholds are chosen."""
     if holdout.groups is None:
-        fits = np.arange(len(holdout)) % 2 == 0
+        calibrates = np.arange(len(holdout)) % 2 == 0
     else:
-        fits = draw(holdout.groups, seed, "reserve") < 0.5
-    return holdout.take(np.flatnonzero(fits)), holdout.take(np.flatnonzero(~fits))
+        calibrates = _draw(holdout.groups, seed, "reserve") < 0.5
+    return holdout.take(np.flatnonzero(calibrates)), holdout.take(np.flatnonzero(~calibrates))
 
 
 def describe(site: SiteData, min_rows: int = 0, simulated: bool = False) -> Schema:
     """What a site tells the server: the names in all its rows, and moments of its training rows.
 
     A sum of very few values gives them away. `min_rows` covers a column's categories too.
-    A simulation may have only tiny sites, which would then leave no column to train on.
     """
-    parts = (site.train, site.holdout, site.test)
-    schema = site.train.describe(parts[1:])
+    splits = (site.train, site.holdout, site.test)
+    schema = site.train.describe(splits[1:])
+    # A simulation may cut one table into sites of a few rows each. If they all withheld their sums,
+    # its numeric columns could not be scaled and would be left out of the model.
     least = min_rows if simulated and schema.rows < 2 * MIN_VALUES else max(MIN_VALUES, min_rows)
     enough = least if schema.rows >= min_rows else math.inf
     moments = [
         Moments(withheld=m.count + m.withheld) if m.count < enough else m for m in schema.moments
     ]
-    present = np.sum([(~np.isnan(part.x)).sum(0) for part in parts if schema.columns], 0)
+    present = np.sum([(~np.isnan(rows.x)).sum(0) for rows in splits if schema.columns], 0)
     columns = [
         Column.of(column.name, []) if column.categories and present[place] < min_rows else column
         for place, column in enumerate(schema.columns)
@@ -90,7 +91,7 @@ def pool(parts: Sequence[Dataset]) -> Dataset:
         return part.kind, part.x.shape[1:], list(part.classes), list(part.columns)
 
     if any(layout(part) != layout(first) for part in parts):
-        # From the files' vocabularies alone, so that any rows of the same files pool alike.
+        # The schema comes from the files' names alone, so any rows of the same files pool alike.
         blank = [p.take([]).describe().model_copy(update={"columns": p.columns}) for p in parts]
         schema = merge_schemas({part.origin: own for part, own in zip(parts, blank, strict=True)})
         parts = [part.conform(schema) for part in parts]
@@ -103,3 +104,10 @@ def pool(parts: Sequence[Dataset]) -> Dataset:
     keys = [part.keys for part in parts if part.keys is not None]
     whole = replace(whole, keys=np.concatenate(keys) if keys else None)
     return replace(whole, groups=np.concatenate(ids) if ids else None)
+
+
+def _draw(groups: NDArray[np.int64], seed: int, purpose: str) -> NDArray[np.float64]:
+    """A number in [0, 1) for each row, which depends on the seed and the row's group alone."""
+    distinct, index = np.unique_inverse(groups)
+    draws = [derive_seed(seed, purpose, group) >> 10 for group in distinct.tolist()]
+    return np.array(draws, dtype=np.float64)[index] / 2**53

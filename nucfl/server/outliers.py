@@ -36,7 +36,8 @@ def compare_descriptions(schema: Schema, descriptions: Mapping[str, Description]
         for sites in copies.values()
         if len(sites) > 1
     ]
-    return warnings + compare_columns(schema, {n: d.data_schema for n, d in descriptions.items()})
+    found = compare_columns(schema, {n: d.data_schema for n, d in descriptions.items()})
+    return [*warnings, *map(str, found)]
 
 
 def compare_updates(

@@ -119,8 +119,8 @@ class Roster:
                     self._enrol(name, described[name], schema)
                     self.nodes[name] = node
                     pair = {"the federation": schema, name: described[name].data_schema}
-                    for warning in compare_columns(schema, pair):
-                        self._state.note(warning)
+                    for finding in compare_columns(schema, pair):
+                        self._state.note(str(finding))
                     log.info("%s has joined.", name)
             except InputError as error:
                 refused[name] = str(error)

@@ -12,8 +12,7 @@ from sklearn.datasets import load_digits
 from torchvision import datasets
 
 from nucfl.config.data import Data, ReadOptions
-from nucfl.data import arrays
-from nucfl.data.reading import read_site, read_test_set
+from nucfl.data import arrays, read, read_site
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.errors import InputError
 
@@ -77,7 +76,7 @@ def test_medmnist_keys(tmp_path):
     site, test = one_site(source=str(path))
     np.testing.assert_array_equal(site.x, X[:6])
     np.testing.assert_array_equal(test.y, Y[8:])
-    assert read_test_set(path, ReadOptions()).fingerprint() == test.fingerprint()
+    assert read(path, ReadOptions(), test=True).fingerprint() == test.fingerprint()
 
 
 def test_test_npz_takes_the_training_files_classes_and_no_limit(tmp_path):

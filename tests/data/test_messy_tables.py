@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nucfl import data
 from nucfl.config.data import Data, ReadOptions
-from nucfl.data.reading import read_site, read_test_set
+from nucfl.data import read_site
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.tables import formats, table
 from nucfl.errors import InputError
@@ -248,7 +249,7 @@ def test_no_setting_turns_names_into_categories_or_classes(read, tmp_path):
     for options in ({"categorical": ["who"]}, {"label": "who"}):
         with pytest.raises(InputError, match="looks like an identifier"):
             read(content, **options)
-    assert len(read_test_set(tmp_path / "site.csv", ReadOptions())) == 30
+    assert len(data.read(tmp_path / "site.csv", ReadOptions(), test=True)) == 30
 
 
 def test_a_declaration_lifts_a_mere_suspicion(read):

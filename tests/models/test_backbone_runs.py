@@ -87,7 +87,7 @@ def test_a_site_that_gets_its_model_late_has_the_backbone_in_it(
     sites.start("a", out=tmp_path / "own", allow=[str(resnet)])
     run({**changes, "rounds": 1}, trained.path, sites, resume=True)
     own, shared = nucfl.load(tmp_path / "own"), nucfl.load(trained.path)
-    np.testing.assert_array_equal(*(m.logits(m.read(pixels).raw) for m in (own, shared)))
+    np.testing.assert_array_equal(*(m.logits(m.read(pixels).x) for m in (own, shared)))
 
 
 def test_a_site_refuses_a_backbone_that_was_not_allowed_or_differs(run, real_sites, tmp_path):
@@ -122,7 +122,7 @@ def test_rows_on_the_disk_give_what_rows_in_memory_give(changes, run, manifests,
     streamed = run(changes)
     np.testing.assert_allclose(streamed.vector, in_memory.vector, atol=1e-6)
     model = nucfl.load(streamed.path)
-    assert isinstance(model.read(manifests[0]).raw, lazy.LazyRows)
+    assert isinstance(model.read(manifests[0]).x, lazy.LazyRows)
     np.testing.assert_allclose(model.predict_proba(manifests[0]), expected, atol=1e-5)
 
 
@@ -161,7 +161,7 @@ def test_privacy_works_on_top(changes, base, run, tmp_path):
 def test_features_keep_to_their_bounds_in_prediction_as_in_training(run, manifests):
     model = nucfl.load(run({"rounds": 1, "data.bounds": {"*": [0, 0.01]}}).path)
     inputs = model.read(manifests[0])
-    assert inputs.raw.max() == np.float32(0.01)
+    assert inputs.x.max() == np.float32(0.01)
     assert not any(inputs.reasons)
 
 
@@ -182,7 +182,7 @@ def test_an_adapted_model_holds_the_backbone(run, tmp_path):
     _, summary = adapt_model(trained.path, new, tmp_path / "adapted", ["decision.coverage=0.8"])
     assert (summary.rows["calibration"], summary.rows["conformal"]) == (18, 6)  # of 12 patients
     adapted, shared = nucfl.load(tmp_path / "adapted"), nucfl.load(trained.path)
-    np.testing.assert_array_equal(*(m.logits(m.read(new).raw) for m in (adapted, shared)))
+    np.testing.assert_array_equal(*(m.logits(m.read(new).x) for m in (adapted, shared)))
     ungrouped = ["data.group=absent"]  # so that rows are known by their features
     looks = [monitor_file(tmp_path / "adapted", new, None, None, ungrouped)[0] for _ in range(2)]
     assert [look.counted_before for look in looks] == [0, 36]

@@ -1,44 +1,114 @@
-"""Rows that occur twice, so that a model would be measured on what it was trained on."""
+"""Checks for rows and people that recur, so that a model is tested on what it was trained on."""
 
 import hashlib
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.dataset import Dataset
+from nucfl.config.data import ReadOptions
+from nucfl.data.arrays import NamedArrays
+from nucfl.data.checks import screening
+from nucfl.data.checks.source import ParsedSource
+from nucfl.data.dataset import Dataset, NewDataset
+from nucfl.data.findings import Finding, Note, Stop
+from nucfl.data.images.folders import group_folders, ungrouped_image
+from nucfl.data.schema.names import column_key
 from nucfl.data.storage.rows import Rows, chunks
-from nucfl.errors import InputError
+from nucfl.errors import InputError, suggestion
+
+_OPTIMISTIC = "which makes every metric and guarantee look too good"
 
 
-def note_repeats(dataset: Dataset) -> Dataset:
-    """Point out copies of rows, unless the inputs take so few values that chance explains them."""
+def check_groups_found(source: ParsedSource) -> Iterator[Finding]:
+    """The readers pass over a data.group that is not there, because a test set needs none."""
+    group, dataset = source.options.group, source.dataset
+    if not group or dataset.groups is not None or (source.table and source.table.roles.group):
+        return
+    if source.table:
+        yield source.table.table.lacks_column(group, "data.group").stop
+    elif source.arrays:
+        hint = suggestion(group, source.arrays.loaders)
+        problem = f"has no array {group}, which data.group names. {hint}"
+        yield Stop(problem, "missing-column", "data.group", prefix=f"{dataset.origin} ")
+    else:
+        yield ungrouped_image(np.asarray(dataset.x)[0]).stop
+
+
+def check_ungrouped_ids(source: ParsedSource) -> Iterator[Finding]:
+    """Without data.group, a column, an array or folders may still show whose each row is."""
+    if source.options.group:
+        return
+    risk = f"one can fall on both sides of a split, {_OPTIMISTIC}"
+    if source.table:
+        for cells in filter(screening.repeats_like_people, source.table.roles.ignored):
+            yield Note(
+                f"The ignored column {cells.heading} repeats ({len(cells.values):,} values in "
+                f"{len(cells.index):,} rows). If it names patients, {risk}. "
+                f'Set data.group = "{cells.heading}".'
+            )
+    elif source.arrays:
+        if key := _find_repeated_array(source.arrays, len(source.dataset)):
+            yield Note(f'The array {key} repeats. Set data.group = "{key}".')
+    else:
+        folders = list(filter(None, group_folders(source.dataset)))
+        if 2 * len(folders) > len(source.dataset) and 3 < len(set(folders)) < len(folders):
+            yield Note(
+                f"The images lie in {len(set(folders)):,} subfolders of their classes. If each is "
+                f'a patient\'s, {risk}. Set data.group = "folder".'
+            )
+
+
+def check_duplicates(source: ParsedSource) -> Iterator[Finding]:
+    """Copies of rows are noted, unless the inputs take so few values that chance explains them."""
+    dataset = source.finished
     if dataset.groups is not None or len(dataset) < 20:
-        return dataset
+        return
     copies = _count_copies(_contents(dataset))
     if copies < max(3, len(dataset) / 50):
-        return dataset
-    if dataset.x.ndim == 2 and copies < 10 * _count_chance_copies(np.array(dataset.x)):
-        return dataset
-    return dataset.note(
-        f"{copies:,} of {len(dataset):,} rows are duplicates of others. Copies fall on both sides "
-        "of a split, which flatters every figure and promise. Remove them, or set data.group."
-    )
+        return
+    if dataset.x.ndim != 2 or copies >= 10 * _count_chance_copies(np.array(dataset.x)):
+        yield Note(
+            f"{copies:,} of {len(dataset):,} rows are duplicates of others. Copies fall on both "
+            f"sides of a split, {_OPTIMISTIC}. Remove them, or set data.group."
+        )
 
 
-def compare_with_test(training: Sequence[Dataset], test: Dataset, named: bool) -> list[str]:
-    """A note if a test set overlaps the training data. One `named` by mistake is refused."""
+def find_repeated_id(
+    rows: NewDataset, arrays: NamedArrays | None, options: ReadOptions
+) -> str | None:
+    """The name of a column or an array that seems to say which new rows are one person's."""
+    if arrays:
+        return _find_repeated_array(arrays, len(rows), also="writer")
+    others = (cells for cells in rows.unused if cells.name != column_key(options.label))
+    return next((cells.heading for cells in others if screening.repeats_like_people(cells)), None)
+
+
+def _find_repeated_array(arrays: NamedArrays, rows: int, also: str | None = None) -> str | None:
+    """An array that is named like a patient, or `also`, and that has one value in several rows."""
+    for key in arrays.loaders:
+        if key == also or screening.names_person(column_key(key)):
+            # It is no input, so one that cannot be read, such as pandas' text, harms nothing.
+            with suppress(InputError):
+                ids = arrays.load(key)
+                if len(np.unique(ids)) < ids.size == rows:
+                    return key
+    return None
+
+
+def compare_with_test(training: Sequence[Dataset], test: Dataset, named: bool) -> list[Finding]:
+    """A test set may overlap the training rows. If it was `named`, it may be the wrong file."""
     if test.groups is not None:
         ids = [rows.groups for rows in training if rows.groups is not None]
         if ids and (shared := len(np.intersect1d(np.concatenate(ids), test.groups))):
-            raise InputError(
-                f"The test set in {test.origin} shares {shared:,} of its groups (data.group) with "
-                "the rows that are trained on. Keep each group on one side."
-            )
+            problem = f"shares {shared:,} of its groups (data.group) with the rows that are trained"
+            prefix = f"The test set in {test.origin} "
+            return [Stop(f"{problem} on. Keep each group on one side.", prefix=prefix)]
     names = sorted({c.name for c in test.columns} & {c.name for c in training[0].columns})
     tested, seen = _hash_inputs(test, names), np.zeros(len(test), dtype=bool)
     varied = len(np.unique(tested)) >= max(20, 0.9 * len(test))
@@ -48,62 +118,56 @@ def compare_with_test(training: Sequence[Dataset], test: Dataset, named: bool) -
         seen |= np.isin(tested, own)
         inside = varied and (seen.all() or (len(own) >= 20 and np.isin(own, tested).all()))
         if named and (same or inside):
-            raise InputError(
-                f"data.test_source: {test.origin} holds the rows that are trained on. Name other "
-                "rows, or remove it so that each site keeps some back."
-            )
+            advice = "Name other rows, or remove it so that each site keeps some back."
+            prefix = f"data.test_source: {test.origin} "
+            return [Stop(f"holds the rows that are trained on. {advice}", prefix=prefix)]
     if not varied or seen.sum() < max(3, len(test) / 50):
         return []
-    return [
-        f"{seen.sum():,} of the {len(test):,} test rows are duplicates of the sites' rows, which "
-        "flatters every figure. Remove them from the test set."
-    ]
+    problem = f"{seen.sum():,} of the {len(test):,} test rows are duplicates of the sites' rows"
+    return [Note(f"{problem}, {_OPTIMISTIC}. Remove them from the test set.")]
 
 
-def compare_sites(sites: Mapping[str, Dataset]) -> list[str]:
-    """A note for each simulated site that holds part of an earlier one's rows.
+def compare_sites(sites: Mapping[str, Dataset]) -> Iterator[Finding]:
+    """A simulated site may hold part of an earlier one's rows.
 
     The server finds whole copies by itself, and groups keep shared rows on one side of a split.
     """
-    notes, earlier, first_site = [], dict[str, NDArray[np.int64]](), dict[int, str]()
+    earlier, first_site = dict[str, NDArray[np.int64]](), dict[int, str]()
     for name, rows in sites.items():
         own = np.unique(_hash_inputs(rows, sorted(column.name for column in rows.columns)))
         if rows.groups is not None or len(own) < max(20, 0.98 * len(rows)):
             continue  # rows that repeat within a site may well repeat between sites
         shared = Counter(first_site.setdefault(row, name) for row in own.tolist())
-        notes += [
-            f"{count:,} of the {len(rows):,} rows of {name} are also rows of {other}. One's test "
-            "rows may be the other's training rows, which flatters every figure and promise."
-            for other, count in shared.items()
-            if other != name and 4 * count > len(own) and not np.array_equal(own, earlier[other])
-        ]
+        for other, count in shared.items():
+            if other != name and 4 * count > len(own) and not np.array_equal(own, earlier[other]):
+                yield Note(
+                    f"{count:,} of the {len(rows):,} rows of {name} are also rows of {other}. "
+                    f"One's test rows may be the other's training rows, {_OPTIMISTIC}."
+                )
         earlier[name] = own
-    return notes
 
 
-def fingerprint_rows(parts: Sequence[Dataset], salt: str) -> str:
-    """Equal at two sites that hold the same rows, whatever their split and the order of their rows
-    and columns."""
-    names = [column.name for column in parts[0].columns] if parts[0].keys is None else []
+def fingerprint_rows(splits: Sequence[Dataset], salt: str) -> str:
+    """A hash that is equal for the same rows, whatever their split and their order."""
+    names = [column.name for column in splits[0].columns] if splits[0].keys is None else []
     order = np.argsort(names) if names else ...
     checksums = [
         zlib.crc32(row[order].tobytes(), int(label))
-        for part in parts
-        for row, label in zip(chain.from_iterable(chunks(_contents(part))), part.y, strict=True)
+        for rows in splits
+        for row, label in zip(chain.from_iterable(chunks(_contents(rows))), rows.y, strict=True)
     ]
     return hashlib.sha256(salt.encode() + np.sort(checksums).tobytes()).hexdigest()
 
 
 def _hash_inputs(dataset: Dataset, names: Iterable[str]) -> NDArray[np.int64]:
-    """Equal for equal rows of two files, whatever the order of their columns and categories."""
+    """A hash of each row, which does not depend on the order of columns and categories."""
     if dataset.keys is not None or not dataset.columns:
         return _hash_rows(_contents(dataset))
     places = {column.name: place for place, column in enumerate(dataset.columns)}
-    x = np.asarray(dataset.x)[:, [places[name] for name in names if name in places]].astype(
-        np.float64
-    )
-    for values, name in zip(x.T, (name for name in names if name in places), strict=True):
-        column, filled = dataset.columns[places[name]], ~np.isnan(values)
+    chosen = [places[name] for name in names if name in places]
+    x = np.asarray(dataset.x)[:, chosen].astype(np.float64)
+    for values, place in zip(x.T, chosen, strict=True):
+        column, filled = dataset.columns[place], ~np.isnan(values)
         if column.categories:
             hashes = np.array([hash(category) for category in column.categories], np.float64)
             values[filled] = hashes[np.searchsorted(column.codes, values[filled])]
@@ -123,7 +187,7 @@ def _count_copies(x: Rows) -> int:
 
 
 def _count_chance_copies(x: NDArray[Any]) -> int:
-    """The copies that are left once the most varied feature is shuffled, which parts true ones."""
+    """The copies that chance gives. Shuffling the most varied feature breaks up real duplicates."""
     richest = np.argmax([len(np.unique(values)) for values in x.T])
     np.random.default_rng(0).shuffle(x[:, richest])
     return _count_copies(x)

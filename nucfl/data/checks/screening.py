@@ -1,18 +1,18 @@
-"""Telling categories from identifiers and free text, since category and class names leave."""
+"""The rules that tell categories and measurements from identifiers and free text."""
 
 import re
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.config.data import ReadOptions
-from nucfl.data.dataset import Dataset
-from nucfl.data.findings import data_error
-from nucfl.data.schema.names import column_key, is_number
-from nucfl.errors import listing
+from nucfl.data.schema.names import DATE, MISSING, matches
+from nucfl.data.schema.schema import MAX_CATEGORIES
 
-MAX_CATEGORIES = 1000
+if TYPE_CHECKING:
+    from nucfl.data.tables.table import Cells
+
 _MAX_UNDECLARED = 50
 _MAX_LENGTH = 200
 _PERSON_ID = (
@@ -24,7 +24,7 @@ _PERSONAL = re.compile(
     rf"^((first|last|full|sur|patient)_?)?name$|{_PERSON_ID}|"
     r"(^|_)(e_?mail|phone|address|notes?|comments?|remarks?)$"
 )
-# Wider patterns, which only ever lead to a warning or a suggestion.
+# These patterns are wider, and only ever lead to a warning or a suggestion.
 _NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key)\.?$"
 _PERSON = re.compile(
     r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case|"
@@ -40,6 +40,7 @@ _PLACE = re.compile(
     r"(^|_)(site|hospital|clinic|cent(re|er)|ward|unit|department|region|country|city)"
     rf"({_NUMBERED}|_name$|$)"
 )
+_SERIAL = r"[a-z]+[-_ ]?\d{3,}|[0-9a-f-]{16,}"
 _EMAIL = re.compile(r"\S@\S+\.\S")
 
 
@@ -63,7 +64,7 @@ def looks_personal(name: str, counts: Mapping[str, int]) -> bool:
     return (
         (distinct > 3 and 4 * distinct > 3 * rows)
         or sum(map(_is_sentence, once)) > min(2, distinct / 2)
-        or any(_EMAIL.search(value) for value in counts)
+        or any(map(has_email, counts))
         or bool(_PERSONAL.search(name) and (distinct > 10 or once))
     )
 
@@ -82,7 +83,7 @@ def may_identify(name: str, counts: Mapping[str, int]) -> bool:
 
 
 def numbers_identify(name: str, values: NDArray[np.float64]) -> bool:
-    """Only sums of these would leave, but a model would learn the order of the file from them."""
+    """Whether these are ids or row numbers, from which a model would learn the file's order."""
     values = values[~np.isnan(values)]
     if len(values) < 4 or (values % 1).any():
         return False
@@ -116,30 +117,31 @@ def names_place(name: str) -> bool:
     return bool(_PLACE.search(name))
 
 
-def note_personal_classes(dataset: Dataset) -> Dataset:
-    """Point out arrays or images that have a name of their own as a label, or nearly so."""
-    words = [name for name in dataset.classes if not is_number(name)]
-    unique = len(words) > 10 and 3 * len(words) > 2 * len(dataset)
-    if not (unique or any(_EMAIL.search(name) for name in words)):
-        return dataset
-    return dataset.note(
-        "The labels look like identifiers, and they leave the site as the names of the classes. "
-        "Label each row with its class."
-    )
+def has_email(text: str) -> bool:
+    return bool(_EMAIL.search(text))
 
 
-def refuse_personal(dataset: Dataset, own: ReadOptions | None) -> None:
-    """`own` are the settings of the data's owner, where the others came from a server."""
-    named = {column_key(name) for name in (own.label, *own.categorical)} if own else set()
-    if refused := {n: place for n, place in dataset.personal.items() if n not in named}:
-        raise data_error(
-            "identifier",
-            f"{dataset.origin} has values in {listing(refused)} that look like identifiers or free "
-            "text, and the server's settings would send them. To allow that, give nucfl client "
-            "the same data.label and data.categorical with --config. Or else ask for data.ignore.",
-            "data.ignore",
-            tuple(refused.values()),
-        )
+def repeats_like_people(cells: "Cells") -> bool:
+    """Whether a column seems to say which rows are one person's."""
+    texts = cells.spellings.str.lower()
+    filled = ~np.array(texts.isin(MISSING), dtype=bool)
+    index = cells.index[filled[cells.index]]
+    distinct, rows = int(filled.sum()), len(index)
+    if distinct < 4 or rows - distinct < max(2, rows / 100) or 2 * rows < len(cells.index):
+        return False
+    if names_person(cells.name):
+        return True
+    if distinct < 10 or rows >= 15 * distinct or names_place(cells.name):
+        return False
+    if matches(texts[filled], DATE).any():
+        return False
+    # Under any other heading, it takes serial numbers, or whole values whose rows come in runs.
+    in_runs = np.count_nonzero(np.diff(index)) + 1 == distinct and rows >= 2 * distinct
+    whole = not matches(texts[filled], r".*\d[.,]\d*[1-9].*").any()
+    serial = bool(matches(texts[filled], _SERIAL).all())
+    # A few values that are scattered over many rows are codes for kinds of thing.
+    named = names_id(cells.name) and (in_runs or distinct > min(rows / 5, 30))
+    return named or serial or (in_runs and whole)
 
 
 def _is_sentence(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nucfl.data.findings import UnusableImageError
-from nucfl.data.images.scans import Window
 from nucfl.errors import Fault, missing_extra
 
 SUFFIXES = {".dcm", ".dicom", ".ima"}
@@ -21,6 +20,7 @@ _PREAMBLE, _MAGIC = 128, b"DICM"
 _GREY = ("MONOCHROME1", "MONOCHROME2")
 
 Levels = NDArray[np.float64]
+Window = Sequence[float] | None  # the values that become black and white
 
 
 def is_dicom(content: bytes) -> bool:
@@ -38,7 +38,7 @@ def is_dicom_file(path: Path) -> bool:
 
 
 def decode_dicom(content: bytes, window: Window = None) -> Image.Image:
-    """In mode L or RGB. `window`, in rescaled units, replaces the one that the file suggests."""
+    """A picture in mode L or RGB. `window`, in rescaled units, replaces the file's own."""
     with _open(io.BytesIO(content)) as header:
         return _picture(header, window)
 
@@ -120,7 +120,7 @@ def _frame_item(header: Any, sequence: str) -> Any:
 
 
 def _grey_levels(header: Any, pixels: NDArray[Any], window: Window) -> Levels:
-    """From 0 for black to 1 for white: the steps of DICOM's part 3, section C.11."""
+    """Levels from 0 for black to 1 for white, by the steps of DICOM's part 3, section C.11."""
     modality = _frame_item(header, "PixelValueTransformationSequence")
     if modality.get("ModalityLUTSequence"):
         values = _look_up(pixels, modality.ModalityLUTSequence[0], header)
@@ -152,17 +152,22 @@ def _first(value: Any) -> float | None:
 
 
 def _window(values: Levels, centre: float, width: float, function: str | None) -> Levels:
-    if function == "SIGMOID":
-        return 0.5 + 0.5 * np.tanh(2 * (values - centre) / width)
-    if function == "LINEAR_EXACT" or width < 1:
-        return (values - centre) / width + 0.5
-    if width == 1:
-        return (values > centre - 0.5).astype(np.float64)
-    return (values - (centre - 0.5)) / (width - 1) + 0.5
+    from pydicom import Dataset
+    from pydicom.pixels import apply_windowing
+
+    # pydicom scales its result to the range of the stored bits, so one bit gives 0 to 1.
+    view = Dataset()
+    view.PhotometricInterpretation, view.BitsStored, view.PixelRepresentation = _GREY[1], 1, 0
+    view.WindowCenter, view.WindowWidth = centre, width
+    # The standard's LINEAR takes no width under 1, but files of rescaled values have them.
+    linear = "LINEAR_EXACT" if function == "LINEAR_EXACT" or width < 1 else "LINEAR"
+    view.VOILUTFunction = function if function == "SIGMOID" else linear
+    return apply_windowing(values, view)
 
 
 def _look_up(values: NDArray[Any], table: Any, header: Any) -> Levels:
-    # pydicom's own lookup holds its index in the entries' type, which wraps in an 8-bit table.
+    # pydicom's own lookups are not used. They hold the index in the entries' type, which wraps in
+    # an 8-bit table, and they cannot read entries that are packed one to a byte.
     count, first, _ = table.LUTDescriptor
     entries = table.LUTData
     if isinstance(entries, bytes):

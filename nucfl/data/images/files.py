@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nucfl.data.findings import UnusableImageError, data_error
+from nucfl.data.images.dicom import Window
 from nucfl.data.images.pictures import decode_picture
-from nucfl.data.images.scans import Window
 from nucfl.data.storage.cache import Cache, Keys, as_keys, cache_path, hash_key
 from nucfl.data.storage.rows import Indices, LazyRows
 from nucfl.errors import InputError
@@ -47,7 +47,7 @@ class ImageFiles:
             raise self._list_problems(0) from None
 
     def pictures(self, rows: Indices) -> Iterator[Image.Image]:
-        """Each upright, in mode L or RGB. Passes go in order, so earlier files were sound."""
+        """Decode these rows. Passes go in order, so faults are listed from the first bad row on."""
         for row in rows.tolist():
             try:
                 picture = self._decode(row)
@@ -56,7 +56,7 @@ class ImageFiles:
             yield picture
 
     def verify(self) -> None:
-        """Decode each file that has not been found sound before."""
+        """Decode each file that has not been decoded without error before."""
         assert self.keys is not None
         path = cache_path("sound", str(self.window))
         Cache(path, self.keys, lambda rows: [b"" for _ in self.pictures(rows)]).fill(
@@ -64,7 +64,7 @@ class ImageFiles:
         )
 
     def rows(self, resize: Resize, shape: tuple[int, ...]) -> LazyRows:
-        """Decoded whenever they are read, with no cache."""
+        """Rows that are decoded whenever they are read, with no cache."""
         indices = np.arange(len(self.paths))
         return LazyRows(partial(self._read, resize), indices, shape, np.dtype(np.uint8))
 

@@ -1,23 +1,20 @@
 """Image folders, one folder a class, as a Dataset of their files."""
 
 import logging
-import math
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from nucfl.config.data import PIXELS, ReadOptions
+from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import index_labels
-from nucfl.data.dataset import Dataset, SourceSplit
-from nucfl.data.findings import UnusableImageError, data_error, malformed
-from nucfl.data.groups import hash_ids
-from nucfl.data.images.pictures import UNSUPPORTED, is_image_file, open_picture
-from nucfl.data.images.scans import Levels, measure_levels, note_narrow_scans
-from nucfl.errors import listing
+from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
+from nucfl.data.findings import DataError, data_error, malformed
+from nucfl.data.images.pictures import UNSUPPORTED, is_image_file
+from nucfl.data.schema.names import hash_ids, map_labels, match_classes
+from nucfl.data.schema.schema import Schema
+from nucfl.errors import InputError, listing
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "dicomdir"}
 _SPLITS = {"train": ("train", "training"), "test": ("test", "testing")}
@@ -29,6 +26,9 @@ log = logging.getLogger("nucfl")
 class ImageFolder:
     path: Path  # of one image, or of a folder of them
 
+    def has(self, split: SourceSplit) -> bool:
+        return self.path.is_dir() and _find_split(self.path, split) is not None
+
 
 def _is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.casefold() in _SYSTEM_FILES
@@ -38,16 +38,16 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.is_dir() and not _is_clutter(path.name)]
 
 
-def _find_part(folder: Path, part: SourceSplit) -> Path | None:
-    """Where a part's class folders are: under train/ and test/, or else in `folder` itself."""
+def _find_split(folder: Path, split: SourceSplit) -> Path | None:
+    """Where a split's class folders are: under train/ and test/, or else in `folder` itself."""
     inside = {path.name.casefold(): path for path in _subfolders(folder)}
     splits = {p: next((inside[n] for n in _SPLITS[p] if n in inside), None) for p in _SPLITS}
     # A class may be called "train" too, but then it holds images and no folders.
     if splits["train"] and _subfolders(splits["train"]):
-        return splits[part]
+        return splits[split]
     if splits["train"] and splits["test"]:
         raise malformed(folder, "needs one folder a class inside its train and test folders.")
-    return folder if part == "train" else None
+    return folder if split == "train" else None
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -75,15 +75,12 @@ def image_files(folder: Path) -> list[Path]:
     return found
 
 
-def read_images(
-    images: ImageFolder, part: SourceSplit, options: ReadOptions, at_site: bool
-) -> Dataset | None:
-    folder = _find_part(images.path, part) if images.path.is_dir() else images.path
-    if folder is None:
-        return None
-    if folder.is_file() or not (files := image_files(folder)):
+def read_images(images: ImageFolder, split: SourceSplit, options: ReadOptions) -> Dataset:
+    """A Dataset of paths, labelled by the folder that each lies in."""
+    folder = _find_split(images.path, split) if images.path.is_dir() else None
+    if folder is None or not (files := image_files(folder)):
         raise malformed(
-            folder,
+            folder or images.path,
             "holds no data set. A folder needs one subfolder of images for each class, or idx "
             "files, or train.npz. To read a table or another .npz, give the file's own path.",
         )
@@ -91,49 +88,51 @@ def read_images(
         raise malformed(loose[0], "lies outside the class folders. Move it into its class's.")
     names = np.array([path.relative_to(folder).parts[0] for path in files])
     labels, classes = index_labels(names, None, str(folder))
-    # By class, so that the spelling of a folder's name does not change the order of the rows.
+    # The rows go by class, so that the spelling of a folder's name does not change their order.
     order = np.argsort(labels, kind="stable")
-    files = [files[row] for row in order]
-    paths = np.array([str(path) for path in files], dtype=object)
+    paths = np.array([str(files[row]) for row in order], dtype=object)
     dataset = Dataset(paths, labels[order], classes, str(folder), kind="images")
-    return _group_by_folder(dataset, [path.relative_to(folder) for path in files], options, at_site)
-
-
-def _group_by_folder(
-    dataset: Dataset, files: list[Path], options: ReadOptions, at_site: bool
-) -> Dataset:
-    """A folder's name is its id, so one patient may have a folder under several classes."""
-    folders = [path.parts[1] for path in files if len(path.parts) > 2]
-    if options.group is None:
-        distinct = len(set(folders))
-        if 2 * len(folders) > len(files) and 3 < distinct < len(folders):
-            return dataset.note(
-                f"The images lie in {distinct:,} subfolders of their classes. If each is a "
-                "patient's, one can fall on both sides of a split, which flatters every figure "
-                'and promise. Set data.group = "folder".'
-            )
-        return dataset
-    if options.group != "folder":
+    if options.group not in (None, "folder"):
         problem = 'For image folders data.group can only be "folder", the one under each class.'
         raise data_error("bad-setting", problem, "data.group")
-    if len(folders) == len(files):
-        return replace(dataset, groups=hash_ids(folders))
-    if at_site or folders:
-        loose = Path(dataset.origin, next(path for path in files if len(path.parts) == 2))
-        problem = "lies in no subfolder of its class, so data.group cannot tell whose it is."
-        raise malformed(loose, problem, "data.group")
-    return dataset
+    if options.group and any(ids := group_folders(dataset)):
+        if "" in ids:
+            raise ungrouped_image(paths[ids.index("")])
+        dataset = replace(dataset, groups=hash_ids(ids))
+    return dataset.relabel(options.label_map)
 
 
-def note_scans(dataset: Dataset, options: ReadOptions) -> Dataset:
-    """Of a Dataset that still holds paths."""
-    if PIXELS in options.bounds:
-        return dataset
-    return dataset.note(*note_narrow_scans(_sample_scans(dataset)))
+def read_new_images(
+    images: ImageFolder, options: ReadOptions, schema: Schema, labelled: bool
+) -> NewDataset:
+    """Every image under the path. Their first folders are labels if any of them names a class."""
+    path = images.path
+    folder, files = (path, image_files(path)) if path.is_dir() else (path.parent, [path])
+    if not files:
+        raise InputError(f"{path} holds no images. For a table or an array, name the file.")
+    inside = [file.relative_to(folder) for file in files]
+    rows = NewDataset.of(np.array(list(map(str, files)), object), schema, str(path), "images")
+    rows = replace(rows, files=[file.as_posix() for file in inside])
+    if not labelled:
+        return rows
+    distinct, index = np.unique_inverse(np.array([_folder_at(file, 0) for file in inside]))
+    names = distinct.tolist()
+    has_labels = (match_classes(map_labels(names, options.label_map), schema.classes) >= 0).any()
+    if has_labels:
+        rows = rows.with_labels(names, index, options.label_map)
+    ids = [_folder_at(file, int(has_labels)) for file in inside]
+    return replace(rows, groups=hash_ids(ids)) if options.group and all(ids) else rows
 
 
-def _sample_scans(dataset: Dataset) -> Iterator[Levels | None]:
-    for path in np.asarray(dataset.x[:: math.ceil(len(dataset) / 50)]):
-        # Decoding lists the files that are at fault, all together.
-        with suppress(UnusableImageError), open_picture(Path(path)) as image:
-            yield measure_levels(image)
+def group_folders(dataset: Dataset) -> list[str]:
+    """The folder under its class that each image lies in, or "". Equal names are one group."""
+    return [_folder_at(Path(path).relative_to(dataset.origin), 1) for path in np.asarray(dataset.x)]
+
+
+def ungrouped_image(path: str) -> DataError:
+    problem = "lies in no subfolder of its class, so data.group cannot tell whose it is."
+    return malformed(path, problem, "data.group")
+
+
+def _folder_at(file: Path, depth: int) -> str:
+    return file.parts[depth] if len(file.parts) > depth + 1 else ""

@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from nucfl.data.findings import UnusableImageError
+from nucfl.data.findings import UnusableImageError, malformed
 from nucfl.data.images import dicom
-from nucfl.data.images.scans import Window, apply_window, is_deep
+from nucfl.data.images.dicom import Window
 from nucfl.errors import InputError
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -26,7 +27,7 @@ def is_image_file(path: Path) -> bool:
 
 
 def decode_picture(content: bytes, path: Path, window: Window) -> Image.Image:
-    """Transparency becomes white."""
+    """Decode one file's content. Transparency becomes white."""
     if (suffix := path.suffix.lower()) in UNSUPPORTED:
         raise UnusableImageError(f"is a {suffix} file: convert it to PNG or JPEG")
     if dicom.is_dicom(content) or suffix in dicom.SUFFIXES:
@@ -36,8 +37,8 @@ def decode_picture(content: bytes, path: Path, window: Window) -> Image.Image:
         if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
             raise UnusableImageError("has several frames: save each as an image of its own")
         ImageOps.exif_transpose(image, in_place=True)
-        if is_deep(image):
-            return apply_window(image, path, window)
+        if _is_deep(image):
+            return _apply_window(image, path, window)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
@@ -67,3 +68,52 @@ def open_picture(file: Path | BinaryIO) -> Iterator[Image.Image]:
         raise UnusableImageError(f"has over {limit} million pixels") from error
     except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
         raise UnusableImageError("is damaged or is not an image") from error
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Whether a pixel has more than 8 bits, as scanners save them."""
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _apply_window(image: Image.Image, path: Path, window: Window) -> Image.Image:
+    """The scan in 8 bits. Pillow's own conversion would clip it at 255."""
+    levels = np.asarray(image, dtype=np.float64)
+    outside = image.mode == "F" or levels.min() < 0 or levels.max() > 65535
+    if not np.isfinite(levels).all() or (outside and not window):
+        raise malformed(
+            path,
+            "has signed or 32-bit pixels. Say which are black and white, as in data.bounds = "
+            "{ pixels = [-1000, 1000] }, or save it with 8 or 16 bits.",
+            "data.bounds",
+        )
+    black, white = window or (0, _full_scale(image))
+    grey = np.rint((levels - black) * 255 / (white - black)).clip(0, 255).astype(np.uint8)
+    # Pillow inverts a TIFF whose zero is white only if it has 8 bits or fewer.
+    inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+    return Image.fromarray(255 - grey if inverted else grey)
+
+
+class LevelRange(NamedTuple):
+    low: float
+    high: float
+    full_scale: int
+
+
+def measure_levels(image: Image.Image) -> LevelRange | None:
+    """The range of values, for a picture whose file has over 8 bits a pixel."""
+    # Of a colour picture's 16 bits, Pillow keeps only the high 8.
+    truncated = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+    if not (truncated or _is_deep(image)):
+        return None
+    pixels = np.asarray(image if _is_deep(image) else image.convert("RGB"))
+    scale = _full_scale(image) if _is_deep(image) else 255
+    # Lettering and markers are drawn in full white, whatever range the scan itself uses.
+    scanned = pixels[pixels < scale]
+    if scanned.size > 0.9 * pixels.size and np.ptp(scanned):
+        pixels = scanned
+    return LevelRange(float(pixels.min()), float(pixels.max()), scale)
+
+
+def _full_scale(image: Image.Image) -> int:
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    return int(2 ** min(bits, 16) - 1)

@@ -1,4 +1,4 @@
-"""Image files as rows of one size, for a model with no backbone: grey, unless one has colour."""
+"""Image files as rows of one size: thumbnails, or framed as a backbone asks."""
 
 import logging
 import math
@@ -14,30 +14,33 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import Field
 
-from nucfl.config.data import PIXELS, ReadOptions
+from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import UnusableImageError
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.images.pictures import read_size
+from nucfl.data.schema.conform import conform_pixels, picture_layout
 from nucfl.data.schema.features import StrictModel
+from nucfl.data.schema.schema import Schema
 from nucfl.data.storage.cache import CacheError
-from nucfl.data.storage.rows import Indices, LazyRows, is_small, load_if_small
+from nucfl.data.storage.rows import Indices, LazyRows, Rows, is_small, load_if_small, transform
 
 DEFAULT_SIDE = 64
 # Lossy formats tint a grey picture by a few levels.
 _GREY_TOLERANCE = 4
 
+Resampling = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 ReadBytes = Callable[[Indices], Sequence[bytes]]
 
 log = logging.getLogger("nucfl")
 
 
 def decode_thumbnails(dataset: Dataset, options: ReadOptions) -> Dataset:
-    """Replace the paths in `x` with pixels."""
-    files = ImageFiles(np.asarray(dataset.x), dataset.origin, options.bounds.get(PIXELS))
+    """Replace the paths in `x` with pixels, which are grey unless one image has colour."""
+    files = dataset.image_files(options)
     side = options.image_size
     width, height = size = (side, side) if side else _usual_size(files.paths)
-    resize = partial(shrink, size, None)
+    resize = partial(_shrink, size, None)
     read: ReadBytes
     try:
         read = files.identify().cache(resize, f"thumbnail {size}").read
@@ -53,7 +56,17 @@ def decode_thumbnails(dataset: Dataset, options: ReadOptions) -> Dataset:
     return replace(dataset, x=load_if_small(rows))
 
 
-def shrink(size: tuple[int, int], mode: str | None, picture: Image.Image) -> NDArray[np.uint8]:
+def conform_files(files: ImageFiles, schema: Schema) -> Rows:
+    """New images in a finished model's size and colours. They are not cached."""
+    size, mode = picture_layout(schema, files.origin)
+    shape = size[::-1] if mode == "L" else (*size[::-1], 3)
+    pixels = files.rows(partial(_shrink, size, mode), shape)
+    return load_if_small(
+        transform(pixels, partial(conform_pixels, schema=schema, origin=files.origin))
+    )
+
+
+def _shrink(size: tuple[int, int], mode: str | None, picture: Image.Image) -> NDArray[np.uint8]:
     return np.asarray(picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=3).convert(mode))
 
 
@@ -61,7 +74,7 @@ def _usual_size(paths: NDArray[np.object_]) -> tuple[int, int]:
     """The median size of up to 1,000 images, shrunk to at most DEFAULT_SIDE a side."""
     sizes = []
     for path in paths[:: math.ceil(len(paths) / 1000)]:
-        # Decoding lists the files that are at fault, all together.
+        # Unusable files are passed over here, because decoding lists them all together.
         with suppress(UnusableImageError, OSError):
             sizes.append(read_size(Path(path)))
     median = np.sort(sizes or [(1, 1)], axis=0)[len(sizes) // 2]
@@ -84,14 +97,13 @@ def _unpack(
 ) -> NDArray[np.uint8]:
     pixels, size = np.empty((len(rows), *shape), np.uint8), (shape[1], shape[0])
     for place, (row, value) in enumerate(zip(rows, read(rows), strict=True)):
+        # Faintly tinted images are made grey only before the first colour one. The digests in
+        # stored checkpoints cover these pixels, so greying the later ones would stop a resume.
         if len(value) > math.prod(size) and row < first_colour:
             value = Image.frombytes("RGB", size, value).convert("L").tobytes()
         # Assigning spreads a grey picture's one channel over all three.
         pixels[place] = np.frombuffer(value, np.uint8).reshape(*shape[:2], *[-1] * len(shape[2:]))
     return pixels
-
-
-Resampling = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
 
 class Framing(StrictModel):

@@ -1,4 +1,4 @@
-"""Raw rows brought to a schema's layout, for training, testing and prediction alike."""
+"""Raw rows conformed to a schema's layout, for training, testing and prediction alike."""
 
 import logging
 import math
@@ -48,11 +48,11 @@ def pixel_range(x: Rows) -> PixelRange | None:
 
 
 def conform_shape(x: NDArray[Any], schema: Schema, origin: str) -> NDArray[Any]:
-    """Arrays as they are; flat rows and a channel axis of length 1 are accepted too."""
+    """Arrays in the schema's shape. They may be flat, or differ by an axis of length 1."""
     if schema.kind == "table":
         raise does_not_fit(origin, "holds arrays, but the model takes a table with named columns.")
-    own, due = ([side for side in s if side != 1] for s in (x.shape[1:], schema.shape))
-    if x.shape[1:] != (math.prod(schema.shape),) and (x.ndim < 2 or own != due):
+    own, expected = ([side for side in s if side != 1] for s in (x.shape[1:], schema.shape))
+    if x.shape[1:] != (math.prod(schema.shape),) and (x.ndim < 2 or own != expected):
         wanted = ", ".join(map(str, ("rows", *schema.shape)))
         raise does_not_fit(origin, f"has the shape {x.shape}, but the model takes ({wanted}).")
     x = compact(x.reshape(len(x), *schema.shape), origin)
@@ -76,10 +76,10 @@ def conform_pixels(x: NDArray[np.uint8], schema: Schema, origin: str) -> NDArray
     size, mode = picture_layout(schema, origin)
     shape = (size[1], size[0]) if mode == "L" else (size[1], size[0], 3)
     if x.shape[1:] != shape:
-        fitted = np.empty((len(x), *shape), np.uint8)
+        conformed = np.empty((len(x), *shape), np.uint8)
         for row, image in enumerate(map(Image.fromarray, x)):
-            fitted[row] = image.resize(size, Image.Resampling.BICUBIC).convert(mode)
-        x = fitted
+            conformed[row] = image.resize(size, Image.Resampling.BICUBIC).convert(mode)
+        x = conformed
     if mode == "RGB" and channel_axis(schema.shape) == 0:
         return np.moveaxis(x, -1, 1)
     return x.reshape(len(x), *schema.shape)
@@ -94,8 +94,8 @@ def conform_columns(
     places = {column.name: place for place, column in enumerate(columns)}
     if lacking := [column.name for column in schema.columns if column.name not in places]:
         raise does_not_fit(origin, f"lacks columns that the model needs: {listing(lacking)}.")
-    fitted = x[:, [places[column.name] for column in schema.columns]]
-    for values, wanted in zip(fitted.T, schema.columns, strict=True):
+    conformed = x[:, [places[column.name] for column in schema.columns]]
+    for values, wanted in zip(conformed.T, schema.columns, strict=True):
         own, filled = columns[places[wanted.name]], ~np.isnan(values)
         if wanted.kind == "empty" or not filled.any():
             values[:] = np.nan
@@ -110,4 +110,4 @@ def conform_columns(
             if unseen := [own.categories[i] for i in np.unique(used) if np.isnan(recoded[i])]:
                 where, names = f"{origin}, column {own.name}", listing(unseen, most=5)
                 log.warning(f"{where}: no site had {names}, so it counts as missing.")
-    return fitted
+    return conformed

@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.data.dataset import Dataset
-from nucfl.data.findings import data_error
+from nucfl.data.findings import Mend, data_error
 from nucfl.data.schema.features import Column, channel_axis
 from nucfl.data.schema.names import column_key, in_order, match_classes, normalize_value, tidy
 from nucfl.errors import listing, suggestion
 
 
-def apply_declarations(
-    dataset: Dataset, options: ReadOptions, for_backbone: bool = False
-) -> Dataset:
-    """A backbone's features are the inputs, and they are yet to be computed."""
+def apply_declarations(dataset: Dataset, options: ReadOptions, has_inputs: bool = True) -> Dataset:
+    """Without `has_inputs`, a backbone has yet to compute them, and it calls `declare_inputs`."""
     if options.subgroups and not dataset.side_columns:
         problem = f"evaluation.subgroups needs a table or a manifest, and {dataset.origin} is none."
         raise data_error("bad-setting", problem, "evaluation.subgroups")
@@ -26,7 +24,7 @@ def apply_declarations(
         dataset = _declare_classes(dataset, [tidy(name) for name in options.classes])
     if options.categories:
         dataset = _declare_categories(dataset, options.categories)
-    if for_backbone:
+    if not has_inputs:
         return dataset.identify_rows()
     return declare_inputs(dataset, options, PIXELS if dataset.kind == "images" else None)
 
@@ -78,7 +76,7 @@ def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dat
                 dropped.append(f"{count:,} in {own.name}")
     dataset = replace(dataset, x=x, columns=columns)
     note = f"Values that data.categories lacks count as missing: {listing(dropped)}."
-    return dataset.note(note) if dropped else dataset
+    return dataset.with_findings(Mend(note)) if dropped else dataset
 
 
 def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
@@ -93,7 +91,7 @@ def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
 
 
 def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
-    """Refusing such values instead would let a server search for a site's extremes."""
+    """Move values into their bounds. Refusing them would let a server search for extremes."""
     x, moved = np.array(dataset.x, dtype=np.float32), []
     for (name, (low, high)), values in zip(
         bounds.items(), _select(dataset, x, bounds), strict=True
@@ -104,7 +102,7 @@ def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
     if not moved:
         return replace(dataset, bounds=bounds)
     note = f"Values outside data.bounds are moved to the nearer bound: {listing(moved)}."
-    return replace(dataset, x=x.astype(dataset.x.dtype), bounds=bounds).note(note)
+    return replace(dataset, x=x.astype(dataset.x.dtype), bounds=bounds).with_findings(Mend(note))
 
 
 def _find_inputs(dataset: Dataset, keys: Iterable[str], setting: str) -> list[str]:

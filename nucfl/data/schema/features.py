@@ -1,4 +1,4 @@
-"""The parts of a schema that describe one column, feature or channel."""
+"""What a schema says of one column, feature or channel, and how its moments are measured."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from nucfl.data.schema.names import in_order, is_number
 from nucfl.data.storage.rows import LazyRows, Rows, chunks
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+_VALUES_PER_CHUNK = 2**20
 
 
 class StrictModel(BaseModel):
@@ -47,13 +48,13 @@ class Column(StrictModel):
 
     @property
     def codes(self) -> NDArray[np.float32]:
-        """What stands for each category in a raw row, ascending: its value, or else its place."""
+        """What stands for each category in a raw row, ascending: its value, or else its index."""
         codes = self.categories if self.coded_by_value else range(len(self.categories))
         return np.array([float(code) for code in codes], dtype=np.float32)
 
 
 class Moments(StrictModel):
-    """Of one channel or feature over training rows. Centred, so that merging loses no digits."""
+    """One channel's or feature's sums over training rows, centred so that merging keeps digits."""
 
     count: int = Field(default=0, ge=0, le=2**62)
     mean: float = Field(default=0.0, ge=-FLOAT32_MAX, le=FLOAT32_MAX)
@@ -84,11 +85,8 @@ def channel_axis(shape: Sequence[int]) -> int | None:
     return 0 if shape[0] in (1, 3) or shape[0] <= shape[2] else 2
 
 
-_VALUES_PER_CHUNK = 2**20
-
-
 def measure(x: Rows) -> list[Moments]:
-    """One for each channel of images, or else for each feature."""
+    """The moments of each channel of images, or else of each feature."""
     if isinstance(x, LazyRows) and x.ndim > 2 and len(x):
         return _measure_pictures(x)
     count = np.sum([(~np.isnan(values)).sum(0) for values in _by_input(x)], 0)

@@ -1,4 +1,4 @@
-"""When two spellings name the same column, category or class."""
+"""How values are spelt: when two spellings are one name, and which mark a missing value."""
 
 import re
 import unicodedata
@@ -6,13 +6,28 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.errors import InputError, suggestion
+from nucfl.runtime.seeds import derive_seed
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+MISSING = ("", "?", "na", "n/a", "n.a.", "n.a", "nan", "null", "#n/a", "<na>", "\\n")
+# Among words these can be answers, but among numbers they can only be missing values.
+MISSING_NUMBER = ("none", "missing", "unknown", "-", "--", ".", "\u2013", "\u2014")
+# The subgroup of rows that have no value in its column.
+MISSING_LEVEL = "(missing)"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[.]?"
+DATE = (
+    rf"\d{{1,4}}[-/.] ?\d{{1,2}}[-/.] ?\d{{1,4}}([ t].*)?|\d{{1,2}}:\d\d.*|\d{{4}}-[01]\d"
+    r"|-?\d+ days?,? \+?\d+:.*"
+    rf"|\d{{1,2}}[.]?[ -]{_MONTH}([ ,-].*)?|{_MONTH}[ -]\d{{1,4}}([ ,].*)?"
+)
 _NUMBER = re.compile(r"[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u2014", "''\"\"---")
@@ -24,6 +39,10 @@ MERGED_CODES = (
 
 def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
+
+
+def matches(texts: "pd.Series", pattern: str) -> NDArray[np.bool_]:
+    return np.array(texts.str.fullmatch(f"(?:{pattern})"), dtype=bool)
 
 
 def tidy(text: str) -> str:
@@ -45,7 +64,7 @@ def code_forms(texts: Sequence[str]) -> list[str]:
 
 
 def find_merged_codes(texts: Sequence[str]) -> tuple[int, int] | None:
-    """The places of two texts that are one number, but may be two codes."""
+    """The indices of two texts that are one number, but may be two codes."""
     first: dict[str, int] = {}
     forms = code_forms(texts)
     for place, form in enumerate(forms):
@@ -54,7 +73,7 @@ def find_merged_codes(texts: Sequence[str]) -> tuple[int, int] | None:
     return None
 
 
-@lru_cache(maxsize=4096)  # every site and every prediction folds the same few names
+@lru_cache(maxsize=4096)  # every site and every prediction normalises the same few names
 def normalize_value(text: str) -> str:
     """The form in which values are compared."""
     text = tidy(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)).casefold()
@@ -66,6 +85,16 @@ def column_key(name: str) -> str:
     """The form in which column names are compared: `Blood pressure` is `blood_pressure`."""
     # numpy.savetxt writes its header as a comment.
     return re.sub(r"(?<=\w)[ _-]+(?=\w)", "_", normalize_value(name).removeprefix("# "))
+
+
+def is_listed(key: str, *settings: Iterable[str]) -> bool:
+    """Whether any of these lists of column names holds the column with this key."""
+    return any(key in map(column_key, names) for names in settings)
+
+
+def hash_ids(names: Iterable[str]) -> NDArray[np.int64]:
+    """Numbers for identifiers, equal at every site however its program wrote them (012, 12.0)."""
+    return np.array([derive_seed(0, "group", normalize_value(name)) for name in names], np.int64)
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -85,7 +114,7 @@ def is_alphabet(names: Sequence[str]) -> bool:
 
 
 def match_classes(names: Iterable[str], classes: Sequence[str]) -> NDArray[np.int64]:
-    """Where each label stands among `classes`, or -1."""
+    """The index of each label in `classes`, or -1."""
     key = tidy if case_matters(classes) else normalize_value
     places = {key(name): place for place, name in enumerate(classes)}
     return np.array([places.get(key(name), -1) for name in names], dtype=np.int64)
@@ -112,7 +141,7 @@ def merge_spellings(names: list[str], rows: NDArray[Any]) -> tuple[NDArray[np.in
 
 
 def map_labels(names: Iterable[str], label_map: Mapping[str, str]) -> list[str]:
-    """Each name after `data.label_map`, where an exact spelling goes before a folded one."""
+    """Each name after `data.label_map`, where an exact spelling goes before a normalised one."""
     exact = {tidy(old): tidy(new) for old, new in label_map.items()}
     loose = {normalize_value(old): new for old, new in exact.items()}
     return [exact.get(tidy(name), loose.get(normalize_value(name), tidy(name))) for name in names]

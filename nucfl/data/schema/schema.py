@@ -21,6 +21,7 @@ from nucfl.data.schema.names import (
 from nucfl.errors import InputError, listing
 
 MAX_CLASSES = 10_000
+MAX_CATEGORIES = 1000
 MAX_VALUES_PER_ROW = 2**22
 # The key of the classes in `spellings`. No column can have this name.
 LABELS = " labels"
@@ -36,7 +37,7 @@ log = logging.getLogger("nucfl")
 
 class Schema(StrictModel):
     kind: Kind
-    # Of one raw row.
+    # The shape of one raw row.
     shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=3)
     classes: list[str] = Field(min_length=1, max_length=MAX_CLASSES)
     # Whether the file listed its classes, which fixes their order.
@@ -106,14 +107,14 @@ class Schema(StrictModel):
 
     @property
     def numeric_features(self) -> list[int]:
-        """Features that are numbers."""
+        """The features that are numbers, in the model's order."""
         return [
             i for i in self.feature_order if not self.columns or self.columns[i].kind == "number"
         ]
 
     @property
     def features_with_missing(self) -> list[int]:
-        """Numbers that some training row lacks; the model is told where they are missing."""
+        """The numeric features that some training row lacks. Each gains an input that flags it."""
         present = [moments.count + moments.withheld for moments in self.moments]
         return [i for i in self.numeric_features if present[i] < self.rows]
 
@@ -121,7 +122,7 @@ class Schema(StrictModel):
 def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
     """The schema that covers every site, whatever order they answered in."""
     sites = dict(sorted(descriptions.items()))
-    # What is commonest is the reference, so that a message blames the odd site out.
+    # The commonest layout is the reference, so that a message blames the odd site out.
     layouts = [(s.kind, s.shape, *(c.name for c in s.columns)) for s in sites.values()]
     usual = _commonest(layouts)
     reference = next(s for s, own in zip(sites.values(), layouts, strict=True) if own == usual)
@@ -137,9 +138,9 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
     schema = Schema(
         kind=reference.kind,
         shape=shape,
-        classes=_agree_classes(sites),
+        classes=_merge_classes(sites),
         declared=any(site.declared for site in sites.values()),
-        columns=_agree_columns(reference.columns, moments, sites),
+        columns=_merge_columns(reference.columns, moments, sites),
         pixel_range=_commonest(site.pixel_range for site in sites.values()),
         rows=sum(site.rows for site in sites.values()),
         moments=moments,
@@ -222,7 +223,7 @@ def align_moments(reference: Schema, site: Schema, channels: int) -> list[Moment
     return site.moments * (channels // len(site.moments))
 
 
-def _agree_classes(sites: Mapping[str, Schema]) -> list[str]:
+def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
     declared = _commonest(tuple(site.classes) for site in sites.values() if site.declared)
     styles = {frozenset(map(is_number, site.classes)): name for name, site in sites.items()}
     spellings = Counter(label for site in sites.values() for label in site.classes)
@@ -245,7 +246,7 @@ def _agree_classes(sites: Mapping[str, Schema]) -> list[str]:
     return classes
 
 
-def _agree_columns(
+def _merge_columns(
     reference: list[Column], moments: list[Moments], sites: Mapping[str, Schema]
 ) -> list[Column]:
     held: dict[str, dict[str, Column]] = {column.name: {} for column in reference}

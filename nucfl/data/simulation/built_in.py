@@ -39,7 +39,7 @@ def declare_digits(digits: Dataset) -> Dataset:
 
 
 def _read_digits() -> Dataset:
-    """From scikit-learn's own file, since importing that package takes seconds."""
+    """Read scikit-learn's own file, since importing that package takes seconds."""
     package = Path(str(getattr(find_spec("sklearn"), "origin", ""))).parent
     rows = np.loadtxt(package / "datasets" / "data" / "digits.csv.gz", delimiter=",")
     return from_arrays(rows[:, :-1].reshape(-1, 8, 8), rows[:, -1].astype(np.int64), "digits")

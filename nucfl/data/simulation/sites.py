@@ -1,7 +1,7 @@
 """The rows of each simulated site, and the test set that the server holds."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +11,9 @@ import numpy as np
 from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, IN_MEMORY, Data, ReadOptions
 from nucfl.data.checks.repeats import compare_sites, compare_with_test
 from nucfl.data.dataset import Dataset
-from nucfl.data.groups import commonest_labels
+from nucfl.data.findings import Finding, Note, raise_stops
 from nucfl.data.memory import InMemory
-from nucfl.data.reading import (
-    Preparer,
-    limit_rows,
-    prepare,
-    read_part,
-    read_test_set,
-    read_training_rows,
-)
+from nucfl.data.reading import Preparer, has_test_split, read
 from nucfl.data.schema.declared import apply_declarations
 from nucfl.data.simulation import partitions
 from nucfl.data.simulation.built_in import read_built_in
@@ -35,7 +28,7 @@ _OWN_FILES = "To train on your own files, name them in data.source or data.sites
 class SimulatedData:
     sites: dict[str, Dataset]
     test: Dataset | None
-    notes: Sequence[str] = ()  # warnings about the files, for the run's notes
+    notes: Sequence[str] = ()  # the findings, for the run's notes
 
 
 def read_simulated_data(
@@ -48,45 +41,57 @@ def read_simulated_data(
 ) -> SimulatedData:
     """`given` are the rows that the config says are in memory."""
     _check_given(data, given)
-    options, test, for_backbone = data.read_options(subgroups), None, bool(backbone)
-    finish = partial(prepare, options=options, backbone=backbone)
+    # The files are compared as they are, so data.limit and the backbone are applied afterwards.
+    options = data.read_options(subgroups).model_copy(update={"limit": None})
+    read_whole = partial(read, options=options, backbone=_Unprepared() if backbone else None)
+
+    def prepare(rows: Dataset) -> Dataset:
+        return backbone.prepare(rows, options) if backbone else rows
+
+    test, is_built_in = None, not data.sites and data.source in BUILT_IN_DATA
     if data.sites:
         in_memory = {str(rows.site): rows for rows in given}
-        paths = in_memory or _name_sites([Path(site) for site in data.sites])
-        files = _read_sites(paths, options, for_backbone)
-        sites = {name: finish(limit_rows(rows, data.limit, seed=0)) for name, rows in files.items()}
+        files = _read_sites(in_memory or _name_sites([Path(s) for s in data.sites]), read_whole)
+        sites = {name: prepare(rows.limit(data.limit, seed=0)) for name, rows in files.items()}
     else:
         path = given[0] if given else Path(data.source)
-        if data.source in BUILT_IN_DATA:
+        if is_built_in:
             if data.group:
                 raise InputError(f"{data.source} has no groups. Remove data.group. {_OWN_FILES}")
             source, test = read_built_in(data.source, data.emnist_split)
-            source = apply_declarations(source.relabel(data.label_map), options, for_backbone)
-            test = test and apply_declarations(test.relabel(data.label_map), options, for_backbone)
+            source = apply_declarations(source.relabel(data.label_map), options, not backbone)
+            test = test and apply_declarations(test.relabel(data.label_map), options, not backbone)
         else:
-            source = read_training_rows(path, options, True, for_backbone)
-            if not data.test_source:
-                test = read_part(path, options, "test", False, for_backbone)
+            source = read_whole(path)
+            if not data.test_source and has_test_split(path, options):
+                test = read_whole(path, test=True)
         files = {path.name: source}
-        sites = _partition(finish(limit_rows(source, data.limit, seed)), data, seed)
+        sites = _partition(prepare(source.limit(data.limit, seed)), data, seed)
     if data.test_source:
-        test = read_test_set(Path(data.test_source), options, backbone)
-    elif test:
-        test = finish(test)
+        test = read_whole(Path(data.test_source), test=True)
+    test = test and prepare(test)
+
+    findings = list(compare_sites(files)) if data.sites else []
+    if is_built_in:
+        findings += _check_column_keys(data)
+    if test and (data.test_source or not is_built_in):
+        findings += compare_with_test(list(files.values()), test, named=bool(data.test_source))
+    raise_stops(findings, "The data")
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
-    if data.sites:
-        notes += compare_sites(files)
-    elif data.source in BUILT_IN_DATA:
-        notes += _note_column_keys(data)
-    if test and (data.test_source or data.source not in BUILT_IN_DATA):
-        notes += compare_with_test(list(files.values()), test, named=bool(data.test_source))
-    return SimulatedData(sites, test, notes)
+    return SimulatedData(sites, test, [*notes, *map(str, findings)])
 
 
-def _note_column_keys(data: Data) -> list[str]:
+class _Unprepared:
+    """Stands in for a backbone, so that texts and image files are left for it to prepare later."""
+
+    def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
+        return dataset
+
+
+def _check_column_keys(data: Data) -> list[Finding]:
     keys = [f"data.{key}" for key in _COLUMN_KEYS if getattr(data, key) != getattr(Data(), key)]
     unused = f"This run trains on the built-in {data.source}, which has no use for {listing(keys)}."
-    return [f"{unused} {_OWN_FILES}"] if keys else []
+    return [Note(f"{unused} {_OWN_FILES}")] if keys else []
 
 
 def _check_given(data: Data, given: Sequence[InMemory]) -> None:
@@ -98,13 +103,13 @@ def _check_given(data: Data, given: Sequence[InMemory]) -> None:
 
 
 def _read_sites(
-    paths: Mapping[str, Path | InMemory], options: ReadOptions, for_backbone: bool
+    paths: Mapping[str, Path | InMemory], read_one: Callable[[Path | InMemory], Dataset]
 ) -> dict[str, Dataset]:
     """Every file is read before any error is raised, so that one run shows them all."""
     sites, errors = {}, []
     for name, path in paths.items():
         try:
-            sites[name] = read_training_rows(path, options, True, for_backbone)
+            sites[name] = read_one(path)
         except InputError as error:
             errors.append(error)
     if messages := list(dict.fromkeys(str(error) for error in errors)):
@@ -114,7 +119,7 @@ def _read_sites(
 
 
 def _name_sites(paths: Sequence[Path]) -> dict[str, Path]:
-    """Each path by its stem, or by its folder and stem where stems clash."""
+    """Name each site by its path's stem, or by its folder and stem where stems clash."""
     stems = [
         p.name if p.is_dir() else Path(re.sub(r"\.(gz|bz2|xz)$", "", p.name)).stem for p in paths
     ]
@@ -161,11 +166,11 @@ def _partition(source: Dataset, data: Data, seed: int) -> dict[str, Dataset]:
 def _deal(
     source: Dataset, data: Data, clients: int, rng: np.random.Generator
 ) -> list[partitions.Indices]:
-    """Rows, or else whole groups, at random. A group counts under its commonest label."""
+    """Deal rows, or else whole groups, at random. A group counts under its commonest label."""
     group, labels = None, source.y
     if source.groups is not None:
         group = np.unique_inverse(source.groups).inverse_indices
-        labels = commonest_labels(group, source.y)
+        labels = partitions.commonest_labels(group, source.y)
     if clients > len(labels):
         raise InputError(
             f"data.clients = {clients}, but there are only {len(labels)} "

@@ -1,4 +1,4 @@
-"""What is slow to compute from a row, kept on this machine's disk.
+"""Values that are slow to compute from a row, kept on this machine's disk.
 
 A cache is one SQLite file of values, each under a hash of what it was computed from. So a changed
 input is never answered with an old value, and any split or subset of the rows shares one cache.

@@ -13,7 +13,7 @@ from nucfl.data.storage.rows import LazyRows, Rows, chunks
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Has those methods of a tensor that training and inference use on raw rows."""
+    """It has the methods of a tensor that training and inference use on raw rows."""
 
     rows: LazyRows
     device: torch.device

@@ -1,5 +1,6 @@
 """Finding a table's header among titles and blank rows."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +9,10 @@ from statistics import median
 from typing import Any
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.findings import data_error
+from nucfl.data.findings import DataError, data_error
 from nucfl.data.schema.names import column_key, tidy
-from nucfl.errors import InputError, listing, suggestion
+from nucfl.data.schema.schema import Schema
+from nucfl.errors import listing, suggestion
 
 # A row's number in the file, and its cells: text, and in a workbook also numbers.
 Line = tuple[int, list[Any]]
@@ -39,13 +41,12 @@ class Header:
         has_numbers = any(re.fullmatch(r"[-+0-9.,: ]+", word) for word in words)
         return None if has_numbers else Header(words, self.problem, prose=self.prose)
 
-    def not_found(self, origin: object, seen: Sequence[object]) -> InputError:
+    def not_found(self, origin: object, seen: Sequence[object]) -> DataError:
         cells = [tidy(str(cell))[:30] for cell in seen if str(cell).strip()]
-        hint = suggestion(self.names[0], cells)
-        if self.layouts or not hint.startswith("Did"):
-            hint = f"Its widest top row has {len(cells)} values: {listing(cells)}."
+        widest_row = f"Its widest top row has {len(cells)} values: {listing(cells)}."
+        hint = widest_row if self.layouts else suggestion(self.names[0], cells, widest_row)
         key = "data.columns" if self.layouts else "data.label"
-        return data_error("missing-column", f"{origin} {self.problem} {hint}", key)
+        return data_error("missing-column", f"{self.problem} {hint}", key, origin=origin)
 
 
 def training_header(options: ReadOptions) -> Header:
@@ -57,16 +58,38 @@ def training_header(options: ReadOptions) -> Header:
     return Header([options.label], problem, may_guess=True, prose=bool(options.text))
 
 
+def model_header(schema: Schema, options: ReadOptions) -> Header:
+    """The header of a table of new rows for a finished model."""
+    # A file with no header is laid out like the training files, with or without their label.
+    inputs = [name for name in options.columns if column_key(name) != column_key(options.label)]
+    layouts = [options.columns, inputs] if options.columns else ()
+    if options.image or options.text or schema.backbone:
+        key, name = ("text", options.text) if options.text else ("image", options.image)
+        problem = f"has no column named {name}." if name else "is a table."
+        advice = f"Name the column of {'texts' if options.text else 'image files'} with --set"
+        problem = f"{problem} {advice} data.{key}=NAME."
+        return Header([name or key], problem, layouts, prose=bool(options.text))
+    if schema.kind != "table":
+        numbering = [str(place) for place in range(math.prod(schema.shape))]
+        problem = f"does not have the {len(numbering)} columns that the model takes."
+        return Header([options.label], problem, [numbering])
+    names = [column.name for column in schema.columns]
+    problem = f"has no header with the model's columns ({listing(names)}). Add one."
+    return Header(names, problem, layouts)
+
+
 @dataclass(frozen=True)
 class HeaderMatch:
+    """Where a table's header was found, or which layout a file without one has."""
+
     headings: list[str]
     after_line: int  # the last line before the data
-    score: tuple[int, ...]  # higher is surer
+    score: tuple[int, ...]  # a higher score is a likelier match
     # How many full rows stand above the header, or None if the file has no header.
     rows_above: int | None = None
 
 
-def extent(cells: Sequence[Any]) -> int:
+def filled_width(cells: Sequence[Any]) -> int:
     """The number of cells up to the last that is filled."""
     return max((place + 1 for place, cell in enumerate(cells) if str(cell).strip()), default=0)
 
@@ -89,7 +112,7 @@ def match_header(head: Sequence[Line], header: Header) -> HeaderMatch | None:
         score = (hits, int(2 * widths[place] > usual))
         if hits and (best is None or score > best.score[:2]):
             above = sum(width >= max(3, usual) for width in widths[:place])
-            best = HeaderMatch(cells[: extent(cells)], line, (*score, widths[place]), above)
+            best = HeaderMatch(cells[: filled_width(cells)], line, (*score, widths[place]), above)
         if best and best.score[:2] == (len(names), 1):
             break
     if not header.layouts or (best and 2 * best.score[0] > len(names) and best.score[1]):
@@ -102,7 +125,7 @@ def _match_by_width(rows: Sequence[Line], header: Header) -> HeaderMatch | None:
     [(length, agreeing)] = Counter(len(cells) for _, cells in wide).most_common(1)
     # 1,5;2,5;0 has three cells at its commas too, but they hold the true separator.
     unmixed = sum(not any(re.search(r"[;\t|]", cell) for cell in cells) for _, cells in wide)
-    for width in (length, max(extent(cells) for _, cells in wide)):
+    for width in (length, max(filled_width(cells) for _, cells in wide)):
         for names in header.layouts:
             if len(names) == width:
                 return HeaderMatch(list(names), wide[0][0] - 1, (0, agreeing, unmixed, width))

@@ -1,18 +1,20 @@
-"""Which of a table's columns is the label, the site, the group or an input."""
+"""The role of each of a table's columns, and how those that are not plain inputs are read."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.findings import data_error, malformed
-from nucfl.data.schema.names import column_key, is_number
+from nucfl.data.findings import Finding, Remedy, collecting, data_error, malformed
+from nucfl.data.schema.names import MISSING, MISSING_LEVEL, column_key, hash_ids, matches
+from nucfl.data.schema.schema import MAX_CATEGORIES
 from nucfl.data.tables.header import training_header
-from nucfl.data.tables.numbers import matches
-from nucfl.data.tables.problems import Problems
 from nucfl.data.tables.table import Cells, Table
-from nucfl.data.tables.values import MISSING_NUMBER
+from nucfl.data.tables.values import ColumnReader
 from nucfl.errors import suggestion
 
 _ROLES = (
@@ -33,48 +35,38 @@ _COMPATIBLE = (
     {"categorical", "categories"},
     {"numeric", "codes"},
 )
+_MOST_LEVELS = 20
 _LABEL_NAMES = re.compile(r"(^|_)(label|lable|target|class|outcome|result|diagnosis|y)s?($|_)")
 
 
 @dataclass(frozen=True)
 class Roles:
-    label: Cells | None  # None if it is not there, which is among the problems
+    label: Cells | None  # None if it is not there, which is among the findings
     site: Cells | None
     group: Cells | None
     inputs: list[Cells]
     ignored: list[Cells]
-    content: Cells | None = None  # of data.image or data.text, beside which there is no input
+    content: Cells | None = None  # the column of data.image or data.text, if that is the input
 
 
-def find_roles(table: Table, options: ReadOptions, at_site: bool, problems: Problems) -> Roles:
+def find_roles(table: Table, options: ReadOptions, findings: list[Finding]) -> Roles:
+    """Columns that are absent or have no usable name are added to `findings`."""
     _check_settings(options)
     label, site, group = (
         table.find(name) if name else None
         for name in (options.label, options.site_column, options.group)
     )
-    if label and at_site and table.rows_above is not None:
-        _refuse_data_as_header(table, label)
     likely = label or _guess_label(table, options)
     if label is None:
         headings = [cells.heading for cells in table.columns]
-        problems.add(training_header(options).not_found(table.origin, headings))
-        if likely:
-            problems.suggest("label", likely.heading)
-    names = [cells.name for cells in table.columns]
-    # The server's test set needs no groups.
-    for key in (
-        "image",
-        "text",
-        "categorical",
-        "categories",
-        "numeric",
-        *(["group"] if at_site else []),
-    ):
-        for name in _named(options, key):
-            if column_key(name) not in names:
-                problem = f"{table.origin} has no column {name}, which data.{key} names."
-                hint = suggestion(column_key(name), names)
-                problems.add(data_error("missing-column", f"{problem} {hint}", f"data.{key}"))
+        stop = training_header(options).not_found(table.origin, headings).stop
+        findings.append(
+            replace(stop, remedies=[Remedy("label", [likely.heading])] if likely else [])
+        )
+    names = {cells.name for cells in table.columns}
+    for key in ("image", "text", "categorical", "categories", "numeric"):
+        absent = (name for name in _named(options, key) if column_key(name) not in names)
+        findings += [table.lacks_column(name, f"data.{key}").stop for name in absent]
     if only_input := options.image or options.text:
         content = table.find(only_input)
         others = [cells for cells in table.columns if cells not in (likely, site, group, content)]
@@ -87,15 +79,15 @@ def find_roles(table: Table, options: ReadOptions, at_site: bool, problems: Prob
         if cells.name and cells.name in left_out:
             ignored.append(cells)
         elif cells.name and not re.fullmatch(r"unnamed: \d+", cells.name):
-            with problems.collecting():
+            with collecting(findings):
                 table.find(cells.heading)  # refuses a name that is used twice
                 inputs.append(cells)
         elif (cells.spellings != "").any() and not _is_row_index(cells):
             problem = f"has values but no name in column {cells.position}. Name it or remove it."
-            problems.add(malformed(table.origin, problem, "data.columns"))
+            findings.append(malformed(table.origin, problem, "data.columns").stop)
     if not inputs:
         problem = "has no column to learn from beside the label."
-        problems.add(malformed(table.origin, problem, "data.ignore"))
+        findings.append(malformed(table.origin, problem, "data.ignore").stop)
     return Roles(label, site, group, inputs, ignored)
 
 
@@ -119,7 +111,7 @@ def _check_settings(options: ReadOptions) -> None:
 
 
 def _guess_label(table: Table, options: ReadOptions) -> Cells | None:
-    """Only ever a suggestion: a column of few values that is named like a label, or the last."""
+    """A label to suggest: a column of few values that is named like one, or else is the last."""
     taken = {column_key(name) for key in _ROLES for name in _named(options, key)}
     few = [c for c in table.columns if c.name and c.name not in taken and 2 <= len(c.values) <= 50]
     named = [cells for cells in few if _LABEL_NAMES.search(cells.name)]
@@ -127,30 +119,56 @@ def _guess_label(table: Table, options: ReadOptions) -> Cells | None:
 
 
 def _is_row_index(cells: Cells) -> bool:
-    """The unnamed first column that pandas and R write."""
+    """Whether this is the unnamed first column that pandas and R write."""
     unique = len(cells.values) == len(cells.index)
     return cells.position == 1 and unique and bool(matches(cells.spellings, "[0-9]+").all())
 
 
-def _refuse_data_as_header(table: Table, label: Cells) -> None:
-    """If `data.label` names a class, a patient's row is found as the header, and would leave."""
-    numbers = [float(cells.name) for cells in table.columns if is_number(cells.name)]
-    # Positions, years and wavelengths are numbers too, but they run in one direction.
-    counted = numbers == list(range(len(numbers))) or len(numbers) > 4
-    series = counted and len(set(np.sign(np.diff(numbers)))) < 2
-    # Each column votes on whether its heading is one more of its values.
-    against, votes_for = table.rows_above or 0, 0
-    for cells in table.columns[:200]:
-        texts = cells.texts.str.lower()
-        digits = matches(texts, r"[-+0-9.,e ]*") | texts.isin(MISSING_NUMBER).to_numpy()
-        if re.fullmatch(r"[-+]?[0-9][0-9.,e/: -]*", cells.name):
-            against += not series
-        elif cells.name and (texts == cells.heading.lower()).any():
-            against += 1
-        elif cells.name:
-            votes_for += digits[cells.index].mean() > 0.5 or 2 * len(texts) <= len(table)
-    recurs = (label.texts.str.lower() == label.heading.lower()).any()
-    if against > votes_for and (recurs or table.rows_above or votes_for == 0):
-        problem = f"has {label.heading!r} in a row of data, not in a header. Set data.label to the"
-        advice = "name of the column of classes, and data.columns if there is no header."
-        raise data_error("missing-column", f"{table.origin} {problem} {advice}", "data.label")
+def refuse_missing(table: Table, cells: Cells, missing: Sequence[str], problem: str) -> None:
+    if (blank := np.array(cells.spellings.str.lower().isin(missing), dtype=bool)).any():
+        others = int(blank[cells.index].sum()) - 1
+        more = f" So too in {others:,} more rows." if others else ""
+        raise table.bad_cell(cells, blank, f"{problem}. Fill it in, or remove the row.{more}")
+
+
+def read_groups(table: Table, cells: Cells) -> NDArray[np.int64]:
+    refuse_missing(table, cells, MISSING, "names no group")
+    return hash_ids(cells.spellings)[cells.index]
+
+
+def read_paths(table: Table, cells: Cells) -> NDArray[np.object_]:
+    """Paths start from the table's own folder, or from the working folder for a DataFrame."""
+    refuse_missing(table, cells, [""], "names no image")
+    folder = Path(table.origin).parent if Path(table.origin).is_file() else Path()
+    # A manifest that was written on Windows has backslashes.
+    paths = [str(folder / name.replace("\\", "/")) for name in cells.spellings]
+    return np.array(paths, dtype=object)[cells.index]
+
+
+def read_texts(cells: Cells) -> NDArray[np.object_]:
+    # Programs differ in how they save a line break, a space and an accent, and tokenizers can tell.
+    texts = cells.spellings.str.replace("\r\n", "\n").str.replace("\xa0", " ").str.normalize("NFC")
+    return np.array(texts.tolist(), dtype=object)[cells.index]
+
+
+def find_column(table: Table, name: str, setting: str) -> Cells:
+    if not (cells := table.find(name)):
+        raise table.lacks_column(name, setting)
+    return cells
+
+
+def check_level_count(count: int, where: str, most: int = _MOST_LEVELS) -> None:
+    if count > most:
+        problem = f"{where} has {count:,} values, and subgroups take at most {_MOST_LEVELS}."
+        advice = 'For a measurement, add a column of bands such as "under 65", and name that.'
+        raise data_error("bad-setting", f"{problem} {advice}", "evaluation.subgroups")
+
+
+def read_levels(table: Table, cells: Cells, options: ReadOptions) -> NDArray[np.str_]:
+    """Each row's subgroup, spelt as a category is."""
+    where = f"{table.origin}, column {cells.heading}"
+    check_level_count(len(cells.values), where, MAX_CATEGORIES)  # before each value is read
+    column, codes = ColumnReader(table, [cells], options).categories(cells)
+    check_level_count(len(column.categories), where)
+    # NaN sorts last, where the level for a missing value stands.
+    return np.array([*column.categories, MISSING_LEVEL])[np.searchsorted(column.codes, codes)]

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nucfl.data.findings import data_error, malformed, too_large
+from nucfl.data.findings import DataError, Stop, data_error, malformed, too_large
 from nucfl.data.schema.names import column_key
-from nucfl.data.tables.header import HeaderMatch, Line, extent
-from nucfl.errors import Code, InputError
+from nucfl.data.tables.header import HeaderMatch, Line, filled_width
+from nucfl.errors import Code, suggestion
 
 MAX_FILE_BYTES = 4 * 2**30
 MAX_COLUMNS = 20_000
@@ -29,7 +29,7 @@ _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """One column, as its distinct values (text or typed numbers) and each row's place in them."""
+    """One column, as its distinct values (text or typed numbers) and each row's index into them."""
 
     heading: str
     position: int  # from 1
@@ -70,6 +70,10 @@ class Cells:
         """Every value as text, for names and messages."""
         return self.values.astype("str").fillna("")
 
+    @property
+    def has_few_values(self) -> bool:
+        return len(self.values) <= min(len(self.index) / 5, 100)
+
     def first_row(self, among: Mask) -> int:
         """The first row whose value is one of `values[among]`."""
         return int(among[self.index].argmax())
@@ -88,7 +92,7 @@ class Table:
     columns: Sequence[Cells]
     lines: NDArray[np.int64]  # each row's number in the file
     delimiter: str | None = None
-    rows_above: int | None = 0  # as in Layout
+    rows_above: int | None = 0  # as in HeaderMatch
 
     @classmethod
     def of(cls, origin: str, columns: Iterable[tuple[object, pd.Series]], rows: int) -> "Table":
@@ -101,20 +105,26 @@ class Table:
     def find(self, name: str) -> Cells | None:
         found = self._by_name.get(column_key(name), [])
         if len(found) > 1:
-            message = f"{self.origin} has two columns named {found[0].name}. Rename or remove one."
-            raise data_error("malformed", message, "data.ignore", (found[0].position,))
+            problem = f"has two columns named {found[0].name}. Rename or remove one."
+            columns = (found[0].position,)
+            raise data_error("malformed", problem, "data.ignore", columns, origin=self.origin)
         return found[0] if found else None
+
+    def lacks_column(self, name: str, setting: str) -> DataError:
+        hint = suggestion(column_key(name), [cells.name for cells in self.columns])
+        problem = f"has no column {name}, which {setting} names. {hint}"
+        return data_error("missing-column", problem, setting, origin=self.origin)
 
     def bad_cell(
         self, cells: Cells, among: Mask, problem: str, key: str | None = None
-    ) -> InputError:
+    ) -> DataError:
         """An error about the first cell that holds one of `cells.values[among]`."""
         row = cells.first_row(among)
         text = cells.spellings.iloc[cells.index[row]]
         shown = repr(text if len(text) <= 40 else f"{text[:40]}...") if text else "the empty cell"
-        message = f"{self.origin}, row {self.lines[row]}, column {cells.heading}: {shown} {problem}"
+        message = f"row {self.lines[row]}, column {cells.heading}: {shown} {problem}"
         code: Code = "bad-labels" if key == "data.label_map" else "bad-values"
-        return data_error(code, message, key, (cells.position,))
+        return Stop(message, code, key, (cells.position,), prefix=f"{self.origin}, ").error()
 
     @cached_property
     def _by_name(self) -> dict[str, list[Cells]]:
@@ -153,7 +163,7 @@ def collect(
         if len(cells) != width or not first or first[0] == "#" or first == first_heading:
             if _is_filler(first, [str(cell) for cell in cells], keys):
                 continue
-            if extent(cells) > width or len(cells) < width:
+            if filled_width(cells) > width or len(cells) < width:
                 raise _ragged_row(origin, number, cells, width)
         rows.append(cells[:width])
         numbers.append(number)
@@ -176,7 +186,7 @@ def _refuse_totals(table: Table) -> None:
 
 
 def _is_filler(first: str, cells: list[str], keys: list[str]) -> bool:
-    """A blank row, a comment, or the header once more."""
+    """Whether a row is blank, a comment, or the header once more."""
     if not any(cell.strip() for cell in cells[1:]):
         return not first or (first[0] == "#" and len(keys) > 1) or [column_key(first)] == keys
     if len(cells) < len(keys):
@@ -184,9 +194,9 @@ def _is_filler(first: str, cells: list[str], keys: list[str]) -> bool:
     return all(column_key(cell) == key for cell, key in zip(cells, keys, strict=False))
 
 
-def _ragged_row(origin: str, line: int, cells: list[Any], width: int) -> InputError:
+def _ragged_row(origin: str, line: int, cells: list[Any], width: int) -> DataError:
     count, advice = len(cells), "Complete the row, or remove it if it is a note or a total."
     if count > width:
-        count = extent(cells)
+        count = filled_width(cells)
         advice = "Name every column, and put quotes around a value that holds the separator."
     return malformed(origin, f"has {count} values in row {line}, but {width} columns. {advice}")

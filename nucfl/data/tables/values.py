@@ -1,36 +1,40 @@
 """A column's cells as numbers, categories and missing values."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
+from nucfl.data.findings import Finding, collecting, raise_stops
 from nucfl.data.schema.features import FLOAT32_MAX, Column
 from nucfl.data.schema.names import (
+    DATE,
     MERGED_CODES,
+    MISSING,
+    MISSING_NUMBER,
     code_forms,
     find_merged_codes,
     in_order,
     is_number,
+    matches,
     normalize_value,
     tidy,
 )
-from nucfl.data.tables.numbers import NumberReader, matches
 from nucfl.data.tables.table import Cells, Mask, Table
 
-MISSING = ("", "?", "na", "n/a", "n.a.", "n.a", "nan", "null", "#n/a", "<na>", "\\n")
-# Among words these can be answers; among numbers they can only be gaps.
-MISSING_NUMBER = ("none", "missing", "unknown", "-", "--", ".", "\u2013", "\u2014")
-
 Values = NDArray[np.float32]
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[.]?"
-DATE = (
-    rf"\d{{1,4}}[-/.] ?\d{{1,2}}[-/.] ?\d{{1,4}}([ t].*)?|\d{{1,2}}:\d\d.*|\d{{4}}-[01]\d"
-    r"|-?\d+ days?,? \+?\d+:.*"
-    rf"|\d{{1,2}}[.]?[ -]{_MONTH}([ ,-].*)?|{_MONTH}[ -]\d{{1,4}}([ ,].*)?"
-)
+T = TypeVar("T")
+
+log = logging.getLogger("nucfl")
+
+_SPACES = "[ '\u2019\xa0\u2009\u202f]"
+_OTHER = {".": ",", ",": "."}
 _AMOUNT = "[-+(]?([$\u20ac\xa3\xa5]|usd|eur|gbp|chf)?[ \xa0]?[-+]?[0-9][0-9.,' \xa0\u202f]*"
 _WITH_UNIT = f"{_AMOUNT}[a-z%$\u20ac\xa3\xa5\xb0\xb5/)]{{0,8}}"
 _ADVICE = {
@@ -40,15 +44,15 @@ _ADVICE = {
     "the column in data.categorical.",
     "number": "is a number in a column of text. Mend it, or list the column in data.categorical "
     "or data.ignore.",
-    "word": "is not a number. Mend it, add it to data.missing if it marks a gap, or list the "
-    "column in data.categorical or data.ignore.",
+    "word": "is not a number. Mend it, add it to data.missing if it marks a missing value, or "
+    "list the column in data.categorical or data.ignore.",
 }
 
 
 class ColumnReader:
     def __init__(self, table: Table, columns: Iterable[Cells], options: ReadOptions) -> None:
         self.table = table
-        self._numbers = NumberReader(table, columns, options.decimal)
+        self._numbers = _NumberReader(table, columns, options.decimal)
         self.is_number = self._numbers.is_number
         self._missing = [*MISSING, *(word.strip().lower() for word in options.missing)]
         self._missing_numbers = [float(w) for w in map(tidy, options.missing) if is_number(w)]
@@ -73,6 +77,9 @@ class ColumnReader:
 
     def numbers(self, cells: Cells) -> NDArray[np.float64]:
         """Each row's number, or NaN."""
+        return self.distinct_numbers(cells)[cells.index]
+
+    def distinct_numbers(self, cells: Cells) -> NDArray[np.float64]:
         filled = ~self.is_missing(cells, MISSING_NUMBER)
         if (words := filled & ~self.is_number(cells)).any():
             raise self.table.bad_cell(cells, words, _ADVICE["word"], "data.missing")
@@ -83,7 +90,7 @@ class ColumnReader:
             problem = f"is past the limit of {FLOAT32_MAX:.0e}."
             raise self.table.bad_cell(cells, huge, problem, "data.ignore")
         values[np.isin(values, self._missing_numbers)] = np.nan
-        return values[cells.index]
+        return values
 
     def names(self, cells: Cells) -> list[str]:
         """The column's distinct values as tidy text, so that 1, 1.0 and 1,0 are one."""
@@ -111,27 +118,29 @@ class ColumnReader:
             texts[numbers] = np.array(self._numbers.rewrite(cells, numbers), dtype=object)
         return list(texts)
 
-    def labels(self, cells: Cells, allowed_gaps: Sequence[str] = ()) -> list[str]:
-        """The names, which must not be gaps."""
+    def labels(self, cells: Cells, allowed_missing: Sequence[str] = ()) -> list[str]:
+        """The distinct labels. None may be a missing value, unless it is in `allowed_missing`."""
         names = self.names(cells)
-        refused = list(set(MISSING) - {normalize_value(gap) for gap in allowed_gaps})
-        if (gaps := np.isin([normalize_value(name) for name in names], refused)).any():
+        refused = list(set(MISSING) - {normalize_value(name) for name in allowed_missing})
+        if (missing := np.isin([normalize_value(name) for name in names], refused)).any():
             problem = "is no label. Fill it in, or remove the row."
-            raise self.table.bad_cell(cells, gaps, problem, "data.label_map")
+            raise self.table.bad_cell(cells, missing, problem, "data.label_map")
         return names
 
     def categories(self, cells: Cells, known: Sequence[str] = ()) -> tuple[Column, Values]:
         """The column, and each row's code. `known` are the categories of a trained model."""
         names = [normalize_value(name) for name in self.names(cells)]
-        gaps = self.is_missing(cells, MISSING_NUMBER)
-        if known or not (gaps | self.is_number(cells)).all() or gaps.all():
+        missing = self.is_missing(cells, MISSING_NUMBER)
+        if known or not (missing | self.is_number(cells)).all() or missing.all():
             answers = np.isin(names, known) if known else np.True_
-            gaps &= self.is_missing(cells) | ~answers
-        gaps |= np.array([is_number(n) and float(n) in self._missing_numbers for n in names], bool)
-        categories = in_order(name for name, gap in zip(names, gaps, strict=True) if not gap)
+            missing &= self.is_missing(cells) | ~answers
+        missing |= np.array(
+            [is_number(n) and float(n) in self._missing_numbers for n in names], bool
+        )
+        categories = in_order(compress(names, ~missing))
         column = Column.of(cells.name, categories)
         codes = dict(zip(categories, column.codes, strict=True))
-        values = np.where(gaps, np.nan, [codes.get(name, np.nan) for name in names])
+        values = np.where(missing, np.nan, [codes.get(name, np.nan) for name in names])
         return column, values.astype(np.float32)[cells.index]
 
     def is_missing(self, cells: Cells, also: Sequence[str] = ()) -> Mask:
@@ -139,3 +148,84 @@ class ColumnReader:
         # The tolerance lets -9.9 match its float32 form.
         typed = np.isclose(cells.typed[:, None], self._missing_numbers, 1e-7, 0).any(1)
         return np.where(np.isnan(cells.typed), written, typed)
+
+
+def read_each(columns: Iterable[Cells], read: Callable[[Cells], T], origin: str) -> list[T]:
+    """Read every column, or raise one error about all that fail."""
+    findings: list[Finding] = []
+    results = []
+    for cells in columns:
+        with collecting(findings):
+            results.append(read(cells))
+    raise_stops(findings, origin)
+    return results
+
+
+def _number_pattern(mark: str) -> str:
+    grouped = rf"[1-9][0-9]{{0,2}}(([{_OTHER[mark]}][0-9]{{3}})+|({_SPACES}[0-9]{{3}})+)"
+    body = rf"([0-9]+|{grouped})([{mark}][0-9]*)?|[{mark}][0-9]+"
+    return f"[+\u2212-]?({body})([eE][+-]?[0-9]+)?"
+
+
+class _NumberReader:
+    """Reads numbers with either decimal mark, with or without thousands marks.
+
+    1,234 is settled by its column's other values, then by the file's, then by `data.decimal`.
+    """
+
+    def __init__(self, table: Table, columns: Iterable[Cells], decimal: str | None) -> None:
+        self._table, self._decimal = table, decimal
+        self._valid = {
+            c: {m: matches(c.texts, _number_pattern(m)) for m in _OTHER} for c in columns
+        }
+        self._file_marks: set[str] = set()
+        for cells in self._valid:
+            # A column of codes such as 1.2 and 1.2b says nothing about the file's numbers.
+            marks = self._evidence(cells)
+            if marks and not cells.texts[~self.is_number(cells)].str.contains("[0-9]").any():
+                self._file_marks |= set(marks)
+
+    def is_number(self, cells: Cells) -> Mask:
+        return self._valid[cells]["."] | self._valid[cells][","] | ~np.isnan(cells.typed)
+
+    def rewrite(self, cells: Cells, among: Mask) -> pd.Series:
+        """The chosen texts as numbers with a decimal point and no other mark."""
+        thousands = _OTHER[self._decimal_mark(cells, among)]
+        texts = cells.texts[among].str.replace(rf"{_SPACES}|[{thousands}]|^\+", "", regex=True)
+        return texts.str.replace(",", ".").str.replace("\u2212", "-")
+
+    def _evidence(self, cells: Cells) -> dict[str, Mask]:
+        """For each decimal mark that the column shows, the texts that are numbers under it only."""
+        valid = self._valid[cells]
+        only = {mark: valid[mark] & ~valid[other] for mark, other in _OTHER.items()}
+        return {mark: among for mark, among in only.items() if among.any()}
+
+    def _decimal_mark(self, cells: Cells, among: Mask) -> str:
+        table, evidence = self._table, self._evidence(cells)
+        if len(evidence) == 2:
+            usual, odd = sorted(evidence, key=lambda mark: -evidence[mark][cells.index].sum())
+            line = table.lines[cells.first_row(evidence[usual])]
+            problem = f"has the decimal mark '{odd}', but row {line} has '{usual}'. Use one."
+            raise table.bad_cell(cells, evidence[odd], problem, "data.ignore")
+        if evidence:
+            return next(iter(evidence))
+        doubtful = {mark: among & matches(cells.texts, f".*[{mark}].*") for mark in _OTHER}
+        only_points = not doubtful[","].any()
+        if only_points and not doubtful["."].any():
+            return "."
+        if len(self._file_marks) == 1:
+            [mark] = self._file_marks
+            if doubtful[_OTHER[mark]].any():
+                log.info(
+                    f"{table.origin}, column {cells.heading}: '{_OTHER[mark]}' is read as a "
+                    f"thousands mark, because other columns have the decimal mark '{mark}'."
+                )
+            return mark
+        if only_points and table.delimiter == ",":
+            return "."
+        if self._decimal:
+            return self._decimal
+        if only_points and table.delimiter != ";" and not self._file_marks:
+            return "."
+        problem = 'may have a decimal mark or a thousands mark. Set data.decimal to "." or ",".'
+        raise table.bad_cell(cells, doubtful["."] | doubtful[","], problem, "data.decimal")

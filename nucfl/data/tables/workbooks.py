@@ -35,9 +35,9 @@ def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None)
         raise malformed(path, problem) from error
     heads = {sheet: list(islice(sheet.lines(), HEAD_ROWS)) for sheet in sheets}
     lines = [line for head in heads.values() for line in head]
-    if not _find_layouts(heads, header):
+    if not _match_headers(heads, header):
         header = header.guess(lines) or header
-    found = _find_layouts(heads, header)
+    found = _match_headers(heads, header)
     if not found:
         raise header.not_found(path, widest(lines))
     best = max(layout.score[:2] for layout in found.values())
@@ -46,11 +46,13 @@ def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None)
         titles = listing(sheet.title for sheet in (chosen, *rivals))
         problem = f"has the table on several sheets: {titles}. Choose one with data.sheet."
         raise malformed(path, problem, "data.sheet")
-    chosen.refuse_hidden_gaps(found[chosen].after_line)
+    chosen.refuse_hidden_blanks(found[chosen].after_line)
     return collect(chosen.lines(), found[chosen], str(path), delimiter=None)
 
 
-def _find_layouts(heads: dict["_Sheet", list[Line]], header: Header) -> dict["_Sheet", HeaderMatch]:
+def _match_headers(
+    heads: dict["_Sheet", list[Line]], header: Header
+) -> dict["_Sheet", HeaderMatch]:
     return {
         sheet: layout for sheet, head in heads.items() if (layout := match_header(head, header))
     }
@@ -114,7 +116,7 @@ class _Sheet:
             cells = [self._errors.get((row, n), value) for n, value in enumerate(values, start=1)]
             yield row, [_restore_type(value) for value in cells]
 
-    def refuse_hidden_gaps(self, header_line: int) -> None:
+    def refuse_hidden_blanks(self, header_line: int) -> None:
         if self._unsaved:
             problem = f"has a formula with no saved result in cell {self._unsaved[0]}."
             raise malformed(self.path, f"{problem} Open it in a spreadsheet program and save it.")

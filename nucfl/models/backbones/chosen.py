@@ -16,7 +16,7 @@ from nucfl.data.schema.schema import Schema
 from nucfl.data.storage.rows import Rows, load_if_small
 from nucfl.models.backbones.features import BackboneFiles, cached_features
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
-from nucfl.models.backbones.inputs import Contents, input_rows
+from nucfl.models.backbones.inputs import contents_of, input_rows
 from nucfl.models.backbones.module import Backbone, load_backbone
 from nucfl.models.backbones.recipe import ImageInput, TextInput
 from nucfl.models.backbones.stored import store_backbone
@@ -42,10 +42,8 @@ class ChosenBackbone:
     def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
         """A frozen backbone's features, or else the inputs of one that trains."""
         dataset, window = dataset.identify_rows(), options.bounds.get(PIXELS)
-        assert dataset.keys is not None
         recipe, x = self.located.load().recipe, np.asarray(dataset.x)
-        is_files = dataset.kind == "images"
-        contents: Contents = ImageFiles(x, dataset.origin, window, dataset.keys) if is_files else x
+        contents = contents_of(dataset, options)
         rows: Rows = input_rows(contents, recipe, dataset.origin)
         dataset = replace(dataset, kind="array", backbone=self.digest)
         if not self.finetune:
@@ -60,7 +58,7 @@ class ChosenBackbone:
             framing, dataset = recipe.input.framing, replace(dataset, kind="images")
             if isinstance(contents, ImageFiles):
                 rows = contents.cache(framing.apply, repr(framing)).rows(framing.shape, np.uint8)
-        # As codes, they reach the backbone unscaled.
+        # The inputs are declared as codes, so that they reach the backbone unscaled.
         codes = [str(place) for place in range(rows.shape[-1])]
         return replace(dataset, x=load_if_small(rows), codes=codes)
 
@@ -78,7 +76,7 @@ class ChosenBackbone:
 
 
 def choose_backbone(config: Config, agreed: Schema | None = None) -> ChosenBackbone | None:
-    """For the server, or a simulation. A run that is resumed has `agreed` on its backbone."""
+    """The backbone of a server or a simulation. A resumed run must have the `agreed` one."""
     if not (name := config.model.backbone):
         return None
     digest = hash_folder(find_folder(name))
@@ -93,7 +91,7 @@ def choose_backbone(config: Config, agreed: Schema | None = None) -> ChosenBackb
 def allow_backbone(
     config: Config, digest: str | None, allowed: Collection[str] | None, device: str | None = None
 ) -> ChosenBackbone | None:
-    """For a site, which must hold the files that have the server's `digest`."""
+    """The backbone of a site, which must hold the files that have the server's `digest`."""
     if not (name := config.model.backbone):
         return None
     finetune, side = config.model.finetune, config.data.image_size

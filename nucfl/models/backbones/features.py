@@ -35,12 +35,12 @@ class BackboneFiles:
 
 
 @lru_cache(maxsize=1)
-def _load(located: BackboneFiles) -> Backbone:
-    return load_backbone(located.name, located.folder, located.side)
+def _load(files: BackboneFiles) -> Backbone:
+    return load_backbone(files.name, files.folder, files.side)
 
 
 def extract(backbone: Backbone, rows: NDArray[Any]) -> NDArray[np.float32]:
-    """Of token ids, or of pixels with channels last."""
+    """The features of token ids, or of pixels with channels last."""
     device = next(backbone.parameters()).device
     features = [np.zeros((0, backbone.width), np.float32)]
     with torch.no_grad():
@@ -52,7 +52,7 @@ def extract(backbone: Backbone, rows: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def cached_features(
-    located: BackboneFiles,
+    files: BackboneFiles,
     rows: Rows,
     keys: Keys,
     variant: str,
@@ -60,9 +60,9 @@ def cached_features(
     order: Indices | None,
 ) -> LazyRows:
     """`keys` are hashes of what the rows were made from, and `variant` says how, if that varies."""
-    backbone = located.load()
-    path = cache_path("features", f"{located.digest} {backbone.input_shape}{variant}")
-    cache = Cache(path, keys, partial(_compute, located, rows))
+    backbone = files.load()
+    path = cache_path("features", f"{files.digest} {backbone.input_shape}{variant}")
+    cache = Cache(path, keys, partial(_compute, files, rows))
     start = time.perf_counter()
     try:
         backbone.to(device)
@@ -75,6 +75,6 @@ def cached_features(
     return cache.rows((backbone.width,), "<f4")
 
 
-def _compute(located: BackboneFiles, rows: Rows, indices: Indices) -> list[bytes]:
-    features = extract(located.load(), np.asarray(rows[indices]))
+def _compute(files: BackboneFiles, rows: Rows, indices: Indices) -> list[bytes]:
+    features = extract(files.load(), np.asarray(rows[indices]))
     return [row.astype("<f4").tobytes() for row in features]

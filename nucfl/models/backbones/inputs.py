@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from nucfl.config.data import ReadOptions
+from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.images.resizing import Framing
@@ -19,6 +21,10 @@ from nucfl.models.backbones.recipe import Recipe, TextInput
 
 # Image files, or an array of texts or of pixels.
 Contents = ImageFiles | NDArray[Any]
+
+
+def contents_of(dataset: Dataset, options: ReadOptions) -> Contents:
+    return dataset.image_files(options) if dataset.kind == "images" else np.asarray(dataset.x)
 
 
 def input_rows(contents: Contents, recipe: Recipe, origin: str) -> LazyRows:

@@ -12,15 +12,14 @@ from nucfl.data.schema.names import (
     in_order,
     is_number,
     match_classes,
+    matches,
     merge_spellings,
     normalize_value,
 )
 from nucfl.data.tables.header import Header
-from nucfl.data.tables.numbers import matches
-from nucfl.data.tables.problems import read_each
-from nucfl.data.tables.subgroups import find_column, read_levels
+from nucfl.data.tables.roles import find_column, read_levels
 from nucfl.data.tables.table import Cells, Mask, Table
-from nucfl.data.tables.values import ColumnReader
+from nucfl.data.tables.values import ColumnReader, read_each
 from nucfl.errors import InputError, listing
 from nucfl.use.audit.clinical import RiskOptions
 from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, Saved, TopLabels
@@ -79,7 +78,7 @@ def read_table_outputs(
     saved = _all_classes(reader, truth, columns, others, by_place=guess is None)
     for name, cells in sides.items():
         if name in options.subgroups:
-            saved.columns[name] = read_levels(table, cells, ReadOptions(), at_site=False)
+            saved.columns[name] = read_levels(table, cells, ReadOptions())
         elif (missing := reader.is_missing(cells)).any():
             raise table.bad_cell(cells, missing, "is empty. Fill it in, or remove the row.")
         else:

@@ -19,11 +19,13 @@ from nucfl.data.storage.rows import chunks
 from nucfl.errors import listing
 from nucfl.models.backbones.folders import is_at_hand
 
+_MOST_FEATURES = 20
+
 
 def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     """The lines of the report, or an InputError."""
     data, options = config.data, config.read_options()
-    backbone = CheckedBackbone(config) if config.model.backbone else None
+    backbone = _CheckedBackbone(config) if config.model.backbone else None
     dataset = read_site(path, options, backbone, own=options)
     test = 0 if data.test_source else data.test
     site = split_site(dataset, path.stem, config.seed, data.holdout, test)
@@ -42,7 +44,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     roles |= {"Group": data.group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)
     others = " ".join(f"{role}: {name}." for role, name in roles.items() if name)
-    table = tabulate_inputs(dataset, schema, with_sums=not private)
+    table = _tabulate_inputs(dataset, schema, with_sums=not private)
     inputs = [
         tabulate(table, tablefmt="plain", disable_numparse=True),
         "",
@@ -51,7 +53,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     ]
     return [
         f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
-        *describe_rows(dataset, site),
+        *_describe_rows(dataset, site),
         *([others] if dataset.columns or data.image or data.text else []),
         "",
         *(backbone.explain() if backbone else inputs),
@@ -60,10 +62,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     ]
 
 
-_MOST_FEATURES = 20
-
-
-def describe_rows(dataset: Dataset, site: SiteData) -> list[str]:
+def _describe_rows(dataset: Dataset, site: SiteData) -> list[str]:
     groups = "" if dataset.groups is None else f" in {len(np.unique(dataset.groups)):,} groups"
     counts = np.bincount(dataset.y, minlength=len(dataset.classes))
     classes = (f"{name} ({n:,})" for name, n in zip(dataset.classes, counts, strict=True))
@@ -77,9 +76,9 @@ def describe_rows(dataset: Dataset, site: SiteData) -> list[str]:
     return lines
 
 
-def tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[list[str]]:
+def _tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[list[str]]:
     """A row for each column, feature or channel, under a row of headings."""
-    rows = [["Input", "Read as", "Gaps", "In the schema"]]
+    rows = [["Input", "Read as", "Missing", "In the schema"]]
     for place, (name, moments) in enumerate(zip(sent.input_names, sent.moments, strict=True)):
         if not dataset.columns and place == _MOST_FEATURES:
             rows.append([f"{len(sent.moments) - place:,} more", "", "", "likewise"])
@@ -89,11 +88,13 @@ def tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[lis
             kind = "code"
         elif name in sent.bounds:
             kind += " from {:g} to {:g}".format(*sent.bounds[name])
-        gaps = 0 if sent.is_image else sum(np.isnan(x[:, place]).sum() for x in chunks(dataset.x))
+        missing = (
+            0 if sent.is_image else sum(np.isnan(x[:, place]).sum() for x in chunks(dataset.x))
+        )
         categories = sent.columns[place].categories if sent.columns else []
         sums = _describe_sums(moments) if with_sums else "only what is declared"
         told = "; ".join([sums, *map(repr, categories)])
-        rows.append([f"channel {name}" if sent.is_image else name, kind, f"{gaps:,}", told])
+        rows.append([f"channel {name}" if sent.is_image else name, kind, f"{missing:,}", told])
     return rows
 
 
@@ -104,8 +105,8 @@ def _describe_sums(moments: Moments) -> str:
     return f"count {moments.count:,}; mean {moments.mean:.4g}; deviation {deviation:.4g}"
 
 
-class CheckedBackbone:
-    """One that is on this machine prepares the rows, so the cache is full before the run."""
+class _CheckedBackbone:
+    """A backbone is never downloaded for a check. One that is here fills the cache for the run."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._name = config, str(config.model.backbone)

@@ -1,8 +1,7 @@
-"""New image files and texts as raw rows, read a few at a time however many there are."""
+"""A finished model's backbone: how it prepares new rows, and what its ONNX file takes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,53 +9,50 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nucfl.data.findings import does_not_fit
-from nucfl.data.images.files import ImageFiles
-from nucfl.data.images.resizing import shrink
-from nucfl.data.schema.conform import conform_pixels, picture_layout
+from nucfl.config.data import ReadOptions
+from nucfl.data.dataset import Dataset, NewDataset
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage.rows import Rows, chunks, load_if_small, spool, transform
+from nucfl.data.storage.rows import Rows, chunks, load_if_small, spool
 from nucfl.models.backbones.features import extract
-from nucfl.models.backbones.inputs import Contents, input_rows
+from nucfl.models.backbones.inputs import contents_of, input_rows
 from nucfl.models.backbones.module import NO_TOKEN, Backbone
 from nucfl.models.backbones.recipe import ImageInput
 from nucfl.runtime.progress import progress_bar
 
 
-def read_contents(
-    contents: Contents, schema: Schema, backbone: Backbone | None, origin: str
-) -> tuple[Rows, NDArray[np.bool_]]:
-    """Raw rows, and which are blank where the raw rows themselves no longer show it."""
-    if backbone is None:
-        if not isinstance(contents, ImageFiles):
-            raise does_not_fit(origin, "holds text, but the model does not take text.")
-        size, mode = picture_layout(schema, origin)
-        shape = size[::-1] if mode == "L" else (*size[::-1], 3)
-        pixels = contents.rows(partial(shrink, size, mode), shape)
-        fitted = transform(pixels, partial(conform_pixels, schema=schema, origin=origin))
-        return load_if_small(fitted), np.zeros(len(fitted), bool)
-    rows = input_rows(contents, backbone.recipe, origin)
-    blank = np.zeros(len(rows), bool)
-    if rows.ndim == 2:
-        assert isinstance(contents, np.ndarray)
-        blank[:] = [not text.strip() for text in contents]
-    if not backbone.frozen:
-        return load_if_small(rows), blank
+@dataclass(frozen=True)
+class FinishedBackbone:
+    """Prepares new rows a few at a time, however many there are, and caches nothing."""
 
-    def compute() -> Iterator[NDArray[Any]]:
-        done, bounds = 0, feature_bounds(schema)
+    backbone: Backbone
+    schema: Schema
+
+    def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
+        assert isinstance(dataset, NewDataset)
+        backbone, contents = self.backbone, contents_of(dataset, options)
+        rows: Rows = input_rows(contents, backbone.recipe, dataset.origin)
+        # Tokens and features no longer show which rows are blank, so that is found here.
+        blank = np.zeros(len(rows), bool)
+        if rows.ndim == 2:
+            blank[:] = [not text.strip() for text in np.asarray(dataset.x)]
+        if backbone.frozen:
+            rows = spool(self._features(rows, blank), (len(rows), backbone.width), np.float32)
+        reasons = ["blank" if is_blank else "" for is_blank in blank]
+        return replace(dataset, x=load_if_small(rows), kind=self.schema.kind, reasons=reasons)
+
+    def _features(self, rows: Rows, blank: NDArray[np.bool_]) -> Iterator[NDArray[Any]]:
+        """Images of one colour are marked in `blank` as they are decoded."""
+        done, bounds = 0, _feature_bounds(self.schema)
         with progress_bar("Computing features", len(rows)) as advance:
             for chunk in chunks(rows, 64):
                 if chunk.ndim > 2:
                     blank[done : done + len(chunk)] = np.ptp(chunk, axis=(1, 2)).max(1) == 0
-                yield extract(backbone, chunk).clip(*bounds)
+                yield extract(self.backbone, chunk).clip(*bounds)
                 done += len(chunk)
                 advance(len(chunk))
 
-    return spool(compute(), (len(rows), backbone.width), np.float32), blank
 
-
-def feature_bounds(schema: Schema) -> NDArray[np.float32]:
+def _feature_bounds(schema: Schema) -> NDArray[np.float32]:
     """The low and high that data.bounds kept each of a frozen backbone's features between."""
     largest = np.finfo(np.float32).max
     bounds = [schema.bounds.get(name, (-largest, largest)) for name in schema.input_names]
@@ -65,6 +61,8 @@ def feature_bounds(schema: Schema) -> NDArray[np.float32]:
 
 @dataclass(frozen=True)
 class Signature:
+    """What an ONNX file takes, and how that becomes the raw rows that the model was trained on."""
+
     probe: dict[str, NDArray[np.float32] | NDArray[np.int64]]  # some rows of each input, by name
     free_axes: dict[int, str]
     to_raw: nn.Module
@@ -79,7 +77,7 @@ class _BackboneInputs(nn.Module):
         super().__init__()
         self.frozen = backbone if backbone.frozen else None
         self._tokens = backbone.input_shape[0]
-        self.register_buffer("bounds", torch.tensor(feature_bounds(schema)))
+        self.register_buffer("bounds", torch.tensor(_feature_bounds(schema)))
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is not None:

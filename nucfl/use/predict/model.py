@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from nucfl.calibration.metrics import Floats
 from nucfl.config.data import ReadOptions
+from nucfl.data.dataset import NewDataset
+from nucfl.data.reading import Keep, read
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.storage.rows import Rows
 from nucfl.data.storage.tensors import as_tensor
@@ -21,7 +23,8 @@ from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, load_model
 from nucfl.runs.site_models import find_site_card
-from nucfl.use.predict.inputs import Inputs, read_inputs
+from nucfl.use.predict.backbone import FinishedBackbone
+from nucfl.use.predict.referrals import refer_rows
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +33,7 @@ class Model:
 
     module: nn.Module
     card: Card
-    backbone: Backbone | None = None  # before `module` if it is frozen, or else inside it
+    backbone: Backbone | None = None  # it runs before `module` if frozen, or else inside it
 
     @classmethod
     def load(cls, run: Path, site: str | None = None, code: str | None = None) -> Self:
@@ -68,26 +71,31 @@ class Model:
 
     def predict_proba(self, x: Any) -> Floats:
         """Calibrated probabilities of an array, a DataFrame or a path, as in the training files."""
-        return self.probabilities(self.read(x, carry=False).raw)
+        return self.probabilities(self.read(x, keep="inputs").x)
 
     def state_dict(self) -> dict[str, Tensor]:
         """All the tensors of its file."""
         stored = store_backbone(self.backbone, self.backbone.frozen) if self.backbone else {}
         return {**self.module.state_dict(), **stored}
 
-    def read(self, source: Any, options: ReadOptions | None = None, carry: bool = True) -> Inputs:
-        options = options or self.card.reading
-        return read_inputs(source, self.card.data_schema, options, self.backbone, carry)
+    def read(
+        self, source: Any, options: ReadOptions | None = None, keep: Keep = "columns"
+    ) -> NewDataset:
+        """New rows in the schema's layout, with the reasons for which any are referred."""
+        schema = self.card.data_schema
+        backbone = FinishedBackbone(self.backbone, schema) if self.backbone else None
+        rows = read(source, options or self.card.reading, schema, backbone=backbone, keep=keep)
+        return refer_rows(rows, schema)
 
     def reasons_to_refer(self, x: Any) -> list[str]:
         """For each row, why the model cannot judge it whatever its confidence, or empty text."""
-        return list(self.read(x, carry=False).reasons)
+        return list(self.read(x, keep="inputs").reasons)
 
     def probabilities(self, raw: Rows) -> Floats:
         return self.card.calibrator(self.logits(raw))
 
     def logits(self, raw: Rows) -> Floats:
-        """Of rows that already have the schema's layout."""
+        """The logits of rows that already have the schema's layout."""
         if not len(raw):
             return np.zeros((0, len(self.classes)))
         try:

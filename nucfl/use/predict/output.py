@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats
 from nucfl.config.values import parse_assignments
+from nucfl.data.dataset import NewDataset
 from nucfl.data.schema.names import column_key, map_labels
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output
 from nucfl.runtime.spreadsheets import escape_formula
-from nucfl.use.predict.inputs import Inputs
 from nucfl.use.predict.model import Model
 from nucfl.use.predict.new_rows import FILE_KEYS, change_options
 from nucfl.use.predict.referrals import clip_extreme_inputs
@@ -47,9 +47,9 @@ def predict_file(
     card = model.card
     reading = change_options(card.reading, parse_assignments(assignments), FILE_KEYS)
     inputs = model.read(source, reading)
-    if not len(inputs.raw):
+    if not len(inputs.x):
         raise InputError(f"{source} has no rows to predict.")
-    probs = model.probabilities(clip_extreme_inputs(inputs.raw, card.data_schema))
+    probs = model.probabilities(clip_extreme_inputs(inputs.x, card.data_schema))
     table = _tabulate(inputs, probs, card)
     if out is None:
         _print(table)
@@ -89,7 +89,7 @@ def _resembles_predictions(path: Path) -> bool:
         return file.readline(1 << 20).startswith((b"row,", b"file,"))
 
 
-def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
+def _tabulate(inputs: NewDataset, probs: Floats, card: Card) -> pd.DataFrame:
     classes, reasons = card.data_schema.classes, np.array(inputs.reasons, dtype=object)
     unfit = reasons != ""
     labels = np.array([escape_formula(name) for name in classes], dtype=object)
@@ -103,13 +103,13 @@ def _tabulate(inputs: Inputs, probs: Floats, card: Card) -> pd.DataFrame:
         own["flagged"] = np.where(card.flags(probs) | unfit, "yes", "no")
     own["decision"], own["reason"] = _decide(probs, reasons, card)
     label = column_key(card.reading.label)
-    if card.reading.label_map and (truth := [c for c in inputs.carried if c.name == label]):
+    if card.reading.label_map and (truth := [c for c in inputs.unused if c.name == label]):
         # For `nucfl audit`, which cannot know that a file's 1 is the model's "disease".
         mapped = map_labels(truth[0].spellings, card.reading.label_map)
         own["true_label"] = np.array([escape_formula(name) for name in mapped])[truth[0].index]
     keys = [escape_formula(name) for name in inputs.files] or range(1, len(probs) + 1)
     copied = {"file" if inputs.files else "row": keys}
-    for cells in inputs.carried:
+    for cells in inputs.unused:
         heading, taken = cells.heading, {name.casefold() for name in (*own, *copied)}
         while escape_formula(heading).casefold() in taken:
             heading = f"input_{heading}"

@@ -1,11 +1,16 @@
-"""Rows that a model has no business judging: far outside its training data, or mostly empty."""
+"""Rows that a model cannot judge, because they lie far outside its training data or are empty."""
 
+import logging
 import math
+from collections import Counter
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.data.dataset import NewDataset
 from nucfl.data.schema.features import Moments, channel_axis
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage.rows import Rows, chunks, transform
@@ -16,11 +21,44 @@ _DEVIATIONS = 6
 _STRAY_SHARE = 0.02
 _WILD = 1000
 
+log = logging.getLogger("nucfl")
+
+
+def refer_rows(rows: NewDataset, schema: Schema) -> NewDataset:
+    """Give each row that is referred whatever its confidence a reason, and warn of them."""
+    _warn_of_missing(rows.x, schema)
+    reasons = [
+        own or found for own, found in zip_longest(rows.reasons, _find_reasons(rows.x, schema))
+    ]
+    if counts := Counter(filter(None, reasons)):
+        kinds = "; ".join(f"{count:,} {reason}" for reason, count in counts.most_common(3))
+        first = next(row for row, reason in enumerate(reasons, start=1) if reason)
+        many = counts.total() >= max(5, len(reasons) / 10)
+        log.warning(
+            f"The model cannot judge {counts.total():,} of {len(reasons):,} rows, whatever its "
+            f"confidence ({kinds}). The first is data row {first}."
+            + (" So many suggest another unit or coding, which spoils the rest too." * many)
+        )
+    return replace(rows, reasons=reasons)
+
+
+def _warn_of_missing(raw: Rows, schema: Schema) -> None:
+    if schema.is_image or schema.backbone:
+        return
+    missing = np.isnan(np.asarray(raw)).any(0)
+    complete = set(schema.numeric_features) - set(schema.features_with_missing)
+    if new := sorted(i for i in complete if missing[i]):
+        names = [schema.columns[i].name if schema.columns else f"feature {i}" for i in new]
+        log.warning(
+            f"Some rows lack {listing(names)}, which no training row did. The training mean "
+            "stands in, so trust those rows' confidence less."
+        )
+
 
 def find_ranges(schema: Schema) -> list[tuple[float, float] | None]:
     """The usual range of each feature, or channel of an image. None where there are no numbers.
 
-    It is declared, or else comes from the sites' sums. Their extremes are patients' own values.
+    It is declared, or comes from the sites' sums. Their extremes would be patients' own values.
     """
     ranges: list[tuple[float, float] | None] = []
     for place, (name, moments) in enumerate(zip(schema.input_names, schema.moments, strict=True)):
@@ -44,10 +82,10 @@ def _range_of(moments: Moments) -> tuple[float, float]:
         # Only two neighbouring whole numbers give this variance. Any other is another coding.
         return code, code + 1
     if math.isclose(variance, mean * (1 - mean), rel_tol=1e-4):
-        # A flag of 0 or 1, either of which may be rare.
+        # This is a flag of 0 or 1, either of which may be rare.
         return min(low, 0), max(high, 1)
     if mean > 0 and 10 * variance / moments.count < mean**2 < variance:
-        # Mostly small, with a long tail. A typical value of that tail is variance / mean.
+        # The values are mostly small, with a long tail whose typical value is variance / mean.
         return low, max(high, 4 * variance / mean)
     return low, high
 
@@ -60,12 +98,12 @@ def fewest_inputs(schema: Schema) -> int:
         (moments.count + moments.withheld) / max(schema.rows, 1) for moments in schema.moments
     ]
     kinds = [column.kind for column in schema.columns] or ["number"] * len(shares)
-    # Older models did not count their categories' values.
+    # The schemas of the first release did not count their categories' values.
     present = [share or kind == "category" for share, kind in zip(shares, kinds, strict=True)]
     return max(1, math.ceil(sum(present) / 2))
 
 
-def find_reasons(raw: Rows, schema: Schema) -> list[str]:
+def _find_reasons(raw: Rows, schema: Schema) -> list[str]:
     """Why each row is referred whatever its confidence, or "" if it is not."""
     if raw.dtype == np.uint8 and schema.kind == "images":
         # No level is out of range, and the test for one would take longer than decoding.
@@ -101,7 +139,7 @@ def find_reasons(raw: Rows, schema: Schema) -> list[str]:
 
 
 def clip_extreme_inputs(raw: Rows, schema: Schema) -> Rows:
-    """Pull in values that would overflow the model. Their rows are referred in any case."""
+    """Clip values that would overflow the model. Their rows are referred in any case."""
     if raw.dtype == np.uint8:
         return raw
     raw, ranges = np.array(raw, dtype=np.float32), find_ranges(schema)
@@ -118,7 +156,7 @@ def clip_extreme_inputs(raw: Rows, schema: Schema) -> Rows:
 
 
 def _by_input(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:
-    """As rows x values x inputs. An image's channel has many values, and a feature has one."""
+    """Reshape to rows x values x inputs. A channel has many values, and a feature has one."""
     if channel_axis(schema.shape) == 0:
         raw = np.moveaxis(raw, 1, -1)
     return raw.reshape(len(raw), -1, len(schema.moments))

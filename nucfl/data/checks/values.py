@@ -1,0 +1,138 @@
+"""Checks for values that were read without error, but probably not as they were meant."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from nucfl.config.data import PIXELS
+from nucfl.data.checks.source import ParsedSource
+from nucfl.data.findings import Finding, Note, Stop, UnusableImageError
+from nucfl.data.images.pictures import measure_levels, open_picture
+from nucfl.data.schema.names import (
+    MISSING_NUMBER,
+    column_key,
+    is_alphabet,
+    is_number,
+    map_labels,
+    matches,
+    normalize_value,
+)
+from nucfl.errors import listing
+
+
+def check_header(source: ParsedSource) -> Iterator[Finding]:
+    """If `data.label` names a class, a patient's row is taken for the header, and would leave."""
+    if not source.table:
+        return
+    table, label = source.table.table, source.table.roles.label
+    if not label or table.rows_above is None:
+        return
+    numbers = [float(cells.name) for cells in table.columns if is_number(cells.name)]
+    # Positions, years and wavelengths are numbers too, but they run in one direction.
+    counted = numbers == list(range(len(numbers))) or len(numbers) > 4
+    series = counted and len(set(np.sign(np.diff(numbers)))) < 2
+    # Each column votes on whether its heading is one more of its values.
+    against, votes_for = table.rows_above, 0
+    for cells in table.columns[:200]:
+        texts = cells.texts.str.lower()
+        digits = matches(texts, r"[-+0-9.,e ]*") | texts.isin(MISSING_NUMBER).to_numpy()
+        if re.fullmatch(r"[-+]?[0-9][0-9.,e/: -]*", cells.name):
+            against += not series
+        elif cells.name and (texts == cells.heading.lower()).any():
+            against += 1
+        elif cells.name:
+            votes_for += digits[cells.index].mean() > 0.5 or 2 * len(texts) <= len(table)
+    recurs = (label.texts.str.lower() == label.heading.lower()).any()
+    if against > votes_for and (recurs or table.rows_above or votes_for == 0):
+        yield Stop(
+            f"has {label.heading!r} in a row of data, not in a header. Set data.label to the name "
+            "of the column of classes, and data.columns if there is no header.",
+            "missing-column",
+            "data.label",
+            prefix=f"{table.origin} ",
+            is_root_cause=True,
+        )
+
+
+def check_labels(source: ParsedSource) -> Iterator[Finding]:
+    """A table's labels may be measurements, or partly numbers and partly words."""
+    if not source.table or not (label := source.table.label) or source.options.classes:
+        return
+    table, cells, classes = source.table.table, label.cells, list(label.counts)
+    if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
+        yield Stop(
+            f"has measurements, not classes, in {cells.heading}. Set data.label to the column of "
+            "classes, or list them in data.classes.",
+            "bad-labels",
+            "data.label",
+            (cells.position,),
+            prefix=f"{table.origin} ",
+        )
+    label_map = source.options.label_map
+    mapped = [normalize_value(key) for key in label_map]
+    unmapped = ~np.isin([normalize_value(name) for name in label.written], mapped)
+    numbers = unmapped & np.array([is_number(n) for n in map_labels(label.written, label_map)])
+    words = unmapped & ~numbers
+    if numbers.any() and words.any() and not is_alphabet(classes):
+        rarer = min(words, numbers, key=lambda mask: mask[cells.index].sum())
+        problem = "stands among labels that are partly numbers and partly words. Mend it, or"
+        advice = "say in data.label_map which class it is."
+        yield table.bad_cell(cells, rarer, f"{problem} {advice}", "data.label_map").stop
+
+
+def check_ignored_exist(source: ParsedSource) -> Iterator[Finding]:
+    if source.table:
+        names = {cells.name for cells in source.table.table.columns}
+        if absent := [name for name in source.options.ignore if column_key(name) not in names]:
+            yield Note(f"There is no column {listing(absent)}, which data.ignore lists.")
+
+
+def check_array_scales(source: ParsedSource) -> Iterator[Finding]:
+    """Rows with two axes are scaled as one grey image, which drowns a sensor with small values."""
+    x = source.dataset.x
+    sides = [side for side in x.shape[1:] if side > 1]
+    is_grey = x.ndim == 3 or (x.ndim == 4 and 1 in (x.shape[1], x.shape[3]))
+    if len(sides) != 2 or not is_grey or x.dtype == np.uint8:
+        return
+    step = math.ceil(math.prod(x.shape) / 10**6)
+    sample = np.asarray(x[::step], dtype=np.float64).reshape(-1, *sides)
+    lines = [line for axis in (1, 2) for line in np.moveaxis(sample, axis, 0)]
+    # The edge of a picture hardly varies either, but that is because it is mostly one value.
+    spreads = [line.std() for line in lines if 2 * (line == np.median(line)).sum() < line.size]
+    if spreads and sample.std() >= 10 * min(spreads):
+        yield Note(
+            f"Each row of shape {x.shape[1:]} is scaled as one grey image, but its lines are on "
+            "very different scales, so the small ones are lost. If they are sensors, save "
+            "x.reshape(len(x), -1) instead, in which each value is scaled by itself."
+        )
+
+
+def check_scan_contrast(source: ParsedSource) -> Iterator[Finding]:
+    """16-bit images that use little of their range come out flat in 8 bits."""
+    paths, ranges = source.dataset.x, []
+    if source.dataset.kind != "images" or PIXELS in source.options.bounds:
+        return
+    for path in np.asarray(paths[:: math.ceil(len(paths) / 50)]):
+        # Unusable files are passed over here, because decoding lists them all together.
+        with suppress(UnusableImageError), open_picture(Path(path)) as image:
+            if found := measure_levels(image):
+                ranges.append(found)
+    if not ranges:
+        return
+    lows, highs, scales = zip(*ranges, strict=True)
+    low, high = min(lows), max(highs)
+    if (levels := round((high - low) * 255 / max(scales)) + 1) > 65:
+        return
+    advice = "Rescale them to 8 bits."
+    if max(scales) != 255:
+        # The example has round numbers, because a note may be shown beyond the site.
+        black = 0 if 2 * low < high else int(low // 256) * 256
+        white = black + 2 ** int(high - black).bit_length() - 1
+        example = f"data.bounds = {{ pixels = [{black}, {white}] }}"
+        advice = f"Say which values are black and white, as in {example}."
+    problem = f"The 16-bit images use little of their range, so only {levels} levels are left."
+    yield Note(f"{problem} {advice}")

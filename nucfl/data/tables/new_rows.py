@@ -1,0 +1,183 @@
+"""A table, DataFrame or array of new rows, read by a finished model's schema."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nucfl.config.data import ReadOptions
+from nucfl.data.dataset import NewDataset
+from nucfl.data.findings import Finding, collecting, does_not_fit, raise_stops
+from nucfl.data.memory import NEW_INPUT
+from nucfl.data.schema.conform import conform_columns
+from nucfl.data.schema.features import FLOAT32_MAX, Column
+from nucfl.data.schema.names import MISSING, column_key, is_number, normalize_value
+from nucfl.data.schema.schema import Schema
+from nucfl.data.tables.formats import from_frame
+from nucfl.data.tables.header import model_header
+from nucfl.data.tables.roles import read_groups, read_paths, read_texts
+from nucfl.data.tables.table import Cells, Table
+from nucfl.data.tables.values import ColumnReader, Values, read_each
+from nucfl.errors import InputError, listing
+
+_FEW_ROWS = 100
+
+
+def is_frame(source: object) -> bool:
+    return isinstance(source, pd.DataFrame)
+
+
+def read_new_table(
+    table: Table, options: ReadOptions, schema: Schema, labelled: bool
+) -> NewDataset:
+    """Columns that the model does not use are kept as they are, so they cannot cause an error."""
+    if options.image or options.text or schema.backbone:
+        rows = _read_content(table, options, schema)
+    elif schema.kind == "table":
+        rows = _read_columns(table, options, schema)
+    else:
+        rows = _read_flat_rows(table, options, schema)
+    if not labelled or not rows.unused:
+        return rows
+    written = {"label", "confidence", column_key(f"p_{schema.classes[0]}")}
+    if column_key(options.label) == "label" and written <= {cells.name for cells in rows.unused}:
+        raise InputError(
+            "The column label holds a model's own predictions, as nucfl predict writes them. Give "
+            "the file that they were made from, or name the true labels with --set data.label=NAME."
+        )
+    if label := table.find(options.label):
+        rows = rows.with_labels(list(label.spellings), label.index, options.label_map)
+    if options.group and (group := table.find(options.group)):
+        rows = replace(rows, groups=read_groups(table, group))
+    return rows
+
+
+def read_new_frame(
+    frame: pd.DataFrame, options: ReadOptions, schema: Schema, keep: str
+) -> NewDataset:
+    if list(frame.columns) == list(range(frame.shape[1])) and schema.kind == "table":
+        # Unnamed columns are in the schema's order, or in that of files with no header.
+        header = model_header(schema, options)
+        if layouts := [n for n in (header.names, *header.layouts) if len(n) == frame.shape[1]]:
+            frame = frame.set_axis(layouts[0], axis=1)
+    if keep == "inputs" and (x := read_few_rows(frame, options, schema)) is not None:
+        return NewDataset.of(x, schema, NEW_INPUT, "table")
+    return read_new_table(from_frame(frame, NEW_INPUT), options, schema, keep == "labels")
+
+
+def read_array_as_table(
+    x: NDArray[Any], origin: str, options: ReadOptions, schema: Schema
+) -> NewDataset | None:
+    """An array of texts, of image files' paths or of a table's columns. Any other gives None."""
+    if x.ndim == 1 and x.dtype.kind in "OUT" and (schema.backbone or schema.kind == "images"):
+        column = options.text or options.image or "image"
+        options = options if options.text else options.model_copy(update={"image": column})
+        return read_new_frame(pd.DataFrame({column: x}), options, schema, "inputs")
+    if schema.kind != "table":
+        return None
+    names = [column.name for column in schema.columns]
+    if x.shape[1:] != schema.shape:
+        raise InputError(
+            f"{origin} has the shape {x.shape}, but the model takes (rows, {len(names)}), with "
+            f"the columns {listing(names, most=30)}. A DataFrame is matched by name."
+        )
+    worded = [column.name for column in schema.columns if not column.coded_by_value]
+    if worded and x.dtype.kind in "biuf":
+        raise InputError(
+            f"{origin} holds only numbers, but {listing(worded)} should be text. Pass a DataFrame."
+        )
+    return read_new_frame(pd.DataFrame(x, columns=names), options, schema, "inputs")
+
+
+def _read_content(table: Table, options: ReadOptions, schema: Schema) -> NewDataset:
+    header, named = model_header(schema, options), [c for c in table.columns if c.name]
+    if (cells := table.find(header.names[0])) is None or not (options.image or options.text):
+        raise header.not_found(table.origin, [cells.heading for cells in named])
+    if options.image:
+        return NewDataset.of(read_paths(table, cells), schema, table.origin, "images", named)
+    unused = [other for other in named if other is not cells]
+    return NewDataset.of(read_texts(cells), schema, table.origin, "array", unused)
+
+
+def _read_columns(table: Table, options: ReadOptions, schema: Schema) -> NewDataset:
+    found = {column.name: cells for column in schema.columns if (cells := table.find(column.name))}
+    reader = ColumnReader(table, found.values(), options)
+    columns = [column for column in schema.columns if column.name in found]
+    x = np.full((len(table), len(columns)), np.nan, np.float32)
+    findings: list[Finding] = []
+    if lacking := [column.name for column in schema.columns if column.name not in found]:
+        problem = f"lacks columns that the model needs: {listing(lacking, most=100)}."
+        findings.append(does_not_fit(table.origin, problem).stop)
+    for place, column in enumerate(columns):
+        cells = found[column.name]
+        with collecting(findings):
+            if column.kind == "number":
+                x[:, place] = reader.numbers(cells)
+            elif column.kind == "category":
+                columns[place], x[:, place] = reader.categories(cells, column.categories)
+    raise_stops(findings, table.origin)
+    unused = [cells for cells in table.columns if cells.name and cells.name not in found]
+    x = conform_columns(x, columns, schema, table.origin)
+    return NewDataset.of(x, schema, table.origin, "table", unused)
+
+
+def _read_flat_rows(table: Table, options: ReadOptions, schema: Schema) -> NewDataset:
+    """A model that was trained on arrays takes one flattened input a row, under any header."""
+    label, width = table.find(options.label), math.prod(schema.shape)
+    columns = [cells for cells in table.columns if cells is not label]
+    if len(columns) != width:
+        problem = f"has {len(columns)} columns, but the model takes {width}."
+        raise does_not_fit(table.origin, problem)
+    if table.rows_above is None and len(table) and _starts_with_headings(columns):
+        columns = [Cells.of(c.heading, c.position, c.values.take(c.index[1:])) for c in columns]
+        table = replace(table, columns=columns, lines=table.lines[1:])
+    reader = ColumnReader(table, columns, options)
+    x = np.column_stack(read_each(columns, reader.numbers, table.origin))
+    return NewDataset.of(x, schema, table.origin, "array", [label] if label else [])
+
+
+def _starts_with_headings(columns: list[Cells]) -> bool:
+    """Whether the first row is words, or the 0, 1, 2, ... that pandas writes as a header."""
+    first = [cells.spellings.iloc[cells.index[0]] for cells in columns]
+    words = all(not is_number(t.replace(",", ".")) and t.lower() not in MISSING for t in first)
+    return words or first == [cells.heading for cells in columns]
+
+
+def read_few_rows(frame: pd.DataFrame, options: ReadOptions, schema: Schema) -> Values | None:
+    """A fast path for a short frame, which spares the pandas calls that `ColumnReader` makes.
+
+    It takes only cells that have one possible meaning, and gives None for every other frame.
+    """
+    places = {column_key(str(name)): place for place, name in enumerate(frame.columns.tolist())}
+    if schema.kind != "table" or not 0 < len(frame) <= _FEW_ROWS or len(places) < frame.shape[1]:
+        return None
+    # Numbers in data.missing are matched with a tolerance, which only `ColumnReader` applies.
+    if any(is_number(normalize_value(word)) for word in options.missing):
+        return None
+    cells = frame.to_numpy(object)
+    try:
+        columns = [_read_plain(cells[:, places[c.name]].tolist(), c) for c in schema.columns]
+    except KeyError:
+        return None
+    return np.array(columns, np.float32).T.copy()
+
+
+def _read_plain(cells: list[object], column: Column) -> list[float]:
+    """Raise KeyError for a cell that is not plainly a number, a known category or missing."""
+    codes = dict(zip(column.categories, column.codes.tolist(), strict=True))
+    values = []
+    for cell in cells:
+        if cell is None or (type(cell) is float and math.isnan(cell)):
+            values.append(math.nan)
+        elif type(cell) is str and not is_number(normalize_value(cell)):
+            values.append(codes[normalize_value(cell)])
+        elif type(cell) is not int and type(cell) is not float:
+            raise KeyError(cell)
+        elif column.kind == "number" and abs(cell) <= FLOAT32_MAX:
+            values.append(cell)
+        else:
+            values.append(codes[normalize_value(str(cell))])
+    return values
