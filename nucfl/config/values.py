@@ -6,17 +6,33 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
 from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, as_list
 from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
 
 
+def decode_text(content: bytes, encoding: str | None = None) -> CharsetMatch | None:
+    """UTF-8, or Unicode with a byte-order mark, or else `encoding`. Other bytes give None.
+
+    A code page is never guessed, since nearly any bytes pass for one. The library's ranking is made
+    for prose and garbles some tables of valid UTF-8, so it is given one character to rank by.
+    """
+    return from_bytes(
+        content,
+        cp_isolation=["utf_8", "utf_16", "utf_32", encoding or "utf_8"],
+        steps=1,
+        chunk_size=1,
+        threshold=100,
+        preemptive_behaviour=False,
+        enable_fallback=False,
+    ).best()
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16"], threshold=1).best()
-        if text is None:
+        if (text := decode_text(path.read_bytes())) is None:
             raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
         return tomllib.loads(str(text))
     except OSError as error:
@@ -41,7 +57,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def nest_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys as tables. The third part stays whole: it is a site's or a label's name."""
+    """Turn dotted keys into tables. A third part stays whole, since it names a site or a label."""
     tables: dict[str, Any] = {}
     for key, value in values.items():
         *sections, leaf = key.split(".", 2)
@@ -61,7 +77,7 @@ def merge_tables(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
 
 
 def merge_config(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`changes` over `base`, unless that would change a site's consent unasked."""
+    """Merge `changes` into `base`, unless that would change a site's consent unasked."""
     old, new = (
         data.get("share") if isinstance(data := side.get("data"), Mapping) else None
         for side in (base, changes)

@@ -1,28 +1,34 @@
 """CSV, TSV and their relatives."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
 
-from charset_normalizer import from_bytes
-from charset_normalizer.utils import iana_name
-
+from nucfl.config.values import decode_text
 from nucfl.data.findings import malformed
 from nucfl.data.tables.header import HEAD_ROWS, Header, HeaderMatch, Line, match_header, widest
 from nucfl.data.tables.table import Table, collect
 
-_NOT_TEXT = "Save it as CSV in UTF-8, as xlsx or as Parquet, without a password."
-
-log = logging.getLogger("nucfl")
+_FORMATS = "CSV in UTF-8, as xlsx or as Parquet, without a password"
 
 
 def read_delimited(content: bytes, origin: str, header: Header, encoding: str | None) -> Table:
-    text = _decode(content, origin, encoding)
+    if (decoded := decode_text(content, encoding)) is None:
+        if encoding:
+            problem = f"is neither UTF-8 nor {encoding} text. Correct data.encoding."
+        else:
+            problem = (
+                "is not UTF-8 text. If all of it is in another encoding, name that in the config: "
+                'data.encoding = "cp1252" reads what Excel saves as CSV on a Western Windows.'
+            )
+        raise malformed(origin, f"{problem} Or save it as {_FORMATS}.", "data.encoding")
+    text = str(decoded)
     if (nul := text.find("\0")) >= 0:
         row = text.count("\n", 0, nul) + 1
-        raise malformed(origin, f"has a NUL character in row {row}. {_NOT_TEXT}")
+        causes = "so it is damaged, is not text, or is UTF-16 with no byte-order mark"
+        problem = f"has a NUL character in row {row}, {causes}."
+        raise malformed(origin, f"{problem} Save it as {_FORMATS}.")
     if not re.search(r"\S", text):
         raise malformed(origin, "is empty.")
     if re.match(r"(?:\s|%.*\n)*+@relation\b", text[: 2**16], re.IGNORECASE):
@@ -31,30 +37,13 @@ def read_delimited(content: bytes, origin: str, header: Header, encoding: str | 
     return collect(_split(text, delimiter, origin, prose=header.prose), layout, origin, delimiter)
 
 
-def _decode(content: bytes, origin: str, encoding: str | None) -> str:
-    legacy = encoding or "cp1252"
-    # In order of preference. Cells are not prose, so the library's ranking would misread some.
-    allowed = ["utf_8", "utf_16", "utf_32", iana_name(legacy, False), "utf_16_le", "utf_16_be"]
-    matches = from_bytes(content, threshold=1, cp_isolation=allowed, preemptive_behaviour=False)
-    if not matches:
-        problem = f"is not Unicode or {legacy} text. Set data.encoding if it is other text."
-        raise malformed(origin, f"{problem} {_NOT_TEXT}", "data.encoding")
-    match = min(matches, key=lambda match: allowed.index(match.encoding))
-    if match.encoding == "cp1252" and not encoding:
-        # Nearly any bytes pass as Windows-1252, which would garble the rows that are UTF-8.
-        if not content.decode(errors="ignore").isascii():
-            problem = "is only partly UTF-8 text. Save it as UTF-8, or set data.encoding."
-            raise malformed(origin, problem, "data.encoding")
-        log.info(f"{origin} is not UTF-8, so it is read as Windows-1252. See data.encoding.")
-    return str(match)
-
-
 def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, HeaderMatch]:
+    """The delimiter is the one that shows the header. csv.Sniffer is misled by titles above it."""
     heads: list[Line] = []
     found: dict[str, HeaderMatch] = {}
     guess = None
     for delimiter in ",;\t| ":
-        # Any title falls apart at its spaces, so they separate only where nothing else does.
+        # Spaces would split any title too, so they are tried only where nothing else separates.
         if delimiter == " " and len(widest(heads)) > 1:
             break
         head = list(islice(_split(text, delimiter, origin, checked=False), HEAD_ROWS))

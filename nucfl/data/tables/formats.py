@@ -25,6 +25,7 @@ _PACKED: dict[bytes, Callable[..., Any]] = {
     **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
+# These formats are known by their first bytes only so that the error can name them.
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an old Excel workbook or one with a password",
     b"$FL2": "an SPSS file",
