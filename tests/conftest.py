@@ -1,6 +1,21 @@
+import random
+
+import hypothesis
+import numpy as np
 import pytest
+import torch
 
 pytest_plugins = ["output_fixtures", "run_fixtures"]
+
+hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None)
+hypothesis.settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Seeds the global generators, so that a test draws the same values alone and among others."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(2024)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,7 +19,11 @@ from nucfl.runtime.seeds import derive_rng
 log = logging.getLogger("nucfl")
 
 _ROWS = 4
-_TOLERANCE = 1e-3  # of the largest logit: far above what rounding on another CPU changes
+# Both are shares of the largest logit. The first is far above what rounding on another CPU changes.
+_TOLERANCE = 1e-3
+# Two draws of a random model can fall within that by chance, and every later load would then refuse
+# the model. So its logits are stored only if they repeat far more closely.
+_REPEAT_TOLERANCE = 1e-6
 
 
 class Probe(BaseModel):
@@ -37,18 +41,19 @@ class Probe(BaseModel):
                 "Restore the code that the run was trained with."
             )
 
-    def matches(self, other: "Probe") -> bool:
+    def matches(self, other: "Probe", tolerance: float = _TOLERANCE) -> bool:
         if self.layout != other.layout or self.logits is None:
             return self.layout == other.layout
         if other.logits is None:
             return False
-        gap = np.abs(np.subtract(self.logits, other.logits)).max()
-        return bool(gap <= _TOLERANCE * np.abs(self.logits).max())
+        difference = np.abs(np.subtract(self.logits, other.logits)).max()
+        return bool(difference <= tolerance * np.abs(self.logits).max())
 
 
 def probe_model(name: str, shape: Shape, classes: int) -> Probe:
     probe = _run_probe(name, shape, classes)
-    if probe.logits is not None and probe.matches(_run_probe(name, shape, classes)):
+    again = _run_probe(name, shape, classes)
+    if probe.logits is not None and probe.matches(again, _REPEAT_TOLERANCE):
         return probe
     log.warning(
         f"{name} gives no repeatable logits on made-up weights. A load or a resume can only check "

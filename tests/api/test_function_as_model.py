@@ -114,20 +114,35 @@ def test_what_is_not_a_runs_function_is_refused(train):
 
 
 def test_the_probe_passes_a_model_whose_first_weights_or_logits_are_random(caplog):
+    rng = np.random.default_rng(0)  # nucfl cannot seed it, so each draw differs
+
     def unseeded(shape, classes):
         net = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, classes))
-        net[0].running_mean += np.random.default_rng().normal()
-        net[2].weight += np.random.default_rng().normal()
+        net[0].running_mean += rng.normal()
+        net[2].weight += rng.normal()
         return net
 
     class Noisy(nn.Linear):
         def forward(self, x):
-            return super().forward(x) + np.random.default_rng().normal()
+            return super().forward(x) + rng.normal()
 
     for build, repeats in ((unseeded, True), (lambda shape, classes: Noisy(4, classes), False)):
         probe = probe_model(functions.name_function(build), (4,), 2)
         probe.check(functions.name_function(build))
         assert (probe.logits is not None) == repeats == ("no repeatable" not in caplog.text)
+
+
+def test_a_random_model_whose_first_two_draws_are_close_still_loads():
+    draws = iter([0, 0, 0, 1e-4, 0, 1])  # building a model also runs it once
+
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + next(draws)
+
+    name = functions.name_function(lambda shape, classes: Noisy(4, classes))
+    probe = probe_model(name, (4,), 2)
+    probe.check(name)
+    assert probe.logits is None
 
 
 @pytest.mark.slow

@@ -86,9 +86,11 @@ class Projects(Wrapped):
 
 
 class ProjectsUnseeded(Projects):
+    rng = np.random.default_rng(0)  # nucfl cannot seed it, so each copy differs
+
     def __init__(self, shape, classes):
         super().__init__(shape, classes)
-        self.projection = torch.tensor(np.random.default_rng().normal(size=(4, 4))).float()
+        self.projection = torch.tensor(self.rng.normal(size=(4, 4))).float()
 
 
 class KeepsAnAverage(Wrapped):
