@@ -1,10 +1,12 @@
 """The tables as Markdown, LaTeX and CSV."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import pandas as pd
+from tabulate import SEPARATING_LINE, tabulate
 
 from nucfl.compare.results import Difference, Row, Table
 from nucfl.compare.store import is_in_sweep
@@ -42,6 +44,13 @@ _LATEX = {
     "Δ": r"$\Delta$",
     "β": r"$\beta$",
 }
+_LATEX_TABLE = r"""\begin{table*}
+\centering
+\caption{%s}
+\resizebox{\textwidth}{!}{%%
+%s}
+\end{table*}
+"""
 
 
 def choose_layout(tables: Sequence[Table]) -> tuple[Sequence[str], str]:
@@ -94,9 +103,8 @@ def to_markdown(tables: Sequence[Table], problems: Sequence[str]) -> str:
     for table in tables:
         if table.setting:
             lines += [f"## {escape(table.setting)}", ""]
-        grid = [headings, ["---"] + ["--:"] * (len(headings) - 1)]
-        grid += [[escape(row.name), *format_row(row, headings)[1:]] for row in table.rows]
-        lines += [*(f"| {' | '.join(cells)} |" for cells in grid), ""]
+        rows = [[escape(row.name), *format_row(row, headings)[1:]] for row in table.rows]
+        lines += [_tabulate(rows, headings, "pipe"), ""]
     lines += [legend, ""]
     if problems:
         lines += ["## Failed", "", *(f"- {escape(problem)}" for problem in problems), ""]
@@ -107,29 +115,28 @@ def to_latex(tables: Sequence[Table]) -> str:
     def escape(text: str) -> str:
         return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
 
-    def line(cells: Sequence[str]) -> str:
-        signed = [re.sub(r"-(?=\d)", "$-$", escape(cell)) for cell in cells[1:]]
-        return " & ".join([escape(cells[0]), *signed]) + r" \\"
+    def escape_row(name: str, *numbers: str) -> list[str]:
+        return [escape(name), *(re.sub(r"-(?=\d)", "$-$", escape(cell)) for cell in numbers)]
 
     headings, legend = choose_layout(tables)
-    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
+    parts = [r"% Needs \usepackage{booktabs,graphicx}"]
     for table in tables:
+        rows: list[Sequence[str]] = []
+        for _, group in groupby(table.rows, lambda row: row.variant):
+            rows += [SEPARATING_LINE, *(escape_row(*format_row(row, headings)) for row in group)]
+        # tabulate's booktabs style would escape the cells a second time.
+        tabular = _tabulate(rows[1:], escape_row(*headings), "latex_raw")
+        top, *middle, bottom = tabular.split(r"\hline")
+        body = top + r"\toprule" + r"\midrule".join(middle) + r"\bottomrule" + bottom
         caption = f"{table.setting}. {legend}" if table.setting else legend
-        lines += [r"\begin{table*}", r"\centering", rf"\caption{{{escape(caption)}}}"]
-        lines += [r"\resizebox{\textwidth}{!}{%"]
-        lines += [
-            rf"\begin{{tabular}}{{l{'r' * (len(headings) - 1)}}}",
-            r"\toprule",
-            line(headings),
-        ]
-        variant = None
-        for row in table.rows:
-            if row.variant != variant:
-                lines.append(r"\midrule")
-            lines.append(line(format_row(row, headings)))
-            variant = row.variant
-        lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table*}", ""]
-    return "\n".join(lines)
+        parts.append(_LATEX_TABLE % (escape(caption), body))
+    return "\n".join(parts)
+
+
+def _tabulate(rows: Iterable[Sequence[str]], headings: Sequence[str], style: str) -> str:
+    """Put names on the left and numbers on the right, and leave each cell's text as it is."""
+    alignment = {"colglobalalign": "right", "colalign": ["left"]}
+    return str(tabulate(rows, headings, style, disable_numparse=True, **alignment))
 
 
 def _summary_record(table: Table, row: Row) -> dict[str, object]:

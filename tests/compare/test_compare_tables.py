@@ -1,4 +1,5 @@
 import csv
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,10 +55,12 @@ def test_one_seed_has_no_interval_and_a_failed_method_an_empty_row(tmp_path):
 def test_names_stay_text_in_every_format(tmp_path):
     write_tables(tables_of({("=a|b_1 & 5%\n<i>", ""): {0: 0.1}}, tmp_path), ["x failed"], tmp_path)
     markdown, latex, values = (
-        (tmp_path / f"table.{kind}").read_text(encoding="utf-8") for kind in ("md", "tex", "csv")
+        " ".join((tmp_path / f"table.{kind}").read_text(encoding="utf-8").split())
+        for kind in ("md", "tex", "csv")
     )
     assert r"| =a\|b_1 \& 5% \<i> | 1 |" in markdown
     assert "- x failed" in markdown
     assert r"=a\textbar{}b\_1 \& 5\% \textless{}i\textgreater{} & 1 &" in latex
     assert latex.isascii()
+    assert re.findall(r"\\(\w+)rule", latex) == ["top", "mid", "mid", "bottom"]
     assert "s,\"'=a|b" in values
