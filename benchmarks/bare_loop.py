@@ -7,7 +7,7 @@ import torch
 from workloads import BATCH, LR, MOMENTUM, WEIGHT_DECAY, site_tensors
 
 from nucfl.models.architectures import ARCHITECTURES
-from nucfl.runtime.cpus import usable_cpus
+from nucfl.runtime import usable_cpus
 
 
 def _share_of_rounds(workload, worker, workers):

@@ -39,7 +39,7 @@ def train(values, out):
 
 
 def measure(card, logits, labels, weights=None):
-    """Accuracy, ECE and coverage, in percent. Coverage is NaN where no sets are promised."""
+    """Accuracy, ECE and coverage, in percent. Coverage is NaN where no sets are guaranteed."""
     probs = card.calibrator(logits)
     weights = np.ones(len(labels)) if weights is None else weights
     right, confidence = probs.argmax(1) == labels, probs.max(1)
@@ -130,7 +130,9 @@ def femnist(data, runs):
 
     for name, rows in (("own writers", own), ("unseen writers", unseen)):
         found = check_rows(card, rows, History())
-        print(name, measure(card, rows.logits, rows.data.y).round(1), found.outputs, found.promises)
+        print(
+            name, measure(card, rows.logits, rows.data.y).round(1), found.outputs, found.guarantees
+        )
         for count in (100, 500):
             raised = sum(alarms(card, draw(rows, count)[0]) for _ in range(200))
             print(f"  alarms on {count} of them: {raised} of 200")
@@ -146,9 +148,9 @@ def femnist(data, runs):
     print(f"adapted to 500 own writers' rows, alarms on the rest: {raised} of 100")
 
     trials = [(adapt(first), rest) for first, rest in (draw(unseen, 500) for _ in range(20))]
-    figures = np.array([measure(new, rest.logits, rest.data.y) for new, rest in trials])
-    print(f"adapted to 500 unseen writers' rows: {figures.mean(0).round(1)} on the rest")
-    print(f"  coverage from {figures[:, 2].min():.1f} to {figures[:, 2].max():.1f}")
+    metrics = np.array([measure(new, rest.logits, rest.data.y) for new, rest in trials])
+    print(f"adapted to 500 unseen writers' rows: {metrics.mean(0).round(1)} on the rest")
+    print(f"  coverage from {metrics[:, 2].min():.1f} to {metrics[:, 2].max():.1f}")
     sizes = [new.members(new.calibrator(rest.logits)).sum(1).mean() for new, rest in trials]
     accepting = sum(new.accept_threshold is not None for new, _ in trials)
     print(f"  {np.mean(sizes):.1f} classes in a set; an accept threshold in {accepting} of 20")

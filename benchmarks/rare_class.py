@@ -1,4 +1,4 @@
-"""Whether promises protect the positives among the Philadelphia COVID-19 tests.
+"""Whether guarantees protect the positives among the Philadelphia COVID-19 tests.
 
 Usage: python benchmarks/rare_class.py TESTS_CSV [SEEDS]
 """

@@ -25,7 +25,7 @@ import stock_flower
 from product import median_rounds
 from workloads import WORKLOADS, Workload
 
-from nucfl.runtime.cpus import usable_cpus
+from nucfl.runtime import usable_cpus
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
 os.environ.setdefault("FLWR_LOG_LEVEL", "ERROR")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nucfl.config.data import Data
-from nucfl.config.functions import Function, name_function
+from nucfl.config.plugins import Function, name_function
 from nucfl.config.values import merge_config
 from nucfl.engines.launch import launch, prepare
 from nucfl.errors import InputError

@@ -41,7 +41,7 @@ Code = Literal[
 
 @dataclass(frozen=True)
 class Fault:
-    """All that the server learns of an error at a site. No field can hold text from a file."""
+    """This is all that the server learns of a site's error. No field can hold text from a file."""
 
     code: Code
     key: str | None = None  # a config key as in data.label, or the code that the server named
@@ -79,14 +79,14 @@ def missing_extra(need: str, extra: str, public: Fault | None = None) -> InputEr
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
-    """Names joined by commas, cut short if there are many."""
+    """Join names by commas, and cut a long list short."""
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
 
 
 def list_reasons(by_site: Mapping[str, str], most: int = 5) -> str:
-    """Sites and why they were left out, with those that share a reason named together."""
+    """Say why sites were left out, and name those that share a reason together."""
     sites: dict[str, list[str]] = {}
     for site, reason in by_site.items():
         sites.setdefault(reason.rstrip("."), []).append(site)
@@ -96,7 +96,7 @@ def list_reasons(by_site: Mapping[str, str], most: int = 5) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """A sentence that offers the nearest choice, or else says `otherwise` or lists them."""
+    """Offer the nearest choice in a sentence, or else say `otherwise` or list them all."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]}?"

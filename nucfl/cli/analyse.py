@@ -1,4 +1,4 @@
-"""nucfl report, audit and compare."""
+"""The commands that analyse results: `nucfl report`, `audit` and `compare`."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -11,7 +11,7 @@ from nucfl.cli.options import SetOption
 from nucfl.errors import RunError
 
 
-class Kind(StrEnum):
+class OutputKind(StrEnum):
     logits = "logits"
     probabilities = "probabilities"
 
@@ -28,7 +28,7 @@ def report(run: Annotated[Path, typer.Argument(help="A finished run's folder.")]
 def audit(
     predictions: Annotated[Path, typer.Argument(help="An .npz or CSV of outputs and true labels.")],
     kind: Annotated[
-        Kind | None,
+        OutputKind | None,
         typer.Option(help="What the outputs are. By default, probabilities if rows sum to 1."),
     ] = None,
     label: Annotated[
@@ -101,7 +101,7 @@ def _is_models_page(path: Path) -> bool:
 
 
 def _show_table(rows: Iterable[Sequence[str]]) -> None:
-    """Plain columns, which a narrow terminal or a pipe cannot cut figures from."""
+    """Print plain columns, from which a narrow terminal or a pipe cannot cut any digits."""
     from tabulate import tabulate
 
     alignment = {"colglobalalign": "right", "colalign": ["left"]}

@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from nucfl import __version__
-from nucfl.cli import analyse, check, federation, identities, simulate, site, use
+from nucfl.cli import analyse, federation, identities, simulate, use
+from nucfl.cli import simulate as check
+from nucfl.cli import use as site
 from nucfl.errors import InputError, RunError
 
 app = typer.Typer(
@@ -54,18 +56,18 @@ def _about(
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because the progress bar stands in for stderr while it is shown.
+        # sys.stderr is looked up each time, because a progress bar replaces it while it is shown.
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # Looking for them reads every installed package's metadata, which delays a config error.
+    # Pydantic's search for plugins reads every package's metadata, which delays a config error.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     log, notices = logging.getLogger("nucfl"), _Notices()
     log.addHandler(notices)
     log.setLevel(logging.INFO)
-    # Last, so that a user's `module:name` is found and yet shadows nothing.
+    # The working folder goes last, so that a user's `module:name` is found and shadows nothing.
     sys.path.append(str(Path.cwd()))
     try:
         app(arguments, prog_name="nucfl")

@@ -3,8 +3,10 @@
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -13,6 +15,9 @@ from nucfl.config.sections import Config
 from nucfl.engines.launch import Engine, launch, prepare
 from nucfl.runs.folder import RunFolder
 from nucfl.tracking import track_run
+
+if TYPE_CHECKING:
+    from nucfl.runs.events import Listener
 
 
 def run_and_show(
@@ -24,12 +29,11 @@ def run_and_show(
     command: list[str],
     track: Sequence[str] = (),
 ) -> None:
-    """Ctrl-C and SIGTERM unwind the run. `command` is the start of the one that resumes it."""
+    """Run and print the summary. On Ctrl-C or SIGTERM, print `command` with the flags to resume."""
     config = prepare(file, assignments, out, resume)
     started: list[Path] = []
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from nucfl.cli.progress import show_progress
         from nucfl.runs.events import Event, RunStarted
 
         def note_folder(event: Event) -> None:
@@ -63,3 +67,36 @@ def resume_command(arguments: list[str], out: Path, config: Config, file: Path |
     names = (config.model.name, config.strategy.name, config.calibration.loss)
     path = ["env", f"PYTHONPATH={file.parent}"] if file and any(map(is_custom, names)) else []
     return shlex.join([*path, "nucfl", *arguments, "--out", str(out), "--resume"])
+
+
+@contextmanager
+def show_progress(rounds: int) -> Iterator["Listener"]:
+    """Show a bar on a terminal, and a line for each round in a log."""
+    from rich import progress
+
+    from nucfl.runs.events import ProgressText
+    from nucfl.runtime.progress import console
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    bar = progress.Progress(
+        "Round",
+        *columns,
+        progress.TextColumn("{task.description}"),
+        console=console,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+        transient=True,
+    )
+    task = bar.add_task("", total=rounds)
+
+    def show(number: int, text: str) -> None:
+        bar.update(task, completed=number, description=text or None)
+        if bar.disable:
+            print(f"Round {number}/{rounds}  {text}".rstrip(), file=sys.stderr, flush=True)
+
+    bar.start()
+    try:
+        yield ProgressText(show)
+    finally:
+        if not bar.disable:
+            bar.stop()

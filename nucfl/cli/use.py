@@ -1,4 +1,4 @@
-"""The commands that use a finished model."""
+"""The commands that use a finished model: `nucfl predict`, `export`, `adapt` and `monitor`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +8,11 @@ import typer
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run or site.")]
 SiteOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Use this simulated site's own model.")
+]
+ALARM = 3
+Data = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="Rows that the model never trained on, labelled or not."),
 ]
 
 
@@ -41,3 +46,49 @@ def export(
     from nucfl.use.predict.export import export_onnx
 
     export_onnx(run, out, site)
+
+
+def adapt(
+    run: Run,
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the model and its report.")],
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="How to read DATA, or what to guarantee, as in decision.coverage=0.9.",
+        ),
+    ] = None,
+) -> None:
+    """Fit a finished model to a new site's rows."""
+    from nucfl.cli.display import show_site
+    from nucfl.use.adapt.new_site import adapt_model
+
+    show_site(*adapt_model(run, data, out, assignments or ()), out)
+
+
+def monitor(
+    run: Run,
+    data: Data,
+    site: SiteOption = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Folder for the page and the earlier checks. [default: RUN/monitor]"
+        ),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="How to read DATA, as in data.label=NAME."),
+    ] = None,
+) -> None:
+    """Test whether a model has stopped being right. Exit status 3 is an alarm."""
+    from nucfl.use.monitor.command import monitor_file
+    from nucfl.use.monitor.page import judge
+
+    findings, page = monitor_file(run, data, out, site, assignments or ())
+    notes = [f"Note: {note}" for note in findings.notes]
+    print(*judge(findings).lines, *notes, f"Report: {page}", sep="\n")
+    if findings.alarm:
+        raise typer.Exit(ALARM)

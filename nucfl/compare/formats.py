@@ -8,13 +8,12 @@ from pathlib import Path
 import pandas as pd
 from tabulate import SEPARATING_LINE, tabulate
 
-from nucfl.compare.results import Difference, Row, Table
+from nucfl.compare.results import Difference, Row, SettingTable
 from nucfl.compare.store import is_in_sweep
-from nucfl.runtime.files import Output, write_atomically
-from nucfl.runtime.spreadsheets import escape_formula
+from nucfl.runtime.files import Output, escape_formula, write_atomically
 
-_FIGURES = ("Accuracy", "ECE", "SCE", "ΔECE", "ΔAccuracy", "Noise floor", "Mean β")
-HEADINGS = ("Method", "Seeds", *_FIGURES)
+_COLUMNS = ("Accuracy", "ECE", "SCE", "ΔECE", "ΔAccuracy", "Noise floor", "Mean β")
+HEADINGS = ("Method", "Seeds", *_COLUMNS)
 SITE_HEADINGS = ("Method", "Seeds", "Accuracy", "ECE", "Log loss", "ΔLog loss", "AUROC", "Risk gap")
 _SITE_LEGEND = (
     " Each table is measured at one site: on its test rows, or on all its rows where it is left "
@@ -22,7 +21,7 @@ _SITE_LEGEND = (
     "share."
 )
 LEGEND = (
-    "Figures are percentages (β is not): the mean ± the standard deviation over seeds. Δ is the "
+    "Values are percentages (β is not): the mean ± the standard deviation over seeds. Δ is the "
     "mean seed-by-seed difference with its 95% t interval, starred where that leaves out 0. It is "
     "taken against the first method with the same post-hoc step; that method's own post-hoc rows "
     "are taken against the first row. The noise floor is the ECE that a perfectly calibrated model "
@@ -38,7 +37,7 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "[": "{[}",  # or it would be read as the option of the \\ before it
+    "[": "{[}",  # otherwise LaTeX reads it as an option of the \\ before it
     "*": "{*}",
     "±": r"$\pm$",
     "Δ": r"$\Delta$",
@@ -53,8 +52,8 @@ _LATEX_TABLE = r"""\begin{table*}
 """
 
 
-def choose_layout(tables: Sequence[Table]) -> tuple[Sequence[str], str]:
-    """The headings and the legend."""
+def choose_layout(tables: Sequence[SettingTable]) -> tuple[Sequence[str], str]:
+    """Return the headings and the legend that suit these tables."""
     at_sites = any(row.values("site") for table in tables for row in table.rows)
     return (SITE_HEADINGS, LEGEND + _SITE_LEGEND) if at_sites else (HEADINGS, LEGEND)
 
@@ -63,7 +62,7 @@ def format_row(row: Row, headings: Sequence[str] = HEADINGS) -> list[str]:
     floor, beta = row.mean("noise_floor"), row.mean("mean_beta")
     cells = {
         "Method": row.name,
-        "Seeds": str(len(row.outcomes)),
+        "Seeds": str(len(row.results)),
         "Accuracy": _format_spread(row, "accuracy", 2),
         "ECE": _format_spread(row, "ece", 2),
         "SCE": _format_spread(row, "sce", 3),
@@ -95,7 +94,7 @@ def _format_change(difference: Difference | None, digits: int = 2, scale: int = 
     return f"{text} [{scale * low:+z.{digits}f}, {scale * high:+z.{digits}f}]{star}"
 
 
-def to_markdown(tables: Sequence[Table], problems: Sequence[str]) -> str:
+def to_markdown(tables: Sequence[SettingTable], problems: Sequence[str]) -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*|<\[&]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
 
@@ -111,7 +110,7 @@ def to_markdown(tables: Sequence[Table], problems: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def to_latex(tables: Sequence[Table]) -> str:
+def to_latex(tables: Sequence[SettingTable]) -> str:
     def escape(text: str) -> str:
         return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
 
@@ -139,12 +138,12 @@ def _tabulate(rows: Iterable[Sequence[str]], headings: Sequence[str], style: str
     return str(tabulate(rows, headings, style, disable_numparse=True, **alignment))
 
 
-def _summary_record(table: Table, row: Row) -> dict[str, object]:
+def _summary_record(table: SettingTable, row: Row) -> dict[str, object]:
     record: dict[str, object] = {
         "setting": table.setting,
         "method": row.method,
         "posthoc": row.variant,
-        "seeds": len(row.outcomes),
+        "seeds": len(row.results),
         "against": row.against.name if row.against else "",
     }
     for metric in (*_METRICS, *(_SITE_METRICS if row.values("site") else ())):
@@ -162,7 +161,7 @@ def _to_csv(records: Sequence[dict[str, object]]) -> str:
     return str(frame.to_csv(index=False, lineterminator="\n"))
 
 
-def write_tables(tables: Sequence[Table], problems: Sequence[str], out: Path) -> None:
+def write_tables(tables: Sequence[SettingTable], problems: Sequence[str], out: Path) -> None:
     rows = [(table, row) for table in tables for row in table.rows]
     runs: list[dict[str, object]] = [
         {
@@ -175,7 +174,7 @@ def write_tables(tables: Sequence[Table], problems: Sequence[str], out: Path) ->
             "folder": each.folder.relative_to(out).as_posix(),
         }
         for _, row in rows
-        for each in row.outcomes
+        for each in row.results
     ]
     with tables_output(out).replacing() as staged:
         write_atomically(staged / "table.md", to_markdown(tables, problems))

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from nucfl.compare.formats import choose_layout, format_row
-from nucfl.compare.results import Table
+from nucfl.compare.results import SettingTable
 from nucfl.compare.store import is_in_sweep
 from nucfl.report.drawing import COLOURS, Gallery, canvas
 from nucfl.report.html import file_name, write_html
@@ -25,7 +25,9 @@ def page_output(out: Path) -> Output:
     return Output("compare", out / _PAGE, recognises=is_in_sweep)
 
 
-def write_page(title: str, tables: Sequence[Table], problems: Sequence[str], out: Path) -> Path:
+def write_page(
+    title: str, tables: Sequence[SettingTable], problems: Sequence[str], out: Path
+) -> Path:
     sections, (headings, legend) = [], choose_layout(tables)
     with page_output(out).replacing() as staged, Gallery(staged / "plots") as gallery:
         for table in tables:
@@ -43,8 +45,8 @@ def write_page(title: str, tables: Sequence[Table], problems: Sequence[str], out
     return out / _PAGE
 
 
-def _ece_by_method(table: Table) -> Figure | None:
-    rows = [row for row in table.rows if row.outcomes]
+def _ece_by_method(table: SettingTable) -> Figure | None:
+    rows = [row for row in table.rows if row.results]
     if not rows:
         return None
     methods = list(dict.fromkeys(row.method for row in rows))
@@ -71,13 +73,13 @@ def _ece_by_method(table: Table) -> Figure | None:
     return figure
 
 
-def _ece_by_round(table: Table) -> Figure | None:
+def _ece_by_round(table: SettingTable) -> Figure | None:
     curves = {}
     for row in (row for row in table.rows if not row.variant):
         by_round = defaultdict(list)
-        # The rounds' figures are the whole federation's, so a site's table has no such plot.
-        for outcome in () if row.values("site") else row.outcomes:
-            for line in RunFolder(outcome.folder).history():
+        # The rounds' metrics are the whole federation's, so a site's table has no such plot.
+        for result in () if row.values("site") else row.results:
+            for line in RunFolder(result.folder).history():
                 if line.metrics:
                     by_round[line.round].append(100 * line.metrics["ece"])
         if len(by_round) > 1:

@@ -10,14 +10,17 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from nucfl.compare.at_site import measure_at_site
 from nucfl.compare.store import jobs_of
-from nucfl.compare.sweep import Cell
+from nucfl.compare.sweep import Cell, Role
+from nucfl.config.sections import Evaluation
+from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.records import Summary
+from nucfl.runs.site_models import read_simulated_sites
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
     setting: str
     method: str
     variant: str  # empty for the model as trained
@@ -36,7 +39,7 @@ class Difference:
 class Row:
     method: str
     variant: str
-    outcomes: Sequence[Outcome]
+    results: Sequence[RunResult]
     against: "Row | None"
 
     @property
@@ -44,7 +47,7 @@ class Row:
         return f"{self.method} + {self.variant}" if self.variant else self.method
 
     def values(self, metric: str) -> dict[int, float]:
-        by_seed = {outcome.seed: outcome.metrics.get(metric) for outcome in self.outcomes}
+        by_seed = {result.seed: result.metrics.get(metric) for result in self.results}
         return {seed: value for seed, value in by_seed.items() if value is not None}
 
     def mean(self, metric: str) -> float | None:
@@ -56,27 +59,29 @@ class Row:
         return statistics.stdev(values) if len(values) > 1 else None
 
     def difference(self, metric: str) -> Difference | None:
-        """Seed by seed, since a seed fixes the partition and the first weights."""
+        """Compare seed by seed, since a seed fixes the partition and the first weights."""
         theirs = self.against.values(metric) if self.against else {}
-        gaps = [ours - theirs[seed] for seed, ours in self.values(metric).items() if seed in theirs]
-        if len(gaps) < 2:
-            return Difference(gaps[0], None) if gaps else None
-        error = statistics.stdev(gaps) / math.sqrt(len(gaps))
-        mean, margin = statistics.fmean(gaps), float(stdtrit(len(gaps) - 1, 0.975)) * error
+        changes = [
+            ours - theirs[seed] for seed, ours in self.values(metric).items() if seed in theirs
+        ]
+        if len(changes) < 2:
+            return Difference(changes[0], None) if changes else None
+        error = statistics.stdev(changes) / math.sqrt(len(changes))
+        mean, margin = statistics.fmean(changes), float(stdtrit(len(changes) - 1, 0.975)) * error
         return Difference(mean, (mean - margin, mean + margin))
 
 
 @dataclass(frozen=True)
-class Table:
+class SettingTable:
     setting: str
     rows: Sequence[Row]
 
 
-def outcomes_of(cell: Cell, out: Path) -> list[Outcome]:
+def results_of(cell: Cell, out: Path) -> list[RunResult]:
     trained, *variants = jobs_of(cell, out)
     if not trained.finished:
         return []
-    outcomes = []
+    results = []
     for job in [trained, *(job for job in variants if job.finished)]:
         summary = RunFolder(job.folder).summary()
         measured = summary.calibrated if job.variant else summary.raw
@@ -89,19 +94,19 @@ def outcomes_of(cell: Cell, out: Path) -> list[Outcome]:
                 "temperature": summary.temperature,
             }
             names = cell.setting, cell.method, job.variant or ""
-            outcomes.append(Outcome(*names, cell.seed, metrics, job.folder))
-    return outcomes
+            results.append(RunResult(*names, cell.seed, metrics, job.folder))
+    return results
 
 
-def build_tables(cells: Sequence[Cell], outcomes: Sequence[Outcome]) -> list[Table]:
-    """One table a setting: every method as trained, then every method with each variant.
+def build_tables(cells: Sequence[Cell], results: Sequence[RunResult]) -> list[SettingTable]:
+    """Build a table for each setting: every method as trained, then with each variant.
 
-    A row is set against the first method with the same variant, so that a post-hoc gain is not
-    credited to a training method. Where there is no such other row, it is set against the first.
+    A row is compared with the first method with the same variant, so that a post-hoc gain is not
+    credited to a training method. Where there is no such other row, it is compared with the first.
     """
     found = defaultdict(list)
-    for outcome in outcomes:
-        found[outcome.setting, outcome.method, outcome.variant].append(outcome)
+    for result in results:
+        found[result.setting, result.method, result.variant].append(result)
     layout: dict[str, dict[str, dict[str, None]]] = {}
     for cell in cells:
         for variant in ("", *cell.variants):
@@ -114,5 +119,29 @@ def build_tables(cells: Sequence[Cell], outcomes: Sequence[Outcome]) -> list[Tab
                 against = rows.get((baseline, variant)) or rows.get((baseline, ""))
                 own = found[setting, method, variant]
                 rows[method, variant] = Row(method, variant, own, against)
-        tables.append(Table(setting, list(rows.values())))
+        tables.append(SettingTable(setting, list(rows.values())))
     return tables
+
+
+def measure_at_site(run: Path, summary: Summary, site: str, role: Role) -> dict[str, Any] | None:
+    """Return the final model's metrics at `site`, or None if the site gave none."""
+    names = [*summary.sites, *summary.external]
+    name = next(filter(Evaluation(external=[site]).is_external, names), None)
+    if name is None:
+        raise InputError(f"sites: {run} has no site {site}. {suggestion(site, names)}")
+    if role == "alone" and len(summary.sites) > 1:
+        raise InputError(f"sites must list every site, or {site} does not train alone.")
+    if role in ("member", "alone"):
+        metrics = summary.sites[name].calibrated or summary.sites[name].raw
+        clinical = summary.clinical
+        risks = clinical and (
+            clinical.sites.get(name) if summary.sites.keys() - {name} else clinical
+        )
+    else:
+        own = read_simulated_sites(run).get(name) if role == "own" else None
+        own_metrics = own.summary.own if own else summary.external.get(name)
+        metrics, risks = (own_metrics.final, own_metrics.clinical) if own_metrics else (None, None)
+    if metrics is None:
+        return None
+    gap = risks.mean_risk - risks.prevalence if risks else None
+    return {**metrics, "site": name, "auroc": risks and risks.auroc, "risk_gap": gap}

@@ -1,4 +1,4 @@
-"""Where a sweep's runs lie, and whether what lies there is what the sweep asks for."""
+"""The folders of a sweep's runs, and the check that a stored run has the sweep's settings."""
 
 import json
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ def is_in_sweep(path: Path) -> bool:
 
 
 def jobs_of(cell: Cell, out: Path) -> list[Job]:
-    """The training run, then its variants."""
+    """Return the cell's training run, and then its post-hoc variants."""
     setting = file_name(cell.setting) if cell.setting else "base"
     folder = out / "runs" / setting / file_name(cell.method) / f"seed-{cell.seed}"
     return [

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field
 
 from nucfl.calibration.penalties import PENALTIES
-from nucfl.compare.at_site import Role, list_external
 from nucfl.config.sections import Config, Posthoc
 from nucfl.config.settings import Settings, validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
@@ -20,6 +19,8 @@ Values = dict[str, Any]
 _WEIGHT_FROM = "weight_from"
 _ONLY = "only"
 _ROLE = "role"
+# "member" is measured with the federation's model, and "own" with the site's correction of it.
+Role = Literal["member", "own", "alone", "external"]
 
 
 class _SweepFile(Settings):
@@ -61,8 +62,15 @@ class Cell:
         return replace(self, trained=set_weight(self.trained), variants=variants, weight_from=None)
 
 
+def list_external(site: str, role: Role, sites: list[str]) -> list[str]:
+    """Return the value of evaluation.external that gives `site` this role."""
+    if role == "alone":
+        return [other for other in sites if other != site]
+    return [site] if role == "external" else []
+
+
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
-    """Nested tables as dotted keys."""
+    """Turn nested tables into dotted keys."""
     flat: Values = {}
     for key, value in table.items():
         if isinstance(value, Mapping):
@@ -73,7 +81,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
 
 
 def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
-    """Every cell, a seed at a time, so that a sweep cut short still fills each table."""
+    """Return every cell, a seed at a time, so that a sweep cut short still fills each table."""
     values = read_toml(path)
     forced = anchor_paths(parse_assignments(assignments), Path.cwd())
     if "seeds" in forced:
@@ -148,7 +156,7 @@ def _check_names(sweep: _SweepFile, forced: Values) -> None:
 
 
 def _settings(sweep: _SweepFile, forced: Values) -> Iterator[tuple[str, Values]]:
-    """Each named setting at each point of the grid. --set narrows an axis to one value."""
+    """Yield each named setting at each point of the grid. --set narrows an axis to one value."""
     axes, narrowed = flatten(sweep.grid), flatten(forced)
     for key, choices in axes.items():
         if not isinstance(choices, list) or not choices:

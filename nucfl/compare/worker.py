@@ -27,7 +27,7 @@ LOG = "log.txt"
 
 
 @dataclass(frozen=True)
-class Failure:
+class JobFailure:
     message: str
     bad_input: bool = False
 
@@ -53,7 +53,7 @@ def _start_worker(among: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     import torch
 
-    from nucfl.runtime.cpus import usable_cpus
+    from nucfl.runtime import usable_cpus
 
     torch.set_num_threads(max(1, usable_cpus() // among))
 
@@ -64,7 +64,7 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def run_cell(jobs: list[Job]) -> list[Failure]:
+def run_cell(jobs: list[Job]) -> list[JobFailure]:
     """Do what is left of a cell. One variant's failure does not stop the others."""
     trained, *variants = jobs
     log_path = trained.folder.with_name(LOG)
@@ -78,14 +78,14 @@ def run_cell(jobs: list[Job]) -> list[Failure]:
                 _remove(variant.folder)
             if failure := _attempt(trained, trained):
                 return [failure]
-        outcomes = [_attempt(job, trained) for job in variants if not job.finished]
-        return [failure for failure in outcomes if failure]
+        results = [_attempt(job, trained) for job in variants if not job.finished]
+        return [failure for failure in results if failure]
     finally:
         log.removeHandler(handler)
         handler.close()
 
 
-def _attempt(job: Job, trained: Job) -> Failure | None:
+def _attempt(job: Job, trained: Job) -> JobFailure | None:
     place = f"post-hoc {job.variant}: " if job.variant else ""
     try:
         if job is trained:
@@ -94,11 +94,11 @@ def _attempt(job: Job, trained: Job) -> Failure | None:
             _refit(job, trained)
     except (InputError, RunError, OSError) as error:
         logging.getLogger("nucfl").error("%s%s", place, error)
-        return Failure(f"{place}{error}", isinstance(error, InputError))
+        return JobFailure(f"{place}{error}", isinstance(error, InputError))
     except Exception as error:  # noqa: BLE001 - a user's own method may raise anything
         logging.getLogger("nucfl").error("%s%s", place, traceback.format_exc())
         log_path = job.folder.with_name(LOG)
-        return Failure(f"{place}{type(error).__name__}: {error} (traceback in {log_path})")
+        return JobFailure(f"{place}{type(error).__name__}: {error} (traceback in {log_path})")
     return None
 
 
@@ -136,7 +136,7 @@ def _refit(job: Job, trained: Job) -> None:
 
 
 def _drop_site_state(run: Path) -> None:
-    """Each site's state can be as large as the model. Later variants need only the server's."""
+    """Delete the sites' state, which can be as large as the model and which no variant needs."""
     for path in RunFolder(run).checkpoint_dir.iterdir():
         if path.is_dir():
             shutil.rmtree(path)

@@ -11,7 +11,7 @@ _HEADS = ("linear", "mlp")
 
 
 def check_backbone(config: Config) -> Config:
-    """Also fill in the defaults that differ with one. Sites are sent them like any other value."""
+    """Check the keys, and fill in the defaults that a backbone changes. Sites get these too."""
     model, data = config.model, config.data
     if not model.backbone:
         if data.text:

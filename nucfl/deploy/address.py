@@ -45,7 +45,7 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def listening(self) -> "Address":
-        """Where the server listens: on every interface, since the host may be a router's."""
+        """Return the address to listen on: every interface, since the host may be a router's."""
         ip = as_ip(self.host)
         if self.host == "localhost":
             return Address("127.0.0.1", self.port)

@@ -79,8 +79,8 @@ def server_certificate(
     )
 
 
-def still_serves(certificate: x509.Certificate, hosts: Iterable[str]) -> bool:
-    """Whether it names every host and is far from expiring."""
+def is_still_valid(certificate: x509.Certificate, hosts: Iterable[str]) -> bool:
+    """Tell whether the certificate names every host and is far from expiring."""
     names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     named = {name.value for name in names}
     fresh = certificate.not_valid_after_utc > datetime.now(UTC) + RENEW_WITHIN

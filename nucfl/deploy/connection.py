@@ -21,7 +21,7 @@ _MOST_CHUNKS_IN_FLIGHT = 8
 _FAST_BYTES_PER_SECOND = 2 * wire.CHUNK_BYTES
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.MAX_REQUEST_BYTES,
-    "grpc.use_local_subchannel_pool": 1,  # or an earlier connection's back-off would apply
+    "grpc.use_local_subchannel_pool": 1,  # otherwise an earlier connection's back-off applies
     # Pings find a dropped flow while the site trains, and gRPC then dials again by itself.
     "grpc.keepalive_time_ms": 10_000,
     "grpc.keepalive_timeout_ms": 15_000,
@@ -46,7 +46,7 @@ class Connection:
         self._node = flower.node_pb2.Node(node_id=node_id)
 
     def poll(self) -> tuple[Message, wire.ObjectTree] | None:
-        """The next message's envelope. Our link holds the call open until there is one."""
+        """Return the next message's envelope. The server holds the call until there is one."""
         request = fleet_pb2.PullMessagesRequest(node=self._node)
         response = self._call(self._stub.PullMessages, request).result()
         if not response.messages_list:
@@ -99,7 +99,7 @@ class Connection:
         )
         while not stop.is_set():
             earliest_next = time.monotonic() + 0.5
-            # The node's next call meets the same fault and reports it. ValueError: channel closed.
+            # The node's next call reports the same error. A closed channel raises ValueError.
             with suppress(grpc.RpcError, ValueError):
                 self._call(self._stub.SendNodeHeartbeat, request).result()
             stop.wait(earliest_next - time.monotonic())
@@ -115,7 +115,7 @@ class Connection:
         return method.future(request, timeout=wire.CALL_SECONDS, metadata=headers)
 
     def _transfer(self, method: Any, requests: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        """Each request with its response: several at once on a fast link, one on a slow one."""
+        """Yield each request and its response. A fast link carries several at once."""
         requests, count = iter(requests), 1
         while batch := list(islice(requests, count)):
             started, size = time.monotonic(), 0
@@ -128,7 +128,7 @@ class Connection:
 
 @contextmanager
 def connect(kit: SiteKit, process: str) -> Iterator[Connection]:
-    """`process` tells a site that reconnects from a second machine with the same kit."""
+    """Connect. By `process`, the server tells a reconnection from a second user of the kit."""
     credentials = grpc.ssl_channel_credentials(kit.authority)
     with grpc.secure_channel(f"dns:///{kit.server}", credentials, _OPTIONS.items()) as channel:
         connection, stop = Connection(channel, kit, process), threading.Event()

@@ -1,7 +1,8 @@
-"""Flower's Fleet service: all that a site can ask of the server."""
+"""Flower's Fleet service, which is all that a site can ask of the server, and who is online."""
 
 import logging
 import threading
+import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,7 +12,6 @@ from nucfl.deploy import wire
 from nucfl.deploy.certificates import is_signed
 from nucfl.deploy.kits import ServerKit
 from nucfl.deploy.pending import PendingMessages
-from nucfl.deploy.presence import Presence
 from nucfl.engines.flower import (
     FIRST_NODE,
     fleet_pb2,
@@ -27,12 +27,69 @@ log = logging.getLogger("nucfl")
 _SECONDS_AHEAD, _SECONDS_BEHIND = 5, 305
 
 
+class Presence:
+    """Whether a site is online, and which one process may use its kit.
+
+    The server holds each heartbeat open, so it learns at once when a site's process dies.
+    """
+
+    def __init__(self, name: str, wake_up: threading.Event) -> None:
+        self._name = name
+        self._wake_up = wake_up
+        self._changed = threading.Condition()
+        self._process = ""
+        self._online_until = 0.0
+
+    @property
+    def online(self) -> bool:
+        return time.monotonic() < self._online_until
+
+    def admit(self, process: str, call: ServicerContext) -> None:
+        """Note a call from `process`, or abort it if another process is using the kit."""
+        with self._changed:
+            if self.online and process != self._process:
+                self._wait_for_kit(call)
+            if not self.online:
+                log.info("%s connected.", self._name)
+                self._wake_up.set()
+            self._process, self._online_until = process, time.monotonic() + wire.CALL_SECONDS
+            self._changed.notify_all()
+
+    def hold(self, heartbeat: ServicerContext) -> None:
+        heartbeat.add_callback(self._wake)
+        with self._changed:
+            process = self._process
+            closed = self._changed.wait_for(lambda: not heartbeat.is_active(), wire.HOLD_SECONDS)
+            if closed and process == self._process:
+                self._online_until = 0.0
+                self._changed.notify_all()
+
+    def _wait_for_kit(self, call: ServicerContext) -> None:
+        """Return only if the earlier process is gone. A live one would soon call again."""
+        before = self._online_until
+        self._changed.wait_for(lambda: self._online_until != before, 2 * wire.HOLD_SECONDS)
+        if not self.online:
+            return
+        if self._online_until == before:
+            call.abort(StatusCode.ABORTED, "it still waits for this site's earlier process")
+        log.warning(
+            "Refused a second process with the kit of %s, from %s. Each site needs its own kit.",
+            self._name,
+            call.peer(),
+        )
+        call.abort(StatusCode.ALREADY_EXISTS, "another process is using this site's kit")
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+
 class Fleet(fleet_pb2_grpc.FleetServicer):
     """A caller is known by the key that signed its request, never by the node id inside it."""
 
-    def __init__(self, kit: ServerKit, pending: PendingMessages, news: threading.Event) -> None:
+    def __init__(self, kit: ServerKit, pending: PendingMessages, wake_up: threading.Event) -> None:
         self.names = dict(enumerate(kit.sites, FIRST_NODE))
-        self.presence = {node_id: Presence(name, news) for node_id, name in self.names.items()}
+        self.presence = {node_id: Presence(name, wake_up) for node_id, name in self.names.items()}
         self._node_ids = {kit.sites[name]: node_id for node_id, name in self.names.items()}
         self._revoked = kit.revoked
         self._pending = pending
@@ -83,7 +140,7 @@ class Fleet(fleet_pb2_grpc.FleetServicer):
     DeactivateNode = GetFab = GetRun = RegisterNode = UnregisterNode = _refuse
 
     def _authenticate(self, context: ServicerContext) -> int:
-        """The caller's node id. Aborts the call of anyone else than a site's one process."""
+        """Return the caller's node id. Abort any call that is not from a site's one process."""
         headers = dict(context.invocation_metadata())
         key, stamp = headers.get(wire.KEY_HEADER, b""), headers.get(wire.TIME_HEADER, "")
         if name := self._revoked.get(key):

@@ -48,7 +48,7 @@ def join(
     from nucfl.deploy.node import Node
     from nucfl.privacy.ledger import Ledger
     from nucfl.runtime.devices import choose_device
-    from nucfl.use.adapt.member import keeping_model
+    from nucfl.use.adapt.folder import keeping_model
 
     if device:
         choose_device(device)

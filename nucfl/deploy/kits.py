@@ -27,7 +27,7 @@ Parsed = TypeVar("Parsed")
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Manifest(BaseModel):
+class KitManifest(BaseModel):
     format: int = FORMAT
     role: Literal["server", "site"]
     name: str
@@ -104,14 +104,14 @@ def read_record(path: Path, model: type[Model]) -> Model:
     return read_file(path, model.model_validate_json)
 
 
-def _read_manifest(folder: Path, role: str) -> Manifest:
+def _read_manifest(folder: Path, role: str) -> KitManifest:
     if not (folder / MANIFEST).exists():
         example = "KITS/server" if role == "server" else "KITS/SITE"
         raise InputError(
             f"{folder} is not a kit: it has no {MANIFEST}. "
             f"Give one of the folders that nucfl provision wrote, as in {example}."
         )
-    manifest = read_record(folder / MANIFEST, Manifest)
+    manifest = read_record(folder / MANIFEST, KitManifest)
     if manifest.role != role:
         command = "server" if manifest.role == "server" else "client"
         raise InputError(f"{folder} is a {manifest.role}'s kit. Use it with nucfl {command}.")

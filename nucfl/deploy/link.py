@@ -19,7 +19,7 @@ from nucfl.engines.flower import fleet_pb2_grpc
 from nucfl.engines.grid import BaseGrid
 from nucfl.errors import InputError
 
-FAREWELL_SECONDS = 10
+DISMISS_SECONDS = 10
 CALLS_PER_SITE = 16
 
 
@@ -28,14 +28,14 @@ class Link(BaseGrid):
 
     def __init__(self, kit: ServerKit, folder: Path) -> None:
         super().__init__()
-        self._news = threading.Event()  # set when a reply is complete or a site has joined
-        self.pending = PendingMessages(folder, self._news)
-        self.fleet = Fleet(kit, self.pending, self._news)
+        self._wake_up = threading.Event()  # set when a reply is complete or a site has joined
+        self.pending = PendingMessages(folder, self._wake_up)
+        self.fleet = Fleet(kit, self.pending, self._wake_up)
         self.names = self.fleet.names
 
     def wait(self, seconds: float) -> None:
-        self._news.wait(seconds)
-        self._news.clear()
+        self._wake_up.wait(seconds)
+        self._wake_up.clear()
 
     def cancel(self, message_id: str) -> None:
         self.pending.remove(message_id)
@@ -52,7 +52,7 @@ class Link(BaseGrid):
     def dismiss(self) -> None:
         """Tell the sites that the run has finished. After a failure they wait for a resume."""
         farewells = [Message(RecordDict(), node_id, FINISHED) for node_id in self.get_node_ids()]
-        self.send_and_receive(farewells, timeout=FAREWELL_SECONDS)
+        self.send_and_receive(farewells, timeout=DISMISS_SECONDS)
 
 
 @contextmanager

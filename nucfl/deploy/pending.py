@@ -28,7 +28,7 @@ class Spool:
         self._users: Counter[str] = Counter()
 
     def reserve(self, ids: set[str]) -> set[str]:
-        """Keep these objects until they are released. Returns those that are not here yet."""
+        """Keep these objects until they are released, and return those that are not here yet."""
         self._users.update(ids)
         return ids - self._objects.keys()
 
@@ -77,10 +77,10 @@ class Exchange:
 
 
 class PendingMessages:
-    def __init__(self, folder: Path, news: threading.Event) -> None:
+    def __init__(self, folder: Path, wake_up: threading.Event) -> None:
         self._lock = threading.Condition()
         self._spool = Spool(folder)
-        self._news = news
+        self._wake_up = wake_up
         self._exchanges: dict[str, Exchange] = {}
         self._failed_write: OSError | None = None
         self._closed = False
@@ -101,7 +101,7 @@ class PendingMessages:
                 self._spool.release(exchange.reply_objects)
 
     def take_reply(self, message_id: str) -> Message | None:
-        """The reply, once it has arrived whole; or an error, once the message has expired."""
+        """Return the reply once it is whole, or an error once the message has expired."""
         if self._failed_write:
             raise self._failed_write
         with self._lock:
@@ -130,20 +130,20 @@ class PendingMessages:
             self._lock.notify_all()
 
     def next_for(self, node_id: int, seconds: float) -> Exchange | None:
-        """The site's oldest open message, waiting up to `seconds` for one."""
+        """Return the site's oldest open message, waiting up to `seconds` for one."""
         with self._lock:
             self._lock.wait_for(lambda: self._closed or self._open_for(node_id), seconds)
             return next(iter(self._open_for(node_id)), None)
 
     def read_object(self, node_id: int, object_id: str) -> bytes | None:
-        """Part of a message to this site, and never of another's."""
+        """Return a part of a message to this site, but never of one to another site."""
         with self._lock:
             if any(object_id in exchange.objects for exchange in self._open_for(node_id)):
                 return self._spool.get(object_id)
             return None
 
     def begin_reply(self, node_id: int, message_id: str, tree: ObjectTree) -> tuple[str, set[str]]:
-        """The upload's session and the objects to send. No session means that none is wanted."""
+        """Return the upload's session and the objects to send. An unwanted reply gets none."""
         with self._lock:
             exchange = self._exchanges.get(message_id)
             if exchange is None or exchange not in self._open_for(node_id):
@@ -168,7 +168,7 @@ class PendingMessages:
                 return False
             exchange.missing.discard(object_id)
             if exchange.answered:
-                self._news.set()
+                self._wake_up.set()
             return True
 
     def _open_for(self, node_id: int) -> list[Exchange]:

@@ -34,7 +34,7 @@ class Register(BaseModel):
 
 
 @dataclass(frozen=True)
-class Changes:
+class KitChanges:
     added: list[str]
     kept: list[str]
     revoked: list[str]
@@ -43,7 +43,7 @@ class Changes:
 
 def provision(
     out: Path, server: str | None, sites: Sequence[str], revoke: Sequence[str] = ()
-) -> Changes:
+) -> KitChanges:
     """Bring the kits in `out` up to date. A site that is not named is left as it is."""
     _plan(out, server, sites, revoke)  # bad input should not leave a folder behind
     try:
@@ -58,7 +58,7 @@ def provision(
 
 def _plan(
     out: Path, server: str | None, sites: Sequence[str], revoke: Sequence[str]
-) -> tuple[Register, Changes]:
+) -> tuple[Register, KitChanges]:
     address = None if server is None else _server_address(server)
     if (out / REGISTER).exists():
         register = kits.read_record(out / REGISTER, Register)
@@ -87,7 +87,7 @@ def _plan(
         raise InputError("That would revoke every site. Add another with --sites first.")
     for name in [SERVER, *added]:
         _check_free(out, name)
-    return register, Changes(added, kept, revoked, moved)
+    return register, KitChanges(added, kept, revoked, moved)
 
 
 def _server_address(text: str) -> Address:
@@ -125,13 +125,13 @@ def _is_kit(folder: Path) -> bool:
     return ours.is_file() and theirs.is_file() and ours.read_bytes() == theirs.read_bytes()
 
 
-def _write(out: Path, register: Register, changes: Changes) -> None:
+def _write(out: Path, register: Register, changes: KitChanges) -> None:
     """The register is written after the sites' kits, so a rerun completes an interrupted one."""
     authority, authority_key = _authority(out)
     trust = {kits.AUTHORITY: certificates.certificate_pem(authority)}
 
     def manifest(name: str) -> dict[str, bytes]:
-        site = kits.Manifest(role="site", name=name, server=register.server)
+        site = kits.KitManifest(role="site", name=name, server=register.server)
         return {kits.MANIFEST: _json(site, leave_out={"sites", "revoked"})}
 
     for name in changes.added:
@@ -145,7 +145,7 @@ def _write(out: Path, register: Register, changes: Changes) -> None:
             _write_kit(out / name, manifest(name))
     write_atomically(out / REGISTER, _json(register))
 
-    server = kits.Manifest(
+    server = kits.KitManifest(
         role="server",
         name=SERVER,
         server=register.server,
@@ -168,9 +168,9 @@ def _authority(out: Path) -> tuple[x509.Certificate, certificates.Key]:
 def _server_identity(
     folder: Path, hosts: list[str], authority: x509.Certificate, authority_key: certificates.Key
 ) -> dict[str, bytes]:
-    """The server's key and certificate, unless those in `folder` are still good."""
+    """Return a new key and certificate for the server, unless those in `folder` are still good."""
     if (folder / kits.SERVER_KEY).exists() and (folder / kits.SERVER_CERTIFICATE).exists():
-        if certificates.still_serves(
+        if certificates.is_still_valid(
             kits.read_certificate(folder / kits.SERVER_CERTIFICATE), hosts
         ):
             return {}

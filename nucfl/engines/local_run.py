@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nucfl.client.state import DiskStore
-from nucfl.config.functions import export_functions
+from nucfl.config.plugins import export_functions
 from nucfl.config.sections import Config
 from nucfl.data.memory import InMemory
 from nucfl.data.simulation.sites import read_simulated_data
@@ -24,7 +24,7 @@ from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.runs.folder import RunFolder
-from nucfl.runtime.cpus import usable_cpus
+from nucfl.runtime import usable_cpus
 from nucfl.runtime.devices import choose_device, local_gpus, plan_workers
 from nucfl.strategies.base import sample_size
 

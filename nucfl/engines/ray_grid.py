@@ -13,7 +13,7 @@ import torch
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from nucfl.client.state import STATE_PREFIX, ContextStore, StateStore
-from nucfl.config.functions import Function, import_functions
+from nucfl.config.plugins import Function, import_functions
 from nucfl.engines.blocks import run_job, split_job
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.local_grid import LocalGrid, node_context

@@ -12,7 +12,7 @@ import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from nucfl.runtime.cpus import usable_cpus
+from nucfl.runtime import usable_cpus
 
 
 class _QuietNode(Node):  # type: ignore[misc]

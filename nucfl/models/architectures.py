@@ -37,7 +37,7 @@ def _halve() -> nn.Module:
 
 
 def _flatten(shape: Shape, halvings: int, most: int) -> tuple[list[nn.Module], int]:
-    """Layers that pool a large map down to `most` a side and flatten it, and the positions left."""
+    """Return layers that pool a map to `most` a side and flatten it, and the positions left."""
     height, width = (math.ceil(side / 2**halvings) for side in shape[1:])
     window = (math.ceil(height / most), math.ceil(width / most))
     pool: list[nn.Module] = [nn.MaxPool2d(window, ceil_mode=True)] if max(window) > 1 else []
@@ -45,7 +45,7 @@ def _flatten(shape: Shape, halvings: int, most: int) -> tuple[list[nn.Module], i
 
 
 def cnn(shape: Shape, classes: int) -> nn.Module:
-    """McMahan et al. 2017. Pooling before ReLU is the same function at a quarter of the work."""
+    """McMahan et al.'s CNN (2017). Pooling before ReLU gives the same at a quarter of the work."""
     flatten, positions = _flatten(shape, halvings=2, most=8)
     return nn.Sequential(
         nn.Conv2d(shape[0], 32, 5, padding=2),

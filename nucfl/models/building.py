@@ -21,9 +21,9 @@ def model_error(problem: str) -> InputError:
 def build_module(
     name: str, shape: Shape, classes: int, seed: int = 0, backbone: nn.Module | None = None
 ) -> nn.Module:
-    """The named model, run once, so that a wrong one is refused before any training.
+    """Build the named model and run it once, so that a wrong one is refused before training.
 
-    On a `backbone` that trains, it is the head.
+    With a `backbone` that is fine-tuned, the named model is its head.
     """
     if backbone:
         with torch.no_grad():
@@ -40,7 +40,7 @@ def build_module(
 
 
 def extract_logits(output: Any) -> Tensor:
-    """From a tensor, a tuple that starts with one, or an object or dict that holds `logits`."""
+    """Take the logits from a tensor, a tuple's first item, or an object's or dict's `logits`."""
     logits = (
         output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     )

@@ -26,7 +26,7 @@ with warnings.catch_warnings(action="ignore"):
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:
-    """A view, to be read only: arrays from a message share its bytes."""
+    """Return a view that must not be written to, since a message's arrays share its bytes."""
     return torch.from_numpy(array)
 
 
@@ -34,10 +34,10 @@ class Pretrained(Protocol):
     """A backbone, on which the named model is the head."""
 
     def trainable_part(self) -> nn.Module | None:
-        """None if it is frozen, when the rows already are its features."""
+        """Return the module to fine-tune, or None if it is frozen and the rows are its features."""
 
     def stored(self) -> dict[str, Tensor]:
-        """What a model's file needs beside the module's state dict."""
+        """Return the tensors that a model's file needs beside the module's state dict."""
 
 
 class RawRows(Protocol):
@@ -50,7 +50,7 @@ class RawRows(Protocol):
 
 
 def _split_batches(inputs: RawRows) -> Iterator[Tensor]:
-    """Slices for inference, sized so that activations stay small whatever a row holds."""
+    """Yield batches for inference, sized so that activations stay small whatever a row holds."""
     yield from inputs.split(max(16, _VALUES_PER_BATCH // max(1, inputs.shape[1:].numel())))
 
 
@@ -101,7 +101,7 @@ class Network:
                 self._groups.setdefault(f"{kind}.{dtype}", []).append(key)
 
     def reattach(self) -> None:
-        """Take back what the module moved out of the flat tensors, as `zero_grad()` does."""
+        """Restore the views into the flat tensors, which calls such as `zero_grad()` break."""
         for parameter, weights, gradient in self._views:
             if parameter.data_ptr() != weights.data_ptr():
                 parameter.data = weights.copy_(parameter.detach())
@@ -119,7 +119,7 @@ class Network:
                 layer.eval()
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """One view a parameter, output units first, with its axes in memory order."""
+        """Return a view for each parameter, output units first, with its axes in memory order."""
         parts = flat.split([shape.numel() for shape in self._shapes.values()])
         return [
             part.view(s[0], s[2], s[3], s[1])
@@ -147,14 +147,14 @@ class Network:
         return [group for group in self._groups if group.startswith(BUFFERS)]
 
     def arrays(self, copy: bool = True) -> dict[str, NDArray[Any]]:
-        """What travels each round: the parameters as one array, and the buffers as one a dtype."""
+        """Return what each round sends: one array of parameters, and one of buffers a dtype."""
         return {PARAMETERS: self.weights.to("cpu", copy=copy).numpy(), **self._flatten(BUFFERS)}
 
     def frozen_arrays(self) -> dict[str, NDArray[Any]]:
         return self._flatten(FROZEN)
 
     def load(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Take what `arrays` or `frozen_arrays` gave."""
+        """Load what `arrays` or `frozen_arrays` returned."""
         self.reattach()
         if PARAMETERS in arrays:
             self.weights.copy_(as_tensor(arrays[PARAMETERS]))
@@ -175,7 +175,7 @@ class Network:
         return not np.isfinite(infer(self.module, nn.Identity(), probe)).all()
 
     def last_linear(self) -> nn.Linear:
-        """The layer that makes the logits."""
+        """Return the layer that makes the logits."""
         linears = [layer for layer in self.module.modules() if isinstance(layer, nn.Linear)]
         if not linears or linears[-1].out_features != self._classes:
             raise model_error("this algorithm needs a model that ends in a torch.nn.Linear layer.")
@@ -189,13 +189,13 @@ class Network:
         }
 
     def _tensors(self, groups: Collection[str]) -> dict[str, list[Tensor]]:
-        # Looked up each time, because a module may replace a buffer instead of updating it.
+        # They are looked up each time, because a module may replace a buffer, not update it.
         state = self.module.state_dict() if groups else {}
         return {group: [state[name] for name in self._groups[group]] for group in groups}
 
 
 def _frozen_norms(module: nn.Module) -> list[nn.Module]:
-    """The normalisation layers of the parts in which nothing trains. They keep their statistics."""
+    """Return the normalisation layers of wholly frozen submodules, which keep their statistics."""
     parameters = list(module.parameters())
     if parameters and not any(parameter.requires_grad for parameter in parameters):
         return [layer for layer in module.modules() if isinstance(layer, _NormBase)]
@@ -210,11 +210,11 @@ def hash_arrays(arrays: Mapping[str, NDArray[Any]]) -> str:
 
 
 def infer(module: nn.Module, encoder: nn.Module, raw: RawRows) -> NDArray[np.float64]:
-    """Logits of raw rows, in evaluation mode."""
+    """Return the logits of raw rows, in evaluation mode."""
     device = next(module.parameters()).device
     module.eval()
-    # One array for all: small results that are kept between large batches fragment the heap, and
-    # the process would grow with the rows.
+    # One array takes all the results. Small ones kept between large batches would fragment the
+    # heap, and the process would grow with the rows.
     logits, start = np.empty((raw.shape[0], 0)), 0
     with torch.no_grad():
         for batch in _split_batches(raw):

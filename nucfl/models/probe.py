@@ -1,6 +1,6 @@
-"""What a model's code computes, so that a function which is given again can be recognised.
+"""A fingerprint of what a model computes, by which a function that is given again is recognised.
 
-Weights that fit prove little: they fit as well after a cell's ReLU has become a tanh.
+That the stored weights load proves little: they load as well after a ReLU has become a tanh.
 """
 
 import hashlib

@@ -14,7 +14,7 @@ from nucfl.models.building import build_module, model_error
 from nucfl.models.network import Network, hash_arrays
 
 _ROWS = 6
-# How the names of autograd's steps begin.
+# The names of autograd's operations begin with these.
 _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
 _SQUASHES = ("Softmax", "Sigmoid", "Tanh")
 
@@ -33,12 +33,12 @@ def try_model(
     trains_on_one_row: bool,
     has_codes: bool,
 ) -> Trial:
-    """It runs on a copy of its own, so it leaves no trace in the model that is trained."""
+    """Try a separate copy of the model, so that the one that is trained stays untouched."""
     network, trial = Network(name, shape, classes, torch.device("cpu")), Trial()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         rows = torch.rand(_ROWS, *shape)  # in [0, 1), which is a valid code for an embedding too
-        with _blaming(name, "in evaluation mode"), torch.no_grad():
+        with _reporting_errors(name, "in evaluation mode"), torch.no_grad():
             logits = network.module.eval()(rows)
             trial.warnings = _check_predictions(name, network.module, rows, logits)
             twin = build_module(name, shape, classes)
@@ -51,12 +51,12 @@ def try_model(
             if not has_codes:
                 trial.warnings += _try_scaled_rows(name, network.module, rows)
         frozen = hash_arrays(network.frozen_arrays())
-        with _blaming(name, "in training mode"):
+        with _reporting_errors(name, "in training mode"):
             found = _train_step(name, network, rows, loss or F.cross_entropy)
         trial.warnings += [warning for warning in found if warning not in trial.warnings]
         if trains_on_one_row:
             remedy = "a site's last batch has one row; another training.batch_size avoids that"
-            with _blaming(name, f"in training mode on one row ({remedy})"):
+            with _reporting_errors(name, f"in training mode on one row ({remedy})"):
                 _train_step(name, network, rows[:1], loss or F.cross_entropy)
         trial.can_freeze = hash_arrays(network.frozen_arrays()) == frozen
     return trial
@@ -82,19 +82,19 @@ def _try_scaled_rows(name: str, module: nn.Module, rows: Tensor) -> list[str]:
 def _check_predictions(name: str, module: nn.Module, rows: Tensor, logits: Tensor) -> list[str]:
     if not logits.isfinite().all():
         raise model_error(f"{name} gives NaN or infinity before any training.")
-    with _blaming(name, "in evaluation mode on one row"):
-        # Both ends, since a recurrent layer that runs along the batch leaves one end as it is.
+    with _reporting_errors(name, "in evaluation mode on one row"):
+        # Try both ends, since a recurrent layer that runs along the batch leaves one unchanged.
         alone = torch.cat([module(rows[:1]), module(rows[-1:])])
     warnings = []
     if not _are_close(module(rows), logits):
         warnings.append(
             f"{name} gives different outputs for the same rows in evaluation mode, so its "
-            "predictions and figures are partly random. Is a dropout always on?"
+            "predictions and metrics are partly random. Is a dropout always on?"
         )
     elif not _are_close(alone, logits[[0, -1]]):
         warnings.append(
             f"{name}'s output for a row depends on the other rows in its batch, so `predict` may "
-            "not match the figures measured here. Does it normalise over the batch, or lack "
+            "not match the metrics measured here. Does it normalise over the batch, or lack "
             "batch_first=True?"
         )
     if (logits >= 0).all() and _are_close(logits.sum(1), torch.ones(len(logits))):
@@ -103,7 +103,7 @@ def _check_predictions(name: str, module: nn.Module, rows: Tensor, logits: Tenso
 
 
 def _check_graph(name: str, module: nn.Module, logits: Tensor) -> list[str]:
-    """Warnings from the steps that autograd has recorded."""
+    """Return warnings about the operations that autograd has recorded."""
     last, warnings = logits.grad_fn, []
     while last and last.name().startswith(_RESHAPES):
         last = last.next_functions[0][0]
@@ -165,7 +165,7 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 
 @contextmanager
-def _blaming(name: str, when: str) -> Iterator[None]:
+def _reporting_errors(name: str, when: str) -> Iterator[None]:
     try:
         yield
     except InputError:

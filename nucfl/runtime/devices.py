@@ -43,14 +43,14 @@ def choose_device(name: str) -> torch.device:
 
 
 def check_devices() -> None:
-    """Call after a failure. Some CUDA errors spoil every later operation of the process."""
+    """Raise if a device has stopped working, as after some CUDA errors. Call it after a failure."""
     for device in _opened:
         if fault := _try_out(device):
             raise RunError(f"The device {device} stopped working ({fault}), until a restart.")
 
 
 def _try_out(device: torch.device) -> str | None:
-    """Why one small operation fails. A GPU is counted even where its driver is unusable."""
+    """Return why a small operation fails, if it does. PyTorch also lists GPUs that cannot work."""
     # cuBLAS reads this when it starts, and gives the same sums every time only if it is set.
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -94,7 +94,7 @@ def convolve_channels_first(module: nn.Module) -> None:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """Seed what dropout and initialisation draw from."""
+    """Seed the generators that dropout and initialisation draw from."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
@@ -151,5 +151,5 @@ def plan_workers(device: str, sites: int, cpus: int, gpus: int) -> Workers:
 
 
 def local_gpus(device: str) -> int:
-    """How many of this machine's GPUs a run on `device` may use."""
+    """Count this machine's GPUs that a run on `device` may use."""
     return torch.cuda.device_count() if choose_device(device).type == "cuda" else 0

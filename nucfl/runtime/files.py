@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from nucfl.errors import InputError
 
 PARTIAL = ".partial"
 _RECEIPT_FORMAT = 1
+_SIGNED_NUMBER = re.compile(r"[+-][0-9.,]+([eE][+-]?[0-9]+)?")
 
 
 @contextmanager
@@ -212,3 +214,9 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def escape_formula(text: str) -> str:
+    """Escape a CSV cell, so that a spreadsheet will not run it as a formula."""
+    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if risky and not _SIGNED_NUMBER.fullmatch(text) else text

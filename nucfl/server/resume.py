@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nucfl.config.functions import is_local
+from nucfl.config.plugins import is_local
 from nucfl.config.sections import Config
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config

@@ -2,8 +2,7 @@
 
 from nucfl.calibration.choice import choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
-from nucfl.config.functions import is_local
-from nucfl.config.plugins import is_custom
+from nucfl.config.plugins import is_custom, is_local
 from nucfl.config.sections import Config
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError

@@ -21,7 +21,7 @@ TRACKERS = {"mlflow": "MlflowTracker", "tensorboard": "TensorBoardTracker"}
 
 @contextmanager
 def track_run(names: Sequence[str], resumed: Path | None) -> Iterator[list["Listener"]]:
-    """A listener for each of `names`, and for each tracker that the run in `resumed` had."""
+    """Yield a listener for each of `names`, and for each tracker that the `resumed` run had."""
     kinds = {name: _import_tracker(name) for name in names}
     for name in TRACKERS:
         if resumed and (resumed / name).is_dir() and name not in kinds:
@@ -30,7 +30,7 @@ def track_run(names: Sequence[str], resumed: Path | None) -> Iterator[list["List
             except InputError as error:
                 log.warning(f"This run goes on without its tracker. {error}")
 
-    from nucfl.tracking.relay import Relay
+    from nucfl.tracking.tracker import Relay
 
     with ExitStack() as stack:
         yield [stack.enter_context(Relay(name, kind)) for name, kind in kinds.items()]

@@ -31,7 +31,7 @@ _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
 class _Link(BaseModel):
-    """RUN/mlflow/run.json."""
+    """RUN/mlflow/run.json links a run folder to its run in MLflow."""
 
     format: int
     run_id: str | None

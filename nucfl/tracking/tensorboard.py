@@ -50,5 +50,5 @@ class TensorBoardTracker:
         self._writer.close()
 
     def _log_text(self, tag: str, text: str, step: int) -> None:
-        # Indented, or TensorBoard would read the user's names as Markdown.
+        # The text is indented, or TensorBoard would read the user's names as Markdown.
         self._writer.add_text(tag, textwrap.indent(text, "    "), step)

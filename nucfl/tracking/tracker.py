@@ -1,14 +1,24 @@
-"""What a tracker does, and the numbers that it is given."""
+"""A tracker's interface, the numbers that it is given, and the thread that feeds it."""
 
+import logging
+import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from queue import SimpleQueue
 from statistics import fmean
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
-from nucfl.runs.events import Event, RoundEvaluated, RoundFinished, RunFinished
+import numpy as np
+
+from nucfl.runs.events import Event, RoundEvaluated, RoundFinished, RunFinished, RunStarted
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import RoundRecord, Summary
 
 Ending = Literal["finished", "failed", "stopped"]
+log = logging.getLogger("nucfl")
+
+# Seconds that the end of a run waits for a tracker. An upload gets one more for each megabyte.
+WAIT_SECONDS: dict[Ending, float] = {"finished": 30, "failed": 10, "stopped": 10}
 
 
 class Scalar(NamedTuple):
@@ -24,12 +34,12 @@ class Tracker(Protocol):
         """Start the folder's tracked run, or reopen it, and log the settings."""
 
     def read_scalars(self) -> list[Scalar]:
-        """Those that the tracked run holds already, oldest first."""
+        """Return the scalars that the tracked run already holds, oldest first."""
 
     def log_scalars(self, scalars: Sequence[Scalar]) -> None: ...
 
     def log_results(self) -> None:
-        """The report and the model."""
+        """Log the report and the model."""
 
     def close(self, ending: Ending) -> None: ...
 
@@ -45,7 +55,7 @@ def list_scalars(event: Event) -> list[Scalar]:
 
 
 def _describe_round(record: RoundRecord) -> dict[str, object]:
-    """Over all sites. One site's own figures stay in the run folder."""
+    """Summarise a round over all sites. Each site's own metrics stay in the run folder."""
     losses = [(own.loss, own.examples) for own in record.clients.values() if own.loss is not None]
     return {
         **(record.metrics or {}),
@@ -60,11 +70,96 @@ def _describe_round(record: RoundRecord) -> dict[str, object]:
 def _describe_results(summary: Summary) -> dict[str, object]:
     stored = summary.model_dump()
     sections = ("raw", "calibrated", "clinical", "privacy")
-    figures = {
+    metrics = {
         f"{s}/{key}": value for s in sections for key, value in (stored.get(s) or {}).items()
     }
-    return {"temperature": summary.temperature, **figures}
+    return {"temperature": summary.temperature, **metrics}
 
 
 def _number_at(number: int, values: Mapping[str, object]) -> list[Scalar]:
     return [Scalar(k, number, float(v)) for k, v in values.items() if isinstance(v, int | float)]
+
+
+class Relay:
+    """A listener that feeds one tracker from a thread, so that no round waits for it."""
+
+    def __init__(self, name: str, kind: type[Tracker]) -> None:
+        self._name, self._kind = name, kind
+        self._folder = RunFolder(Path())  # until the run says where it is
+        self._queue: SimpleQueue[list[Scalar] | Ending] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=f"nucfl-{name}", daemon=True)
+        self._reported = threading.Lock()
+        self._tracker: Tracker | None = None
+        self._held: dict[tuple[str, int], float] = {}  # what the tracked run has
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RunStarted):
+            self._folder = RunFolder(event.out.absolute())
+            return
+        if not self._thread.ident:
+            # This waits for the first round, so that a refused run leaves no trace. By now a
+            # resume has also repaired its history, some of which the tracker may have missed.
+            for record in self._folder.history():
+                self._queue.put(list_scalars(RoundFinished(record)))
+            self._thread.start()
+        self._queue.put(list_scalars(event))
+
+    def __exit__(self, raised: type[BaseException] | None, *details: object) -> None:
+        if not self._thread.ident:
+            return
+        ending: Ending = "finished"
+        if raised:
+            ending = "stopped" if issubclass(raised, KeyboardInterrupt) else "failed"
+        self._queue.put(ending)
+        upload = 0 if raised else self._folder.model_path.stat().st_size / 1e6
+        self._thread.join(seconds := WAIT_SECONDS[ending] + upload)
+        if self._thread.is_alive():
+            self._report(f"did not answer in {seconds:.0f} s")
+
+    def _work(self) -> None:
+        unsent: dict[tuple[str, int], Scalar] = {}
+        ending: Ending | None = None
+        while not ending:
+            if isinstance(item := self._queue.get(), str):
+                ending = item
+            else:
+                unsent |= {(scalar.name, scalar.round): scalar for scalar in item}
+                if not self._queue.empty():
+                    continue
+            try:
+                self._send(list(unsent.values()), ending)
+                unsent.clear()
+            except Exception as error:  # noqa: BLE001 - it is tried again with the next event
+                self._tracker = None
+                self._report(f"failed ({type(error).__name__}: {error})")
+
+    def _send(self, scalars: list[Scalar], ending: Ending | None) -> None:
+        if not self._tracker:
+            (self._folder.path / self._name).mkdir(exist_ok=True)
+            self._tracker = self._kind(self._folder)
+            self._held = {(s.name, s.round): s.value for s in self._tracker.read_scalars()}
+        fresh = [scalar for scalar in scalars if not self._is_held(scalar)]
+        if fresh:
+            self._tracker.log_scalars(fresh)
+            self._held |= {(s.name, s.round): s.value for s in fresh}
+        if ending == "finished":
+            self._tracker.log_results()
+        if ending:
+            self._tracker.close(ending)
+
+    def _is_held(self, scalar: Scalar) -> bool:
+        # TensorBoard keeps float32, and a resume may restore a round's time a little shorter.
+        held = self._held.get((scalar.name, scalar.round))
+        return held is not None and (
+            scalar.name == "seconds" or bool(np.isclose(held, scalar.value, rtol=1e-6, atol=0))
+        )
+
+    def _report(self, problem: str) -> None:
+        if self._reported.acquire(blocking=False):
+            log.warning(
+                f"Tracking with {self._name} {problem}. The run is not affected, and "
+                f"{self._folder.path} holds everything. A resume sends what is still missing."
+            )

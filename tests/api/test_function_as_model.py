@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from torch import nn
 
 import nucfl
-from nucfl.config import functions
+from nucfl.config import plugins as plugins
 from nucfl.models.probe import probe_model
 
 X = np.random.default_rng(0).normal(size=(120, 4))
@@ -43,7 +43,7 @@ def train(tmp_path, monkeypatch):
 
 def restart():
     """As a later process finds things."""
-    functions._FUNCTIONS.clear()
+    plugins._FUNCTIONS.clear()
 
 
 def test_any_function_trains_as_its_module_and_name_would(train, tmp_path):
@@ -127,8 +127,8 @@ def test_the_probe_passes_a_model_whose_first_weights_or_logits_are_random(caplo
             return super().forward(x) + rng.normal()
 
     for build, repeats in ((unseeded, True), (lambda shape, classes: Noisy(4, classes), False)):
-        probe = probe_model(functions.name_function(build), (4,), 2)
-        probe.check(functions.name_function(build))
+        probe = probe_model(plugins.name_function(build), (4,), 2)
+        probe.check(plugins.name_function(build))
         assert (probe.logits is not None) == repeats == ("no repeatable" not in caplog.text)
 
 
@@ -139,7 +139,7 @@ def test_a_random_model_whose_first_two_draws_are_close_still_loads():
         def forward(self, x):
             return super().forward(x) + next(draws)
 
-    name = functions.name_function(lambda shape, classes: Noisy(4, classes))
+    name = plugins.name_function(lambda shape, classes: Noisy(4, classes))
     probe = probe_model(name, (4,), 2)
     probe.check(name)
     assert probe.logits is None

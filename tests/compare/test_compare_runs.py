@@ -183,7 +183,7 @@ def test_seeds_and_variants_can_be_added_later(out, tmp_path):
     text = f'seeds = [0, 1]\n{SWEEP}[posthoc.FedCal]\nmethod = "fedcal"\nrounds = 2'
     (table,), problems = compare(written(tmp_path, text), out, jobs=2)
     assert not problems
-    assert [len(row.outcomes) for row in table.rows] == [2] * 9
+    assert [len(row.results) for row in table.rows] == [2] * 9
     assert before.items() <= model_times(out).items()
 
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import ttest_rel
 
 from nucfl.compare.formats import HEADINGS, format_row, write_tables
-from nucfl.compare.results import Outcome, build_tables
+from nucfl.compare.results import RunResult, build_tables
 
 ECES = {
     ("plain", ""): {0: 0.07, 1: 0.09, 2: 0.05, 3: 0.08},
@@ -20,12 +20,12 @@ ECES = {
 def tables_of(eces, out):
     methods = dict.fromkeys(method for method, _ in eces)
     cells = [SimpleNamespace(setting="s", method=method, variants=["T"]) for method in methods]
-    outcomes = [
-        Outcome("s", *key, seed, {"ece": ece, "accuracy": 0.9, "noise_floor": 0.01}, out / "run")
+    results = [
+        RunResult("s", *key, seed, {"ece": ece, "accuracy": 0.9, "noise_floor": 0.01}, out / "run")
         for key, by_seed in eces.items()
         for seed, ece in by_seed.items()
     ]
-    return build_tables(cells, outcomes)
+    return build_tables(cells, results)
 
 
 def test_differences_pair_the_seeds_that_both_have(tmp_path):

@@ -8,8 +8,7 @@ import torch
 
 from nucfl.errors import InputError, RunError
 from nucfl.models.network import Network
-from nucfl.runtime import devices
-from nucfl.runtime.cpus import usable_cpus
+from nucfl.runtime import devices, usable_cpus
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 
 from nucfl.compare.page import write_page
-from nucfl.compare.results import Outcome, build_tables
+from nucfl.compare.results import RunResult, build_tables
 from nucfl.report import write_report
 from nucfl.use.audit.clinical import RiskOptions
 from nucfl.use.audit.measuring import audit_file
@@ -47,7 +47,7 @@ def pages(make_run, measured, hostile_names, tmp_path_factory):
     cells = [SimpleNamespace(setting="<s>", method=name, variants=[]) for name in hostile_names]
     metrics = measured(2)["raw"]
     tables = build_tables(
-        cells, [Outcome("<s>", name, "", 0, metrics, run) for name in hostile_names]
+        cells, [RunResult("<s>", name, "", 0, metrics, run) for name in hostile_names]
     )
     names = np.resize(hostile_names, 400)
     risks = {"probs": rng.random(400), "labels": rng.integers(0, 2, 400), "where": names}

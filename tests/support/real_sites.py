@@ -14,7 +14,7 @@ from nucfl.engines.inline import InlineGrid
 from nucfl.engines.launch import launch
 from nucfl.privacy.ledger import Ledger
 from nucfl.server.transport import Transport
-from nucfl.use.adapt.member import ModelKeeper
+from nucfl.use.adapt.folder import ModelKeeper
 
 PRIVATE = {"privacy.epsilon": 2, "data.classes": ["0", "1", "2"], "data.bounds": {"*": [-5, 5]}}
 

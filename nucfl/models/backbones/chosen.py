@@ -17,9 +17,8 @@ from nucfl.data.storage.rows import Rows, load_if_small
 from nucfl.models.backbones.features import BackboneFiles, cached_features
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
 from nucfl.models.backbones.inputs import contents_of, input_rows
-from nucfl.models.backbones.module import Backbone, load_backbone
+from nucfl.models.backbones.module import Backbone, load_backbone, store_backbone
 from nucfl.models.backbones.recipe import ImageInput, TextInput
-from nucfl.models.backbones.stored import store_backbone
 from nucfl.runtime.devices import choose_device
 
 

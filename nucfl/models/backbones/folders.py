@@ -46,7 +46,7 @@ def require_extra(name: str, *packages: str) -> None:
 
 
 def find_folder(name: str, digest: str | None = None) -> Path:
-    """The folder `name`, or else the hub's model of that name, downloaded if need be.
+    """Return the folder `name`, or else the hub's model of that name, downloaded if need be.
 
     A copy that was downloaded earlier is used without asking the hub, unless it lacks `digest`.
     """
@@ -68,15 +68,15 @@ def find_folder(name: str, digest: str | None = None) -> Path:
     return folder
 
 
-def is_at_hand(name: str) -> bool:
-    """Whether `find_folder` would need no network."""
+def is_on_disk(name: str) -> bool:
+    """Tell whether `find_folder` would need no network."""
     if Path(name).expanduser().is_dir():
         return True
     return bool(_HUB_NAME.fullmatch(name) and find_spec("huggingface_hub") and _downloaded(name))
 
 
 def find_allowed(name: str, digest: str, allowed: Collection[str] | None) -> Path:
-    """The files with this digest, among what an operator allowed. None allows any.
+    """Find the files with this digest among those that an operator allowed. None allows any.
 
     An allowed folder serves under any name, since the server's path means nothing at a site.
     """
@@ -107,7 +107,7 @@ def matching(folder: Path, patterns: Collection[str]) -> list[Path]:
 
 
 def hash_folder(folder: Path) -> str:
-    """Of the weights, and of the settings and vocabulary, which change the features as much."""
+    """Hash the weights, and the settings and vocabulary, which change the features as much."""
     files = {path: path.stat() for path in matching(folder, _FILES) if path.is_file()}
     return _hash_files(folder, *((path, s.st_size, s.st_ctime_ns) for path, s in files.items()))
 
@@ -126,7 +126,7 @@ def _hash_files(folder: Path, *files: tuple[Path, int, int]) -> str:
 
 
 def read_settings(folder: Path, name: str) -> dict[str, Any]:
-    """A JSON file of the folder, or nothing if it has none."""
+    """Read one of the folder's JSON files. A file that is absent reads as empty."""
     path = folder / name
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
 

@@ -13,7 +13,7 @@ _LOADERS = ("pretrained", "checkpoint", "cache_dir")
 
 
 def describe(stored: dict[str, Any], side: int | None) -> tuple[dict[str, Any], ImageInput]:
-    """What `build` needs from config.json, and the model's preprocessing for evaluation."""
+    """Return what `build` needs from config.json, and the preprocessing for evaluation."""
     own = stored.get("pretrained_cfg", stored)
     channels, height, width = own["input_size"]
     kept = own.get("crop_pct") or 0.875
@@ -42,7 +42,7 @@ def describe(stored: dict[str, Any], side: int | None) -> tuple[dict[str, Any], 
 def build(
     config: dict[str, Any], size: tuple[int, int], weights: dict[str, Tensor] | None
 ) -> nn.Module:
-    """The model without its classifier, for images of (width, height)."""
+    """Build the model without its classifier, for images of `size` (width, height)."""
     import timm
 
     architecture, classes = config["architecture"], config["num_classes"]

@@ -94,7 +94,7 @@ def describe_text(folder: Path, config: dict[str, Any]) -> tuple[TextInput, Pool
 
 
 def plain_config(stored: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that make transformers fetch code, such as a kernel for attention."""
+    """Drop the keys that make transformers fetch code, such as a kernel for attention."""
     return {
         key: plain_config(value) if isinstance(value, dict) else value
         for key, value in stored.items()
@@ -105,7 +105,7 @@ def plain_config(stored: dict[str, Any]) -> dict[str, Any]:
 def build(
     stored: dict[str, Any], pooling: Pooling, weights: dict[str, Tensor] | None
 ) -> tuple[nn.Module, Pooling]:
-    """The bare encoder, and `pooling` unless the weights turn out to hold no pooler."""
+    """Return the bare encoder and its pooling, which changes if the weights hold no pooler."""
     import torch
     from transformers import CONFIG_MAPPING, MODEL_MAPPING, AutoConfig
 

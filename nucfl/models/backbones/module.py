@@ -1,4 +1,8 @@
-"""A backbone as a module from prepared rows to one vector of features each."""
+"""A backbone as a module from prepared rows to features, and its entries in a model's file.
+
+Its recipe and weights are stored in the state dict, so a copy of a model's tensors can predict
+without a hub.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -22,8 +26,10 @@ from nucfl.models.backbones.folders import (
 )
 from nucfl.models.backbones.recipe import ImageInput, Recipe, TextInput
 
-# Fills a row of token ids after its text has ended.
+# This value fills a row of token ids after its text has ended.
 NO_TOKEN = -1
+_RECIPE = "backbone_recipe"
+_FROZEN = "frozen_backbone."
 
 
 class Backbone(nn.Module):
@@ -47,7 +53,7 @@ class Backbone(nn.Module):
                 )
                 recipe = recipe.model_copy(update={"pooling": pooling})
         self.recipe = recipe
-        # Lets a vision transformer take another size than the one that it was trained on.
+        # This lets a vision transformer take another size than the one that it was trained on.
         self._options = {
             option: True
             for option in inspect.signature(self.model.forward).parameters
@@ -159,3 +165,21 @@ def _cause(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"its settings lack {error}"
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def store_backbone(backbone: Backbone, with_weights: bool) -> dict[str, Tensor]:
+    """Return the entries to store. A fine-tuned backbone's weights are already the model's."""
+    recipe = bytearray(backbone.recipe.model_dump_json().encode())
+    weights = backbone.state_dict(prefix=_FROZEN) if with_weights else {}
+    # They are copied, because safetensors refuses tensors that share their memory.
+    copies = {k: v.clone(memory_format=torch.contiguous_format) for k, v in weights.items()}
+    return {**copies, _RECIPE: torch.frombuffer(recipe, dtype=torch.uint8)}
+
+
+def restore_backbone(state: dict[str, Tensor]) -> Backbone:
+    """Take the backbone's entries out of `state`. A fine-tuned one gets its weights later."""
+    backbone = Backbone(Recipe.model_validate_json(state.pop(_RECIPE).numpy().tobytes()))
+    frozen = {k.removeprefix(_FROZEN): state.pop(k) for k in list(state) if k.startswith(_FROZEN)}
+    if frozen:
+        backbone.load_state_dict(frozen)
+    return backbone.requires_grad_(not frozen)

@@ -5,24 +5,26 @@ import itertools
 import logging
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from nucfl.errors import InputError
+from torch import Tensor
+
+from nucfl.errors import Fault, InputError, RunError
 from nucfl.report import write_report
 from nucfl.report.html import writing
+from nucfl.report.site_gain import state_gain
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.model import Card, save_model
+from nucfl.runs.site_models import SiteSummary
 from nucfl.runtime.files import Output, has_json_keys, remove_partials, write_atomically
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from nucfl.runs.model import Card
-    from nucfl.runs.site_models import SiteSummary
+from nucfl.tasks import task_of
 
 log = logging.getLogger("nucfl")
 
+_AGAIN = "To get it, start the site again, and ask for the server to be run with --resume."
 _is_site_summary = has_json_keys("format", "site", "basis")
 
 
@@ -40,11 +42,9 @@ def check_site_folder(out: Path) -> None:
 
 
 def write_site_folder(
-    out: Path, weights: Mapping[str, "Tensor"], card: "Card", summary: "SiteSummary"
+    out: Path, weights: Mapping[str, Tensor], card: Card, summary: SiteSummary
 ) -> None:
     """The folder's earlier model stays in service until the new one and its report are whole."""
-    from nucfl.runs.model import save_model
-
     old, earlier = RunFolder(out), None
     output = Output("adapt", old.site_path, recognises=_is_site_summary, keeps_receipt=False)
     with writing(out):
@@ -79,3 +79,39 @@ def _copy_earlier(old: RunFolder, staged: Path) -> str:
     if (old.path / "plots").is_dir():
         shutil.copytree(old.path / "plots", staged / name / "plots")
     return name
+
+
+@dataclass
+class ModelKeeper:
+    """Writes a real site's own model once the run has delivered the finished one."""
+
+    out: Path
+    data: Path | None = None
+    was_sent: bool = False
+    failure: InputError | None = None
+
+    def __call__(self, weights: Mapping[str, Tensor], card: Card, summary: SiteSummary) -> None:
+        self.was_sent, self.failure = True, None
+        summary.data = str(self.data.resolve()) if self.data else None
+        try:
+            write_site_folder(self.out, weights, card, summary)
+        except InputError as error:
+            self.failure = error
+            raise InputError(str(error), public=Fault("cannot-write")) from error
+        for note in summary.notes:
+            log.warning(note)
+        faults = task_of(summary).state_faults(summary.own)
+        where = f"This site's own model is in {self.out}, with its report.html."
+        log.info(" ".join(filter(None, [where, *faults, state_gain(summary)])))
+
+
+@contextmanager
+def keeping_model(out: Path, data: Path) -> Iterator[ModelKeeper]:
+    """Check the folder before a run, and at its end report a model that did not arrive."""
+    check_site_folder(out)
+    yield (keeper := ModelKeeper(out, data))
+    if keeper.failure:
+        raise RunError(f"This site did not get its model. {keeper.failure} {_AGAIN}")
+    if not keeper.was_sent:
+        causes = "none was sent, or an error above says why"
+        log.warning("This site has written no model since it started: %s. %s", causes, _AGAIN)

@@ -17,7 +17,7 @@ from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import SiteData, describe, split_site
 from nucfl.data.storage.rows import chunks
 from nucfl.errors import listing
-from nucfl.models.backbones.folders import is_at_hand
+from nucfl.models.backbones.folders import is_on_disk
 
 _MOST_FEATURES = 20
 
@@ -113,7 +113,7 @@ class _CheckedBackbone:
         self._prepared: Dataset | None = None
 
     def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
-        if not is_at_hand(self._name):
+        if not is_on_disk(self._name):
             CheckOnly().prepare(dataset, options)
             unknown = np.zeros((len(dataset), 1), np.float32)
             return replace(dataset, x=unknown, kind="array", codes=["0"], backbone="0" * 64)

@@ -141,7 +141,7 @@ def _trace(model: Model, signature: Signature) -> Any:
         exporter_log.setLevel(level)
     assert program is not None
     for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # it holds stack traces, with local paths
     return program
 
 
@@ -151,10 +151,10 @@ def _metadata(card: Card) -> dict[str, object]:
         for c in card.data_schema.columns
     ]
     keys = {*Guarantees.model_fields, *Rule.model_fields, "scope"}
-    promises = card.model_dump(include=keys)
+    guarantees = card.model_dump(include=keys)
     schema = card.data_schema
     limits = {"ranges": find_ranges(schema), "fewest_inputs": fewest_inputs(schema)}
-    return {"format": FORMAT, "classes": schema.classes, "columns": columns, **promises, **limits}
+    return {"format": FORMAT, "classes": schema.classes, "columns": columns, **guarantees, **limits}
 
 
 def _verify(path: Path, model: Model, signature: Signature) -> None:

@@ -16,8 +16,7 @@ from nucfl.data.schema.encoder import Encoder
 from nucfl.data.storage.rows import Rows
 from nucfl.data.storage.tensors import as_tensor
 from nucfl.errors import InputError, listing
-from nucfl.models.backbones.module import Backbone
-from nucfl.models.backbones.stored import restore_backbone, store_backbone
+from nucfl.models.backbones.module import Backbone, restore_backbone, store_backbone
 from nucfl.models.building import build_module
 from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder

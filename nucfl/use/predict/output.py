@@ -20,8 +20,7 @@ from nucfl.data.schema.names import column_key, map_labels
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
-from nucfl.runtime.files import Output
-from nucfl.runtime.spreadsheets import escape_formula
+from nucfl.runtime.files import Output, escape_formula
 from nucfl.use.predict.model import Model
 from nucfl.use.predict.new_rows import FILE_KEYS, change_options
 from nucfl.use.predict.referrals import clip_extreme_inputs
@@ -45,8 +44,8 @@ def predict_file(
         Output("predict", out, recognises=_resembles_predictions).check()
     model = Model.load(run, site)
     card = model.card
-    reading = change_options(card.reading, parse_assignments(assignments), FILE_KEYS)
-    inputs = model.read(source, reading)
+    options = change_options(card.reading, parse_assignments(assignments), FILE_KEYS)
+    inputs = model.read(source, options)
     if not len(inputs.x):
         raise InputError(f"{source} has no rows to predict.")
     probs = model.probabilities(clip_extreme_inputs(inputs.x, card.data_schema))
@@ -69,7 +68,7 @@ def _print(table: pd.DataFrame) -> None:
     except BrokenPipeError:
         raise  # the reader has seen enough, as `head` does; the command line ends quietly
     except OSError as error:
-        # Or Python would try the same write again as it exits.
+        # Otherwise Python would try the same write again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise InputError(f"Cannot write the predictions: {error.strerror}.") from error
 
@@ -91,20 +90,20 @@ def _resembles_predictions(path: Path) -> bool:
 
 def _tabulate(inputs: NewDataset, probs: Floats, card: Card) -> pd.DataFrame:
     classes, reasons = card.data_schema.classes, np.array(inputs.reasons, dtype=object)
-    unfit = reasons != ""
+    unusable = reasons != ""
     labels = np.array([escape_formula(name) for name in classes], dtype=object)
     own = {"label": labels[probs.argmax(1)], "confidence": probs.max(1)}
     own |= {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
     if card.coverage is not None:
         names = np.array([re.sub(r"([|\\])", r"\\\1", name) for name in classes], dtype=object)
-        members = card.members(probs) | unfit[:, None]
+        members = card.members(probs) | unusable[:, None]
         own["set"] = [escape_formula("|".join(names[row])) for row in members]
     if card.sensitivity is not None:
-        own["flagged"] = np.where(card.flags(probs) | unfit, "yes", "no")
+        own["flagged"] = np.where(card.flags(probs) | unusable, "yes", "no")
     own["decision"], own["reason"] = _decide(probs, reasons, card)
     label = column_key(card.reading.label)
     if card.reading.label_map and (truth := [c for c in inputs.unused if c.name == label]):
-        # For `nucfl audit`, which cannot know that a file's 1 is the model's "disease".
+        # `nucfl audit` needs this, since it cannot know that a file's 1 is the model's "disease".
         mapped = map_labels(truth[0].spellings, card.reading.label_map)
         own["true_label"] = np.array([escape_formula(name) for name in mapped])[truth[0].index]
     keys = [escape_formula(name) for name in inputs.files] or range(1, len(probs) + 1)
@@ -120,7 +119,7 @@ def _tabulate(inputs: NewDataset, probs: Floats, card: Card) -> pd.DataFrame:
 
 
 def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each row's decision and its reason. With no promise to keep, no row is called accepted."""
+    """Return each row's decision and reason. With no error guarantee, no row is accepted."""
     if card.max_error is None:
         return np.where(reasons == "", "", "refer"), reasons
     if card.accept_threshold is None:
@@ -143,7 +142,7 @@ def _explain(card: Card, table: pd.DataFrame) -> None:
         accepted = (table["decision"] == "accept").sum()
         log.info(
             f"Accepted {accepted:,} of {len(table):,}, at a confidence of "
-            f"{card.accept_threshold:.1%} or more. The promise of at most "
+            f"{card.accept_threshold:.1%} or more. The guarantee of at most "
             f"{100 * card.max_error:g}% errors among them holds for data like "
             f"{card.site or 'the federation'}'s."
         )
