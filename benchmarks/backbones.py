@@ -22,7 +22,7 @@ from nucfl.data.splits import pool, split_site
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.models.backbones.chosen import choose_backbone
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 
 def pooled_accuracy(config, data):

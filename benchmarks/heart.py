@@ -20,7 +20,7 @@ from nucfl.data.schema.encoder import Encoder
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 
 def compare_once(config, out):

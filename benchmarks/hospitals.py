@@ -14,7 +14,7 @@ import numpy as np
 from nucfl.config.values import read_toml
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 SIGNS = ("Column", "Channel", "The held-out results", "sent an update", "the same rows", "claims")
 

@@ -14,14 +14,14 @@ import numpy as np
 
 import nucfl
 from nucfl.calibration.metrics import bin_index
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import StoredPredictions
 from nucfl.config.values import read_toml
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import split_site
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.runs.site_models import read_simulated_sites
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 from nucfl.tasks.classification.own_model import fit_to_unseen_rows
 from nucfl.use.monitor.checks import check_rows
 from nucfl.use.monitor.history import History

@@ -9,7 +9,7 @@ from nucfl.engines.launch import launch
 from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulation import Simulation
 from nucfl.runs.events import RoundFinished
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 
 class _TrainedError(Exception):

@@ -12,7 +12,7 @@ import numpy as np
 
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 
 def run(values, out, resume=False):

@@ -12,7 +12,7 @@ from nucfl.config.values import merge_config
 from nucfl.engines.launch import launch, prepare
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
-from nucfl.server.experiment import Source, read_values
+from nucfl.study.config import Source, read_values
 from nucfl.tracking import track_run
 
 if TYPE_CHECKING:

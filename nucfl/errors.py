@@ -30,6 +30,7 @@ Code = Literal[
     "not-private",
     "undeclared",
     "budget-spent",
+    "bad-request",
     "terms-changed",
     "needs-restart",
     "ledger",

@@ -1,26 +1,22 @@
-"""A federated statistic of the model's predictions.
+"""A statistic of the model's predictions, and a pool of rows in memory that can answer one.
 
 NumPy is imported late here, so that a config can be checked at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from nucfl.config.data import SHARES, Share
-from nucfl.config.sections import Config
-from nucfl.config.settings import Settings
-from nucfl.core.request import Arrays, Shapes, Split
+from nucfl.core.request import Arrays, Federation, Request, Split
 
 if TYPE_CHECKING:
     from nucfl.calibration.metrics import Floats, Labels
 
-_LARGEST_SUM = 1e100
-
 
 class Predictions(Protocol):
-    """The model's outputs on one part of a site's rows."""
+    """The model's outputs on one split of a site's rows."""
 
     @property
     def labels(self) -> Labels: ...
@@ -43,44 +39,58 @@ class Predictions(Protocol):
         """The model's own inputs, some rows at a time."""
 
 
-class Query(Settings):
-    """Its fields are its parameters. Its answer is named float64 arrays that add up over sites."""
+class Query(Request):
+    """A request that brings its own site's half, `compute`."""
 
-    name: ClassVar[str]
-    wording: ClassVar[str]  # for the site's log
     split: ClassVar[Split] = "calibration"
-    share: ClassVar[Share] = "statistics"  # the least policy that allows it
-    is_noised: ClassVar[bool] = False  # see NoisedQuery
 
     def compute(self, predictions: Predictions) -> Arrays:
         raise NotImplementedError
 
-    def shapes(self, classes: int) -> Shapes:
-        raise NotImplementedError
+    def check_parameters(self, classes: int, inputs: int) -> None:
+        """A calibrator of the wrong shape could mix rows, or fail on some rows and not others."""
+        from nucfl.calibration.calibrator import Calibrator
 
-    def is_possible(self, answer: Arrays) -> bool:
-        """Whether any rows could give this answer, which is known to have the right shapes."""
-        return True
+        for _, value in self:
+            if isinstance(value, Calibrator):
+                value.check(classes)
 
-    def suppress(self, answer: Arrays, min_rows: int) -> Arrays | None:
-        """The answer without any group of under `min_rows` rows, or None to withhold it all."""
-        return answer
 
-    def check(self, answer: Arrays, classes: int) -> None:
-        """ValueError, with the reason, if a site's answer cannot be used."""
-        if {name: array.shape for name, array in answer.items()} != self.shapes(classes):
-            raise ValueError("its answer has the wrong shape")
-        in_range = (
-            a.dtype == "float64" and (abs(a) <= _LARGEST_SUM).all() for a in answer.values()
-        )
-        if not (all(in_range) and self.is_possible(answer)):
-            raise ValueError("its answer holds impossible values")
+@dataclass(frozen=True)
+class StoredPredictions:
+    logits: Floats
+    labels: Labels
+    groups: Labels | None = None
+    side_columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def features(self) -> Floats:
+        raise ValueError("stored predictions hold no features")
+
+    def inputs(self) -> Iterator[Floats]:
+        raise ValueError("stored predictions hold no inputs")
+
+
+class Pool(Federation):
+    """A federation of one, so that rows in memory are fitted and measured by the same code."""
+
+    def __init__(
+        self,
+        predict: Callable[[Split], Predictions],
+        classes: int,
+        note: Callable[[str], object],
+        name: str = "pool",
+    ) -> None:
+        self.predict, self.classes, self.name, self._note = predict, classes, name, note
 
     @classmethod
-    def suits(cls, config: Config) -> bool:
-        """A private run has only noised queries, and any other run has none."""
-        return cls.is_noised == bool(config.privacy.epsilon)
+    def of(cls, logits: Floats, labels: Labels, note: Callable[[str], object]) -> Pool:
+        """Rows that serve as every split, for a caller that asks about one split only."""
+        return cls(lambda _: StoredPredictions(logits, labels), logits.shape[1], note)
 
-    @classmethod
-    def allowed_by(cls, share: Share) -> bool:
-        return SHARES.index(share) >= SHARES.index(cls.share)
+    def each(self, request: Request) -> Iterator[tuple[str, Arrays]]:
+        assert isinstance(request, Query)
+        if len((predictions := self.predict(request.split)).labels):
+            yield self.name, request.compute(predictions)
+
+    def note(self, sentence: str) -> None:
+        self._note(sentence)

@@ -113,7 +113,7 @@ def client(
         typer.Option(help="Folder for this site's own model and report. [default: STATE/model]"),
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(help="The run's TOML file: read the data only as it says.")
+        Path | None, typer.Option(help="The run's TOML file: join only a run that has its values.")
     ] = None,
     assignments: Annotated[
         list[str] | None,
@@ -126,7 +126,7 @@ def client(
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
     from nucfl.config.data import SHARES
-    from nucfl.config.policy import SitePolicy
+    from nucfl.config.policy import SitePolicy, flatten
     from nucfl.config.sections import Config
     from nucfl.config.settings import validate
     from nucfl.config.values import merge_config, parse_assignments, read_toml
@@ -146,13 +146,13 @@ def client(
             )
     identity = read_site_kit(kit)
     state = state or kit / "state"
-    masker = make_masker(kit, state, secure_aggregation, roster, min_cohort)
-    reading = None
+    policy, reading = SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon), None
     if config or assignments:
-        values = merge_config(
-            read_toml(config) if config else {}, parse_assignments(assignments or [])
-        )
-        reading = validate(Config, values).read_options(only_set=True)
+        written, flags = read_toml(config) if config else {}, parse_assignments(assignments or [])
+        own = validate(Config, merge_config(written, flags))
+        policy = policy.bind(own, flatten(written), flatten(flags), identity.name)
+        reading = own.read_options(only_set=True)
+    masker = make_masker(kit, state, policy.secure_aggregation, roster, min_cohort)
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -164,7 +164,7 @@ def client(
             state,
             out or state / "model",
             reading=reading,
-            terms=SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon),
+            policy=policy,
             device=device,
             patience=give_up_after,
             masker=masker,

@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
 from nucfl.calibration.metrics import check_scores
-from nucfl.calibration.pool import StoredPredictions
 from nucfl.calibration.posthoc.temperature import Slopes
+from nucfl.calibration.query import Query, StoredPredictions
 from nucfl.client.shapes import are_probabilities, to_rows
 from nucfl.client.state import ContextStore
 from nucfl.client.update import LocalUpdate, WeightedPenalty
+from nucfl.core.request import Answer
 from nucfl.errors import InputError
 from nucfl.evaluation.evaluator import Assessment
 from nucfl.protocol import records
-from nucfl.protocol.answers import pack_answers
+from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
 from nucfl.protocol.records import Arrays, records_of, to_record
 from nucfl.strategies.algorithm import Algorithm, effective_steps
@@ -173,14 +174,16 @@ def answer(message: Message, holdout: tuple[Any, Any], test: tuple[Any, Any]) ->
     """Reply to `nucfl.strategies.calibrate` with sums over two separate (logits, labels) pairs."""
     if ENVELOPE not in message.content:
         raise InputError("This message did not come from nucfl.strategies.calibrate.")
-    envelope, answers = ConfigRecord(), {}
+    answers = {}
     # These two alone, so that a server cannot get samples out of a user's app.
-    for query in Instruction.read(message).parse_queries({q.name: q for q in (Slopes, Assessment)}):
+    for query in Instruction.read(message).parse_requests(
+        {q.name: q for q in (Slopes, Assessment)}
+    ):
+        assert isinstance(query, Query)
         if predictions := _read_pair(*(test if query.split == "test" else holdout)):
-            answers[query.name] = query.compute(predictions)
-            envelope["classes"] = predictions.logits.shape[1]
-    envelope["answers"] = pack_answers(answers)
-    return Message(RecordDict({ENVELOPE: envelope}), reply_to=message)
+            classes = {"classes": str(predictions.logits.shape[1])}
+            answers[query.name] = Answer(query.compute(predictions), details=classes)
+    return Message(encode_answers(answers), reply_to=message)
 
 
 def _read_pair(logits: Any, labels: Any) -> StoredPredictions | None:

@@ -1,57 +1,30 @@
 """The model and the methods that a plan names, as a site holds them."""
 
 from collections.abc import Callable
-from itertools import chain
 
 import torch
 from flwr.app import ArrayRecord, Message
 
-from nucfl.calibration.choice import choose_base_loss
-from nucfl.calibration.objective import Loss
-from nucfl.calibration.penalties import PENALTIES
-from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
-from nucfl.calibration.query import Query
 from nucfl.calibration.similarity import Similarity
 from nucfl.data.schema.encoder import Encoder
 from nucfl.errors import Fault, InputError
-from nucfl.evaluation.statistics import STATISTICS
 from nucfl.models.network import Network, Pretrained, hash_arrays
 from nucfl.protocol import records
-from nucfl.protocol.messages import Plan, outdated
+from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import from_record, records_of
-from nucfl.strategies.algorithm import Algorithm
-from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
-
-
-def known_queries(*algorithms: Algorithm) -> dict[str, type[Query]]:
-    """Every statistic that a site can be asked for, by name."""
-    queries = [*STATISTICS]
-    queries += chain(*(posthoc_method(name).queries for name in POSTHOC_METHODS))
-    queries += chain(*(penalty.queries + penalty.noised_queries for penalty in PENALTIES.values()))
-    queries += chain(*(kind.queries for kind in ALGORITHMS.values()))
-    queries += chain(*(algorithm.queries for algorithm in algorithms))
-    return {query.name: query for query in queries}
-
-
-def choose_methods(plan: Plan) -> tuple[Algorithm, Loss | None]:
-    try:
-        return choose_algorithm(plan.config.strategy), choose_base_loss(plan.config.calibration)
-    except InputError as error:
-        if error.public.code == "bad-model":
-            raise
-        # The server checked the same names and keys, so it must know more of them.
-        raise outdated(f"this ({error})") from error
+from nucfl.strategies.algorithms import choose_algorithm
+from nucfl.tasks import task_of
 
 
 class LocalModel:
     def __init__(self, plan: Plan, device: torch.device, backbone: Pretrained | None) -> None:
         self.plan, schema = plan, plan.agreed
-        self.algorithm, self.base_loss = choose_methods(plan)
-        self.queries = known_queries(self.algorithm)
+        self.algorithm, self.task = choose_algorithm(plan.config.strategy), task_of(schema)
+        self.base_loss = self.task.base_loss(plan.config.calibration)
         self.network = Network(
             plan.config.model.name,
             schema.encoded_shape,
-            len(schema.classes),
+            self.task.outputs,
             device,
             freezes=plan.frozen_hash is not None,
             backbone=backbone,
@@ -90,10 +63,10 @@ class ModelCache:
         plan: Plan,
         device: torch.device,
         backbone: Pretrained | None,
-        check: Callable[[Network], None],
+        check: Callable[[LocalModel], None],
     ) -> LocalModel:
         if self._model is None or (self._model.plan, self._model.network.device) != (plan, device):
             model = LocalModel(plan, device, backbone)
-            check(model.network)
+            check(model)
             self._model = model
         return self._model

@@ -1,27 +1,33 @@
 """A site's rows, divided by purpose and held as tensors."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.client.protection import Protection
+from nucfl.client.model import LocalModel
+from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core.request import Split
+from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
-from nucfl.data.schema.encoder import Encoder
-from nucfl.data.splits import SiteData, pool, split_holdout, split_site
+from nucfl.data.schema.features import Moments
+from nucfl.data.schema.schema import Schema, align_moments
+from nucfl.data.splits import SiteData, describe, pool, split_holdout, split_site
 from nucfl.data.storage.tensors import LazyTensor
 from nucfl.errors import Fault, InputError
-from nucfl.models.network import Network, infer
+from nucfl.models.network import infer
 from nucfl.protocol.messages import Plan
 
 FEWEST_TRAINING_ROWS = 10
+# Two sites may hold fewer rows than this in common by chance.
+_FEWEST_HASHED_ROWS = 10
 
 
 def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> SiteData:
@@ -49,58 +55,84 @@ def check_training_rows(training: int, held: int, min_rows: int = 0) -> None:
         )
 
 
-@dataclass
-class SiteRows:
-    data: SiteData
-    plan: Plan
-    device: torch.device
-    protection: Protection
-    stays_on_device: bool = True  # not where many simulated sites would fill one GPU
+def name_splits(data: SiteData, config: Config) -> dict[Split, Dataset]:
+    calibration, conformal = data.holdout, data.holdout.take([])
+    if config.decision.wanted:
+        calibration, conformal = split_holdout(calibration, config.seed)
+        # A guarantee takes independent rows, and one patient's are not.
+        conformal = conformal.take(conformal.one_per_group(config.seed))
+    return dict(zip(get_args(Split), (data.train, calibration, conformal, data.test), strict=True))
 
-    def __post_init__(self) -> None:
+
+class SiteRows:
+    """A site's rows under one plan."""
+
+    def __init__(
+        self, name: str, data: SiteData, plan: Plan, device: torch.device, policy: SitePolicy
+    ) -> None:
+        self.name = name
+        self.data, self.plan, self.device, self._policy = data, plan, device, policy
+        self.splits = name_splits(data, plan.config)
+        self._all = data.train, data.holdout, data.test
         self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
 
     @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self.plan.agreed).to(self.device)
+    def fingerprints(self) -> list[str]:
+        return [rows.fingerprint() for rows in self._all]
 
     @cached_property
-    def parts(self) -> dict[Split, Dataset]:
-        fit, reserved = self.data.holdout, self.data.holdout.take([])
-        if self.plan.config.decision.wanted:
-            fit, reserved = split_holdout(fit, self.plan.config.seed)
-            # A promise takes independent rows, and one patient's are not.
-            reserved = reserved.take(reserved.one_per_group(self.plan.config.seed))
-        return {
-            "train": self.data.train,
-            "calibration": fit,
-            "conformal": reserved,
-            "test": self.data.test,
-        }
+    def digest(self) -> str:
+        """The server's checkpoint holds it, to notice that the data has changed."""
+        text = "".join([self.plan.experiment, *self.fingerprints])
+        return hashlib.sha256(text.encode()).hexdigest()
 
-    def tensors(self, part: Split) -> tuple[Tensor | LazyTensor, Tensor]:
+    def hash_rows(self) -> str:
+        """Unlike the digest, it is the same for any copy of the rows, however they are split."""
+        is_few = sum(map(len, self._all)) < _FEWEST_HASHED_ROWS
+        return "" if is_few else fingerprint_rows(self._all, self.plan.experiment)
+
+    def subgroup_levels(self) -> dict[str, list[str]]:
+        """Of each subgroup column: the levels that enough test rows have."""
+        least = self._policy.min_rows
+        found = {name: np.unique_counts(own) for name, own in self.data.test.side_columns.items()}
+        return {name: own.values[own.counts >= least].tolist() for name, own in found.items()}
+
+    def schema(self) -> Schema:
+        """The site's own, with its moments."""
+        return describe(self.data, self._policy.min_rows, self._policy.simulated)
+
+    def names(self) -> Schema:
+        schema = self.schema()
+        return schema.model_copy(update={"moments": [Moments()] * len(schema.moments)})
+
+    def moments(self) -> list[Moments]:
+        """In the order of the agreed schema."""
+        return align_moments(self.plan.agreed, self.schema(), len(self.plan.agreed.moments))
+
+    def tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
-        if part not in self._tensors:
-            self._tensors[part] = self.parts[part].tensors(self.plan.agreed)
-        raw, labels = self._tensors[part]
-        if part == "train":
+        if split not in self._tensors:
+            self._tensors[split] = self.splits[split].tensors(self.plan.agreed)
+        raw, labels = self._tensors[split]
+        if split == "train":
             raw, labels = raw.to(self.device), labels.to(self.device)
-        if self.stays_on_device:
-            self._tensors[part] = raw, labels
+        if not self._policy.simulated:  # many simulated sites would fill one GPU
+            self._tensors[split] = raw, labels
         return raw, labels
 
 
 @dataclass
-class PartPredictions:
-    """The network's predictions for one part, made when they are first read."""
+class SplitPredictions:
+    """The model's predictions for one split, made when they are first read."""
 
     rows: SiteRows
-    part: Split
-    network: Network
+    split: Split
+    model: LocalModel
+    screen: Callable[[Floats], Floats]  # deals with logits that have overflowed
 
     @cached_property
     def labels(self) -> Labels:
-        return self.rows.tensors(self.part)[1].cpu().numpy()
+        return self.rows.tensors(self.split)[1].cpu().numpy()
 
     @cached_property
     def logits(self) -> Floats:
@@ -108,23 +140,23 @@ class PartPredictions:
 
     @property
     def groups(self) -> Labels | None:
-        return self.rows.parts[self.part].groups
+        return self.rows.splits[self.split].groups
 
     @property
     def side_columns(self) -> Mapping[str, Any]:
-        return self.rows.parts[self.part].side_columns
+        return self.rows.splits[self.split].side_columns
 
     def features(self) -> Floats:
         batches = []
-        head = self.network.last_linear()
+        head = self.model.network.last_linear()
         with head.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].cpu())):
             self._infer()
         return torch.cat(batches).numpy().astype(np.float64)
 
     def inputs(self) -> Iterator[Floats]:
-        for raw in self.rows.tensors(self.part)[0].split(256):
-            yield self.rows.encoder(raw.to(self.rows.device)).cpu().numpy().astype(np.float64)
+        for raw in self.rows.tensors(self.split)[0].split(256):
+            yield self.model.encoder(raw.to(self.rows.device)).cpu().numpy().astype(np.float64)
 
     def _infer(self) -> Floats:
-        logits = infer(self.network.module, self.rows.encoder, self.rows.tensors(self.part)[0])
-        return self.rows.protection.screen(logits)
+        raw = self.rows.tensors(self.split)[0]
+        return self.screen(infer(self.model.network.module, self.model.encoder, raw))

@@ -1,39 +1,54 @@
-"""A site: its data, kept warm between messages, and its work for each kind of message."""
+"""A site: its data, kept warm between messages, and its half of each request."""
 
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache, partial
+from typing import Any, get_args
 
-from flwr.app import Message
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
 
-from nucfl.client.column_check import ColumnCheck
-from nucfl.client.delivery import Keep, receive_model
-from nucfl.client.gate import Gate
+from nucfl.calibration.query import Query
+from nucfl.client.gate import Gate, Rules
+from nucfl.client.job import Job, Keep
 from nucfl.client.local_round import train_round
-from nucfl.client.masking import answer_step
-from nucfl.client.model import LocalModel, ModelCache, choose_methods
-from nucfl.client.reply import Answer, Reply
-from nucfl.client.rows import PartPredictions, SiteRows, check_training_rows, divide
+from nucfl.client.model import LocalModel, ModelCache
+from nucfl.client.rows import SiteRows, SplitPredictions, check_training_rows, divide
 from nucfl.client.state import StateStore
 from nucfl.config.data import ReadOptions
 from nucfl.config.sections import Config
+from nucfl.core.request import Answer, Request, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
-from nucfl.privacy.masking.site import Masker
-from nucfl.protocol.masking import Requests
-from nucfl.protocol.messages import (
-    ASK,
-    DELIVER,
-    DESCRIBE,
-    MASK,
-    TRAIN,
-    Instruction,
-    Plan,
+from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Instruction, Plan
+from nucfl.protocol.requests import (
+    OWN_MODEL,
+    ROWS_HASH,
+    SUBGROUPS,
+    Delivery,
+    Describe,
+    Description,
+    InputMoments,
+    LocalTraining,
 )
+from nucfl.runs.model import Card
+from nucfl.runs.site_models import SiteModel
 from nucfl.runtime.devices import choose_device
+from nucfl.tasks import task_of
+
+Read = Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]]
+
+
+def client_app(handle: Callable[[Message, Context], Message]) -> ClientApp:
+    """A ClientApp that gives each of nucfl's messages to `handle`."""
+    app = ClientApp()
+    for message_type in (DESCRIBE, ASK, TRAIN):
+        category, _, action = message_type.partition(".")
+        getattr(app, category)(action or "default")(handle)
+    return app
 
 
 class Site:
@@ -42,112 +57,159 @@ class Site:
     def __init__(
         self,
         name: str,
-        read: Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]],
+        read: Read,
         gate: Gate,
+        store_for: Callable[[Context], StateStore],
         device: str | None = None,
         models: ModelCache | None = None,
         keep: Keep | None = None,
     ) -> None:
-        self.name, self.gate, self._keep = name, gate, keep
+        self.name, self.gate, self._keep, self._store_for = name, gate, keep, store_for
         self._read, self._device, self._models = read, device, models or ModelCache()
-        self._rows: SiteRows | None = None
-        self._columns = ColumnCheck(name, gate.terms.min_rows)
+        self._data: tuple[object, SiteData] | None = None  # with the settings that decided it
+        self._admitted: tuple[Rules, SiteRows] | None = None
 
-    def handle(self, message: Message, store: StateStore, masker: Masker | None = None) -> Message:
+    def handle(self, message: Message, context: Context) -> Message:
         """Whatever happens, the reply comes from the gate."""
-        work = {DESCRIBE: self._describe, ASK: self._ask, TRAIN: self._train, DELIVER: self._take}
         try:
-            if message.metadata.message_type == MASK:
-                step = Requests.read(message)
-                return self.gate.send(answer_step(step, masker), message, step.round)
             instruction = Instruction.read(message)
-            self.gate.admit(instruction.plan.config)
-            do = partial(work[message.metadata.message_type], message, instruction, store)
-            return self.gate.release(do, message, instruction, masker)
+            rules = self.gate.admit(instruction.plan.config)
+            # Training goes last, since the other requests are about the model as it was sent.
+            requests = instruction.parse_requests(rules.requests)
+            requests.sort(key=lambda request: isinstance(request, LocalTraining))
+            for request in requests:
+                _check_parameters(request, instruction.plan)
+            is_joining = all(isinstance(request, Describe) for request in requests)
+            rows = cache(partial(self._load_rows, rules, instruction, is_joining))
+            model = cache(lambda: self._load_model(rules, rows(), message))
+            job = Job(message, instruction, context, rows, model)
+            return self.gate.send(rules, job, requests, partial(self._answer, rules))
         except Exception as error:  # noqa: BLE001 - a model may raise anything
             return self.gate.send_error(error, message)
 
-    def _describe(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
-        choose_methods(instruction.plan)
-        return Reply(description=self._prepare_rows(instruction).protection.describe())
+    def _answer(self, rules: Rules, request: Request, job: Job) -> Answer:
+        match request:
+            case Query():
+                return Answer(request.compute(_predict(job, request.split)))
+            case LocalTraining():
+                if job.memo.keys() & get_args(Split) and job.model().network.buffer_names:
+                    job.model().load(job.message)  # a buffer may have changed in evaluation
+                return train_round(job, self._store_for(job.context))
+            case InputMoments():
+                return Answer(request.encode(len(job.rows().data.train), job.rows().moments()))
+            case Describe():
+                return self._describe(job.rows())
+            case Delivery():
+                return self._receive(request, job, rules)
+        raise TypeError(f"{request.name} has no site's half")
 
-    def _ask(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
-        return Reply(answers=self._answer(instruction, *self._load(message, instruction)))
+    def _describe(self, rows: SiteRows) -> Answer:
+        description = Description(
+            data_schema=rows.names(),
+            examples=len(rows.data.train) or len(rows.data.test),  # an external site trains on none
+            share=self.gate.policy.share,
+            digest=rows.digest,
+        )
+        details = {ROWS_HASH: rows.hash_rows(), SUBGROUPS: json.dumps(rows.subgroup_levels())}
+        return Answer(text=description.model_dump_json(), details=details)
 
-    def _train(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
-        rows, model = self._load(message, instruction)
-        answers = self._answer(instruction, rows, model)  # about the model as it was sent
-        if answers and model.network.buffer_names:
-            model.load(message)  # a model that updates a buffer as it evaluates must forget that
-        reply = train_round(message, instruction.round, self.name, rows, model, store)
-        return replace(reply, answers=answers)
+    def _receive(self, request: Delivery, job: Job, rules: Rules) -> Answer:
+        """Fit the site's own model. With nowhere to keep it, answer with it."""
+        rows, config, schema = job.rows(), rules.config, job.rows().plan.agreed
+        sent: dict[str, Any] = {k: v for k, v in request.card.items() if k not in request.NOT_SENT}
+        planned = {"model": config.model.name, "data_schema": schema}
+        card = Card.model_validate(sent | planned | {"reading": config.read_options()})
+        task, splits = job.model().task, {split: _predict(job, split) for split in get_args(Split)}
+        # A simulation may have thousands of sites, and nobody reads each one's intervals.
+        in_detail = bool(self._keep or config.evaluation.positive)
+        if config.evaluation.is_external(self.name):
+            own, summary = task.fit_to_unseen_rows(self.name, card, splits["test"], in_detail)
+        else:
+            own, summary = task.fit_own_model(self.name, card, splits, in_detail)
+        summary.privacy = rules.state_privacy(rows)
+        for protection in rules.protections:
+            protection.annotate(summary, rows)
+        if self._keep is None:
+            return Answer(details={OWN_MODEL: SiteModel.of(card, own, summary).model_dump_json()})
+        self._keep(job.model().network.state_dict(), own, summary)
+        return Answer()
 
-    def _take(self, message: Message, instruction: Instruction, store: StateStore) -> Reply:
-        rows, model = self._load(message, instruction)
-        notes = self._columns.warnings
-        with rows.protection.local_work():
-            own = receive_model(message, self.name, rows, model.network, self._keep, notes)
-            return Reply(own_model=own)
-        return Reply()  # a private site has logged its failure, and replies as if it had none
-
-    def _answer(self, instruction: Instruction, rows: SiteRows, model: LocalModel) -> list[Answer]:
-        predict = cache(lambda part: PartPredictions(rows, part, model.network))
-        answers = []
-        for query in instruction.parse_queries(model.queries):
-            # The model is not even run for a query that the terms rule out.
-            predictions = predict(query.split)
-            if cause := self.gate.why_withheld(query, len(predictions.labels), rows.plan.config):
-                answers.append(Answer(query, withheld=cause))
-            else:
-                answers.append(rows.protection.answer(query, predictions, model.network))
-        return answers
-
-    def _load(self, message: Message, instruction: Instruction) -> tuple[SiteRows, LocalModel]:
-        rows = self._prepare_rows(instruction)
-        if instruction.digest != rows.protection.digest:
+    def _load_rows(self, rules: Rules, instruction: Instruction, is_joining: bool) -> SiteRows:
+        plan, last = instruction.plan, self._admitted
+        if last and last[0] is rules and (last[1].plan is plan or last[1].plan == plan):
+            rows = last[1]
+        else:
+            self._admitted = None
+            device = choose_device(self._device or plan.config.training.device)
+            rows = SiteRows(self.name, self._load_data(plan), plan, device, self.gate.policy)
+            for protection in rules.protections:
+                protection.admit(rows)
+            self._admitted = rules, rows
+        if not is_joining and instruction.digest != rows.digest:
             raise InputError(
                 "This site's data has changed since it joined the run, so it takes no further "
                 "part. Restore the data, and start the site again.",
                 public=Fault("data-changed"),
             )
-        self._columns.check(rows)
-        backbone = self._allow_backbone(rows.plan)
-        model = self._models.get(rows.plan, rows.device, backbone, rows.protection.check_model)
-        model.load(message)
-        rows.encoder = model.encoder  # one for all the sites of a process
-        return rows, model
+        return rows
 
-    def _prepare_rows(self, instruction: Instruction) -> SiteRows:
-        plan, last = instruction.plan, self._rows
-        if last is not None and (last.plan is plan or last.plan == plan):
-            return last
+    def _load_data(self, plan: Plan) -> SiteData:
         config = plan.config
-        device = choose_device(self._device or config.training.device)
-        if last and _decides_rows(last.plan) == _decides_rows(plan):
-            data = last.data
-        else:
-            data = self._divide(config, self._allow_backbone(plan))
-        protection = self.gate.protect(plan, data)
-        self._rows = SiteRows(data, plan, device, protection, not self.gate.simulated)
-        return self._rows
-
-    def _allow_backbone(self, plan: Plan) -> ChosenBackbone | None:
-        allowed = None if self.gate.simulated else self.gate.terms.allow
-        return allow_backbone(plan.config, plan.backbone_hash, allowed, self._device)
+        external, finetune = config.evaluation.external, config.model.finetune
+        splits = config.data.holdout, config.data.test
+        settings = (
+            config.seed,
+            config.read_options(),
+            splits,
+            external,
+            plan.backbone_hash,
+            finetune,
+        )
+        if self._data is None or self._data[0] != settings:
+            self._data = settings, self._divide(config, self._allow_backbone(plan))
+        return self._data[1]
 
     def _divide(self, config: Config, backbone: ChosenBackbone | None) -> SiteData:
-        reading = config.read_options()
-        data = divide(self._read(reading, backbone), self.name, config)
-        if not (self.gate.simulated or config.evaluation.is_external(self.name)):
+        options, policy = config.read_options(), self.gate.policy
+        data = divide(self._read(options, backbone), self.name, config)
+        if not (policy.simulated or config.evaluation.is_external(self.name)):
             held = len(data.train) + len(data.holdout) + len(data.test)
-            if held == reading.limit:  # the limit is the server's choice too
-                unlimited = reading.model_copy(update={"limit": None})
+            if held == options.limit:  # the limit is the server's choice too
+                unlimited = options.model_copy(update={"limit": None})
                 held = len(self._read(unlimited, CheckOnly() if backbone else None))
-            check_training_rows(len(data.train), held, self.gate.terms.min_rows)
+            check_training_rows(len(data.train), held, policy.min_rows)
         return data
 
+    def _load_model(self, rules: Rules, rows: SiteRows, message: Message) -> LocalModel:
+        def check(model: LocalModel) -> None:
+            for protection in rules.protections:
+                protection.check_model(model.network, rows)
 
-def _decides_rows(plan: Plan) -> object:
-    config = plan.config
-    columns, external = config.evaluation.subgroups, config.evaluation.external
-    return config.seed, config.data, columns, external, plan.backbone_hash, config.model.finetune
+        model = self._models.get(rows.plan, rows.device, self._allow_backbone(rows.plan), check)
+        model.load(message)
+        return model
+
+    def _allow_backbone(self, plan: Plan) -> ChosenBackbone | None:
+        allowed = None if self.gate.policy.simulated else self.gate.policy.allow
+        return allow_backbone(plan.config, plan.backbone_hash, allowed, self._device)
+
+
+def _check_parameters(request: Request, plan: Plan) -> None:
+    if request.split is None:
+        return
+    classes, inputs = task_of(plan.agreed).outputs, plan.agreed.encoded_shape[0]
+    try:
+        request.check_parameters(classes, inputs)
+    except ValueError as error:
+        raise InputError(
+            f"The server asks for {request.wording} with parameters that do not suit the model: "
+            f"{error}.",
+            public=Fault("bad-request"),
+        ) from error
+
+
+def _predict(job: Job, split: Split) -> SplitPredictions:
+    predictions: SplitPredictions = job.memo.setdefault(
+        split, SplitPredictions(job.rows(), split, job.model(), job.screen)
+    )
+    return predictions

@@ -1,4 +1,8 @@
-"""The one training loop."""
+"""The one training loop, and the optimisers that it can take.
+
+The optimisers are PyTorch's functional forms, as one step on the network's flat tensors. Its
+classes would import the compiler, which takes an edge device many seconds.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -6,14 +10,19 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
-from nucfl.calibration.objective import Objective
+from nucfl.calibration.penalties.method import PenaltyMethod
 from nucfl.client.update import WeightedPenalty
+from nucfl.config.sections import Training
 from nucfl.data.schema.encoder import augment
 from nucfl.data.storage.tensors import LazyTensor
 from nucfl.models.network import Network
-from nucfl.runtime.devices import precision
+from nucfl.runtime.devices import has_fused_sgd, precision
 from nucfl.strategies.algorithm import Algorithm
+
+Objective = Callable[[Tensor, Tensor, float], Tensor]  # of logits, targets and a penalty's weight
 
 _VALUES_PER_CHUNK = 1 << 22
 
@@ -46,7 +55,9 @@ class Trainer:
     epochs: int
     # From inputs, labels and the penalty's weight: fills the network's gradient, returns the loss.
     backward: Callable[[Tensor, Tensor, float], Tensor]
-    step: Callable[[], None]  # the optimiser
+    step: Callable[[], None]  # the optimiser, which is new in each round
+    objective: Objective  # what `backward` minimises
+    penalty: PenaltyMethod  # the one in the objective
 
 
 def train(
@@ -99,3 +110,43 @@ def make_backward(
         return loss.detach()
 
     return backward
+
+
+def make_sgd(network: Network, settings: Training, lr: float) -> Callable[[], None]:
+    return partial(
+        sgd,
+        [network.weights],
+        [network.gradient],
+        [torch.zeros_like(network.weights)] if settings.momentum else [None],
+        fused=has_fused_sgd(network.device) and settings.momentum > 0,
+        foreach=False,
+        weight_decay=settings.weight_decay,
+        momentum=settings.momentum,
+        lr=lr,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+    )
+
+
+def make_adamw(network: Network, settings: Training, lr: float) -> Callable[[], None]:
+    return partial(
+        adamw,
+        [network.weights],
+        [network.gradient],
+        [torch.zeros_like(network.weights)],
+        [torch.zeros_like(network.weights)],
+        [],
+        [torch.zeros(())],
+        foreach=False,
+        amsgrad=False,
+        beta1=settings.momentum,
+        beta2=0.999,
+        lr=lr,
+        weight_decay=settings.weight_decay,
+        eps=1e-8,
+        maximize=False,
+    )
+
+
+OPTIMIZERS = {"sgd": make_sgd, "adamw": make_adamw}

@@ -87,7 +87,7 @@ class LocalUpdate:
         examples: int,
         lr: float,
     ) -> None:
-        self.assignment = assignment = Assignment.read(message)
+        self._assignment = assignment = Assignment.read(message)
         self._algorithm, self._parameters = algorithm, parameters
         self._store, self._experiment = store, experiment
         state = store.load(experiment, assignment.accepted) if assignment.accepted else {}
@@ -112,7 +112,7 @@ class LocalUpdate:
         if kept:
             state = {name: tensor.cpu().numpy() for name, tensor in kept.items()}
             self._store.save(
-                self._experiment, self.assignment.attempt, state, self.assignment.accepted
+                self._experiment, self._assignment.attempt, state, self._assignment.accepted
             )
         return extras, {
             records.EFFECTIVE_STEPS: effective_steps,

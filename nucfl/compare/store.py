@@ -12,7 +12,7 @@ from nucfl.errors import InputError
 from nucfl.report.html import file_name
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.files import check_format, write_atomically
-from nucfl.server.experiment import flatten_config
+from nucfl.study.config import flatten_config
 
 FORMAT = 1
 # A sweep may move to another machine half way.

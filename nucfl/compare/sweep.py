@@ -13,7 +13,7 @@ from nucfl.config.sections import Config, Posthoc
 from nucfl.config.settings import Settings, validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError, listing, suggestion
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 Values = dict[str, Any]
 _WEIGHT_FROM = "weight_from"

@@ -1,9 +1,23 @@
 """What a site's operator agreed to. No message from the server widens it."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from nucfl.config.data import Share
+from nucfl.config.data import SHARES, Share
+from nucfl.config.sections import Config
+from nucfl.errors import Fault, InputError
+
+# The server does not send these keys. Sites have no use for them, and some are its own paths.
+SERVER_ONLY: dict[str, Any] = {
+    "data": {"source", "sites", "test_source", "emnist_split", "clients", "partition", "alpha"}
+    | {"share"},
+    "strategy": {"fraction", "timeout", "min_clients"},
+    "posthoc": True,
+    "evaluation": {"bins", "every"},
+}
+# A site chooses these with --device and --allow, and a backbone's path differs between machines.
+_OWN_OPTIONS = ("training.device", "model.backbone")
 
 
 @dataclass(frozen=True)
@@ -13,3 +27,60 @@ class SitePolicy:
     allow: Collection[str] = ()  # the `module:name` code that a server may ask for
     secure_aggregation: bool = False  # no sum leaves unmasked
     epsilon: float | None = None  # only private runs, which together cost no more than this
+    pinned: Mapping[str, Any] = field(default_factory=dict)  # the values that a run must have
+    simulated: bool = False  # the data and the code are the user's own
+
+    def bind(
+        self, own: Config, written: Collection[str], flags: Collection[str], site: str
+    ) -> Self:
+        """Also enforce the operator's own config, whose dotted keys were `written` in a file or
+        given as `flags`. A study's file has keys that only the server uses, but a flag must bind.
+        """
+        sent = flatten(plan_settings(own, server_evaluates=bool(own.data.test_source)))
+        pinned = {k: sent[k] for k in (*written, *flags) if k in sent and k not in _OWN_OPTIONS}
+        if loose := sorted(set(flags) - pinned.keys() - {"data.share"}):
+            raise InputError(
+                f"--set {loose[0]} would do nothing, because a site cannot hold the server to it. "
+                "Remove it. A site chooses its device with --device, and backbones with --allow."
+            )
+        share = own.data.share
+        share = share.get(site, self.share) if isinstance(share, dict) else share
+        if "data.share" in flags and SHARES.index(share) > SHARES.index(self.share):
+            raise InputError(f"data.share can only narrow what leaves. Add --share {share}.")
+        return replace(
+            self,
+            share=min(self.share, share, key=SHARES.index)
+            if "data.share" in (*written, *flags)
+            else self.share,
+            secure_aggregation=self.secure_aggregation or own.privacy.secure_aggregation,
+            # Without a cap, a server could spend the agreed epsilon again in run after run.
+            epsilon=self.epsilon or own.privacy.epsilon,
+            pinned=pinned,
+        )
+
+    def check_pinned(self, config: Config) -> None:
+        asked = flatten(config.model_dump(mode="json")) if self.pinned else {}
+        for key, own in self.pinned.items():
+            if asked.get(key) != own:
+                raise InputError(
+                    f"The server's {key} is {asked.get(key)!r}, but this site's operator gave "
+                    f"{own!r} to nucfl client with --config or --set. Agree on one.",
+                    public=Fault("setting-differs", key),
+                )
+
+
+def plan_settings(config: Config, server_evaluates: bool) -> dict[str, Any]:
+    """The keys that the sites are sent. They keep no test rows if the server has its own."""
+    values = config.model_dump(mode="json", exclude=SERVER_ONLY)
+    if server_evaluates:
+        values["data"]["test"] = 0.0
+    return values
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values by `section.key`."""
+    keys: dict[str, Any] = {}
+    for name, value in values.items():
+        in_section = isinstance(value, Mapping)
+        keys |= {f"{name}.{k}": v for k, v in value.items()} if in_section else {name: value}
+    return keys

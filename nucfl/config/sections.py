@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from nucfl.config.data import Data, Names, ReadOptions
-from nucfl.config.privacy import Privacy
 from nucfl.config.settings import Settings
 from nucfl.errors import suggestion
 
@@ -118,6 +117,21 @@ class Decision(Settings):
     @property
     def wanted(self) -> bool:
         return bool(self.max_error or self.coverage or self.sensitivity)
+
+
+class Privacy(Settings):
+    """Outside the config, only the privacy package reads these keys."""
+
+    secure_aggregation: bool = False
+    epsilon: float | None = Field(default=None, ge=0.05, le=1000)
+    delta: float | None = Field(default=None, ge=1e-12, le=1e-2)
+    clip: float = Field(default=1.0, ge=1e-3, le=1e3)
+
+    @model_validator(mode="after")
+    def _needs_epsilon(self) -> Self:
+        if self.epsilon is None and (self.delta is not None or self.clip != 1):
+            raise ValueError("privacy.delta and privacy.clip do nothing without privacy.epsilon")
+        return self
 
 
 class Config(Settings):

@@ -1,4 +1,4 @@
-"""A request to the sites, and the federation that can be asked one.
+"""Every exchange with the sites is a request, which declares what it reads and what leaves.
 
 NumPy is imported late here, so that a config can be checked at once.
 """
@@ -6,8 +6,12 @@ NumPy is imported late here, so that a config can be checked at once.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from nucfl.config.data import SHARES, Share
+from nucfl.config.sections import Config
+from nucfl.config.settings import Settings
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -17,7 +21,148 @@ Shapes = dict[str, tuple[int, ...]]
 # The whole holdout is for "calibration", unless [decision] sets half aside as "conformal".
 Split = Literal["train", "calibration", "conformal", "test"]
 
-_MOST_ROWS = 1e12
+_MOST_ROWS, _LARGEST_SUM = 1e12, 1e100
+
+
+@dataclass(frozen=True)
+class Detail:
+    """A single value that a site may send beside its answer."""
+
+    wording: str
+    share: Share = "none"  # the least policy that allows it
+    is_public: bool = False  # it follows from the plan and the row count, so it needs no noise
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """What one request takes out of a site.
+
+    The gate sends nothing else. The site's log, `nucfl check` and the privacy statement are all
+    written from it.
+    """
+
+    wording: str
+    details: Mapping[str, Detail] = field(default_factory=dict)
+    protections: tuple[str, ...] = ()  # such as "noised", in the order in which they are applied
+    withheld: str = ""  # the reason, if nothing leaves at all
+
+    def keep_details(self, is_kept: Callable[[str, Detail], bool]) -> Self:
+        return replace(self, details={k: d for k, d in self.details.items() if is_kept(k, d)})
+
+    def withhold(self, reason: str) -> Self:
+        return replace(self, withheld=self.withheld or reason)
+
+    def __str__(self) -> str:
+        protections = f", {' and '.join(self.protections)}" if self.protections else ""
+        details = ", ".join(detail.wording for detail in self.details.values())
+        return self.wording + protections + (f", with {details}" if details else "")
+
+
+class Request(Settings):
+    """Its fields are its parameters. Its answer is named float64 arrays that add up over sites."""
+
+    name: ClassVar[str]
+    wording: ClassVar[str]  # what leaves, as it stands in a sentence
+    split: ClassVar[Split | None] = None  # the rows that it reads; None if it is not a sum
+    share: ClassVar[Share] = "statistics"  # the least policy that allows it
+    details: ClassVar[Mapping[str, Detail]] = {}
+
+    @classmethod
+    def disclose(cls, config: Config) -> Disclosure:
+        """What would leave a site that had no protection."""
+        return Disclosure(cls.wording, cls.details)
+
+    def check_parameters(self, classes: int, inputs: int) -> None:
+        """Raise ValueError if they do not suit the model. A site asks before it reads a row."""
+
+    def shapes(self, classes: int) -> Shapes:
+        raise NotImplementedError
+
+    def sensitivity(self) -> float | None:
+        """The largest L2 norm of one row's part in the answer, or None if nothing bounds it."""
+        return None
+
+    def suppress(self, answer: Arrays, min_rows: int) -> Arrays | None:
+        """The answer without any group of under `min_rows` rows, or None to withhold it all."""
+        return answer
+
+    def is_possible(self, answer: Arrays) -> bool:
+        """Whether any rows could give this answer, which is known to have the right shapes."""
+        return True
+
+    def check(self, answer: Arrays, classes: int) -> None:
+        """Raise ValueError, with the reason, if a site's answer cannot be used."""
+        if {name: array.shape for name, array in answer.items()} != self.shapes(classes):
+            raise ValueError("its answer has the wrong shape")
+        in_range = (
+            a.dtype == "float64" and (abs(a) <= _LARGEST_SUM).all() for a in answer.values()
+        )
+        if not (all(in_range) and self.is_possible(answer)):
+            raise ValueError("its answer holds impossible values")
+
+    def add(self, total: Arrays, answer: Arrays) -> Arrays:
+        """The total of the earlier sites, which is empty at first, with one more answer in it."""
+        return add_answers(total, answer)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A site's answer to one request. Each protection may replace it on the way out."""
+
+    sums: Arrays = field(default_factory=dict)  # small arrays, which travel as one value
+    records: Mapping[str, Arrays] = field(default_factory=dict)  # large ones, by Flower record
+    text: str = ""  # JSON, for an answer that is not a sum
+    details: Mapping[str, float | str] = field(default_factory=dict)
+    withheld: str = ""  # why there is no answer, for the site's own log
+    refusal: str = ""  # a fixed word for that reason, where the server is to learn it
+    remark: str = ""  # what the site's log adds to the request's wording
+
+
+@dataclass(frozen=True)
+class Total:
+    sums: Arrays
+    sites: tuple[str, ...]  # those that are in it
+
+
+class UnansweredError(Exception):
+    """No site contributed. The message is a clause that says why."""
+
+
+Observer = Callable[[str, Arrays], object]
+
+
+class Federation:
+    """Whatever holds rows: the sites of a run, the nodes of a Flower app, or one local pool."""
+
+    classes: int
+
+    def each(self, request: Request) -> Iterator[tuple[str, Arrays]]:
+        """Each site's own answer, in the order of their names. Only for what is not a sum."""
+        raise NotImplementedError
+
+    def sum(self, request: Request, observe: Observer | None = None) -> Total:
+        """The sum of the answers. `observe` is shown each one, if the server can see them."""
+        sums: Arrays = {}
+        sites = []
+        for site, answer in self.each(request):
+            sums = request.add(sums, answer)
+            sites.append(site)
+            if observe:
+                observe(site, answer)
+        if not sites:
+            raise UnansweredError(self.explain_silence(request))
+        return Total(sums, tuple(sites))
+
+    def explain_silence(self, request: Request) -> str:
+        return "there are no held-out rows for it"
+
+    def note(self, sentence: str) -> None:
+        """Tell the user now, and the report's reader later."""
+        raise NotImplementedError
+
+
+def permits(policy: Share, needed: Share) -> bool:
+    return SHARES.index(policy) >= SHARES.index(needed)
 
 
 def are_counts(values: NDArray[Any], least: int = 0) -> bool:
@@ -35,43 +180,3 @@ def add_prefix(prefix: str, arrays: Mapping[str, Any]) -> Arrays:
 def select_prefix(prefix: str, arrays: Mapping[str, Any]) -> Arrays:
     start = f"{prefix}/"
     return {k.removeprefix(start): array for k, array in arrays.items() if k.startswith(start)}
-
-
-@dataclass(frozen=True)
-class Total:
-    sums: Arrays
-    sites: tuple[str, ...]  # those that are in it
-
-
-class UnansweredError(Exception):
-    """No site contributed. The message is a clause that says why."""
-
-
-class Federation:
-    """Whatever holds rows: the sites of a run, the nodes of a Flower app, or one local pool."""
-
-    classes: int
-
-    def each(self, query: Any) -> Iterator[tuple[str, Arrays]]:
-        """Each site's own answer, in the order of their names. Only for what is not a sum."""
-        raise NotImplementedError
-
-    def sum(self, query: Any, observe: Callable[[str, Arrays], object] | None = None) -> Total:
-        """The sum of the answers. `observe` is shown each one, if the server can see them."""
-        sums: Arrays = {}
-        sites = []
-        for site, answer in self.each(query):
-            sums = add_answers(sums, answer)
-            sites.append(site)
-            if observe:
-                observe(site, answer)
-        if not sites:
-            raise UnansweredError(self.explain_silence(query))
-        return Total(sums, tuple(sites))
-
-    def explain_silence(self, query: Any) -> str:
-        return "there are no held-out rows for it"
-
-    def note(self, sentence: str) -> None:
-        """Tell the user now, and the report's reader later."""
-        raise NotImplementedError

@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 from nucfl.deploy import kits
 from nucfl.errors import InputError, listing, suggestion
-from nucfl.privacy.masking.roster import MIN_COHORT, Identity, Roster
-from nucfl.privacy.masking.site import Masker
-from nucfl.privacy.masking.slots import DiskSlots
+from nucfl.privacy.secagg.bonawitz.roster import MIN_COHORT, Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.site import Masker
+from nucfl.privacy.secagg.bonawitz.slots import DiskSlots
 from nucfl.runtime.files import write_atomically
 
 IDENTITY_KEY = "identity.key"
@@ -25,7 +25,7 @@ ROSTER = "roster.json"
 
 class _RosterFile(BaseModel):
     format: int = kits.FORMAT
-    roster: Roster
+    roster: IdentityRoster
 
 
 def make_identity(kit: Path) -> str:
@@ -55,7 +55,7 @@ def read_identity(kit: Path) -> Identity:
     return Identity(name, key)
 
 
-def make_roster(kit: Path, entries: Sequence[str], min_cohort: int | None = None) -> Roster:
+def make_roster(kit: Path, entries: Sequence[str], min_cohort: int | None = None) -> IdentityRoster:
     """Bring the roster in a server's kit up to date. Sites that are not named keep their keys."""
     sites = list(kits.read_server_kit(kit).sites)
     keys = _parse_entries(entries, sites)
@@ -78,12 +78,12 @@ def make_roster(kit: Path, entries: Sequence[str], min_cohort: int | None = None
     _check_min_cohort(min_cohort, len(sites))
     if twins := [name for name, key in keys.items() if list(keys.values()).count(key) > 1]:
         raise InputError(f"{listing(twins)} have the same identity key. Each needs its own.")
-    roster = Roster(keys=dict(sorted(keys.items())), min_cohort=min_cohort)
+    roster = IdentityRoster(keys=dict(sorted(keys.items())), min_cohort=min_cohort)
     _write(kit / ROSTER, _RosterFile(roster=roster).model_dump_json(indent=2).encode() + b"\n")
     return roster
 
 
-def read_roster(kit: Path) -> Roster:
+def read_roster(kit: Path) -> IdentityRoster:
     sites = kits.read_server_kit(kit).sites
     if not (kit / ROSTER).exists():
         raise InputError(

@@ -1,8 +1,9 @@
 """Taking part as a site: the work of `nucfl client`."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from nucfl.data.reading import CheckOnly, Preparer, read_site
 from nucfl.data.schema.names import column_key
 from nucfl.deploy.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
-from nucfl.privacy.masking.site import Masker
+from nucfl.privacy.secagg.bonawitz.site import Masker
 
 log = logging.getLogger("nucfl")
 
@@ -30,24 +31,24 @@ def join(
     out: Path,
     *,
     reading: ReadOptions | None = None,
-    terms: SitePolicy,
+    policy: SitePolicy,
     device: str | None = None,
     patience: float | None = None,
     masker: Masker | None = None,
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
-    expects_backbone = any(not is_custom(name) for name in terms.allow)
-    # A group's values decide the parts' sizes, which leave without noise.
-    read = _open_data(data, reading, expects_backbone, {"group"} if terms.epsilon else set())
+    expects_backbone = any(not is_custom(name) for name in policy.allow)
+    read = _open_data(data, reading, expects_backbone)
+    if policy.epsilon:  # a group's values decide the splits' sizes, which leave without noise
+        policy = replace(policy, pinned={"data.group": None, **policy.pinned})
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
-    from nucfl.client.app import client_app
-    from nucfl.client.gate import Gate
-    from nucfl.client.site import Site
+    from nucfl.client.site import Site, client_app
     from nucfl.client.state import DiskStore
     from nucfl.deploy.node import Node
-    from nucfl.privacy.ledger import Ledger
+    from nucfl.privacy.dp.ledger import Ledger
     from nucfl.runtime.devices import choose_device
+    from nucfl.study.parts import make_gate
     from nucfl.use.adapt.folder import keeping_model
 
     if device:
@@ -59,26 +60,25 @@ def join(
         log.info("%s", line)
 
     with _lock_state(state), keeping_model(out, data) as keep:
-        record(f"started as {kit.name} for {kit.server}, with share = {terms.share}")
+        record(f"started as {kit.name} for {kit.server}, with share = {policy.share}")
         if masker:
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
-        gate = Gate(terms, record, ledger=(ledger := Ledger(state)))
-        if terms.epsilon:
-            record(f"has spent epsilon {ledger.spent()[0]:g} of its {terms.epsilon:g}")
-        site, store = Site(kit.name, read, gate, device, keep=keep), DiskStore(state)
-        Node(
-            kit, client_app(lambda message, _: site.handle(message, store, masker)), patience
-        ).run()
+        if policy.pinned:
+            record(f"holds the server to its own {', '.join(policy.pinned)}")
+        ledger, store = Ledger(state), DiskStore(state)
+        gate = make_gate(policy, record, ledger, (lambda _: masker) if masker else None)
+        if policy.epsilon:
+            record(f"has spent epsilon {ledger.spent()[0]:g} of its {policy.epsilon:g}")
+        site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)
+        Node(kit, client_app(site.handle), patience).run()
 
 
 def _open_data(
-    path: Path, reading: ReadOptions | None, expects_backbone: bool, binding: Iterable[str] = ()
+    path: Path, reading: ReadOptions | None, expects_backbone: bool
 ) -> Callable[[ReadOptions, Preparer | None], Dataset]:
     """Read the data now, so that a bad file is named before the site connects.
 
     Without `reading`, an error that other settings could fix waits for the server's settings.
-    With it, the keys that were set bind the server, which then cannot pick other columns. The
-    `binding` keys do so even where they were not set.
     """
     tried = reading or ReadOptions.model_validate({})
     ready: list[Dataset] = []
@@ -95,13 +95,6 @@ def _open_data(
         )
 
     def read(asked: ReadOptions, backbone: Preparer | None) -> Dataset:
-        for key in sorted({*tried.model_fields_set, *binding} - {"subgroups"}):
-            if getattr(asked, key) != getattr(tried, key):
-                raise InputError(
-                    f"The server's data.{key} differs from the one that this site's operator "
-                    "gave to nucfl client with --config or --set. Agree on one.",
-                    public=Fault("setting-differs", f"data.{key}"),
-                )
         _check_subgroups(asked, tried)
         is_same = (asked.model_dump(), asked.subgroups) == (tried.model_dump(), tried.subgroups)
         if ready and is_same and not (backbone or expects_backbone):
@@ -120,7 +113,7 @@ def _check_subgroups(asked: ReadOptions, own: ReadOptions) -> None:
             column_key(name) in ignored or own.image or own.text
         ):
             raise InputError(
-                f"The server asks for figures by {name}, which this site's settings leave unread. "
+                f"The server asks for metrics by {name}, which this site's settings leave unread. "
                 "To allow that, list it in evaluation.subgroups with --config or --set.",
                 public=Fault("setting-differs", "evaluation.subgroups"),
             )

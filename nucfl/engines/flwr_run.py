@@ -4,7 +4,7 @@ import logging
 import shlex
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from nucfl.client.app import client_app as make_client_app
+from nucfl.client.site import client_app as make_client_app
 from nucfl.client.state import ContextStore
 from nucfl.config.sections import Config
 from nucfl.data.simulation.sites import SimulatedData, read_simulated_data
@@ -20,9 +20,13 @@ from nucfl.engines.launch import launch
 from nucfl.engines.simulated_sites import simulated_app, simulated_sites
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import choose_backbone
+from nucfl.privacy.choice import choose_aggregator
 from nucfl.runs.events import ProgressText
-from nucfl.server.experiment import load_config
+from nucfl.runs.folder import RunFolder
+from nucfl.server.aggregator import Aggregator
+from nucfl.server.app import Started
 from nucfl.server.transport import Transport
+from nucfl.study.config import load_config
 
 log = logging.getLogger("nucfl")
 server_app = ServerApp()
@@ -95,7 +99,10 @@ def _main(grid: Grid, context: Context) -> None:
     transport = Transport(grid, names, config.strategy.timeout, 2, lambda _: time.sleep(0.02))
     out = Path(text) if (text := str(context.run_config["out"])) else None
     progress = ProgressText(partial(log.info, "Round %d  %s"))
-    finished = launch(
-        config, lambda *_: nullcontext((transport, data.test, data.notes)), out, False, [progress]
-    )
+
+    def engine(config: Config, folder: RunFolder) -> AbstractContextManager[Started]:
+        aggregator = choose_aggregator(config, folder, Aggregator(transport))
+        return nullcontext(Started(aggregator, data.test, data.notes))
+
+    finished = launch(config, engine, out, False, [progress])
     log.info("The report is %s", finished.out.absolute() / "report.html")

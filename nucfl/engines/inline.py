@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from flwr.clientapp import ClientApp
 
 from nucfl.engines.blocks import run_job
-from nucfl.engines.local_grid import LocalGrid, node_context
+from nucfl.engines.grid import LocalGrid, node_context
 from nucfl.runtime.devices import threads
 
 

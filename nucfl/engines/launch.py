@@ -9,18 +9,15 @@ from nucfl import report
 from nucfl.config.sections import Config
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder, claim_next_folder
-from nucfl.server.experiment import Source, load_config
-from nucfl.server.resume import config_for_resume
+from nucfl.study.config import Source, load_config
+from nucfl.study.resume import config_for_resume
 
 if TYPE_CHECKING:
-    from nucfl.data.dataset import Dataset
     from nucfl.runs.events import Listener, RunFinished
-    from nucfl.server.transport import Transport
+    from nucfl.server.app import Started
 
-# It connects to the sites for the length of a run. It also gives the server's test set, if any,
-# and warnings about the files that it read.
-Started = tuple["Transport", "Dataset | None", Sequence[str]]
-Engine = Callable[[Config, RunFolder], AbstractContextManager[Started]]
+# It connects to the sites for the length of a run.
+Engine = Callable[[Config, RunFolder], AbstractContextManager["Started"]]
 
 
 def prepare(source: Source, assignments: Sequence[str], out: Path | None, resume: bool) -> Config:
@@ -53,10 +50,13 @@ def launch(
     folder = RunFolder(out or claim_next_folder())
     with folder.opened(resume, is_ours=out is None):
         emit(RunStarted(config, folder.path, resume))
-        with engine(config, folder) as (transport, test, notes):
-            from nucfl.server.app import coordinate  # after the engine, which may load it sooner
+        with engine(config, folder) as started:
+            # These come after the engine, which may load them while it waits for Ray.
+            from nucfl.server.app import coordinate
+            from nucfl.study.parts import make_study
 
-            summary = coordinate(transport, config, folder, test, emit, notes)
+            study = make_study(config, folder, started.real_sites)
+            summary = coordinate(study, started, folder, emit)
     if with_report:
         report.write_report(folder.path)
     emit(finished := RunFinished(summary, folder.path))

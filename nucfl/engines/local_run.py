@@ -1,7 +1,8 @@
 """Reading a simulation's data, and giving its sites to Ray's workers or to this process."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -12,21 +13,30 @@ import torch
 from nucfl.client.state import DiskStore
 from nucfl.config.plugins import export_functions
 from nucfl.config.sections import Config
+from nucfl.data.dataset import Dataset
 from nucfl.data.memory import InMemory
 from nucfl.data.simulation.sites import read_simulated_data
-from nucfl.engines.blocks import BlockTransport
-from nucfl.engines.choice import is_small
+from nucfl.engines.blocks import BlockAggregator
 from nucfl.engines.flower import FIRST_NODE
+from nucfl.engines.grid import BaseGrid
 from nucfl.engines.inline import InlineGrid
-from nucfl.engines.launch import Started
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
 from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
 from nucfl.models.backbones.chosen import choose_backbone
+from nucfl.privacy.choice import choose_aggregator
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime import usable_cpus
 from nucfl.runtime.devices import choose_device, local_gpus, plan_workers
+from nucfl.server.app import Started
+from nucfl.server.transport import Transport
 from nucfl.strategies.base import sample_size
+
+# A step of the MLP on up to this many values takes about a millisecond, and Ray starts in ten
+# seconds or so.
+_VALUES_PER_STEP = 50_000
+_MOST_STEPS = 10_000
+_STEPS_PER_MESSAGE = 2
 
 
 @contextmanager
@@ -52,6 +62,12 @@ def start_sites(
         name = hashlib.sha256(names[node].encode()).hexdigest()[:16]
         return DiskStore(folder.checkpoint_dir / "sites" / name)
 
+    def start(grid: BaseGrid, workers: int) -> Started:
+        transport = Transport(grid, names, timeout, workers, grid.wait, grid.cancel)
+        return Started(
+            choose_aggregator(config, folder, BlockAggregator(transport)), data.test, data.notes
+        )
+
     if engine == "auto":
         is_quick = choose_device(device).type == "cpu" and is_small(config, data.sites.values())
         engine = "inline" if is_quick else "ray"
@@ -60,13 +76,24 @@ def start_sites(
             plan = plan_ray_workers(device, sampled, is_local)
             grid = RayGrid(sites, store_of, plan, export_functions(config.model.name))
             with closing(grid):
-                workers = grid.workers
-                transport = BlockTransport(grid, names, timeout, workers, grid.wait, grid.cancel)
-                yield transport, data.test, data.notes
+                yield start(grid, grid.workers)
         return
     threads = plan_workers(device, sampled, usable_cpus(), local_gpus(device)).threads
     app = simulated_app(sites, lambda context: store_of(context.node_id))
     inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
     with torch.random.fork_rng(devices=[]):  # the sites seed the caller's generator
-        transport = BlockTransport(inline, names, timeout, 1, inline.wait, inline.cancel)
-        yield transport, data.test, data.notes
+        yield start(inline, 1)
+
+
+def is_small(config: Config, sites: Collection[Dataset]) -> bool:
+    """Whether a simulation is over before Ray's workers would have repaid their start.
+
+    Only the built-in dense models count, since the cost of any other is unknown.
+    """
+    if config.model.name not in ("linear", "mlp") or config.model.finetune:
+        return False
+    training, steps = config.training, 0.0
+    for rows in sites:
+        batches = max(len(rows) / training.batch_size, math.prod(rows.x.shape) / _VALUES_PER_STEP)
+        steps += training.epochs * math.ceil(batches) + _STEPS_PER_MESSAGE
+    return steps * config.strategy.fraction * config.rounds <= _MOST_STEPS

@@ -16,7 +16,7 @@ from nucfl.client.state import STATE_PREFIX, ContextStore, StateStore
 from nucfl.config.plugins import Function, import_functions
 from nucfl.engines.blocks import run_job, split_job
 from nucfl.engines.flower import FIRST_NODE
-from nucfl.engines.local_grid import LocalGrid, node_context
+from nucfl.engines.grid import LocalGrid, node_context
 from nucfl.engines.ray_start import SHOW_GPUS
 from nucfl.engines.simulated_sites import SimulatedSite, simulated_app
 from nucfl.errors import InputError, listing

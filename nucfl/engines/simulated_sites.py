@@ -3,16 +3,14 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from nucfl.client.app import client_app
-from nucfl.client.gate import Gate
 from nucfl.client.model import ModelCache
 from nucfl.client.rows import check_training_rows, divide
-from nucfl.client.site import Site
+from nucfl.client.site import Site, client_app
 from nucfl.client.state import StateStore
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import SitePolicy
@@ -20,10 +18,11 @@ from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.simulation.built_in import declare_digits
 from nucfl.data.simulation.sites import SimulatedData
-from nucfl.engines.simulated_masks import simulated_masker
 from nucfl.errors import InputError, list_reasons, suggestion
-from nucfl.protocol.masking import MASKING
+from nucfl.privacy.rules import declares_schema
+from nucfl.privacy.secagg.simulated import simulated_masker
 from nucfl.strategies.algorithms import CENTRALISED
+from nucfl.study.parts import make_gate
 
 log = logging.getLogger("nucfl")
 
@@ -46,7 +45,7 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
         SimulatedSite(name, data, by_name.get(name, "statistics"))
         for name, data in federation.sites.items()
     ]
-    if config.privacy.epsilon and config.data.source == "digits" and not config.data.sites:
+    if declares_schema(config) and config.data.source == "digits" and not config.data.sites:
         sites = [replace(site, data=declare_digits(federation.sites[site.name])) for site in sites]
     if config.strategy.name in CENTRALISED:
         external = [site for site in sites if config.evaluation.is_external(site.name)]
@@ -65,13 +64,14 @@ def simulated_app(
     @cache
     def start_site(index: int) -> Site:
         site = sites[index]
-        gate = Gate(SitePolicy(site.share), simulated=True)
-        return Site(site.name, lambda *_: site.data, gate, models=models)
+        gate = make_gate(
+            SitePolicy(site.share, simulated=True),
+            masker_for=partial(simulated_masker, site.name, names),
+        )
+        return Site(site.name, lambda *_: site.data, gate, store_for, models=models)
 
     def handle(message: Message, context: Context) -> Message:
-        site = start_site(int(context.node_config["partition-id"]))
-        masker = simulated_masker(site.name, names, context) if MASKING in message.content else None
-        return site.handle(message, store_for(context), masker)
+        return start_site(int(context.node_config["partition-id"])).handle(message, context)
 
     return client_app(handle)
 

@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from nucfl.config.sections import Config
-from nucfl.engines.launch import Started
 from nucfl.engines.ray_start import check_ray, is_ray_running, start_ray
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from nucfl.data.memory import InMemory
+    from nucfl.server.app import Started
 
 ENGINES = ("auto", "ray", "inline")
 
@@ -37,7 +37,7 @@ class Simulation:
             check_ray()
 
     @contextmanager
-    def __call__(self, config: Config, folder: RunFolder) -> Iterator[Started]:
+    def __call__(self, config: Config, folder: RunFolder) -> Iterator["Started"]:
         engine = self.engine
         if engine == "auto" and (self.ray_address or is_ray_running()):
             engine = "ray"

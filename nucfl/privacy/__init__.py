@@ -1,1 +1,9 @@
-"""Secure aggregation and differential privacy: masks, noise and the ledger."""
+"""The protections of a site's rows. Outside the config, only this package reads `privacy.*`.
+
+floors.py     what the site's policy allows, and its fewest rows
+dp/           differential privacy: clipping, noise and the ledger, and the server's half
+secagg/       secure aggregation: the site's masks, and the server's aggregator
+choice.py     which of these a config and a site's policy turn on
+rules.py      the settings that each cannot go with
+statement.py  what left the sites, in words
+"""

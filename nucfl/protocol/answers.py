@@ -1,51 +1,100 @@
-"""Answers to queries, in a reply, and a federation that collects them by message."""
+"""How answers travel in a reply, and how the server adds them up."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
-from nucfl.calibration.query import Query
-from nucfl.core.request import Arrays, Federation, add_prefix, select_prefix
+from nucfl.core.request import Answer, Arrays, Observer, Request
 from nucfl.protocol.faults import Failure, failure_of, read_error
-from nucfl.protocol.messages import read_field
-from nucfl.protocol.records import pack, unpack
+from nucfl.protocol.messages import ENVELOPE
+from nucfl.protocol.records import METRICS, pack, to_record, unpack
+
+_SUMS, _TEXT, _REFUSAL = "sums", "text", "refusal"
 
 
-def pack_answers(answers: Mapping[str, Arrays]) -> bytes:
-    return pack({k: v for name, own in answers.items() for k, v in add_prefix(name, own).items()})
+def encode_answers(answers: Mapping[str, Answer]) -> RecordDict:
+    """By the request's name. Models and numbers go where Flower's own clients put them."""
+    content, fields, numbers = RecordDict(), dict[str, str | bytes](), dict[str, float]()
+    for name, answer in answers.items():
+        content.update({record: to_record(arrays) for record, arrays in answer.records.items()})
+        own = {_SUMS: answer.sums and pack(answer.sums), _TEXT: answer.text}
+        for key, value in (*own.items(), (_REFUSAL, answer.refusal), *answer.details.items()):
+            if isinstance(value, int | float):
+                numbers[key] = value
+            elif isinstance(value, str | bytes) and value:
+                fields[f"{name}.{key}"] = value
+    if fields:
+        content[ENVELOPE] = ConfigRecord({**fields})
+    if numbers:
+        content[METRICS] = MetricRecord({**numbers})
+    return content
 
 
-def read_answers(reply: Message, queries: Iterable[Query], classes: int) -> dict[str, Arrays]:
-    """By the query's name; one that the site withheld is absent. ValueError if one is unusable."""
+def read_answer(reply: Message, name: str) -> Answer:
+    """All of one answer but its records and numbers. ValueError if the reply is unusable."""
     if reply.has_error():
         raise read_error(reply.error)
-    arrays, answers = unpack(read_field(reply, "answers")), {}
-    for query in queries:
-        if answer := select_prefix(query.name, arrays):
-            query.check(answer, classes)
-            answers[query.name] = answer
-    return answers
+    record, start = reply.content.get(ENVELOPE), f"{name}."
+    items = record.items() if isinstance(record, ConfigRecord) else ()
+    fields = {key.removeprefix(start): value for key, value in items if key.startswith(start)}
+    return Answer(
+        sums=unpack(fields.pop(_SUMS)) if _SUMS in fields else {},
+        text=str(fields.pop(_TEXT, "")),
+        refusal=str(fields.pop(_REFUSAL, "")),
+        details={key: str(value) for key, value in fields.items()},
+    )
 
 
-class MessageFederation(Federation):
-    def exchange(self, query: Query) -> Iterator[tuple[str, Message]]:
-        """Each asked site's name and reply. Silence is an error reply."""
+class Sum:
+    """The server's half of one request: the answers so far, and what became of each site.
+
+    An `Aggregator` fills it.
+    """
+
+    def __init__(self, request: Request, asked: Sequence[str]) -> None:
+        self.request, self.asked = request, list(asked)
+        self.counted: list[str] = []
+        self.failures: dict[str, Failure] = {}
+        self.withheld: dict[str, str] = {}  # with the site's word for the reason, if it gave one
+        # An aggregator that could not add the answers it had says why here, as a clause.
+        self.why_empty = ""
+        self.awaits_sites = False  # there would be a total if the silent sites came back
+
+    @property
+    def willing(self) -> list[str]:
+        return [s for s in self.asked if s not in self.failures and s not in self.withheld]
+
+    @property
+    def must_restart(self) -> bool:
+        """Whether the caller will ask again whatever the total is, so none should be opened."""
+        return False
+
+    def take(self, site: str, reply: Message) -> None:
+        """Count a site's reply, or record why not."""
+        try:
+            self.add(site, reply)
+        except ValueError as error:
+            self.failures[site] = failure_of(error)
+
+    def add(self, site: str, reply: Message) -> None:
         raise NotImplementedError
 
-    def report_failures(self, asked: int, failures: Mapping[str, Failure]) -> None:
-        """Called after an exchange in which some sites failed."""
-        raise NotImplementedError
 
-    def each(self, query: Query) -> Iterator[tuple[str, Arrays]]:
-        asked, failures = 0, {}
-        for site, reply in self.exchange(query):
-            asked += 1
-            try:
-                answers = read_answers(reply, [query], self.classes)
-            except ValueError as error:
-                failures[site] = failure_of(error)
-                continue
-            if answers:
-                yield site, answers[query.name]
-        if failures:
-            self.report_failures(asked, failures)
+class StatisticSum(Sum):
+    def __init__(
+        self, request: Request, asked: Sequence[str], classes: int, observe: Observer | None = None
+    ) -> None:
+        super().__init__(request, asked)
+        self.classes, self._observe = classes, observe
+        self.sums: Arrays = {}
+
+    def add(self, site: str, reply: Message) -> None:
+        answer = read_answer(reply, self.request.name)
+        if not answer.sums:
+            self.withheld[site] = answer.refusal
+            return
+        self.request.check(answer.sums, self.classes)
+        self.sums = self.request.add(self.sums, answer.sums)
+        self.counted.append(site)
+        if self._observe:
+            self._observe(site, answer.sums)

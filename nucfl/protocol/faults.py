@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from flwr.app import Error
 from pydantic import BaseModel, ValidationError
 
+from nucfl import __version__
 from nucfl.errors import (
     Code,
     DivergedError,
@@ -21,6 +22,7 @@ log = logging.getLogger("nucfl")
 
 # Error numbers of ours, clear of Flower's.
 SITE_FAILED, BAD_INPUT, NO_REPLY = 100, 101, 103
+UNNAMED_VERSION = "0.1.0"  # the only release that does not say which it is
 
 _WORDING: dict[Code, str] = {
     "unusable": "its data or settings are unusable",
@@ -39,14 +41,15 @@ _WORDING: dict[Code, str] = {
     "bad-model": "it cannot load or run the model, loss or algorithm",
     "other-backbone": "the hash of its backbone's files differs from the server's",
     "no-device": "it lacks the device that it was asked to use",
-    "update-nucfl": "it does not know what the server sent, so update nucfl at this site",
+    "update-nucfl": "it does not know what the server sent",
     "needs-frozen": "it lacks the model's frozen tensors",
     "needs-masks": "it sends nothing unmasked, so set privacy.secure_aggregation = true",
     "no-roster": "it cannot mask until it is started with --secure-aggregation and --roster",
     "state-lost": "its algorithm state is gone",
     "not-private": "it takes part only with differential privacy, and this is not private",
     "undeclared": "a private run must declare in advance what it would learn from the rows",
-    "budget-spent": "its privacy budget does not cover this",
+    "budget-spent": "its privacy budget is spent, or too small for this",
+    "bad-request": "the request's parameters do not suit the model",
     "terms-changed": "this private run began there with other settings or other rows",
     "needs-restart": "under --epsilon it reads or splits its rows anew only after a restart",
     "ledger": "it cannot use its privacy ledger",
@@ -59,6 +62,7 @@ _WORDING: dict[Code, str] = {
 class _Report(BaseModel):
     fault: Fault
     detail: str | None = None
+    release: str = UNNAMED_VERSION
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,9 @@ def failure_of(error: ValueError) -> Failure:
 
 def encode_fault(number: int, fault: Fault, detail: str | None = None) -> Error:
     """`detail` is the whole message, which only a simulated site may send."""
-    return Error(number, _Report(fault=fault, detail=detail).model_dump_json(exclude_defaults=True))
+    release = __version__ if fault.code == "update-nucfl" else UNNAMED_VERSION
+    report = _Report(fault=fault, detail=detail, release=release)
+    return Error(number, report.model_dump_json(exclude_defaults=True))
 
 
 def read_error(error: Error) -> ReplyError:
@@ -89,17 +95,28 @@ def read_error(error: Error) -> ReplyError:
         report = _Report.model_validate_json(error.reason or "")
     except ValidationError:  # from the link, another ClientApp or another version of nucfl
         return ReplyError(error.reason or f"it failed with Flower's code {error.code}")
-    return ReplyError(report.detail or _word(report.fault), report.fault.code)
+    return ReplyError(report.detail or _word(report), report.fault.code)
 
 
-def _word(fault: Fault) -> str:
+def _word(report: _Report) -> str:
+    fault = report.fault
     text = _WORDING[fault.code]
     if fault.code == "code-not-allowed":
         return f"{text} {fault.key}"
     columns = f"column {listing(fault.columns)}" if fault.columns else None
     if fields := [field for field in (fault.key, columns, fault.exception) if field]:
         text += f" ({'; '.join(fields)})"
+    if fault.code == "update-nucfl":
+        versions = f"It runs nucfl {report.release}, and the server nucfl {__version__}"
+        return f"{text}. {versions}; install the same version on both"
     return f"{text}; the site's own output says more"
+
+
+def word_refusal(word: str) -> str:
+    """Why a site withheld one answer."""
+    return next(
+        (text for code, text in _WORDING.items() if code == word), "it gave no known reason"
+    )
 
 
 def explain_failures(failures: Mapping[str, Failure]) -> str:
@@ -111,12 +128,15 @@ def check_quorum(
 ) -> None:
     """Raise if `step` cannot go on, and warn if it goes on without some sites."""
     if valid < needed:
-        codes = {failure.code for failure in failures.values()}
-        kind: type[RunError] = DivergedError if "diverged" in codes else QuorumLostError
-        if codes and codes <= {"failed", "bad-model"}:  # trying again would not help
-            kind = RunError
-        raise kind(
-            f"{step} got {valid} valid {what} and needs {needed}. {explain_failures(failures)}"
-        )
+        text = f"{step} got {valid} valid {what} and needs {needed}. {explain_failures(failures)}"
+        raise quorum_error(text, failures)
     if failures:
         log.warning("%s went on without: %s", step, explain_failures(failures))
+
+
+def quorum_error(text: str, failures: Mapping[str, Failure]) -> RunError:
+    """Its type tells the caller what to advise."""
+    codes = {failure.code for failure in failures.values()}
+    if codes and codes <= {"failed", "bad-model"}:  # trying again would not help
+        return RunError(text)
+    return DivergedError(text) if "diverged" in codes else QuorumLostError(text)

@@ -1,49 +1,35 @@
-"""What a server sends to a site, and how a site describes its data."""
+"""What a server sends to a site."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Self
 
 from flwr.app import ConfigRecord, Message
 from pydantic import Field, ValidationError
 
-from nucfl.calibration.query import Query
-from nucfl.config.data import Share
+from nucfl import __version__
 from nucfl.config.sections import Config
 from nucfl.config.settings import Model, Settings
+from nucfl.core.request import Request
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import Fault, InputError
+from nucfl.protocol.faults import UNNAMED_VERSION
 from nucfl.protocol.records import ALGORITHM
 
-VERSION = 2
-DESCRIBE, TRAIN, ASK, MASK = "query.describe", "train", "query.ask", "query.mask"
-DELIVER = "query.deliver"
-MESSAGE_TYPES = DESCRIBE, TRAIN, ASK, MASK, DELIVER
+VERSION = 3
+# Flower's message types. A run begins with DESCRIBE in every version of the protocol, so that
+# a server and a site can always tell each other that their versions differ.
+DESCRIBE, ASK, TRAIN = "query.describe", "query.ask", "train"
 ENVELOPE = "nucfl"
-_QUERY = "query."
-# Sites have no use for these keys, and some are paths on the server.
-_SERVER_ONLY: dict[str, Any] = {
-    "data": {"source", "sites", "test_source", "emnist_split", "clients", "partition", "alpha"}
-    | {"share"},
-    "strategy": {"fraction", "timeout", "min_clients"},
-    "posthoc": True,
-    "evaluation": {"bins", "every"},
-}
+_REQUEST = "request."
 
 # These become file names on a site's disk.
 ExperimentId = Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]
 Token = Annotated[str, Field(pattern=r"^[0-9]{1,9}(-[0-9a-f]{1,32})?$")]
 
 
-class Wire(Settings):
-    """Defaults are left out, so an older nucfl only meets the additions that a run uses."""
-
-    def to_json(self) -> str:
-        return self.model_dump_json(exclude_defaults=True)
-
-
-class Plan(Wire):
+class Plan(Settings):
     """All that stays the same through a run. Every message holds it, so a site can restart."""
 
     experiment: ExperimentId
@@ -52,11 +38,6 @@ class Plan(Wire):
     # Of the model's frozen tensors. None in a run that sends them every round, as buffers.
     frozen_hash: str | None = None
     backbone_hash: str | None = None  # of the files of model.backbone
-
-    @staticmethod
-    def settings_of(config: Config) -> dict[str, Any]:
-        values = config.model_dump(mode="json", exclude=_SERVER_ONLY, exclude_defaults=True)
-        return {section: keys for section, keys in values.items() if keys != {}}
 
     @cached_property
     def config(self) -> Config:
@@ -75,45 +56,47 @@ class Instruction:
 
     plan_json: str = ""
     round: int = 0
-    queries: Mapping[str, str] | None = None  # their parameters as JSON, by name
+    requests: Mapping[str, str] = field(default_factory=dict)  # their parameters as JSON, by name
     digest: str = ""  # of the data that the site joined with
 
     def to_record(self) -> ConfigRecord:
-        record = _shared_fields(self.plan_json, self.round, *(self.queries or {}).items()).copy()
+        record = _shared_fields(self.plan_json, self.round, *self.requests.items()).copy()
         record["digest"] = self.digest
         return record
 
     @classmethod
     def read(cls, message: Message) -> Self:
         if read_field(message, "version") != VERSION:
-            raise outdated("its protocol")
+            theirs = read_field(message, "release") or UNNAMED_VERSION
+            raise outdated(f"the protocol of the server's nucfl {theirs}")
         fields = {key: str(value) for key, value in message.content[ENVELOPE].items()}
-        queries = {k.removeprefix(_QUERY): v for k, v in fields.items() if k.startswith(_QUERY)}
-        return cls(fields["plan"], int(fields["round"]), queries, fields["digest"])
+        asked = {k.removeprefix(_REQUEST): v for k, v in fields.items() if k.startswith(_REQUEST)}
+        return cls(fields["plan"], int(fields["round"]), asked, fields["digest"])
 
     @property
     def plan(self) -> Plan:
         plan: Plan = _parse_json(Plan, self.plan_json)
         return plan
 
-    def parse_queries(self, known: Mapping[str, type[Query]]) -> list[Query]:
-        queries = self.queries or {}
-        if queries.keys() - known.keys():
-            raise outdated("a statistic that it asks for")
-        return [_parse_json(known[name], text) for name, text in queries.items()]
+    def parse_requests(self, known: Mapping[str, type[Request]]) -> list[Request]:
+        if self.requests.keys() - known.keys():
+            raise outdated("a request that the server makes")
+        return [_parse_json(known[name], text) for name, text in self.requests.items()]
 
 
 @lru_cache(maxsize=1)  # Flower checks each field as it is set, and a round has many sites
-def _shared_fields(plan_json: str, round_number: int, *queries: tuple[str, str]) -> ConfigRecord:
-    asked = {_QUERY + name: text for name, text in queries}
-    return ConfigRecord({"version": VERSION, "plan": plan_json, "round": round_number, **asked})
+def _shared_fields(plan_json: str, round_number: int, *requests: tuple[str, str]) -> ConfigRecord:
+    fields = {"plan": plan_json} | {_REQUEST + name: text for name, text in requests}
+    return ConfigRecord(
+        {"version": VERSION, "release": __version__, "round": round_number, **fields}
+    )
 
 
-def encode_queries(queries: Iterable[Query]) -> dict[str, str]:
-    return {query.name: query.model_dump_json(exclude_defaults=True) for query in queries}
+def encode_requests(requests: Iterable[Request]) -> dict[str, str]:
+    return {request.name: request.model_dump_json() for request in requests}
 
 
-class Assignment(Wire):
+class Assignment(Settings):
     """What a strategy tells one site about its round."""
 
     algorithm: str
@@ -124,7 +107,7 @@ class Assignment(Wire):
     accepted: Token | None = None  # the state to start from
 
     def to_record(self) -> ConfigRecord:
-        return ConfigRecord({"assignment": self.to_json()})
+        return ConfigRecord({"assignment": self.model_dump_json()})
 
     @classmethod
     def read(cls, message: Message) -> Self:
@@ -134,16 +117,6 @@ class Assignment(Wire):
         return assignment
 
 
-class Description(Wire):
-    data_schema: Schema
-    examples: int = Field(ge=1, le=10**12)
-    share: Share
-    digest: str = Field(max_length=64)  # of its rows and the experiment, to notice a change
-    rows_hash: str = Field(default="", max_length=64)  # to notice a copy of another site's file
-    # The levels of each column of evaluation.subgroups.
-    subgroups: dict[str, Annotated[list[str], Field(max_length=100)]] = Field(default_factory=dict)
-
-
 def read_field(message: Message, name: str) -> object:
     record = message.content.get(ENVELOPE)
     return record.get(name) if isinstance(record, ConfigRecord) else None
@@ -151,8 +124,8 @@ def read_field(message: Message, name: str) -> object:
 
 def outdated(what: str, key: str | None = None) -> InputError:
     return InputError(
-        f"The server runs another nucfl, and this one does not know {what}. Update nucfl at this "
-        "site, to the server's version.",
+        f"This site runs nucfl {__version__}, which does not know {what}. Install the same "
+        "version of nucfl on the server and at every site.",
         public=Fault("update-nucfl", key),
     )
 
@@ -165,8 +138,8 @@ def _parse(kind: type[Model], value: str | dict[str, Any]) -> Model:
         return kind.model_validate(value)
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise outdated(key or "these settings", key or None) from error
+        raise outdated(f"the server's {key or 'settings'}", key or None) from error
 
 
-# The simulated sites of a process all get the same plan and queries.
-_parse_json: Callable[[Any, str], Any] = lru_cache(maxsize=8)(_parse)
+# The simulated sites of a process all get the same plan and requests.
+_parse_json: Callable[[Any, str], Any] = lru_cache(maxsize=16)(_parse)

@@ -23,7 +23,7 @@ EXAMPLES = "num-examples"
 # What nucfl's strategies add.
 ALGORITHM, PENALTY, PREVIOUS_UPDATE = "nucfl-algorithm", "nucfl-penalty", "nucfl-previous-update"
 EXTRA = "nucfl-extra."
-CONTRIBUTION, FROZEN = "nucfl-contribution", "nucfl-frozen"
+FROZEN = "nucfl-frozen"
 UPDATE_NORM = "nucfl-update-norm"  # worked out where the update is added
 EFFECTIVE_STEPS, KEEPS_STATE = "effective-steps", "keeps-state"
 

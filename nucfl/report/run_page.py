@@ -27,7 +27,8 @@ _MASKED = (
 
 def write_run_page(run: Path) -> Path:
     folder = RunFolder(run)
-    summary, history, config = folder.summary(), folder.history(), folder.config_values()
+    summary, config = folder.summary(), folder.config_values()
+    history = folder.history()[: summary.rounds]  # a resume may have gone further
     task = task_of(summary)
     raw, calibrated, posthoc = summary.raw, summary.calibrated, summary.posthoc
     method = posthoc_method(posthoc.method).title if posthoc else ""

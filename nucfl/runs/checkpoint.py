@@ -3,7 +3,7 @@
 import logging
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 from safetensors.numpy import save
@@ -12,18 +12,13 @@ from nucfl.config.data import Share
 from nucfl.core.request import Arrays, add_prefix, select_prefix
 from nucfl.data.schema.schema import Schema
 from nucfl.models.probe import Probe
+from nucfl.runs import migrations
 from nucfl.runs.records import RoundRecord
 from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
-FORMAT = 2
-# The fields that hold arrays, by their prefix in the file.
-_ARRAYS = {
-    "model": "model",
-    "state": "algorithm",
-    "previous": "previous_update",
-    "best": "best_model",
-}
+FORMAT = 3
+State = TypeVar("State", bound=BaseModel)
 
 log = logging.getLogger("nucfl")
 
@@ -34,13 +29,6 @@ class Member(BaseModel):
     examples: int
     share: Share
     digest: str  # to notice that its data has changed
-    state: str | None = None  # the token of its last accepted algorithm state
-
-
-class BestRound(BaseModel):
-    round: int
-    loss: float
-    sites: list[str]  # whose rows the loss is of
 
 
 class ServerState(BaseModel):
@@ -53,16 +41,31 @@ class ServerState(BaseModel):
     frozen_hash: str | None = None  # None in a run of format 1, where nothing is frozen
     sites: dict[str, Member] = Field(default_factory=dict)
     model: Arrays = Field(default_factory=dict, exclude=True)
-    algorithm: Arrays = Field(default_factory=dict, exclude=True)
-    previous_update: Arrays = Field(default_factory=dict, exclude=True)
-    best: BestRound | None = None  # under training.keep = "best"
-    best_model: Arrays = Field(default_factory=dict, exclude=True)
-    penalty: dict[str, float] = Field(default_factory=dict)
-    state_is_stale: bool = False  # a site's share of the algorithm's state has gone
+    # Each learner's state, by its name: the JSON values, and the arrays under "name/field/".
+    learners: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    learner_arrays: Arrays = Field(default_factory=dict, exclude=True)
     statistics: list[str] = Field(default_factory=list)  # the wording of each that has arrived
-    is_scaled: bool = False  # a private run has had its noised scaling sums
+    is_scaled: bool = False  # the schema holds the sites' scaling sums
     notes: list[str] = Field(default_factory=list)
     latest_records: list[RoundRecord] = Field(default_factory=list)
+
+    def store(self, name: str, state: BaseModel) -> None:
+        self.learners[name] = state.model_dump(mode="json")
+        for field in _array_fields(state):
+            prefix = f"{name}/{field}"
+            others = {
+                k: v for k, v in self.learner_arrays.items() if not k.startswith(f"{prefix}/")
+            }
+            self.learner_arrays = others | add_prefix(prefix, getattr(state, field))
+
+    def restore(self, name: str, first: State) -> State:
+        """What `store` was last given under this name, or else `first`."""
+        if name not in self.learners:
+            return first
+        arrays = {
+            f: select_prefix(f"{name}/{f}", self.learner_arrays) for f in _array_fields(first)
+        }
+        return first.model_validate(self.learners[name] | arrays)
 
     def record_statistic(self, wording: str) -> None:
         if wording not in self.statistics:
@@ -80,15 +83,16 @@ class _Frozen(BaseModel):
 
 
 def save_checkpoint(path: Path, state: ServerState) -> None:
-    arrays: Arrays = {}
-    for prefix, name in _ARRAYS.items():
-        arrays |= add_prefix(prefix, getattr(state, name))
+    arrays = add_prefix("model", state.model) | add_prefix("learners", state.learner_arrays)
     write_atomically(path, save(arrays, header(FORMAT, state)))
 
 
 def load_checkpoint(path: Path) -> ServerState:
-    arrays, state = read_tensors(path, "np", FORMAT, ServerState, [_migrate_format_1])
-    return state.model_copy(update={n: select_prefix(p, arrays) for p, n in _ARRAYS.items()})
+    steps = (migrations.migrate_checkpoint_1, migrations.migrate_checkpoint_2)
+    arrays, state = read_tensors(path, "np", FORMAT, ServerState, steps)
+    arrays = migrations.migrate_checkpoint_arrays(arrays)
+    model, learners = select_prefix("model", arrays), select_prefix("learners", arrays)
+    return state.model_copy(update={"model": model, "learner_arrays": learners})
 
 
 def save_frozen(path: Path, arrays: Arrays) -> None:
@@ -100,7 +104,5 @@ def load_frozen(path: Path) -> Arrays:
     return read_tensors(path, "np", 1, _Frozen)[0]
 
 
-def _migrate_format_1(content: dict[str, Any]) -> None:
-    content["penalty"] = {"integral": content.pop("integral"), "factor": content.pop("pressure")}
-    if decision := content["fixed"].pop("[decision], under global-dca,", None):
-        content["fixed"]["decision"] = decision
+def _array_fields(state: BaseModel) -> list[str]:
+    return [name for name, field in type(state).model_fields.items() if field.exclude]

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from nucfl.config.values import read_toml
 from nucfl.errors import InputError, RunError
-from nucfl.runtime.files import PARTIAL, check_format, write_atomically
+from nucfl.runtime.files import (
+    PARTIAL,
+    check_format,
+    remove_partials,
+    replacing_together,
+    write_atomically,
+)
 
 if TYPE_CHECKING:
     from nucfl.runs.records import RoundRecord, Summary
@@ -41,11 +47,14 @@ class RunFolder:
         self.history_path = self.path / "rounds.jsonl"
         self.summary_path = self.path / "summary.json"
         self.model_path = self.path / "model.safetensors"
+        self.unfinished_path = self.path / "unfinished.safetensors"  # a failed run's last weights
         self.sites_path = self.path / "sites.json"  # simulated sites' own models
         self.site_path = self.path / "site.json"  # only in a site's folder
         self.checkpoint_dir = self.path / "checkpoint"
         self.checkpoint_path = self.checkpoint_dir / "server.safetensors"
         self.frozen_path = self.checkpoint_dir / "frozen.safetensors"
+        # The config of a resume that is under way, while config.toml is the finished results'.
+        self.pending_config_path = self.checkpoint_dir / "config.toml"
 
     @property
     def finished(self) -> bool:
@@ -89,8 +98,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
         try:
-            for partial in self.path.rglob(f"*{PARTIAL}"):
-                partial.unlink()
+            remove_partials(self.path)
             yield
         except OSError as error:
             if error.filename is None:
@@ -108,10 +116,15 @@ class RunFolder:
                     self.path.rmdir()
 
     def write_config(self, values: dict[str, Any]) -> None:
-        write_atomically(self.config_path, tomli_w.dumps(values))
+        path = self.pending_config_path if self.finished else self.config_path
+        write_atomically(path, tomli_w.dumps(values))
 
     def config_values(self) -> dict[str, Any]:
         return read_toml(self.config_path)
+
+    def values_to_resume(self) -> dict[str, Any]:
+        pending = self.pending_config_path
+        return read_toml(pending if pending.exists() else self.config_path)
 
     def history(self) -> list["RoundRecord"]:
         from nucfl.runs.records import RoundRecord
@@ -134,11 +147,27 @@ class RunFolder:
             raise InputError(f"{self.path} holds no finished run. {advice}")
         return read_json(self.summary_path, Summary, FORMAT)
 
-    def reopen(self) -> None:
-        """Remove the results, which a resumed run is about to outdate."""
-        self.summary_path.unlink(missing_ok=True)
-        self.sites_path.unlink(missing_ok=True)
-        (self.path / "report.html").unlink(missing_ok=True)
+    @contextmanager
+    def replacing_results(
+        self, summary: "Summary", values: dict[str, Any]
+    ) -> Iterator["RunFolder"]:
+        """Yield a scratch run folder for the model. Earlier results stay until these are whole."""
+        # The sites' own models and the report are made from the results, so they follow later.
+        outdated = (self.sites_path.name, self.unfinished_path.name, "report.html")
+        with replacing_together(self.summary_path, outdated) as scratch:
+            yield (staged := RunFolder(scratch))
+            staged.write_config(values)
+            staged.write_summary(summary)
+        self.pending_config_path.unlink(missing_ok=True)
+
+
+def check_resumable(fixed: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for key, before in fixed.items():
+        if now.get(key) != before:
+            raise InputError(
+                f"{key} was {before!r} in this run, and cannot become {now.get(key)!r} on a "
+                "resume. Start a new run."
+            )
 
 
 class _Versioned(BaseModel, defer_build=True):

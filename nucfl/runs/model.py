@@ -34,6 +34,7 @@ class Card(Thresholds):
     class_mix: list[float] | None = None
     class_mix_rows: int = 0
     held_out: list[dict[int, int]] | None = None
+    is_finished: bool = True  # not in a failed run's last weights
     site: str | None = None  # whose own model this is
     correction: SiteCorrection | None = None
 

@@ -1,1 +1,1 @@
-"""The ServerApp: rounds, quorum, evaluation and post-hoc fitting."""
+"""The server's side: the sites that take part, adding their answers, and the steps of a run."""

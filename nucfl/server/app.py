@@ -1,114 +1,192 @@
-"""One experiment from start to end, over any Flower Grid."""
+"""One run from start to end: agree on the data, learn, finish, and deliver."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from nucfl.config.sections import Config
-from nucfl.core.request import UnansweredError
+from nucfl.core.request import Request
 from nucfl.data.dataset import Dataset
-from nucfl.errors import DivergedError, QuorumLostError, RunError
+from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.backbones.chosen import choose_backbone
-from nucfl.protocol.records import FROZEN, to_record
-from nucfl.runs.events import Event, Listener
-from nucfl.runs.folder import RunFolder
-from nucfl.runs.history import HistoryWriter
+from nucfl.runs.checkpoint import ServerState, load_checkpoint
+from nucfl.runs.events import Event, HistoryWriter, Listener
+from nucfl.runs.folder import RunFolder, check_resumable
 from nucfl.runs.model import Card, save_model
+from nucfl.runs.privacy import PrivacyStatement
 from nucfl.runs.records import Summary
-from nucfl.server.delivery import deliver_late, only_delivery_is_left
-from nucfl.server.experiment import resolve_values
+from nucfl.server.aggregator import Aggregator
+from nucfl.server.delivery import deliver, deliver_again
 from nucfl.server.external import ExternalSites
+from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import finish
-from nucfl.server.masked.start import Masked
-from nucfl.server.model import ServerModel, read_holdout
-from nucfl.server.private import Private
-from nucfl.server.protection import Protection
-from nucfl.server.roster import Roster
-from nucfl.server.rounds import Rounds
-from nucfl.server.start import check_consent, load_or_save_model, restore_state, try_custom_code
-from nucfl.server.transport import Transport
-from nucfl.strategies.algorithms import choose_algorithm
+from nucfl.server.learner import Learner, learn
+from nucfl.server.model import read_holdout, start_model
+from nucfl.server.outliers import compare_descriptions
+from nucfl.server.roster import Disclose, Roster
+from nucfl.server.run import Analysis, Run
+from nucfl.server.scaling import scale_inputs, with_moments
 from nucfl.tasks import task_of
 
 _ADVICE = {DivergedError: " Lower training.lr.", QuorumLostError: " Continue with --resume."}
 
 
-class PrivateAndMasked(Private, Masked):
-    """The two change different steps."""
+@dataclass(frozen=True)
+class Study:
+    """A checked config, and the parts that it chooses. `nucfl.study` puts one together."""
+
+    config: Config
+    values: dict[str, Any]  # as config.toml holds them
+    fixed: dict[str, Any]  # the keys that a resume must keep
+    changed: Sequence[str]  # the keys that differ from those of the folder's finished results
+    learners: Sequence[Learner[Any]]
+    analysis: Analysis
+    disclose: Disclose
+    state_privacy: Callable[[ServerState, bool], PrivacyStatement]  # of a simulation, or not
 
 
-def choose_protection(config: Config) -> type[Protection]:
-    if config.privacy.epsilon:
-        return PrivateAndMasked if config.privacy.secure_aggregation else Private
-    return Masked if config.privacy.secure_aggregation else Protection
+@dataclass(frozen=True)
+class Started:
+    """What an engine gives to a run."""
+
+    aggregator: Aggregator  # over its transport to the sites
+    test: Dataset | None = None  # the server's own test set
+    notes: Sequence[str] = ()  # about the files that the engine read
+    real_sites: bool = False  # they bring their own data, whatever the config says
 
 
-def coordinate(
-    transport: Transport,
-    config: Config,
-    folder: RunFolder,
-    test: Dataset | None,
-    on_event: Listener,
-    notes: Sequence[str] = (),
-) -> Summary:
-    """Run the experiment in a folder that the caller has opened, from its checkpoint if any."""
-    state = restore_state(config, folder, server_evaluates=test is not None)
-    for note in notes:
+def coordinate(study: Study, started: Started, folder: RunFolder, on_event: Listener) -> Summary:
+    """Run the study in a folder that the caller has opened, from its checkpoint if it has one."""
+    config, transport = study.config, started.aggregator.transport
+    state = _restore_state(study, folder, server_evaluates=started.test is not None)
+    for note in started.notes:
         state.note(note)
-    external = ExternalSites(transport, config, state)
-    if only_delivery_is_left(config, folder):
-        return deliver_late(transport, config, state, folder)
-    backbone = choose_backbone(config, state.data_schema)
-    holdout = read_holdout(config, test, backbone)
-    roster = Roster(transport, config, state, backbone.digest if backbone else None)
-    protection = choose_protection(config)(transport, config, folder)
-    schema = protection.agree_on_schema(roster, state)
-    task_of(schema).check(config)
-    external.check(roster.backbone_hash)
-    shape = (backbone.located.load().width,) if backbone else schema.encoded_shape
-    freezes = (
-        bool(state.frozen_hash) if state.model else try_custom_code(config, schema, shape, state)
-    )
-    model = ServerModel(config, schema, test, holdout, freezes, backbone)
-    algorithm = choose_algorithm(config.strategy)
-    algorithm.check_model(model.network)
-    check_consent(config, algorithm, roster, protection.min_cohort)
-    protection.check(model, state)
-    folder.write_config(resolve_values(config, transport.real_sites))
-    load_or_save_model(model, state, folder, freezes)
-    transport.attachments[FROZEN] = to_record(model.network.frozen_arrays())
-    roster.update_plan()
-
+    roster = Roster(transport, config, state, study.disclose)
+    external = ExternalSites(roster)
+    if _keeps_results(study, state, folder):
+        folder.pending_config_path.unlink(missing_ok=True)
+        return deliver_again(roster, folder)
+    run = _start(study, started, folder, roster, external)
     history = HistoryWriter(folder, state.latest_records)
 
     def emit(event: Event) -> None:
         history(event)
         on_event(event)
 
-    federation = protection.make_federation(roster, model, state)
-    protection.prepare(federation)
-    rounds = Rounds(config, algorithm, federation, folder, emit)
+    model, options = run.model, config.read_options()
     card = Card(
-        model=config.model.name,
-        probe=state.probe,
-        data_schema=model.schema,
-        reading=config.read_options(),
+        model=config.model.name, probe=state.probe, data_schema=model.schema, reading=options
     )
     try:
-        while state.round < config.rounds:
-            rounds.run_round()
-        if state.best:
-            model.adopt(to_record(state.best_model))
-        try:
-            algorithm.after_training(federation, model.network, config.seed)
-        except UnansweredError as cause:
-            raise RunError(f"{config.strategy.name} cannot finish, because {cause}.") from cause
-        model.adopt(to_record(model.network.arrays()))
-        return finish(protection, federation, external, card, folder, emit)
+        learnt: dict[str, Any] = {}
+        for learner in study.learners:
+            learnt |= learn(learner, run, emit)
+        summary, card = finish(run, external, card, learnt, emit)
     except RunError as error:
-        if folder.finished:
-            raise type(error)(f"{error} The results in {folder.path} are as they were.") from error
-        model.network.load(state.model)
-        save_model(folder.model_path, model.network.state_dict(), card)
-        raise type(error)(
-            f"{error} The last good model (round {state.round}, uncalibrated) and its "
-            f"checkpoint are in {folder.path}.{_ADVICE.get(type(error), '')}"
-        ) from error
+        raise type(error)(f"{error} {_keep_unfinished(run, card, error)}") from error
+    summary.privacy = study.state_privacy(state, transport.is_simulated)
+    with folder.replacing_results(summary, study.values) as staged:
+        save_model(staged.model_path, model.network.state_dict(), card)
+    deliver(roster, summary.undelivered, model.record, card, summary, folder)
+    for name, own_roster in external.present.items():
+        deliver(own_roster, [name], model.record, card, summary, folder)
+    return summary
+
+
+def _restore_state(study: Study, folder: RunFolder, server_evaluates: bool) -> ServerState:
+    if not folder.checkpoint_path.exists():
+        return ServerState(fixed=study.fixed, server_evaluates=server_evaluates)
+    state = load_checkpoint(folder.checkpoint_path)
+    check_resumable(state.fixed, study.fixed)
+    if state.probe:
+        state.probe.check(study.config.model.name)
+    if state.server_evaluates != server_evaluates and study.config.data.test:
+        raise InputError(
+            "A resume cannot add or remove the server's test set, because that changes which "
+            "rows the sites train on. Start a new run."
+        )
+    return state
+
+
+def _keeps_results(study: Study, state: ServerState, folder: RunFolder) -> bool:
+    """Whether this resumes a finished run whose results stand, so that only delivery is left."""
+    if folder.finished and not study.analysis.is_repeatable:
+        if study.changed:
+            raise InputError(
+                f"{study.changed[0]} cannot change, because this private run has finished and "
+                f"its budget is spent. Its results stay in {folder.path}. Start a new run."
+            )
+        return True
+    is_unchanged = folder.finished and not study.changed
+    if is_unchanged and (folder.summary().undelivered or state.round > study.config.rounds):
+        return True
+    if state.round > study.config.rounds:
+        raise InputError(
+            f"rounds is {study.config.rounds}, but {folder.path} has already finished "
+            f"{state.round}."
+        )
+    return False
+
+
+def _start(
+    study: Study, started: Started, folder: RunFolder, roster: Roster, external: ExternalSites
+) -> Run:
+    """Agree on the schema, build the model, and refuse what cannot work before saving anything."""
+    config, state = study.config, roster.state
+    backbone = choose_backbone(config, state.data_schema)
+    holdout = read_holdout(config, started.test, backbone)
+    descriptions = roster.gather(backbone.digest if backbone else None)
+    federation = SiteFederation(started.aggregator, roster, state)
+    task = task_of(federation.schema)
+    task.check(config)
+    scaling = None if state.is_scaled else study.analysis.scaling(federation.schema)
+    # Exact sums decide how many inputs the model has. Noised ones cost budget, so they come last.
+    answers = scale_inputs(federation, scaling) if scaling and not scaling.sensitivity() else {}
+    if not state.model:
+        schema = federation.schema
+        own = {
+            n: with_moments(d.data_schema, schema, answers.get(n)) for n, d in descriptions.items()
+        }
+        for warning in compare_descriptions(schema, descriptions, own):
+            state.note(warning)
+    external.check()
+    model = start_model(config, state, folder, started.test, holdout, backbone)
+    run = Run(config, folder, state, task, model, replace(federation, model=model), study.analysis)
+    for learner in study.learners:
+        _check_consent(learner.needs(run), run.federation)
+    study.analysis.check(run)
+
+    folder.write_config(study.values)
+    model.save_first(state, folder)
+    roster.transport.attachments.update(model.attachments())
+    roster.update_plan()
+    if scaling and not state.is_scaled:
+        scale_inputs(run.federation, scaling)
+        model.use_schema(federation.schema)
+    return run
+
+
+def _check_consent(needs: Mapping[str, Sequence[type[Request]]], sites: SiteFederation) -> None:
+    fewest = sites.aggregator.min_cohort
+    for method, requests in needs.items():
+        for request in (r for r in requests if len(sites.roster.consenting(r)) < fewest):
+            who = "no site consents" if fewest == 1 else f"fewer than {fewest} sites consent"
+            raise InputError(
+                f"{method} needs {request.wording}, which {who} to send. Choose another "
+                f'method, set data.share = "{request.share}", or start the sites with --share '
+                f"{request.share}."
+            )
+
+
+def _keep_unfinished(run: Run, card: Card, error: RunError) -> str:
+    """Save the last good model where `predict` will not take it, and say what the folder holds."""
+    folder, advice = run.folder, _ADVICE.get(type(error), "")
+    if folder.finished:
+        return f"The results in {folder.path} are as they were.{advice}"
+    run.model.network.load(run.state.model)
+    card = card.model_copy(update={"is_finished": False})
+    save_model(folder.unfinished_path, run.model.network.state_dict(), card)
+    return (
+        f"The checkpoint of round {run.state.round} is in {folder.path}, with its uncalibrated "
+        f"weights as {folder.unfinished_path.name}.{advice}"
+    )

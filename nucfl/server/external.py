@@ -5,71 +5,57 @@ Each is a federation of one with a roster of its own, so that no other step can 
 
 from collections.abc import Callable
 from contextlib import suppress
-from copy import copy
+from dataclasses import replace
 
-from nucfl.config.sections import Config, Evaluation
+from nucfl.config.sections import Evaluation
 from nucfl.core.request import UnansweredError
 from nucfl.errors import InputError, QuorumLostError, RunError, suggestion
 from nucfl.evaluation.evaluator import Metrics
-from nucfl.runs.checkpoint import ServerState
 from nucfl.server.federation import SiteFederation
 from nucfl.server.roster import Roster
-from nucfl.server.transport import Transport
 
 
 class ExternalSites:
-    def __init__(self, transport: Transport, config: Config, state: ServerState) -> None:
-        """This takes the external sites out of `transport`."""
-        names, privacy = transport.names, config.privacy
-        if config.evaluation.external and (privacy.secure_aggregation or privacy.epsilon):
-            raise InputError(
-                "evaluation.external needs one site's own exact figures, which [privacy] rules "
-                "out. Remove it, and let that site run nucfl predict and nucfl audit by itself."
-            )
-        for wanted in config.evaluation.external:
-            if not any(map(Evaluation(external=[wanted]).is_external, names.values())):
-                hint = suggestion(wanted, names.values())
+    def __init__(self, members: Roster) -> None:
+        names, evaluation = members.transport.names.values(), members.config.evaluation
+        for wanted in evaluation.external:
+            if not any(map(Evaluation(external=[wanted]).is_external, names)):
+                hint = suggestion(wanted, names)
                 raise InputError(f"evaluation.external: there is no site {wanted}. {hint}")
-        self.present: dict[str, SiteFederation] = {}
-        self._transports: dict[str, Transport] = {}
-        for node, name in names.items():
-            if config.evaluation.is_external(name):
-                self._transports[name] = copy(transport)
-                self._transports[name].names = {node: name}
-        transport.names = {n: name for n, name in names.items() if name not in self._transports}
-        if not transport.names:
+        if not members.candidates:
             raise InputError("evaluation.external names every site, so none is left to train.")
-        alone = config.strategy.model_copy(update={"fraction": 1.0, "min_clients": None})
-        self._config, self._state = config.model_copy(update={"strategy": alone}), state
+        self._members, self._names = members, sorted(filter(evaluation.is_external, names))
+        self.present: dict[str, Roster] = {}  # those that came to be evaluated
 
-    def check(self, backbone_hash: str | None) -> None:
+    def check(self) -> None:
         """Refuse, before any training, a site whose data the agreed schema cannot hold."""
-        for transport in self._transports.values():
-            if transport.online():
-                with suppress(QuorumLostError):  # it is asked again at the end, with a note
-                    self._gather(transport, backbone_hash)
+        transport = self._members.transport
+        for name in {transport.names[node] for node in transport.online()} & set(self._names):
+            with suppress(QuorumLostError):  # it is asked again at the end, with a note
+                self._gather(name)
 
     def evaluate(
         self, members: SiteFederation, measure: Callable[..., Metrics]
     ) -> dict[str, Metrics]:
-        figures, model = {}, members.model
-        for name, transport in sorted(self._transports.items()):
+        metrics = {}
+        for name in self._names:
             try:
-                roster, state = self._gather(transport, members.roster.backbone_hash)
-                self.present[name] = SiteFederation(transport, roster, model, state)
-                figures[name] = measure(self.present[name], subgroups=roster.subgroups)
-                self._state.notes += [f"At {name}: {note}" for note in state.notes]
+                roster = self.present[name] = self._gather(name)
+                alone = replace(members, roster=roster, state=roster.state)
+                metrics[name] = measure(alone, subgroups=roster.subgroups)
+                members.state.notes += [f"At {name}: {note}" for note in roster.state.notes]
             except (InputError, RunError, UnansweredError) as cause:
-                self._state.note(
+                members.note(
                     f"The external site {name} was not evaluated: {str(cause).rstrip('.')}. "
                     "The same command with --resume asks it again."
                 )
-        return figures
+        return metrics
 
-    def _gather(
-        self, transport: Transport, backbone_hash: str | None
-    ) -> tuple[Roster, ServerState]:
-        state = self._state.model_copy(update={"sites": {}, "notes": []})
-        roster = Roster(transport, self._config, state, backbone_hash)
-        roster.gather()
-        return roster, state
+    def _gather(self, name: str) -> Roster:
+        members, config = self._members, self._members.config
+        alone = config.strategy.model_copy(update={"fraction": 1.0, "min_clients": None})
+        config = config.model_copy(update={"strategy": alone})
+        state = members.state.model_copy(update={"sites": {}, "notes": []})
+        roster = Roster(members.transport, config, state, members.disclose, only=name)
+        roster.gather(members.backbone_hash)
+        return roster

@@ -1,117 +1,121 @@
 """The run's sites, as a federation that can be asked about the server's current model."""
 
-import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 
-from nucfl.calibration.query import Query
-from nucfl.core.request import Arrays, add_answers
-from nucfl.protocol.answers import MessageFederation, read_answers
-from nucfl.protocol.faults import Failure, check_quorum, explain_failures
-from nucfl.protocol.messages import ASK, ENVELOPE, encode_queries
+from nucfl.core.request import Arrays, Federation, Observer, Request, Total, UnansweredError
+from nucfl.data.schema.schema import Schema
+from nucfl.errors import QuorumLostError, list_reasons
+from nucfl.protocol.answers import StatisticSum, Sum
+from nucfl.protocol.faults import check_quorum, explain_failures, word_refusal
 from nucfl.protocol.records import ARRAYS
 from nucfl.runs.checkpoint import ServerState
+from nucfl.server.aggregator import Aggregator
 from nucfl.server.model import ServerModel
-from nucfl.server.outliers import HeldOutScores, compare_updates
+from nucfl.server.outliers import HeldOutScores
 from nucfl.server.roster import Roster
-from nucfl.server.transport import Transport
-from nucfl.strategies.aggregation import Aggregation
-from nucfl.strategies.interface import Aggregate, PartialSum
+from nucfl.tasks import task_of
 
 
 @dataclass
-class SiteFederation(MessageFederation):
-    transport: Transport
+class SiteFederation(Federation):
+    aggregator: Aggregator
     roster: Roster
-    model: ServerModel
     state: ServerState
+    model: ServerModel | None = None  # None until the inputs' number is known
+    round: int | None = None  # the one under way; otherwise requests belong to the last
     needs_quorum: bool = True  # a round's own evaluation does not
     scores: HeldOutScores = field(default_factory=HeldOutScores)
-    step_noise: Callable[[str], float] | None = None  # on a site's gradient, in a private run
 
     def __post_init__(self) -> None:
-        self.classes = len(self.model.schema.classes)
+        self.classes = task_of(self.schema).outputs
 
-    def exchange(self, query: Query) -> Iterator[tuple[str, Message]]:
-        messages, queries = [], encode_queries([query])
-        for site in self.roster.consenting(type(query)):
-            envelope = self.roster.envelope(site, self.state.round, queries)
-            content = RecordDict({ARRAYS: self.model.record, ENVELOPE: envelope})
-            messages.append(Message(content, self.roster.nodes[site], ASK))
-        quorum = self._quorum(len(messages))
-        with closing(self.transport.exchange(messages, quorum)) as replies:
-            for reply in replies:
-                yield self.transport.names[reply.metadata.src_node_id], reply
+    @property
+    def schema(self) -> Schema:
+        assert self.state.data_schema is not None
+        return self.state.data_schema
 
-    def each(self, query: Query) -> Iterator[tuple[str, Arrays]]:
-        for site, answer in super().each(query):
-            self.state.record_statistic(query.wording)
-            self.scores.observe(site, answer)
-            yield site, answer
-        self.scores.compare(self.note)
+    def sum(self, request: Request, observe: Observer | None = None) -> Total:
+        return self.ask(request, self.roster.consenting(type(request)), observe)
 
-    def collect(
-        self,
-        messages: Iterable[Message],
-        quorum: int,
-        queries: list[Query],
-        aggregate_train: Callable[[Iterable[Message | PartialSum]], Aggregate],
-        aggregation: Aggregation,
-    ) -> tuple[Aggregate, dict[str, Arrays]]:
-        """Send a round, and add up the updates and the answers that come with them."""
-        answers: dict[str, dict[str, Arrays]] = {}
+    def each(self, request: Request) -> Iterator[tuple[str, Arrays]]:
+        answers: dict[str, Arrays] = {}
+        self.sum(request, answers.__setitem__)
+        return iter(answers.items())
 
-        def keep_answers(items: Iterable[Message | PartialSum]) -> Iterator[Message | PartialSum]:
-            for item in items:
-                for reply in item.answers if isinstance(item, PartialSum) else [item]:
-                    name = self.transport.names[reply.metadata.src_node_id]
-                    try:
-                        if queries and reply.has_content():
-                            answers[name] = read_answers(reply, queries, self.classes)
-                    except ValueError as reason:
-                        self.note(f"A round's statistics lack {name}: {reason}.")
-                yield item
+    def ask(self, request: Request, sites: Sequence[str], observe: Observer | None = None) -> Total:
+        """The sum over `sites`."""
+        if not sites:
+            raise UnansweredError(self.explain_silence(request))
+        content = {ARRAYS: self.model.record} if self.model else {}
+        total = self._start_sum(request, sites, observe)
+        quorum = min(len(sites), self.roster.quorum(len(sites))) if self.needs_quorum else 0
+        messages = self.roster.address(sites, self.round or self.state.round, request, content)
+        self.aggregator.add_up(messages, [total], quorum)
+        if failures := total.failures:
+            if (valid := len(sites) - len(failures)) < quorum:
+                check_quorum(
+                    f"The request for {request.wording}", "replies", valid, quorum, failures
+                )
+            if self.needs_quorum and total.awaits_sites:
+                raise QuorumLostError(f"There is no sum of {request.wording}: {total.why_empty}.")
+            self.note(f"Some sites did not send {request.wording}. {explain_failures(failures)}")
+        if total.why_empty:  # a caller may go on, and take it that nobody consents
+            self.note(f"Some results are missing, because {total.why_empty}.")
+        return self._close_sum(total)
 
-        with closing(self.transport.exchange_updates([*messages], quorum, aggregation)) as replies:
-            aggregate = aggregate_train(keep_answers(replies))
-        sums: dict[str, Arrays] = {}
-        for site in sorted(answers.keys() & aggregate.outcome.accepted.keys()):
-            sums |= {name: add_answers(sums.get(name), own) for name, own in answers[site].items()}
-            for answer in answers[site].values():
-                self.scores.observe(site, answer)
+    def run_round(
+        self, messages: Mapping[str, Message], first: Sum, queries: Sequence[Request], quorum: int
+    ) -> dict[str, Arrays]:
+        """Fill in `first`, and return by name the sums of the queries that share its messages."""
+        sums, totals = [], {}
         for query in queries:
-            if any(query.name in own for own in answers.values()):
-                self.state.record_statistic(query.wording)
-        self.scores.compare(self.note)
-        accepted = aggregate.outcome.accepted
-        for warning in compare_updates(accepted, self.step_noise):
-            self.note(warning)
-        return aggregate, sums
+            sites = [site for site in self.roster.consenting(type(query)) if site in messages]
+            sums.append(self._start_sum(query, sites))
+        self.aggregator.add_up(messages, [first, *sums], quorum)
+        for total in sums if len(first.counted) >= quorum and not first.must_restart else ():
+            query = total.request
+            if lacking := {s: f for s, f in total.failures.items() if s not in first.failures}:
+                self.note(f"Some rounds' statistics lack some sites. {explain_failures(lacking)}")
+            try:
+                if total.why_empty and len(total.willing) >= self.aggregator.min_cohort:
+                    totals[query.name] = self.ask(query, total.willing).sums
+                elif total.counted or total.why_empty:
+                    totals[query.name] = self._close_sum(total).sums
+            except UnansweredError as cause:
+                self.note(f"Some rounds lack {query.wording}, because {cause}.")
+        return totals
 
-    def name_attempt(self, number: int) -> str:
-        """The name under which the sites save their state of this round."""
-        return f"{number}-{secrets.token_hex(4)}"
-
-    def end_round(self) -> None:
-        """Called once the round is in the checkpoint."""
-
-    def report_failures(self, asked: int, failures: Mapping[str, Failure]) -> None:
-        if (valid := asked - len(failures)) < (needed := self._quorum(asked)):
-            check_quorum("A question after training", "replies", valid, needed, failures)
-        self.note(f"Evaluation or calibration lacks some sites. {explain_failures(failures)}")
-
-    def explain_silence(self, query: Query) -> str:
-        if not query.suits(self.roster.config):
-            return f"a private run keeps {query.wording} at the sites, for their own models"
-        if self.roster.consenting(type(query)):
+    def explain_silence(self, request: Request) -> str:
+        if reason := self.roster.disclose(type(request), "samples").withheld:
+            return f"this run keeps {request.wording} at the sites, for their own models ({reason})"
+        if self.roster.consenting(type(request)):
             return "no consenting site answered with held-out rows (see data.holdout)"
-        return f"no site consents to send {query.wording} (that takes share = {query.share})"
+        return f"no site consents to send {request.wording} (that takes share = {request.share})"
 
     def note(self, sentence: str) -> None:
         self.state.note(sentence)
 
-    def _quorum(self, asked: int) -> int:
-        return min(asked, self.roster.quorum(asked)) if self.needs_quorum else 0
+    def _start_sum(
+        self, request: Request, sites: Sequence[str], observe: Observer | None = None
+    ) -> StatisticSum:
+        def see(site: str, answer: Arrays) -> None:
+            self.scores.observe(site, answer)
+            if observe:
+                observe(site, answer)
+
+        return StatisticSum(request, sites, self.classes, see)
+
+    def _close_sum(self, total: StatisticSum) -> Total:
+        request = total.request
+        self.scores.compare(self.note)
+        refused = {site: word_refusal(word) for site, word in total.withheld.items() if word}
+        if not total.counted:
+            cause = f"the sites withheld it. {list_reasons(refused)[:-1]}" if refused else ""
+            raise UnansweredError(cause or total.why_empty or self.explain_silence(request))
+        if refused:
+            self.note(f"Some sites withheld {request.wording}. {list_reasons(refused)}")
+        self.state.record_statistic(request.wording)
+        return Total(total.sums, tuple(sorted(total.counted)))

@@ -1,12 +1,14 @@
 """The server's own copy of the model, and any rows that the server holds."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import Pool, StoredPredictions
+from nucfl.config.plugins import is_custom, is_local
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data import read_site
 from nucfl.data.dataset import Dataset
@@ -15,10 +17,15 @@ from nucfl.data.schema.schema import Schema
 from nucfl.data.storage.tensors import LazyTensor
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
-from nucfl.models.network import Network, infer
-from nucfl.protocol.records import from_record, to_record
+from nucfl.models.network import Network, hash_arrays, infer
+from nucfl.models.probe import probe_model
+from nucfl.models.trial import try_model
+from nucfl.protocol.records import FROZEN, from_record, to_record
+from nucfl.runs.checkpoint import ServerState, load_frozen, save_checkpoint, save_frozen
+from nucfl.runs.folder import RunFolder
 from nucfl.runtime.devices import choose_device
 from nucfl.runtime.seeds import derive_seed
+from nucfl.tasks import task_of
 
 Labelled = tuple[Tensor | LazyTensor, Tensor]
 
@@ -57,7 +64,8 @@ class ServerModel:
     ) -> None:
         if config.data.augment:
             check_augment(schema.shape)
-        self.schema, shape, classes = schema, schema.encoded_shape, len(schema.classes)
+        self.schema, shape, classes = schema, schema.encoded_shape, task_of(schema).outputs
+        self._freezes = freezes
         self._test_rows = test
         self.test = test.tensors(schema) if test is not None else None
         self.holdout = holdout.tensors(schema) if holdout is not None else None
@@ -83,3 +91,65 @@ class ServerModel:
         rows = self._test_rows
         assert self.test is not None and rows is not None
         return StoredPredictions(*self.predict(self.test), rows.groups, rows.side_columns)
+
+    def holdout_pool(self, note: Callable[[str], object]) -> Pool | None:
+        """The predictions for the server's own holdout file, if it has one."""
+        return Pool.of(*self.predict(self.holdout), note) if self.holdout else None
+
+    def attachments(self) -> RecordDict:
+        """What is sent only to a site that reports that it lacks it."""
+        return RecordDict({FROZEN: to_record(self.network.frozen_arrays())})
+
+    def save_first(self, state: ServerState, folder: RunFolder) -> None:
+        """Write a new run's first checkpoint."""
+        if state.model:
+            return
+        if frozen := self.network.frozen_arrays():
+            save_frozen(folder.frozen_path, frozen)
+        state.model = from_record(self.record)
+        state.frozen_hash = hash_arrays(frozen) if self._freezes else None
+        save_checkpoint(folder.checkpoint_path, state)
+
+
+def start_model(
+    config: Config,
+    state: ServerState,
+    folder: RunFolder,
+    test: Dataset | None,
+    holdout: Dataset | None,
+    backbone: ChosenBackbone | None,
+) -> ServerModel:
+    """The checkpoint's model, or a new one whose code has been tried."""
+    schema = state.data_schema
+    assert schema is not None
+    if not state.model:
+        shape = (backbone.located.load().width,) if backbone else schema.encoded_shape
+        freezes = _try_custom_code(config, schema, shape, state)
+        return ServerModel(config, schema, test, holdout, freezes, backbone)
+    model = ServerModel(config, schema, test, holdout, bool(state.frozen_hash), backbone)
+    if model.network.frozen_arrays():
+        model.network.load(load_frozen(folder.frozen_path))
+    model.adopt(to_record(state.model))
+    return model
+
+
+def _try_custom_code(
+    config: Config, schema: Schema, shape: tuple[int, ...], state: ServerState
+) -> bool:
+    """Refuse a user's model or loss that cannot work. Return whether its tensors can be frozen."""
+    if not (is_custom(config.model.name) or is_custom(config.calibration.loss)):
+        return True
+    size, task = config.training.batch_size, task_of(schema)
+    trial = try_model(
+        config.model.name,
+        shape,
+        task.outputs,
+        task.base_loss(config.calibration),
+        trains_on_one_row=any((site.examples - 1) % size == 0 for site in state.sites.values()),
+        has_codes=bool(schema.codes),
+    )
+    for warning in trial.warnings:
+        state.note(warning)
+    if is_local(config.model.name):
+        state.probe = probe_model(config.model.name, shape, task.outputs)
+    return trial.can_freeze

@@ -9,8 +9,8 @@ from nucfl.core.request import Arrays
 from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing
-from nucfl.protocol.messages import Description
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
+from nucfl.protocol.requests import Description
 
 _ROWS_RATIO = 200
 _NORM_RATIO = 8
@@ -18,7 +18,10 @@ _NORM_RATIO = 8
 _SCORE_GAP, _SCORE_ERRORS = 1.0, 5.0
 
 
-def compare_descriptions(schema: Schema, descriptions: Mapping[str, Description]) -> list[str]:
+def compare_descriptions(
+    schema: Schema, descriptions: Mapping[str, Description], schemas: Mapping[str, Schema]
+) -> list[str]:
+    """`schemas` are the sites' own, with any moments that the server has seen."""
     warnings, copies = [], dict[str, list[str]]()
     rows = {site: own.examples for site, own in sorted(descriptions.items())}
     largest = max(rows, key=rows.__getitem__)
@@ -36,12 +39,11 @@ def compare_descriptions(schema: Schema, descriptions: Mapping[str, Description]
         for sites in copies.values()
         if len(sites) > 1
     ]
-    found = compare_columns(schema, {n: d.data_schema for n, d in descriptions.items()})
-    return [*warnings, *map(str, found)]
+    return [*warnings, *map(str, compare_columns(schema, schemas))]
 
 
 def compare_updates(
-    accepted: Mapping[str, Mapping[str, float]], noise: Callable[[str], float] | None = None
+    accepted: Mapping[str, Mapping[str, float]], noise: Callable[[str], float] = lambda site: 1.0
 ) -> list[str]:
     """More steps and more `noise` in each make a longer update, so the others' are first stretched
     to the site's."""
@@ -51,7 +53,7 @@ def compare_updates(
     norms, steps = (
         np.array([accepted[s][key] for s in sites]) for key in (UPDATE_NORM, EFFECTIVE_STEPS)
     )
-    warnings, spread = [], np.sqrt(steps) * [noise(s) if noise else 1 for s in sites]
+    warnings, spread = [], np.sqrt(steps) * [noise(s) for s in sites]
     for place in np.flatnonzero(norms > _NORM_RATIO * np.quantile(norms, 0.5, method="lower")):
         others = np.delete(norms * np.maximum(1, spread[place] / spread), place)
         if norms[place] > _NORM_RATIO * np.quantile(others, 0.75, method="lower"):

@@ -2,18 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from nucfl.privacy.masking.roster import Roster
 from nucfl.protocol.faults import NO_REPLY, read_error
 from nucfl.protocol.records import size_of
-from nucfl.strategies.aggregation import Aggregation
-from nucfl.strategies.interface import PartialSum
 
 _REPLY_BYTES_IN_MEMORY = 64 << 20
 _POLL_SECONDS = 0.1
@@ -54,8 +51,6 @@ class Transport:
         self.names = dict(names)
         self.bytes_sent = self.bytes_received = 0
         self.attachments = RecordDict()  # sent only to a site that reports that it lacks them
-        self.real_sites = False  # they bring their own data, whatever the config says
-        self.identities: Roster | None = None  # the keys of real sites, for secure aggregation
         self._timeout = timeout
         self._workers, self.is_simulated = workers, workers is not None
         self._wait = wait
@@ -108,12 +103,6 @@ class Transport:
             for call in queue:
                 if call.id and call.reply is None:
                     self._cancel(call.id)
-
-    def exchange_updates(
-        self, messages: Sequence[Message], quorum: int, aggregation: Aggregation
-    ) -> Generator[Message | PartialSum, None, None]:
-        """A round of training. A simulation may add some of the replies before they get here."""
-        return self.exchange(messages, quorum)
 
     def _is_away(self, node: int, online: set[int]) -> bool:
         return node in self._absent and node not in online

@@ -27,6 +27,15 @@ else:
 
 State = dict[str, Vector]
 _CHUNK = 1 << 14
+# A hook, and what is assumed of a class that replaces it without saying.
+_UNDECLARED = (
+    ("fold", "additive", False),
+    ("starts", "additive", False),
+    ("starts", "sends_one_model", False),
+    ("conclude", "keeps_site_state", True),
+    ("logit_shift", "needs_class_counts", True),
+    ("gradient", "needs_two_gradients", True),
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,12 @@ class Sums:
             total[start : start + _CHUNK] += piece
         self.weights[name] = self.weights.get(name, 0.0) + weight
 
+    def merge(self, other: Sums) -> None:
+        for name, total in other.totals.items():
+            self.totals[name] = self.totals.get(name, 0.0) + total
+            self.weights[name] = self.weights.get(name, 0.0) + other.weights[name]
+        self.counters = other.counters | self.counters
+
     def mean(self, name: str) -> Vector:
         return self.totals[name] / self.weights[name]
 
@@ -96,13 +111,24 @@ class Algorithm(Settings):
     """Subclass it, and declare your settings as fields: they become keys of [strategy]."""
 
     extras: ClassVar[tuple[str, ...]] = ()  # the vectors that `conclude` sends
-    # `fold` only calls `sums.add`, with weights that depend on the examples and steps alone. It can
-    # then run at the site. Each class declares this for itself.
+    queries: ClassVar[tuple[type[Query], ...]] = ()  # what `after_training` asks
+    # `fold` only calls `sums.add`, with weights that depend on the examples and steps alone. Masks
+    # need this, and so does adding a block of simulated sites at a worker.
     additive: ClassVar[bool] = True
+    sends_one_model: ClassVar[bool] = True  # `starts` gives None
+    keeps_site_state: ClassVar[bool] = False  # `conclude` returns some
     needs_sgd: ClassVar[bool] = False  # it infers a gradient from the steps that SGD took
     needs_sizes: ClassVar[bool] = False  # it reads `local.relative_size`
-    queries: ClassVar[tuple[type[Query], ...]] = ()  # what `after_training` asks
-    keeps_site_state: ClassVar[bool] = False  # unused, but a released subclass may set it
+    needs_class_counts: ClassVar[bool] = False  # `logit_shift` reads them
+    needs_two_gradients: ClassVar[bool] = False  # `gradient` passes over a batch again
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Declarations are inherited, but none vouches for a hook that is replaced below it."""
+        super().__init_subclass__(**options)
+        for hook, declaration, cautious in _UNDECLARED:
+            nearest = next(vars(c) for c in cls.__mro__ if {hook, declaration} & vars(c).keys())
+            if declaration not in nearest:
+                setattr(cls, declaration, cautious)
 
     # The server's half.
 

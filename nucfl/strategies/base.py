@@ -3,30 +3,64 @@
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from flwr.serverapp.strategy import Strategy
 
-from nucfl.errors import InputError, RunError
+from nucfl.errors import DivergedError, InputError, RunError
 from nucfl.protocol import records
-from nucfl.protocol.faults import check_quorum
-from nucfl.protocol.messages import ENVELOPE, Assignment
-from nucfl.protocol.records import from_record, to_record
+from nucfl.protocol.faults import Failure, check_quorum
+from nucfl.protocol.messages import ENVELOPE, TRAIN, Assignment
+from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.runtime.seeds import derive_rng
-from nucfl.strategies.aggregation import Aggregation
-from nucfl.strategies.algorithm import Algorithm, Round
-from nucfl.strategies.interface import Aggregate, PartialSum, Setup
-from nucfl.strategies.layout import Layout
+from nucfl.strategies.algorithm import Algorithm, Round, State, Sums
+from nucfl.strategies.layout import ParameterLayout, has_overflowed
+from nucfl.strategies.updates import Participant, UpdateSum
 
 log = logging.getLogger("nucfl")
 _WAIT_FOR_NODES = 3600.0
 
 
+Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What nucfl's server lends to a strategy for a round. In a stock app, it keeps its own."""
+
+    nodes: Mapping[str, int]  # every site that may be sampled, by name
+    attempt: str  # the name under which the sites save their state
+    examples: Mapping[str, int] = field(default_factory=dict)
+    tokens: Mapping[str, str | None] = field(default_factory=dict)  # each site's saved state
+    state: State = field(default_factory=dict)
+    previous_update: Arrays = field(default_factory=dict)
+    penalty_factor: float = 1.0
+    layers: Sequence[int] | None = None  # by default, each array is one
+    envelope: Callable[[str], ConfigRecord] | None = None  # for a site's message
+
+
+@dataclass(frozen=True)
+class _SentRound:
+    setup: Setup
+    this: Round
+    shared: RecordDict  # what every message holds
+    grid: Grid
+
+
 class AlgorithmStrategy(Strategy):
+    """`configure_train` makes a round's messages and `updates`, the sum that their replies go into.
+
+    `aggregate_train` takes the replies, or that sum if an aggregator has filled it already. It
+    leaves the algorithm's new state in `state`.
+    """
+
+    updates: UpdateSum
+    state: State
+
     def __init__(
         self,
         algorithm: Algorithm,
@@ -45,7 +79,7 @@ class AlgorithmStrategy(Strategy):
         self._min_available_nodes = min_available_nodes
         self._seed = seed
         self._own_setup = Setup({}, "0")
-        self._sent: tuple[Aggregation, list[Message], Grid] | None = None
+        self._sent: _SentRound | None = None
 
     def summary(self) -> None:
         log.info("%s, sampling %s of the sites", repr(self._algorithm), self._fractions["train"])
@@ -63,7 +97,7 @@ class AlgorithmStrategy(Strategy):
             # The strategy may have been started before.
             last = Setup({}, "0") if server_round == 1 else self._own_setup
             setup = replace(last, nodes=self._await_nodes(grid), attempt=str(server_round))
-        algorithm, layout = self._algorithm, Layout(from_record(arrays), self.buffers)
+        algorithm, layout = self._algorithm, ParameterLayout(from_record(arrays), self.buffers)
         cohort = self._sample(setup, "train", server_round)
         this = Round(
             server_round,
@@ -78,29 +112,38 @@ class AlgorithmStrategy(Strategy):
         shared[records.CONFIG] = ConfigRecord({**config, "server-round": server_round})
         for name, vector in algorithm.broadcast(setup.state, layout.weights, this).items():
             shared[records.EXTRA + name] = to_record(layout.unflatten(vector))
-        aggregation = Aggregation(algorithm, setup, this, layout, starts, cohort, is_given)
-        messages = self._address(aggregation, shared)
-        self._sent = aggregation, messages, grid
-        return messages
-
-    @property
-    def aggregation(self) -> Aggregation:
-        """How the round that was last configured is to be added up."""
-        assert self._sent is not None
-        return self._sent[0]
+        participants = {
+            name: Participant(
+                slot,
+                None if starts is None else starts[slot],
+                setup.examples[name] if is_given else None,
+                bool(setup.tokens.get(name)),
+            )
+            for slot, name in enumerate(cohort)
+        }
+        self.updates = UpdateSum(algorithm, layout, participants)
+        self._sent = _SentRound(setup, this, shared, grid)
+        return self._address(self._sent)
 
     def aggregate_train(
-        self, server_round: int, replies: Iterable[Message | PartialSum]
+        self, server_round: int, replies: Iterable[Message] | UpdateSum
     ) -> Aggregate:
         """If this raises, the model and the state are unchanged."""
-        if self._sent is None or self._sent[0].this.number != server_round:
+        if self._sent is None or self._sent.this.number != server_round:
             raise RunError(f"Call configure_train for round {server_round} before aggregate_train.")
-        aggregation, messages, grid = self._sent
-        aggregate = aggregation.aggregate(replies)
-        if not aggregation.sizes_are_fixed:
-            aggregate = self._keep(aggregation, aggregate, messages[0].content, grid)
-        self._sent = None
-        return aggregate
+        if not isinstance(replies, UpdateSum):
+            self._add_replies(replies)
+        setup, sums, layout = self._sent.setup, self.updates.sums, self.updates.layout
+        weights, state = self._algorithm.finish(setup.state, layout.weights, sums, self._sent.this)
+        arrays = layout.assemble(weights, layout.mean_buffers(sums))
+        if any(has_overflowed(array, layout.arrays[name]) for name, array in arrays.items()):
+            raise DivergedError(f"Training diverged in round {server_round}: the model overflowed.")
+        self.state, self._sent = state, None
+        if not isinstance(replies, UpdateSum):
+            tokens = {**setup.tokens, **self.updates.tokens(setup.attempt)}
+            examples = {**setup.examples, **self._sizes()}
+            self._own_setup = replace(setup, state=state, examples=examples, tokens=tokens)
+        return to_record(arrays), _mean_metrics(self.updates.metrics.values())
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -120,51 +163,50 @@ class AlgorithmStrategy(Strategy):
     ) -> MetricRecord | None:
         return FlowerFedAvg().aggregate_evaluate(server_round, replies)
 
-    def _address(self, sent: Aggregation, shared: RecordDict) -> list[Message]:
-        setup, layout, messages = sent.setup, sent.layout, []
+    def _address(self, sent: _SentRound) -> list[Message]:
+        setup, layout, messages = sent.setup, self.updates.layout, []
         kind, settings = type(self._algorithm).__name__.lower(), self._algorithm.model_dump_json()
         mean_examples = _mean(setup.examples)
-        for slot, name in enumerate(sent.cohort):
-            content = shared.copy()
+        for name, own in self.updates.cohort.items():
+            content = sent.shared.copy()
             content[records.ALGORITHM] = Assignment(
                 algorithm=kind,
                 settings=settings,
-                slot=slot,
+                slot=own.slot,
                 mean_examples=mean_examples,
                 attempt=setup.attempt,
-                accepted=setup.accepted.get(name),
+                accepted=setup.tokens.get(name),
             ).to_record()
             if setup.envelope:
                 content[ENVELOPE] = setup.envelope(name)
-            if sent.starts is not None:
-                content[records.ARRAYS] = to_record(
-                    layout.assemble(sent.starts[slot], layout.arrays)
-                )
+            if own.start is not None:
+                content[records.ARRAYS] = to_record(layout.assemble(own.start, layout.arrays))
             node, group = setup.nodes[name], str(sent.this.number)
-            messages.append(Message(content, node, "train", group_id=group))
+            messages.append(Message(content, node, TRAIN, group_id=group))
         return messages
 
-    def _keep(
-        self, sent: Aggregation, aggregate: Aggregate, content: RecordDict, grid: Grid
-    ) -> Aggregate:
-        """With no server of ours to do it, check the round and carry its outcome to the next."""
-        setup, outcome = sent.setup, aggregate.outcome
-        check_quorum(
-            f"Round {sent.this.number}", "updates", len(outcome.accepted), 1, outcome.left_out
-        )
-        sizes = {name: int(own[records.EXAMPLES]) for name, own in outcome.accepted.items()}
-        if self._algorithm.needs_sizes and not setup.examples and len(set(sizes.values())) > 1:
+    def _add_replies(self, replies: Iterable[Message]) -> None:
+        """A stock app has no aggregator. The order is the cohort's, so that the sums repeat."""
+        assert self._sent is not None
+        sent, by_node = self._sent, {reply.metadata.src_node_id: reply for reply in replies}
+        self.updates = updates = self.updates.among(self.updates.asked)
+        for name in updates.asked:
+            if reply := by_node.pop(sent.setup.nodes[name], None):
+                updates.take(name, reply)
+            else:
+                updates.failures[name] = Failure("it did not reply")
+        unasked = {f"node {node}": Failure("it was not asked") for node in by_node}
+        step = f"Round {sent.this.number}"
+        check_quorum(step, "updates", len(updates.counted), 1, updates.failures | unasked)
+        sizes = self._sizes()
+        if self._algorithm.needs_sizes and not sent.setup.examples and len({*sizes.values()}) > 1:
             # Nodes give their sizes only with an update, so this round took them to be equal.
-            again = replace(sent, setup=replace(setup, examples=sizes))
-            replies = grid.send_and_receive(self._address(again, content), timeout=_WAIT_FOR_NODES)
-            return self._keep(again, again.aggregate(list(replies)), content, grid)
-        self._own_setup = replace(
-            setup,
-            state=outcome.state,
-            examples={**setup.examples, **sizes},
-            accepted={**setup.accepted, **outcome.tokens(setup.attempt)},
-        )
-        return aggregate
+            self._sent = replace(sent, setup=replace(sent.setup, examples=sizes))
+            messages = self._address(self._sent)
+            self._add_replies(sent.grid.send_and_receive(messages, timeout=_WAIT_FOR_NODES))
+
+    def _sizes(self) -> dict[str, int]:
+        return {name: int(own[records.EXAMPLES]) for name, own in self.updates.metrics.items()}
 
     def _await_nodes(self, grid: Grid) -> dict[str, int]:
         deadline = time.monotonic() + _WAIT_FOR_NODES
@@ -188,3 +230,12 @@ def sample_size(sites: int, fraction: float) -> int:
 
 def _mean(examples: Mapping[str, int]) -> float:
     return sum(examples.values()) / len(examples) if examples else 0.0
+
+
+def _mean_metrics(replies: Iterable[Mapping[str, float]]) -> MetricRecord:
+    sums = Sums()
+    own = {records.EXAMPLES, records.EFFECTIVE_STEPS, records.KEEPS_STATE, records.UPDATE_NORM}
+    for metrics in replies:
+        for key in metrics.keys() - own:
+            sums.add(key, metrics[key], metrics[records.EXAMPLES])
+    return MetricRecord({key: float(sums.mean(key)) for key in sorted(sums.totals)})

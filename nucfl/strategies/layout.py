@@ -12,7 +12,7 @@ from nucfl.strategies.algorithm import Sums, Vector
 _BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 
 
-class Layout:
+class ParameterLayout:
     def __init__(self, arrays: Arrays, buffers: Collection[str] | None) -> None:
         if buffers is None:
             buffers = [name for name in arrays if name.endswith(_BATCH_NORM)]

@@ -12,8 +12,7 @@ from flwr.serverapp import Grid
 from nucfl.config.settings import validate
 from nucfl.strategies import algorithms
 from nucfl.strategies.algorithm import Algorithm
-from nucfl.strategies.base import AlgorithmStrategy
-from nucfl.strategies.interface import Setup
+from nucfl.strategies.base import AlgorithmStrategy, Setup
 
 
 class Options(TypedDict, total=False):

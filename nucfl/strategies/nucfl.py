@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable
-from dataclasses import replace
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -16,10 +15,9 @@ from nucfl.errors import InputError
 from nucfl.protocol import records
 from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.strategies.algorithm import Sums, Vector
-from nucfl.strategies.base import AlgorithmStrategy
-from nucfl.strategies.interface import Aggregate, Outcome, PartialSum, Setup
-from nucfl.strategies.layout import Layout
-from nucfl.strategies.replies import read_metrics, read_model
+from nucfl.strategies.base import Aggregate, AlgorithmStrategy, Setup
+from nucfl.strategies.layout import ParameterLayout
+from nucfl.strategies.updates import UpdateSum, read_metrics, read_model
 
 log = logging.getLogger("nucfl")
 
@@ -51,11 +49,11 @@ class NUCFL(Strategy):
         self._penalty = validate(Calibration, {"loss": loss, "weight": weight, "scale": scale})
         self._inner = inner
         self._buffers = inner.buffers if isinstance(inner, AlgorithmStrategy) else buffers
-        self._own_previous: Arrays = {}
+        self.previous_update: Arrays = {}
         self._sent: Arrays = {}
 
     @classmethod
-    def _from_config(cls, inner: Strategy, calibration: Calibration) -> Self:
+    def from_config(cls, inner: Strategy, calibration: Calibration) -> Self:
         """The config also allows the penalties that need our own server to steer them."""
         strategy = cls(inner)
         strategy._penalty = calibration
@@ -78,7 +76,7 @@ class NUCFL(Strategy):
         messages = list(self._inner.configure_train(*arguments))  # type: ignore[arg-type]
         settings = self._penalty.model_dump() | {"factor": setup.penalty_factor if setup else 1.0}
         own = RecordDict({records.PENALTY: ConfigRecord(settings)})
-        previous = setup.previous_update if setup else self._own_previous
+        previous = setup.previous_update if setup else self.previous_update
         if previous and server_round > 1:
             own[records.PREVIOUS_UPDATE] = to_record(previous)
         for message in messages:
@@ -86,19 +84,19 @@ class NUCFL(Strategy):
         return messages
 
     def aggregate_train(
-        self, server_round: int, replies: Iterable[Message | PartialSum]
+        self, server_round: int, replies: Iterable[Message] | UpdateSum
     ) -> Aggregate:
-        layout = Layout(self._sent, self._buffers)
-        messages = cast(Iterable[Message], replies)  # only our own strategies get partial sums
-        if type(self._inner).aggregate_train is AlgorithmStrategy.aggregate_train:
-            # Ours screen and sum the updates as they pass.
-            aggregate = cast(Aggregate, self._inner.aggregate_train(server_round, messages))
+        """It leaves the mean update, which the next round broadcasts, in `previous_update`."""
+        inner, layout = self._inner, ParameterLayout(self._sent, self._buffers)
+        if type(inner).aggregate_train is AlgorithmStrategy.aggregate_train:
+            assert isinstance(inner, AlgorithmStrategy)  # ours check and sum the updates themselves
+            aggregate, sums = inner.aggregate_train(server_round, replies), inner.updates.sums
         else:
-            aggregate = self._aggregate_screened(server_round, messages, layout)
-        outcome = aggregate.outcome
-        if isinstance(self._penalty.weight, str) and outcome.mean_change is not None:
-            self._own_previous = layout.unflatten(half_precision(outcome.mean_change), np.float16)
-        return Aggregate.of(*aggregate, replace(outcome, previous_update=self._own_previous))
+            assert not isinstance(replies, UpdateSum)
+            aggregate = self._aggregate_checked(server_round, replies, layout, sums := Sums())
+        if isinstance(self._penalty.weight, str) and sums.totals:
+            self.previous_update = layout.unflatten(half_precision(sums.mean("change")), np.float16)
+        return aggregate
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -110,11 +108,11 @@ class NUCFL(Strategy):
     ) -> MetricRecord | None:
         return self._inner.aggregate_evaluate(server_round, replies)
 
-    def _aggregate_screened(
-        self, server_round: int, replies: Iterable[Message], layout: Layout
+    def _aggregate_checked(
+        self, server_round: int, replies: Iterable[Message], layout: ParameterLayout, sums: Sums
     ) -> Aggregate:
         """Give another's strategy the valid replies alone, in a fixed order."""
-        sums, valid = Sums(), []
+        valid = []
         examples_key = getattr(self._inner, "weighted_by_key", records.EXAMPLES)
         for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
             try:
@@ -132,5 +130,4 @@ class NUCFL(Strategy):
             # A server optimiser such as FedAdam would step BatchNorm's statistics too.
             weights = layout.flatten(from_record(record))
             record = to_record(layout.assemble(weights, layout.mean_buffers(sums)))
-        change = sums.mean("change") if valid else None
-        return Aggregate.of(record, metrics, Outcome({}, {}, {}, change))
+        return record, metrics

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from nucfl.calibration.query import Query
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.task import Task
 
-__all__ = ["Task", "task_of"]
+__all__ = ["Task", "known_queries", "task_of"]
 
 
 class DescribesLabels(Protocol):
@@ -19,3 +20,8 @@ class DescribesLabels(Protocol):
 def task_of(schema: DescribesLabels) -> Task:
     """This is the only place that chooses among the tasks."""
     return Classification(tuple(schema.classes))
+
+
+def known_queries() -> tuple[type[Query], ...]:
+    """Those of every task, since a site is admitted to a run before the schema is agreed."""
+    return Classification.queries()

@@ -92,8 +92,9 @@ class Task(ABC):
         hook, which is given their counts.
         """
 
+    @classmethod
     @abstractmethod
-    def queries(self) -> tuple[type[Query], ...]:
+    def queries(cls) -> tuple[type[Query], ...]:
         """The queries that a site must know, with those of the calibrators and penalties."""
 
     # The server's steps

@@ -12,7 +12,7 @@ import nucfl
 from nucfl.cli import main
 from nucfl.data.memory import hold_data
 from nucfl.data.simulation.sites import read_simulated_data
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 QUICK = {"rounds": 2, "training.epochs": 1, "training.device": "cpu"}
 TABLE = {

@@ -9,9 +9,9 @@ from sklearn.metrics import log_loss
 
 from nucfl.calibration import ece
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.pool import Pool, StoredPredictions
 from nucfl.calibration.posthoc import fedcal, posthoc_method
 from nucfl.calibration.posthoc.binning import fit_bbq, fit_isotonic, fit_smoothed_histogram
+from nucfl.calibration.query import Pool, StoredPredictions
 from nucfl.config.sections import Config
 from nucfl.core.request import Federation
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.pool import Pool
 from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
+from nucfl.calibration.query import Pool
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.sections import Config
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nucfl.calibration.penalties.global_dca import ConfidenceGap, GlobalDCA
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import StoredPredictions
 from nucfl.server.transport import Transport
 
 GLOBAL = {"calibration.loss": "global-dca", "evaluation.every": 0}

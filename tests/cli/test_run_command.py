@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 import nucfl
 from nucfl.cli import main
 from nucfl.cli.running import resume_command
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 QUICK = ["--engine", "inline", "--set", "rounds=2", "--set", "training.epochs=1"]
 

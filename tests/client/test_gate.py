@@ -5,16 +5,16 @@ import re
 
 import numpy as np
 import pytest
+from flwr.app import Error, Message
 
+import nucfl
 from nucfl import InputError, RunError
 from nucfl.calibration.query import Query
-from nucfl.protocol.records import from_record, size_of, unpack
+from nucfl.protocol.records import from_record, size_of
 
 
 def answered(sites, name):
-    replies = [reply for site, _, reply in sites.exchanged if site == name and reply.has_content()]
-    packed = (reply.content.get("nucfl", {}).get("answers") for reply in replies)
-    return {key.partition("/")[0] for answers in packed if answers for key in unpack(answers)}
+    return {request for request, _ in sites.answers(name)} - {"input-moments"}
 
 
 def test_custom_code_needs_the_operators_leave(run, real_sites):
@@ -62,18 +62,12 @@ def test_the_log_has_a_line_for_each_reply_with_its_size_and_its_loss(run, real_
     for line, reply in zip(sites.logs["a"], replies, strict=True):
         assert int(re.search(r"\((\d+) bytes\)", line)[1]) == size_of(reply.content)
         has_loss = "loss" in reply.content.get("metrics", {})
-        assert (", loss" in line) == has_loss == (share != "none" and "model update" in line)
+        assert (
+            ("the training loss" in line)
+            == has_loss
+            == (share != "none" and "model update" in line)
+        )
     assert sum("a model update" in line for line in sites.logs["a"]) == 3
-
-
-@pytest.mark.parametrize(
-    "name, whole", [("scaffold", False), ("fedmr", True), ("toys:Damped", True)]
-)
-def test_only_an_algorithm_that_is_not_additive_gets_a_sites_weights(run, real_sites, name, whole):
-    sites = real_sites()
-    run({"strategy.name": name, "rounds": 1}, engine=sites)
-    updates = [r.content for _, m, r in sites.exchanged if m.metadata.message_type == "train"]
-    assert [("arrays" in c, "nucfl-contribution" in c) for c in updates] == [(whole, not whole)] * 3
 
 
 @pytest.mark.parametrize(
@@ -118,13 +112,10 @@ def test_min_rows_removes_a_small_class_from_ccvrs_moments(run, real_sites):
     sites = real_sites()
     sites.start("b", share="samples", min_rows=18)
     run({"strategy.name": "ccvr"}, engine=sites)
-    answers = (
-        r.content["nucfl"].get("answers") for n, _, r in sites.exchanged if "nucfl" in r.content
-    )
-    [sent] = [a for a in map(unpack, filter(None, answers)) if "moments/count" in a]
-    withheld = sent["moments/count"] == 0
-    assert withheld.any() and (sent["moments/count"][~withheld] >= 18).all()
-    assert not sent["moments/products"][withheld].any()
+    [sent] = [sums for request, sums in sites.answers("b") if request == "moments"]
+    withheld = sent["count"] == 0
+    assert withheld.any() and (sent["count"][~withheld] >= 18).all()
+    assert not sent["products"][withheld].any()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -171,13 +162,23 @@ def test_a_key_that_a_site_does_not_know_asks_for_an_update(run, real_sites, sec
         envelope["plan"] = json.dumps(plan)
 
     edit_envelopes(sites := real_sites(), add_a_key)
-    with pytest.raises(InputError, match="update nucfl at this site"):
+    with pytest.raises(InputError, match="install the same version on both"):
         run(engine=sites)
 
 
-def test_another_protocol_asks_for_an_update(run, real_sites):
-    edit_envelopes(sites := real_sites(), lambda envelope: envelope.update(version=99))
-    with pytest.raises(InputError, match="update nucfl at this site"):
+def test_a_site_names_both_versions_when_the_server_speaks_another_protocol(
+    run, real_sites, caplog
+):
+    edit_envelopes(sites := real_sites(), lambda sent: sent.update(version=99, release="9.1"))
+    with pytest.raises(InputError, match=f"It runs nucfl {nucfl.__version__}, and the server"):
+        run(engine=sites)
+    assert f"runs nucfl {nucfl.__version__}, which" in caplog.text and "nucfl 9.1" in caplog.text
+
+
+def test_the_server_names_both_versions_when_a_site_runs_the_first_release(run, real_sites):
+    refusal = Error(101, '{"fault":{"code":"update-nucfl"}}')  # as that release words it
+    (sites := real_sites()).sites["b"].handle = lambda sent, _: Message(refusal, reply_to=sent)
+    with pytest.raises(InputError, match=f"b: .*0.1.0, and the server nucfl {nucfl.__version__}"):
         run(engine=sites)
 
 
@@ -186,18 +187,16 @@ def test_a_statistic_that_a_site_does_not_know_asks_for_an_update(run, real_site
         name = wording = "novel"
 
     monkeypatch.setattr("nucfl.calibration.posthoc.temperature.Slopes", lambda **_: Novel())
-    with pytest.raises(RunError, match="update nucfl at this site"):
+    with pytest.raises(RunError, match="install the same version on both"):
         run(engine=real_sites())
 
 
-def test_the_plan_holds_only_the_keys_that_the_run_changes_and_no_path(run, real_sites):
+def test_the_plan_holds_every_key_that_a_site_works_by_and_no_path(run, real_sites, tmp_path):
     run({"posthoc.rounds": 7}, engine=(sites := real_sites()))
-    assert json.loads(sites.exchanged[-1][1].content["nucfl"]["plan"])["settings"] == {
-        "rounds": 3,
-        "data": {"holdout": 0.2},
-        "model": {"name": "toys:small"},
-        "training": {"epochs": 2, "batch_size": 16, "lr": 0.05, "device": "cpu"},
-    }
+    plan = sites.exchanged[-1][1].content["nucfl"]["plan"]
+    settings = json.loads(plan)["settings"]
+    assert (settings["training"]["lr"], settings["training"]["momentum"]) == (0.05, 0.9)
+    assert "posthoc" not in settings and str(tmp_path) not in plan
 
 
 def test_the_penalty_record_is_the_one_that_the_site_trains_with(run, real_sites):

@@ -4,7 +4,7 @@ import pytest
 from nucfl import InputError, RunError
 from nucfl.calibration.posthoc import temperature
 from nucfl.evaluation.evaluator import Assessment
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 
 @pytest.mark.parametrize("slopes", [np.zeros(3), np.full(257, np.nan)])

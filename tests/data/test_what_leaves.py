@@ -18,6 +18,7 @@ from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.deploy.join import _open_data, join
 from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
+from nucfl.study.config import load_config
 
 # The columns whose values belong to one person. The headings give nothing away.
 PRIVATE = ("first", "second", "third", "fourth", "fifth", "sixth")
@@ -176,10 +177,10 @@ def test_one_off_categories_bring_only_a_warning(tmp_path, caplog, values):
 
 
 def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeypatch):
-    path, grouped = tmp_path / "rows.csv", ReadOptions(group="ward")
+    path = tmp_path / "rows.csv"
     path.write_text("ward,age,label\n" + "".join(f"{i % 2},{i % 7},{i % 3}\n" for i in range(60)))
 
-    def start(options, **terms):
+    def start(**policy):
         site = Mock(side_effect=KeyboardInterrupt)
         monkeypatch.setattr("nucfl.client.site.Site", site)
         with pytest.raises(KeyboardInterrupt):
@@ -188,11 +189,11 @@ def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeyp
                 path,
                 tmp_path / "state",
                 tmp_path / "out",
-                reading=options,
-                terms=SitePolicy(**terms),
+                policy=SitePolicy(**policy),
             )
-        return site.call_args.args[1]
+        return site.call_args.args[2]
 
-    assert len(start(None)(grouped, None)) == len(start(grouped, epsilon=1)(grouped, None)) == 60
-    with pytest.raises(InputError, match=r"data\.group differs"):
-        start(None, epsilon=1)(grouped, None)
+    config = load_config({"data.group": "ward", "privacy.epsilon": 1})
+    assert start().admit(config) and start(epsilon=1, pinned={"data.group": "ward"}).admit(config)
+    with pytest.raises(InputError, match=r"data\.group is 'ward', but this site's operator"):
+        start(epsilon=1).admit(config)

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from nucfl.deploy.provision import provision
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 ROWS = {"a": 60, "b": 90, "c": 140}
 SETTINGS = (

@@ -15,7 +15,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         "nucfl.cli",
-        "nucfl.client.app",
+        "nucfl.client.site",
         "nucfl.deploy.node",
         "nucfl.deploy.serve",
         "nucfl.report.run_page",

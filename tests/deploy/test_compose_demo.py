@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 prepare = runpy.run_path(str(Path(__file__).parents[2] / "deploy/demo.py"))["main"]
 

@@ -34,10 +34,12 @@ def listening():
 
 
 def record_block_sizes(monkeypatch):
-    sizes, add = [], blocks.Block.add
-    monkeypatch.setattr(
-        blocks.Block, "add", lambda b, r: sizes.append(len(b.messages)) or add(b, r)
-    )
+    def make(block, messages, updates, true=blocks.Block.__init__):
+        sizes.append(len(messages))
+        true(block, messages, updates)
+
+    sizes = []
+    monkeypatch.setattr(blocks.Block, "__init__", make)
     return sizes
 
 
@@ -51,7 +53,7 @@ def test_blocks_give_the_same_weights_on_any_workers_as_sites_one_by_one(run, ro
     monkeypatch.undo()
     assert np.array_equal(run(settings, engine="ray").vector, inline.vector)
 
-    monkeypatch.setattr(blocks, "block_size", lambda aggregation: 1)
+    monkeypatch.setattr(blocks, "block_size", lambda updates: 1)
     singly = run(settings)
     np.testing.assert_allclose(inline.vector, singly.vector, rtol=0, atol=1e-6)
     for ours, theirs in zip(inline.history, singly.history, strict=True):
@@ -82,7 +84,7 @@ def test_a_failing_site_costs_its_block_nothing(run, rows, monkeypatch, how):
     blocked = run(settings)
     assert list(blocked.history[0]["left_out"]) == ["ill"]
     assert len(blocked.history[0]["clients"]) == 35
-    monkeypatch.setattr(blocks, "block_size", lambda aggregation: 1)
+    monkeypatch.setattr(blocks, "block_size", lambda updates: 1)
     np.testing.assert_allclose(blocked.vector, run(settings).vector, rtol=0, atol=1e-7)
 
 

@@ -19,7 +19,7 @@ from nucfl.errors import InputError
 from nucfl.report import write_report
 from nucfl.report.drawing import Gallery
 from nucfl.runs.folder import RunFolder
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 from nucfl.use.predict.output import predict_file
 
 

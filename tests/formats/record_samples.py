@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 
 import nucfl
 from nucfl.cli import main
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 SITES = ["north", "south", "west"]
 COMMON = {

@@ -20,8 +20,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.runtime.devices import choose_device, has_mixed_precision
-from nucfl.server.experiment import load_config
 from nucfl.strategies.algorithms import ALGORITHMS
+from nucfl.study.config import load_config
 
 DEVICE = os.environ.get("NUCFL_TEST_DEVICE", "cpu")
 NAMES = list(ALGORITHMS) if "NUCFL_TEST_DEVICE" in os.environ else ["scaffold"]
@@ -98,9 +98,9 @@ def test_mixed_precision_stays_near_full_precision(train, untrained, device):
 
 
 def test_private_training_agrees_with_the_cpu_under_the_same_noise(train, device, monkeypatch):
-    monkeypatch.setattr("nucfl.privacy.noise.secrets", SimpleNamespace(token_bytes=bytes))
+    monkeypatch.setattr("nucfl.privacy.dp.noise.secrets", SimpleNamespace(token_bytes=bytes))
     # The scaling sums get their noise from OpenDP, which takes no seed.
-    monkeypatch.setattr("nucfl.client.private.noised", lambda cells, deviation: cells)
+    monkeypatch.setattr("nucfl.privacy.dp.site.noised", lambda cells, deviation: cells)
     private = {
         "privacy.epsilon": 50,  # so little noise that a wrong gradient would show
         "data.classes": list("0123456789"),

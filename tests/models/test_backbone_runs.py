@@ -14,7 +14,7 @@ import nucfl
 from nucfl.data.storage import rows as lazy
 from nucfl.errors import InputError
 from nucfl.models.backbones import features
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 from nucfl.use.adapt.new_site import adapt_model
 from nucfl.use.check.checking import check_file
 from nucfl.use.monitor.command import monitor_file

@@ -1,25 +1,23 @@
 """What summary.json and the reports say of a run's privacy."""
 
+import ast
 import json
 from pathlib import Path
 
 import dp_accounting as google
 import pytest
-from real_sites import PRIVATE
+from masked_sites import MASKED, MaskedSites
+from real_sites import PRIVATE, RealSites
 
 import nucfl
-from nucfl.client.model import known_queries
-from nucfl.client.protection import Protection
-from nucfl.config.data import ReadOptions
+from nucfl.cli import main
 from nucfl.config.policy import SitePolicy
-from nucfl.data import read_site
-from nucfl.data.splits import split_site
-from nucfl.protocol.messages import Plan
+from nucfl.privacy.statement import ERRORS, state_privacy
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
-from nucfl.runs.privacy import state_privacy
-from nucfl.runs.site_models import SiteSummary
-from nucfl.server.experiment import load_config
+from nucfl.protocol.requests import LocalTraining
 from nucfl.server.outliers import compare_updates
+from nucfl.study.config import load_config
+from nucfl.study.parts import preview_rules
 
 
 def protections(statement):
@@ -35,10 +33,39 @@ def test_a_plain_run_says_that_nothing_protected_it_and_lists_what_left(run, rea
     assert statement["epsilon"] is None
     assert set(protections(statement).values()) == {"none"}
     log = "\n".join(line.partition(". Withheld")[0] for line in sites.logs["a"])
-    wordings = {query.wording for query in known_queries().values() if not query.is_noised}
-    assert {w for w in wordings if w in log} == wordings & protections(statement).keys()
+    requests = preview_rules(load_config(), SitePolicy()).requests.values()
+    wordings = {request.wording for request in requests}
+    wordings |= {detail.wording for request in requests for detail in request.details.values()}
+    assert {w for w in wordings if w in log} == protections(statement).keys() - {ERRORS}
     assert "the training loss" in protections(statement)
     assert "the training loss" not in protections(run({"data.share": "none"}).summary["privacy"])
+
+
+def test_a_requests_own_declaration_is_what_the_log_check_and_statement_say(
+    run, base, real_sites, monkeypatch, capsys
+):
+    monkeypatch.setattr(LocalTraining, "wording", "a brand-new wording")
+    details = {key: own for key, own in LocalTraining.details.items() if key != "beta"}
+    monkeypatch.setattr(LocalTraining, "details", details)
+    result = run({"rounds": 1}, engine=(sites := real_sites()))
+    with pytest.raises(SystemExit, match="0"):
+        main(["check", base["data"]["sites"][0]])
+    for text in (str(sites.logs["a"]), capsys.readouterr().out, str(result.summary["privacy"])):
+        assert "a brand-new wording" in text and "a model update" not in text and "beta" not in text
+    assert result.history[0]["clients"]["a"]["beta"] is None  # what is not declared does not leave
+
+
+def test_only_the_privacy_package_and_the_config_read_its_keys():
+    root = Path(nucfl.__file__).parent
+    readers = {
+        path.relative_to(root).parts[0]
+        for path in root.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and node.attr == "privacy"
+        and not ast.unparse(node.value).endswith("summary")  # the stored statement
+    }
+    assert readers == {"privacy", "config"}
 
 
 @pytest.mark.parametrize(("changes", "word"), [({}, "masked"), (PRIVATE, "noised and masked")])
@@ -70,7 +97,7 @@ def test_the_default_data_gives_a_private_report_with_no_declarations(tmp_path):
     nucfl.run(config | {"decision.max_error": 0.1}, tmp_path / "run", "inline")
     page = (tmp_path / "run" / "report.html").read_text()
     assert "epsilon 3 and delta 1e-05" in page
-    assert "These figures carry privacy noise" in page
+    assert "These metrics carry privacy noise" in page
     assert "The protected unit is the row" in page
     assert "This model gives no guarantee" in page
 
@@ -85,16 +112,14 @@ def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_si
     assert "have cost epsilon 2 and delta 1e-05 in all" in (out / "report.html").read_text()
 
 
-@pytest.mark.parametrize("cap", [None, 5])
-def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(rows, cap):
-    plan = Plan(experiment="0", settings={"privacy": {"epsilon": 1, "secure_aggregation": True}})
-    data = split_site(read_site(Path(rows("a", 30)), ReadOptions()), "a", 0, 0.1, 0.2)
-    terms = SitePolicy(epsilon=cap, secure_aggregation=bool(cap))
-    summary = SiteSummary(site="a", classes=["0", "1"], basis="member", rows={}, class_mix=[1, 0])
-    Protection(plan, data, terms, simulated=False).label(summary)
-    limits = " ".join(summary.privacy.not_covered)
+@pytest.mark.parametrize("insists", [False, True])
+def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(run, base, tmp_path, insists):
+    sites, out = MaskedSites(base["data"]["sites"], tmp_path / "state"), tmp_path / "own"
+    RealSites.start(sites, "a", out, epsilon=5 if insists else None, secure_aggregation=insists)
+    run(PRIVATE | MASKED | {"rounds": 1}, engine=sites)
+    limits = " ".join(json.loads((out / "site.json").read_text())["privacy"]["not_covered"])
     for option in ("--epsilon", "--secure-aggregation"):
-        assert (f"started without {option}" in limits) == (cap is None)
+        assert (f"started without {option}" in limits) != insists
 
 
 def test_the_server_does_not_learn_that_a_sites_own_fit_failed(
@@ -109,7 +134,7 @@ def test_the_server_does_not_learn_that_a_sites_own_fit_failed(
 
 def test_with_groups_it_says_that_the_unit_is_still_the_row():
     config = load_config({"privacy.epsilon": 1, "data.group": "patient_id"})
-    limit = state_privacy(config, {"a": 100}, ["none"], []).not_covered[0]
+    limit = state_privacy(config, {"a": 100}, []).not_covered[0]
     assert "unit is the row" in limit
     assert "patient_id" in limit
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import StoredPredictions
 from nucfl.core.request import select_prefix
 from nucfl.evaluation.evaluator import Assessment, summarise
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Summary
-from nucfl.server.experiment import load_config, resolve_values
+from nucfl.study.config import load_config, resolve_values
 
 
 def measure(temperature, rows=4000, seed=0):

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.pool import Pool, StoredPredictions
+from nucfl.calibration.query import Pool, StoredPredictions
 from nucfl.core.request import Federation
 from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.thresholds import Thresholds, fit_thresholds

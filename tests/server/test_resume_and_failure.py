@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 import nucfl
 from nucfl import InputError, RunError
@@ -133,7 +134,8 @@ def test_two_runs_cannot_share_a_folder(run):
 def test_divergence_names_the_round_and_site_and_keeps_the_last_good_model(run, tmp_path, name):
     with pytest.raises(RunError, match=r"Round 1 .* a\b.*diverged.*Lower training\.lr"):
         run({"model.name": "mlp", "training.lr": 1e6, "strategy.name": name}, tmp_path / "wild")
-    assert np.isfinite(nucfl.load(tmp_path / "wild").predict_proba(np.ones((1, 4)))).all()
+    weights = load_file(tmp_path / "wild/unfinished.safetensors")
+    assert all(np.isfinite(tensor).all() for tensor in weights.values())
     assert not (tmp_path / "wild/summary.json").exists()
 
 

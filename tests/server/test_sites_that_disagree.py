@@ -1,14 +1,12 @@
 """A site with a mistake in its data is named, and honest differences raise no alarm."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import nucfl
 from nucfl.client import local_round
-from nucfl.client.gate import Gate
+from nucfl.protocol.requests import Description
 
 
 def patients(seed, count=200):
@@ -123,14 +121,11 @@ def test_an_outsized_update_is_named_in_the_report(run, monkeypatch, name):
 
 
 def test_a_claim_of_a_trillion_rows_is_named(run, monkeypatch):
-    def send(gate, reply, *rest, true=Gate.send):
-        if reply.description and reply.description.examples == 24:
-            reply = replace(
-                reply, description=reply.description.model_copy(update={"examples": 10**12})
-            )
-        return true(gate, reply, *rest)
+    def read(answer, true=Description.read):
+        own = true(answer)
+        return own.model_copy(update={"examples": 10**12}) if own.examples == 24 else own
 
-    monkeypatch.setattr(Gate, "send", send)
+    monkeypatch.setattr(Description, "read", read)
     assert run().summary["notes"][0].startswith("c claims 1,000,000,000,000 training rows")
 
 

@@ -26,10 +26,11 @@ def test_the_final_questions_need_a_quorum_and_can_be_resumed(run, real_sites, t
         RunError, match=r"valid replies and needs 2.*Continue with --resume"
     ) as raised:
         run(PROMISED, out, sites, on_round=after(3, lambda: sites.offline.update(dead)))
-    assert "holdout" not in str(raised.value) and not (out / "summary.json").exists()
-    assert nucfl.load(out).predict_proba(np.zeros((1, 4))).shape == (1, 3)
+    assert "data.holdout" not in str(raised.value) and not (out / "summary.json").exists()
+    assert (out / "unfinished.safetensors").exists()
     sites.offline.clear()
     assert run(PROMISED, out, sites, resume=True).summary == run(PROMISED).summary
+    assert not (out / "unfinished.safetensors").exists()
 
 
 def test_results_say_which_sites_they_cover(run):

@@ -8,10 +8,10 @@ import pytest
 from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 
-from nucfl.engines.local_grid import LocalGrid
+from nucfl.engines.grid import LocalGrid
 from nucfl.server import transport as transport_module
 from nucfl.server.transport import Transport
-from nucfl.strategies import aggregation
+from nucfl.strategies import updates
 
 
 class Network(LocalGrid):
@@ -93,12 +93,12 @@ def test_few_large_replies_are_held_at_once(network):
 def test_a_folded_reply_is_freed_without_the_garbage_collector(run, monkeypatch):
     contents, most_alive = [], []
 
-    def watching(reply, *rest, read=aggregation.read_metrics):
+    def watching(reply, *rest, read=updates.read_metrics):
         contents.append(weakref.ref(reply.content))
         most_alive.append(sum(content() is not None for content in contents))
         return read(reply, *rest)
 
-    monkeypatch.setattr(aggregation, "read_metrics", watching)
+    monkeypatch.setattr(updates, "read_metrics", watching)
     gc.disable()
     try:
         run({"strategy.name": "scaffold"})

@@ -5,7 +5,10 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from nucfl.calibration.posthoc.temperature import Temperature
+from nucfl.calibration.query import Pool
 from nucfl.client import Correction
+from nucfl.config.sections import Config
 from nucfl.engines.inline import InlineGrid
 
 
@@ -55,3 +58,8 @@ def quadratic_grid(sites, steps=10, lr=0.05, momentum=0.0, seen=None):
 
 def final_weight(strategy, grid, rounds):
     return values(strategy.start(grid, record(w=[0.0]), rounds).arrays)["w"].item()
+
+
+def run_temperature(logits, labels):
+    """The one that a run with default settings fits to these rows, all in one place."""
+    return Temperature().fit(Pool.of(logits, labels, print), Config()).values["temperature"].item()

@@ -7,8 +7,7 @@ from rig import configure, record, reply, values
 
 from nucfl import InputError, RunError
 from nucfl.strategies import NUCFL, FedAvg, FedDyn, FedNova, FedProx, Scaffold, algorithms
-from nucfl.strategies.algorithm import Local, Sums, effective_steps
-from nucfl.strategies.interface import PartialSum
+from nucfl.strategies.algorithm import Local, effective_steps
 
 
 @pytest.mark.parametrize("steps, expected", [(1, 1), (2, 2.9), (4, 9.049), (80, 710.02)])
@@ -175,12 +174,21 @@ def test_a_subclass_that_returns_a_plain_pair_still_works_under_nucfl():
     assert "nucfl-previous-update" in configure(strategy, arrays, 2, number=2)[0].content
 
 
-def test_a_partial_sum_counts_as_its_sites_replies_would():
-    strategy = FedAvg()
-    first, *_ = configure(strategy, record(w=[0.0]), 3)
-    sums = Sums()
-    sums.add("change", np.array([-2.0]), 10)
-    sums.add("change", np.array([-5.0]), 20)
-    block = PartialSum(sums, {"node 3": {"num-examples": 10}, "node 4": {"num-examples": 20}})
-    aggregate = strategy.aggregate_train(1, iter([reply(first, 30, w=[1.0]), block]))
-    assert values(aggregate[0])["w"] == pytest.approx([2.5]) and not aggregate.outcome.left_out
+def test_declarations_are_inherited_unless_the_hook_that_they_describe_is_replaced():
+    class Tuned(algorithms.Scaffold):
+        server_lr: float = 0.5
+
+    class Folding:
+        def fold(self, sums, update):
+            sums.kept[update.slot] = update.weights
+
+    class Mixed(Folding, Tuned):
+        def gradient(self, backward, weights, gradient):
+            backward(), backward()
+
+    class Vouched(Mixed):
+        additive = True
+
+    assert Tuned.additive and Tuned.keeps_site_state and not Tuned.needs_two_gradients
+    assert not Mixed.additive and Mixed.needs_two_gradients
+    assert Vouched.additive and Vouched.needs_two_gradients

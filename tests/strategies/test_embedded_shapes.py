@@ -7,11 +7,10 @@ import pytest
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from rig import configure, record
+from rig import configure, record, run_temperature
 from torch import nn
 
 from nucfl import InputError
-from nucfl.calibration import fit_temperature
 from nucfl.client import Correction, Penalty, answer
 from nucfl.engines.inline import InlineGrid
 from nucfl.strategies import NUCFL, FedAvg, Scaffold, calibrate
@@ -140,7 +139,7 @@ def test_answer_takes_one_logit_for_two_classes():
     rng = np.random.default_rng(0)
     z = rng.normal(0, 4, 200)
     y = (z / 2 + rng.logistic(size=200) > 0).astype(int)
-    expected = fit_temperature(np.column_stack([0 * z, z]), y)
+    expected = run_temperature(np.column_stack([0 * z, z]), y)
     for pair in (
         (z, y),
         (torch.tensor(z, requires_grad=True)[:, None], torch.tensor(y)[:, None].float()),

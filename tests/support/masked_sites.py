@@ -4,11 +4,12 @@ import pytest
 from flwr.app import Error, Message
 from real_sites import RealSites
 
-from nucfl.privacy.masking.roster import Identity, Roster
-from nucfl.privacy.masking.site import Masker
-from nucfl.privacy.masking.slots import DiskSlots
+from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.site import Masker
+from nucfl.privacy.secagg.bonawitz.slots import DiskSlots
+from nucfl.privacy.secagg.wire import MASKING, StepRequests
 from nucfl.protocol.faults import NO_REPLY
-from nucfl.protocol.masking import MASKING, Requests
+from nucfl.protocol.messages import Instruction
 
 MASKED = {"privacy.secure_aggregation": True}
 STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
@@ -30,16 +31,16 @@ class MaskedSites(RealSites):
     def __init__(self, paths, folder):
         self.keys, self.before = {}, lambda *_: False
         super().__init__(paths, folder)
-        self.identities = Roster(keys={name: key.public for name, key in self.keys.items()})
+        self.identities = IdentityRoster(keys={name: key.public for name, key in self.keys.items()})
         for name in self.paths:
             self.start(name)
 
-    def start(self, name, min_cohort=3, **terms):
-        super().start(name, secure_aggregation=True, **terms)
+    def start(self, name, min_cohort=3, **policy):
         key = self.keys.setdefault(name, Identity.generate(name))
         if self.identities:
             slots = DiskSlots(self.folder / name)
             self.maskers[name] = Masker(key, self.identities.fingerprint, slots, min_cohort)
+        super().start(name, secure_aggregation=True, **policy)
 
     def drop(self, names, number, step):
         """From that step until the end of that round."""
@@ -63,7 +64,7 @@ class MaskedSites(RealSites):
 
     def _handle(self, message, context):
         if MASKING in message.content:
-            asked = Requests.read(message)
-            if self.before(self.names[context.node_id], asked.round, asked.step, message):
+            number, step = Instruction.read(message).round, StepRequests.read(message).step
+            if self.before(self.names[context.node_id], number, step, message):
                 return Message(Error(NO_REPLY, "not connected"), reply_to=message)
         return super()._handle(message, context)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from nucfl.privacy.masking.context import Context, Slot
-from nucfl.privacy.masking.encoding import Layout, Section
-from nucfl.privacy.masking.roster import Identity, Roster
-from nucfl.privacy.masking.server import Cohort, Collector, Unmasker
-from nucfl.privacy.masking.site import Masker
-from nucfl.privacy.masking.slots import DiskSlots
-from nucfl.privacy.masking.values import sha256
+from nucfl.privacy.secagg.bonawitz.context import Context, Slot
+from nucfl.privacy.secagg.bonawitz.encoding import Layout, Section
+from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.server import Cohort, Collector, Unmasker
+from nucfl.privacy.secagg.bonawitz.site import Masker
+from nucfl.privacy.secagg.bonawitz.slots import DiskSlots
+from nucfl.privacy.secagg.bonawitz.values import sha256
 
 STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
 MODEL = sha256(b"the model")
@@ -30,7 +30,7 @@ class MockServer:
         self.folder, self.names = folder, list(names)
         self.identities = {name: Identity.generate(name) for name in names}
         keys = {name: identity.public for name, identity in self.identities.items()}
-        self.roster = Roster(keys=keys, min_cohort=min_cohort)
+        self.roster = IdentityRoster(keys=keys, min_cohort=min_cohort)
         self.pinned = self.roster.fingerprint
         self.site_minimum = {}
         rng = np.random.default_rng(0)

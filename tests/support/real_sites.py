@@ -1,19 +1,24 @@
 """Sites with a real gate, log and state folder, in this process and without a network."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from nucfl.client.app import client_app
-from nucfl.client.gate import Gate
-from nucfl.client.site import Site
+from nucfl.client.site import Site, client_app
 from nucfl.client.state import DiskStore
 from nucfl.config.policy import SitePolicy
 from nucfl.data import read_site
 from nucfl.engines.inline import InlineGrid
 from nucfl.engines.launch import launch
-from nucfl.privacy.ledger import Ledger
+from nucfl.privacy.choice import choose_aggregator
+from nucfl.privacy.dp.ledger import Ledger
+from nucfl.protocol.answers import read_answer
+from nucfl.protocol.messages import ENVELOPE, Instruction
+from nucfl.server.aggregator import Aggregator
+from nucfl.server.app import Started
 from nucfl.server.transport import Transport
+from nucfl.study.parts import make_gate
 from nucfl.use.adapt.folder import ModelKeeper
 
 PRIVATE = {"privacy.epsilon": 2, "data.classes": ["0", "1", "2"], "data.bounds": {"*": [-5, 5]}}
@@ -40,29 +45,48 @@ class RealSites(InlineGrid):
         for name in self.paths:
             self.start(name)
 
-    def start(self, name, out=None, **terms):
-        """Start a site, or restart it, with these terms. Its own model goes to `out`."""
-        ledger = Ledger(self.folder / name)
-        gate = Gate(
-            SitePolicy(**{"allow": AnyCode(), **terms}), self.logs[name].append, ledger=ledger
-        )
+    def start(self, name, out=None, **policy):
+        """Start a site, or restart it, with this policy. Its own model goes to `out`."""
+        ledger, store = Ledger(self.folder / name), DiskStore(self.folder / name)
+        policy, masker = SitePolicy(**{"allow": AnyCode(), **policy}), self.maskers.get(name)
+        gate = make_gate(policy, self.logs[name].append, ledger, masker and (lambda _: masker))
         keep = ModelKeeper(out) if out else None
         read = partial(read_site, self.paths[name])
-        self.sites[name] = Site(name, read, gate, "cpu", keep=keep)
+        self.sites[name] = Site(name, read, gate, lambda _: store, "cpu", keep=keep)
+
+    def asked(self, name, request):
+        """The messages that held that request, each with the site's reply."""
+        own = [(message, reply) for site, message, reply in self.exchanged if site == name]
+        return [(m, r) for m, r in own if request in Instruction.read(m).requests]
+
+    def answers(self, name):
+        """Each (request's name, sums) that a site has sent without masks."""
+        for site, message, reply in self.exchanged:
+            for request in Instruction.read(message).requests if site == name else ():
+                if reply.has_content() and (sums := read_answer(reply, request).sums):
+                    yield request, sums
+
+    def send_again(self, name, message, **changes):
+        """Give a site an earlier message, with changes to its instruction."""
+        message.content[ENVELOPE] = replace(Instruction.read(message), **changes).to_record()
+        return self.sites[name].handle(message, None)
 
     def get_node_ids(self):
         return [node for node, name in self.names.items() if name not in self.offline]
 
     def launch(self, config, out, resume=False, listeners=()):
         transport = Transport(self, self.names, config.strategy.timeout, 1, self.wait, self.cancel)
-        transport.identities = self.identities
-        engine = lambda *_: nullcontext((transport, None, ()))  # noqa: E731
+
+        def engine(config, folder):
+            plain = Aggregator(transport)
+            return nullcontext(
+                Started(choose_aggregator(config, folder, plain, lambda: self.identities))
+            )
+
         return launch(config, engine, out, resume, listeners, with_report=False)
 
     def _handle(self, message, context):
         name = self.names[context.node_id]
-        reply = self.sites[name].handle(
-            message, DiskStore(self.folder / name), self.maskers.get(name)
-        )
+        reply = self.sites[name].handle(message, context)
         self.exchanged.append((name, message, reply))
         return reply

@@ -15,7 +15,7 @@ from nucfl.config.values import merge_config, nest_keys
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.runs.events import RoundFinished
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 
 def write_rows(path, count, seed, spread=1.5):

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -123,6 +124,14 @@ class Damped(Algorithm):
 
     def finish(self, state, weights, sums, this):
         return weights - self.step * sums.mean("change"), state
+
+
+class Median(Algorithm):
+    def fold(self, sums, update):
+        sums.kept[update.slot] = update.weights
+
+    def finish(self, state, weights, sums, this):
+        return np.median(list(sums.kept.values()), 0), state
 
 
 class Embedded(nn.Module):

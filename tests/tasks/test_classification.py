@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score, log_loss
 from nucfl import InputError
 from nucfl.calibration import fit_temperature
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.pool import Pool
+from nucfl.calibration.query import Pool
 from nucfl.config.sections import Config
 from nucfl.runs.records import SiteResult, Summary
 from nucfl.tasks import task_of

@@ -8,11 +8,10 @@ import pytest
 from safetensors import safe_open
 
 import nucfl
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import StoredPredictions
 from nucfl.cli.commands import main
 from nucfl.cli.display import show_summary
 from nucfl.errors import InputError
-from nucfl.protocol.messages import DELIVER
 from nucfl.protocol.records import size_of
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.site_models import read_simulated_sites
@@ -76,7 +75,7 @@ def test_a_real_site_gets_the_simulated_ones_model_and_sends_nothing_for_it(
     assert own.card.set_threshold == twin.card.set_threshold is not None
     assert ", for a</h1>" in (out / "report.html").read_text()
     assert stored_format(out) == 2  # an older nucfl would ignore the correction
-    replies = [r for _, m, r in sites.exchanged if m.metadata.message_type == DELIVER]
+    replies = [reply for name in "abc" for _, reply in sites.asked(name, "delivery")]
     assert [size_of(reply.content) for reply in replies] == [0, 0, 0]
     assert not (real.path / "sites.json").exists()
 

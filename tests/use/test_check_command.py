@@ -8,10 +8,12 @@ import pytest
 
 import nucfl
 from nucfl.cli import main
-from nucfl.client.model import known_queries
 from nucfl.config.data import Data
+from nucfl.config.policy import SitePolicy
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.errors import InputError
+from nucfl.study.config import load_config
+from nucfl.study.parts import preview_rules
 
 
 @pytest.fixture
@@ -86,7 +88,7 @@ def test_subgroups_and_noise_under_masks_are_listed(check, swabs):
         "data.bounds.age=[0,99]",
     ]
     settings += ["data.classes=negative,positive", "data.categories.clinic=east,west"]
-    assert "masked: a model update, noised" in check(swabs, *(f"--set={s}" for s in settings))[1]
+    assert "a model update, noised and masked" in check(swabs, *(f"--set={s}" for s in settings))[1]
 
 
 def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):
@@ -98,7 +100,7 @@ def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):
 def test_what_a_site_sends_is_listed_under_its_policy(check, base, run, real_sites):
     path = base["data"]["sites"][0]
     none, statistics, samples = check(path)[1].split("Under --share")[1:]
-    for query in (query for query in known_queries().values() if not query.is_noised):
+    for query in preview_rules(load_config(), SitePolicy()).requests.values():
         listed = [query.wording in part for part in (none, statistics, samples)]
         assert listed.index(True) == ["none", "statistics", "samples"].index(query.share)
     assert "loss" not in none

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.pool import Pool
 from nucfl.calibration.posthoc import fedcal, posthoc_method
+from nucfl.calibration.query import Pool
 from nucfl.cli.use import export
 from nucfl.config.sections import Config
 from nucfl.errors import InputError, RunError

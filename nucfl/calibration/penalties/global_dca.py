@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from nucfl.calibration.noised import NoisedQuery
 from nucfl.calibration.penalties.method import PenaltyMethod
 from nucfl.calibration.query import Predictions, Query
-from nucfl.config.sections import Config
 from nucfl.core.request import Arrays, Shapes, are_counts
 
 if TYPE_CHECKING:
@@ -39,27 +37,9 @@ class ConfidenceGap(Query):
         return are_counts(answer["rows"], least=1) and bool(abs(answer["gap"]) <= answer["rows"])
 
 
-class NoisedGap(NoisedQuery):
-    name = "noised-gap"
-    wording = ConfidenceGap.wording
-
-    def cells(self, predictions: Predictions) -> Arrays:
-        return {"gap": ConfidenceGap().compute(predictions)["gap"]}
-
-    def cell_shapes(self) -> Shapes:
-        return {"gap": ()}
-
-    def sensitivity(self) -> float:
-        return 1.0
-
-    def portion(self, config: Config) -> float:
-        return 0.5 / config.rounds  # the other half is for the temperature
-
-
 class GlobalDCA(PenaltyMethod):
     queries = (ConfidenceGap,)
     per_row = True
-    noised_queries = (NoisedGap,)
 
     def __call__(self, log_probs: Tensor, labels: Tensor) -> Tensor:
         return log_probs.max(1).values.exp().mean()

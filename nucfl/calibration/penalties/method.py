@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from nucfl.calibration.noised import NoisedQuery
 from nucfl.calibration.query import Query
-from nucfl.config.sections import Config
 from nucfl.core.request import Arrays
 
 if TYPE_CHECKING:
@@ -17,12 +15,8 @@ if TYPE_CHECKING:
 class PenaltyMethod:
     # Sites answer these with each update, about the model that they were sent.
     queries: ClassVar[tuple[type[Query], ...]] = ()
-    # For a private run: whether it is a mean of terms that read one row, and what it asks instead.
+    # Differential privacy allows it only if it is a mean of terms that each read one row.
     per_row: ClassVar[bool] = False
-    noised_queries: ClassVar[tuple[type[NoisedQuery], ...]] = ()
-
-    def queries_in(self, config: Config) -> tuple[type[Query], ...]:
-        return self.noised_queries if config.privacy.epsilon else self.queries
 
     def __call__(self, log_probs: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError

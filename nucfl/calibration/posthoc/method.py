@@ -59,7 +59,7 @@ class PooledMethod(PosthocMethod):
         raise NotImplementedError
 
     def fit(self, federation: Federation, config: Config) -> Fit:
-        from nucfl.calibration.pool import Pool
+        from nucfl.calibration.query import Pool
 
         assert isinstance(federation, Pool)
         rows = federation.predict("calibration")

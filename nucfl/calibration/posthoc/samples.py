@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from nucfl.calibration.pool import Pool
-from nucfl.calibration.query import Predictions, Query
+from nucfl.calibration.query import Pool, Predictions, Query
 from nucfl.core.request import Arrays, Federation, Shapes, UnansweredError, are_counts
 
 DONATED_ROWS = 5

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
-from nucfl.calibration.posthoc.noised_temperature import TemperatureGaps
 from nucfl.calibration.query import Predictions, Query
 from nucfl.calibration.temperature import (
     LOG_GRID,
@@ -41,10 +40,7 @@ class Slopes(Query):
 
 class Temperature(PosthocMethod):
     title = "temperature scaling"
-    queries = (
-        Slopes,
-        TemperatureGaps,
-    )
+    queries = (Slopes,)
 
     def fit(self, federation: Federation, config: Config, after: Calibrator | None = None) -> Fit:
         total = federation.sum(Slopes(after=after))

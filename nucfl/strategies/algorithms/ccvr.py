@@ -64,7 +64,6 @@ class CCVR(Algorithm):
     head_epochs: int = Field(10, ge=1)
     head_lr: float = Field(0.001, gt=0)
 
-    additive = True
     queries = (FeatureMoments,)
 
     def check_model(self, network: Network) -> None:

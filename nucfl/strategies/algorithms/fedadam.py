@@ -11,8 +11,6 @@ class FedAdam(Algorithm):
     beta_2: float = Field(0.99, ge=0, lt=1)
     tau: float = Field(0.001, gt=0)
 
-    additive = True
-
     def second_moment(self, before: Vector | float, squares: Vector) -> Vector:
         return self.beta_2 * before + (1 - self.beta_2) * squares
 

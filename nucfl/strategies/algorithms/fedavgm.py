@@ -9,8 +9,6 @@ class FedAvgM(Algorithm):
     server_lr: float = Field(1.0, gt=0)
     server_momentum: float = Field(0.9, ge=0, lt=1)
 
-    additive = True
-
     def finish(
         self, state: State, weights: Vector, sums: Sums, this: Round
     ) -> tuple[Vector, State]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class FedDyn(Algorithm):
     alpha: float = Field(0.1, gt=0)
 
-    additive = needs_sizes = True
+    additive = keeps_site_state = needs_sizes = True
 
     def fold(self, sums: Sums, update: Update) -> None:
         # Unweighted: a site's size enters through its own alpha.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class FedLC(Algorithm):
     tau: float = Field(1.0, ge=0)
 
-    additive = True
+    needs_class_counts = True
 
     def logit_shift(self, class_counts: Tensor) -> Tensor:
         return -self.tau * class_counts.clamp_min(1e-8).pow(-0.25)

@@ -16,7 +16,5 @@ if TYPE_CHECKING:
 class FedProx(Algorithm):
     mu: float = Field(1.0, ge=0)
 
-    additive = True
-
     def correction(self, local: Local) -> Callable[[Tensor, Tensor], object]:
         return lambda gradient, weights: gradient.add_(weights - local.start, alpha=self.mu)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class FedSAM(Algorithm):
     radius: float = Field(0.1, ge=0)
 
-    additive = True
+    needs_two_gradients = True
 
     def gradient(self, backward: Callable[[], None], weights: Tensor, gradient: Tensor) -> None:
         backward()

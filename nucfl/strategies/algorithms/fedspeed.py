@@ -19,7 +19,7 @@ class FedSpeed(FedDyn):
     radius: float = Field(0.1, ge=0)
     blend: float = Field(1.0, ge=0, le=1)
 
-    additive = True
+    needs_two_gradients = True
 
     def strength(self, local: Local) -> float:
         return self.alpha

@@ -5,8 +5,6 @@ from nucfl.strategies.algorithms.fedadam import FedAdam
 
 
 class FedYogi(FedAdam):
-    additive = True
-
     def second_moment(self, before: Vector | float, squares: Vector) -> Vector:
         import numpy as np
 

@@ -6,6 +6,8 @@ from nucfl.strategies.algorithm import Algorithm, Round, State, Sums, Update, Ve
 
 
 class Population(Algorithm):
+    additive = sends_one_model = False
+
     def mix(self, models: Vector, this: Round) -> Vector:
         """New models from the trained ones, a row each."""
         raise NotImplementedError

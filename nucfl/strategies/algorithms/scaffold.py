@@ -17,7 +17,7 @@ class Scaffold(Algorithm):
     server_lr: float = Field(1.0, gt=0)
 
     extras = ("control-change",)
-    additive = needs_sgd = True
+    additive = keeps_site_state = needs_sgd = True
 
     def broadcast(self, state: State, weights: Vector, this: Round) -> State:
         # The state is a sum, not a mean, so that it stays right when a site joins late.

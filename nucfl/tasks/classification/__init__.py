@@ -78,9 +78,10 @@ class Classification(Task):
         counts = targets.bincount(minlength=self.outputs).float()
         return Objective(base, penalty, logit_shift(counts))
 
-    def queries(self) -> tuple[type[Query], ...]:
+    @classmethod
+    def queries(cls) -> tuple[type[Query], ...]:
         of_calibrators = (posthoc_method(name).queries for name in POSTHOC_METHODS)
-        of_penalties = (penalty.queries for penalty in self.penalties.values())
+        of_penalties = (penalty.queries for penalty in cls.penalties.values())
         return tuple(chain(QUERIES, *of_calibrators, *of_penalties))
 
     def check(self, config: Config) -> None:

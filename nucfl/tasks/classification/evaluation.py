@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import compute_metrics
-from nucfl.calibration.pool import Pool
-from nucfl.calibration.query import Predictions
+from nucfl.calibration.query import Pool, Predictions
 from nucfl.config.sections import Config
 from nucfl.core.request import Arrays, Federation, UnansweredError, select_prefix
 from nucfl.data.schema.names import in_order

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels, bin_sums, compute_metrics, softmax
-from nucfl.calibration.pool import Pool, StoredPredictions
-from nucfl.calibration.query import Predictions
+from nucfl.calibration.query import Pool, Predictions, StoredPredictions
 from nucfl.calibration.site_correction import (
     SiteCorrection,
     class_mix_bias,

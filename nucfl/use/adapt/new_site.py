@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import StoredPredictions
 from nucfl.config.sections import Config, Decision
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config, parse_assignments

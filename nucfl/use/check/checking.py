@@ -10,7 +10,6 @@ from tabulate import tabulate
 from nucfl.config.data import ReadOptions
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.private_schema import declared_schema
 from nucfl.data.reading import CheckOnly, read_site
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema
@@ -18,6 +17,8 @@ from nucfl.data.splits import SiteData, describe, split_site
 from nucfl.data.storage.rows import chunks
 from nucfl.errors import listing
 from nucfl.models.backbones.folders import is_on_disk
+from nucfl.privacy.dp.scaling import declared_schema
+from nucfl.privacy.rules import declares_schema
 
 _MOST_FEATURES = 20
 
@@ -38,7 +39,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     check_training_rows(len(site.train), len(dataset), min_rows)
     if data.augment and not backbone:
         check_augment(dataset.x.shape[1:])
-    private = bool(config.privacy.epsilon)
+    private = declares_schema(config)
     schema = declared_schema(site.train, options) if private else describe(site, min_rows)
     roles = {"Label": data.label, "Image": data.image, "Text": data.text}
     roles |= {"Group": data.group, "Site": data.site_column}
@@ -58,7 +59,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
         "",
         *(backbone.explain() if backbone else inputs),
         "",
-        *list_leaving(site, schema, config, min_rows),
+        *list_leaving(site, config, min_rows),
     ]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import StoredPredictions
 from nucfl.data.storage.rows import chunks
 from nucfl.errors import InputError
 from nucfl.evaluation.anytime import MonitoredGuarantee, log_evidence

@@ -41,8 +41,13 @@ class Model:
         `code` names the function that the run was given, as this process knows it.
         """
         run = Path(run)
-        path = run if run.is_file() else RunFolder(run).model_path
+        folder = RunFolder(run)
+        path = run if run.is_file() else folder.model_path
+        if not path.exists() and folder.checkpoint_path.exists():
+            raise _refuse_unfinished(run)
         state, card = load_model(path)
+        if not card.is_finished:
+            raise _refuse_unfinished(path.parent)
         if site is not None:
             card = find_site_card(path.parent, card, site)
         if card.probe:
@@ -116,3 +121,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<nucfl model: {self.card.model}, {len(self.classes)} classes>"
+
+
+def _refuse_unfinished(run: Path) -> InputError:
+    return InputError(
+        f"The run in {run} has not finished, so its model is uncalibrated and has no thresholds. "
+        "Finish it with --resume, or end it at its last good round N with --resume --set rounds=N."
+    )

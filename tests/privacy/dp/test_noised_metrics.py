@@ -3,8 +3,8 @@ import pytest
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import ece, softmax
-from nucfl.calibration.pool import StoredPredictions
-from nucfl.evaluation.statistics.noised_bins import NoisedBins, summarise_noised
+from nucfl.calibration.query import StoredPredictions
+from nucfl.privacy.dp.bins import NoisedBins, summarise_noised
 
 QUERY = NoisedBins(bins=20, calibrator=Calibrator())
 

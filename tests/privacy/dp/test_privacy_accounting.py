@@ -4,7 +4,7 @@ import sys
 import dp_accounting as google
 import pytest
 
-from nucfl.privacy.accounting import Schedule, affordable_rho, default_delta, noise_multiplier
+from nucfl.privacy.dp.accounting import Schedule, affordable_rho, default_delta, noise_multiplier
 
 
 def training_event(schedule, multiplier, rho):
@@ -42,5 +42,5 @@ def test_a_batch_larger_than_the_site_takes_every_row():
 
 @pytest.mark.slow
 def test_loading_opacus_leaves_the_users_logging_alone():
-    script = "import logging, nucfl.privacy.gradient; assert not logging.root.handlers"
+    script = "import logging, nucfl.privacy.dp.gradient; assert not logging.root.handlers"
     subprocess.run([sys.executable, "-c", script], check=True)

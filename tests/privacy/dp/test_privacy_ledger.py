@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from nucfl.errors import InputError
-from nucfl.privacy.ledger import Cap, Ledger, Run, SpentError
+from nucfl.privacy.dp.ledger import Cap, Ledger, PrivateRun, SpentError
 
-RUN, CAP = Run("first", 2.0, 1e-6, "terms"), Cap(3.0, 1e-5)
+RUN, CAP = PrivateRun("first", 2.0, 1e-6, "terms"), Cap(3.0, 1e-5)
 
 
 def release(folder, request, share=0.5, run=RUN, account="fit", reply=b"new", keep=None):
@@ -25,8 +25,8 @@ def test_runs_add_up_to_the_cap(tmp_path):
     with pytest.raises(InputError, match="has 1 left of its 3"):
         release(tmp_path, "a", run=replace(RUN, name="second", terms="other rows"))
     with pytest.raises(InputError, match="delta"):
-        release(tmp_path, "a", run=Run("second", 1.0, 1e-5, "terms"))
-    release(tmp_path, "a", run=Run("second", 1.0, 1e-6, "terms"))
+        release(tmp_path, "a", run=PrivateRun("second", 1.0, 1e-5, "terms"))
+    release(tmp_path, "a", run=PrivateRun("second", 1.0, 1e-6, "terms"))
     assert Ledger(tmp_path).spent() == (3, 2e-6)
     with pytest.raises(InputError, match=r"has 0 left of its 3\. It can join no further"):
         release(tmp_path, "a", run=replace(RUN, name="third"))
@@ -61,19 +61,30 @@ def test_a_run_is_held_to_its_terms(tmp_path, change):
         release(tmp_path, "b", run=replace(RUN, **change))
 
 
-def test_a_crash_refunds_nothing_and_charges_nothing_unsent(tmp_path):
+def test_a_crash_refunds_nothing_and_its_request_is_not_paid_for_twice(tmp_path):
     script = f"""
 import os, pathlib
-from nucfl.privacy.ledger import *
+from nucfl.privacy.dp.ledger import *
 ledger = Ledger(pathlib.Path({str(tmp_path)!r}))
 ledger.release({RUN}, {CAP}, "fit", 0.5, "a", lambda: b"sent")
 ledger.release({RUN}, {CAP}, "fit", 0.5, "b", lambda: os._exit(9))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
     assert Ledger(tmp_path).spent() == (2, 1e-6)
-    assert [release(tmp_path, request) for request in "ab"] == [b"sent", b"new"]
     with pytest.raises(SpentError):
         release(tmp_path, "c")
+    assert [release(tmp_path, request) for request in "ab"] == [b"sent", b"new"]
+
+
+def test_a_failure_on_the_rows_uses_up_the_account_and_looks_like_an_empty_one(tmp_path, caplog):
+    release(tmp_path, "a", 0.1, reply=b"first")
+    with pytest.raises(SpentError) as failed:
+        Ledger(tmp_path).release(RUN, CAP, "fit", 0.1, "b", lambda: 1 / 0)
+    for request in "bc":
+        with pytest.raises(SpentError) as empty:
+            release(tmp_path, request, 0.1)
+        assert failed.value.public == empty.value.public
+    assert release(tmp_path, "a", 0.1) == b"first" and "ZeroDivisionError" in caplog.text
 
 
 def test_concurrent_requests_cannot_overdraw(tmp_path):

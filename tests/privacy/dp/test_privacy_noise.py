@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from nucfl.privacy.noise import UNITS, SecretStream, noise_deviation, noised
+from nucfl.privacy.dp.noise import UNITS, SecretStream, noise_deviation, noised
 
 
 def draws(count, deviation=1.0):

@@ -5,8 +5,8 @@ from torch import nn
 
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.models.network import Network
-from nucfl.privacy import gradient
-from nucfl.privacy.gradient import clipping, obstacle
+from nucfl.privacy.dp import gradient
+from nucfl.privacy.dp.gradient import clipping, why_dp_unsupported
 
 SHAPE = (1, 6, 6)
 
@@ -98,10 +98,10 @@ class Remembering(nn.Module):
     ],
 )
 def test_a_model_that_mixes_rows_is_found(layer, reason):
-    found = obstacle(nn.Sequential(nn.Linear(4, 8), layer, nn.Linear(8, 2)), (4,))
+    found = why_dp_unsupported(nn.Sequential(nn.Linear(4, 8), layer, nn.Linear(8, 2)), (4,))
     assert reason in found if reason else found is None
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "alexnet"])
 def test_built_in_models_without_batch_norm_are_accepted(name):
-    assert obstacle(batch(1, name)[0].module, SHAPE) is None
+    assert why_dp_unsupported(batch(1, name)[0].module, SHAPE) is None

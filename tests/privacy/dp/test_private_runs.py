@@ -1,7 +1,6 @@
 """Differential privacy through whole runs, at sites with a real gate and ledger."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,29 +9,26 @@ from flwr.app import ConfigRecord
 from real_sites import PRIVATE
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.client.model import known_queries
-from nucfl.client.state import DiskStore
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
-from nucfl.data.private_schema import check_agreed, declared_schema
 from nucfl.errors import InputError
-from nucfl.evaluation.statistics.noised_bins import NoisedBins
-from nucfl.privacy.accounting import SiteBudget
-from nucfl.privacy.ledger import Ledger
-from nucfl.privacy.noise import SecretStream
-from nucfl.protocol.answers import read_answers
-from nucfl.protocol.messages import ENVELOPE, Instruction, encode_queries
+from nucfl.privacy.dp.accounting import SiteBudget
+from nucfl.privacy.dp.bins import NoisedBins
+from nucfl.privacy.dp.ledger import Ledger
+from nucfl.privacy.dp.noise import SecretStream
+from nucfl.privacy.dp.scaling import check_agreed, declared_schema
+from nucfl.privacy.dp.temperature import TemperatureGaps
+from nucfl.protocol.answers import read_answer
+from nucfl.protocol.messages import ENVELOPE, Instruction, encode_requests
 from nucfl.protocol.records import (
     ARRAYS,
-    CONTRIBUTION,
     METRICS,
     PENALTY,
     from_record,
     to_record,
-    unpack,
 )
 from nucfl.runs.model import load_model
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 
 
 class StopError(Exception):
@@ -51,18 +47,12 @@ def spent(sites, name):
     return Ledger(sites.folder / name).spent()[0]
 
 
-def sent_to(sites, name, kind):
-    own = [(m, r) for site, m, r in sites.exchanged if site == name]
-    return [(m, r) for m, r in own if m.metadata.message_type == kind]
-
-
-def send_again(sites, name, message, **changes):
-    message.content[ENVELOPE] = replace(Instruction.read(message), **changes).to_record()
-    return sites.sites[name].handle(message, DiskStore(sites.folder / name))
-
-
 def update_in(reply):
-    return np.concatenate([a.ravel() for a in from_record(reply.content[CONTRIBUTION]).values()])
+    return from_record(reply.content[ARRAYS])["parameters"]
+
+
+def description_in(reply):
+    return json.loads(read_answer(reply, "description").text)
 
 
 def test_a_private_run_learns_and_only_noised_or_declared_things_leave(run, rows, real_sites):
@@ -73,11 +63,8 @@ def test_a_private_run_learns_and_only_noised_or_declared_things_leave(run, rows
     assert summary["posthoc"]["rows"] == 600
     assert summary["decision"]["set_threshold"] is None
 
-    answered = set()
-    for _, _, reply in sites.exchanged:
-        assert "loss" not in reply.content.get(METRICS, {})
-        if packed := reply.content.get(ENVELOPE, {}).get("answers"):
-            answered |= {key.partition("/")[0] for key in unpack(packed)}
+    assert not any("loss" in reply.content.get(METRICS, {}) for *_, reply in sites.exchanged)
+    answered = {request for name in "ab" for request, _ in sites.answers(name)}
     assert answered == {"scaling", "temperature-gaps", "noised-bins"}
     assert all("noised" in line for line in sites.logs["a"][1:-1])
     assert spent(sites, "a") == 2
@@ -98,8 +85,8 @@ def test_without_noise_clipping_or_sampling_it_is_plain_sgd(run, monkeypatch):
 
 
 def test_a_steps_noise_is_what_the_accountant_assumed(run, base, monkeypatch):
-    monkeypatch.setattr("nucfl.privacy.gradient.Clipper.accumulate", lambda *_: None)
-    monkeypatch.setattr("nucfl.privacy.gradient.obstacle", lambda *_: None)
+    monkeypatch.setattr("nucfl.privacy.dp.gradient.Clipper.accumulate", lambda *_: None)
+    monkeypatch.setattr("nucfl.privacy.dp.gradient.why_dp_unsupported", lambda *_: None)
     changes = {"rounds": 1, "data.sites": base["data"]["sites"][:1], "model.name": "mlp"}
     changes |= {"training.momentum": 0, "training.weight_decay": 0, "privacy.clip": 0.5}
     first, second = run(PRIVATE | changes), run(PRIVATE | changes)
@@ -136,10 +123,7 @@ def test_a_description_holds_nothing_from_inside_a_row(run, real_sites, tmp_path
         [table(tmp_path / "a.csv", 4000, 1), table(tmp_path / "b.csv", 4000, 2, odd)]
     )
     result = run(TABLE, engine=sites)
-    first, second = (
-        json.loads(sent_to(sites, name, "query.describe")[0][1].content[ENVELOPE]["description"])
-        for name in "ab"
-    )
+    first, second = (description_in(sites.asked(name, "description")[0][1]) for name in "ab")
     assert first.pop("digest") != second.pop("digest")
     assert first == second
 
@@ -152,10 +136,10 @@ def test_a_description_holds_nothing_from_inside_a_row(run, real_sites, tmp_path
 def test_the_hash_of_the_data_is_keyed_by_the_site(run, rows, real_sites):
     sites = real_sites()
     run(PRIVATE | {"rounds": 1}, engine=sites)
-    message, reply = sent_to(sites, "a", "query.describe")[0]
+    message, reply = sites.asked("a", "description")[0]
     Ledger(sites.folder / "a").path.unlink()
     sites.start("a")
-    assert send_again(sites, "a", message).content[ENVELOPE] != reply.content[ENVELOPE]
+    assert sites.send_again("a", message).content[ENVELOPE] != reply.content[ENVELOPE]
 
 
 def plan_with(message, key, **changes):
@@ -166,22 +150,22 @@ def plan_with(message, key, **changes):
 def test_the_hash_does_not_tell_whether_a_bound_moved_any_value(run, real_sites):
     sites = real_sites()
     run(PRIVATE | {"rounds": 1}, engine=sites)
-    message, _ = sent_to(sites, "a", "query.describe")[0]
+    message, _ = sites.asked("a", "description")[0]
     unpaid, digests = json.loads(Instruction.read(message).plan_json) | {"experiment": "0"}, set()
     for high in (100, 200):
         unpaid["settings"]["data"]["bounds"] = {"*": [-100, high]}
-        reply = send_again(sites, "a", message, plan_json=json.dumps(unpaid))
-        digests.add(json.loads(reply.content[ENVELOPE]["description"])["digest"])
+        reply = sites.send_again("a", message, plan_json=json.dumps(unpaid))
+        digests.add(description_in(reply)["digest"])
     assert len(digests) == 2
 
 
 def test_a_schema_that_lacks_a_class_is_refused_whether_or_not_a_row_has_it(run, real_sites):
     sites = real_sites()
     run(PRIVATE | {"rounds": 1, "data.classes": ["0", "1", "2", "3"]}, engine=sites)
-    message, _ = sent_to(sites, "a", "query.ask")[-1]
+    message, _ = sites.asked("a", "delivery")[-1]
     for classes in (["0", "1", "2", "x"], ["x", "1", "2", "3"]):
         plan = plan_with(message, "data_schema", classes=classes)
-        assert "does-not-fit" in send_again(sites, "a", message, plan_json=plan).error.reason
+        assert "does-not-fit" in sites.send_again("a", message, plan_json=plan).error.reason
 
 
 def test_a_schema_cannot_ask_for_the_range_of_a_sites_pixels():
@@ -240,17 +224,16 @@ def test_a_server_that_asks_for_more_gets_nothing_new(run, real_sites):
     sites = real_sites()
     sites.start("a", share="samples")
     run(PRIVATE, engine=sites)
-    message, reply = sent_to(sites, "a", "train")[-1]
+    message, reply = sites.asked("a", "update")[-1]
     sites.start("a", share="samples")
-    np.testing.assert_array_equal(update_in(send_again(sites, "a", message)), update_in(reply))
-    assert "budget-spent" in send_again(sites, "a", message, round=4).error.reason
+    np.testing.assert_array_equal(update_in(sites.send_again("a", message)), update_in(reply))
+    assert "budget-spent" in sites.send_again("a", message, round=4).error.reason
 
-    message, _ = sent_to(sites, "a", "query.ask")[-1]
+    message, _ = sites.asked("a", "delivery")[-1]
     exact = dict.fromkeys(("slopes", "gap", "samples"), "{}") | {"test": '{"bins": 5}'}
-    again = encode_queries([NoisedBins(bins=7, calibrator=Calibrator())])
-    assert not unpack(
-        send_again(sites, "a", message, queries=exact | again).content[ENVELOPE]["answers"]
-    )
+    again = encode_requests([NoisedBins(bins=7, calibrator=Calibrator())])
+    reply = sites.send_again("a", message, requests=exact | again)
+    assert dict(reply.content[ENVELOPE]) == {"noised-bins.refusal": "budget-spent"}
 
     plan = json.loads(Instruction.read(message).plan_json)
     for settings, code in (
@@ -258,29 +241,29 @@ def test_a_server_that_asks_for_more_gets_nothing_new(run, real_sites):
         ({"calibration": {"loss": "dca"}}, "not-private"),
     ):
         other = json.dumps(plan | {"settings": plan["settings"] | settings})
-        assert code in send_again(sites, "a", message, plan_json=other).error.reason
+        assert code in sites.send_again("a", message, plan_json=other).error.reason
 
 
 def test_a_model_that_overflows_gets_the_same_kind_of_answer(run, real_sites):
     sites = real_sites()
     with pytest.raises(StopError):
         run(PRIVATE, engine=sites, on_round=stop_after(1))
-    message, _ = sent_to(sites, "a", "train")[-1]
+    message, _ = sites.asked("a", "update")[-1]
     arrays = from_record(message.content[ARRAYS])
     message.content[ARRAYS] = to_record({k: np.full_like(a, 3e38) for k, a in arrays.items()})
-    query = known_queries()["temperature-gaps"]()
-    reply = send_again(sites, "a", message, round=2, queries=encode_queries([query]))
-    assert np.isfinite(read_answers(reply, [query], 3)[query.name]["gaps"]).all()
+    query = TemperatureGaps()
+    reply = sites.send_again("a", message, round=2, requests=encode_requests([query]))
+    assert np.isfinite(read_answer(reply, query.name).sums["gaps"]).all()
 
 
 def test_a_penalty_that_only_the_message_names_is_not_trained_with(run, real_sites, monkeypatch):
     sites = real_sites()
     with pytest.raises(StopError):
         run(PRIVATE, engine=sites, on_round=stop_after(1))
-    message, _ = sent_to(sites, "a", "train")[-1]
+    message, _ = sites.asked("a", "update")[-1]
     message.content[PENALTY] = ConfigRecord({"loss": "dca", "weight": 1.0, "factor": 1.0})
     monkeypatch.delattr("nucfl.calibration.penalties.dca.DCA.__call__")
-    assert send_again(sites, "a", message, round=2).has_content()
+    assert sites.send_again("a", message, round=2).has_content()
 
 
 def test_global_dca_is_steered_by_a_noised_gap_or_refused(run, rows, real_sites):

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from real_sites import PRIVATE
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.losses import PER_ROW_LOSSES
 from nucfl.calibration.objective import Objective
 from nucfl.calibration.penalties import PENALTIES
-from nucfl.client.model import known_queries
 from nucfl.models.network import Network
-from nucfl.privacy.gradient import clipping
+from nucfl.privacy.dp.bins import NoisedBins
+from nucfl.privacy.dp.gradient import clipping
+from nucfl.privacy.dp.site import Noise
+from nucfl.protocol.answers import read_answer
+from nucfl.protocol.messages import encode_requests
 
 
 @dataclass
@@ -41,6 +45,7 @@ def temperature(value):
     return Calibrator.of("temperature", {"temperature": np.array([value])})
 
 
+NOISED = {query.name: query for query in Noise.requests}
 # A dishonest server may choose any of these parameters.
 CASES = [
     ("temperature-gaps", {}, (6,)),
@@ -54,13 +59,13 @@ CASES = [
 
 
 def test_every_noised_query_is_tried():
-    noised = {name for name, query in known_queries().items() if query.is_noised}
+    noised = set(NOISED)
     assert noised == {name for name, _, _ in CASES}
 
 
 @pytest.mark.parametrize(("name", "parameters", "shape"), CASES)
 def test_a_statistic(name, parameters, shape):
-    query, rows = known_queries()[name](**parameters), hostile_rows(shape)
+    query, rows = NOISED[name](**parameters), hostile_rows(shape)
 
     def cells(some):
         answer = query.compute(some)
@@ -92,3 +97,54 @@ def test_a_step_of_training(objective):
     whole = total(torch.arange(12))
     moves = [float((whole - total(torch.arange(12) != row)).norm()) for row in range(12)]
     assert max(moves) == pytest.approx(clip, rel=1e-4)
+
+
+@pytest.fixture
+def ask_about_test_rows(run, real_sites):
+    """Ask site a, whose test rows' budget is whole, as a server with edited code would."""
+    sites = real_sites()
+    sites.start("a", epsilon=2)
+
+    def stop(record):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(PRIVATE, engine=sites, on_round=stop)
+    [(message, _)] = sites.asked("a", "update")
+
+    def ask(calibrator):
+        query = NoisedBins(bins=20, calibrator=calibrator)
+        return sites.send_again("a", message, requests=encode_requests([query]))
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    "calibrator",
+    [
+        {"method": "histogram", "values": {"edges": [[-1] * 3, [0.6] * 3], "heights": [[0.5] * 3]}},
+        {"correction": {"scale": 1, "bias": [0, 0, 0, 0]}},
+        {"method": "temperature", "values": {"temperature": [[1.0]] * 12}},
+        {"method": "matrix", "values": {"weight": [1, 1, 1], "bias": np.eye(12).tolist()}},
+    ],
+    ids=["fails by row", "other classes", "repeats rows", "mixes rows"],
+)
+def test_a_calibrator_of_another_shape_is_refused_before_any_row_is_read(
+    ask_about_test_rows, monkeypatch, calibrator
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("nucfl.client.rows.SiteRows.tensors", lambda *_: pytest.fail("it read rows"))
+        reply = ask_about_test_rows(Calibrator.model_validate(calibrator))
+    assert reply.error.reason == '{"fault":{"code":"bad-request"}}'
+    assert read_answer(ask_about_test_rows(temperature(1.0)), "noised-bins").sums
+
+
+def test_a_failure_on_the_rows_gives_one_code_and_ends_the_questions(
+    ask_about_test_rows, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(NoisedBins, "cells", lambda *_: 1 / 0)
+        failed = ask_about_test_rows(temperature(1.0))
+    later = ask_about_test_rows(temperature(2.0))
+    for reply in (failed, later):
+        assert dict(reply.content["nucfl"]) == {"noised-bins.refusal": "budget-spent"}

@@ -6,10 +6,12 @@ import masked_sites
 import numpy as np
 import pytest
 from masked_sites import MASKED, STEPS, Killed
+from real_sites import RealSites
 
 from nucfl.errors import InputError, QuorumLostError
-from nucfl.privacy.masking.roster import Identity, Roster
-from nucfl.protocol.masking import MASKING, Replies
+from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
+from nucfl.privacy.secagg.wire import MASKED as VECTOR_RECORD
+from nucfl.privacy.secagg.wire import StepRequests
 
 SHORT = {"rounds": 2, "strategy.name": "scaffold", "posthoc.method": "none", "evaluation.every": 0}
 UNBROKEN = {}
@@ -66,8 +68,8 @@ def test_below_the_threshold_the_sites_that_are_left_begin_again(run, sites, ste
 @pytest.mark.parametrize(
     ("names", "step", "changes", "words"),
     [
-        ("bcd", "mask", {"strategy.min_clients": 1}, "got 2 valid updates and needs 3"),
-        ("b", "mask", {"strategy.min_clients": 5}, "got 4 valid updates and needs 5"),
+        ("bcd", "mask", {"strategy.min_clients": 1}, "needs 3 sites, and only 2"),
+        ("b", "mask", {"strategy.min_clients": 5}, "needs 5 sites, and only 4"),
         ("bd", "confirm", {}, "4 of the sites that confirmed .* only 3 did"),
         ("bd", "unmask", {}, "4 of the sites that confirmed .* only 3 did"),
     ],
@@ -96,11 +98,12 @@ def test_a_kill_just_before_the_checkpoint_asks_the_sites_nothing_again(
     run, sites, tmp_path, monkeypatch
 ):
     def kill(path, state):
-        raise Killed
+        if state.round:
+            raise Killed
 
     changes = SHORT | MASKED | {"calibration.loss": "global-dca"}
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("nucfl.server.rounds.save_checkpoint", kill)
+        patch.setattr("nucfl.server.run.save_checkpoint", kill)
         run(changes, tmp_path / "out", sites)
     sites.before = lambda name, number, *_: number == 1 and pytest.fail("round 1 is in the journal")
     assert np.array_equal(run(changes, tmp_path / "out", sites, True).vector, run(changes).vector)
@@ -139,8 +142,8 @@ def test_a_site_that_withholds_leaves_the_cohort_and_sends_no_zeros(
     assert masked.summary["scope"]["evaluation"]["missing"] == list(withholding)
     assert masked.history[0]["metrics"] == pytest.approx(plain.history[0]["metrics"], abs=1e-5)
     np.testing.assert_allclose(masked.vector, plain.vector, rtol=0, atol=1e-6)
-    replies = [r for name, _, r in sites.exchanged if name == "c" and MASKING in r.content]
-    assert {label for r in replies for label in Replies.read(r).vectors} == {"scaling", "update"}
+    sent = {record for name, _, reply in sites.exchanged if name == "c" for record in reply.content}
+    assert sent - {"nucfl"} == {VECTOR_RECORD + "input-moments", VECTOR_RECORD + "update"}
     assert any("Withheld" in line and "--min-rows 20" in line for line in sites.logs["c"])
 
 
@@ -154,7 +157,7 @@ def test_a_site_stays_out_of_a_sum_smaller_than_its_own_minimum(run, sites):
 
 def test_too_few_sites_after_training_stop_the_run_rather_than_leave_it_uncalibrated(run, sites):
     def before(name, number, step, message):
-        return name == "a" and b"query." in message.content[MASKING]["requests"]
+        return name == "a" and "slopes" in StepRequests.read(message).by_sum
 
     sites.before = before
     sites.start("d", share="none"), sites.start("e", share="none")
@@ -166,10 +169,13 @@ def test_a_site_and_a_server_that_disagree_about_masks_are_told_at_the_start(run
     with pytest.raises(InputError, match=r"set privacy\.secure_aggregation = true"):
         run(engine=sites)
     assert all(reply.has_error() for _, _, reply in sites.exchanged)
-    masker = sites.maskers.pop("b")
+    del sites.maskers["b"]
+    RealSites.start(sites, "b")
     with pytest.raises(InputError, match=r"^b: .*--secure-aggregation and --roster"):
         run(MASKED, engine=sites)
-    sites.maskers["b"] = masker
-    sites.identities = Roster(keys=sites.identities.keys | {"e": Identity.generate("e").public})
+    sites.start("b")
+    sites.identities = IdentityRoster(
+        keys=sites.identities.keys | {"e": Identity.generate("e").public}
+    )
     with pytest.raises(InputError, match="not the one that the site pinned"):
         run(MASKED, engine=sites)

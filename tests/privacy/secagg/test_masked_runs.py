@@ -6,9 +6,9 @@ import pytest
 from masked_sites import MASKED
 
 from nucfl.cli import main
-from nucfl.client.column_check import _subtract
 from nucfl.data.schema.features import Moments
 from nucfl.errors import DivergedError, InputError
+from nucfl.privacy.secagg.site import _subtract
 from nucfl.runs.checkpoint import load_checkpoint
 from nucfl.runs.site_models import read_simulated_sites
 
@@ -26,6 +26,7 @@ def schema_of(run):
     "changes",
     [
         *({"strategy.name": n} for n in ("fedavg", "fedprox", "scaffold", "feddyn", "fednova")),
+        {"strategy.name": "toys:Damped", "rounds": 2},
         {"strategy.name": "ccvr", "data.share": "samples", "rounds": 1},
         {"strategy.name": "fedadam", "training.keep": "best", "rounds": 3},
         {"calibration.loss": "global-dca", "decision.coverage": 0.8},
@@ -47,7 +48,7 @@ def test_masked_and_plain_runs_agree(run, changes):
 
 
 def test_a_large_model_sends_no_more_than_without_masks_and_agrees_to_rounding(run, monkeypatch):
-    monkeypatch.setattr("nucfl.strategies.masked_update._MOST_EXACT_ENTRIES", 1000)
+    monkeypatch.setattr("nucfl.privacy.secagg.addends._MOST_EXACT_ENTRIES", 1000)
     changes = {"model.name": "mlp", "rounds": 1, "evaluation.every": 0}
     plain, masked = run(changes), run(changes | MASKED)
     np.testing.assert_allclose(masked.vector, plain.vector, rtol=0, atol=1e-7)
@@ -134,7 +135,7 @@ def test_sampled_rounds_and_a_resume_end_with_an_unbroken_runs_weights(run, tmp_
     [
         ({"strategy.name": "fedmr"}, "needs each site's own update"),
         ({"strategy.name": "fedcross"}, "needs each site's own update"),
-        ({"strategy.name": "toys:Damped"}, "additive = True"),
+        ({"strategy.name": "toys:Median"}, "additive = True"),
         ({"strategy.name": "centralised"}, "pools the rows"),
         ({"posthoc.source": "donated", "data.share": "samples"}, "needs single rows"),
         ({"strategy.fraction": 0.6}, "a round has 2. Raise strategy.fraction"),

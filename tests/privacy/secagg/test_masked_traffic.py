@@ -5,19 +5,18 @@ import json
 import masked_sites
 import numpy as np
 import pytest
-from flwr.app import Array, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ConfigRecord
 from masked_sites import MASKED
+from real_sites import PRIVATE
 from scipy.stats import chisquare
 
-from nucfl.client.gate import Gate
-from nucfl.client.reply import Reply
-from nucfl.client.state import DiskStore
-from nucfl.config.policy import SitePolicy
 from nucfl.errors import QuorumLostError
+from nucfl.privacy.secagg import wire
+from nucfl.privacy.secagg.wire import MASKING, StepRequests
 from nucfl.protocol import records
-from nucfl.protocol.masking import MASKING, VECTORS, Replies, Requests
-from nucfl.protocol.messages import ENVELOPE, Description
+from nucfl.protocol.messages import ENVELOPE, Instruction
 from nucfl.protocol.records import from_record, to_record
+from nucfl.protocol.requests import Description
 
 EVERYTHING = {
     "rounds": 2,
@@ -43,18 +42,14 @@ def recorded(sites):
 def own_values(plain):
     """From a plain run, by kind: the forms in which each of the sites' values travelled."""
     found = {"update": [], "answer": [], "moment": [], "loss": []}
-    for _, _, reply in plain.exchanged:
-        envelope = reply.content.get(ENVELOPE, {})
-        if "description" in envelope:
-            moments = Description.model_validate_json(envelope["description"]).data_schema.moments
-            found["moment"] += [str(v).encode()[:10] for m in moments for v in (m.mean, m.squares)]
-        if "answers" in envelope:
-            for sums in records.unpack(envelope["answers"]).values():
-                found["answer"] += [value.tobytes() for value in sums[sums % 1 != 0][:5]]
-        if records.CONTRIBUTION in reply.content:
-            for vector in from_record(reply.content[records.CONTRIBUTION]).values():
-                found["update"] += [vector[:2].tobytes()] if vector.size > 1 else []
-            found["loss"].append(str(reply.content[records.METRICS]["loss"]).encode()[:10])
+    for request, sums in (answer for name in plain.paths for answer in plain.answers(name)):
+        for array in sums.values():
+            kind = "moment" if request == "input-moments" else "answer"
+            found[kind] += [value.tobytes() for value in array[array % 1 != 0][:5]]
+    for _, reply in (pair for name in plain.paths for pair in plain.asked(name, "update")):
+        for record in (records.ARRAYS, records.EXTRA + "control-change"):
+            found["update"].append(from_record(reply.content[record])["parameters"][:2].tobytes())
+        found["loss"].append(str(reply.content[records.METRICS]["loss"]).encode()[:10])
     return found
 
 
@@ -68,38 +63,33 @@ def test_the_recorded_traffic_holds_no_sites_own_values(run, sites, real_sites):
 
     vectors = []
     for _, _, reply in sites.exchanged:
-        if ENVELOPE in reply.content:
-            assert {name: list(record) for name, record in reply.content.items()} == {
-                ENVELOPE: ["description"]
-            }
-            own = json.loads(reply.content[ENVELOPE]["description"])
-            assert set(own) <= {"data_schema", "examples", "share", "digest", "rows_hash"}
+        content = dict(reply.content)
+        fields = dict(content.pop(ENVELOPE, {}))
+        if text := fields.pop("description.text", None):
+            own = Description.model_validate_json(text).model_dump(exclude_defaults=True)
+            assert set(own) == {"data_schema", "examples", "share", "digest"}
             assert own["data_schema"].pop("moments") == [{}] * 4
             assert set(own["data_schema"]) == {"kind", "shape", "classes", "rows"}
-        elif reply.content:
-            assert set(reply.content) <= {MASKING, VECTORS}
-            vectors += Replies.read(reply).vectors.values()
+        assert set(fields) <= {"masking.text"} and all(n.startswith(wire.MASKED) for n in content)
+        vectors += [from_record(record)[wire.VECTOR] for record in content.values()]
     # Unmasked, a fixed-point vector would be mostly the bytes 0 and 255.
     assert len(vectors) >= 3 * 7
     assert all(chisquare(np.bincount(v >> 4, minlength=16)).pvalue > 1e-9 for v in vectors)
-    assert all("under masks: a model update" in "".join(log) for log in sites.logs.values())
+    assert all("a model update, masked" in "".join(log) for log in sites.logs.values())
 
 
-@pytest.mark.parametrize("is_noised", [False, True])
-def test_the_log_says_whether_a_masked_sum_was_noised(is_noised):
-    log, replies = [], Replies("mask", vectors={"update": np.zeros(8, np.uint8)})
-    asked = Message(RecordDict(), 2, "train")
-    Gate(SitePolicy(), log.append).send(Reply(masked=replies), asked, 1, is_noised)
-    assert ("noised before it was masked" in log[0]) == is_noised
+def test_the_log_says_that_a_masked_sum_was_noised_first(run, sites):
+    run(PRIVATE | MASKED | {"rounds": 1}, engine=sites)
+    assert any("sent a model update, noised and masked" in line for line in sites.logs["a"])
 
 
 def edit_requests(message, change):
-    asked = Requests.read(message)
-    bodies = {label: json.loads(text) for label, text in asked.by_label.items()}
+    asked = StepRequests.read(message)
+    bodies = {label: json.loads(text) for label, text in asked.by_sum.items()}
     for body in bodies.values():
         change(body)
     texts = {label: json.dumps(body) for label, body in bodies.items()}
-    message.content[MASKING] = asked.model_copy(update={"by_label": texts}).to_record()
+    message.content[MASKING] = asked.model_copy(update={"by_sum": texts}).to_record()
 
 
 def another_model(message):
@@ -150,22 +140,22 @@ def test_a_server_that_cheats_one_site_gets_no_share_that_opens_the_round(
     with pytest.raises(QuorumLostError, match=f"a: it refused, because .*{words}"):
         run(MASKED, engine=sites)
     in_round = [
-        (name, Replies.read(reply))
+        (name, StepRequests.read(message).step, reply)
         for name, message, reply in sites.exchanged
-        if MASKING in message.content and Requests.read(message).round == 1
+        if MASKING in message.content and Instruction.read(message).round == 1
     ]
-    assert not any(replies.step == "unmask" for _, replies in in_round)
-    assert step == "confirm" or not any(r.vectors for name, r in in_round if name == "a")
+    assert not any(taken == "unmask" for _, taken, _ in in_round)
+    sent = {record for name, _, reply in in_round if name == "a" for record in reply.content}
+    assert step == "confirm" or sent == {ENVELOPE}
     assert words in sites.logs["a"][-1]
 
 
 def test_a_request_without_masks_in_a_masked_run_is_refused(run, sites, tmp_path):
     run(MASKED | {"rounds": 1}, engine=sites)
-    kinds = {m.metadata.message_type: m for name, m, _ in sites.exchanged if name == "a"}
-    for kind in ("train", "query.ask"):
-        content = RecordDict({k: v for k, v in kinds[kind].content.items() if k != MASKING})
-        store = DiskStore(tmp_path / "state/a")
-        reply = sites.sites["a"].handle(Message(content, 2, kind), store, sites.maskers["a"])
+    for request in ("input-moments", "update", "slopes"):
+        [(message, _)] = sites.asked("a", request)
+        del message.content[MASKING]
+        reply = sites.send_again("a", message)
         assert reply.has_error() and "needs-masks" in reply.error.reason
 
 
@@ -176,5 +166,5 @@ def test_frozen_tensors_that_are_not_the_plans_are_refused(run, sites):
             message.content[records.FROZEN] = to_record({k: 0 * v for k, v in frozen.items()})
 
     sites.before = before
-    with pytest.raises(QuorumLostError, match="got 2 valid updates and needs 3"):
+    with pytest.raises(QuorumLostError, match="needs 3 sites, and only 2"):
         run(MASKED | {"model.name": "toys:partly_frozen"}, engine=sites)

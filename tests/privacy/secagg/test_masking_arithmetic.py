@@ -6,10 +6,10 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from nucfl.privacy.masking import shamir
-from nucfl.privacy.masking.encoding import RINGS, Layout, Section, add_words, decode, encode
-from nucfl.privacy.masking.primitives import add_stream
-from nucfl.privacy.masking.values import RefusedError, frame
+from nucfl.privacy.secagg.bonawitz import shamir
+from nucfl.privacy.secagg.bonawitz.encoding import RINGS, Layout, Section, add_words, decode, encode
+from nucfl.privacy.secagg.bonawitz.primitives import add_stream
+from nucfl.privacy.secagg.bonawitz.values import RefusedError, frame
 
 
 def layout_of(kind, size, total_weight=1):

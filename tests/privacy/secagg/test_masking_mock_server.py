@@ -7,13 +7,13 @@ import pytest
 from masking_rig import LAYOUT, MODEL, STEPS, MockServer
 from pydantic import ValidationError
 
-from nucfl.privacy.masking import shamir
-from nucfl.privacy.masking.context import Slot
-from nucfl.privacy.masking.encoding import Layout, add_words, decode
-from nucfl.privacy.masking.messages import AdvertiseRequest, PublicKeys, UnmaskRequest
-from nucfl.privacy.masking.primitives import KeyPair, add_self_mask, new_secret
-from nucfl.privacy.masking.roster import Identity, Roster
-from nucfl.privacy.masking.values import RefusedError, sha256
+from nucfl.privacy.secagg.bonawitz import shamir
+from nucfl.privacy.secagg.bonawitz.context import Slot
+from nucfl.privacy.secagg.bonawitz.encoding import Layout, add_words, decode
+from nucfl.privacy.secagg.bonawitz.messages import AdvertiseRequest, PublicKeys, UnmaskRequest
+from nucfl.privacy.secagg.bonawitz.primitives import KeyPair, add_self_mask, new_secret
+from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.values import RefusedError, sha256
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_swapped_key_is_refused(server, which):
 
 @pytest.mark.parametrize("name", ["b", "added"])
 def test_a_roster_with_a_key_of_the_servers_is_refused(server, name):
-    server.roster = Roster(keys=server.roster.keys | {name: Identity.generate(name).public})
+    server.roster = IdentityRoster(keys=server.roster.keys | {name: Identity.generate(name).public})
     for claimed in (server.pinned, server.roster.fingerprint):
         server.begin(roster=claimed)
         with refused("other-roster"):

@@ -7,9 +7,9 @@ import pytest
 from masking_rig import LAYOUT, STEPS, MockServer
 
 from nucfl.errors import InputError
-from nucfl.privacy.masking.encoding import decode
-from nucfl.privacy.masking.server import RuinedSumError, TooFewError
-from nucfl.privacy.masking.values import RefusedError
+from nucfl.privacy.secagg.bonawitz.encoding import decode
+from nucfl.privacy.secagg.bonawitz.server import RuinedSumError, TooFewError
+from nucfl.privacy.secagg.bonawitz.values import RefusedError
 
 
 @pytest.fixture

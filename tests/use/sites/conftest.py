@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.pool import Pool
+from nucfl.calibration.query import Pool
 from nucfl.cli.commands import main
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site

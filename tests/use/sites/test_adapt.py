@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import nucfl
-from nucfl.calibration.pool import StoredPredictions
+from nucfl.calibration.query import StoredPredictions
 from nucfl.tasks.classification.own_model import fit_to_unseen_rows
 
 SKEWED = (0.8, 0.15, 0.05)

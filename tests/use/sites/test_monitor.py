@@ -6,13 +6,13 @@ import pytest
 from PIL import Image
 
 import nucfl
-from nucfl.calibration.pool import Pool
+from nucfl.calibration.query import Pool
 from nucfl.data.dataset import Dataset
 from nucfl.engines.launch import launch
 from nucfl.engines.simulation import Simulation
 from nucfl.evaluation.drift import describe_outputs
 from nucfl.evaluation.thresholds import fit_thresholds
-from nucfl.server.experiment import load_config
+from nucfl.study.config import load_config
 from nucfl.use.monitor.checks import check_rows
 from nucfl.use.monitor.history import History, Look, RowKeys
 from nucfl.use.predict.new_rows import NewRows

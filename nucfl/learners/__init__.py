@@ -1,0 +1,1 @@
+"""One module a learner. server/learner.py has their interface."""

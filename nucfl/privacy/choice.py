@@ -1,0 +1,96 @@
+"""Which protections a run has: a list at each site, and their halves on the server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flwr.app import Context
+
+from nucfl.client.job import Protection
+from nucfl.config.policy import SitePolicy
+from nucfl.config.sections import Config
+from nucfl.errors import Fault, InputError
+from nucfl.privacy.dp.ledger import Ledger
+from nucfl.privacy.dp.server import NoisedAnalysis
+from nucfl.privacy.dp.site import Noise
+from nucfl.privacy.floors import Floors
+from nucfl.privacy.secagg.aggregator import SecureAggregator
+from nucfl.privacy.secagg.bonawitz.roster import IdentityRoster
+from nucfl.privacy.secagg.bonawitz.site import Masker
+from nucfl.privacy.secagg.site import Masks, refuse_unmasked
+from nucfl.runs.folder import RunFolder
+from nucfl.server.aggregator import Aggregator
+from nucfl.server.run import Analysis
+
+MaskerFor = Callable[[Context], Masker]
+
+
+def list_protections(
+    config: Config,
+    policy: SitePolicy,
+    ledger: Ledger | None = None,
+    masker_for: MaskerFor | None = None,
+) -> list[Protection]:
+    """In the order in which they are applied. Without a ledger and a masker, they only disclose."""
+    protections: list[Protection] = [Floors(policy)]
+    if config.privacy.epsilon:
+        protections.append(Noise(config, policy, ledger))
+    if config.privacy.secure_aggregation:
+        protections.append(Masks(config, policy, masker_for))
+    return protections
+
+
+@dataclass
+class SitePrivacy:
+    """What a site keeps for its protections from one run to the next."""
+
+    policy: SitePolicy
+    ledger: Ledger | None = None  # a simulated site has none, since its rows are the user's own
+    masker_for: MaskerFor | None = None
+    _first_reading: object = None
+
+    def protect(self, config: Config) -> list[Protection]:
+        """Refuse a run that lacks a protection which the site insists on."""
+        if self.policy.secure_aggregation and not config.privacy.secure_aggregation:
+            raise refuse_unmasked()
+        if config.privacy.secure_aggregation and not self.masker_for:
+            raise InputError(
+                "The server's run uses secure aggregation. Run nucfl identity on this site's kit, "
+                "and start nucfl client with --secure-aggregation and --roster.",
+                public=Fault("no-roster"),
+            )
+        if self.policy.epsilon:
+            self._insist_on_noise(config)
+        return list_protections(config, self.policy, self.ledger, self.masker_for)
+
+    def _insist_on_noise(self, config: Config) -> None:
+        if not config.privacy.epsilon:
+            raise InputError(
+                "This site was started with --epsilon, and the server's run is not private. "
+                "Ask the coordinator to set privacy.epsilon.",
+                public=Fault("not-private", "privacy.epsilon"),
+            )
+        # Row counts and reading errors are free, so a server must not try setting after setting.
+        reading = config.seed, config.data, config.evaluation, config.model.backbone
+        self._first_reading = self._first_reading or reading
+        if self._first_reading != reading:
+            raise InputError(
+                "The server has changed how the rows are read or split since this site started. "
+                "If that was agreed, start the site again.",
+                public=Fault("needs-restart"),
+            )
+
+
+def choose_aggregator(
+    config: Config,
+    folder: RunFolder,
+    plain: Aggregator,
+    read_roster: Callable[[], IdentityRoster] | None = None,
+) -> Aggregator:
+    """`plain` is the engine's own. Only real sites have a roster of identity keys to read."""
+    if not config.privacy.secure_aggregation:
+        return plain
+    return SecureAggregator(plain.transport, config, folder, read_roster and read_roster())
+
+
+def choose_analysis(config: Config) -> Analysis:
+    return NoisedAnalysis() if config.privacy.epsilon else Analysis()

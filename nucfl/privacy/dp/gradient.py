@@ -1,0 +1,121 @@
+"""DP-SGD's gradient: clip each row's gradient, sum, and add noise.
+
+Opacus measures each row's gradient norm in a first backward pass. A second pass, with each row's
+loss scaled by its clipping factor, leaves the sum in the parameters' own gradients.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from nucfl.privacy.dp.opacus_parts import GradSampleHooksFastGradientClipping
+
+MeanLoss = Callable[[Tensor, Tensor], Tensor]
+# Of rows' own gradients for one layer. A batch that would hold more is taken in pieces.
+_VALUES_PER_PIECE = 1 << 25
+
+
+class Clipper:
+    """Adds clipped gradients to a module's own. Made by `clipping`."""
+
+    def __init__(self, module: nn.Module, clip: float) -> None:
+        self._module = module
+        self.hooks = GradSampleHooksFastGradientClipping(
+            module, loss_reduction="sum", max_grad_norm=clip
+        )
+        layers = {
+            layer: own
+            for layer in module.modules()
+            if (own := [p for p in layer.parameters(recurse=False) if p.requires_grad])
+        }
+        # Asking for one small gradient of each layer runs every hook, and skips the large products.
+        self._smallest = [min(own, key=Tensor.numel) for own in layers.values()]
+        held = [
+            p.numel() for layer, own in layers.items() if type(layer) is not nn.Linear for p in own
+        ]
+        self._rows_per_piece = max(1, _VALUES_PER_PIECE // max(held, default=1))
+
+    def accumulate(self, inputs: Tensor, labels: Tensor, loss: MeanLoss) -> None:
+        """`loss` must be a mean of terms that each depend on one row."""
+        for start in range(0, len(labels), self._rows_per_piece):
+            rows = slice(start, start + self._rows_per_piece)
+            self._accumulate_piece(inputs[rows], labels[rows], loss)
+
+    def _accumulate_piece(self, inputs: Tensor, labels: Tensor, loss: MeanLoss) -> None:
+        self.hooks.enable_hooks()
+        logits = self._module(inputs)
+        (slopes,) = torch.autograd.grad(loss(logits, labels) * len(labels), logits)
+        torch.autograd.grad(logits, self._smallest, slopes, retain_graph=True)
+        self.hooks.disable_hooks()
+        factors = self.hooks.get_clipping_coef()
+        usable = self.hooks.per_sample_gradient_norms.isfinite()
+        if usable.all():
+            logits.backward(slopes * factors[:, None])
+        else:
+            # A row that overflows counts as nothing. NaN in the update would give it away.
+            self.accumulate(inputs[usable], labels[usable], loss)
+
+
+def _contiguous_input(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    # Opacus reads a convolution's input by its strides, and gets wrong norms from channels-last.
+    return inputs[0].clone(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def clipping(module: nn.Module, clip: float) -> Iterator[Clipper]:
+    for layer in module.modules():
+        if getattr(layer, "inplace", False):  # the same function, in a form that hooks allow
+            layer.inplace = False  # type: ignore[assignment]
+    contiguous = [
+        layer.register_forward_pre_hook(_contiguous_input)
+        for layer in module.modules()
+        if isinstance(layer, nn.Conv2d)
+    ]
+    clipper = Clipper(module, clip)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook is firing")
+            yield clipper
+    finally:
+        clipper.hooks.remove_hooks()
+        for hook in contiguous:
+            hook.remove()
+
+
+def why_dp_unsupported(module: nn.Module, shape: tuple[int, ...]) -> str | None:
+    """Why this model's rows cannot be clipped one by one, if so.
+
+    It is tried on made-up rows, in the mode that it trains in.
+    """
+    module = copy.deepcopy(module).cpu()
+    for layer in module.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:
+            return "its BatchNorm layers mix the rows of a batch"
+        if isinstance(layer, nn.modules.dropout._DropoutNd):
+            layer.eval()
+    inputs = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
+    labels, clip = torch.tensor([0, 1, 0]), 1e-2
+    trainable = [p for p in module.parameters() if p.requires_grad]
+    buffers = [buffer.clone() for buffer in module.buffers()]
+
+    expected = torch.zeros(sum(p.numel() for p in trainable))
+    try:
+        for row, label in zip(inputs.split(1), labels.split(1), strict=True):
+            own = torch.autograd.grad(nn.functional.cross_entropy(module(row), label), trainable)
+            flat = torch.cat([part.reshape(-1) for part in own])
+            expected += flat * (clip / flat.norm()).clamp(max=1)
+        module.zero_grad()
+        with clipping(module, clip) as clipper:
+            clipper.accumulate(inputs, labels, nn.functional.cross_entropy)
+    except (RuntimeError, NotImplementedError, AttributeError, ValueError) as error:
+        return f"Opacus cannot find its gradient for each row ({str(error).splitlines()[0][:200]})"
+    if not all(map(torch.equal, buffers, module.buffers())):
+        return "it keeps statistics of its inputs in buffers"
+    found = torch.cat([p.grad.reshape(-1) for p in trainable if p.grad is not None])
+    if (found - expected).norm() > 1e-3 * clip:
+        return "a row's gradient is not the same alone as in a batch"
+    return None

@@ -1,0 +1,179 @@
+"""The server's part in a private run. The sites enforce the privacy; this gets the best from it."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+from safetensors.numpy import save
+
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.penalties import PenaltyMethod
+from nucfl.calibration.posthoc.method import Fit
+from nucfl.calibration.query import Query
+from nucfl.config.sections import Config
+from nucfl.core.request import (
+    Arrays,
+    Federation,
+    Observer,
+    Request,
+    Total,
+    UnansweredError,
+    add_prefix,
+    select_prefix,
+)
+from nucfl.data.schema.schema import Schema
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.privacy.dp.accounting import SiteBudget
+from nucfl.privacy.dp.bins import STAGES, NoisedBins, summarise_noised
+from nucfl.privacy.dp.noise import noise_deviation
+from nucfl.privacy.dp.query import NoisedQuery, noised_steering
+from nucfl.privacy.dp.scaling import scaling_query
+from nucfl.privacy.dp.temperature import fit_noised_temperature
+from nucfl.privacy.rules import check_private_model, refusal
+from nucfl.protocol.requests import Scaling
+from nucfl.runs.checkpoint import ServerState
+from nucfl.runs.records import Summary
+from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runtime.files import write_atomically
+from nucfl.server.run import Analysis, Run
+
+# A steered penalty's factor moves by 0.4 for each point of the gap, so more noise would drive it.
+_MOST_STEERING_NOISE = 0.01
+_FORMAT = 1
+
+
+class NoisedAnalysis(Analysis):
+    is_repeatable = False  # new noise on the same rows would cost more than the run's epsilon
+
+    def check(self, run: Run) -> None:
+        """This comes before any budget is spent."""
+        model = run.model
+        check_private_model(run.config.model.name, model.network, model.schema.encoded_shape)
+        penalty = run.task.penalties.get(run.config.calibration.loss, PenaltyMethod())
+        for query in noised_steering(penalty.queries):
+            _check_steering(run.config, run.state, query())
+
+    def scaling(self, schema: Schema) -> Scaling | None:
+        return scaling_query(schema)
+
+    def steering(self, wanted: Sequence[type[Query]]) -> Sequence[type[Query]]:
+        return noised_steering(wanted)
+
+    def update_noise(self, config: Config, examples: int) -> float:
+        return SiteBudget.of(config, examples).step_noise
+
+    def fit_calibrator(self, run: Run) -> Fit:
+        return fit_noised_temperature(_AskedOnce(run), run.config)
+
+    def evaluate(
+        self, run: Run, summary: Summary, calibrator: Calibrator, thresholds: Thresholds
+    ) -> tuple[str, ...]:
+        if run.model.test:
+            return super().evaluate(run, summary, calibrator, thresholds)
+        return _evaluate_noised(summary, _AskedOnce(run), run.config, calibrator)
+
+
+class _Received(BaseModel):
+    parameters: str
+    sites: tuple[str, ...] = ()
+    why_empty: str = ""
+
+
+class _AskedOnce(Federation):
+    """The run's sites, with each of the last sums saved as it arrives.
+
+    A resume uses the saved one. If it asked again and another site answered, the temperature would
+    move, and the test rows' budget would be spent on a calibrator that is no longer the model's.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.classes = run, run.federation.classes
+
+    def sum(self, request: Request, observe: Observer | None = None) -> Total:
+        path = self._run.folder.checkpoint_dir / f"{request.name}.safetensors"
+        if not path.exists():
+            self._ask(request, path)
+        arrays, received = read_tensors(path, "np", _FORMAT, _Received)
+        if received.parameters != request.model_dump_json():
+            raise UnansweredError(f"the budget for {request.wording} is spent")
+        if received.why_empty:
+            raise UnansweredError(received.why_empty)
+        for place, site in enumerate(received.sites):
+            if observe and (own := select_prefix(str(place), arrays)):
+                observe(site, own)
+        return Total(select_prefix("total", arrays), received.sites)
+
+    def note(self, sentence: str) -> None:
+        self._run.state.note(sentence)
+
+    def _ask(self, request: Request, path: Path) -> None:
+        received, arrays, answers = (
+            _Received(parameters=request.model_dump_json()),
+            {},
+            dict[str, Arrays](),
+        )
+        try:
+            total = self._run.federation.sum(request, answers.__setitem__)
+        except UnansweredError as cause:
+            received.why_empty = str(cause)
+        else:
+            received.sites, arrays = total.sites, add_prefix("total", total.sums)
+            for place, site in enumerate(total.sites):
+                arrays |= add_prefix(str(place), answers.get(site, {}))
+        self._run.save()  # the notes on who is missing, and the record of what left the sites
+        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        write_atomically(path, save(arrays, header(_FORMAT, received)))
+
+
+def _check_steering(config: Config, state: ServerState, query: NoisedQuery) -> None:
+    data = config.data
+    sizes = [site.examples for site in state.sites.values() if site.share != "none"]
+    rhos = [query.portion(config) * SiteBudget.of(config, n).rho(query.split) for n in sizes]
+    noise = math.hypot(*(noise_deviation(query.sensitivity(), 1, rho) for rho in rhos))
+    trained = 1 - data.holdout - (0 if state.server_evaluates else data.test)
+    rows = sum(sizes) * data.holdout / trained / (2 if config.decision.wanted else 1)
+    noise /= rows * math.sqrt(config.strategy.fraction)
+    if noise > _MOST_STEERING_NOISE and not state.round:
+        reason = (
+            f"on about {rows:,.0f} held-out rows, noise would move the gap that steers it by "
+            f"{100 * noise:.1f} points, and it can stand {100 * _MOST_STEERING_NOISE:g}"
+        )
+        instead = 'Use "none", or raise data.holdout or privacy.epsilon, or lower rounds'
+        raise refusal("calibration.loss", config.calibration.loss, reason, instead)
+
+
+def _evaluate_noised(
+    summary: Summary, federation: Federation, config: Config, calibrator: Calibrator
+) -> tuple[str, ...]:
+    def measure(sums: Arrays) -> list[Arrays | None]:
+        if calibrator.method == "temperature":  # it changes no prediction, so both stages agree
+            stages = np.array([sums[f"{stage}/totals"] for stage in STAGES])
+            stages[:, 0] = stages[:, 0].mean()
+            sums = sums | {f"{s}/totals": own for s, own in zip(STAGES, stages, strict=True)}
+        raw, calibrated = (summarise_noised(sums, stage, federation.classes) for stage in STAGES)
+        return [raw, calibrated if summary.posthoc else None]
+
+    def record_site(name: str, sums: Arrays) -> None:
+        site = summary.sites[name]
+        site.rows, (site.raw, site.calibrated) = "test", measure(sums)
+
+    query = NoisedBins(bins=config.evaluation.bins, calibrator=calibrator)
+    try:
+        total = federation.sum(query, record_site)
+    except UnansweredError as cause:
+        federation.note(
+            "Nothing was evaluated, because the server has no test set (data.test_source) and "
+            f"{cause}."
+        )
+        return ()
+    summary.evaluated_on, (summary.raw, summary.calibrated) = "sites", measure(total.sums)
+    points = 196 * math.sqrt(total.sums["variance"]) / total.sums["rows"]
+    federation.note(
+        f"These metrics carry privacy noise: accuracy and mean confidence may be off by "
+        f"{min(points, 100):.1f} points (95%), and a site's own by more. The ECE's interval and "
+        "noise floor allow for it. Metrics by class, subgroup and risk are only in each site's own "
+        "report. A test set on the server (data.test_source) gives them all, without noise."
+    )
+    return total.sites

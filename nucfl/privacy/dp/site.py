@@ -1,0 +1,195 @@
+"""A site under differential privacy: what leaves is noised, and is paid for before it does."""
+
+import hashlib
+import hmac
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from nucfl.calibration.metrics import Floats
+from nucfl.client.job import Job, Protection, Trained, TrainingLoop, Work
+from nucfl.client.rows import SiteRows
+from nucfl.client.training import Trainer
+from nucfl.config.policy import SitePolicy
+from nucfl.config.sections import Config
+from nucfl.core.request import Answer, Arrays, Disclosure, Request
+from nucfl.errors import InputError
+from nucfl.models.network import PARAMETERS, Network, hash_arrays
+from nucfl.privacy.dp.accounting import SiteBudget, default_delta
+from nucfl.privacy.dp.bins import NoisedBins
+from nucfl.privacy.dp.ledger import Cap, Ledger, PrivateRun, SpentError
+from nucfl.privacy.dp.noise import noise_deviation, noised
+from nucfl.privacy.dp.query import NoisedGap, NoisedQuery
+from nucfl.privacy.dp.scaling import NoisedScaling, check_agreed, declared_schema
+from nucfl.privacy.dp.temperature import TemperatureGaps
+from nucfl.privacy.dp.training import private_trainer
+from nucfl.privacy.rules import check_private, check_private_model
+from nucfl.protocol.records import pack, unpack
+from nucfl.protocol.requests import BETA, LOSS, Delivery, Describe, Description, LocalTraining
+from nucfl.runs.site_models import SiteSummary
+from nucfl.strategies.algorithms import choose_algorithm
+
+log = logging.getLogger("nucfl")
+
+# A site that caps its epsilon also holds the delta of all its runs to this many default ones.
+_DELTAS = 10
+# A server that resumes asks for the last round again, or at most for the one before.
+_UPDATES_KEPT = 2
+# The ledger stores these names, so they must never change.
+_ACCOUNTS = {
+    "train": "train rows",
+    "calibration": "fit rows",
+    "conformal": "reserved rows",
+    "test": "test rows",
+}
+_DECLARED = (
+    "its row count and policy, the names of its columns, the shape and type of its rows, and a "
+    "keyed hash of its data"
+)
+_OUTSIDE_EPSILON = (
+    "This model and its metrics are outside the run's epsilon: they were fitted to the site's rows "
+    "without noise. Keep them at the site, and share the federation's model instead."
+)
+
+
+class Noise(Protection):
+    requests = (NoisedScaling, NoisedGap, TemperatureGaps, NoisedBins)
+
+    def __init__(self, config: Config, policy: SitePolicy, ledger: Ledger | None) -> None:
+        self._config, self._policy, self._ledger = config, policy, ledger
+
+    def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
+        if request is Describe:
+            return Disclosure(_DECLARED)
+        if request.split is None:
+            return so_far
+        if not issubclass(request, NoisedQuery | LocalTraining):
+            return so_far.withhold("it has no noised form")
+        so_far = so_far.keep_details(lambda key, _: key != LOSS)
+        return replace(so_far, protections=(*so_far.protections, "noised"))
+
+    def admit(self, rows: SiteRows) -> None:
+        config, policy, train = self._config, self._policy, rows.data.train
+        assert self._ledger or policy.simulated
+        check_private(config, choose_algorithm(config.strategy))
+        if agreed := rows.plan.data_schema:
+            check_agreed(agreed, declared_schema(train, config.read_options()), train.origin)
+        self._budget = budget = SiteBudget.of(config, len(train))
+        most_delta = max(
+            _DELTAS * default_delta(len(train)), policy.pinned.get("privacy.delta") or 0
+        )
+        self._cap = Cap(policy.epsilon, most_delta) if policy.epsilon else Cap()
+        # A row is in one split for the whole run only while the rows and the settings stand still.
+        settings = config.model_dump(mode="json", exclude={"training": {"device"}})
+        terms = _hash(json.dumps(settings, sort_keys=True), *rows.fingerprints)
+        self._run = PrivateRun(rows.plan.experiment, budget.epsilon, budget.delta, terms)
+        if self._ledger:
+            self._ledger.admit(self._run, self._cap)
+        # The digest has a key, or a server that knew all rows but one could test its guesses. It
+        # covers the settings too, or equal digests would show that a new bound moved no value.
+        key = self._ledger.secret() if self._ledger else b""
+        rows.digest = hmac.new(key, _hash(self._run.name, terms).encode(), "sha256").hexdigest()
+
+    def check_model(self, network: Network, rows: SiteRows) -> None:
+        check_private_model(self._config.model.name, network, rows.plan.agreed.encoded_shape)
+
+    def answer(self, request: Request, job: Job, work: Work) -> Answer:
+        job = replace(job, screen=_zero_overflow, train=partial(self._train, job))
+        match request:
+            case Describe():
+                return self._describe(job.rows())
+            case NoisedQuery():
+                return self._add_noise(request, job, work)
+            case Delivery():
+                return self._hide_errors(job, work)
+        return work(job)
+
+    def annotate(self, summary: SiteSummary, rows: SiteRows) -> None:
+        summary.notes.insert(0, _OUTSIDE_EPSILON)
+        if summary.privacy and self._ledger:
+            epsilon, delta = self._ledger.spent()
+            summary.privacy.headline += (
+                f" This site's private runs have cost epsilon {epsilon:g} and delta {delta:.3g} "
+                "in all."
+            )
+
+    def _describe(self, rows: SiteRows) -> Answer:
+        schema = declared_schema(rows.data.train, self._config.read_options())
+        description = Description(
+            data_schema=schema, examples=schema.rows, share=self._policy.share, digest=rows.digest
+        )
+        return Answer(text=description.model_dump_json())
+
+    def _add_noise(self, query: NoisedQuery, job: Job, work: Work) -> Answer:
+        portion, shapes = query.portion(self._config), query.cell_shapes()
+
+        def compute() -> Arrays:
+            exact, rho = work(job).sums, portion * self._budget.rho(query.split)
+            cells = sum(exact[name].size for name in shapes)
+            deviation = noise_deviation(query.sensitivity(), cells, rho)
+            sums = {k: noised(exact[k].ravel(), deviation).reshape(s) for k, s in shapes.items()}
+            return {**sums, "rows": exact["rows"], "variance": np.array(deviation**2)}
+
+        schema, arrays = job.rows().plan.agreed, job.model().network.arrays(copy=False)
+        request = _hash(
+            query.name, query.model_dump_json(), schema.model_dump_json(), hash_arrays(arrays)
+        )
+        try:
+            return Answer(self._release(_ACCOUNTS[query.split], portion, request, compute))
+        except SpentError as error:
+            return Answer(withheld="its budget is spent", refusal=error.public.code)
+
+    def _train(self, job: Job, loop: TrainingLoop, trainer: Trainer) -> Trained:
+        """A round that was asked for before gets the same weights. The loss is never measured."""
+        network = job.model().network
+        sent = network.arrays()
+
+        def compute() -> Arrays:
+            with private_trainer(trainer, network, self._budget) as private:
+                steps, measured = loop(private)
+            trained = network.to_arrays(network.weights.clone())
+            return {**trained, "steps": np.array(steps), BETA: np.array(measured[BETA])}
+
+        request = _hash(str(job.instruction.round), hash_arrays(sent))
+        result = self._release("training", 1 / self._config.rounds, request, compute, _UPDATES_KEPT)
+        network.load({**sent, PARAMETERS: result[PARAMETERS]})  # buffers go back as they came
+        return int(result["steps"]), {BETA: float(result[BETA])}
+
+    def _hide_errors(self, job: Job, work: Work) -> Answer:
+        """The site's own model is fitted without noise, so its errors depend on the exact rows."""
+        job.model()
+        try:
+            return work(job)
+        except (InputError, OSError):  # the server's message or the site's disk, not the rows
+            raise
+        except Exception:
+            if self._policy.simulated:
+                raise
+            log.exception("This site could not fit its own model. The server is not told.")
+            return Answer()
+
+    def _release(
+        self,
+        account: str,
+        portion: float,
+        request: str,
+        compute: Callable[[], Arrays],
+        keep: int | None = None,
+    ) -> Arrays:
+        if self._ledger is None:
+            return compute()
+        charge = (self._run, self._cap, account, portion, request)
+        return unpack(self._ledger.release(*charge, lambda: pack(compute()), keep))
+
+
+def _zero_overflow(logits: Floats) -> Floats:
+    """An error would say that some row overflows."""
+    return np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0.0)
+
+
+def _hash(*texts: str) -> str:
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()

@@ -1,0 +1,126 @@
+"""The settings that each protection cannot go with. It imports nothing heavy."""
+
+import logging
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from nucfl.calibration.losses import LOSSES, PER_ROW_LOSSES
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.config.plugins import look_up
+from nucfl.config.sections import SITE_SOURCES, Config
+from nucfl.errors import Fault, InputError, missing_extra
+from nucfl.strategies.algorithm import Algorithm
+from nucfl.strategies.algorithms import CENTRALISED
+
+if TYPE_CHECKING:
+    from nucfl.models.network import Network
+
+log = logging.getLogger("nucfl")
+
+_VALID_LOSSES = "none, global-dca, focal, flsd, label-smoothing, brier or mbls"
+_VALID_STRATEGIES = "fedavg, fedprox, fednova, scaffold or feddyn"
+
+
+def check_privacy(config: Config, algorithm: Algorithm, chose_loss: bool) -> None:
+    """The server's check of a config. `chose_loss` says that it names calibration.loss."""
+    privacy = config.privacy
+    if config.evaluation.external and (privacy.secure_aggregation or privacy.epsilon):
+        raise InputError(
+            "evaluation.external needs one site's own exact metrics, which [privacy] rules out. "
+            "Remove it, and let that site run nucfl predict and nucfl audit by itself."
+        )
+    if privacy.secure_aggregation:
+        _check_maskable(config, algorithm)
+    if privacy.epsilon:
+        check_private(config, algorithm)
+        if not chose_loss:
+            log.warning(
+                'Training with plain cross-entropy (calibration.loss = "none"), because the usual '
+                "default, dca, is not private."
+            )
+
+
+def budgeted_keys(config: Config) -> tuple[str, ...]:
+    """The keys, or sections, by which a run has shared its budget out. A resume must keep them."""
+    return ("rounds", "posthoc.", "evaluation.", "decision.") if config.privacy.epsilon else ()
+
+
+def declares_schema(config: Config) -> bool:
+    """Whether the sites' schemas are declared in advance, and so say nothing of their rows."""
+    return bool(config.privacy.epsilon)
+
+
+def _check_maskable(config: Config, algorithm: Algorithm) -> None:
+    name, hidden = config.strategy.name, "which privacy.secure_aggregation hides"
+    if name in CENTRALISED:
+        raise InputError(f"{name} pools the rows of every site, {hidden}. Choose fedavg.")
+    if not algorithm.additive:
+        raise InputError(
+            f"{name} needs each site's own update, {hidden}. Choose a method that only adds "
+            "updates, such as fedavg, fedprox, scaffold, feddyn or fednova. An algorithm of your "
+            "own that does so can declare additive = True."
+        )
+    if config.posthoc.source == "donated" and config.posthoc.method != "none":
+        raise InputError(
+            f'posthoc.source = "donated" needs single rows from each site, {hidden}. '
+            'Use "federated", or a holdout file on the server.'
+        )
+
+
+def refusal(key: str, choice: Any, reason: str, instead: str) -> InputError:
+    return InputError(
+        f"{key} = {choice!r} cannot go with privacy.epsilon: {reason}. {instead}.",
+        public=Fault("not-private", key),
+    )
+
+
+def check_private(config: Config, algorithm: Algorithm) -> None:
+    """Refuse whatever would make the run's epsilon untrue. Every site checks this again."""
+    if not (find_spec("opacus") and find_spec("opendp")):
+        fault = Fault("bad-model", "privacy.epsilon")
+        raise missing_extra("privacy.epsilon needs Opacus and OpenDP", "privacy", fault)
+    _check_loss(config.calibration.loss)
+    if reason := _why_algorithm_unsupported(algorithm):
+        raise refusal("strategy.name", config.strategy.name, reason, f"Use {_VALID_STRATEGIES}")
+    if config.training.mixed_precision:
+        reason = "its rounding can take a row's gradient past the clipping norm"
+        raise refusal("training.mixed_precision", True, reason, "Remove it")
+    if config.training.keep != "last":
+        reason = "choosing a round reads the holdout's exact loss"
+        raise refusal("training.keep", config.training.keep, reason, 'Use "last"')
+    method, source = config.posthoc.method, config.posthoc.source
+    if method != "none" and source == "donated":
+        raise refusal("posthoc.source", source, "it sends single rows", 'Use "federated"')
+    if method not in ("none", "temperature") and source in SITE_SOURCES:
+        instead = 'Use "temperature", or name a holdout file on the server in posthoc.source'
+        raise refusal("posthoc.method", method, "it has no noised form", instead)
+
+
+def _check_loss(name: str) -> None:
+    loss = look_up("calibration.loss", name, LOSSES | PENALTIES)
+    if loss in PER_ROW_LOSSES or getattr(loss, "per_row", False):
+        return
+    reason = "it couples the rows of a batch, so clipping each row's gradient bounds nothing"
+    if name not in LOSSES | PENALTIES:
+        reason = "it is not marked `per_row = True`, as a mean of terms that each read one row"
+    raise refusal("calibration.loss", name, reason, f"Use {_VALID_LOSSES}")
+
+
+def _why_algorithm_unsupported(algorithm: Algorithm) -> str | None:
+    """An algorithm's other hooks see only weights and gradients that are already noised."""
+    if algorithm.needs_two_gradients:
+        return "it takes more than one gradient of each batch"
+    if algorithm.needs_class_counts:
+        return "it trains with the site's exact class counts"
+    if algorithm.queries:
+        return f"it needs {algorithm.queries[0].wording}, which cannot be noised"
+    return None
+
+
+def check_private_model(name: str, network: "Network", shape: tuple[int, ...]) -> None:
+    from nucfl.privacy.dp.gradient import why_dp_unsupported
+
+    network.start_training(batch_rows=2)
+    if reason := why_dp_unsupported(network.module, shape):
+        instead = "Use linear, mlp, cnn, a frozen backbone, or a model with GroupNorm or LayerNorm"
+        raise refusal("model.name", name, reason, instead)

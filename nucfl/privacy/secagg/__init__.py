@@ -1,0 +1,4 @@
+"""Secure aggregation in a run: site.py masks the answers, and aggregator.py adds them.
+
+bonawitz/ is the protocol itself, which knows nothing of messages or of what the numbers mean.
+"""

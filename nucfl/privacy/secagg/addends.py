@@ -1,0 +1,213 @@
+"""Each kind of answer as the weighted arrays that a site masks, and their total as a filled sum."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+from flwr.app import ArrayRecord
+
+from nucfl.client.job import Job
+from nucfl.config.sections import Config
+from nucfl.core.request import Answer, Request
+from nucfl.errors import RunError
+from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Kind, Layout, Section
+from nucfl.privacy.secagg.bonawitz.values import RefusedError
+from nucfl.protocol.answers import StatisticSum, Sum
+from nucfl.protocol.messages import Assignment
+from nucfl.protocol.records import (
+    ARRAYS,
+    EFFECTIVE_STEPS,
+    EXAMPLES,
+    EXTRA,
+    KEEPS_STATE,
+    from_record,
+    records_of,
+)
+from nucfl.protocol.requests import BETA, LOSS, InputMoments, LocalTraining
+from nucfl.strategies.algorithm import Sums, Update, Vector
+from nucfl.strategies.layout import ParameterLayout
+from nucfl.strategies.updates import DIVERGED_LOSS, UpdateSum, fold_update
+
+_WEIGHTS = "weights"
+# Training magnifies a difference in a weight's last bit, so only long words repeat a plain run.
+# Above this size, sending half as much matters more.
+_MOST_EXACT_ENTRIES = 2**22
+
+
+class Addends:
+    """A statistic's arrays are masked as they are."""
+
+    def encode(self, answer: Answer, job: Job) -> tuple[Arrays, Mapping[str, float]]:
+        """At the site: the arrays, and the weights of those that have one."""
+        return {name: np.asarray(sums) for name, sums in answer.sums.items()}, {}
+
+    def lay_out(self, total: Sum, sites: Sequence[str], config: Config) -> Layout:
+        """On the server: the shapes and ranges of those arrays, when these sites are invited."""
+        assert isinstance(total, StatisticSum)
+        shapes = total.request.shapes(total.classes).items()
+        return Layout(sections=tuple(Section(name=n, shape=s, kind="statistic") for n, s in shapes))
+
+    def decode(self, total: Sum, arrays: Arrays, layout: Layout, sites: Sequence[str]) -> None:
+        """On the server: put the opened arrays into `total`. ValueError if they are impossible."""
+        assert isinstance(total, StatisticSum)
+        total.request.check(arrays, total.classes)
+        total.sums, total.counted = arrays, list(sites)
+
+
+class MomentAddends(Addends):
+    """No site knows the common mean yet, so squares are about zero, and exact as fractions."""
+
+    def encode(self, answer: Answer, job: Job) -> tuple[Arrays, Mapping[str, float]]:
+        rows = ([*map(Fraction, own)] for own in answer.sums["moments"].tolist())
+        table = [
+            [n, withheld, n * mean, squares + n * mean**2] for n, withheld, mean, squares in rows
+        ]
+        return {"rows": answer.sums["rows"], "moments": np.array(table, object)}, {}
+
+    def lay_out(self, total: Sum, sites: Sequence[str], config: Config) -> Layout:
+        rows, moments = super().lay_out(total, sites, config).sections
+        return Layout(sections=(rows, moments.model_copy(update={"kind": "exact"})))
+
+    def decode(self, total: Sum, arrays: Arrays, layout: Layout, sites: Sequence[str]) -> None:
+        table = []
+        for count, withheld, summed, squares in arrays["moments"]:
+            mean = summed / max(count, 1)
+            table.append([count, withheld, mean, max(squares - count * mean**2, 0)])
+        super().decode(total, arrays | {"moments": np.array(table, np.float64)}, layout, sites)
+
+
+@dataclass
+class _Terms(Sums):
+    """Records what `fold` adds: the name of each sum, the site's term, and its weight."""
+
+    terms: list[tuple[str, Vector, float]] = field(default_factory=list)
+
+    def add(self, name: str, value: Vector | float, weight: float = 1.0) -> None:
+        self.terms.append((name, np.asarray(value), weight))
+
+
+class UpdateAddends(Addends):
+    """The site runs the algorithm's `fold` itself, and masks each term of each sum.
+
+    Buffers travel as changes, like the parameters. The terms' weights, beta and whether the site
+    keeps state are added under the masks too, so that a reply holds nothing of the site's own.
+    """
+
+    def encode(self, answer: Answer, job: Job) -> tuple[Arrays, Mapping[str, float]]:
+        details, model = {key: float(value) for key, value in answer.details.items()}, job.model()
+        if not details.get(LOSS, 0.0) <= DIVERGED_LOSS:  # the server can no longer see this
+            raise RefusedError("out-of-range")
+        sent = from_record(records_of(job.message.content, ArrayRecord)[ARRAYS])
+        layout, trained = ParameterLayout(sent, model.network.buffer_names), answer.records[ARRAYS]
+        vectors = {name: layout.flatten(arrays) for name, arrays in answer.records.items()}
+        update = Update(
+            Assignment.read(job.message).slot,
+            int(details[EXAMPLES]),
+            details[EFFECTIVE_STEPS],
+            vectors[ARRAYS],
+            layout.weights - vectors.pop(ARRAYS),
+            {name.removeprefix(EXTRA): vector for name, vector in vectors.items()},
+        )
+        fold_update(own := _Terms(), model.algorithm, update, layout, trained)
+        arrays: Arrays = {
+            _WEIGHTS: np.array([weight for *_, weight in own.terms], np.float64),
+            BETA: np.array(details[BETA]),
+            KEEPS_STATE: np.array(details[KEEPS_STATE]),
+        }
+        weights = {}
+        for index, (name, term, weight) in enumerate(own.terms):
+            start = _sent_buffer(name, sent)
+            arrays[f"{index} {name}"] = term if start is None else _subtract(term, start)
+            weights[f"{index} {name}"] = weight
+        for name, counter in own.counters.items():
+            arrays[f"counter {name}"], weights[f"counter {name}"] = (
+                _subtract(counter, sent[name]),
+                1.0,
+            )
+        return arrays, weights
+
+    def lay_out(self, total: Sum, sites: Sequence[str], config: Config) -> Layout:
+        """A term's weight may depend on the steps, which are not yet known."""
+        assert isinstance(total, UpdateSum)
+        examples, training = [total.cohort[site].examples or 1 for site in sites], config.training
+        batches = training.epochs * math.ceil(max(examples) / training.batch_size)
+        # By the fewest and the most steps, then by site, then by term.
+        weights = np.abs(
+            [
+                [[weight for *_, weight in _foresee(total, rows, steps).terms] for rows in examples]
+                for steps in (1, batches / (1 - training.momentum))
+            ]
+        )
+        expected = _foresee(total, 1, 1)
+        shapes = {_WEIGHTS: (len(expected.terms),), BETA: (), KEEPS_STATE: ()}
+        sections = [Section(name=n, shape=shape, kind="statistic") for n, shape in shapes.items()]
+        for index, (name, term, _) in enumerate(expected.terms):
+            own = weights[:, :, index]
+            # A change has a narrow range, but its few bits need a tight bound on the weights.
+            is_change = term is expected.terms[0][1] and np.array_equal(*own)
+            kind: Kind = "change" if is_change else "vector"
+            if term.size > _MOST_EXACT_ENTRIES:
+                kind = "short-change" if is_change else "short-vector"
+            # Dividing by a power of two loses no digits.
+            bound = 2.0 ** math.ceil(math.log2(own.max(0).sum() or 1))
+            sections.append(
+                Section(name=f"{index} {name}", shape=term.shape, kind=kind, total_weight=bound)
+            )
+        sections += [
+            Section(name=f"counter {name}", shape=own.shape, kind="vector", total_weight=len(sites))
+            for name, own in expected.counters.items()
+        ]
+        return Layout(sections=tuple(sections))
+
+    def decode(self, total: Sum, arrays: Arrays, layout: Layout, sites: Sequence[str]) -> None:
+        assert isinstance(total, UpdateSum)
+        expected, sent, count = _foresee(total, 1, 1), total.layout.arrays, len(sites)
+        if (keeping := float(arrays[KEEPS_STATE])) not in (0, count):
+            raise RunError("Under secure aggregation, all sites must keep state or none may.")
+        bounds = {section.name: section.total_weight for section in layout.sections}
+        for index, (name, _, _) in enumerate(expected.terms):
+            summed, weight = arrays[f"{index} {name}"], float(arrays[_WEIGHTS][index])
+            if abs(weight) > 1.5 * bounds[f"{index} {name}"]:  # at twice, a sum could wrap around
+                raise RunError(f"The sites' weights for {name} are too large to be masked.")
+            if (start := _sent_buffer(name, sent)) is not None:
+                summed = summed + weight * start.astype(np.float64)
+            total.sums.merge(Sums({name: summed}, {name: weight}))
+        # Without masks these are the largest site's. No one site's can be had here.
+        for name in expected.counters:
+            change = np.rint(arrays[f"counter {name}"] / count).astype(np.int64)
+            total.sums.counters[name] = np.asarray(sent[name] + change, sent[name].dtype)
+        total.mean_beta = float(arrays[BETA]) / count
+        for site in (site for site in sites if site in total.cohort):  # one may have left the run
+            total.count(
+                site, {EXAMPLES: total.cohort[site].examples or 0, KEEPS_STATE: keeping / count}
+            )
+
+
+def addends_of(request: Request) -> Addends:
+    special = {LocalTraining.name: UpdateAddends, InputMoments.name: MomentAddends}
+    return special.get(request.name, Addends)()
+
+
+def _foresee(total: UpdateSum, examples: int, steps: float) -> _Terms:
+    """The terms that such a site will have, since `fold` is the only place that says.
+
+    The model that was sent stands in for each vector.
+    """
+    layout, weights = total.layout, total.layout.weights
+    extras = {name: weights.view() for name in total.algorithm.extras}
+    update = Update(0, examples, steps, weights.view(), weights.view(), extras)
+    fold_update(expected := _Terms(), total.algorithm, update, layout, layout.arrays)
+    return expected
+
+
+def _sent_buffer(total: str, sent: Arrays) -> Vector | None:
+    return sent.get(total.removeprefix("buffer ")) if total.startswith("buffer ") else None
+
+
+def _subtract(buffer: Vector, sent: Vector) -> Vector:
+    """A buffer such as an attention mask may hold infinity or NaN, where it was sent so."""
+    with np.errstate(invalid="ignore"):
+        change = buffer.astype(np.float64) - sent
+    return np.where((buffer == sent) | np.isnan(sent), 0.0, change)

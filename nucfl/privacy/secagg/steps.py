@@ -1,0 +1,157 @@
+"""One step of the protocol, for several sums at once, as one exchange with the sites."""
+
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from flwr.app import ArrayRecord, Message, RecordDict
+
+from nucfl.privacy.secagg.bonawitz import messages
+from nucfl.privacy.secagg.bonawitz.context import Slot
+from nucfl.privacy.secagg.bonawitz.encoding import Vector
+from nucfl.privacy.secagg.bonawitz.server import Collector, TooFewError, Unmasker
+from nucfl.privacy.secagg.bonawitz.values import REASONS, RefusedError, Value
+from nucfl.privacy.secagg.wire import (
+    MASKED,
+    MASKING,
+    VECTOR,
+    MaskingStep,
+    Refusal,
+    StepName,
+    StepReplies,
+    StepRequests,
+)
+from nucfl.protocol.answers import Sum, read_answer
+from nucfl.protocol.faults import NO_REPLY, Failure, failure_of
+from nucfl.protocol.messages import ASK, ENVELOPE, Instruction, encode_requests
+from nucfl.protocol.records import from_record, records_of
+from nucfl.protocol.requests import LocalTraining
+from nucfl.server.transport import Transport
+
+
+@dataclass
+class MaskedSum:
+    """How far the protocol has come with one sum."""
+
+    total: Sum
+    slot: Slot
+    half: Collector | Unmasker | None = None  # None once it cannot go on
+    masked: Vector | None = None  # set once the cohort can no longer change
+    absent: set[str] = field(default_factory=set)  # the failures that were silence
+
+    @property
+    def name(self) -> str:
+        return self.total.request.name
+
+
+class Steps:
+    """The exchanges that go with one set of ordinary messages, `work`."""
+
+    def __init__(
+        self, transport: Transport, work: Mapping[str, Message], min_cohorts: dict[str, int]
+    ) -> None:
+        self._transport, self._work = transport, work
+        self._min_cohorts = min_cohorts  # it gains the sites that ask for a larger one
+        self._nodes = {name: node for node, name in transport.names.items()}
+        asked = Instruction.read(next(iter(work.values())))
+        # These steps read no rows, and a schema can be large.
+        plan = asked.plan.model_copy(update={"data_schema": None}).model_dump_json()
+        self._envelope = Instruction(
+            plan, asked.round, encode_requests([MaskingStep()])
+        ).to_record()
+
+    def take(self, step: StepName, sums: Collection[MaskedSum], quorum: int) -> None:
+        requests: dict[str, dict[str, str]] = {}
+        for one in sums:
+            try:
+                for name, request in _requests(step, one.half).items():
+                    requests.setdefault(name, {})[one.name] = request.model_dump_json()
+            except TooFewError:
+                one.half = None
+        # A site may have left the run since it joined a sum that is now resumed.
+        names = [
+            name for name in (self._work if step == "mask" else self._nodes) if name in requests
+        ]
+        asked = [
+            self._address(name, StepRequests(step=step, by_sum=requests[name])) for name in names
+        ]
+        with closing(self._transport.exchange(asked, quorum)) as replies:
+            for reply in replies:
+                name = self._transport.names[reply.metadata.src_node_id]
+                for one in (one for one in sums if one.name in requests[name]):
+                    self._read(step, one, name, reply)
+
+    def _address(self, name: str, asked: StepRequests) -> Message:
+        if asked.step != "mask":
+            content = RecordDict({ENVELOPE: self._envelope, MASKING: asked.to_record()})
+            return Message(content, self._nodes[name], ASK)
+        work = self._work[name]
+        content, sent = RecordDict({**work.content, MASKING: asked.to_record()}), work.metadata
+        return Message(content, sent.dst_node_id, sent.message_type, group_id=sent.group_id)
+
+    def _read(self, step: StepName, one: MaskedSum, name: str, reply: Message) -> None:
+        failures = one.total.failures
+        try:
+            if step == "mask":
+                self._read_vector(one, name, reply)
+                return
+            replies = StepReplies.model_validate_json(read_answer(reply, MaskingStep.name).text)
+            if refusal := replies.refusals.get(one.name):
+                self._note_refusal(step, one, name, refusal)
+            else:
+                _add_reply(step, one.half, name, replies.values[one.name])
+        except RefusedError as error:
+            failures[name] = Failure(f"its reply is unusable: {error}")
+        except (KeyError, ValueError) as error:
+            failures[name] = Failure("its reply is malformed")
+            if reply.has_error() and isinstance(error, ValueError):
+                failures[name] = failure_of(error)
+                one.absent |= {name} if reply.error.code == NO_REPLY else set()
+
+    def _read_vector(self, one: MaskedSum, name: str, reply: Message) -> None:
+        word = read_answer(reply, one.name).refusal
+        if record := records_of(reply.content, ArrayRecord).get(MASKED + one.name):
+            assert isinstance(one.half, Collector)
+            one.half.add_vector(name, from_record(record)[VECTOR])
+        elif word in REASONS:
+            self._note_refusal("mask", one, name, Refusal.model_validate({"reason": word}))
+        else:
+            one.total.withheld[name] = word
+
+    def _note_refusal(self, step: StepName, one: MaskedSum, name: str, refusal: Refusal) -> None:
+        if step == "advertise" and (refusal.min_cohort or 0) > self._min_cohorts.get(name, 0):
+            self._min_cohorts[name] = refusal.min_cohort or 0  # the next attempt will respect it
+        elif refusal.reason == "out-of-range" and one.name == LocalTraining.name:
+            text = "its update is NaN or too large to be masked, so its training diverged"
+            one.total.failures[name] = Failure(text, "diverged")
+        else:
+            is_setup = refusal.reason in ("other-roster", "not-on-roster")
+            text = f"it refused, because {REASONS[refusal.reason]}"
+            one.total.failures[name] = Failure(text, "no-roster" if is_setup else None)
+
+
+def _requests(step: StepName, half: Collector | Unmasker | None) -> Mapping[str, Value]:
+    match step, half:
+        case "advertise", Collector():
+            return dict.fromkeys(half.context.invited, half.advertise_request())
+        case "share", Collector():
+            return dict.fromkeys(half.keys, half.share_request())
+        case "mask", Collector():
+            return {name: half.mask_request(name) for name in half.sealed}
+        case "confirm", Unmasker():
+            return dict.fromkeys(half.cohort.sites, half.confirm_request())
+        case "unmask", Unmasker():
+            return dict.fromkeys(half.signatures, half.unmask_request())
+    return {}
+
+
+def _add_reply(step: StepName, half: Collector | Unmasker | None, name: str, text: str) -> None:
+    match step, half:
+        case "advertise", Collector():
+            half.add_keys(name, messages.PublicKeys.model_validate_json(text))
+        case "share", Collector():
+            half.add_sealed(name, messages.SealedShares.model_validate_json(text))
+        case "confirm", Unmasker():
+            half.add_confirmation(name, messages.Confirmation.model_validate_json(text))
+        case "unmask", Unmasker():
+            half.add_shares(name, messages.RevealedShares.model_validate_json(text))

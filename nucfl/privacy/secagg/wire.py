@@ -1,0 +1,91 @@
+"""How secure aggregation's steps travel. Several sums may share each message.
+
+Step 2 goes with the ordinary message that asks for the work. The others are a request of their own.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message
+
+from nucfl.core.request import Request
+from nucfl.privacy.secagg.bonawitz.context import Slot
+from nucfl.privacy.secagg.bonawitz.values import Reason, Value, frame_list
+from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
+from nucfl.protocol.records import ALGORITHM, FROZEN, records_of
+from nucfl.protocol.requests import LocalTraining
+
+MASKING = "nucfl-masking"
+# A masked answer is one array, in a record with this prefix and the request's name.
+MASKED, VECTOR = "nucfl-masked.", "vector"
+
+StepName = Literal["advertise", "share", "mask", "confirm", "unmask"]
+
+
+class MaskingStep(Request):
+    """Any step but the one that masks. Its parameters are the message's `StepRequests`."""
+
+    name = "masking"
+    wording = "the masking protocol's public keys, signatures and shares, or why it leaves a sum"
+    share = "none"
+
+
+class StepRequests(Value):
+    step: StepName
+    by_sum: dict[str, str]  # each as JSON, by the name of the request whose answers are added
+
+    def to_record(self) -> ConfigRecord:
+        return ConfigRecord({"requests": self.to_bytes()})
+
+    @classmethod
+    def read(cls, message: Message) -> Self:
+        value = (
+            records_of(message.content, ConfigRecord).get(MASKING, ConfigRecord()).get("requests")
+        )
+        if not isinstance(value, bytes):
+            raise ValueError("it is not a step of secure aggregation")
+        return cls.from_bytes(value)
+
+
+class Refusal(Value):
+    """A site leaves one sum's cohort. It never sends zeros in place of what it withholds."""
+
+    reason: Reason
+    min_cohort: int | None = None  # its own, if the cohort was too small
+
+
+class StepReplies(Value):
+    values: dict[str, str]  # each as JSON, by the sum's name
+    refusals: dict[str, Refusal]
+
+
+def hash_request(message: Message) -> bytes:
+    """Hash all that a site works from, without the fields that differ from site to site.
+
+    Those are its data's hash, its place in the round and the name of its saved state. The frozen
+    tensors are left out too, because the plan holds their hash.
+    """
+    digest = hashlib.sha256(frame_list(message.metadata.message_type))
+    for name, record in sorted(message.content.items()):
+        if name in (MASKING, FROZEN):
+            continue
+        fields: Mapping[str, object] = record
+        if name == ENVELOPE:
+            fields = {key: value for key, value in record.items() if key != "digest"}
+        elif name == ALGORITHM:
+            fields = Assignment.read(message).model_dump(exclude={"slot", "accepted"})
+        digest.update(frame_list(name, type(record).__name__, len(fields)))
+        # Arrays are flattened in their order, so that order is part of the model.
+        for key in fields if isinstance(record, ArrayRecord) else sorted(fields):
+            value = fields[key]
+            content = value.data if isinstance(value, Array) else repr(value).encode()
+            digest.update(frame_list(key, len(content)))
+            digest.update(content)
+    return digest.digest()
+
+
+def name_slot(instruction: Instruction, name: str, request: bytes) -> Slot:
+    """A round has one update, but may ask for a statistic with several parameters or models."""
+    question = name if name == LocalTraining.name else f"{name} {request.hex()}"
+    return Slot(run=instruction.plan.experiment, round=instruction.round, question=question)

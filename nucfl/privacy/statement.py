@@ -1,0 +1,131 @@
+"""A run's privacy statement: what left the sites, how it was protected, and what is not covered."""
+
+from collections.abc import Iterable, Mapping
+
+from nucfl.config.policy import SitePolicy
+from nucfl.config.sections import Config
+from nucfl.core.request import Disclosure
+from nucfl.privacy.dp.accounting import SiteBudget
+from nucfl.runs.privacy import PrivacyStatement, Release, SiteCost
+
+ERRORS = "a code for any error, with at most a setting's name, column positions and its type"
+
+_NOT_INSISTED = (
+    "This site was started without {}, so it would also have answered without that protection. "
+    "This statement follows the server's last message; sent.log says what really left."
+)
+
+
+def state_privacy(
+    config: Config, examples: Mapping[str, int], sent: Iterable[Disclosure], simulated: bool = False
+) -> PrivacyStatement:
+    """`examples` are the sites' training rows, and `sent` the disclosures of their answers."""
+    epsilon, masked = config.privacy.epsilon, config.privacy.secure_aggregation
+    sites = {name: _cost(config, rows) for name, rows in examples.items()} if epsilon else {}
+    delta = max((site.delta for site in sites.values()), default=None)
+    releases: dict[str, tuple[str, ...]] = {}
+    for disclosure in (*sent, Disclosure(ERRORS)):
+        releases[disclosure.wording] = applied = disclosure.protections
+        for detail in disclosure.details.values():
+            releases[detail.wording] = tuple(
+                p for p in applied if p != "noised" or not detail.is_public
+            )
+    return PrivacyStatement(
+        headline=_headline(epsilon, delta, masked, simulated),
+        secure_aggregation=masked,
+        epsilon=epsilon,
+        delta=delta,
+        clip=config.privacy.clip if epsilon else None,
+        sent=[
+            Release(what=what, protection=" and ".join(own) or "none")
+            for what, own in releases.items()
+        ],
+        not_covered=_limits(config, simulated),
+        sites=sites,
+    )
+
+
+def state_own_privacy(
+    config: Config, policy: SitePolicy, examples: Mapping[str, int], sent: Iterable[Disclosure]
+) -> PrivacyStatement:
+    """A real site's own statement does not vouch for a protection that the site did not demand."""
+    statement, privacy = state_privacy(config, examples, sent), config.privacy
+    if privacy.epsilon and not policy.epsilon:
+        statement.not_covered.insert(0, _NOT_INSISTED.format("--epsilon"))
+    if privacy.secure_aggregation and not policy.secure_aggregation:
+        statement.not_covered.insert(0, _NOT_INSISTED.format("--secure-aggregation"))
+    return statement
+
+
+def _cost(config: Config, rows: int) -> SiteCost:
+    budget = SiteBudget.of(config, rows)
+    return SiteCost(
+        delta=budget.delta,
+        noise_multiplier=budget.multiplier,
+        sample_rate=budget.schedule.rate,
+        steps=budget.schedule.steps,
+        scaling_rho=budget.rho("train"),
+        statistics_rho=budget.rho("test"),
+    )
+
+
+def _headline(epsilon: float | None, delta: float | None, masked: bool, simulated: bool) -> str:
+    sentences = ["The sites were simulated, so one party held every row."] if simulated else []
+    if epsilon:
+        sentences.append(
+            f"Each row has differential privacy, at a cost of epsilon {epsilon:g} and delta "
+            f"{delta:.3g} for this run."
+        )
+    if masked:
+        sentences.append("With secure aggregation, the server saw only sums over several sites.")
+    elif epsilon:
+        sentences.append("The server saw each site's own update and sums, with their noise.")
+    else:
+        sentences.append(
+            "There was no secure aggregation and no differential privacy: the server saw each "
+            "site's own update and sums, exactly."
+        )
+    return " ".join(sentences)
+
+
+def _limits(config: Config, simulated: bool) -> list[str]:
+    epsilon, masked, limits = config.privacy.epsilon, config.privacy.secure_aggregation, []
+    if epsilon:
+        rows = f"Rows that share a {config.data.group} are not protected together: one"
+        limits += [
+            f"The protected unit is the row, not the person. "
+            f"{rows if config.data.group else 'A person'} with k rows has about k times the "
+            "epsilon, and a far larger delta.",
+            "Other runs on the same rows add their epsilon and delta, and so does trying settings.",
+            "Each site's own model and report are fitted without noise, and are outside epsilon. "
+            "So are any test or holdout rows on the server.",
+            "Row counts are exact, and the server learns whether a site's file could be read and "
+            "how long its work took.",
+        ]
+        if group := config.data.group:
+            limits.append(f"The values of {group} decide each split's row count, without noise.")
+    elif masked:
+        limits.append("The sums and the model are exact, and can still give rows away.")
+    else:
+        limits += [
+            "A server can reconstruct rows from a site's updates, and a sum over few rows hides "
+            "little.",
+            "A model can memorise rows, so treat it as derived from the data.",
+        ]
+    if masked:
+        limits += [
+            "A cell of a sum that only one site fills is that site's own, and two sums over "
+            "different sets of sites can be subtracted.",
+            "Masks hold only if the sites compared the roster's fingerprint among themselves, and "
+            "the sites that collude with the server are at most half of the smallest cohort "
+            "(--min-cohort). By default that is one site, however many take part.",
+        ]
+    if simulated and (epsilon or masked):
+        limits.append(
+            "A simulation keeps no ledger. Its run folder and this report also hold the sites' own "
+            "models, with exact metrics, which real sites would keep to themselves."
+        )
+    limits.append("Nothing stops a site from poisoning the model or sending false sums.")
+    if epsilon or masked:
+        limits.append("The implementation has had no outside audit.")
+    return limits

@@ -1,0 +1,96 @@
+"""A learner turns the sites' sums into a model. Here are its interface and the loop around it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel
+
+from nucfl.core.request import Request
+from nucfl.protocol.records import from_record
+from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
+from nucfl.runs.records import RoundMetrics, RoundRecord
+from nucfl.server.run import Run
+from nucfl.server.scaling import admit_latecomers
+
+State = TypeVar("State", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Step(Generic[State]):
+    state: State
+    # None if the round must begin again from the new state. The loop adds the time and the bytes.
+    record: RoundRecord | None = None
+    earlier_metrics: RoundMetrics | None = None  # of the round before, if they came with this one
+
+
+class Learner(ABC, Generic[State]):
+    """It keeps nothing between steps. Its state is a value, which the loop puts in the checkpoint.
+
+    A state's arrays go in fields of type `Arrays` that have `exclude=True`.
+    """
+
+    name: ClassVar[str]  # of its entry in the checkpoint
+    requests: ClassVar[tuple[type[Request], ...]]  # those that it makes in every run
+
+    @abstractmethod
+    def needs(self, run: Run) -> Mapping[str, Sequence[type[Request]]]:
+        """Refuse a model that it cannot train. Return the optional requests that it cannot do
+        without, under the name of the setting that needs them."""
+
+    @abstractmethod
+    def init(self) -> State:
+        """The state before its first round."""
+
+    @abstractmethod
+    def is_finished(self, run: Run, state: State) -> bool: ...
+
+    @abstractmethod
+    def step(self, run: Run, state: State, number: int) -> Step[State]:
+        """Ask the sites, and leave round `number`'s model in `run.model`."""
+
+    @abstractmethod
+    def export(self, run: Run, state: State) -> dict[str, Any]:
+        """Leave the finished model in `run.model`, and return its fields of the summary."""
+
+
+def learn(learner: Learner[State], run: Run, emit: Listener) -> dict[str, Any]:
+    """Run a learner to its end, from the checkpoint if it has begun."""
+    shared, aggregator = run.state, run.federation.aggregator
+    transport, state = aggregator.transport, shared.restore(learner.name, learner.init())
+    saved_sites: set[str] = set()
+    while not learner.is_finished(run, state):
+        started, sent, received = time.monotonic(), transport.bytes_sent, transport.bytes_received
+        number = shared.round + 1
+        this = replace(run, federation=replace(run.federation, round=number, needs_quorum=False))
+        admit_latecomers(this.federation)
+        # A resume may finish this round from sums that an aggregator has stored, so it must find
+        # the same sites and the same state that the round began with.
+        if saved_sites != shared.sites.keys():
+            run.save()
+            saved_sites = set(shared.sites)
+        while (step := learner.step(this, state, number)).record is None:
+            shared.store(learner.name, state := step.state)
+            run.save()
+        shared.store(learner.name, state := step.state)
+        shared.round, shared.model = number, from_record(run.model.record)
+        traffic = {
+            "seconds": time.monotonic() - started,
+            "bytes_sent": transport.bytes_sent - sent,
+            "bytes_received": transport.bytes_received - received,
+        }
+        record, before = step.record.model_copy(update=traffic), shared.latest_records[-1:]
+        if step.earlier_metrics:
+            before = [before[0].model_copy(update={"metrics": step.earlier_metrics})]
+        shared.latest_records = [*before, record]
+        run.save()
+        aggregator.end_round(shared.experiment, number)
+        shared.latest_records[-1] = record.model_copy(
+            update={"seconds": time.monotonic() - started}
+        )
+        if step.earlier_metrics:
+            emit(RoundEvaluated(number - 1, step.earlier_metrics))
+        emit(RoundFinished(shared.latest_records[-1]))
+    return learner.export(run, state)

@@ -1,1 +1,0 @@
-"""The server under secure aggregation: the same rounds and queries, added under masks."""

@@ -1,0 +1,147 @@
+"""One round's updates: checking each site's reply, and adding it to the round's sums."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from flwr.app import ArrayRecord, Message, MetricRecord
+
+from nucfl.protocol import records
+from nucfl.protocol.answers import Sum
+from nucfl.protocol.faults import ReplyError, read_error
+from nucfl.protocol.records import Arrays, from_record, records_of
+from nucfl.protocol.requests import BETA, LOSS, LocalTraining
+from nucfl.strategies.algorithm import Algorithm, Sums, Update, Vector
+from nucfl.strategies.layout import ParameterLayout, has_overflowed
+
+# No classifier that is still learning has such a loss, although its weights may be finite.
+DIVERGED_LOSS = 1e6
+
+
+@dataclass(frozen=True)
+class Participant:
+    """What the server knows of a site that it has sampled."""
+
+    slot: int  # its place among those sampled
+    start: Vector | None = None  # the weights that it was sent, unless all were sent the same
+    examples: int | None = None  # the rows that it joined with, to which it is held
+    has_state: bool = False
+
+
+class UpdateSum(Sum):
+    """Replies are folded one at a time, so the server's memory does not grow with the sites."""
+
+    def __init__(
+        self, algorithm: Algorithm, layout: ParameterLayout, cohort: Mapping[str, Participant]
+    ) -> None:
+        super().__init__(LocalTraining(), list(cohort))
+        self.algorithm, self.layout, self.cohort = algorithm, layout, cohort
+        self.sums = Sums()
+        self.metrics: dict[str, Mapping[str, float]] = {}  # of each site that counted
+        self.mean_beta: float | None = None  # where each site's own is hidden
+
+    @property
+    def lost_state(self) -> list[str]:
+        lost = (site for site, failure in self.failures.items() if failure.code == "state-lost")
+        return [site for site in lost if self.cohort[site].has_state]
+
+    @property
+    def must_restart(self) -> bool:
+        return bool(self.lost_state)
+
+    def add(self, site: str, reply: Message) -> None:
+        algorithm, layout, own = self.algorithm, self.layout, self.cohort[site]
+        metrics = read_metrics(reply)
+        examples = int(metrics[records.EXAMPLES])
+        if own.examples not in (None, examples):
+            raise ValueError(f"it reports {examples} rows, having joined with {own.examples}")
+        arrays, extras = read_model(reply, layout), _read_extras(reply, layout)
+        steps = metrics.get(records.EFFECTIVE_STEPS, math.nan)
+        lacks_steps = (algorithm.needs_sgd or algorithm.keeps_site_state) and not (
+            0 < steps < math.inf
+        )
+        if lacks_steps or set(algorithm.extras) - extras.keys():
+            raise ValueError("its reply lacks the algorithm's part (nucfl.client.Correction)")
+        weights = layout.flatten(arrays)
+        change = (layout.weights if own.start is None else own.start) - weights
+        update = Update(own.slot, examples, steps, weights, change, extras)
+        fold_update(self.sums, algorithm, update, layout, arrays)
+        # einsum needs no BLAS threads, which would compete with the sites for the cores.
+        self.count(
+            site, metrics | {records.UPDATE_NORM: math.sqrt(np.einsum("i,i", change, change))}
+        )
+
+    def count(self, site: str, metrics: Mapping[str, float]) -> None:
+        self.counted.append(site)
+        self.metrics[site] = metrics
+
+    def among(self, sites: Sequence[str]) -> Self:
+        """An empty sum for some of the sites, which can be filled elsewhere and then merged."""
+        return type(self)(self.algorithm, self.layout, {site: self.cohort[site] for site in sites})
+
+    def tokens(self, attempt: str) -> dict[str, str | None]:
+        """The saved state that each counted site is to start from next."""
+        keeping = {site: own.get(records.KEEPS_STATE) for site, own in self.metrics.items()}
+        return {site: attempt if keeps else None for site, keeps in keeping.items()}
+
+
+def fold_update(
+    sums: Sums, algorithm: Algorithm, update: Update, layout: ParameterLayout, arrays: Arrays
+) -> None:
+    """Add one site's update, and the buffers among its `arrays`."""
+    sums.add("change", update.change, update.examples)
+    algorithm.fold(sums, update)
+    layout.add_buffers(sums, arrays, update.examples)
+
+
+def read_metrics(reply: Message, examples_key: str = records.EXAMPLES) -> dict[str, float]:
+    """Like the readers below, it raises ValueError with the reason to leave the update out."""
+    if reply.has_error():
+        raise read_error(reply.error)
+    metrics = {
+        key: value
+        for record in records_of(reply.content, MetricRecord).values()
+        for key, value in record.items()
+        if not isinstance(value, list)
+    }
+    examples = metrics.get(examples_key)
+    if examples is None or not 1 <= examples < 2**53 or examples != int(examples):
+        raise ValueError(f"its {examples_key} is {examples}, not a whole number from 1 up")
+    if not math.isfinite(loss := metrics.get(LOSS, 0.0)) or loss > DIVERGED_LOSS:
+        size = "NaN" if math.isnan(loss) else f"{loss:.3g}"
+        raise ReplyError(f"its loss is {size}, so its training diverged", "diverged")
+    if not 0 <= metrics.get(BETA, 0.0) < math.inf:
+        raise ValueError(f"its beta is {metrics[BETA]}")
+    return metrics
+
+
+def read_model(reply: Message, layout: ParameterLayout) -> Arrays:
+    sent = records_of(reply.content, ArrayRecord)
+    models = [record for name, record in sent.items() if not name.startswith(records.EXTRA)]
+    if len(models) != 1:
+        raise ValueError(f"its reply holds {len(models)} models, not one")
+    return _read_arrays(models[0], layout.arrays)
+
+
+def _read_extras(reply: Message, layout: ParameterLayout) -> Arrays:
+    like = {name: layout.arrays[name] for name in layout.parameters}
+    return {
+        name.removeprefix(records.EXTRA): layout.flatten(_read_arrays(record, like))
+        for name, record in records_of(reply.content, ArrayRecord).items()
+        if name.startswith(records.EXTRA)
+    }
+
+
+def _read_arrays(record: ArrayRecord, like: Arrays) -> Arrays:
+    arrays = from_record(record)
+    if arrays.keys() != like.keys():
+        raise ValueError("its arrays have other names than the model's")
+    for name, array in arrays.items():
+        if array.shape != like[name].shape:
+            raise ValueError(f"its array {name} has shape {array.shape}, not {like[name].shape}")
+        if has_overflowed(array, like[name]):
+            text = "its update holds NaN or infinity, so its training diverged"
+            raise ReplyError(text, "diverged")
+    return arrays

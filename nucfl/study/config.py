@@ -1,0 +1,98 @@
+"""From a file and `--set` flags to a config whose methods exist and accept their settings."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from nucfl.calibration.choice import loss_settings
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.calibration.posthoc import check_posthoc
+from nucfl.config.backbone import check_backbone
+from nucfl.config.data import DEFAULT_CLIENTS
+from nucfl.config.plugins import look_up
+from nucfl.config.policy import flatten
+from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config
+from nucfl.config.settings import validate
+from nucfl.config.values import (
+    anchor_paths,
+    merge_config,
+    nest_keys,
+    parse_assignments,
+    read_toml,
+)
+from nucfl.errors import InputError
+from nucfl.privacy.rules import check_privacy
+from nucfl.strategies.algorithms import choose_algorithm
+
+Source = str | PathLike[str] | Mapping[str, Any] | Config | None
+_PARTITIONING = {"source", "emnist_split", "clients", "partition", "alpha"}
+
+
+def load_config(source: Source = None, assignments: Sequence[str] = ()) -> Config:
+    return check_config(read_values(source, assignments))
+
+
+def read_values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
+    if isinstance(source, Config):
+        values = anchor_paths(resolve_values(source), Path.cwd())
+    elif source is None or isinstance(source, Mapping):
+        values = anchor_paths(nest_keys(source or {}), Path.cwd())
+    else:
+        values = anchor_paths(read_toml(Path(source)), Path(source).parent)
+        # Last on the path, so that a `module:name` beside the file is found but shadows nothing.
+        if (folder := str(Path(source).parent.absolute())) not in sys.path:
+            sys.path.append(folder)
+    return merge_config(values, anchor_paths(parse_assignments(assignments), Path.cwd()))
+
+
+def check_config(values: Mapping[str, Any]) -> Config:
+    """Every rule that a config can be held to before the data is known."""
+    config = check_backbone(validate(Config, values))
+    look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
+    algorithm = choose_algorithm(config.strategy)
+    loss_settings(config.calibration)
+    if algorithm.needs_sgd and config.training.optimizer != "sgd":
+        raise InputError(
+            f"{config.strategy.name} works out each site's mean gradient from the steps of SGD, "
+            f"which {config.training.optimizer} rescales. Use sgd, or fedavg, fedprox or fedadam."
+        )
+    if not config.data.holdout and (users := holdout_users(config)):
+        raise InputError(f"{users[0]} rests on the sites' holdouts: set data.holdout above 0.")
+    check_posthoc(config.posthoc)
+    check_privacy(config, algorithm, chose_loss="loss" in values.get("calibration", {}))
+    return config
+
+
+def holdout_users(config: Config) -> list[str]:
+    """The choices that read the sites' holdouts while training goes on."""
+    loss = config.calibration.loss
+    users = [loss] if loss in PENALTIES and PENALTIES[loss].queries else []
+    has_file = config.posthoc.method != "none" and config.posthoc.source not in SITE_SOURCES
+    return users + ['training.keep = "best"'] * (config.training.keep == "best" and not has_file)
+
+
+def resolve_values(config: Config, real_sites: bool = False) -> dict[str, Any]:
+    """Every value, the chosen methods' own defaults included, as config.toml holds them."""
+    values = config.model_dump(exclude_none=True)
+    values["strategy"].update(choose_algorithm(config.strategy).model_dump(exclude_none=True))
+    values["calibration"].update(loss_settings(config.calibration))
+    if config.data.site_column:
+        values["data"]["partition"] = "natural"
+    if config.data.sites:
+        del values["data"]["source"]
+    elif config.data.clients is None and values["data"]["partition"] != "natural":
+        values["data"]["clients"] = DEFAULT_CLIENTS
+    if real_sites:  # or the report and trackers would say that the run trained on the digits
+        for key in _PARTITIONING - config.data.model_fields_set:
+            values["data"].pop(key, None)
+    # As JSON, so that a tuple equals the list that it is stored as.
+    return dict(to_jsonable_python(values))
+
+
+def flatten_config(config: Config) -> dict[str, Any]:
+    """Values by `section.key`, so that writing out a default is no change."""
+    return flatten(merge_config(config.model_dump(), resolve_values(config)))
