@@ -162,7 +162,7 @@ def _window(values: Levels, centre: float, width: float, function: str | None) -
     # The standard's LINEAR takes no width under 1, but files of rescaled values have them.
     linear = "LINEAR_EXACT" if function == "LINEAR_EXACT" or width < 1 else "LINEAR"
     view.VOILUTFunction = function if function == "SIGMOID" else linear
-    return apply_windowing(values, view)
+    return np.asarray(apply_windowing(values, view))
 
 
 def _look_up(values: NDArray[Any], table: Any, header: Any) -> Levels:
