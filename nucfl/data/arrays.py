@@ -109,11 +109,10 @@ def read_arrays(arrays: NamedArrays, split: SourceSplit, options: ReadOptions) -
     listed = arrays.find(f"{split}_classes", "classes")
     classes = _texts(arrays.load(listed)) if listed else None
     dataset = from_arrays(arrays.load(x), arrays.load(y), str(arrays.path), classes)
-    plain = ["writer"] if x in ("x", "X") or (split, options.group) == ("train", "writer") else []
-    if key := arrays.find(f"{split}_writer", f"writer_{split}", *plain):
-        site_ids, names = _read_per_row(arrays, key, len(dataset))
-        dataset = replace(dataset, site_ids=site_ids, site_names=names)
-    groups = _read_groups(arrays, split, options.group, len(dataset), split == "train")
+    has_plain_names = x in ("x", "X") or (split, options.group) == ("train", "writer")
+    if writers := _read_per_row(arrays, "writer", split, len(dataset), has_plain_names):
+        dataset = replace(dataset, site_ids=writers[0], site_names=writers[1])
+    groups = _read_groups(arrays, options.group, split, len(dataset), split == "train")
     return replace(dataset, groups=groups).relabel(options.label_map)
 
 
@@ -133,7 +132,7 @@ def label_new_arrays(
 ) -> NewDataset:
     """Add whatever labels and groups lie beside the inputs."""
     if not arrays.find(*_LABELS[split]):
-        return replace(rows, groups=_read_groups(arrays, split, options.group, len(rows), True))
+        return replace(rows, groups=_read_groups(arrays, options.group, split, len(rows), True))
     labelled = read_arrays(arrays, split, options)
     places = match_classes(labelled.classes, [str(k) for k in range(len(schema.classes))])
     named = match_classes(labelled.classes, schema.classes)
@@ -144,18 +143,18 @@ def label_new_arrays(
 
 
 def _read_groups(
-    arrays: NamedArrays, split: SourceSplit, group: str | None, rows: int, bare: bool
+    arrays: NamedArrays, group: str | None, split: SourceSplit, rows: int, plain: bool
 ) -> NDArray[np.int64] | None:
-    """With `bare`, the array's name need not say which split it belongs to."""
-    if not group or not (
-        key := arrays.find(f"{split}_{group}", f"{group}_{split}", *[group] * bare)
-    ):
+    found = _read_per_row(arrays, group, split, rows, plain) if group else None
+    return hash_ids(found[1])[found[0]] if found else None
+
+
+def _read_per_row(
+    arrays: NamedArrays, name: str, split: SourceSplit, rows: int, plain: bool
+) -> tuple[NDArray[np.int64], list[str]] | None:
+    """Each row's index and the distinct values. With `plain`, the key need not name its split."""
+    if not (key := arrays.find(f"{split}_{name}", f"{name}_{split}", *([name] if plain else []))):
         return None
-    index, names = _read_per_row(arrays, key, rows)
-    return hash_ids(names)[index]
-
-
-def _read_per_row(arrays: NamedArrays, key: str, rows: int) -> tuple[NDArray[np.int64], list[str]]:
     values = arrays.load(key)
     if values.shape not in ((rows,), (rows, 1)):
         raise malformed(arrays.path, f"has {rows} rows, but {key}s of shape {values.shape}.")

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # The splits that a source itself may hold, as MNIST does.
 SourceSplit = Literal["train", "test"]
+# What to read of new rows: their inputs, also a table's unused columns, or also labels and groups.
+Keep = Literal["inputs", "columns", "labels"]
 # The label of a new row whose outcome is not known.
 UNLABELLED = -1
 

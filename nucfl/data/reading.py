@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.data import arrays
@@ -16,7 +16,7 @@ from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_a
 from nucfl.data.checks import CHECKS, TEST_SET_CHECKS, run_checks
 from nucfl.data.checks.repeats import find_repeated_id
 from nucfl.data.checks.source import ParsedSource
-from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
+from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
 from nucfl.data.findings import data_error, does_not_fit, malformed
 from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
 from nucfl.data.images.pictures import is_image_file
@@ -31,8 +31,6 @@ from nucfl.errors import suggestion
 if TYPE_CHECKING:
     from nucfl.data.tables.table import Table
 
-# What to read of new rows: their inputs, also a table's unused columns, or also labels and groups.
-Keep = Literal["inputs", "columns", "labels"]
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
 
 log = logging.getLogger("nucfl")
@@ -107,7 +105,7 @@ def read_site(
     backbone: Preparer | None = None,
     own: ReadOptions | None = None,
 ) -> Dataset:
-    """`read` for a real site, whose operator is told the findings and by default allows nothing."""
+    """`read` at a real site. It logs the findings, and without `own` the owner allows nothing."""
     dataset = read(path, options, backbone=backbone, own=own or ReadOptions())
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
@@ -149,10 +147,12 @@ def _finish(dataset: Dataset, options: ReadOptions, decode: bool) -> Dataset:
 
 
 def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> NewDataset:
-    from nucfl.data.tables.new_rows import is_frame, read_new_frame, read_new_table
+    import pandas as pd
+
+    from nucfl.data.tables.new_rows import read_new_frame, read_new_table
 
     labelled = keep == "labels"
-    if is_frame(source):
+    if isinstance(source, pd.DataFrame):
         return read_new_frame(source, options, schema, keep)
     if not isinstance(source, str | os.PathLike):
         return _read_new_array(as_array(source, NEW_INPUT), NEW_INPUT, options, schema)

@@ -83,27 +83,32 @@ def describe(site: SiteData, min_rows: int = 0, simulated: bool = False) -> Sche
     return schema.model_copy(update={"spellings": spellings})
 
 
-def pool(parts: Sequence[Dataset]) -> Dataset:
+def pool(datasets: Sequence[Dataset]) -> Dataset:
     """All rows as one data set, for centralised training."""
-    first = parts[0]
-
-    def layout(part: Dataset) -> object:
-        return part.kind, part.x.shape[1:], list(part.classes), list(part.columns)
-
-    if any(layout(part) != layout(first) for part in parts):
-        # The schema comes from the files' names alone, so any rows of the same files pool alike.
-        blank = [p.take([]).describe().model_copy(update={"columns": p.columns}) for p in parts]
-        schema = merge_schemas({part.origin: own for part, own in zip(parts, blank, strict=True)})
-        parts = [part.conform(schema) for part in parts]
-    x, y = concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
-    ids = [part.groups for part in parts if part.groups is not None]
-    sides = {
-        name: np.concatenate([p.side_columns[name] for p in parts]) for name in first.side_columns
-    }
-    whole = replace(parts[0], x=x, y=y, site_ids=None, site_names=(), side_columns=sides)
-    keys = [part.keys for part in parts if part.keys is not None]
-    whole = replace(whole, keys=np.concatenate(keys) if keys else None)
-    return replace(whole, groups=np.concatenate(ids) if ids else None)
+    layouts = [(d.kind, d.x.shape[1:], list(d.classes), list(d.columns)) for d in datasets]
+    if any(layout != layouts[0] for layout in layouts):
+        # The schema comes from the files' categories, so any rows of the same files pool alike.
+        blank = {
+            d.origin: d.take([]).describe().model_copy(update={"columns": d.columns})
+            for d in datasets
+        }
+        schema = merge_schemas(blank)
+        datasets = [dataset.conform(schema) for dataset in datasets]
+    groups = [d.groups for d in datasets if d.groups is not None]
+    keys = [d.keys for d in datasets if d.keys is not None]
+    return replace(
+        datasets[0],
+        x=concatenate([d.x for d in datasets]),
+        y=np.concatenate([d.y for d in datasets]),
+        site_ids=None,
+        site_names=(),
+        groups=np.concatenate(groups) if groups else None,
+        keys=np.concatenate(keys) if keys else None,
+        side_columns={
+            name: np.concatenate([d.side_columns[name] for d in datasets])
+            for name in datasets[0].side_columns
+        },
+    )
 
 
 def _draw(groups: NDArray[np.int64], seed: int, purpose: str) -> NDArray[np.float64]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -96,18 +97,17 @@ def conform_columns(
         raise does_not_fit(origin, f"lacks columns that the model needs: {listing(lacking)}.")
     conformed = x[:, [places[column.name] for column in schema.columns]]
     for values, wanted in zip(conformed.T, schema.columns, strict=True):
-        own, filled = columns[places[wanted.name]], ~np.isnan(values)
-        if wanted.kind == "empty" or not filled.any():
+        own = columns[places[wanted.name]]
+        if wanted.kind == "empty" or np.isnan(values).all():
             values[:] = np.nan
         elif own.kind != wanted.kind:
             words = "numbers" if wanted.kind == "number" else "text"
             raise does_not_fit(origin, f"must hold {words} in column {own.name}, as the sites do.")
         elif own.categories != wanted.categories:
-            codes = dict(zip(wanted.categories, wanted.codes, strict=True))
-            recoded = np.array([codes.get(name, np.nan) for name in own.categories])
-            used = np.searchsorted(own.codes, values[filled])
-            values[filled] = recoded[used]
-            if unseen := [own.categories[i] for i in np.unique(used) if np.isnan(recoded[i])]:
+            recoded = own.recode(values, wanted)
+            unseen = list(compress(own.categories, np.isin(own.codes, values[np.isnan(recoded)])))
+            values[:] = recoded
+            if unseen:
                 where, names = f"{origin}, column {own.name}", listing(unseen, most=5)
                 log.warning(f"{where}: no site had {names}, so it counts as missing.")
     return conformed

@@ -58,20 +58,15 @@ def _declare_classes(dataset: Dataset, classes: list[str]) -> Dataset:
 def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dataset:
     """Any other value counts as missing. Refusing it would let a server search for values."""
     if dataset.kind != "table":
-        raise data_error(
-            "bad-setting", "data.categories applies to tables only.", "data.categories"
-        )
+        problem = "data.categories applies to tables only."
+        raise data_error("bad-setting", problem, "data.categories")
     x, columns, dropped = np.array(dataset.x), list(dataset.columns), []
     by_key = {column_key(name): values for name, values in declared.items()}
     for place, own in enumerate(dataset.columns):
         if own.name in by_key:
-            columns[place] = wanted = Column.of(
-                own.name, in_order(map(normalize_value, by_key[own.name]))
-            )
-            codes = dict(zip(wanted.categories, wanted.codes, strict=True))
-            recoded = np.array([codes.get(name, np.nan) for name in own.categories])
+            columns[place] = Column.of(own.name, in_order(map(normalize_value, by_key[own.name])))
             filled = ~np.isnan(x[:, place])
-            x[filled, place] = recoded[np.searchsorted(own.codes, x[filled, place])]
+            x[:, place] = own.recode(x[:, place], columns[place])
             if count := np.isnan(x[filled, place]).sum():
                 dropped.append(f"{count:,} in {own.name}")
     dataset = replace(dataset, x=x, columns=columns)

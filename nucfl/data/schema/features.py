@@ -52,6 +52,13 @@ class Column(StrictModel):
         codes = self.categories if self.coded_by_value else range(len(self.categories))
         return np.array([float(code) for code in codes], dtype=np.float32)
 
+    def recode(self, values: NDArray[np.float32], other: "Column") -> NDArray[np.float32]:
+        """This column's codes as those of `other`. A category that it lacks becomes NaN."""
+        codes = dict(zip(other.categories, other.codes, strict=True))
+        recoded = [codes.get(name, np.nan) for name in self.categories]
+        # NaN sorts last, so a missing value finds the NaN that is appended.
+        return np.array([*recoded, np.nan], np.float32)[np.searchsorted(self.codes, values)]
+
 
 class Moments(StrictModel):
     """One channel's or feature's sums over training rows, centred so that merging keeps digits."""

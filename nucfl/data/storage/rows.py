@@ -83,7 +83,7 @@ def spool(parts: Iterable[NDArray[Any]], shape: tuple[int, ...], dtype: DTypeLik
     """Keep chunks that are slow to compute: if they are many, in a nameless temporary file."""
     if is_small(math.prod(shape) * np.dtype(dtype).itemsize):
         rows, start = np.empty(shape, dtype), 0
-        for part in parts:  # copied at once, since parts that are kept fragment the heap
+        for part in parts:  # Each is copied at once, since keeping them fragments the heap.
             rows[start : start + len(part)] = part
             start += len(part)
         return rows

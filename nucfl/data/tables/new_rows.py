@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.dataset import NewDataset
+from nucfl.data.dataset import Keep, NewDataset
 from nucfl.data.findings import Finding, collecting, does_not_fit, raise_stops
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import conform_columns
@@ -24,10 +24,6 @@ from nucfl.data.tables.values import ColumnReader, Values, read_each
 from nucfl.errors import InputError, listing
 
 _FEW_ROWS = 100
-
-
-def is_frame(source: object) -> bool:
-    return isinstance(source, pd.DataFrame)
 
 
 def read_new_table(
@@ -56,7 +52,7 @@ def read_new_table(
 
 
 def read_new_frame(
-    frame: pd.DataFrame, options: ReadOptions, schema: Schema, keep: str
+    frame: pd.DataFrame, options: ReadOptions, schema: Schema, keep: Keep
 ) -> NewDataset:
     if list(frame.columns) == list(range(frame.shape[1])) and schema.kind == "table":
         # Unnamed columns are in the schema's order, or in that of files with no header.

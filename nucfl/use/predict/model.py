@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from nucfl.calibration.metrics import Floats
 from nucfl.config.data import ReadOptions
-from nucfl.data.dataset import NewDataset
-from nucfl.data.reading import Keep, read
+from nucfl.data.dataset import Keep, NewDataset
+from nucfl.data.reading import read
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.storage.rows import Rows
 from nucfl.data.storage.tensors import as_tensor

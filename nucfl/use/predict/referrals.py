@@ -37,7 +37,11 @@ def refer_rows(rows: NewDataset, schema: Schema) -> NewDataset:
         log.warning(
             f"The model cannot judge {counts.total():,} of {len(reasons):,} rows, whatever its "
             f"confidence ({kinds}). The first is data row {first}."
-            + (" So many suggest another unit or coding, which spoils the rest too." * many)
+            + (
+                " So many suggest another unit or coding, which spoils the rest too."
+                if many
+                else ""
+            )
         )
     return replace(rows, reasons=reasons)
 
