@@ -20,8 +20,8 @@ import bare_loop
 import numpy as np
 import overhead
 import pfl_research
-import releases
 import stock_flower
+import waiting
 from product import median_rounds
 from workloads import WORKLOADS, Workload
 
@@ -65,16 +65,18 @@ def penalty(options):
         yield f"NUCFL on A with {weight}: {cost:+.0%}"
 
 
-def against_release(title, measure, options):
-    with releases.checkouts(options.against) as folders:
-        before, now = alternate(options, *(partial(measure, folder) for folder in folders))
-    yield f"{title}: {now:.3g} s, and {before:.3g} s at {options.against}: {before / now:.2f}x"
+def timed(title, measure, options):
+    yield f"{title}: {alternate(options, measure)[0]:.3g} s"
 
 
-def round_against_release(options):
-    for name in ("A", "C"):
-        measure = partial(releases.round_seconds, config=WORKLOADS[name].config(rounds=5))
-        yield from against_release(f"A round of {name}", measure, options)
+def rounds_against_commit(options):
+    with waiting.checkouts(options.against) as folders:
+        for name in ("A", "C"):
+            config = WORKLOADS[name].config(rounds=5)
+            timers = (partial(waiting.round_seconds, folder, config) for folder in folders)
+            before, now = alternate(options, *timers)
+            there = f"{before:.3g} s at {options.against}"
+            yield f"A round of {name}: {now:.3g} s, and {there}: {before / now:.2f}x"
 
 
 def sampled(options):
@@ -111,10 +113,10 @@ def startup(options):
 
 
 PARTS = {name: partial(peers, name) for name in WORKLOADS} | {
-    "default": partial(against_release, "nucfl run", releases.default_run_seconds),
-    "rounds": round_against_release,
+    "default": partial(timed, "nucfl run", waiting.default_run_seconds),
+    "rounds": rounds_against_commit,
     "penalty": penalty,
-    "predict": partial(against_release, "predict_proba on one row", releases.one_row_seconds),
+    "predict": partial(timed, "predict_proba on one row", waiting.one_row_seconds),
     "sampled": sampled,
     "startup": startup,
     "memory": memory,
@@ -124,11 +126,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
     parser.add_argument("--short", action="store_true", help="one turn, and the main ratios alone")
-    parser.add_argument("--against", default="a5edd78", help="the commit to compare with")
+    parser.add_argument("--against", default="HEAD", help="the commit for the part `rounds`")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
-    skipped = ("rounds", "memory") if options.short else ()
+    skipped = ("rounds", "memory") if options.short else ("rounds",)
     for part in options.parts or [part for part in PARTS if part not in skipped]:
         for line in PARTS[part](options):
             print(line, flush=True)

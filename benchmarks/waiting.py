@@ -1,4 +1,4 @@
-"""What a user waits for, in this checkout and in an earlier commit, through the public API."""
+"""What a user waits for, through the public API. Rounds can be timed at another commit too."""
 
 import compileall
 import json
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 @contextmanager
 def checkouts(commit):
-    """Folders that hold the package: that of `commit`, and this one."""
+    """Yield two folders that hold the package: that of `commit`, and this one."""
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "nucfl.tar")
         subprocess.run(["git", "archive", "-o", archive, commit, "nucfl"], cwd=ROOT, check=True)
@@ -43,26 +43,26 @@ def _python(checkout, *arguments):
     return done.stdout
 
 
-def default_run_seconds(checkout):
+def default_run_seconds():
     started = time.monotonic()
-    _python(checkout, "-m", "nucfl", "run")
+    _python(ROOT, "-m", "nucfl", "run")
     return time.monotonic() - started
 
 
 def round_seconds(checkout, config):
-    """The median round after the first, on Ray."""
+    """Return the median round after the first, on Ray."""
     script = f"import nucfl; nucfl.run({config}, 'run', 'ray'); "
     script += "print(open('run/rounds.jsonl').read(), end='')"
     lines = _python(checkout, "-c", script).splitlines()
     return statistics.median(json.loads(line)["seconds"] for line in lines[1:])
 
 
-def one_row_seconds(checkout):
-    return float(_python(checkout, __file__))
+def one_row_seconds():
+    return float(_python(ROOT, __file__))
 
 
 def _time_one_row():
-    """A table of ten numbers and three categories, as a patient's record might have."""
+    """Use a table of ten numbers and three categories, as a patient's record might have."""
     import numpy as np
     import pandas as pd
 
