@@ -186,3 +186,14 @@ def test_the_command_uses_mlflows_own_store_quietly_and_finds_it_from_elsewhere(
     run = find_only_run(f"sqlite:///{tmp_path}/mlflow.db")
     assert run.data.metrics["ece"] == read_history()[1]["metrics"]["ece"]
     assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_users_files_in_a_trackers_folder_are_kept(caplog):
+    train(rounds=1)
+    paths = [Path("run/mlflow/run.json"), Path("run/tensorboard/notes.json")]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text('{"own": 1}')
+    train(rounds=2, resume=True)
+    assert [path.read_text() for path in paths] == ['{"own": 1}'] * 2
+    assert "Tracking with mlflow failed" in caplog.text

@@ -174,7 +174,7 @@ def test_a_manifest_gives_subgroups(run, tmp_path):
     )
     by_sex = trained.summary["clinical"]["subgroups"]["sex"]
     assert sorted(by_sex) == ["f", "m"]
-    assert sum(figures["rows"] for figures in by_sex.values()) == trained.summary["raw"]["count"]
+    assert sum(metrics["rows"] for metrics in by_sex.values()) == trained.summary["raw"]["count"]
 
 
 def test_an_adapted_model_holds_the_backbone(run, tmp_path):

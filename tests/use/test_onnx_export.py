@@ -56,7 +56,7 @@ def test_weights_too_large_for_one_file_go_beside_it(make_run, make_pixels, monk
     assert {path.name for path in run.iterdir()} == names
 
 
-def test_table_with_gaps_and_categories(make_run, patients, patients_csv):
+def test_table_with_missing_values_and_categories(make_run, patients, patients_csv):
     run = make_run(patients_csv, reading={"categorical": ["pain"]}, coverage=0.9, set_threshold=0.2)
     session = exported(run)
     facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}

@@ -11,7 +11,7 @@ from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
 from nucfl.report.model_sections import describe_model
-from nucfl.runtime.files import Output, has_json_keys, write_atomically
+from nucfl.runtime.files import PARTIAL, Output, has_json_keys, write_atomically
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.wording import Verdict
 
@@ -55,7 +55,8 @@ def metric_rows(audit: Audit) -> list[list[str]]:
 
 def write_audit(audit: Audit, out: Path) -> Path:
     record = out / "audit.json"
-    if out.is_file() or (out.exists() and any(out.iterdir()) and not record.exists()):
+    is_used = any(path.suffix != PARTIAL for path in out.glob("[!.]*"))
+    if out.is_file() or (is_used and not record.exists()):
         raise InputError(f"{out} exists and holds no audit. Name another --out.")
     with Output("audit", record, recognises=has_json_keys("format", "raw")).replacing() as staged:
         write_atomically(staged / record.name, json.dumps(audit, indent=1) + "\n")

@@ -236,3 +236,29 @@ def test_repeated_deliveries_leave_one_model(run, real_sites):
     for resume in (False, True, True):
         run({"rounds": 1}, Path("out"), sites, resume)
     assert nucfl.load("own").card.site == "a" and not list(Path("own").glob("earlier-*"))
+
+
+def test_a_delivery_to_a_full_disk_leaves_the_sites_model_in_service(
+    command, run, real_sites, monkeypatch
+):
+    command("adapt", "run", "new.csv", "--out", "own")
+    before, write = snapshot("own"), Path.write_bytes
+
+    def fill_disk(path, content):
+        if path.parts[0] == "own" and path.name.startswith("model"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", fill_disk)
+    sites = real_sites()
+    sites.start("a", out=Path("own"))
+    assert run({"rounds": 1}, engine=sites).summary["undelivered"] == ["a"]
+    assert snapshot("own") == before and nucfl.load("own").card.site == "new"
+
+
+def test_an_audit_takes_a_folder_that_holds_only_a_receipt_and_scratch_files(command):
+    command("audit", "outputs.csv", "--out", "out")
+    Path("out/plots").rename("out/audit.json.0123abcd.partial")
+    Path("out/audit.json").unlink(), Path("out/report.html").unlink()
+    assert command("audit", "outputs.csv", "--out", "out")[0] == 0
+    assert not list(Path("out").glob("*.partial"))
