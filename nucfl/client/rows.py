@@ -97,13 +97,9 @@ class SiteRows:
         found = {name: np.unique_counts(own) for name, own in self.data.test.side_columns.items()}
         return {name: own.values[own.counts >= least].tolist() for name, own in found.items()}
 
-    def schema(self) -> Schema:
-        """The site's own, with its moments."""
-        return describe(self.data, self._policy.min_rows, self._policy.simulated)
-
-    def names(self) -> Schema:
-        schema = self.schema()
-        return schema.model_copy(update={"moments": [Moments()] * len(schema.moments)})
+    def schema(self, with_moments: bool = True) -> Schema:
+        """The site's own."""
+        return describe(self.data, self._policy.min_rows, self._policy.simulated, with_moments)
 
     def moments(self) -> list[Moments]:
         """In the order of the agreed schema."""

@@ -105,7 +105,7 @@ class Site:
 
     def _describe(self, rows: SiteRows) -> Answer:
         description = Description(
-            data_schema=rows.names(),
+            data_schema=rows.schema(with_moments=False),
             examples=len(rows.data.train) or len(rows.data.test),  # an external site trains on none
             share=self.gate.policy.share,
             digest=rows.digest,

@@ -13,15 +13,15 @@ from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
 
 
-def decode_text(content: bytes, encoding: str | None = None) -> CharsetMatch | None:
+def decode_text(content: bytes, encoding: str = "utf_8") -> CharsetMatch | None:
     """UTF-8, or Unicode with a byte-order mark, or else `encoding`. Other bytes give None.
 
-    A code page is never guessed, since nearly any bytes pass for one. The library's ranking is made
-    for prose and garbles some tables of valid UTF-8, so it is given one character to rank by.
+    The library's ranking is made for prose and garbles some tables of valid UTF-8, so it is given
+    one character to rank by.
     """
     return from_bytes(
         content,
-        cp_isolation=["utf_8", "utf_16", "utf_32", encoding or "utf_8"],
+        cp_isolation=["utf_8", "utf_16", "utf_32", encoding],
         steps=1,
         chunk_size=1,
         threshold=100,

@@ -172,14 +172,14 @@ class Dataset:
             )
         return y
 
-    def describe(self, others: Sequence["Dataset"] = ()) -> Schema:
+    def describe(self, others: Sequence["Dataset"] = (), with_moments: bool = True) -> Schema:
         """The schema of these training rows, with the categories of `others` too."""
-        columns = list(self.columns)
+        columns, measured = list(self.columns), self if with_moments else self.take([])
         if self.backbone and self.codes:
             # Nothing scales a backbone's own inputs, and sums of token ids would tell of the words.
-            moments = [Moments(withheld=len(self))] * len(self.codes)
+            moments = [Moments(withheld=len(measured))] * len(self.codes)
         else:
-            moments = measure(self.x)
+            moments = measure(measured.x)
         for place, column in enumerate(columns):
             values = np.concatenate([np.asarray(rows.x)[:, place] for rows in (self, *others)])
             if column.kind != "number" or np.isnan(values).all():

@@ -55,13 +55,15 @@ def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     return holdout.take(np.flatnonzero(calibrates)), holdout.take(np.flatnonzero(~calibrates))
 
 
-def describe(site: SiteData, min_rows: int = 0, simulated: bool = False) -> Schema:
+def describe(
+    site: SiteData, min_rows: int = 0, simulated: bool = False, with_moments: bool = True
+) -> Schema:
     """What a site tells the server: the names in all its rows, and moments of its training rows.
 
     A sum of very few values gives them away. `min_rows` covers a column's categories too.
     """
     splits = (site.train, site.holdout, site.test)
-    schema = site.train.describe(splits[1:])
+    schema = site.train.describe(splits[1:], with_moments)
     # A simulation may cut one table into sites of a few rows each. If they all withheld their sums,
     # its numeric columns could not be scaled and would be left out of the model.
     least = min_rows if simulated and schema.rows < 2 * MIN_VALUES else max(MIN_VALUES, min_rows)

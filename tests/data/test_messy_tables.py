@@ -65,6 +65,7 @@ SAME = {
     "sep line": "sep=;\n" + GERMAN,
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
+    "Windows-1252": GERMAN.replace("\n", "\r\n").encode("cp1252"),
     "UTF-16, big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "old Mac lines": CLEAN.replace("\n", "\r"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
@@ -104,7 +105,7 @@ def test_same_as_the_clean_file(read, content):
 @pytest.mark.parametrize("words", [("€5", "±"), ("ÄÖÜ", "°C"), ("µg", "Œuf"), ("½", "²\xd7")])
 def test_tiny_files_of_symbols_are_decoded_exactly(read, encoding, words):
     text = f"age,city,label\n17,{words[0]}x,0\n18,x{words[1]},1\n"
-    found = read(text.encode(encoding), label="city", ignore=["label"], encoding="cp1252").classes
+    found = read(text.encode(encoding), label="city", ignore=["label"]).classes
     assert set(found) == {f"{words[0]}x", f"x{words[1]}"}
 
 
@@ -156,12 +157,11 @@ REFUSED = [
     ("weight,label\n70 kg,a\n70 kg,b\n", "row 2, column weight.*unit"),
     (CLEAN.replace("Gen", "G\0en"), "NUL character in row 3"),
     (b"\xd0\xcf\x11\xe0" + bytes(100), "Save it as CSV"),
-    (CLEAN.encode("cp1252"), 'not UTF-8 text.*data.encoding = "cp1252"'),
-    ("n,label\n1,да\n2,нет\n".encode("cp1251"), "not UTF-8 text.*data.encoding"),
-    (CLEAN.encode("utf-16-be"), "not UTF-8 text"),
+    ("n,label\n1,あ、\n2,い\n".encode("shift-jis"), "neither Unicode nor cp1252.*data.encoding"),
+    (CLEAN.encode("utf-16-be"), "UTF-16 with no byte-order mark"),
     ("n,label\n1,a\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-    (CLEAN.encode() + BODY.encode("cp1252"), "not UTF-8 text"),
-    (CLEAN.encode("utf-8-sig") + b"1,2,\xe9,0\n", "not UTF-8 text"),
+    (CLEAN.encode() + BODY.encode("cp1252"), "only partly UTF-8"),
+    (CLEAN.encode("utf-8-sig") + b"1,2,\xe9,0\n", "only partly UTF-8"),
     (b"PK\x03\x04 and so on", "not an xlsx workbook"),
     (b"PAR1 and so on", "not a Parquet file"),
     (HEADER, "no rows"),

@@ -16,6 +16,7 @@ from nucfl.data.findings import Finding, raise_stops
 Check = Callable[[ParsedSource], Iterable[Finding]]
 
 CHECKS: list[Check] = [
+    values.check_garbled_text,
     values.check_header,
     identifiers.check_label_names,
     values.check_labels,
@@ -33,7 +34,7 @@ CHECKS: list[Check] = [
     repeats.check_duplicates,
 ]
 # A server's test set is not split, and nothing of it is sent, so most checks do not concern it.
-TEST_SET_CHECKS: list[Check] = [values.check_labels]
+TEST_SET_CHECKS: list[Check] = [values.check_garbled_text, values.check_labels]
 
 
 def run_checks(source: ParsedSource, checks: Iterable[Check]) -> Dataset:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from nucfl.config.values import decode_text
@@ -14,14 +15,9 @@ _FORMATS = "CSV in UTF-8, as xlsx or as Parquet, without a password"
 
 
 def read_delimited(content: bytes, origin: str, header: Header, encoding: str | None) -> Table:
-    if (decoded := decode_text(content, encoding)) is None:
-        if encoding:
-            problem = f"is neither UTF-8 nor {encoding} text. Correct data.encoding."
-        else:
-            problem = (
-                "is not UTF-8 text. If all of it is in another encoding, name that in the config: "
-                'data.encoding = "cp1252" reads what Excel saves as CSV on a Western Windows.'
-            )
+    legacy = encoding or "cp1252"  # what Excel saves as CSV on a Western Windows
+    if (decoded := decode_text(content, legacy)) is None:
+        problem = f"is neither Unicode nor {legacy} text. Name its encoding in data.encoding."
         raise malformed(origin, f"{problem} Or save it as {_FORMATS}.", "data.encoding")
     text = str(decoded)
     if (nul := text.find("\0")) >= 0:
@@ -34,7 +30,8 @@ def read_delimited(content: bytes, origin: str, header: Header, encoding: str | 
     if re.match(r"(?:\s|%.*\n)*+@relation\b", text[: 2**16], re.IGNORECASE):
         raise malformed(origin, "is an ARFF file, which nucfl does not read. Save it as CSV.")
     delimiter, layout = _find_delimiter(text, header, origin)
-    return collect(_split(text, delimiter, origin, prose=header.prose), layout, origin, delimiter)
+    table = collect(_split(text, delimiter, origin, prose=header.prose), layout, origin, delimiter)
+    return replace(table, encoding=decoded.encoding)
 
 
 def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, HeaderMatch]:

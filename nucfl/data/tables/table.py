@@ -93,6 +93,7 @@ class Table:
     lines: NDArray[np.int64]  # each row's number in the file
     delimiter: str | None = None
     rows_above: int | None = 0  # as in HeaderMatch
+    encoding: str | None = None  # of a text file
 
     @classmethod
     def of(cls, origin: str, columns: Iterable[tuple[object, pd.Series]], rows: int) -> "Table":
