@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import Field
 
-from nucfl.calibration.metrics import Floats
+from nucfl.calibration.metrics import Floats, softmax
 from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.settings import Settings
@@ -42,6 +42,10 @@ class Calibrator(Settings):
         probs = posthoc_method(self.method).apply(self.tensors(), torch.tensor(logits)).numpy()
         self._require_shape(probs, logits)
         return self._require_shape(self.correction(probs), logits) if self.correction else probs
+
+    def uncalibrated(self, logits: Floats) -> Floats:
+        """The probabilities of the model as it was trained."""
+        return softmax(logits)
 
     def check(self, classes: int) -> None:
         """Raise ValueError, naming the cause, unless this is a calibrator of that many classes.

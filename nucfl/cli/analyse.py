@@ -48,8 +48,8 @@ def audit(
     ] = None,
 ) -> None:
     """Measure any model's saved outputs, and fit its temperature."""
-    from nucfl.use.audit.clinical import RiskOptions
     from nucfl.use.audit.measuring import audit_file
+    from nucfl.use.audit.outputs import RiskOptions
     from nucfl.use.audit.page import metric_rows, verdict_of, write_audit
 
     result = audit_file(

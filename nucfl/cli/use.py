@@ -84,8 +84,7 @@ def monitor(
     ] = None,
 ) -> None:
     """Test whether a model has stopped being right. Exit status 3 is an alarm."""
-    from nucfl.use.monitor.command import monitor_file
-    from nucfl.use.monitor.page import judge
+    from nucfl.use.monitor.command import judge, monitor_file
 
     findings, page = monitor_file(run, data, out, site, assignments or ())
     notes = [f"Note: {note}" for note in findings.notes]

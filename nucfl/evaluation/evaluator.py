@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import compute_metrics, softmax
+from nucfl.calibration.metrics import Floats, compute_metrics
 from nucfl.calibration.query import Predictions
 from nucfl.core.request import (
     Arrays,
@@ -55,7 +55,8 @@ class Assessment(EvaluationBins):
 
     def compute(self, predictions: Predictions) -> Arrays:
         labels = predictions.labels
-        raw, probs = softmax(predictions.logits), self.calibrator(predictions.logits)
+        raw = self.calibrator.uncalibrated(predictions.logits)
+        probs = self.calibrator(predictions.logits)
         predicted, members = probs.argmax(1), self.rule.members(probs)
         covered, groups = members[np.arange(len(labels)), labels], predictions.groups
         accepted, classes = self.rule.accepts(probs), probs.shape[1]
@@ -64,10 +65,13 @@ class Assessment(EvaluationBins):
         )
         sums["changed"] = np.array(float((predicted != raw.argmax(1)).sum()))
         sums["members"] = np.array(float(members.sum()))
-        for stage, staged in zip(_STAGES, (raw, probs), strict=True):
-            sums |= add_prefix(stage, self._sum_bins(staged, predictions))
-            sums[f"{stage}/risk"] = histograms(staged, labels)[:2]
-        return sums
+        before = self._sum_stage(raw, predictions)
+        after = before if probs is raw else self._sum_stage(probs, predictions)
+        return sums | add_prefix("raw", before) | add_prefix("calibrated", after)
+
+    def _sum_stage(self, probs: Floats, predictions: Predictions) -> Arrays:
+        risk = histograms(probs, predictions.labels)[:2]
+        return self._sum_bins(probs, predictions) | {"risk": risk}
 
     def shapes(self, classes: int) -> Shapes:
         stage = super().shapes(classes) | {"risk": (2, len(EDGES))}
@@ -173,7 +177,7 @@ class Evaluator:
         )
 
     def measure_holdout_risks(self, federation: Federation) -> dict[str, RiskMetrics]:
-        """By site, for sites that keep no test rows."""
+        """Measure each site's risks on its calibration split, for sites with no test rows."""
         by_site: dict[str, RiskMetrics] = {}
         with suppress(UnansweredError):  # the report says that no site shared metrics
             self._sum_risks(federation, HoldoutRisks, by_site)

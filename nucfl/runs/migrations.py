@@ -1,8 +1,54 @@
-"""Bringing what an earlier release stored to today's shape, so that other code sees no other."""
+"""Bringing what an earlier release stored to today's shape, so that other code sees no other.
 
+Each function changes the parsed content of one kind of file, before that is validated. It must
+leave a damaged file for the validation to report. A monitor's history has only ever had format 1.
+"""
+
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from nucfl.errors import InputError
+from nucfl.runs.folder import RunFolder
+
 Content = dict[str, Any]
+
+_SPLITS_OF_FORMAT_1 = {"fit": "calibration", "reserved": "conformal"}
+_BEFORE_PRIVACY = {
+    "headline": "This run was made by a nucfl without secure aggregation or differential privacy.",
+    "secure_aggregation": False,
+    "sent": [{"what": "its model updates, and sums over its rows", "protection": "none"}],
+    "not_covered": ["The server saw each site's own update and sums, exactly."],
+}
+
+
+def migrate_summary(content: Content) -> None:
+    """summary.json gained keys within format 1. The defaults are right for all but these."""
+    if content.get("kept_round") is None:
+        content["kept_round"] = content.get("rounds")
+    if content.get("privacy") is None:
+        content["privacy"] = _BEFORE_PRIVACY
+
+
+def migrate_model_1(path: Path, content: Content) -> None:
+    """A model of format 1 left the number of rows behind its prediction sets to the summary."""
+    if content.get("set_threshold") is None:
+        return
+    # A model still predicts without its summary. Only `nucfl monitor` needs the number, and it
+    # asks for the summary.
+    with suppress(InputError):
+        if decision := RunFolder(path.parent).summary().decision:
+            content["rows"] = decision.rows
+
+
+def migrate_site_summary(content: Content) -> None:
+    """Format 1, in site.json and inside sites.json, had other names for two splits and a flag."""
+    if content["format"] != 1:
+        return
+    content["format"] = 2
+    content["lacks_guarantee"] = content.pop("lacks_promise", False)
+    if isinstance(rows := content.get("rows"), dict):
+        content["rows"] = {_SPLITS_OF_FORMAT_1.get(name, name): n for name, n in rows.items()}
 
 
 def migrate_config(values: Content) -> Content:

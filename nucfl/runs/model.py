@@ -1,6 +1,7 @@
 """model.safetensors: an ordinary state dict, whose metadata holds all else needed to predict."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.schema.schema import Schema
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.models.probe import Probe
+from nucfl.runs.migrations import migrate_model_1
 from nucfl.runs.records import Scope
 from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
-FORMAT = 2  # format 1 lacks some fields, and their defaults are right for it
+FORMAT = 2
 
 
 class Card(Thresholds):
+    """The metadata of a model file. Its field names are stored, so a change needs a migration."""
+
     model: str
     probe: Probe | None = None  # of a model that was given as a function
     data_schema: Schema
@@ -29,8 +33,8 @@ class Card(Thresholds):
     calibrator_method: str = "none"
     calibrator_values: dict[str, list[Any]] = Field(default_factory=dict)
     scope: dict[str, Scope] = Field(default_factory=dict)  # as in the summary
-    # Of the probabilities before any correction: their mean on the federation's holdout, and
-    # their histograms on the holdout of the population that this model is for.
+    # These describe the probabilities before any correction: their mean on the federation's
+    # holdout, and their histograms on the holdout of the population that this model is for.
     class_mix: list[float] | None = None
     class_mix_rows: int = 0
     held_out: list[dict[int, int]] | None = None
@@ -52,4 +56,4 @@ def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None
 
 
 def load_model(path: Path) -> tuple[dict[str, Tensor], Card]:
-    return read_tensors(path, "pt", FORMAT, Card)
+    return read_tensors(path, "pt", FORMAT, Card, [partial(migrate_model_1, path)])

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from nucfl.evaluation.classes import BaseRate, ClassMetrics
 from nucfl.evaluation.clinical.metrics import ClinicalMetrics
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.thresholds import Thresholds
+from nucfl.runs.migrations import migrate_summary
 from nucfl.runs.privacy import PrivacyStatement
 
 FORMAT = 1
@@ -63,7 +64,7 @@ class SiteResult(BaseModel):
 class Summary(BaseModel):
     format: int = FORMAT
     rounds: int
-    kept_round: int | None = None  # the round whose model this is; None in an older summary
+    kept_round: int  # the round whose model this is
     classes: list[str]
     mean_beta: float
     temperature: float | None = None
@@ -83,7 +84,15 @@ class Summary(BaseModel):
     undelivered: list[str] = Field(default_factory=list)  # sites that lack the finished model
     notes: list[str] = Field(default_factory=list)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, content: object) -> object:
+        if isinstance(content, dict) and "format" in content:  # it was read from a file
+            migrate_summary(content := dict(content))
+        return content
+
     def record(self, metrics: Metrics) -> None:
+        """Store the overall metrics, which summary.json spreads over several keys."""
         for name in _METRICS:
             setattr(self, name, getattr(metrics, name))
         if self.posthoc:
@@ -93,7 +102,7 @@ class Summary(BaseModel):
 
     @property
     def metrics(self) -> Metrics | None:
-        """What `record` was given."""
+        """The metrics that `record` stored, or None if the model was not evaluated."""
         if self.raw is None:
             return None
         measured = self.decision.measured if self.decision else None

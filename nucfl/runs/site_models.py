@@ -6,17 +6,16 @@ Each is the federation's weights with another card. A simulation keeps only what
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_serializer, field_validator
+from pydantic import BaseModel, Field, model_validator
 
 from nucfl.errors import InputError, suggestion
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.runs.folder import RunFolder, read_json
+from nucfl.runs.migrations import migrate_site_summary
 from nucfl.runs.model import Card
 from nucfl.runs.privacy import PrivacyStatement
 
-FORMAT = 1
-# The stored format has its own names for two of the splits.
-_STORED_NAMES = {"calibration": "fit", "conformal": "reserved"}
+FORMAT = 2
 
 
 class SiteSummary(BaseModel):
@@ -25,27 +24,24 @@ class SiteSummary(BaseModel):
     classes: list[str]
     # What fitted the correction: a site of the run, or a file that was given to `nucfl adapt`.
     basis: Literal["member", "labelled", "unlabelled"]
-    rows: dict[str, int]  # by part
+    rows: dict[str, int]  # by split
     class_mix: list[float]
     # A site with no test rows is measured on its holdout, each row by a fit that left it out.
     measured_on: Literal["test", "holdout"] | None = None
     federation: Metrics | None = None  # the federation's model, on those rows
     own: Metrics | None = None
     gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss
-    lacks_promise: bool = False  # one that was asked for, and that its rows cannot support
+    lacks_guarantee: bool = False  # one that was asked for, and that its rows cannot support
     data: str | None = None  # the path of a real site's rows
     privacy: PrivacyStatement | None = None
     notes: list[str] = Field(default_factory=list)
 
-    @field_validator("rows")
+    @model_validator(mode="before")
     @classmethod
-    def _read_rows(cls, rows: dict[str, int]) -> dict[str, int]:
-        splits = {stored: split for split, stored in _STORED_NAMES.items()}
-        return {splits.get(name, name): count for name, count in rows.items()}
-
-    @field_serializer("rows")
-    def _store_rows(self, rows: dict[str, int]) -> dict[str, int]:
-        return {_STORED_NAMES.get(split, split): count for split, count in rows.items()}
+    def _migrate(cls, content: object) -> object:
+        if isinstance(content, dict) and "format" in content:  # it was read from a file
+            migrate_site_summary(content := dict(content))
+        return content
 
 
 class SiteModel(BaseModel):
@@ -58,6 +54,7 @@ class SiteModel(BaseModel):
         return cls(changes=own.model_dump(mode="json", include=changed), summary=summary)
 
     def change(self, federation: Card) -> Card:
+        """Rebuild the site's own card from the federation's."""
         # The site was sent neither of these, so it cannot have listed them as changed.
         unsent: dict[str, Any] = {"scope": {}, "held_out": None}
         return Card.model_validate({**dict(federation), **unsent, **self.changes})

@@ -11,21 +11,21 @@ from safetensors import SafetensorError, safe_open
 from nucfl.errors import InputError
 from nucfl.runtime.files import check_format
 
-Facts = TypeVar("Facts", bound=BaseModel)
+Metadata = TypeVar("Metadata", bound=BaseModel)
 
 
-def header(number: int, facts: BaseModel) -> dict[str, str]:
-    # One key, since safetensors orders several at random and equal runs should give equal files.
-    return {"nucfl": f'{{"format": {number}, "content": {facts.model_dump_json()}}}'}
+def header(number: int, metadata: BaseModel) -> dict[str, str]:
+    # There is one key, because safetensors orders several at random and files must be reproducible.
+    return {"nucfl": f'{{"format": {number}, "content": {metadata.model_dump_json()}}}'}
 
 
 def read_tensors(
     path: Path,
     framework: str,
     number: int,
-    kind: type[Facts],
+    kind: type[Metadata],
     migrations: Sequence[Callable[[dict[str, Any]], None]] = (),
-) -> tuple[dict[str, Any], Facts]:
+) -> tuple[dict[str, Any], Metadata]:
     """`migrations` each raise the content by one format, from format 1 on."""
     if not path.is_file():
         raise InputError(f"There is no {path}. Name the folder that a run wrote.")
@@ -35,8 +35,8 @@ def read_tensors(
             check_format(stored["format"], number, path)
             for migrate in migrations[stored["format"] - 1 :]:
                 migrate(stored["content"])
-            facts = kind.model_validate_json(json.dumps(stored["content"]))
-            return {name: file.get_tensor(name) for name in list(file.keys())}, facts
+            metadata = kind.model_validate_json(json.dumps(stored["content"]))
+            return {name: file.get_tensor(name) for name in list(file.keys())}, metadata
     except InputError:
         raise
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:

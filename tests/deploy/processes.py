@@ -18,7 +18,7 @@ FORKS.set_forkserver_preload(
         "nucfl.client.site",
         "nucfl.deploy.node",
         "nucfl.deploy.serve",
-        "nucfl.report.run_page",
+        "nucfl.report.pages",
         "pytest",
     ]
 )

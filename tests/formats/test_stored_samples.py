@@ -98,7 +98,7 @@ def test_a_sites_model_is_adapted_in_its_own_folder_and_the_earlier_one_is_kept(
     command("adapt", "site", "data/later.csv", "--out", "site")
     assert_predicts(command, "adapted", "site")
     assert Path("site/earlier-1/model.safetensors").read_bytes() == before
-    assert read_json("site/site.json")["rows"].keys() >= {"fit", "reserved"}
+    assert read_json("site/site.json")["rows"].keys() >= {"calibration", "conformal"}
 
 
 def test_a_monitors_history_goes_on_and_counts_no_row_twice(command):

@@ -10,7 +10,8 @@ from scipy.stats import binomtest
 
 import nucfl
 from nucfl.errors import InputError
-from nucfl.report import run_page, write_report
+from nucfl.report import pages as run_page
+from nucfl.report import write_report
 from nucfl.report.calibration_plots import error_by_coverage, reliability
 from nucfl.report.run_plots import beta_by_site
 from nucfl.tasks.classification.verdict import judge_confidence

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import Predictions, Query
-from nucfl.core.request import Arrays, Shapes, Split, add_prefix, are_counts, select_prefix
+from nucfl.core.request import Arrays, Shapes, Split, add_prefix, are_counts
 from nucfl.evaluation.bins import are_pair_counts, find_groups
 from nucfl.evaluation.clinical.histogram import risk_shapes, sum_risks
 from nucfl.evaluation.clinical.metrics import choose_withheld, count_outcomes
@@ -61,7 +61,10 @@ class SubgroupRisks(Risks):
         return sums | {"rows": np.array(float(len(events)))}
 
     def by_level(self, sums: Arrays) -> dict[str, Arrays]:
-        return {level: select_prefix(str(place), sums) for place, level in enumerate(self.levels)}
+        return {
+            level: {name: sums[f"{place}/{name}"] for name in risk_shapes(self.grouped)}
+            for place, level in enumerate(self.levels)
+        }
 
     def shapes(self, classes: int) -> Shapes:
         own = risk_shapes(self.grouped)

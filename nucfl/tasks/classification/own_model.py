@@ -67,7 +67,7 @@ def fit_own_model(
     own = card.model_copy(update={"site": name, "correction": correction, "scope": {}})
     pool = Pool(splits.__getitem__, len(classes), summary.notes.append, name)
     thresholds = fit_thresholds(pool, own.calibrator, card, classes, source)
-    summary.lacks_promise = thresholds.lacks_guarantee
+    summary.lacks_guarantee = thresholds.lacks_guarantee
     _measure(summary, rows, correction, thresholds, in_detail)
 
     held_out = np.concatenate(

@@ -92,7 +92,7 @@ def compare_models(summaries: Sequence[SiteSummary]) -> Table | None:
         last = min(site.raw["accuracy"] for site in sites) if many else sites[0].raw["ece"]
         return [f"{accuracy:.2%}", f"{last:.2%}", f"{nll:.3f}"]
 
-    short = [each.site for each in summaries if each.lacks_promise]
+    short = [each.site for each in summaries if each.lacks_guarantee]
     before, own = zip(*pairs, strict=True)
     return Table(
         ["Model", "Accuracy", "At worst" if many else "ECE", "NLL"],

@@ -10,8 +10,7 @@ from nucfl.data.arrays import NamedArrays
 from nucfl.data.schema.names import column_key, match_classes, tidy
 from nucfl.data.tables.roles import check_level_count
 from nucfl.errors import InputError, listing, suggestion
-from nucfl.use.audit.clinical import RiskOptions
-from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, Saved
+from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, RiskOptions, Saved
 
 _SPLITS = {"test": ("test",), "val": ("val", "valid", "validation", "calib", "calibration")}
 _LOGITS = ("logits", "logit", "log_probs")

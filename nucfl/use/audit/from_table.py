@@ -21,8 +21,7 @@ from nucfl.data.tables.roles import find_column, read_levels
 from nucfl.data.tables.table import Cells, Mask, Table
 from nucfl.data.tables.values import ColumnReader, read_each
 from nucfl.errors import InputError, listing
-from nucfl.use.audit.clinical import RiskOptions
-from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, Saved, TopLabels
+from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, RiskOptions, Saved, TopLabels
 
 _PREDICTED = (
     *("pred_label", "predicted_label", "pred_class", "predicted_class"),

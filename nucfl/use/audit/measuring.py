@@ -1,5 +1,7 @@
 """Fit a temperature on one part of the rows, and measure on the other."""
 
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,28 +9,32 @@ import numpy as np
 from scipy.special import log_softmax
 from scipy.stats import chi2_contingency
 
+from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import (
     Floats,
     Labels,
     bin_index,
-    bin_sums,
     bin_totals,
     binned_ece,
     softmax,
 )
+from nucfl.calibration.pool import Pool, StoredPredictions
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
 from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.images.folders import ImageFolder
 from nucfl.data.reading import open_source
+from nucfl.data.schema.names import find_class, in_order
 from nucfl.errors import InputError
-from nucfl.evaluation.bins import count_bin_pairs, ece_uncertainty
-from nucfl.evaluation.evaluator import summarise
-from nucfl.evaluation.guarantees import histograms
-from nucfl.use.audit.clinical import RiskOptions, measure_classes
+from nucfl.evaluation.bins import ece_uncertainty
+from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.tasks.classification.evaluation import find_subgroups
 from nucfl.use.audit.from_npz import read_array_outputs
 from nucfl.use.audit.from_table import outputs_header, read_table_outputs
-from nucfl.use.audit.outputs import Outputs, Saved, TopLabels, kind_of
+from nucfl.use.audit.outputs import Outputs, RiskOptions, Saved, TopLabels, kind_of
+
+log = logging.getLogger("nucfl")
 
 FORMAT = 1
 _RISK_POINTS = 500
@@ -39,7 +45,7 @@ _WIDEST_GAP = 745.0
 def audit_file(
     path: Path, kind: str | None, label: str | None, bins: int, options: RiskOptions | None = None
 ) -> dict[str, Any]:
-    """What audit.json holds."""
+    """Return the content of audit.json."""
     options = options or RiskOptions()
     saved = _read(path, kind, label, options)
     result: dict[str, Any] = {
@@ -106,22 +112,34 @@ def _fit_and_measure(
     if not cut:
         raise InputError(f"{rows.place(0)} is the only row. An audit needs many.")
     fit, test, own = slice(cut), slice(cut, None), slice(-len(rows.labels), None)
-    result |= measure_classes(probs[own], rows.labels, rows.classes, saved.columns, options)
-    groups = options.find_groups(saved.columns)
-    test_groups = None if groups is None else groups[cut - len(labels) :]
+    groups = np.unique_inverse(saved.columns[options.group])[1] if options.group else None
+    columns = {name: saved.columns[name] for name in options.subgroups}
+    evaluator = Evaluator(_AsSaved(), Thresholds(grouped=bool(options.group)), rows.classes, bins)
+
+    whole = _evaluate_risks(
+        evaluator, StoredPredictions(probs[own], rows.labels, groups, columns), saved, options
+    )
+    result |= whole.model_dump(include={"by_class", "base_rate", "clinical"})
+
+    def measure(scaled: Floats, shown: Floats) -> Measurement:
+        test_groups = None if groups is None else groups[cut - len(labels) :]
+        pool = _pool(StoredPredictions(shown, labels[test], test_groups))
+        return _with_exact_nll(evaluator.evaluate(pool).raw, scaled, labels[test])
+
+    as_saved = _with_exact_nll(whole.raw, logits[own], rows.labels)
     if calibration:
         where = f"{calibration.name} ({cut:,} rows), and all is measured on {rows.name}"
+        result["raw"] = as_saved
     else:
         where = f"the first {cut:,} rows, and all is measured on the last {len(labels) - cut:,}"
-        result["all_rows"] = _metrics(logits, probs, labels, groups, bins)
+        result["all_rows"], result["raw"] = as_saved, measure(logits[test], probs[test])
     assumptions.append(f"The temperature is fitted on {where}.")
     if not calibration:
         assumptions.append("Metrics by class and of risk need no fit, and are of all the rows.")
 
     temperature = result["temperature"] = pooled_temperature(logits[fit], labels[fit])
     scaled = logits[test] / temperature
-    result["raw"] = _metrics(logits[test], probs[test], labels[test], test_groups, bins)
-    result["calibrated"] = _metrics(scaled, softmax(scaled), labels[test], test_groups, bins)
+    result["calibrated"] = measure(scaled, softmax(scaled))
     if warning := bound_warning(temperature):
         notes.append(warning)
     if _mixes_differ(labels[fit], labels[test]):
@@ -134,7 +152,7 @@ def _fit_and_measure(
 def _logits_and_probabilities(
     scores: Floats, kind: str, assumptions: list[str]
 ) -> tuple[Floats, Floats]:
-    """Logits and probabilities. Given probabilities stay as they are, and so in their own bins."""
+    """Return logits and probabilities. Probabilities that were given stay as they are."""
     single = scores.shape[1] == 1
     if kind == "logits":
         logits = np.hstack([np.zeros_like(scores), scores]) if single else scores
@@ -150,13 +168,47 @@ def _logits_and_probabilities(
     return np.log(np.maximum(probs, floor)), probs
 
 
-def _metrics(
-    logits: Floats, probs: Floats, labels: Labels, groups: Labels | None, bins: int
-) -> dict[str, Any]:
-    sums = {**bin_sums(probs, labels, bins), "risk": histograms(probs, labels)[:2]}
-    if groups is not None:
-        sums["pairs"] = count_bin_pairs(probs.max(1), probs.argmax(1) == labels, groups, bins)
-    metrics = summarise(sums)
+class _AsSaved(Calibrator):
+    """With this, the Evaluator takes a pool's outputs to be probabilities already.
+
+    A round trip through logits could move a saved probability such as 0.9 into another bin.
+    """
+
+    def uncalibrated(self, logits: Floats) -> Floats:
+        return logits
+
+    __call__ = uncalibrated
+
+
+def _pool(rows: StoredPredictions, name: str = "pool") -> Pool:
+    return Pool(lambda _: rows, rows.logits.shape[1], log.warning, name)
+
+
+def _evaluate_risks(
+    evaluator: Evaluator, rows: StoredPredictions, saved: Saved, options: RiskOptions
+) -> Metrics:
+    """Evaluate as a run does, with the positive class, subgroups and sites of the options."""
+    if options.positive:
+        positive = find_class(options.positive, evaluator.classes, "--positive")
+        evaluator = replace(
+            evaluator, thresholds=Thresholds(positive=positive, grouped=bool(options.group))
+        )
+    if evaluator.positive is None and (options.subgroups or options.site):
+        raise InputError("Metrics by subgroup or site are of one class's risk. Give --positive.")
+    metrics = replace(evaluator, subgroups=find_subgroups(rows)).evaluate(_pool(rows))
+    if metrics.clinical and options.site:
+        # Each site is its own pool, because the whole must count groups that span sites.
+        sites = saved.columns[options.site]
+        for name in in_order(sites.tolist()):
+            own = sites == name
+            groups = None if rows.groups is None else rows.groups[own]
+            site = _pool(StoredPredictions(rows.logits[own], rows.labels[own], groups), name)
+            metrics.clinical.sites |= evaluator.measure_holdout_risks(site)
+    return metrics
+
+
+def _with_exact_nll(metrics: Measurement, logits: Floats, labels: Labels) -> Measurement:
+    """Take the log loss from the logits, since a saved probability may have been rounded to 0."""
     losses = -log_softmax(logits, 1)[np.arange(len(labels)), labels]
     return metrics | {"nll": float(losses.mean())}
 

@@ -1,6 +1,6 @@
 """A model's saved outputs, and telling logits from probabilities."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,20 @@ TRUTH_NAMES = (
     *("true_label", "true_labels", "true_class", "y_true", "ground_truth", "truth", "actual"),
     *("target", "targets", "label", "labels", "y", "class"),
 )
+
+
+@dataclass(frozen=True)
+class RiskOptions:
+    """The positive class, and the columns or arrays that say more about each row."""
+
+    positive: str | None = None
+    subgroups: Sequence[str] = ()
+    site: str | None = None
+    group: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(filter(None, [*self.subgroups, self.site, self.group]))
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,7 @@ class Saved:
 
 
 def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:
-    """logits, probabilities or percentages, and the reason. Where in doubt, an InputError."""
+    """Return logits, probabilities or percentages, with the reason. Doubt is an InputError."""
     scores = outputs.scores
     if stated == "logits":
         return stated, "as --kind says"

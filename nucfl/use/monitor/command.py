@@ -1,4 +1,4 @@
-"""The work of `nucfl monitor`."""
+"""The work of `nucfl monitor`, and its findings in words."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,22 +10,22 @@ from filelock import FileLock
 from nucfl.config.values import parse_assignments
 from nucfl.errors import InputError
 from nucfl.evaluation.thresholds import Thresholds
-from nucfl.report.html import writing
-from nucfl.runs.folder import RunFolder
+from nucfl.report.html import write_html, writing
 from nucfl.runtime.files import Output, has_json_keys, write_atomically
-from nucfl.use.monitor.checks import Findings, check_rows
+from nucfl.tasks.wording import Verdict
+from nucfl.use.monitor.checks import FALSE_ALARMS, Findings, GuaranteeCheck, OutputCheck, check_rows
 from nucfl.use.monitor.history import History
-from nucfl.use.monitor.page import write_monitor_page
 from nucfl.use.predict import Model
 from nucfl.use.predict.new_rows import LABELLED_KEYS, change_options, read_new_rows
 
 _FITTED = {*Thresholds.model_fields, "calibrator_values", "correction", "held_out"}
+_MOST_LISTED = 6  # with a guarantee for each class, the page has the rest
 
 
 def monitor_file(
     run: Path, data: Path, out: Path | None, site: str | None, assignments: Sequence[str]
 ) -> tuple[Findings, Path]:
-    """What was found, and the page. Each model has one history in `out`, which the look joins."""
+    """Return the findings and their page. The look joins this model's history in `out`."""
     model = Model.load(run, site)
     home = run.parent if run.is_file() else run
     out = out or home / ("monitor" if site is None else f"monitor-{quote(site, safe='')}")
@@ -33,11 +33,11 @@ def monitor_file(
     output = Output("monitor", record, ["report.html", "lock"], has_json_keys("format", "labelled"))
     output.check()
     if card.has_sets and not card.rows:
-        card = card.model_copy(update={"rows": _count_conformal_rows(home)})
+        raise InputError(f"To test this model's sets, its run's summary.json must be in {home}.")
     options = change_options(card.reading, parse_assignments(assignments), LABELLED_KEYS)
     rows = read_new_rows(data, model, options)
 
-    # By what was fitted, so that a later nucfl whose cards have more fields finds the same history.
+    # The name depends only on what was fitted, so that it outlasts the card's gaining fields.
     fitted = card.model_dump_json(include=_FITTED, exclude_defaults=True)
     name = hashlib.sha256(fitted.encode()).hexdigest()[:16]
     path = out / f"history-{name}.safetensors"
@@ -55,9 +55,56 @@ def monitor_file(
     return findings, out / "report.html"
 
 
-def _count_conformal_rows(run: Path) -> int:
-    """An older model's card does not say how many rows its thresholds rest on."""
-    folder = RunFolder(run)
-    if not (folder.finished and (decision := folder.summary().decision)):
-        raise InputError(f"To test this model's sets, its run's summary.json must be in {run}.")
-    return decision.rows
+def judge(findings: Findings) -> Verdict:
+    outputs, broken = findings.outputs, [check for check in findings.guarantees if check.alarm]
+    listed = (broken or findings.guarantees)[:_MOST_LISTED]
+    sentences = [*map(_word_guarantee, listed), *([_word_outputs(outputs)] if outputs else [])]
+    if broken:
+        headline = "Alarm: the model no longer meets its guarantees."
+        sentences.append("Stop relying on them, and refit on recent labelled rows: nucfl adapt.")
+    elif findings.alarm:
+        headline = "Alarm: these rows are unlike those that the model was fitted to."
+        sentences.insert(0, sentences.pop())  # the outputs' test leads
+        sentences.append(
+            "Look for a changed unit, device or population. If the change is real, refit on "
+            "recent labelled rows: nucfl adapt."
+        )
+    else:
+        headline = "No alarm from these rows."
+        sentences.append(
+            "That is no proof that all is well: a small change takes many rows to show."
+        )
+    return Verdict([headline], sentences, findings.alarm)
+
+
+def _word_guarantee(check: GuaranteeCheck) -> str:
+    found = "no such rows"
+    if check.rows:
+        found = f"{check.misses:,} of {check.rows:,} ({check.misses / check.rows:.1%})"
+    if check.tested_rows > check.rows:
+        rate = check.tested_misses / check.tested_rows
+        found += f", and {rate:.1%} of {check.tested_rows:,} with the earlier looks"
+    verdict = "more than chance explains" if check.alarm else "no alarm"
+    if (
+        not check.alarm
+        and check.guaranteed * check.rows < check.misses
+        and check.allowed > check.guaranteed
+    ):
+        verdict += f", as a valid threshold from this holdout may miss up to {check.allowed:.1%}"
+    return f"{check.name}: {found}, against {100 * check.guaranteed:.4g}% guaranteed; {verdict}."
+
+
+def _word_outputs(check: OutputCheck) -> str:
+    return (
+        f"The model's outputs {'differ' if check.alarm else 'do not measurably differ'} from those "
+        f"on its holdout: the distance is {check.distance:.2f}, and an alarm takes "
+        f"{check.limit:.2f}. This test holds for one look; repeated, it raises more false alarms."
+    )
+
+
+def write_monitor_page(findings: Findings, out: Path) -> Path:
+    whose = f"The model for {findings.site}" if findings.site else "The federation's model"
+    values = {"findings": findings, "verdict": judge(findings), "false_alarms": FALSE_ALARMS}
+    return write_html(
+        out / "report.html", "monitor.html", title=f"{whose}, on {findings.file}", **values
+    )

@@ -1,7 +1,8 @@
-"""A finished run's report.html."""
+"""The report.html of a finished run, and of a site's own model."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
 from nucfl.report.model_sections import describe_model
 from nucfl.report.run_plots import History, beta_by_site, by_round, sites_calibration
-from nucfl.report.site_gain import compare_simulated_sites
+from nucfl.report.site_gain import compare_simulated_sites, state_coverage_range, state_gain
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.model import load_model
 from nucfl.runs.records import Scope, SiteResult
+from nucfl.runs.site_models import read_site_summary
 from nucfl.tasks import task_of
 
+_MOST_CLASSES = 12
 _MASKED = (
     "There are no metrics by site here: under secure aggregation the server sees only the sites' "
     "total, so it cannot check for outlying updates either. Each site has its own metrics in the "
@@ -35,7 +39,7 @@ def write_run_page(run: Path) -> Path:
     positive = summary.clinical.positive if summary.clinical and summary.clinical.named else None
     stage, sites = _ranked_sites(summary.sites)
     marks_worst = len(sites) > 1 and _is_beyond_noise(sites[0][1]) is not False
-    is_masked = config.get("privacy", {}).get("secure_aggregation")
+    is_masked = summary.privacy and summary.privacy.secure_aggregation
 
     with Gallery(run / "plots") as gallery:
         model = describe_model(
@@ -90,7 +94,7 @@ def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str,
 
 
 def _is_beyond_noise(metrics: Measurement) -> bool | None:
-    """None among so many sites that their noise was not measured."""
+    """Return None where there were too many sites for their noise to be measured."""
     return beyond_noise(metrics) if "noise_ceiling" in metrics else None
 
 
@@ -121,3 +125,27 @@ def _left_out(history: History) -> list[tuple[str, int, int, str]]:
         for name, reason in line.left_out.items():
             events[name].append((line.round, reason))
     return [(name, len(each), *each[-1]) for name, each in sorted(events.items())]
+
+
+def write_site_page(out: Path) -> Path:
+    summary, (_, card) = read_site_summary(out), load_model(RunFolder(out).model_path)
+    task, classes, metrics = task_of(summary), summary.classes, None
+    if summary.own and summary.federation:
+        stages = {"raw": summary.federation.raw, "calibrated": summary.own.raw}
+        metrics = summary.own.model_copy(update=stages)
+    with Gallery(out / "plots") as gallery:
+        model = describe_model(gallery, task, metrics, card, "the site's correction")
+    positive = None if card.positive is None else classes[card.positive]
+    shares = zip_longest(classes, summary.class_mix, card.class_mix or ())
+    return write_html(
+        out / "report.html",
+        "site.html",
+        title=f"{task.title(positive, card.reading.label)}, for {summary.site}",
+        summary=summary,
+        card=card,
+        model=model,
+        gain=state_gain(summary),
+        coverage_range=state_coverage_range(card),
+        comparison=task.compare_models([summary]),
+        mix=sorted(shares, key=lambda row: -row[1])[:_MOST_CLASSES],
+    )
