@@ -1,4 +1,4 @@
-"""From the [calibration] section to the loss that it names, and that loss's own keys."""
+"""Finding the loss that the [calibration] section names, and that loss's own keys."""
 
 import inspect
 import typing
@@ -17,7 +17,7 @@ from nucfl.errors import InputError
 
 
 def choose_base_loss(calibration: Calibration) -> Callable[..., Any] | None:
-    """What stands in for cross-entropy, if anything does."""
+    """Return the loss that replaces cross-entropy, or None if the config names none."""
     loss, settings = _look_up_loss(calibration), loss_settings(calibration)
     return None if loss is LOSSES["none"] else partial(loss, **settings)
 

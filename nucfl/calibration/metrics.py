@@ -10,6 +10,7 @@ from nucfl.core.request import are_counts
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 # Rounded probabilities sum to 1 only roughly; logits miss it by far more.
 SUM_TOLERANCE = 0.02
@@ -17,7 +18,7 @@ _TINY = np.finfo(np.float64).tiny
 
 
 def check_scores(scores: Any, labels: Any, what: str) -> tuple[Floats, Labels]:
-    """Arrays or tensors as a float64 matrix and its labels, or a ValueError that says why not."""
+    """Convert arrays or tensors to a float64 matrix and its labels, or raise ValueError."""
     scores, labels = (
         np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, dtype=np.float64)
         for x in (scores, labels)
@@ -51,7 +52,7 @@ def bin_index(scores: Floats, bins: int) -> Labels:
 
 
 def bin_totals(index: Labels, scores: Floats, hits: NDArray[np.bool_], size: int) -> Floats:
-    """For each bin: rows, the sum of their scores, and hits."""
+    """Return each bin's number of rows, the sum of their scores, and its number of hits."""
     weights = (None, scores.ravel(), hits.ravel())
     return np.array([np.bincount(index.ravel(), w, size) for w in weights], dtype=np.float64)
 
@@ -104,10 +105,20 @@ def _metrics(probs: Any, labels: Any, bins: int) -> dict[str, float]:
 
 
 def ece(probs: Any, labels: Any, bins: int = 20) -> float:
-    """Expected calibration error of the predicted class, as a fraction."""
+    """The expected calibration error of the predicted class, as a fraction.
+
+    `probs` is an array or tensor of rows x classes, and `labels` holds each row's class from 0.
+    The confidences are put in `bins` bins of equal width.
+
+    >>> ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
+    0.25
+    """
     return _metrics(probs, labels, bins)["ece"]
 
 
 def sce(probs: Any, labels: Any, bins: int = 20) -> float:
-    """Static calibration error: the same measure for every class, averaged."""
+    """The static calibration error: the ECE of each class's probability, averaged over classes.
+
+    It takes the same arguments as `ece`.
+    """
     return _metrics(probs, labels, bins)["sce"]

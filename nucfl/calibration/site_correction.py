@@ -31,7 +31,7 @@ _NEWTON_STEPS = 50
 _LONGEST_STEP = 4.0
 # With more classes only the Hessian's diagonal is used, so that time grows in step with them.
 _MOST_CLASSES_FOR_HESSIAN = 100
-_TURNS = 5  # at fitting the scale and the bias, one after the other
+_TURNS = 5  # The scale and the bias are fitted in turn, this many times at most.
 
 
 class SiteCorrection(Settings):
@@ -51,12 +51,12 @@ class SiteCorrection(Settings):
             raise ValueError("the site correction holds NaN or infinity")
 
     def apply(self, probs: "Tensor") -> "Tensor":
-        """The same in PyTorch, which can be traced for ONNX."""
+        """Apply the correction in PyTorch, which can be traced for ONNX."""
         return (self.scale * probs.clamp_min(_FLOOR).log() + probs.new_tensor(self.bias)).softmax(1)
 
 
 def class_mix_bias(source: Floats, target: Floats) -> Floats:
-    """Bayes' rule, for a population that differs from `source` in its class mix alone."""
+    """Apply Bayes' rule for a population that differs from `source` in its class mix alone."""
     shift = np.log(target / source)
     return np.asarray(shift - shift.mean())
 

@@ -40,7 +40,7 @@ def grid_slopes(logits: Floats, labels: Labels) -> Floats:
 
 
 def _binned_slopes(logits: Floats, labels: Labels) -> Floats:
-    """`grid_slopes` in one pass over the classes, to about 1e-5 in the temperature.
+    """Approximate `grid_slopes` in one pass over the classes, to about 1e-5 in the temperature.
 
     Each class is shared between the two nearest of some fixed gaps below its row's top logit.
     """
@@ -111,7 +111,14 @@ def bound_warning(temperature: float) -> str | None:
 
 
 def fit_temperature(logits: Any, labels: Any) -> float:
-    """The T in [0.05, 100] that minimises the NLL of softmax(logits / T). Warns at a bound."""
+    """The T in [0.05, 100] that minimises the NLL of softmax(logits / T).
+
+    `logits` is an array or tensor of held-out rows x classes, and `labels` holds each row's class
+    from 0. A RuntimeWarning says why if T stops at a bound.
+
+    >>> round(fit_temperature([[np.log(9), 0]] * 4, [0, 0, 0, 1]), 6)
+    2.0
+    """
     temperature = pooled_temperature(*check_scores(logits, labels, "logits"))
     if warning := bound_warning(temperature):
         warnings.warn(warning, RuntimeWarning, stacklevel=2)

@@ -14,7 +14,7 @@ from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
 from nucfl.runs.site_models import SiteSummary
 from nucfl.tasks import task_of
-from nucfl.tasks.wording import Table
+from nucfl.tasks.wording import TextTable
 
 
 def show_summary(summary: Summary, path: Path) -> None:
@@ -41,7 +41,7 @@ def _warn(faults: list[str]) -> None:
         print("Warning:", *faults)
 
 
-def _show(blocks: Iterable[str | Table | None]) -> None:
+def _show(blocks: Iterable[str | TextTable | None]) -> None:
     for block in filter(None, blocks):
         if isinstance(block, str):
             print(block)

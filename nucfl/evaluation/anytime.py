@@ -10,13 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+
+from nucfl.calibration.metrics import Mask
 
 # Each higher rate lies this far along the way from the guaranteed rate to 1.
 _EXCESSES = np.array([0.02, 0.05, 0.1, 0.2, 0.4])
-
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -25,8 +23,8 @@ class MonitoredGuarantee:
 
     name: str  # what a miss is; the history knows the guarantee by it
     guaranteed: float  # the rate of misses
-    allowed: float  # the highest rate that is no fault
-    level: float  # the chance that its bet ever raises a false alarm
+    allowed: float  # the highest rate that does not break the guarantee
+    level: float  # the chance that its test ever raises a false alarm
     applies: Mask
     missed: Mask
 

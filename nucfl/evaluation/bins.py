@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from nucfl.calibration.metrics import (
     Floats,
     Labels,
+    Mask,
     are_bin_totals,
     bin_index,
     bin_sums,
@@ -28,7 +28,7 @@ _IMAGINED_ROWS = 2
 
 
 def _blocks(bins: int) -> Labels:
-    """For each bin's right rows and then its wrong ones, their place in the table of pairs."""
+    """The place in the table of pairs of each bin's right rows, and then of its wrong ones."""
     coarse = np.arange(bins) * _PAIR_BINS // bins
     return np.concatenate([coarse, coarse + _PAIR_BINS])
 
@@ -36,9 +36,7 @@ def _blocks(bins: int) -> Labels:
 PAIRS_SHAPE = (2 * _PAIR_BINS, 2 * _PAIR_BINS)
 
 
-def count_bin_pairs(
-    confidence: Floats, correct: NDArray[np.bool_], groups: Labels, bins: int
-) -> Floats:
+def count_bin_pairs(confidence: Floats, correct: Mask, groups: Labels, bins: int) -> Floats:
     cells = _blocks(bins)[bin_index(confidence, bins) + bins * ~correct]
     return count_pairs(cells, groups, 2 * _PAIR_BINS)
 
@@ -91,6 +89,8 @@ def ece_uncertainty(top: Floats, pairs: Floats | None = None) -> dict[str, Any]:
 
 
 class HoldoutBins(Query):
+    """The bins behind accuracy, ECE and SCE, for the model as it was trained."""
+
     name = "holdout"
     wording = "summed bins of the holdout"
 
@@ -123,7 +123,7 @@ class EvaluationBins(HoldoutBins):
 
 
 def find_groups(predictions: Predictions, grouped: bool) -> Labels | None:
-    """None unless groups are asked for. Rows that have no ids are each their own group."""
+    """Return None unless groups are asked for. A row with no id is its own group."""
     if grouped and predictions.groups is None:
         return np.arange(len(predictions.labels))
     return predictions.groups if grouped else None
@@ -134,6 +134,8 @@ def are_pair_counts(pairs: Floats, rows: float) -> bool:
 
 
 class HoldoutLoss(Query):
+    """The loss by which `training.keep = "best"` chooses a round."""
+
     name = "loss"
     wording = "the holdout's summed log loss"
 

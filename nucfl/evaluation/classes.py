@@ -3,17 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.evaluation.intervals import Interval, upper_tail, wilson_interval
 
 CLASS_SUMS = ("rows", "pairs", "predicted", "correct", "accepted", "accepted_errors", "covered")
 
 
 class ClassMetrics(BaseModel):
-    """Of the rows whose true class this is, except `predicted` and `precision`."""
+    """All fields but `predicted` and `precision` describe the rows whose true class this is."""
 
     name: str
     rows: int
@@ -28,7 +27,7 @@ class ClassMetrics(BaseModel):
 
 
 class BaseRate(BaseModel):
-    """Always answering the commonest class, against the model."""
+    """How always answering the commonest class compares with the model."""
 
     name: str
     accuracy: float
@@ -39,12 +38,12 @@ class BaseRate(BaseModel):
 def sum_by_class(
     predicted: Labels,
     labels: Labels,
-    accepted: NDArray[np.bool_],
-    covered: NDArray[np.bool_],
+    accepted: Mask,
+    covered: Mask,
     classes: int,
     groups: Labels | None = None,
 ) -> dict[str, Floats]:
-    """One array for each of CLASS_SUMS. `pairs` are those of rows that share a group."""
+    """Return one array for each of CLASS_SUMS. `pairs` counts pairs of rows in one group."""
     alike = np.ones(len(labels))
     if groups is not None:
         key = np.unique(groups, return_inverse=True)[1] * classes + labels
@@ -99,7 +98,7 @@ def describe_classes(
 
 
 def compare_with_base_rate(sums: Mapping[str, Floats], names: Sequence[str]) -> BaseRate:
-    """McNemar's test, on the rows that only one of the two answers rightly."""
+    """Apply McNemar's test to the rows that only one of the two answers rightly."""
     rows, correct = sums["rows"], sums["correct"]
     commonest = int(rows.argmax())
     wins, losses = correct.sum() - correct[commonest], rows[commonest] - correct[commonest]

@@ -33,13 +33,13 @@ class Drift:
 
 
 def output_histograms(probs: Floats) -> Floats:
-    """For each class, the rows by its probability: classes x cells."""
+    """Count the rows by each class's probability, as classes x cells."""
     cells = np.searchsorted(EDGES, probs.T, side="right") - 1
     return np.array([np.bincount(row, minlength=len(EDGES)) for row in cells], dtype=np.float64)
 
 
 def pack_histograms(counts: Floats) -> list[dict[int, int]]:
-    """Only the cells that hold rows, since most hold none."""
+    """Keep only the cells that hold rows, since most hold none."""
     return [{int(cell): int(row[cell]) for cell in np.flatnonzero(row)} for row in counts]
 
 
@@ -66,7 +66,7 @@ def first_of_each_group(predictions: Predictions) -> Labels:
 
 
 class HoldoutOutputs(Query):
-    """It reads no labels."""
+    """The outputs on held-out rows, for `nucfl monitor` and `nucfl adapt`. It reads no labels."""
 
     name = "outputs"
     wording = "histograms of the model's outputs on the holdout"

@@ -47,6 +47,8 @@ _COUNTS = ("changed", "members")
 
 
 class Assessment(EvaluationBins):
+    """The sums over test rows at the end of a run, before and after the calibrator."""
+
     name = "assessment"
     wording = "summed bins and histograms of the test rows"
 
@@ -89,7 +91,7 @@ class Assessment(EvaluationBins):
         )
 
 
-def summarise(sums: Arrays) -> dict[str, Any]:
+def summarise_bins(sums: Arrays) -> dict[str, Any]:
     """One stage's metrics, their uncertainty and, where it was counted, error against coverage."""
     result: dict[str, Any] = compute_metrics(sums) | ece_uncertainty(sums["top"], sums.get("pairs"))
     if "risk" in sums:
@@ -117,7 +119,7 @@ class MeasuredDecision(BaseModel):
 
 
 class Metrics(BaseModel):
-    """All but `raw` are of the model with its calibrator."""
+    """Every field but `raw` describes the model with its calibrator."""
 
     raw: Measurement
     calibrated: Measurement | None = None
@@ -144,14 +146,14 @@ class Evaluator:
 
     @property
     def positive(self) -> int | None:
-        """The class whose risk is measured. Of two classes, the second stands in for a name."""
+        """The class whose risk is measured. If none is named, it is the second of two."""
         named = self.thresholds.positive
         return 1 if named is None and len(self.classes) == 2 else named
 
     def evaluate(
         self, federation: Federation, observe: Callable[[str, Arrays], object] | None = None
     ) -> Metrics:
-        """`observe` is shown each site's Assessment. UnansweredError if no site has test rows."""
+        """Show `observe` each site's Assessment. Raise UnansweredError if none has test rows."""
         thresholds = self.thresholds
         query = Assessment(
             bins=self.bins,
@@ -166,8 +168,8 @@ class Evaluator:
             self.calibrator.method != "none",
         )
         return Metrics(
-            raw=summarise(select_prefix("raw", sums)),
-            calibrated=summarise(select_prefix("calibrated", sums)) if calibrated else None,
+            raw=summarise_bins(select_prefix("raw", sums)),
+            calibrated=summarise_bins(select_prefix("calibrated", sums)) if calibrated else None,
             by_class=describe_classes(by_class, self.classes, accepts, thresholds.has_sets),
             base_rate=compare_with_base_rate(by_class, self.classes),
             clinical=self._measure_risks(federation),

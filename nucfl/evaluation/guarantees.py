@@ -17,9 +17,9 @@ EDGES = np.concatenate([[0.0], 1 / (1 + np.exp(-np.linspace(-16, 16, 641)))])
 
 
 def histograms(probs: Floats, labels: Labels, per_class: bool = False) -> Floats:
-    """Rows by confidence, errors by confidence, and rows by the true class's probability.
+    """Count rows by confidence, errors by confidence, and rows by the true class's probability.
 
-    With `per_class`, the same three for the rows of each true class.
+    With `per_class`, the same three are counted for the rows of each true class.
     """
     by_confidence = np.searchsorted(EDGES, probs.max(1), side="right") - 1
     by_truth = np.searchsorted(EDGES, probs[np.arange(len(labels)), labels], side="right") - 1
@@ -115,7 +115,7 @@ def accept_threshold(counts: Floats, max_error: float) -> float | None:
 def explain_no_threshold(
     counts: Floats, max_error: float, classes: Sequence[str] | None, unit: str
 ) -> str:
-    """Why `accept_threshold` gave None. `classes` name the histograms, and `unit` their rows."""
+    """Say why there is no threshold. `classes` name the histograms, and `unit` their rows."""
     above = at_or_above(counts.reshape(-1, 3, len(EDGES)))
     kinds = [f"conformal {unit} of class {name}" for name in classes or ()] or [f"conformal {unit}"]
     fewest, needed = int(above[:, 0, 0].argmin()), rows_for_threshold(max_error)

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import PlainSerializer
 
-from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.metrics import Floats, Labels, Mask
 
 # A list when dumped, so that a summary equals its own JSON.
 Interval = Annotated[tuple[float, float], PlainSerializer(list)]
@@ -49,7 +48,7 @@ def upper_tail(hits: float, rows: float, chance: float) -> float:
 
 
 def binomial_p_value(hits: float, rows: float, chance: float, inflation: float = 1.0) -> float:
-    """Two-sided. It is cautious where the rows' chances differ and `chance` is their mean."""
+    """A two-sided p-value. It is conservative where `chance` is the mean of unequal chances."""
     tail = upper_tail(hits / inflation, rows / inflation, min(chance, 1.0))
     return 2 * min(tail, 1 - tail)
 
@@ -77,7 +76,7 @@ class Grouping:
     pairs: Floats | None
     blocks: Labels  # `pairs` may be coarser than the histogram: each cell's place in it
 
-    def inflation(self, influence: Floats, among: NDArray[np.bool_] | None = None) -> float:
+    def inflation(self, influence: Floats, among: Mask | None = None) -> float:
         """The factor on a measure's variance: its design effect, and more where groups are few.
 
         `influence` has a value for each cell. `among` marks the cells that the measure reads.

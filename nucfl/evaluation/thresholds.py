@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats
+from nucfl.calibration.metrics import Floats, Mask
 from nucfl.calibration.query import Predictions, Query
 from nucfl.core.request import Arrays, Federation, Shapes, UnansweredError, are_counts
 from nucfl.errors import listing
@@ -17,7 +16,10 @@ from nucfl.evaluation import guarantees
 
 
 class Rule(BaseModel):
-    """Without a threshold, it takes the cautious side: refer, list every class, flag."""
+    """How probabilities become decisions: accept or refer, a prediction set, and a risk flag.
+
+    Where a threshold is missing, the rule is cautious: it refers, lists every class, and flags.
+    """
 
     accept_threshold: float | None = None
     set_threshold: float | None = None
@@ -35,20 +37,22 @@ class Rule(BaseModel):
         has_risk = self.risk_threshold is not None
         return (self.accept_threshold is not None) + self.has_sets + has_risk
 
-    def accepts(self, probs: Floats) -> NDArray[np.bool_]:
+    def accepts(self, probs: Floats) -> Mask:
         least = np.inf if self.accept_threshold is None else self.accept_threshold
         return np.asarray(probs.max(1) >= least)
 
-    def members(self, probs: Floats) -> NDArray[np.bool_]:
-        """Rows x classes: whether the class is in the row's prediction set."""
+    def members(self, probs: Floats) -> Mask:
+        """Whether each class is in each row's prediction set, as rows x classes."""
         return probs >= np.asarray(self.class_thresholds or self.set_threshold or 0.0)
 
-    def flags(self, probs: Floats) -> NDArray[np.bool_]:
+    def flags(self, probs: Floats) -> Mask:
         """Whether each row's risk is high enough to act on. It needs `positive`."""
         return probs[:, self.positive] >= (self.risk_threshold or 0.0)
 
 
 class ConformalScores(Query):
+    """The histograms from which the thresholds are chosen."""
+
     name = "scores"
     wording = "histograms of the conformal holdout"
     split = "conformal"
@@ -72,7 +76,7 @@ class ConformalScores(Query):
 
 
 class Guarantees(BaseModel):
-    """What is asked for: the keys of [decision], and what they depend on."""
+    """The guarantees that are asked for: the keys of [decision], and what they depend on."""
 
     max_error: float | None = None
     coverage: float | None = None
@@ -99,7 +103,7 @@ class Thresholds(Rule, Guarantees):
     lacks_guarantee: bool = Field(default=False, exclude=True)  # one that was asked for
 
     def thresholds(self) -> dict[str, object]:
-        """These fields alone, for a model's card or a summary."""
+        """Return this class's fields alone, for a model's card or a summary."""
         return self.model_dump(include=set(Thresholds.model_fields))
 
 

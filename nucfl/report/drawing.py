@@ -1,4 +1,4 @@
-"""The plots' common look, and saving each for the page and for a paper."""
+"""The plots' common style, and the files that are saved for the page and for a paper."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ from nucfl.runtime.files import write_atomically
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 BEFORE, AFTER, GREY = COLOURS[0], COLOURS[1], "#666666"
-# Narrow enough to be legible on a phone and in one column of a paper.
+# This width is legible on a phone and in one column of a paper.
 WIDTH = 4.4
 
 _STYLE: dict[str, Any] = {
@@ -65,7 +65,7 @@ class Gallery(ExitStack):
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.set_layout_engine("none")  # laying out once is enough, and is half the work
-        # As outlines: journals refuse Type 3 fonts, and embedding another kind doubles the time.
+        # Text becomes outlines, because journals refuse Type 3 fonts and other kinds are slow.
         for text in figure.findobj(Text):
             text.set_path_effects([Normal()])
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})

@@ -13,7 +13,7 @@ from nucfl.evaluation.evaluator import Measurement, beyond_noise
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
 from nucfl.report.model_sections import describe_model
-from nucfl.report.run_plots import History, beta_by_site, by_round, sites_calibration
+from nucfl.report.run_plots import RoundRecords, beta_by_site, by_round, sites_calibration
 from nucfl.report.site_gain import compare_simulated_sites, state_coverage_range, state_gain
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import load_model
@@ -84,7 +84,7 @@ def write_run_page(run: Path) -> Path:
 
 
 def _ranked_sites(sites: Mapping[str, SiteResult]) -> tuple[str, list[tuple[str, Measurement]]]:
-    """The stage that every measured site has metrics for, and those metrics, worst first."""
+    """Find the stage that all measured sites have metrics for, and rank those, worst first."""
     measured = {name: site for name, site in sites.items() if site.raw}
     stage = "calibrated" if all(site.calibrated for site in measured.values()) else "raw"
     ranked = [(name, getattr(site, stage)) for name, site in measured.items()]
@@ -118,8 +118,8 @@ def _site_row(name: str, metrics: Measurement, site: SiteResult) -> dict[str, An
     }
 
 
-def _left_out(history: History) -> list[tuple[str, int, int, str]]:
-    """For each site that was left out: its name, how often, and when and why it last was."""
+def _left_out(history: RoundRecords) -> list[tuple[str, int, int, str]]:
+    """List each site that was left out, how often, and when and why it last was."""
     events = defaultdict(list)
     for line in history:
         for name, reason in line.left_out.items():

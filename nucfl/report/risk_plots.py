@@ -29,7 +29,7 @@ def plot_risk_curve(curve: Sequence[Agreement]) -> Figure:
 
 
 def plot_places(places: Mapping[str, Agreement]) -> Figure | None:
-    """Mean risk beside the observed share, for the sites or subgroups that come first."""
+    """Plot the mean risk beside the observed share, for the sites or subgroups that come first."""
     names = list(places)[:_MOST_PLACES]
     if len(names) < 2:
         return None

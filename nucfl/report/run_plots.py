@@ -11,12 +11,12 @@ from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, canvas
 from nucfl.runs.records import RoundRecord
 from nucfl.tasks.wording import label
 
-History = Sequence[RoundRecord]
+RoundRecords = Sequence[RoundRecord]
 _MOST_NAMED_SITES = 30
 
 
-def by_round(history: History, series: Mapping[str, str], unit: str) -> Figure | None:
-    """`series` maps a metric's key to its name. One point is no curve, and is left out."""
+def by_round(history: RoundRecords, series: Mapping[str, str], unit: str) -> Figure | None:
+    """`series` maps a metric's key to its name. A single point gives no plot."""
     lines = [line for line in history if line.metrics]
     if len(lines) < 2:
         return None
@@ -34,7 +34,7 @@ def by_round(history: History, series: Mapping[str, str], unit: str) -> Figure |
     return figure
 
 
-def beta_by_site(history: History) -> Figure | None:
+def beta_by_site(history: RoundRecords) -> Figure | None:
     names = sorted({name for line in history for name in line.clients})
     place = {name: index for index, name in enumerate(names)}
     betas = np.full((len(names), len(history)), np.nan)

@@ -6,10 +6,10 @@ from nucfl.evaluation.anytime import plausible_miss_rate
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.site_models import SiteSummary, read_simulated_sites
 from nucfl.tasks import Task
-from nucfl.tasks.wording import Table
+from nucfl.tasks.wording import TextTable
 
 
-def compare_simulated_sites(task: Task, run: Path) -> Table | None:
+def compare_simulated_sites(task: Task, run: Path) -> TextTable | None:
     return task.compare_models([site.summary for site in read_simulated_sites(run).values()])
 
 

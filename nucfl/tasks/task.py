@@ -11,20 +11,20 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from nucfl.calibration.calibrator import Calibrator
-    from nucfl.calibration.metrics import Floats
+    from nucfl.calibration.metrics import Floats, Mask
     from nucfl.calibration.objective import Loss
     from nucfl.calibration.penalties import PenaltyMethod
     from nucfl.calibration.posthoc.method import Fit
     from nucfl.calibration.query import Predictions, Query
     from nucfl.config.sections import Calibration, Config
     from nucfl.core.request import Arrays, Federation, Split
-    from nucfl.evaluation.anytime import Mask, MonitoredGuarantee
+    from nucfl.evaluation.anytime import MonitoredGuarantee
     from nucfl.evaluation.evaluator import Metrics
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
     from nucfl.runs.model import Card
     from nucfl.runs.records import RoundMetrics, Summary
     from nucfl.runs.site_models import SiteSummary
-    from nucfl.tasks.wording import Table, Verdict
+    from nucfl.tasks.wording import TextTable, Verdict
 
 Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
 
@@ -220,9 +220,9 @@ class Task(ABC):
         """The sections of a model's page, in order. Each is a macro of templates/model.html."""
 
     @abstractmethod
-    def describe_run(self, summary: Summary) -> list[str | Table]:
+    def describe_run(self, summary: Summary) -> list[str | TextTable]:
         """The lines and tables that the terminal shows of a finished run's metrics."""
 
     @abstractmethod
-    def compare_models(self, summaries: Sequence[SiteSummary]) -> Table | None:
+    def compare_models(self, summaries: Sequence[SiteSummary]) -> TextTable | None:
         """The federation's model beside the sites' own, or None if no site measured them."""

@@ -33,7 +33,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]  # each starts with its name
     caption: str = ""

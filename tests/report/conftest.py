@@ -6,7 +6,7 @@ import pytest
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import StoredPredictions
 from nucfl.core.request import select_prefix
-from nucfl.evaluation.evaluator import Assessment, summarise
+from nucfl.evaluation.evaluator import Assessment, summarise_bins
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Summary
 from nucfl.study.config import load_config, resolve_values
@@ -20,7 +20,7 @@ def measure(temperature, rows=4000, seed=0):
     calibrator = Calibrator(method="temperature", values={"temperature": [temperature]})
     predictions = StoredPredictions(truth * temperature, labels)
     sums = Assessment(bins=20, calibrator=calibrator).compute(predictions)
-    return {stage: summarise(select_prefix(stage, sums)) for stage in ("raw", "calibrated")}
+    return {stage: summarise_bins(select_prefix(stage, sums)) for stage in ("raw", "calibrated")}
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +48,7 @@ def make_run(tmp_path_factory):
         posthoc = {"method": "temperature", "source": "federated", "rows": 800}
         summary = {
             "rounds": rounds,
+            "kept_round": rounds,
             "classes": ["a", "b", "c", names[0]],
             "temperature": 2.0,
             "mean_beta": 0.4,

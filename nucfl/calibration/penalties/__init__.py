@@ -1,4 +1,4 @@
-"""One module a penalty. PyTorch is not imported until one runs."""
+"""Each penalty has one module. PyTorch is not imported until one runs."""
 
 from nucfl.calibration.penalties.dca import DCA
 from nucfl.calibration.penalties.global_dca import GlobalDCA

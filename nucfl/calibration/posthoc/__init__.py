@@ -1,4 +1,4 @@
-"""One module a post-hoc method. They are imported on first use, so that a config loads fast."""
+"""Each post-hoc method has one module, imported on first use so that a config loads fast."""
 
 from pkgutil import resolve_name
 

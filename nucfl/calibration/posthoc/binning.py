@@ -15,7 +15,7 @@ from nucfl.config.sections import Config
 from nucfl.core.request import Arrays, Federation, Shapes
 
 # A step function: the inner edges, and the heights on either side of them.
-Steps = tuple[Floats, Floats]
+StepFunction = tuple[Floats, Floats]
 # A class that a bin never saw is improbable, not impossible; exact zeros make the NLL infinite.
 _LOWEST_HEIGHT = 1e-6
 
@@ -84,7 +84,7 @@ class BBQ(_StepMethod, PooledMethod):
         return _fit_each_class(fit_bbq, logits, labels)
 
 
-def fit_isotonic(scores: Floats, hits: Floats) -> Steps:
+def fit_isotonic(scores: Floats, hits: Floats) -> StepFunction:
     from scipy.optimize import isotonic_regression
 
     distinct, index, counts = np.unique(scores, return_inverse=True, return_counts=True)
@@ -93,7 +93,7 @@ def fit_isotonic(scores: Floats, hits: Floats) -> Steps:
     return (distinct[starts[1:] - 1] + distinct[starts[1:]]) / 2, fit.x[starts]
 
 
-def fit_smoothed_histogram(scores: Floats, hits: Floats, bins: int) -> tuple[Steps, float]:
+def fit_smoothed_histogram(scores: Floats, hits: Floats, bins: int) -> tuple[StepFunction, float]:
     """One of BBQ's candidates, with equal-count bins, and its log marginal likelihood."""
     from scipy.special import gammaln
 
@@ -107,7 +107,7 @@ def fit_smoothed_histogram(scores: Floats, hits: Floats, bins: int) -> tuple[Ste
     return (edges, (ones + prior) / (rows + 2)), float(score.sum())
 
 
-def fit_bbq(scores: Floats, hits: Floats) -> Steps:
+def fit_bbq(scores: Floats, hits: Floats) -> StepFunction:
     """Bayesian binning into quantiles (Naeini et al. 2015)."""
     root = len(scores) ** (1 / 3)
     sizes = range(max(1, int(root / 10)), min(math.ceil(len(scores) / 5), math.ceil(10 * root)) + 1)
@@ -121,13 +121,13 @@ def fit_bbq(scores: Floats, hits: Floats) -> Steps:
 
 
 def _fit_each_class(
-    fit: Callable[[Floats, Floats], Steps], logits: Floats, labels: Labels
+    fit: Callable[[Floats, Floats], StepFunction], logits: Floats, labels: Labels
 ) -> Arrays:
     columns = enumerate(softmax(logits).T)
     return _tabulate([fit(probs, 1.0 * (labels == k)) for k, probs in columns])
 
 
-def _tabulate(by_class: list[Steps]) -> Arrays:
+def _tabulate(by_class: list[StepFunction]) -> Arrays:
     size = max(len(heights) for _, heights in by_class)
     # No probability passes an edge of 2, so the padding is never reached.
     edges, heights = np.full((size, len(by_class)), 2.0), np.zeros((size, len(by_class)))

@@ -86,7 +86,7 @@ class FedCalThenTemperature(FedCal):
 
 
 def initial_scaler(classes: int, rng: np.random.Generator) -> dict[str, Floats]:
-    """A scaler that changes nothing: softplus(ln(e - 1)) is 1."""
+    """Return a scaler that changes nothing, since softplus(ln(e - 1)) is 1."""
     return {
         "weight1": rng.uniform(-1, 1, (_HIDDEN, classes)) / math.sqrt(classes),
         "bias1": np.zeros(_HIDDEN),
@@ -109,7 +109,7 @@ def scale_in_order(scaler: Mapping[str, Tensor], logits: Tensor) -> Tensor:
 
 
 def train_scaler(scaler: Scaler, logits: Floats, labels: Labels) -> dict[str, Floats]:
-    """One site's round: full-batch steps on the NLL, then alignment with the scaler it got."""
+    """Take full-batch steps on the NLL, then align the result with the scaler received."""
     values = {name: torch.tensor(value, requires_grad=True) for name, value in scaler.items()}
     inputs, targets = torch.tensor(logits), torch.tensor(labels)
     for _ in range(_LOCAL_STEPS):

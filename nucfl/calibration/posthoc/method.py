@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from nucfl.calibration.metrics import Floats, Labels
 
-Source = Literal["federated", "donated", "file"]
+FitSource = Literal["federated", "donated", "file"]
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class PosthocMethod:
     """A method fits named arrays to held-out rows, and then applies them to logits."""
 
     title: ClassVar[str] = ""  # as it stands in a sentence
-    sources: ClassVar[tuple[Source, ...]] = ("federated", "donated", "file")
-    queries: ClassVar[tuple[type[Query], ...]] = ()  # its own, which sites then know
+    sources: ClassVar[tuple[FitSource, ...]] = ("federated", "donated", "file")
+    queries: ClassVar[tuple[type[Query], ...]] = ()  # the method's own, which sites then know
     needs_float64: ClassVar[bool] = False  # in the ONNX file
 
     def fit(self, federation: Federation, config: Config) -> Fit:
@@ -41,7 +41,7 @@ class PosthocMethod:
         return None
 
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
-        """Probabilities. The same code runs at the sites, in `predict` and, traced, in ONNX."""
+        """Return probabilities. The same code runs at the sites, in `predict` and in ONNX."""
         return logits.softmax(1)
 
 
@@ -51,7 +51,7 @@ class NoCalibration(PosthocMethod):
 
 
 class PooledMethod(PosthocMethod):
-    """One that cannot be fitted from sums, and so needs a holdout file on the server."""
+    """A method that cannot be fitted from sums, and so needs a holdout file on the server."""
 
     sources = ("file",)
 

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.evaluation.guarantees import EDGES
 from nucfl.evaluation.intervals import Grouping, Interval, count_pairs, wilson_interval
 
-Flags = NDArray[np.bool_]
-
 ALL_THRESHOLDS = np.arange(1, 100) / 100
 MAIN_THRESHOLDS = np.array([1, 2, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90]) / 100
-# Lower edges. A measure at a threshold is exact, because every threshold is an edge.
+# These are lower edges. A measure at a threshold is exact, because every threshold is an edge.
 RISK_EDGES = np.union1d(EDGES, ALL_THRESHOLDS)
 _WIDEST_LOGIT = 16.0
 # Pairs of rows are counted on coarser edges, every 0.5 in log-odds from -7 to 7, to stay small.
@@ -29,8 +26,8 @@ def risk_shapes(grouped: bool) -> dict[str, tuple[int, ...]]:
     return shapes | ({"pairs": (2 * len(_BLOCK_EDGES),) * 2} if grouped else {})
 
 
-def sum_risks(risks: Floats, events: Flags, groups: Labels | None = None) -> dict[str, Floats]:
-    """For each cell: events, non-events, summed risk and summed log-odds. And the two losses."""
+def sum_risks(risks: Floats, events: Mask, groups: Labels | None = None) -> dict[str, Floats]:
+    """Sum the events, non-events, risks and log-odds in each cell, and the two losses."""
     cell = np.searchsorted(RISK_EDGES, risks, side="right") - 1
     with np.errstate(divide="ignore"):
         logits = (np.log(risks) - np.log1p(-risks)).clip(-_WIDEST_LOGIT, _WIDEST_LOGIT)
@@ -73,14 +70,14 @@ class RiskHistogram:
         return self.events + self.non_events
 
     @cached_property
-    def is_event(self) -> Flags:
-        """Over the events' cells and then the non-events', as every mask and influence here is."""
+    def is_event(self) -> Mask:
+        """Every mask and influence lists the events' cells, and then the non-events'."""
         return np.repeat([True, False], len(self.edges))
 
-    def count(self, cells: Flags) -> float:
+    def count(self, cells: Mask) -> float:
         return float(self.grouping.counts @ cells)
 
-    def share(self, hits: Flags, among: Flags) -> tuple[float | None, Interval | None]:
+    def share(self, hits: Mask, among: Mask) -> tuple[float | None, Interval | None]:
         """The share of the rows in `among` that are also in `hits`, and its interval."""
         if not (rows := self.count(among)):
             return None, None

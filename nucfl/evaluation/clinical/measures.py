@@ -7,8 +7,8 @@ the AUROC is that of DeLong, DeLong and Clarke-Pearson (1988).
 import numpy as np
 from pydantic import BaseModel
 
-from nucfl.calibration.metrics import Floats
-from nucfl.evaluation.clinical.histogram import Flags, RiskHistogram
+from nucfl.calibration.metrics import Floats, Mask
+from nucfl.evaluation.clinical.histogram import RiskHistogram
 from nucfl.evaluation.intervals import Interval, Z, binomial_p_value, wilson_interval
 
 _MOST_POINTS = 10
@@ -31,7 +31,7 @@ class Agreement(BaseModel):
 
 
 class Recalibration(BaseModel):
-    """None where the rows hold one outcome only or, for the slope, the risks separate the two."""
+    """Both are None if the rows hold one outcome. The slope is if the risks separate the two."""
 
     slope: float | None = None
     slope_interval: Interval | None = None
@@ -39,7 +39,7 @@ class Recalibration(BaseModel):
     intercept_interval: Interval | None = None
 
 
-def measure_agreement(histogram: RiskHistogram, cells: Flags | None = None) -> Agreement:
+def measure_agreement(histogram: RiskHistogram, cells: Mask | None = None) -> Agreement:
     cells = np.ones(len(histogram.edges), bool) if cells is None else cells
     rows, observed = float(histogram.rows @ cells), float(histogram.events @ cells)
     expected = float(histogram.rows * histogram.risks @ cells)
@@ -64,7 +64,7 @@ def measure_agreement(histogram: RiskHistogram, cells: Flags | None = None) -> A
     )
 
 
-def _spread_if_right(histogram: RiskHistogram, cells: Flags) -> float:
+def _spread_if_right(histogram: RiskHistogram, cells: Mask) -> float:
     """The variance of the number of events if the risks are right, over the binomial's.
 
     Risks near 0 and 1 leave less to chance than their mean would. The 1 that is added keeps a
@@ -79,7 +79,7 @@ def _spread_if_right(histogram: RiskHistogram, cells: Flags) -> float:
 
 
 def measure_risk_curve(histogram: RiskHistogram) -> list[Agreement]:
-    """Neighbouring cells merged into up to ten bands of about equal size."""
+    """Merge neighbouring cells into up to ten bands of about equal size."""
     total = histogram.rows.sum()
     points = np.clip(total // _ROWS_PER_POINT, 1, _MOST_POINTS)
     band = (np.cumsum(histogram.rows) - histogram.rows / 2) * points // total
@@ -102,7 +102,7 @@ def measure_recalibration(histogram: RiskHistogram) -> Recalibration:
 
 
 def _fit_last(histogram: RiskHistogram, design: Floats, offset: Floats) -> tuple[float, Interval]:
-    """A logistic regression on the cells: its last coefficient, with Wald's interval."""
+    """Fit a logistic regression to the cells, for its last coefficient and Wald interval."""
     from scipy.optimize import minimize
     from scipy.special import expit
 
@@ -167,6 +167,8 @@ def measure_discrimination(histogram: RiskHistogram) -> Discrimination:
 
 
 class OperatingPoint(BaseModel):
+    """What follows from acting on every row whose risk is at or above a threshold."""
+
     threshold: float
     flagged: float
     sensitivity: float | None
@@ -177,7 +179,7 @@ class OperatingPoint(BaseModel):
     ppv_interval: Interval | None
     npv: float | None
     npv_interval: Interval | None
-    # True positives for each row, less false ones weighted by the threshold's odds (Vickers and
+    # Net benefit is true positives per row, less false ones weighted by the odds (Vickers and
     # Elkin 2006). Acting on no row has a net benefit of 0.
     net_benefit: float
     net_benefit_interval: Interval
@@ -208,7 +210,7 @@ def measure_operating_point(histogram: RiskHistogram, threshold: float) -> Opera
     )
 
 
-def _net_benefit(histogram: RiskHistogram, flagged: Flags, odds: float) -> tuple[float, Interval]:
+def _net_benefit(histogram: RiskHistogram, flagged: Mask, odds: float) -> tuple[float, Interval]:
     event = histogram.is_event
     inflation = histogram.grouping.inflation(np.where(flagged, np.where(event, 1.0, -odds), 0.0))
     gains = np.array([1.0, -odds, 0.0])

@@ -38,7 +38,7 @@ class ClinicalMetrics(RiskMetrics):
     """The risk of the class `positive`: overall, by site and by subgroup."""
 
     positive: str
-    named: bool  # by evaluation.positive. If not, it is the second of two classes
+    named: bool  # whether evaluation.positive names it; if not, it is the second of two classes
     at_threshold: OperatingPoint | None = None  # the one that decision.sensitivity chose
     sites: dict[str, RiskMetrics] = Field(default_factory=dict)
     site_rows: Literal["test", "holdout"] = "test"
@@ -80,25 +80,25 @@ def measure_site_risks(sums: Mapping[str, Floats], in_detail: bool = True) -> Ri
 
 
 def count_outcomes(sums: Mapping[str, Floats]) -> Floats:
-    """Events and non-events."""
+    """Count the events and the non-events."""
     return np.asarray(sums["cells"][:2].sum(1))
 
 
 def choose_withheld(sizes: Floats, fewest: float) -> list[int]:
-    """Which parts of a known whole to withhold. `sizes` is parts x the counts that must be large.
+    """Choose the levels to withhold. `sizes` is levels x the counts that must be large.
 
-    The withheld parts' sum is the whole less the rest. So the next smallest parts join them,
+    The withheld levels' sum is the whole less the rest. So the next smallest levels join them,
     until there are two and their sum is large enough to be shown.
     """
-    present = [int(part) for part in np.argsort(sizes.min(1), kind="stable") if sizes[part].any()]
-    count = sum(sizes[part].min() < fewest for part in present)
+    present = [int(at) for at in np.argsort(sizes.min(1), kind="stable") if sizes[at].any()]
+    count = sum(sizes[at].min() < fewest for at in present)
     while 0 < count < len(present) and (count < 2 or sizes[present[:count]].sum(0).min() < fewest):
         count += 1
     return sorted(present[:count])
 
 
 def measure_subgroups(levels: Mapping[str, Mapping[str, Floats]]) -> dict[str, RiskMetrics | None]:
-    """The levels of one column that have rows. None stands for one that is withheld."""
+    """Measure the levels of one column that have rows. None stands for a withheld level."""
     sizes = np.array([count_outcomes(sums) for sums in levels.values()]).reshape(-1, 2)
     withheld = choose_withheld(sizes, FEWEST_OUTCOMES)
     return {

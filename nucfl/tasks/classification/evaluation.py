@@ -13,7 +13,7 @@ from nucfl.config.sections import Config
 from nucfl.core.request import Arrays, Federation, UnansweredError, select_prefix
 from nucfl.data.schema.names import in_order
 from nucfl.evaluation.bins import HoldoutBins
-from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise
+from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise_bins
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.tasks.task import Subgroups
 
@@ -38,7 +38,7 @@ def evaluate(
 
     def measure(sums: Arrays) -> Measurement:
         own = {name: value for name, value in sums.items() if name != "risk"}
-        return summarise(own) if in_detail else compute_metrics(own)
+        return summarise_bins(own) if in_detail else compute_metrics(own)
 
     def record_test(name: str, sums: Arrays) -> None:
         site = summary.sites[name]

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nucfl.calibration.metrics import Mask
 from nucfl.calibration.query import Predictions
-from nucfl.evaluation.anytime import Mask, MonitoredGuarantee, plausible_miss_rate
+from nucfl.evaluation.anytime import MonitoredGuarantee, plausible_miss_rate
 
 if TYPE_CHECKING:
     from nucfl.runs.model import Card

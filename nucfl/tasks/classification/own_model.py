@@ -10,10 +10,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats, Labels, bin_sums, compute_metrics, softmax
+from nucfl.calibration.metrics import Floats, Labels, Mask, bin_sums, compute_metrics, softmax
 from nucfl.calibration.query import Pool, Predictions, StoredPredictions
 from nucfl.calibration.site_correction import (
     SiteCorrection,
@@ -147,7 +146,7 @@ class _Rows:
             for split, each in splits.items()
         }
 
-    def fit(self, kept: NDArray[np.bool_]) -> SiteCorrection:
+    def fit(self, kept: Mask) -> SiteCorrection:
         """Fit a correction to the training rows and the calibration rows that are `kept`."""
         probs = np.concatenate([self.probs["train"], self.probs["calibration"][kept]])
         labels = np.concatenate(
@@ -212,7 +211,7 @@ def _measure(
 
 
 def _mean_interval(values: Floats) -> tuple[float, float] | None:
-    """None for a few rows, which may well lack the rare, large losses that offset small gains."""
+    """Return None for a few rows, which may lack the rare, large losses that offset gains."""
     if len(values) < _FEWEST_FOR_INTERVAL:
         return None
     margin = Z * values.std(ddof=1) / np.sqrt(len(values))

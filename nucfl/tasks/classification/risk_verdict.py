@@ -9,21 +9,22 @@ from nucfl.evaluation.clinical.metrics import ClinicalMetrics, RiskMetrics
 from nucfl.evaluation.intervals import Z
 from nucfl.tasks.wording import quote
 
-# A gap is a fact if its p-value is under the first of these after allowing for all the tests. It
-# is a doubt if it is under that by itself, and under the second among the tests of its kind.
+# Miscalibration is stated as a fact if its p-value is under the first of these after allowing for
+# all the tests. It is stated as a doubt if it is under that by itself, and under the second among
+# the tests of its kind.
 _CERTAIN, _DOUBTFUL = 0.05, 0.25
 _OVERALL_TESTS = 3  # the mean, the slope and the curve
-# With fewer events or non-events than this, finding no gap says little.
+# With fewer events or non-events than this, finding no miscalibration says little.
 _FEWEST_OUTCOMES = 20
 _ADVISED_OUTCOMES = 100
 
 
 @dataclass(frozen=True)
-class _Gap:
+class _Miscalibration:
     subject: str
     fault: str
     alone: float  # its p-value
-    tests: int  # of its kind
+    tests: int  # how many there are of its kind
 
     @property
     def p_value(self) -> float:
@@ -31,7 +32,7 @@ class _Gap:
 
 
 def _format_risks(metrics: Agreement) -> tuple[str, str]:
-    """Predicted and observed, with as few digits as show the gap and the size."""
+    """Format the predicted and observed risks, with enough digits to show their difference."""
     pair = metrics.mean_risk, metrics.prevalence
     digits = 0 if abs(pair[0] - pair[1]) >= 0.03 else 1 if max(pair) >= 0.01 else 2
     return f"{pair[0]:.{digits}%}", f"{pair[1]:.{digits}%}"
@@ -41,8 +42,10 @@ def name_risk(clinical: ClinicalMetrics) -> str:
     return f"{'risk' if clinical.named else 'probability'} of {quote(clinical.positive)}"
 
 
-def find_gaps(clinical: ClinicalMetrics, external: Mapping[str, RiskMetrics]) -> list[str]:
-    """A sentence wherever risks and outcomes differ by more than chance, the clearest first."""
+def find_miscalibration(
+    clinical: ClinicalMetrics, external: Mapping[str, RiskMetrics]
+) -> list[str]:
+    """Say wherever risks and outcomes differ by more than chance, the clearest first."""
     risk, bands = name_risk(clinical), clinical.curve
     places: list[Mapping[str, Agreement]] = [
         {f"At {quote(name)}, the": each for name, each in clinical.sites.items()},
@@ -55,30 +58,30 @@ def find_gaps(clinical: ClinicalMetrics, external: Mapping[str, RiskMetrics]) ->
         },
     ]
     certain = _CERTAIN / (1 + sum(map(bool, places)))
-    overall = [_mean_gap("The", clinical, risk, _OVERALL_TESTS), *_slope_gaps(clinical, risk)]
+    overall = [_test_mean("The", clinical, risk, _OVERALL_TESTS), *_test_slope(clinical, risk)]
     in_part = "In part of its range, the"
-    overall += [_mean_gap(in_part, band, risk, _OVERALL_TESTS * len(bands)) for band in bands]
+    overall += [_test_mean(in_part, band, risk, _OVERALL_TESTS * len(bands)) for band in bands]
     # These are views of the same rows, so the plainest that is certain speaks for all.
-    plainest = (gap for gap in overall if gap.p_value < certain)
-    gaps = [next(plainest, min(overall, key=lambda gap: gap.p_value))]
-    gaps += [_mean_gap(*pair, risk, len(kind)) for kind in places for pair in kind.items()]
+    plainest = (each for each in overall if each.p_value < certain)
+    found = [next(plainest, min(overall, key=lambda each: each.p_value))]
+    found += [_test_mean(*pair, risk, len(kind)) for kind in places for pair in kind.items()]
     return [
-        f"{gap.subject} {'is' if gap.p_value < certain else 'may be'} {gap.fault}."
-        for gap in sorted(gaps, key=lambda gap: gap.p_value)
-        if gap.alone < _CERTAIN and gap.p_value < _DOUBTFUL
+        f"{each.subject} {'is' if each.p_value < certain else 'may be'} {each.fault}."
+        for each in sorted(found, key=lambda each: each.p_value)
+        if each.alone < _CERTAIN and each.p_value < _DOUBTFUL
     ]
 
 
-def _mean_gap(place: str, metrics: Agreement, risk: str, tests: int) -> _Gap:
+def _test_mean(place: str, metrics: Agreement, risk: str, tests: int) -> _Miscalibration:
     predicted, observed = _format_risks(metrics)
     fault = (
         f"too {'low' if metrics.prevalence > metrics.mean_risk else 'high'}: {predicted} on "
         f"average, against {observed} observed in {metrics.rows:,} rows"
     )
-    return _Gap(f"{place} predicted {risk}", fault, metrics.p_value, tests)
+    return _Miscalibration(f"{place} predicted {risk}", fault, metrics.p_value, tests)
 
 
-def _slope_gaps(metrics: RiskMetrics, risk: str) -> list[_Gap]:
+def _test_slope(metrics: RiskMetrics, risk: str) -> list[_Miscalibration]:
     if metrics.slope is None or metrics.slope_interval is None:
         return []
     error = (metrics.slope_interval[1] - metrics.slope) / Z
@@ -86,11 +89,11 @@ def _slope_gaps(metrics: RiskMetrics, risk: str) -> list[_Gap]:
     if metrics.slope > 1:
         fault = "too timid: high risks are understated, and low ones overstated"
     p_value = math.erfc(abs(metrics.slope - 1) / error / math.sqrt(2))
-    return [_Gap(f"The predicted {risk}", fault, p_value, _OVERALL_TESTS)]
+    return [_Miscalibration(f"The predicted {risk}", fault, p_value, _OVERALL_TESTS)]
 
 
-def state_no_gap(clinical: ClinicalMetrics) -> str:
-    """The headline where `find_gaps` finds none."""
+def state_agreement(clinical: ClinicalMetrics) -> str:
+    """The headline where `find_miscalibration` finds none."""
     risk = name_risk(clinical)
     if min(clinical.observed, clinical.rows - clinical.observed) >= _FEWEST_OUTCOMES:
         return f"The predicted {risk} matches what happened, as far as these rows can tell."

@@ -11,7 +11,7 @@ from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.intervals import wilson_interval
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.tasks.classification.verdict import judge, state_faults
-from nucfl.tasks.wording import Table, label, percent, quote
+from nucfl.tasks.wording import TextTable, label, percent, quote
 
 if TYPE_CHECKING:
     from nucfl.runs.records import Summary
@@ -26,10 +26,10 @@ _COLUMNS = {
 }
 
 
-def describe_run(summary: Summary) -> list[str | Table]:
+def describe_run(summary: Summary) -> list[str | TextTable]:
     if (metrics := summary.metrics) is None:
         return []
-    blocks: list[str | Table] = [_tabulate_stages(summary, metrics)]
+    blocks: list[str | TextTable] = [_tabulate_stages(summary, metrics)]
     if metrics.by_class and (state_faults(metrics) or summary.decision or metrics.clinical):
         blocks.append(_tabulate_classes(metrics.by_class))
     if metrics.clinical or summary.external:
@@ -39,14 +39,14 @@ def describe_run(summary: Summary) -> list[str | Table]:
     return blocks
 
 
-def _tabulate_stages(summary: Summary, metrics: Metrics) -> Table:
+def _tabulate_stages(summary: Summary, metrics: Metrics) -> TextTable:
     # Noised bins give only the accuracy and the ECE.
     shown = {key: column for key, column in _COLUMNS.items() if key in metrics.raw}
     stages = {"As trained": metrics.raw}
     if metrics.calibrated and summary.posthoc:
         temperature = f" {summary.temperature:.2f}" if summary.temperature else ""
         stages[summary.posthoc.method.capitalize() + temperature] = metrics.calibrated
-    return Table(
+    return TextTable(
         ["", *(heading for heading, _ in shown.values())],
         [
             [name, *(format(stage[key], style) for key, (_, style) in shown.items())]
@@ -57,7 +57,7 @@ def _tabulate_stages(summary: Summary, metrics: Metrics) -> Table:
     )
 
 
-def _tabulate_classes(by_class: Sequence[ClassMetrics]) -> Table:
+def _tabulate_classes(by_class: Sequence[ClassMetrics]) -> TextTable:
     """List the classes that are missed most often."""
     ranked = sorted((each for each in by_class if each.rows), key=lambda each: -(each.error or 0))
     names = {"error": "Missed", "covered": "In its set", "accepted_error": "Wrong if accepted"}
@@ -66,10 +66,10 @@ def _tabulate_classes(by_class: Sequence[ClassMetrics]) -> Table:
         [label(each.name), f"{each.rows:,}", *(percent(getattr(each, key)) for key in keys)]
         for each in ranked[:_MOST_CLASSES]
     ]
-    return Table(["True class", "Rows", *(names[key] for key in keys)], rows)
+    return TextTable(["True class", "Rows", *(names[key] for key in keys)], rows)
 
 
-def compare_models(summaries: Sequence[SiteSummary]) -> Table | None:
+def compare_models(summaries: Sequence[SiteSummary]) -> TextTable | None:
     """Each site measured both models on its own rows."""
     pairs = [(each.federation, each.own) for each in summaries if each.federation and each.own]
     if not pairs:
@@ -94,7 +94,7 @@ def compare_models(summaries: Sequence[SiteSummary]) -> Table | None:
 
     short = [each.site for each in summaries if each.lacks_guarantee]
     before, own = zip(*pairs, strict=True)
-    return Table(
+    return TextTable(
         ["Model", "Accuracy", "At worst" if many else "ECE", "NLL"],
         [
             ["The federation's", *describe(before)],

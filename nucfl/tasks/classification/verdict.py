@@ -6,9 +6,9 @@ from nucfl.errors import listing
 from nucfl.evaluation.evaluator import Measurement, Metrics, beyond_noise
 from nucfl.tasks.classification.risk_verdict import (
     describe_risks,
-    find_gaps,
+    find_miscalibration,
     name_risk,
-    state_no_gap,
+    state_agreement,
 )
 from nucfl.tasks.wording import Verdict, quote
 
@@ -29,19 +29,19 @@ def judge(
     """The gravest finding leads: a class or skill that is missing, then risks, then confidence."""
     external, clinical = external or {}, metrics.clinical
     base = judge_confidence(metrics.raw, metrics.calibrated, method, delivered)
-    faults, findings, gaps = state_faults(metrics), list(base.findings), []
+    faults, findings, miscalibration = state_faults(metrics), list(base.findings), []
     told = len(base.confidence)
     if clinical:
         elsewhere = {name: each.clinical for name, each in external.items() if each.clinical}
-        gaps = find_gaps(clinical, elsewhere)[:_MOST_FINDINGS]
+        miscalibration = find_miscalibration(clinical, elsewhere)[:_MOST_FINDINGS]
         if clinical.named:
-            findings, told = gaps or [state_no_gap(clinical)], 0
-            if base.warns and not gaps:
+            findings, told = miscalibration or [state_agreement(clinical)], 0
+            if base.warns and not miscalibration:
                 # With two classes, confidence and risk are one number seen two ways.
                 doubt = [f"The predicted {name_risk(clinical)} may be off."]
                 findings = [*(doubt if len(metrics.by_class) == 2 else findings), base.headline]
         else:
-            findings = (findings + gaps if base.warns else gaps) or findings
+            findings = (findings + miscalibration if base.warns else miscalibration) or findings
             # What a delivered post-hoc step did is told further down, beside the diagrams.
             told = 2 if delivered else told
         if faults and clinical.auroc_interval and clinical.auroc_interval[0] > 0.5:
@@ -51,7 +51,7 @@ def judge(
     return Verdict(
         findings=findings + new_sites,
         details=describe_risks(clinical) if clinical else (),
-        warns=base.warns or bool(gaps or faults),
+        warns=base.warns or bool(miscalibration or faults),
         faults=faults,
         confidence=base.confidence[:told],
         deferred=base.confidence[told:],

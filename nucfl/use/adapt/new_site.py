@@ -103,7 +103,7 @@ def _fit_without_labels(
 
 
 def _was_trained_on(data: Path, run: Path) -> bool:
-    """As far as the folder tells: whether this is one of the run's own files, or a copy of one."""
+    """Whether the folder shows this to be one of the run's own files, or a copy of one."""
     folder, used = RunFolder(run), []
     if folder.site_path.is_file():
         used = [read_site_summary(run).data]

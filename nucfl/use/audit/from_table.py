@@ -91,8 +91,11 @@ def _first(table: Table, names: Sequence[str]) -> Cells | None:
 
 
 def _find_own_prediction(reader: ColumnReader, columns: dict[Cells, str]) -> Cells | None:
-    """A column named like the truth that always names the top class, and stands beside a
-    confidence or the input's own column of that name. `nucfl predict` writes one."""
+    """Recognise a column that is named like the truth but holds the model's own predictions.
+
+    It always names the top class, and stands beside a confidence or the input's own column of
+    that name. `nucfl predict` writes one.
+    """
     table = reader.table
     cells = _first(table, ("label", "labels", "class", "y"))
     if not cells or not columns or not _first(table, [*_CONFIDENCE, f"input_{cells.name}"]):

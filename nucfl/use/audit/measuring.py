@@ -18,7 +18,7 @@ from nucfl.calibration.metrics import (
     binned_ece,
     softmax,
 )
-from nucfl.calibration.pool import Pool, StoredPredictions
+from nucfl.calibration.query import Pool, StoredPredictions
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
 from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import NamedArrays
@@ -233,7 +233,7 @@ def _top_label_metrics(rows: TopLabels, bins: int) -> dict[str, Any]:
 
 
 def _mixes_differ(first: Labels, second: Labels) -> bool:
-    """Pearson's test on the two class counts, strict enough that chance does not set it off."""
+    """Apply Pearson's test to the class counts, so strictly that chance does not set it off."""
     size = max(first.max(), second.max()) + 1
     counts = np.array([np.bincount(labels, minlength=size) for labels in (first, second)])
     return bool(chi2_contingency(counts[:, counts.any(0)], correction=False).pvalue < 1e-4)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.calibration.metrics import SUM_TOLERANCE, Floats, Labels
+from nucfl.calibration.metrics import SUM_TOLERANCE, Floats, Labels, Mask
 from nucfl.errors import InputError
 
 # Names for the true labels, the least ambiguous first.
@@ -43,7 +43,7 @@ class Outputs:
 @dataclass(frozen=True)
 class TopLabels:
     confidence: Floats
-    correct: NDArray[np.bool_]
+    correct: Mask
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:
     return "logits", f"because {check}"
 
 
-def _sum_to(scores: Floats, total: float) -> NDArray[np.bool_]:
+def _sum_to(scores: Floats, total: float) -> Mask:
     fits = (scores.min(1) >= 0) & (scores.max(1) <= total * (1 + 1e-6))
     if scores.shape[1] > 1:
         fits &= np.abs(scores.sum(1) / total - 1) <= SUM_TOLERANCE

@@ -30,7 +30,7 @@ _METRICS = {
 
 
 def verdict_of(audit: Audit) -> Verdict:
-    """About the model as it was saved, since that is the one its owner has."""
+    """Judge the model as it was saved, since that is the one its owner has."""
     return _task(audit).judge(Metrics.model_validate(audit), _METHOD, delivered=False)
 
 

@@ -162,7 +162,7 @@ def _identify(rows: NewRows, card: Card) -> RowKeys:
 
 
 def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
-    """What was not tested, and what else a reader could take wrongly."""
+    """Note what was not tested, and what else a reader could take wrongly."""
     notes, outputs = [], findings.outputs
     alarms = [look for look in findings.looks if look.alarms]
     if alarms and not any(check.alarm for check in findings.guarantees):

@@ -19,7 +19,7 @@ FORMAT = 1
 # Where more rows than this repeat within a file, an equal row in another file may be a new case.
 _CHANCE_REPEATS = 0.01
 
-Keys = NDArray[np.uint64]
+Hashes = NDArray[np.uint64]
 
 
 class Look(BaseModel):
@@ -39,12 +39,12 @@ class _Looks(BaseModel):
 
 @dataclass(frozen=True)
 class RowKeys:
-    keys: Keys
+    keys: Hashes
     repeated: NDArray[np.bool_]
 
     @classmethod
     def of(cls, rows: Iterable[bytes]) -> Self:
-        """Hashes that tell equal rows of one file apart by the order in which they occur."""
+        """Hash the rows, telling equal rows of one file apart by the order in which they occur."""
         occurrences = Counter[bytes]()
         digests, repeated = [], []
         for row in rows:
@@ -58,7 +58,7 @@ class RowKeys:
 @dataclass
 class History:
     looks: list[Look] = field(default_factory=list)
-    keys: list[Keys] = field(default_factory=list)  # of each look's rows
+    keys: list[Hashes] = field(default_factory=list)  # of each look's rows
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -74,7 +74,7 @@ class History:
         )
         write_atomically(path, content)
 
-    def add(self, look: Look, keys: Keys) -> None:
+    def add(self, look: Look, keys: Hashes) -> None:
         self.looks.append(look)
         self.keys.append(keys)
 
