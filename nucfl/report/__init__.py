@@ -6,10 +6,7 @@ from pathlib import Path
 def write_report(run: Path) -> Path:
     """Write RUN/report.html and RUN/plots, and return the page's path."""
     from nucfl.report.html import writing
-    from nucfl.report.pages import (
-        write_run_page,  # Matplotlib is slow to import
-        write_site_page,
-    )
+    from nucfl.report.pages import write_run_page, write_site_page  # Matplotlib is slow to import
     from nucfl.runs.folder import RunFolder
 
     with writing(run):

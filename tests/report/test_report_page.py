@@ -10,8 +10,7 @@ from scipy.stats import binomtest
 
 import nucfl
 from nucfl.errors import InputError
-from nucfl.report import pages as run_page
-from nucfl.report import write_report
+from nucfl.report import pages, write_report
 from nucfl.report.calibration_plots import error_by_coverage, reliability
 from nucfl.report.run_plots import beta_by_site
 from nucfl.tasks.classification.verdict import judge_confidence
@@ -37,7 +36,7 @@ def plots_of(run):
 @pytest.fixture
 def wording(make_run, monkeypatch):
     """The words of a run's page. Saving the plots is most of the time, and other tests do that."""
-    monkeypatch.setattr(run_page.Gallery, "add", lambda self, name, figure: figure and name)
+    monkeypatch.setattr(pages.Gallery, "add", lambda self, name, figure: figure and name)
     return lambda **changes: words_of(write_report(make_run(**changes)))
 
 

@@ -16,7 +16,6 @@ from nucfl.calibration.metrics import (
     bin_index,
     bin_totals,
     binned_ece,
-    softmax,
 )
 from nucfl.calibration.query import Pool, StoredPredictions
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
@@ -29,6 +28,7 @@ from nucfl.errors import InputError
 from nucfl.evaluation.bins import ece_uncertainty
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics
 from nucfl.evaluation.thresholds import Thresholds
+from nucfl.tasks.classification import Classification
 from nucfl.tasks.classification.evaluation import find_subgroups
 from nucfl.use.audit.from_npz import read_array_outputs
 from nucfl.use.audit.from_table import outputs_header, read_table_outputs
@@ -105,8 +105,9 @@ def _fit_and_measure(
             "Save both the same way."
         )
     labels = np.concatenate([split.labels for split in splits])
+    task = Classification(tuple(rows.classes))
     logits, probs = _logits_and_probabilities(
-        np.concatenate([split.scores for split in splits]), kind, assumptions
+        task, np.concatenate([split.scores for split in splits]), kind, assumptions
     )
     cut = len(calibration.labels) if calibration else len(labels) // 2
     if not cut:
@@ -139,7 +140,7 @@ def _fit_and_measure(
 
     temperature = result["temperature"] = pooled_temperature(logits[fit], labels[fit])
     scaled = logits[test] / temperature
-    result["calibrated"] = measure(scaled, softmax(scaled))
+    result["calibrated"] = measure(scaled, task.link(scaled))
     if warning := bound_warning(temperature):
         notes.append(warning)
     if _mixes_differ(labels[fit], labels[test]):
@@ -150,7 +151,7 @@ def _fit_and_measure(
 
 
 def _logits_and_probabilities(
-    scores: Floats, kind: str, assumptions: list[str]
+    task: Classification, scores: Floats, kind: str, assumptions: list[str]
 ) -> tuple[Floats, Floats]:
     """Return logits and probabilities. Probabilities that were given stay as they are."""
     single = scores.shape[1] == 1
@@ -158,7 +159,7 @@ def _logits_and_probabilities(
         logits = np.hstack([np.zeros_like(scores), scores]) if single else scores
         logits = logits - logits.max(1, keepdims=True)
         logits[np.isinf(logits)] = -_WIDEST_GAP
-        return logits, softmax(logits)
+        return logits, task.link(logits)
     probs = (scores / 100 if kind == "percentages" else scores).clip(max=1)
     probs = np.hstack([1 - probs, probs]) if single else probs
     # A 0 is a value that was rounded away. Taken at its word, one such miss would set T alone.
