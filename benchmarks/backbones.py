@@ -19,8 +19,7 @@ from sklearn.preprocessing import StandardScaler
 
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.data.splits import pool, split_site
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.study.config import load_config
 

@@ -18,8 +18,7 @@ from nucfl.client.rows import divide
 from nucfl.config.values import read_toml
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.simulation.sites import read_simulated_data
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.study.config import load_config
 
 

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from nucfl.config.values import read_toml
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.study.config import load_config
 
 SIGNS = ("Column", "Channel", "The held-out results", "sent an update", "the same rows", "claims")

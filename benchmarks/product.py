@@ -5,9 +5,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from nucfl.engines.launch import launch
+from nucfl.engines.launch import Simulation, launch
 from nucfl.engines.ray_start import start_ray
-from nucfl.engines.simulation import Simulation
 from nucfl.runs.events import RoundFinished
 from nucfl.study.config import load_config
 

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.study.config import load_config
 
 

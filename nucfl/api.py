@@ -53,7 +53,7 @@ def run(
     given = [] if data is None else hold_data(data)
     checked = prepare(_fill_config(config, given, model), (), folder, resume)
 
-    from nucfl.engines.simulation import Simulation
+    from nucfl.engines.launch import Simulation
     from nucfl.runs.events import RunStarted
 
     started: list[RunFolder] = []

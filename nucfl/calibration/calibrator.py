@@ -9,7 +9,7 @@ from nucfl.calibration.metrics import Floats, softmax
 from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.settings import Settings
-from nucfl.core.request import Arrays
+from nucfl.core import Arrays
 
 if TYPE_CHECKING:
     from torch import Tensor

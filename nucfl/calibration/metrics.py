@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.core.request import are_counts
+from nucfl.core import are_counts
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.int64]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from nucfl.core.request import Arrays, Federation, Request, Split
+from nucfl.core import Arrays, Federation, Request, Split
 
 if TYPE_CHECKING:
     from nucfl.calibration.metrics import Floats, Labels

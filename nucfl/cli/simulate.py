@@ -31,7 +31,7 @@ def run(
     from nucfl.engines.launch import Engine
 
     def make_engine() -> Engine:
-        from nucfl.engines.simulation import Simulation
+        from nucfl.engines.launch import Simulation
 
         return Simulation(engine, ray_address)
 

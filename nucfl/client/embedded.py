@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
 from nucfl.calibration.metrics import check_scores
 from nucfl.calibration.posthoc.temperature import Slopes
 from nucfl.calibration.query import Query, StoredPredictions
-from nucfl.client.shapes import are_probabilities, to_rows
 from nucfl.client.state import ContextStore
 from nucfl.client.update import LocalUpdate, WeightedPenalty
-from nucfl.core.request import Answer
+from nucfl.core import Answer
 from nucfl.errors import InputError
 from nucfl.evaluation.evaluator import Assessment
+from nucfl.models.building import extract_logits
 from nucfl.protocol import records
 from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
@@ -27,6 +28,7 @@ from nucfl.strategies.algorithms import ALGORITHMS
 
 # What DistributedDataParallel, Opacus and torch.compile put into a parameter's name.
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_module|_orig_mod)\.")
+_IGNORED = -100  # cross_entropy's ignore_index
 _NOT_LOGITS = "these are probabilities, and it needs logits. Remove the softmax."
 
 
@@ -195,3 +197,32 @@ def _read_pair(logits: Any, labels: Any) -> StoredPredictions | None:
     if len(labels) > 1 and are_probabilities(logits):
         raise InputError(f"answer: {_NOT_LOGITS}")
     return StoredPredictions(*check_scores(logits, labels, "logits")) if len(labels) else None
+
+
+def to_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows x classes and class numbers, from any shapes that PyTorch's cross-entropies take."""
+    logits = extract_logits(output)
+    given = f"logits of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)}"
+    if logits.numel() == labels.numel() and (logits.ndim < 2 or logits.shape[1] == 1):
+        logits = F.pad(logits.reshape(-1, 1), (1, 0))  # one logit z for two classes is (0, z)
+    elif logits.ndim == 1 and labels.numel() == 1:
+        logits = logits[None]
+    elif logits.ndim >= 2 and logits.select(1, 0).squeeze().shape == labels.squeeze().shape:
+        logits = logits.movedim(1, -1).flatten(0, -2)
+    else:
+        one_hot = (
+            " For one-hot labels, pass labels.argmax(1)." if logits.shape == labels.shape else ""
+        )
+        raise InputError(f"There must be one label for each row, but there are {given}.{one_hot}")
+    labels = labels.reshape(-1).to(logits.device)
+    classes = labels.long()
+    if not ((classes == labels) & (classes >= 0) & (classes < logits.shape[1])).all():
+        if not (ignored := labels == _IGNORED).any():
+            raise InputError(f"Labels must be whole numbers from 0 to {logits.shape[1] - 1}.")
+        return to_rows(logits[~ignored], labels[~ignored])
+    return logits, classes
+
+
+def are_probabilities(logits: Tensor) -> bool:
+    sums = logits.sum(1)
+    return bool((logits >= 0).all()) and torch.allclose(sums, torch.ones_like(sums), atol=1e-3)

@@ -2,24 +2,84 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from flwr.app import Message
+import numpy as np
+from flwr.app import Context, Message
+from torch import Tensor
 
-from nucfl.client.job import Job, Protection, Work
+from nucfl.calibration.metrics import Floats
+from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
+from nucfl.client.training import Trainer
 from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core.request import Answer, Disclosure, Request
+from nucfl.core import Answer, Disclosure, Request
 from nucfl.errors import DivergedError, Fault, InputError
+from nucfl.models.network import Network
 from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
+from nucfl.protocol.messages import Instruction
 from nucfl.protocol.records import size_of
+from nucfl.runs.model import Card
 from nucfl.runs.privacy import PrivacyStatement
+from nucfl.runs.site_models import SiteSummary
+
+Trained = tuple[int, dict[str, float]]  # the steps taken, and the details that were measured
+TrainingLoop = Callable[[Trainer], Trained]
+Keep = Callable[[Mapping[str, Tensor], Card, SiteSummary], None]
 
 log = logging.getLogger("nucfl")
+
+
+def _refuse_overflow(logits: Floats) -> Floats:
+    if not np.isfinite(logits).all():
+        raise DivergedError("the model gives NaN or infinity there, so training diverged")
+    return logits
+
+
+@dataclass(frozen=True)
+class Job:
+    """One message's work. The rows and the model are loaded when they are first asked for."""
+
+    message: Message
+    instruction: Instruction
+    context: Context
+    rows: Callable[[], SiteRows]
+    model: Callable[[], LocalModel]  # it holds the weights that were sent
+    # A protection may replace these two.
+    screen: Callable[[Floats], Floats] = _refuse_overflow
+    train: Callable[[TrainingLoop, Trainer], Trained] = lambda loop, trainer: loop(trainer)
+    memo: dict[str, Any] = field(default_factory=dict)  # what the message's requests share
+
+
+Work = Callable[[Job], Answer]
+
+
+class Protection:
+    """One entry in a site's list of protections for a run. The defaults change nothing."""
+
+    requests: tuple[type[Request], ...] = ()  # those that only a run with it makes
+
+    def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
+        """What leaves once this protection is applied. `rows` is None where it is not known."""
+        return so_far
+
+    def answer(self, request: Request, job: Job, work: Work) -> Answer:
+        """Do what `disclose` said. `work` gives the answer under the earlier protections."""
+        return work(job)
+
+    def admit(self, rows: SiteRows) -> None:
+        """Called once the rows are read for a plan. It may refuse them, or replace their digest."""
+
+    def check_model(self, network: Network, rows: SiteRows) -> None:
+        """Refuse a model as it is built, before the server's weights could disguise it."""
+
+    def annotate(self, summary: SiteSummary, rows: SiteRows) -> None:
+        """Add to the site's own report, which stays there."""
 
 
 @dataclass(frozen=True)

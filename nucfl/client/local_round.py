@@ -3,13 +3,13 @@
 import torch
 
 from nucfl.calibration.penalties.method import PenaltyMethod
-from nucfl.client.job import Job, Trained
+from nucfl.client.gate import Job, Trained
 from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
 from nucfl.client.state import StateStore
 from nucfl.client.training import OPTIMIZERS, Batches, Trainer, make_backward, train
 from nucfl.client.update import LocalUpdate, WeightedPenalty, read_vector
-from nucfl.core.request import Answer
+from nucfl.core import Answer
 from nucfl.protocol import records
 from nucfl.protocol.requests import BETA, LOSS
 from nucfl.runtime.devices import deterministic, seed_device

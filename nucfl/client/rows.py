@@ -14,7 +14,7 @@ from nucfl.calibration.metrics import Floats, Labels
 from nucfl.client.model import LocalModel
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core.request import Split
+from nucfl.core import Split
 from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.features import Moments

@@ -9,15 +9,14 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from nucfl.calibration.query import Query
-from nucfl.client.gate import Gate, Rules
-from nucfl.client.job import Job, Keep
+from nucfl.client.gate import Gate, Job, Keep, Rules
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
 from nucfl.client.rows import SiteRows, SplitPredictions, check_training_rows, divide
 from nucfl.client.state import StateStore
 from nucfl.config.data import ReadOptions
 from nucfl.config.sections import Config
-from nucfl.core.request import Answer, Request, Split
+from nucfl.core import Answer, Request, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData

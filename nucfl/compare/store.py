@@ -21,7 +21,7 @@ _SHRINK = "posthoc.shrink"
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepRun:
     """One run folder of a cell. A record beside it says what was asked, and whether it ended."""
 
     variant: str | None  # None is the training run
@@ -84,14 +84,14 @@ def is_in_sweep(path: Path) -> bool:
     return any(path.parent.glob("runs/*/*/seed-*/trained.json"))
 
 
-def jobs_of(cell: Cell, out: Path) -> list[Job]:
+def jobs_of(cell: Cell, out: Path) -> list[SweepRun]:
     """Return the cell's training run, and then its post-hoc variants."""
     setting = file_name(cell.setting) if cell.setting else "base"
     folder = out / "runs" / setting / file_name(cell.method) / f"seed-{cell.seed}"
     return [
-        Job(None, cell.trained, folder / "trained"),
+        SweepRun(None, cell.trained, folder / "trained"),
         *(
-            Job(name, config, folder / f"with-{file_name(name)}")
+            SweepRun(name, config, folder / f"with-{file_name(name)}")
             for name, config in cell.variants.items()
         ),
     ]

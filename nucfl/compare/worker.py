@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from pebble import ProcessPool
 
-from nucfl.compare.store import Job
+from nucfl.compare.store import SweepRun
 from nucfl.engines.launch import launch
 from nucfl.errors import InputError, RunError
 from nucfl.runs.folder import RunFolder
@@ -64,7 +64,7 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def run_cell(jobs: list[Job]) -> list[JobFailure]:
+def run_cell(jobs: list[SweepRun]) -> list[JobFailure]:
     """Do what is left of a cell. One variant's failure does not stop the others."""
     trained, *variants = jobs
     log_path = trained.folder.with_name(LOG)
@@ -85,7 +85,7 @@ def run_cell(jobs: list[Job]) -> list[JobFailure]:
         handler.close()
 
 
-def _attempt(job: Job, trained: Job) -> JobFailure | None:
+def _attempt(job: SweepRun, trained: SweepRun) -> JobFailure | None:
     place = f"post-hoc {job.variant}: " if job.variant else ""
     try:
         if job is trained:
@@ -102,13 +102,13 @@ def _attempt(job: Job, trained: Job) -> JobFailure | None:
     return None
 
 
-def _simulate(job: Job, resume: bool) -> "Summary":
-    from nucfl.engines.simulation import Simulation
+def _simulate(job: SweepRun, resume: bool) -> "Summary":
+    from nucfl.engines.launch import Simulation
 
     return launch(job.config, Simulation("inline"), job.folder, resume, with_report=False).summary
 
 
-def _train(job: Job) -> None:
+def _train(job: SweepRun) -> None:
     resume = RunFolder(job.folder).checkpoint_path.exists()
     if not resume:
         _remove(job.folder)
@@ -119,7 +119,7 @@ def _train(job: Job) -> None:
     _drop_site_state(job.folder)
 
 
-def _refit(job: Job, trained: Job) -> None:
+def _refit(job: SweepRun, trained: SweepRun) -> None:
     _remove(job.folder)
     _drop_site_state(trained.folder)
     job.mark(finished=False)

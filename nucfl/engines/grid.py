@@ -1,4 +1,4 @@
-"""What every engine's Flower Grid shares, and a Grid whose nodes are always online."""
+"""What every engine's Flower Grid shares, and the Grids whose nodes are always online."""
 
 import itertools
 import time
@@ -6,9 +6,12 @@ from abc import abstractmethod
 from collections.abc import Iterable
 
 from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
+from nucfl.engines.blocks import run_job
 from nucfl.engines.flower import FIRST_NODE, RUN_ID, Run, set_message_id, start_run
+from nucfl.runtime.devices import threads
 
 
 class BaseGrid(Grid):
@@ -84,3 +87,22 @@ class LocalGrid(BaseGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         return [self.replies.pop(i) for i in message_ids if i in self.replies]
+
+
+class InlineGrid(LocalGrid):
+    """Every site in this process, one after another: for tests, debuggers and sweeps."""
+
+    def __init__(self, app: ClientApp, nodes: Iterable[int], thread_count: int = 1) -> None:
+        super().__init__(nodes)
+        self._app = app
+        self._threads = thread_count
+        self._contexts = {node: node_context(node) for node in self.get_node_ids()}
+
+    def wait(self, seconds: float) -> None:
+        if self.queued:
+            message_id = next(iter(self.queued))
+            message = self.queued.pop(message_id)
+            # Sums depend on the thread count, so the same count gives the same weights as on Ray.
+            with threads(self._threads):
+                reply = run_job(message, self._app, self._contexts)
+            self.replies[message_id] = reply

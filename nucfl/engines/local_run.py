@@ -18,8 +18,7 @@ from nucfl.data.memory import InMemory
 from nucfl.data.simulation.sites import read_simulated_data
 from nucfl.engines.blocks import BlockAggregator
 from nucfl.engines.flower import FIRST_NODE
-from nucfl.engines.grid import BaseGrid
-from nucfl.engines.inline import InlineGrid
+from nucfl.engines.grid import BaseGrid, InlineGrid
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
 from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites

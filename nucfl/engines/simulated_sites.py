@@ -20,7 +20,7 @@ from nucfl.data.simulation.built_in import declare_digits
 from nucfl.data.simulation.sites import SimulatedData
 from nucfl.errors import InputError, list_reasons, suggestion
 from nucfl.privacy.rules import declares_schema
-from nucfl.privacy.secagg.simulated import simulated_masker
+from nucfl.privacy.secagg.site import simulated_masker
 from nucfl.strategies.algorithms import CENTRALISED
 from nucfl.study.parts import make_gate
 

@@ -16,7 +16,7 @@ from nucfl.calibration.metrics import (
     softmax,
 )
 from nucfl.calibration.query import Predictions, Query
-from nucfl.core.request import Arrays, Shapes, are_counts
+from nucfl.core import Arrays, Shapes, are_counts
 from nucfl.evaluation.intervals import Grouping, count_pairs, exact_interval
 
 _DRAWS = 2000

@@ -13,7 +13,7 @@ import numpy as np
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.query import Predictions, Query
-from nucfl.core.request import Arrays, Federation, Shapes, UnansweredError, are_counts
+from nucfl.core import Arrays, Federation, Shapes, UnansweredError, are_counts
 
 # Lower edges of the cells, in even steps of log-odds. Stored histograms depend on them.
 EDGES = np.concatenate([[0.0], 1 / (1 + np.exp(-np.linspace(-16, 16, 161)))])

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, compute_metrics
 from nucfl.calibration.query import Predictions
-from nucfl.core.request import (
+from nucfl.core import (
     Arrays,
     Federation,
     Shapes,

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Mask
 from nucfl.calibration.query import Predictions, Query
-from nucfl.core.request import Arrays, Federation, Shapes, UnansweredError, are_counts
+from nucfl.core import Arrays, Federation, Shapes, UnansweredError, are_counts
 from nucfl.errors import listing
 from nucfl.evaluation import guarantees
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.calibration.query import Query, StoredPredictions
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation, Request, UnansweredError
+from nucfl.core import Arrays, Federation, Request, UnansweredError
 from nucfl.errors import DivergedError, RunError, listing
 from nucfl.protocol.faults import check_quorum, quorum_error
 from nucfl.protocol.messages import encode_requests

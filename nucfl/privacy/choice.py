@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from flwr.app import Context
 
-from nucfl.client.job import Protection
+from nucfl.client.gate import Protection
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.errors import Fault, InputError

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nucfl.client.job import Job, Protection, Work
+from nucfl.client.gate import Job, Protection, Work
 from nucfl.config.policy import SitePolicy
-from nucfl.core.request import Answer, Disclosure, Request, permits
+from nucfl.core import Answer, Disclosure, Request, permits
 from nucfl.protocol.requests import OWN_MODEL
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core.request import Disclosure
+from nucfl.core import Disclosure
 from nucfl.privacy.dp.accounting import SiteBudget
 from nucfl.runs.privacy import PrivacyStatement, Release, SiteCost
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
-from nucfl.core.request import Answer, Arrays, Observer, Request
+from nucfl.core import Answer, Arrays, Observer, Request
 from nucfl.protocol.faults import Failure, failure_of, read_error
 from nucfl.protocol.messages import ENVELOPE
 from nucfl.protocol.records import METRICS, pack, to_record, unpack

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 from nucfl import __version__
 from nucfl.config.sections import Config
 from nucfl.config.settings import Model, Settings
-from nucfl.core.request import Request
+from nucfl.core import Request
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import Fault, InputError
 from nucfl.protocol.faults import UNNAMED_VERSION

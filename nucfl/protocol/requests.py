@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt
 from nucfl.config.data import Share
 from nucfl.config.sections import Config
 from nucfl.config.settings import Settings
-from nucfl.core.request import (
+from nucfl.core import (
     Answer,
     Arrays,
     Detail,

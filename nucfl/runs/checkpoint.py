@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from safetensors.numpy import save
 
 from nucfl.config.data import Share
-from nucfl.core.request import Arrays, add_prefix, select_prefix
+from nucfl.core import Arrays, add_prefix, select_prefix
 from nucfl.data.schema.schema import Schema
 from nucfl.models.probe import Probe
 from nucfl.runs import migrations

@@ -70,10 +70,12 @@ def migrate_checkpoint_2(content: Content) -> None:
     content["learners"] = {
         "sgd": sgd | {key: content.pop(key, None) for key in ("penalty", "best")}
     }
+    renamed = {"histograms of the reserved holdout": "histograms of the conformal holdout"}
+    content["statistics"] = [renamed.get(each, each) for each in content.get("statistics", [])]
     # Without differential privacy, the scaling sums came with the sites' descriptions.
     if not content["fixed"].get("privacy.epsilon"):
         content["is_scaled"] = True
-        content["statistics"] = ["the sums that scale each input", *content.get("statistics", [])]
+        content["statistics"] = ["the sums that scale each input", *content["statistics"]]
 
 
 def migrate_checkpoint_arrays(arrays: Content) -> Content:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nucfl.config.sections import Config
-from nucfl.core.request import Request
+from nucfl.core import Request
 from nucfl.data.dataset import Dataset
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.backbones.chosen import choose_backbone

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nucfl.config.sections import Evaluation
-from nucfl.core.request import UnansweredError
+from nucfl.core import UnansweredError
 from nucfl.errors import InputError, QuorumLostError, RunError, suggestion
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.server.federation import SiteFederation

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message
 
-from nucfl.core.request import Arrays, Federation, Observer, Request, Total, UnansweredError
+from nucfl.core import Arrays, Federation, Observer, Request, Total, UnansweredError
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import QuorumLostError, list_reasons
 from nucfl.protocol.answers import StatisticSum, Sum

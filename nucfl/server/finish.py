@@ -6,7 +6,7 @@ from typing import Any
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit
-from nucfl.core.request import UnansweredError
+from nucfl.core import UnansweredError
 from nucfl.errors import listing
 from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.model import Card

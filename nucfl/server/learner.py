@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from nucfl.core.request import Request
+from nucfl.core import Request
 from nucfl.protocol.records import from_record
 from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
 from nucfl.runs.records import RoundMetrics, RoundRecord

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from nucfl.calibration.metrics import Floats
-from nucfl.core.request import Arrays
+from nucfl.core import Arrays
 from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing

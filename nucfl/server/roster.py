@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import plan_settings
 from nucfl.config.sections import Config
-from nucfl.core.request import Disclosure, Request
+from nucfl.core import Disclosure, Request
 from nucfl.data.schema.names import in_order
 from nucfl.data.schema.schema import check_fits, merge_schemas
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing

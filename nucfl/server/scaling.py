@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from nucfl.core.request import Arrays, UnansweredError
+from nucfl.core import Arrays, UnansweredError
 from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import QuorumLostError

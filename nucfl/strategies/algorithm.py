@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from nucfl.core.request import Federation
+    from nucfl.core import Federation
     from nucfl.models.network import Network
 
     Vector = NDArray[Any]

@@ -11,7 +11,7 @@ from nucfl.calibration.metrics import compute_metrics
 from nucfl.calibration.posthoc.temperature import Temperature
 from nucfl.config.sections import Config
 from nucfl.config.settings import validate
-from nucfl.core.request import Federation, Observer, Request, Total, UnansweredError, select_prefix
+from nucfl.core import Federation, Observer, Request, Total, UnansweredError, select_prefix
 from nucfl.errors import RunError, listing
 from nucfl.evaluation.evaluator import Assessment
 from nucfl.protocol.answers import StatisticSum

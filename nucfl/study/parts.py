@@ -9,13 +9,12 @@ from functools import cache, partial
 from typing import Any
 
 from nucfl.calibration.choice import loss_settings
-from nucfl.client.gate import Gate, Rules
-from nucfl.client.job import Protection
+from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core.request import Disclosure, Request
+from nucfl.core import Disclosure, Request
 from nucfl.errors import InputError
 from nucfl.learners.sgd import SGD
 from nucfl.privacy.choice import MaskerFor, SitePrivacy, choose_analysis, list_protections
@@ -29,8 +28,7 @@ from nucfl.runs.privacy import PrivacyStatement
 from nucfl.server.app import Study
 from nucfl.server.learner import Learner
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
-from nucfl.study.config import resolve_values
-from nucfl.study.resume import changed_keys, fixed_keys
+from nucfl.study.config import changed_keys, fixed_keys, resolve_values
 from nucfl.tasks import known_queries
 
 # A run takes these in turn. Each is made from the config.

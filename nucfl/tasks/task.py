@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nucfl.calibration.posthoc.method import Fit
     from nucfl.calibration.query import Predictions, Query
     from nucfl.config.sections import Calibration, Config
-    from nucfl.core.request import Arrays, Federation, Split
+    from nucfl.core import Arrays, Federation, Split
     from nucfl.evaluation.anytime import MonitoredGuarantee
     from nucfl.evaluation.evaluator import Metrics
     from nucfl.evaluation.thresholds import Guarantees, Thresholds

@@ -9,7 +9,7 @@ from sklearn.metrics import accuracy_score, log_loss
 
 from nucfl.calibration import ece, sce
 from nucfl.calibration.metrics import bin_index, bin_sums, bin_totals, compute_metrics
-from nucfl.core.request import add_answers
+from nucfl.core import add_answers
 from nucfl.evaluation.bins import ece_uncertainty
 
 

@@ -13,7 +13,7 @@ from nucfl.calibration.posthoc import fedcal, posthoc_method
 from nucfl.calibration.posthoc.binning import fit_bbq, fit_isotonic, fit_smoothed_histogram
 from nucfl.calibration.query import Pool, StoredPredictions
 from nucfl.config.sections import Config
-from nucfl.core.request import Federation
+from nucfl.core import Federation
 
 METHODS = ("temperature", "vector", "matrix", "histogram", "isotonic", "bbq")
 

@@ -14,8 +14,7 @@ from nucfl.compare.runner import compare
 from nucfl.compare.store import jobs_of
 from nucfl.compare.sweep import read_sweep
 from nucfl.compare.worker import run_cell
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.errors import InputError
 from nucfl.report.html import file_name
 from nucfl.runs.events import RoundFinished

@@ -10,8 +10,7 @@ from processes import executed, forked, wait_until
 from safetensors.numpy import load_file
 
 from nucfl.deploy.provision import provision
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.study.config import load_config
 
 ROWS = {"a": 60, "b": 90, "c": 140}

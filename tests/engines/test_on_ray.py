@@ -90,7 +90,7 @@ def test_a_failing_site_costs_its_block_nothing(run, rows, monkeypatch, how):
 
 def test_a_run_reaches_the_start_of_ray_before_it_loads_pytorch(tmp_path):
     script = (
-        "import sys, nucfl.cli, nucfl.engines.simulation as engine\n"
+        "import sys, nucfl.cli, nucfl.engines.launch as engine\n"
         "engine.start_ray = lambda *_, **__: sys.exit(10 + ('torch' in sys.modules))\n"
         "nucfl.cli.main(['run', '--engine=ray'])"
     )

@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from nucfl import strategies
 from nucfl.client import Correction, Penalty
-from nucfl.engines.inline import InlineGrid
+from nucfl.engines.grid import InlineGrid
 from nucfl.runtime.seeds import derive_seed
 
 

@@ -17,8 +17,7 @@ from safetensors.numpy import load_file
 from tiny_backbones import write_manifest
 from torch.nn.modules.module import register_module_forward_hook
 
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.runtime.devices import choose_device, has_mixed_precision
 from nucfl.strategies.algorithms import ALGORITHMS
 from nucfl.study.config import load_config

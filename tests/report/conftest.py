@@ -5,7 +5,7 @@ import pytest
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import StoredPredictions
-from nucfl.core.request import select_prefix
+from nucfl.core import select_prefix
 from nucfl.evaluation.evaluator import Assessment, summarise_bins
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Summary

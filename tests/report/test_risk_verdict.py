@@ -6,7 +6,7 @@ from scipy.special import expit
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import Pool, StoredPredictions
-from nucfl.core.request import Federation
+from nucfl.core import Federation
 from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
 from nucfl.tasks.classification.verdict import judge

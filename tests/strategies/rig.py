@@ -9,7 +9,7 @@ from nucfl.calibration.posthoc.temperature import Temperature
 from nucfl.calibration.query import Pool
 from nucfl.client import Correction
 from nucfl.config.sections import Config
-from nucfl.engines.inline import InlineGrid
+from nucfl.engines.grid import InlineGrid
 
 
 def record(**arrays):

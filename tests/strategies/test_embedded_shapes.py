@@ -12,7 +12,7 @@ from torch import nn
 
 from nucfl import InputError
 from nucfl.client import Correction, Penalty, answer
-from nucfl.engines.inline import InlineGrid
+from nucfl.engines.grid import InlineGrid
 from nucfl.strategies import NUCFL, FedAvg, Scaffold, calibrate
 
 Z, Y = torch.tensor([-2.0, 2.0]), torch.tensor([0, 1])

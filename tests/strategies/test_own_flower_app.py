@@ -12,7 +12,7 @@ from rig import configure, quadratic_grid, record, run_temperature
 from nucfl import InputError, RunError
 from nucfl.calibration import ece, fit_temperature
 from nucfl.client import Correction, Penalty, answer
-from nucfl.engines.inline import InlineGrid
+from nucfl.engines.grid import InlineGrid
 from nucfl.strategies import FedAvg, Scaffold, calibrate
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flower_app.py"

@@ -9,7 +9,7 @@ from nucfl.client.site import Site, client_app
 from nucfl.client.state import DiskStore
 from nucfl.config.policy import SitePolicy
 from nucfl.data import read_site
-from nucfl.engines.inline import InlineGrid
+from nucfl.engines.grid import InlineGrid
 from nucfl.engines.launch import launch
 from nucfl.privacy.choice import choose_aggregator
 from nucfl.privacy.dp.ledger import Ledger

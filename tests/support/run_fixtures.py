@@ -12,8 +12,7 @@ from real_sites import RealSites
 from safetensors.numpy import load_file
 
 from nucfl.config.values import merge_config, nest_keys
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.runs.events import RoundFinished
 from nucfl.study.config import load_config
 

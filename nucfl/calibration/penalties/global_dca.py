@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from nucfl.calibration.penalties.method import PenaltyMethod
 from nucfl.calibration.query import Predictions, Query
-from nucfl.core.request import Arrays, Shapes, are_counts
+from nucfl.core import Arrays, Shapes, are_counts
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 from nucfl.calibration.query import Query
-from nucfl.core.request import Arrays
+from nucfl.core import Arrays
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.posthoc.method import PooledMethod
-from nucfl.core.request import Arrays, Shapes
+from nucfl.core import Arrays, Shapes
 
 
 class VectorScaling(PooledMethod):

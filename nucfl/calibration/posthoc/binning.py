@@ -12,7 +12,7 @@ from nucfl.calibration.metrics import Floats, Labels, are_bin_totals, bin_sums, 
 from nucfl.calibration.posthoc.method import Fit, PooledMethod, PosthocMethod
 from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation, Shapes
+from nucfl.core import Arrays, Federation, Shapes
 
 # A step function: the inner edges, and the heights on either side of them.
 StepFunction = tuple[Floats, Floats]

@@ -14,7 +14,7 @@ from nucfl.calibration.posthoc.method import Fit, PosthocMethod
 from nucfl.calibration.posthoc.temperature import Temperature
 from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation, Shapes, are_counts
+from nucfl.core import Arrays, Federation, Shapes, are_counts
 from nucfl.runtime.seeds import derive_rng
 
 Scaler = Mapping[str, Floats]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation, Shapes
+from nucfl.core import Arrays, Federation, Shapes
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nucfl.calibration.query import Pool, Predictions, Query
-from nucfl.core.request import Arrays, Federation, Shapes, UnansweredError, are_counts
+from nucfl.core import Arrays, Federation, Shapes, UnansweredError, are_counts
 
 DONATED_ROWS = 5
 

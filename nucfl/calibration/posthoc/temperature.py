@@ -16,7 +16,7 @@ from nucfl.calibration.temperature import (
     temperature_from_slopes,
 )
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation, Shapes, are_counts
+from nucfl.core import Arrays, Federation, Shapes, are_counts
 
 
 class Slopes(Query):

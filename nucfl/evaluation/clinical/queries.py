@@ -7,7 +7,7 @@ from pydantic import Field
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import Predictions, Query
-from nucfl.core.request import Arrays, Shapes, Split, add_prefix, are_counts
+from nucfl.core import Arrays, Shapes, Split, add_prefix, are_counts
 from nucfl.evaluation.bins import are_pair_counts, find_groups
 from nucfl.evaluation.clinical.histogram import risk_shapes, sum_risks
 from nucfl.evaluation.clinical.metrics import choose_withheld, count_outcomes

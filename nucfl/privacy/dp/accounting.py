@@ -14,7 +14,7 @@ import numpy as np
 
 from nucfl.calibration.metrics import Floats
 from nucfl.config.sections import Config
-from nucfl.core.request import Split
+from nucfl.core import Split
 
 # Of the training rows' budget, in zCDP, for the sums that scale the inputs.
 SCALING_PORTION = 0.03

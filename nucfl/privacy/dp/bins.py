@@ -9,7 +9,7 @@ from pydantic import Field
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels, bin_index, softmax
 from nucfl.calibration.query import Predictions
-from nucfl.core.request import Arrays, Shapes, add_prefix
+from nucfl.core import Arrays, Shapes, add_prefix
 from nucfl.privacy.dp.query import NoisedQuery
 
 STAGES = ("raw", "calibrated")

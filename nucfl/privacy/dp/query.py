@@ -1,11 +1,24 @@
-"""The kind of statistic that may leave a site under differential privacy."""
+"""The statistics that may leave a site under differential privacy, and a temperature from them."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from nucfl.calibration.metrics import Floats, Labels, softmax
+from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
 from nucfl.calibration.penalties.global_dca import ConfidenceGap
+from nucfl.calibration.posthoc.method import Fit
 from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Shapes, are_counts
+from nucfl.core import Arrays, Federation, Shapes, are_counts
+
+TEMPERATURES = np.geomspace(0.25, 8, 16)
+_LOGS = np.log(TEMPERATURES)
+# Noise of this size halves log T. Beyond it the crossing soon lands anywhere, as the gap is nearly
+# flat at both ends, so trust falls steeply.
+_HALF_TRUST = 0.06
+_TOO_NOISY = 0.025
 
 
 class NoisedQuery(Query):
@@ -30,8 +43,6 @@ class NoisedQuery(Query):
         return 1.0
 
     def compute(self, predictions: Predictions) -> Arrays:
-        import numpy as np
-
         rows = float(len(predictions.labels))
         return {**self.cells(predictions), "rows": np.array(rows), "variance": np.array(0.0)}
 
@@ -65,3 +76,69 @@ def noised_steering(wanted: Sequence[type[Query]]) -> list[type[NoisedQuery]]:
     """The noised forms of the queries that steer a penalty."""
     forms: dict[type[Query], type[NoisedQuery]] = {ConfidenceGap: NoisedGap}
     return [forms[query] for query in wanted]
+
+
+def gaps(logits: Floats, labels: Labels) -> Floats:
+    """The sum of confidence minus correctness, at each temperature."""
+    correct = (logits.argmax(1) == labels).sum()
+    return np.array([softmax(logits / t).max(1).sum() - correct for t in TEMPERATURES])
+
+
+def temperature_from_gaps(mean_gaps: Floats, noise: float = 0.0, shrink: bool = True) -> float:
+    """`noise` is the deviation of each mean gap. With `shrink`, more of it pulls T towards 1."""
+    # The running sum peaks at the crossing, and one stray sign barely moves its peak.
+    above = int(np.argmax(np.concatenate([[0], mean_gaps.cumsum()])))
+    if above in (0, len(_LOGS)):
+        root = _LOGS[max(0, above - 1)]
+    else:
+        # A line through the nearest four points averages their noise.
+        near = slice(max(0, above - 2), above + 2)
+        slope, intercept = np.polyfit(_LOGS[near], mean_gaps[near], 1)
+        crossing = -intercept / slope if slope < 0 else _LOGS[above - 1 : above + 1].mean()
+        root = np.clip(crossing, _LOGS[near][0], _LOGS[near][-1])
+    trust = 1 / (1 + (noise / _HALF_TRUST) ** 4) if shrink else 1.0
+    return math.exp(trust * root)
+
+
+class TemperatureGaps(NoisedQuery):
+    """The exact fit uses the slope of the log loss, which is unbounded for one row, and clipping it
+    biases the result. Confidence minus correctness lies in [-1, 1], and its mean falls as the
+    temperature rises. So sites send that gap at a few temperatures, and the fit is where it is 0.
+    """
+
+    name = "temperature-gaps"
+    wording = f"the holdout's confidence gap at {len(TEMPERATURES)} temperatures"
+
+    def cells(self, predictions: Predictions) -> Arrays:
+        return {"gaps": gaps(predictions.logits, predictions.labels)}
+
+    def cell_shapes(self) -> Shapes:
+        return {"gaps": TEMPERATURES.shape}
+
+    def sensitivity(self) -> float:
+        return math.sqrt(len(TEMPERATURES))
+
+    def portion(self, config: Config) -> float:
+        """What a penalty that steers by the same rows leaves over."""
+        penalty = PENALTIES.get(config.calibration.loss, PenaltyMethod())
+        steering = noised_steering(penalty.queries)
+        return 1 - sum(query().portion(config) * config.rounds for query in steering)
+
+
+def fit_noised_temperature(federation: Federation, config: Config) -> Fit:
+    total = federation.sum(TemperatureGaps())
+    rows = int(total.sums["rows"])
+    means, noise = total.sums["gaps"] / rows, math.sqrt(total.sums["variance"]) / rows
+    if noise > _TOO_NOISY:
+        federation.note(
+            f"The temperature is unsure: on {rows:,} held-out rows, privacy noise moves the "
+            f"confidence gap that fits it by about {100 * noise:.0f} points. Raise data.holdout or "
+            "privacy.epsilon, or use each site's own model, which is fitted without noise."
+        )
+    elif means[-1] > 3 * noise or means[0] < -3 * noise:
+        federation.note(
+            f"No temperature from {TEMPERATURES[0]:g} to {TEMPERATURES[-1]:g} brings the model's "
+            "confidence to its accuracy. Try another training.lr."
+        )
+    temperature = temperature_from_gaps(means, noise, config.posthoc.shrink)
+    return Fit({"temperature": np.array([temperature])}, rows, total.sites)

@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, model_validator
 
 from nucfl.calibration.query import Predictions
 from nucfl.config.data import ReadOptions
-from nucfl.core.request import Arrays, Shapes, Split
+from nucfl.core import Arrays, Shapes, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.schema.features import Column, Moments, channel_axis

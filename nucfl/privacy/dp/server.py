@@ -13,7 +13,7 @@ from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.calibration.posthoc.method import Fit
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
-from nucfl.core.request import (
+from nucfl.core import (
     Arrays,
     Federation,
     Observer,
@@ -28,9 +28,8 @@ from nucfl.evaluation.thresholds import Thresholds
 from nucfl.privacy.dp.accounting import SiteBudget
 from nucfl.privacy.dp.bins import STAGES, NoisedBins, summarise_noised
 from nucfl.privacy.dp.noise import noise_deviation
-from nucfl.privacy.dp.query import NoisedQuery, noised_steering
+from nucfl.privacy.dp.query import NoisedQuery, fit_noised_temperature, noised_steering
 from nucfl.privacy.dp.scaling import scaling_query
-from nucfl.privacy.dp.temperature import fit_noised_temperature
 from nucfl.privacy.rules import check_private_model, refusal
 from nucfl.protocol.requests import Scaling
 from nucfl.runs.checkpoint import ServerState

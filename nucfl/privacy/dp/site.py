@@ -11,21 +11,20 @@ from functools import partial
 import numpy as np
 
 from nucfl.calibration.metrics import Floats
-from nucfl.client.job import Job, Protection, Trained, TrainingLoop, Work
+from nucfl.client.gate import Job, Protection, Trained, TrainingLoop, Work
 from nucfl.client.rows import SiteRows
 from nucfl.client.training import Trainer
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core.request import Answer, Arrays, Disclosure, Request
+from nucfl.core import Answer, Arrays, Disclosure, Request
 from nucfl.errors import InputError
 from nucfl.models.network import PARAMETERS, Network, hash_arrays
 from nucfl.privacy.dp.accounting import SiteBudget, default_delta
 from nucfl.privacy.dp.bins import NoisedBins
 from nucfl.privacy.dp.ledger import Cap, Ledger, PrivateRun, SpentError
 from nucfl.privacy.dp.noise import noise_deviation, noised
-from nucfl.privacy.dp.query import NoisedGap, NoisedQuery
+from nucfl.privacy.dp.query import NoisedGap, NoisedQuery, TemperatureGaps
 from nucfl.privacy.dp.scaling import NoisedScaling, check_agreed, declared_schema
-from nucfl.privacy.dp.temperature import TemperatureGaps
 from nucfl.privacy.dp.training import private_trainer
 from nucfl.privacy.rules import check_private, check_private_model
 from nucfl.protocol.records import pack, unpack

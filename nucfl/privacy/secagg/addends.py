@@ -8,9 +8,9 @@ from fractions import Fraction
 import numpy as np
 from flwr.app import ArrayRecord
 
-from nucfl.client.job import Job
+from nucfl.client.gate import Job
 from nucfl.config.sections import Config
-from nucfl.core.request import Answer, Request
+from nucfl.core import Answer, Request
 from nucfl.errors import RunError
 from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Kind, Layout, Section
 from nucfl.privacy.secagg.bonawitz.values import RefusedError

@@ -2,23 +2,27 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from flwr.app import Context
+from flwr.app import ConfigRecord, Context
 
-from nucfl.client.job import Job, Protection, Work
+from nucfl.client.gate import Job, Protection, Work
 from nucfl.client.rows import SiteRows
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core.request import Answer, Disclosure, Request
+from nucfl.core import Answer, Disclosure, Request
 from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import align_moments
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.secagg.addends import addends_of
 from nucfl.privacy.secagg.bonawitz import messages
-from nucfl.privacy.secagg.bonawitz.encoding import Arrays
+from nucfl.privacy.secagg.bonawitz.context import Slot
+from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Vector
+from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
 from nucfl.privacy.secagg.bonawitz.site import Masker
+from nucfl.privacy.secagg.bonawitz.slots import SlotState
 from nucfl.privacy.secagg.bonawitz.values import REASONS, RefusedError, Value
 from nucfl.privacy.secagg.wire import (
     MASKED,
@@ -35,6 +39,8 @@ from nucfl.privacy.secagg.wire import (
 from nucfl.protocol.records import KEEPS_STATE
 from nucfl.protocol.requests import BETA, ROWS_HASH
 from nucfl.runs.site_models import SiteSummary
+
+_RECORD = "nucfl-masks"
 
 log = logging.getLogger("nucfl")
 
@@ -156,3 +162,39 @@ def _subtract(total: Moments, part: Moments) -> Moments:
     squares = squares if squares > 1e-9 * total.squares else 0.0
     mean = mean if abs(mean) > 1e-9 * abs(part.mean) else 0.0
     return total.model_copy(update={"count": count, "mean": mean, "squares": squares})
+
+
+@dataclass(frozen=True)
+class ContextSlots:
+    """A simulated site's slots of one round. Its replies are never lost, so no vector is kept."""
+
+    context: Context
+
+    def load(self, slot: Slot) -> SlotState | None:
+        stored = self._record().get(f"{slot.round} {slot.question}")
+        return SlotState.from_bytes(stored) if isinstance(stored, bytes) else None
+
+    def save(self, state: SlotState) -> None:
+        slot = state.context.slot
+        kept = {k: v for k, v in self._record().items() if k.startswith(f"{slot.round} ")}
+        kept[f"{slot.round} {slot.question}"] = state.to_bytes()
+        self.context.state[_RECORD] = ConfigRecord(kept)
+
+    def save_vector(self, slot: Slot, masked: Vector) -> None:
+        return
+
+    def load_vector(self, slot: Slot) -> Vector:
+        raise RefusedError("out-of-order")
+
+    def _record(self) -> ConfigRecord:
+        record = self.context.state.get(_RECORD)
+        return record if isinstance(record, ConfigRecord) else ConfigRecord()
+
+
+def simulated_masker(name: str, names: tuple[str, ...], context: Context) -> Masker:
+    return Masker(Identity.simulate(name), _fingerprint(names), ContextSlots(context))
+
+
+@lru_cache(maxsize=1)
+def _fingerprint(names: tuple[str, ...]) -> str:
+    return IdentityRoster.simulate(names).fingerprint

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message
 
-from nucfl.core.request import Request
+from nucfl.core import Request
 from nucfl.privacy.secagg.bonawitz.context import Slot
 from nucfl.privacy.secagg.bonawitz.values import Reason, Value, frame_list
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from nucfl.calibration.query import Predictions, Query
-from nucfl.core.request import Arrays, Federation, Shapes, are_counts
+from nucfl.core import Arrays, Federation, Shapes, are_counts
 from nucfl.errors import RunError
 from nucfl.strategies.algorithm import Algorithm, Vector
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from nucfl.calibration.objective import Loss, Objective
     from nucfl.calibration.query import Query
     from nucfl.config.sections import Config
-    from nucfl.core.request import Federation
+    from nucfl.core import Federation
 
 QUERIES: Sequence[type[Query]] = (
     *(EvaluationBins, HoldoutBins, HoldoutLoss, Assessment, ConformalScores),

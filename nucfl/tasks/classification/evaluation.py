@@ -10,7 +10,7 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import compute_metrics
 from nucfl.calibration.query import Pool, Predictions
 from nucfl.config.sections import Config
-from nucfl.core.request import Arrays, Federation, UnansweredError, select_prefix
+from nucfl.core import Arrays, Federation, UnansweredError, select_prefix
 from nucfl.data.schema.names import in_order
 from nucfl.evaluation.bins import HoldoutBins
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise_bins

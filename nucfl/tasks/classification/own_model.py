@@ -22,7 +22,7 @@ from nucfl.calibration.site_correction import (
     log_probabilities,
     mix_differs,
 )
-from nucfl.core.request import Split
+from nucfl.core import Split
 from nucfl.evaluation.drift import first_of_each_group, output_histograms, pack_histograms
 from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.evaluation.intervals import Z

@@ -16,8 +16,8 @@ from nucfl.privacy.dp.accounting import SiteBudget
 from nucfl.privacy.dp.bins import NoisedBins
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.privacy.dp.noise import SecretStream
+from nucfl.privacy.dp.query import TemperatureGaps
 from nucfl.privacy.dp.scaling import check_agreed, declared_schema
-from nucfl.privacy.dp.temperature import TemperatureGaps
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.messages import ENVELOPE, Instruction, encode_requests
 from nucfl.protocol.records import (

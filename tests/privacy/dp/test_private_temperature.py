@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nucfl.calibration.metrics import softmax
-from nucfl.privacy.dp.temperature import gaps, temperature_from_gaps
+from nucfl.privacy.dp.query import gaps, temperature_from_gaps
 
 
 def mean_gaps(temperature, rows=20_000):

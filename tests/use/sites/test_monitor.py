@@ -8,8 +8,7 @@ from PIL import Image
 import nucfl
 from nucfl.calibration.query import Pool
 from nucfl.data.dataset import Dataset
-from nucfl.engines.launch import launch
-from nucfl.engines.simulation import Simulation
+from nucfl.engines.launch import Simulation, launch
 from nucfl.evaluation.drift import describe_outputs
 from nucfl.evaluation.thresholds import fit_thresholds
 from nucfl.study.config import load_config
