@@ -1,34 +1,26 @@
 """The one way to start a run: its config, its folder, an engine, and its report."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nucfl import report
 from nucfl.config.sections import Config
-from nucfl.errors import InputError
+from nucfl.engines.ray_start import check_ray, is_ray_running, start_ray
+from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder, claim_next_folder
 from nucfl.study.config import Source, config_for_resume, load_config
 
 if TYPE_CHECKING:
+    from nucfl.data.memory import InMemory
     from nucfl.runs.events import Listener, RunFinished
     from nucfl.server.app import Started
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-from nucfl.engines.ray_start import check_ray, is_ray_running, start_ray
-from nucfl.errors import suggestion
-
-if TYPE_CHECKING:
-    from nucfl.data.memory import InMemory
-    from nucfl.server.app import Started
-
+ENGINES = ("auto", "ray", "inline")
 # It connects to the sites for the length of a run.
 Engine = Callable[[Config, RunFolder], AbstractContextManager["Started"]]
 
@@ -74,9 +66,6 @@ def launch(
         report.write_report(folder.path)
     emit(finished := RunFinished(summary, folder.path))
     return finished
-
-
-ENGINES = ("auto", "ray", "inline")
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,7 @@ from pydantic import Field, NonNegativeInt
 from nucfl.config.data import Share
 from nucfl.config.sections import Config
 from nucfl.config.settings import Settings
-from nucfl.core import (
-    Answer,
-    Arrays,
-    Detail,
-    Disclosure,
-    Request,
-    Shapes,
-    Split,
-    are_counts,
-)
+from nucfl.core import Answer, Arrays, Detail, Disclosure, Request, Shapes, Split, are_counts
 from nucfl.data.schema.features import FLOAT32_MAX, Moments
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.protocol.records import EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE

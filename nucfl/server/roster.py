@@ -14,14 +14,7 @@ from nucfl.data.schema.schema import check_fits, merge_schemas
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.faults import BAD_INPUT, read_error
-from nucfl.protocol.messages import (
-    ASK,
-    DESCRIBE,
-    ENVELOPE,
-    Instruction,
-    Plan,
-    encode_requests,
-)
+from nucfl.protocol.messages import ASK, DESCRIBE, ENVELOPE, Instruction, Plan, encode_requests
 from nucfl.protocol.requests import Describe, Description
 from nucfl.runs.checkpoint import Member, ServerState
 from nucfl.runs.records import Scope

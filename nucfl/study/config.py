@@ -17,13 +17,7 @@ from nucfl.config.plugins import is_local, look_up
 from nucfl.config.policy import flatten
 from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config
 from nucfl.config.settings import validate
-from nucfl.config.values import (
-    anchor_paths,
-    merge_config,
-    nest_keys,
-    parse_assignments,
-    read_toml,
-)
+from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError
 from nucfl.privacy.rules import budgeted_keys, check_privacy
 from nucfl.runs.folder import RunFolder, check_resumable

@@ -10,13 +10,7 @@ from scipy.special import log_softmax
 from scipy.stats import chi2_contingency
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import (
-    Floats,
-    Labels,
-    bin_index,
-    bin_totals,
-    binned_ece,
-)
+from nucfl.calibration.metrics import Floats, Labels, bin_index, bin_totals, binned_ece
 from nucfl.calibration.query import Pool, StoredPredictions
 from nucfl.calibration.temperature import bound_warning, pooled_temperature
 from nucfl.config.data import ReadOptions
