@@ -25,7 +25,6 @@ from nucfl.privacy.dp.ledger import Cap, Ledger, PrivateRun, SpentError
 from nucfl.privacy.dp.noise import noise_deviation, noised
 from nucfl.privacy.dp.query import NoisedGap, NoisedQuery, TemperatureGaps
 from nucfl.privacy.dp.scaling import NoisedScaling, check_agreed, declared_schema
-from nucfl.privacy.dp.training import private_trainer
 from nucfl.privacy.rules import check_private, check_private_model
 from nucfl.protocol.records import pack, unpack
 from nucfl.protocol.requests import BETA, LOSS, Delivery, Describe, Description, LocalTraining
@@ -144,6 +143,8 @@ class Noise(Protection):
 
     def _train(self, job: Job, loop: TrainingLoop, trainer: Trainer) -> Trained:
         """A round that was asked for before gets the same weights. The loss is never measured."""
+        from nucfl.privacy.dp.gradient import private_trainer  # Opacus is optional, and slow
+
         network = job.model().network
         sent = network.arrays()
 
