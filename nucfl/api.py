@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 from nucfl.config.data import Data
 from nucfl.config.plugins import Function, name_function
 from nucfl.config.values import merge_config
-from nucfl.engines.launch import launch, prepare
+from nucfl.engines.launch import Simulation, launch, prepare
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.study.config import Source, read_values
-from nucfl.tracking import track_run
 
 if TYPE_CHECKING:
     from nucfl.data.memory import InMemory
@@ -53,8 +52,8 @@ def run(
     given = [] if data is None else hold_data(data)
     checked = prepare(_fill_config(config, given, model), (), folder, resume)
 
-    from nucfl.engines.launch import Simulation
     from nucfl.runs.events import RunStarted
+    from nucfl.tracking import track_run
 
     started: list[RunFolder] = []
 
@@ -82,9 +81,9 @@ def run(
 def load(
     run: str | PathLike[str], site: str | None = None, *, model: Function | None = None
 ) -> "Model":
-    """The finished model of a run, with `classes` and `predict_proba`.
+    """Return the finished model of a run, with `classes` and `predict_proba`.
 
-    With `site`, that simulated site's own. A real site's --out folder is opened like a run.
+    With `site`, it is that simulated site's own. A real site's --out folder is opened like a run.
     `model` is the function that the run was given, for a process that cannot find it by its name.
     """
     from nucfl.use.predict import Model
@@ -93,7 +92,7 @@ def load(
 
 
 def _fill_config(config: Source, given: Sequence["InMemory"], model: Function | None) -> Source:
-    """The config, with names for the arguments that it cannot hold."""
+    """Return the config, with names for the arguments that it cannot hold."""
     values = read_values(config, ())
     if model is None and isinstance(section := values.get("model"), Mapping):
         model = section["name"] if callable(section.get("name")) else None
@@ -108,7 +107,7 @@ def _fill_config(config: Source, given: Sequence["InMemory"], model: Function | 
 
 
 def _describe(event: "Event") -> dict[str, Any]:
-    """In the terms of the stored formats, which stay compatible as the event classes need not."""
+    """Describe an event with the stored formats' keys, which stay compatible between releases."""
     from nucfl.runs.events import RoundEvaluated, RoundFinished, RunStarted
 
     if isinstance(event, RunStarted):

@@ -1,4 +1,4 @@
-"""`nucfl provision`, `nucfl server` and `nucfl client`."""
+"""The commands of a real federation: provision, identity, roster, server and client."""
 
 import math
 import signal
@@ -8,21 +8,25 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
-from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption
+from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
 from nucfl.errors import InputError, listing, suggestion
+
+SiteKitArgument = Annotated[Path, Argument(help="This site's kit.")]
+ServerKitArgument = Annotated[Path, Argument(help="The server's kit.")]
 
 
 def provision(
-    out: Annotated[Path, typer.Option(help="The folder of kits.")] = Path("kits"),
+    out: Annotated[Path, Option(help="The folder of kits.")] = Path("kits"),
     server: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where the sites reach the server.")
+        str | None, Option(metavar="HOST:PORT", help="Where the sites reach the server.")
     ] = None,
     sites: Annotated[
-        str, typer.Option(metavar="A,B,C", help="Sites to add. Those already there are kept.")
+        str, Option(metavar="A,B,C", help="Sites to add. Those already there are kept.")
     ] = "",
     revoke: Annotated[
-        str, typer.Option(metavar="A,B", help="Sites whose keys the server is to refuse.")
+        str, Option(metavar="A,B", help="Sites whose keys the server is to refuse.")
     ] = "",
 ) -> None:
     """Make kits for the server and sites, or add or revoke a site."""
@@ -44,14 +48,14 @@ def provision(
 
 
 def server(
-    kit: Annotated[Path, typer.Argument(help="The server's kit.", show_default=False)],
+    kit: ServerKitArgument,
     config: ConfigArgument = None,
     assignments: SetOption = None,
-    out: Annotated[Path | None, typer.Option(help="The run folder. [default: runs/N]")] = None,
+    out: Annotated[Path | None, Option(help="The run folder. [default: runs/N]")] = None,
     resume: ResumeOption = False,
     listen: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Listen here, not on the kit's port everywhere."),
+        Option(metavar="HOST:PORT", help="Listen here, not on the kit's port everywhere."),
     ] = None,
     track: TrackOption = None,
 ) -> None:
@@ -61,67 +65,65 @@ def server(
     from nucfl.deploy.kits import read_server_kit
     from nucfl.engines.launch import Engine
 
-    identity = read_server_kit(kit)
-    address = Address.parse(listen, "--listen") if listen else identity.address.listening()
+    server_kit = read_server_kit(kit)
+    address = Address.parse(listen, "--listen") if listen else server_kit.address.listening()
 
     def make_engine() -> Engine:
-        from nucfl.deploy.serve import serve
+        from nucfl.deploy.link import serve
 
-        return partial(serve, identity, address)
+        return partial(serve, server_kit, address)
 
     again = ["server", str(kit), *(["--listen", listen] if listen else [])]
     run_and_show(config, assignments or [], out, resume, make_engine, again, track or [])
 
 
 def client(
-    kit: Annotated[Path, typer.Argument(help="This site's kit.", show_default=False)],
-    data: Annotated[Path, typer.Option(help="This site's file or folder.", show_default=False)],
-    device: Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
+    kit: SiteKitArgument,
+    data: Annotated[Path, Option(help="This site's file or folder.")],
+    device: Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
     share: Annotated[
-        str, typer.Option(help="What may leave beside model updates: none, statistics or samples.")
+        str, Option(help="What may leave beside model updates: none, statistics or samples.")
     ] = "statistics",
     min_rows: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Withhold any sum over fewer rows than this.")
+        int, Option(metavar="N", min=0, help="Withhold any sum over fewer rows than this.")
     ] = 0,
     secure_aggregation: Annotated[
-        bool, typer.Option("--secure-aggregation", help="Send no sum unmasked. Needs --roster.")
+        bool, Option("--secure-aggregation", help="Send no sum unmasked. Needs --roster.")
     ] = False,
     roster: Annotated[
-        str | None, typer.Option(metavar="FINGERPRINT", help="The one that nucfl roster printed.")
+        str | None, Option(metavar="FINGERPRINT", help="The one that nucfl roster printed.")
     ] = None,
     min_cohort: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Join no masked sum of fewer sites. [default: 3]"),
+        int | None, Option(metavar="N", help="Join no masked sum of fewer sites. [default: 3]")
     ] = None,
     epsilon: Annotated[
         float | None,
-        typer.Option(metavar="E", help="Join only private runs, which together cost at most this."),
+        Option(metavar="E", help="Join only private runs, which together cost at most this."),
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             metavar="NAME",
             help="What the server may ask for: installed code as MODULE:NAME, or a backbone by "
             "its Hugging Face name or its folder.",
         ),
     ] = None,
     state: Annotated[
-        Path | None, typer.Option(help="Folder for state and sent.log. [default: KIT/state]")
+        Path | None, Option(help="Folder for state and sent.log. [default: KIT/state]")
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(help="Folder for this site's own model and report. [default: STATE/model]"),
+        Option(help="Folder for this site's own model and report. [default: STATE/model]"),
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(help="The run's TOML file: join only a run that has its values.")
+        Path | None, Option(help="The run's TOML file: join only a run that has its values.")
     ] = None,
     assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="One such key, as in data.label=NAME."),
+        list[str] | None, set_option("One such key, as in data.label=NAME.")
     ] = None,
     give_up_after: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", min=0, help="Exit once the server is away for so long."),
+        Option(metavar="SECONDS", min=0, help="Exit once the server is away for so long."),
     ] = None,
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
@@ -144,14 +146,14 @@ def client(
                 f"--allow takes MODULE:NAME, or a backbone's OWNER/MODEL or folder, and {name!r} "
                 "is none of these."
             )
-    identity = read_site_kit(kit)
+    site_kit = read_site_kit(kit)
     state = state or kit / "state"
-    policy, reading = SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon), None
+    policy, options = SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon), None
     if config or assignments:
         written, flags = read_toml(config) if config else {}, parse_assignments(assignments or [])
         own = validate(Config, merge_config(written, flags))
-        policy = policy.bind(own, flatten(written), flatten(flags), identity.name)
-        reading = own.read_options(only_set=True)
+        policy = policy.bind(own, flatten(written), flatten(flags), site_kit.name)
+        options = own.read_options(only_set=True)
     masker = make_masker(kit, state, policy.secure_aggregation, roster, min_cohort)
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -159,11 +161,11 @@ def client(
         from nucfl.deploy.join import join
 
         join(
-            identity,
+            site_kit,
             data,
             state,
             out or state / "model",
-            reading=reading,
+            options=options,
             policy=policy,
             device=device,
             patience=give_up_after,
@@ -179,3 +181,41 @@ def client(
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def identity(kit: SiteKitArgument) -> None:
+    """Make this site's own key for secure aggregation.
+
+    It prints the public half.
+    """
+    from nucfl.deploy.identities import IDENTITY_KEY, make_identity
+
+    print(make_identity(kit))
+    advice = f"Send that line to the coordinator. Keep {kit / IDENTITY_KEY} to yourself."
+    print(advice, file=sys.stderr)  # standard output holds the line alone, for scripts
+
+
+def roster(
+    kit: ServerKitArgument,
+    entries: Annotated[
+        list[str] | None,
+        Argument(metavar="[SITE=KEY]...", help="The sites' lines from nucfl identity."),
+    ] = None,
+    min_cohort: Annotated[
+        int | None, Option(metavar="N", help="The fewest sites in any sum. [default: 3]")
+    ] = None,
+) -> None:
+    """List the sites' keys for secure aggregation.
+
+    It prints the fingerprint that they pin.
+    """
+    from nucfl.deploy.identities import make_roster
+
+    made = make_roster(kit, entries or [], min_cohort)
+    print(made.fingerprint)
+    print(
+        f"That is the fingerprint of a roster of {len(made.keys)} sites ({listing(made.keys)}), "
+        f"with at least {made.min_cohort} in any sum. Each site checks with the others that they "
+        "all got it, then gives it to nucfl client --secure-aggregation --roster.",
+        file=sys.stderr,
+    )

@@ -3,21 +3,21 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
+
+
+def set_option(help: str) -> object:
+    return Option("--set", metavar="KEY=VALUE", help=help)
+
 
 ConfigArgument = Annotated[
-    Path | None, typer.Argument(help="A TOML file. Every key has a default.", show_default=False)
+    Path | None, Argument(help="A TOML file. Every key has a default.", show_default=False)
 ]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change one key, as in strategy.name=scaffold."
-    ),
-]
+SetOption = Annotated[list[str] | None, set_option("Change one key, as in strategy.name=scaffold.")]
 ResumeOption = Annotated[
-    bool, typer.Option("--resume", help="Continue the run in --out from its last finished round.")
+    bool, Option("--resume", help="Continue the run in --out from its last finished round.")
 ]
 TrackOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="mlflow|tensorboard", help="Log the run there too. May be repeated."),
+    Option(metavar="mlflow|tensorboard", help="Log the run there too. May be repeated."),
 ]

@@ -14,7 +14,6 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
 from nucfl.engines.launch import Engine, launch, prepare
 from nucfl.runs.folder import RunFolder
-from nucfl.tracking import track_run
 
 if TYPE_CHECKING:
     from nucfl.runs.events import Listener
@@ -35,18 +34,16 @@ def run_and_show(
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from nucfl.runs.events import Event, RunStarted
+        from nucfl.tracking import track_run
 
         def note_folder(event: Event) -> None:
             if isinstance(event, RunStarted):
                 started.append(event.out)
 
-        with (
-            track_run(track, out if resume else None) as trackers,
-            show_progress(config.rounds) as progress,
-        ):
-            finished = launch(
-                config, make_engine(), out, resume, [note_folder, *trackers, progress]
-            )
+        resumed = out if resume else None
+        with track_run(track, resumed) as trackers, show_progress(config.rounds) as progress:
+            listeners = [note_folder, *trackers, progress]
+            finished = launch(config, make_engine(), out, resume, listeners)
     except KeyboardInterrupt:
         text = "Stopped before training began."
         if started and RunFolder(started[0]).checkpoint_path.exists():
@@ -72,31 +69,15 @@ def resume_command(arguments: list[str], out: Path, config: Config, file: Path |
 @contextmanager
 def show_progress(rounds: int) -> Iterator["Listener"]:
     """Show a bar on a terminal, and a line for each round in a log."""
-    from rich import progress
-
     from nucfl.runs.events import ProgressText
-    from nucfl.runtime.progress import console
+    from nucfl.runtime.progress import console, make_bar
 
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    bar = progress.Progress(
-        "Round",
-        *columns,
-        progress.TextColumn("{task.description}"),
-        console=console,
-        refresh_per_second=2,
-        disable=not console.is_terminal,
-        transient=True,
-    )
-    task = bar.add_task("", total=rounds)
+    def print_line(number: int, text: str) -> None:
+        print(f"Round {number}/{rounds}  {text}".rstrip(), file=sys.stderr, flush=True)
 
-    def show(number: int, text: str) -> None:
-        bar.update(task, completed=number, description=text or None)
-        if bar.disable:
-            print(f"Round {number}/{rounds}  {text}".rstrip(), file=sys.stderr, flush=True)
-
-    bar.start()
-    try:
-        yield ProgressText(show)
-    finally:
-        if not bar.disable:
-            bar.stop()
+    if not console.is_terminal:
+        yield ProgressText(print_line)
+        return
+    with make_bar("Round") as bar:
+        task = bar.add_task("", total=rounds)
+        yield ProgressText(lambda done, text: bar.update(task, completed=done, description=text))

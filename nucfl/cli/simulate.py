@@ -1,40 +1,39 @@
-"""The commands that try a study on one machine: `nucfl run` and `nucfl check`."""
+"""The commands that try a study on one machine: `nucfl run`, `check` and `compare`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption
+from nucfl.errors import RunError
 
 
 def run(
     config: ConfigArgument = None,
     assignments: SetOption = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run folder. [default: runs/N]")
+        Path | None, Option(metavar="RUN", help="The run folder. [default: runs/N]")
     ] = None,
     engine: Annotated[
         str,
-        typer.Option(
+        Option(
             metavar="auto|ray|inline", help="Where the sites run. auto is Ray, or inline if small."
         ),
     ] = "auto",
     resume: ResumeOption = False,
     ray_address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Use an existing Ray cluster.")
+        str | None, Option(metavar="HOST:PORT", help="Use an existing Ray cluster.")
     ] = None,
     track: TrackOption = None,
 ) -> None:
     """Simulate a federation on this machine."""
     from nucfl.cli.running import run_and_show
-    from nucfl.engines.launch import Engine
+    from nucfl.engines.launch import Simulation
 
-    def make_engine() -> Engine:
-        from nucfl.engines.launch import Simulation
-
-        return Simulation(engine, ray_address)
-
+    make_engine = partial(Simulation, engine, ray_address)
     again = ["run"]
     again += ["--engine", engine] if engine != "auto" else []
     again += ["--ray-address", ray_address] if ray_address else []
@@ -42,14 +41,13 @@ def run(
 
 
 def check(
-    path: Annotated[Path, typer.Argument(help="A site's file or folder.", show_default=False)],
+    path: Annotated[Path, Argument(help="A site's file or folder.")],
     config: ConfigArgument = None,
     assignments: SetOption = None,
-    min_rows: Annotated[int, typer.Option(metavar="N", min=0, help="As for nucfl client.")] = 0,
+    min_rows: Annotated[int, Option(metavar="N", min=0, help="As for nucfl client.")] = 0,
 ) -> None:
     """Say whether a file is usable, and what would leave the site. It uses no network."""
-    from nucfl.config.backbone import check_backbone
-    from nucfl.config.sections import Config
+    from nucfl.config.sections import Config, check_backbone
     from nucfl.config.settings import validate
     from nucfl.config.values import anchor_paths, merge_config, parse_assignments, read_toml
 
@@ -61,3 +59,26 @@ def check(
     from nucfl.use.check.checking import check_file
 
     typer.echo("\n".join(check_file(path, checked, min_rows)))
+
+
+def compare(
+    sweep: Annotated[Path, Argument(help="A sweep file (TOML).")],
+    out: Annotated[Path, Option(help="Folder for runs and tables. Name it again to resume.")],
+    jobs: Annotated[int, Option(min=1, help="Runs at a time. They share the cores.")] = 1,
+    assignments: SetOption = None,
+) -> None:
+    """Run a grid of settings, methods and seeds, and write tables."""
+    from nucfl.compare import formats, runner
+
+    try:
+        tables, problems = runner.compare(sweep, out, jobs, assignments or ())
+    except KeyboardInterrupt:
+        typer.echo("Stopped. Run the same command again to resume.", err=True)
+        raise typer.Exit(130) from None
+    typer.echo(formats.to_text(tables))
+    typer.echo(f"\nFull tables, with units: {out / 'comparison.html'}, and table.md, .csv, .tex.")
+    if problems:
+        raise RunError(
+            f"{len(problems)} of the sweep's runs failed; the same command tries them again. "
+            f"The first was {problems[0]}"
+        )

@@ -1,33 +1,34 @@
-"""The commands that use a finished model: `nucfl predict`, `export`, `adapt` and `monitor`."""
+"""The commands that use results: predict, export, adapt, monitor, report and audit."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run or site.")]
+from nucfl.cli.options import set_option
+
+Run = Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run or site.")]
 SiteOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Use this simulated site's own model.")
+    str | None, Option(metavar="NAME", help="Use this simulated site's own model.")
 ]
 ALARM = 3
 Data = Annotated[
-    Path,
-    typer.Argument(metavar="DATA", help="Rows that the model never trained on, labelled or not."),
+    Path, Argument(metavar="DATA", help="Rows that the model never trained on, labelled or not.")
 ]
 
 
 def predict(
     run: Run,
     source: Annotated[
-        Path,
-        typer.Argument(metavar="INPUT", help="A table, an .npz, an image or a folder of images."),
+        Path, Argument(metavar="INPUT", help="A table, an .npz, an image or a folder of images.")
     ],
     out: Annotated[
-        Path | None, typer.Option(help="The CSV file to write; by default, standard output.")
+        Path | None, Option(help="The CSV file to write; by default, standard output.")
     ] = None,
     assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="How to read INPUT, as in data.sheet=New."),
+        list[str] | None, set_option("How to read INPUT, as in data.sheet=New.")
     ] = None,
     site: SiteOption = None,
 ) -> None:
@@ -39,7 +40,7 @@ def predict(
 
 def export(
     run: Run,
-    out: Annotated[Path, typer.Option(help="The ONNX file to write.")] = Path("model.onnx"),
+    out: Annotated[Path, Option(help="The ONNX file to write.")] = Path("model.onnx"),
     site: SiteOption = None,
 ) -> None:
     """Write the model as ONNX, with its scaling and calibration."""
@@ -51,14 +52,10 @@ def export(
 def adapt(
     run: Run,
     data: Data,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the model and its report.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the model and its report.")],
     assignments: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="How to read DATA, or what to guarantee, as in decision.coverage=0.9.",
-        ),
+        set_option("How to read DATA, or what to guarantee, as in decision.coverage=0.9."),
     ] = None,
 ) -> None:
     """Fit a finished model to a new site's rows."""
@@ -74,13 +71,12 @@ def monitor(
     site: SiteOption = None,
     out: Annotated[
         Path | None,
-        typer.Option(
+        Option(
             metavar="DIR", help="Folder for the page and the earlier checks. [default: RUN/monitor]"
         ),
     ] = None,
     assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="How to read DATA, as in data.label=NAME."),
+        list[str] | None, set_option("How to read DATA, as in data.label=NAME.")
     ] = None,
 ) -> None:
     """Test whether a model has stopped being right. Exit status 3 is an alarm."""
@@ -91,3 +87,65 @@ def monitor(
     print(*judge(findings).lines, *notes, f"Report: {page}", sep="\n")
     if findings.alarm:
         raise typer.Exit(ALARM)
+
+
+class OutputKind(StrEnum):
+    logits = "logits"
+    probabilities = "probabilities"
+
+
+def report(run: Annotated[Path, Argument(help="A finished run's folder.")]) -> None:
+    """Write a run's report.html and plots again."""
+    from nucfl.report import write_report
+    from nucfl.runtime.files import Output
+
+    Output("report", run / "report.html", recognises=_is_models_page).check()
+    typer.echo(f"Report: {write_report(run)}")
+
+
+def audit(
+    predictions: Annotated[Path, Argument(help="An .npz or CSV of outputs and true labels.")],
+    kind: Annotated[
+        OutputKind | None,
+        Option(help="What the outputs are. By default, probabilities if rows sum to 1."),
+    ] = None,
+    label: Annotated[
+        str | None, Option(help="The column or array that holds the true labels.")
+    ] = None,
+    positive: Annotated[str | None, Option(help="The class whose risk to report.")] = None,
+    subgroup: Annotated[
+        list[str] | None, Option(help="A column to report the risks by. Repeat for more.")
+    ] = None,
+    site: Annotated[str | None, Option(help="The column of each row's site.")] = None,
+    group: Annotated[
+        str | None, Option(help="The column of ids, if one patient has several rows.")
+    ] = None,
+    bins: Annotated[int, Option(min=1, max=1000, help="Confidence bins.")] = 20,
+    out: Annotated[
+        Path | None, Option(help="Folder for the page and plots. By default NAME-audit.")
+    ] = None,
+) -> None:
+    """Measure any model's saved outputs, and fit its temperature."""
+    from tabulate import tabulate
+
+    from nucfl.use.audit.measuring import audit_file
+    from nucfl.use.audit.outputs import RiskOptions
+    from nucfl.use.audit.page import metric_rows, verdict_of, write_audit
+
+    risks = RiskOptions(positive, subgroup or (), site, group)
+    result = audit_file(predictions, kind, label, bins, risks)
+    page = write_audit(result, out or Path(f"{predictions.stem}-audit"))
+    typer.echo("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]) + "\n")
+    # The columns are plain, so that a narrow terminal or a pipe cannot cut any digits.
+    alignment = {"colglobalalign": "right", "colalign": ["left"]}
+    typer.echo(tabulate(metric_rows(result), tablefmt="plain", disable_numparse=True, **alignment))
+    typer.echo("\n".join(["", *verdict_of(result).lines]))
+    for note in result["notes"]:
+        typer.echo(f"Note: {note}")
+    typer.echo(f"Report: {page}")
+
+
+def _is_models_page(path: Path) -> bool:
+    """Tell a run's or a site's page from the user's own, an audit's and a monitor's."""
+    is_others = any(path.with_name(name).exists() for name in ("audit.json", "monitor.json"))
+    return not is_others and b"default-src 'none'; img-src data:;" in path.read_bytes()

@@ -10,7 +10,7 @@ from safetensors.numpy import save
 
 from nucfl.errors import Fault, InputError
 from nucfl.protocol.records import Arrays, from_record, to_record
-from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runs.folder import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 1

@@ -1,4 +1,4 @@
-"""The tables as Markdown, LaTeX and CSV."""
+"""The tables as plain text, Markdown, LaTeX and CSV."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ import pandas as pd
 from tabulate import SEPARATING_LINE, tabulate
 
 from nucfl.compare.results import Difference, Row, SettingTable
-from nucfl.compare.store import is_in_sweep
+from nucfl.compare.sweep import is_in_sweep
 from nucfl.runtime.files import Output, escape_formula, write_atomically
 
 _COLUMNS = ("Accuracy", "ECE", "SCE", "ΔECE", "ΔAccuracy", "Noise floor", "Mean β")
@@ -92,6 +92,18 @@ def _format_change(difference: Difference | None, digits: int = 2, scale: int = 
     low, high = difference.interval
     star = "*" if low > 0 or high < 0 else ""
     return f"{text} [{scale * low:+z.{digits}f}, {scale * high:+z.{digits}f}]{star}"
+
+
+def to_text(tables: Sequence[SettingTable]) -> str:
+    """Return the few columns that fit a terminal."""
+    shown = ("Method", "Accuracy", "ECE", "ΔECE")
+    if choose_layout(tables)[0] != HEADINGS:
+        shown = ("Method", "Log loss", "ΔLog loss", "Risk gap")
+    lines = []
+    for table in tables:
+        rows = [shown, *(format_row(row, shown) for row in table.rows)]
+        lines += ["", table.setting, _tabulate(rows, (), "plain")]
+    return "\n".join(lines)
 
 
 def to_markdown(tables: Sequence[SettingTable], problems: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from nucfl.compare.formats import choose_layout, format_row
 from nucfl.compare.results import SettingTable
-from nucfl.compare.store import is_in_sweep
+from nucfl.compare.sweep import is_in_sweep
 from nucfl.report.drawing import COLOURS, Gallery, canvas
 from nucfl.report.html import file_name, write_html
 from nucfl.runs.folder import RunFolder

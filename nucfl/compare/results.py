@@ -10,8 +10,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from nucfl.compare.store import jobs_of
-from nucfl.compare.sweep import Cell, Role
+from nucfl.compare.sweep import Cell, Role, jobs_of
 from nucfl.config.sections import Evaluation
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
@@ -61,9 +60,8 @@ class Row:
     def difference(self, metric: str) -> Difference | None:
         """Compare seed by seed, since a seed fixes the partition and the first weights."""
         theirs = self.against.values(metric) if self.against else {}
-        changes = [
-            ours - theirs[seed] for seed, ours in self.values(metric).items() if seed in theirs
-        ]
+        ours = self.values(metric)
+        changes = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
         if len(changes) < 2:
             return Difference(changes[0], None) if changes else None
         error = statistics.stdev(changes) / math.sqrt(len(changes))
@@ -79,7 +77,7 @@ class SettingTable:
 
 def results_of(cell: Cell, out: Path) -> list[RunResult]:
     trained, *variants = jobs_of(cell, out)
-    if not trained.finished:
+    if cell.weight_from or not trained.finished:  # a weight that is still to come has no run
         return []
     results = []
     for job in [trained, *(job for job in variants if job.finished)]:
@@ -88,11 +86,7 @@ def results_of(cell: Cell, out: Path) -> list[RunResult]:
         if cell.site:
             measured = measure_at_site(job.folder, summary, cell.site, cell.role)
         if measured:
-            metrics = {
-                **measured,
-                "mean_beta": summary.mean_beta,
-                "temperature": summary.temperature,
-            }
+            metrics = {**measured, **summary.model_dump(include={"mean_beta", "temperature"})}
             names = cell.setting, cell.method, job.variant or ""
             results.append(RunResult(*names, cell.seed, metrics, job.folder))
     return results

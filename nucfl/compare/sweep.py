@@ -1,6 +1,7 @@
-"""A sweep file, checked whole and expanded into cells before anything trains."""
+"""A sweep file, checked whole and expanded into cells, and the folders of each cell's runs."""
 
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +14,15 @@ from nucfl.config.sections import Config, Posthoc
 from nucfl.config.settings import Settings, validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError, listing, suggestion
-from nucfl.study.config import load_config
+from nucfl.report.html import file_name
+from nucfl.runs.folder import RunFolder
+from nucfl.runtime.files import check_format, write_atomically
+from nucfl.study.config import flatten_config, load_config
 
+FORMAT = 1
+# A sweep may move to another machine half way.
+_FREE_KEYS = ("training.device", "strategy.timeout")
+_SHRINK = "posthoc.shrink"
 Values = dict[str, Any]
 _WEIGHT_FROM = "weight_from"
 _ONLY = "only"
@@ -62,13 +70,6 @@ class Cell:
         return replace(self, trained=set_weight(self.trained), variants=variants, weight_from=None)
 
 
-def list_external(site: str, role: Role, sites: list[str]) -> list[str]:
-    """Return the value of evaluation.external that gives `site` this role."""
-    if role == "alone":
-        return [other for other in sites if other != site]
-    return [site] if role == "external" else []
-
-
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
     """Turn nested tables into dotted keys."""
     flat: Values = {}
@@ -109,15 +110,12 @@ def _check_borrowed_weights(cells: list[Cell]) -> None:
     for cell in cells:
         if cell.weight_from is None:
             continue
+        place, source = f"methods.{cell.method}", cell.weight_from
         if (loss := losses[cell.setting, cell.method]) not in PENALTIES:
-            raise InputError(
-                f"methods.{cell.method}: loss {loss} takes no weight. Use dca or mdca."
-            )
-        if losses[cell.setting, cell.weight_from] not in PENALTIES:
-            raise InputError(
-                f"methods.{cell.method}: {cell.weight_from} has no weight to lend. "
-                "Name a method that trains with dca or mdca."
-            )
+            raise InputError(f"{place}: loss {loss} takes no weight. Use dca or mdca.")
+        if losses[cell.setting, source] not in PENALTIES:
+            advice = "Name a method that trains with dca or mdca."
+            raise InputError(f"{place}: {source} has no weight to lend. {advice}")
 
 
 def _check_names(sweep: _SweepFile, forced: Values) -> None:
@@ -136,23 +134,21 @@ def _check_names(sweep: _SweepFile, forced: Values) -> None:
             raise InputError(f"posthoc.{name}: only should list some of {list(sweep.methods)}.")
     sources = [name for name, changes in sweep.methods.items() if _WEIGHT_FROM not in changes]
     for name, changes in sweep.methods.items():
-        keys = set(flatten(changes))
+        place, keys = f"methods.{name}", set(flatten(changes))
         if _ROLE in changes and not (sweep.sites and changes[_ROLE] in get_args(Role)):
             roles = listing(get_args(Role))
-            raise InputError(f"methods.{name}: role is one of {roles}, and needs sites = [...].")
+            raise InputError(f"{place}: role is one of {roles}, and needs sites = [...].")
         if _WEIGHT_FROM in changes:
             if changes[_WEIGHT_FROM] not in sources:
                 raise InputError(
-                    f"methods.{name}: weight_from names a method that has a weight of its own. "
+                    f"{place}: weight_from names a method that has a weight of its own. "
                     + suggestion(str(changes[_WEIGHT_FROM]), sources)
                 )
             if "calibration.weight" in keys:
-                raise InputError(
-                    f"methods.{name} has weight_from and calibration.weight; keep one."
-                )
+                raise InputError(f"{place} has weight_from and calibration.weight; keep one.")
             keys.add("calibration.weight")
         if shared := sorted(keys & set(flatten(forced))):
-            raise InputError(f"--set {shared[0]} would undo methods.{name}. Edit the file instead.")
+            raise InputError(f"--set {shared[0]} would undo {place}. Edit the file instead.")
 
 
 def _settings(sweep: _SweepFile, forced: Values) -> Iterator[tuple[str, Values]]:
@@ -185,7 +181,8 @@ def _cell(
     role = changes.pop(_ROLE, "member")
     if site:
         setting = ", ".join(filter(None, [setting, f"at {site}"]))
-        changes["evaluation.external"] = list_external(site, role, sweep.sites)
+        others = [other for other in sweep.sites if other != site]
+        changes["evaluation.external"] = {"alone": others, "external": [site]}.get(role, [])
     weight_from = changes.pop(_WEIGHT_FROM, None)
     if weight_from:
         changes["calibration.weight"] = 1.0  # stands in until the other method has run
@@ -213,3 +210,76 @@ def _cell(
     trained = first.model_copy(update={"posthoc": validate(Posthoc, {"method": "none"})})
     variants = {name: each for name, each in variants.items() if each.posthoc.method != "none"}
     return Cell(setting, method, seed, trained, variants, weight_from, site, role)
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    """One run folder of a cell. A record beside it says what was asked, and whether it ended."""
+
+    variant: str | None  # None is the training run
+    config: Config
+    folder: Path
+
+    @property
+    def _record_path(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.json")
+
+    def _record(self) -> dict[str, Any] | None:
+        if not (self.folder.is_dir() and self._record_path.exists()):
+            return None
+        try:
+            record: dict[str, Any] = json.loads(self._record_path.read_bytes())
+        except ValueError as error:
+            raise InputError(
+                f"{self._record_path} is damaged. Delete {self.folder.parent} to run it again."
+            ) from error
+        check_format(record.get("format"), FORMAT, self._record_path)
+        return record
+
+    @property
+    def finished(self) -> bool:
+        record = self._record()
+        return record is not None and record["finished"] and RunFolder(self.folder).finished
+
+    def mark(self, finished: bool) -> None:
+        record = {"format": FORMAT, "finished": finished, "config": flatten_config(self.config)}
+        write_atomically(self._record_path, json.dumps(record, indent=1))
+
+    def check_unchanged(self, unknown: tuple[str, ...] = (), only_reading: bool = False) -> None:
+        """Refuse a stored run whose settings are not the sweep's, apart from the `unknown` keys."""
+        if (record := self._record()) is None:
+            if self.folder.exists():  # a job's record is written before its folder
+                raise InputError(
+                    f"{self.folder} is not a run of this sweep. Move it, or choose another --out."
+                )
+            return
+        # A key that a later nucfl added counts as having had its default.
+        before = flatten_config(validate(Config, {})) | record["config"]
+        now = flatten_config(self.config)
+        if self.variant and _SHRINK not in record["config"]:
+            # This run is older than shrinking. It can be read, but no run that shrinks may join it.
+            is_asked = "shrink" in self.config.posthoc.model_fields_set
+            before[_SHRINK] = now[_SHRINK] and only_reading and not is_asked
+        for key in sorted((before.keys() | now.keys()) - {*_FREE_KEYS, *unknown}):
+            if before.get(key) != now.get(key):
+                stale = self.folder if self.variant else self.folder.parent
+                raise InputError(
+                    f"{stale} was run with {key} = {before.get(key)!r}, and the sweep now says "
+                    f"{now.get(key)!r}. Give it the earlier value, choose another --out, or "
+                    "delete that folder to run it again."
+                )
+
+
+def is_in_sweep(path: Path) -> bool:
+    """Tell whether a file lies beside the runs of a sweep."""
+    return any(path.parent.glob("runs/*/*/seed-*/trained.json"))
+
+
+def jobs_of(cell: Cell, out: Path) -> list[SweepRun]:
+    """Return the cell's training run, and then its post-hoc variants."""
+    setting = file_name(cell.setting) if cell.setting else "base"
+    folder = out / "runs" / setting / file_name(cell.method) / f"seed-{cell.seed}"
+    jobs = [SweepRun(None, cell.trained, folder / "trained")]
+    for name, config in cell.variants.items():
+        jobs.append(SweepRun(name, config, folder / f"with-{file_name(name)}"))
+    return jobs

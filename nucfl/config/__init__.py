@@ -1,1 +1,1 @@
-"""The config: its sections, how values are read and merged, and what a resume may change."""
+"""The config: its sections, how values are read and merged, and a site's policy."""

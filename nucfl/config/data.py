@@ -10,6 +10,7 @@ from nucfl.config.settings import Settings
 Share = Literal["none", "statistics", "samples"]
 SHARES: tuple[Share, ...] = get_args(Share)
 BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100")
+EmnistSplit = Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"]
 DEFAULT_CLIENTS = 10
 # In place of a path, for rows that were given to `nucfl.run`. A site's name may follow it.
 IN_MEMORY = "<in memory>"
@@ -71,9 +72,7 @@ class Data(_FileKeys):
     source: str = "digits"
     sites: Names = Field(default_factory=list)
     test_source: str | None = None
-    emnist_split: Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"] = (
-        "balanced"
-    )
+    emnist_split: EmnistSplit = "balanced"
     clients: int | None = Field(default=None, ge=1)
     partition: Literal["iid", "dirichlet", "natural"] = "dirichlet"
     alpha: float = Field(default=0.5, gt=0)
@@ -100,11 +99,8 @@ class Data(_FileKeys):
             raise ValueError("data.source and data.sites are both set; keep one")
         if self.site_column and self.sites:
             raise ValueError("data.site_column splits one data.source, so remove it or data.sites")
-        if (
-            self.site_column
-            and "partition" in self.model_fields_set
-            and self.partition != "natural"
-        ):
+        is_partitioned = "partition" in self.model_fields_set and self.partition != "natural"
+        if self.site_column and is_partitioned:
             raise ValueError('data.site_column needs data.partition = "natural", or none')
         return self
 

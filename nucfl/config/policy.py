@@ -47,11 +47,10 @@ class SitePolicy:
         share = share.get(site, self.share) if isinstance(share, dict) else share
         if "data.share" in flags and SHARES.index(share) > SHARES.index(self.share):
             raise InputError(f"data.share can only narrow what leaves. Add --share {share}.")
+        is_share_set = "data.share" in (*written, *flags)
         return replace(
             self,
-            share=min(self.share, share, key=SHARES.index)
-            if "data.share" in (*written, *flags)
-            else self.share,
+            share=min(self.share, share, key=SHARES.index) if is_share_set else self.share,
             secure_aggregation=self.secure_aggregation or own.privacy.secure_aggregation,
             # Without a cap, a server could spend the agreed epsilon again in run after run.
             epsilon=self.epsilon or own.privacy.epsilon,
@@ -70,7 +69,7 @@ class SitePolicy:
 
 
 def plan_settings(config: Config, server_evaluates: bool) -> dict[str, Any]:
-    """The keys that the sites are sent. They keep no test rows if the server has its own."""
+    """Return the keys that the sites are sent. They keep no test rows if the server has its own."""
     values = config.model_dump(mode="json", exclude=SERVER_ONLY)
     if server_evaluates:
         values["data"]["test"] = 0.0
@@ -78,7 +77,7 @@ def plan_settings(config: Config, server_evaluates: bool) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Values by `section.key`."""
+    """Return the values by `section.key`."""
     keys: dict[str, Any] = {}
     for name, value in values.items():
         in_section = isinstance(value, Mapping)

@@ -7,11 +7,13 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from nucfl.config.data import Data, Names, ReadOptions
+from nucfl.config.plugins import is_custom
 from nucfl.config.settings import Settings
-from nucfl.errors import suggestion
+from nucfl.errors import InputError, suggestion
 
 SIMILARITIES = ("cosine", "linear-cka", "rbf-cka")
 BUILT_IN_MODELS = ("linear", "mlp", "cnn", "alexnet", "resnet34")  # here, to check without torch
+_HEADS = ("linear", "mlp")
 SITE_SOURCES = ("federated", "donated")
 
 
@@ -72,13 +74,11 @@ class Calibration(MethodChoice):
     @field_validator("weight", mode="before")
     @classmethod
     def _similarity_or_number(cls, value: object) -> object:
-        if isinstance(value, str) and value not in SIMILARITIES:
-            raise ValueError(
-                f"it should be a number or a similarity. {suggestion(value, SIMILARITIES)}"
-            )
-        if not isinstance(value, str) and not (
-            isinstance(value, int | float) and 0 <= value < math.inf
-        ):
+        if isinstance(value, str):
+            if value not in SIMILARITIES:
+                hint = suggestion(value, SIMILARITIES)
+                raise ValueError(f"it should be a number or a similarity. {hint}")
+        elif not (isinstance(value, int | float) and 0 <= value < math.inf):
             raise ValueError("a constant weight should be a number from 0 up")
         return value
 
@@ -158,14 +158,10 @@ class Config(Settings):
         return values
 
     @model_validator(mode="after")
-    def _holdout_where_needed(self) -> Self:
-        if self.data.holdout == 0 and self.decision.wanted:
-            raise ValueError("[decision] rests on the sites' holdouts: set data.holdout above 0")
-        return self
-
-    @model_validator(mode="after")
     def _decision_is_complete(self) -> Self:
         decision = self.decision
+        if decision.wanted and self.data.holdout == 0:
+            raise ValueError("[decision] rests on the sites' holdouts: set data.holdout above 0")
         if decision.per_class and not (decision.max_error or decision.coverage):
             raise ValueError("decision.per_class needs decision.coverage or decision.max_error")
         if decision.sensitivity and not self.evaluation.positive:
@@ -174,3 +170,37 @@ class Config(Settings):
 
     def read_options(self, only_set: bool = False) -> ReadOptions:
         return self.data.read_options(self.evaluation.subgroups, only_set)
+
+
+def check_backbone(config: Config) -> Config:
+    """Check the keys that depend on model.backbone, and fill in the defaults that it changes."""
+    model, data = config.model, config.data
+    if not model.backbone:
+        if data.text:
+            raise InputError(
+                "data.text needs a text model as model.backbone, such as "
+                "sentence-transformers/all-MiniLM-L6-v2."
+            )
+        if model.finetune:
+            raise InputError("model.finetune trains model.backbone, which is not set.")
+        return config
+    if data.augment and not model.finetune and not data.text:
+        raise InputError(
+            "A frozen backbone sees each image once, so data.augment can do nothing. Remove it, "
+            "or set model.finetune = true."
+        )
+    if model.name not in _HEADS and not is_custom(model.name):
+        raise InputError(
+            f"With model.backbone, model.name is the head on its features: {' or '.join(_HEADS)}, "
+            f"or your own module:name. It cannot be {model.name}."
+        )
+    defaults: dict[str, Any] = {"model": _with_defaults(model, name="linear")}
+    if not model.finetune and "optimizer" not in config.training.model_fields_set:
+        # A head on strong features overfits under the settings that suit a model from scratch.
+        defaults["training"] = _with_defaults(config.training, epochs=1, lr=0.003)
+    return config.model_copy(update=defaults)
+
+
+def _with_defaults(section: Settings, **defaults: object) -> Settings:
+    unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
+    return section.model_copy(update=unset)

@@ -33,7 +33,7 @@ Model = TypeVar("Model", bound=BaseModel)
 def validate(
     model: type[Model], values: Mapping[str, Any], section: str = "", beside: Iterable[str] = ()
 ) -> Model:
-    """`values` as a `model`. `beside` are the section's other keys, offered for a misspelling."""
+    """Return `values` as a `model`. The keys in `beside` are also offered for a misspelling."""
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -12,9 +12,11 @@ from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, as_list
 from nucfl.config.sections import SITE_SOURCES
 from nucfl.errors import InputError
 
+Values = Mapping[str, Any]
+
 
 def decode_text(content: bytes, encoding: str = "utf_8") -> CharsetMatch | None:
-    """UTF-8, or Unicode with a byte-order mark, or else `encoding`. Other bytes give None.
+    """Decode UTF-8, Unicode with a byte-order mark, or else `encoding`. Other bytes give None.
 
     The library's ranking is made for prose and garbles some tables of valid UTF-8, so it is given
     one character to rank by.
@@ -42,7 +44,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts as nested tables. A value is TOML, or else a bare string."""
+    """Turn `KEY=VALUE` texts into nested tables. A value is TOML, or else a bare string."""
     values: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -56,7 +58,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def nest_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+def nest_keys(values: Values) -> dict[str, Any]:
     """Turn dotted keys into tables. A third part stays whole, since it names a site or a label."""
     tables: dict[str, Any] = {}
     for key, value in values.items():
@@ -68,30 +70,23 @@ def nest_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     return tables
 
 
-def merge_tables(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge_config(base: Values, changes: Values, prefix: str = "") -> dict[str, Any]:
+    """Merge `changes` into `base`, unless that would change a site's consent unasked."""
     result = dict(base)
-    for key, value in changes.items():
-        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merge_tables(result[key], value) if both_tables else value
+    for key, new in changes.items():
+        old: Any = result.get(key)
+        if prefix + key == "data.share" and isinstance(new, Mapping) and old in ("none", "samples"):
+            raise InputError(
+                f"data.share is {old!r} for every site, and a table by site would reset "
+                "the others to 'statistics'. Write the whole table in one place."
+            )
+        both_tables = isinstance(old, Mapping) and isinstance(new, Mapping)
+        result[key] = merge_config(old, new, f"{prefix}{key}.") if both_tables else new
     return result
 
 
-def merge_config(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge `changes` into `base`, unless that would change a site's consent unasked."""
-    old, new = (
-        data.get("share") if isinstance(data := side.get("data"), Mapping) else None
-        for side in (base, changes)
-    )
-    if isinstance(new, Mapping) and old in ("none", "samples"):
-        raise InputError(
-            f"data.share is {old!r} for every site, and a table by site would reset "
-            "the others to 'statistics'. Write the whole table in one place."
-        )
-    return merge_tables(base, changes)
-
-
-def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """`values` with each path made absolute, starting from `folder`."""
+def anchor_paths(values: Values, folder: Path) -> dict[str, Any]:
+    """Return `values` with each path made absolute, starting from `folder`."""
 
     def absolute(value: Any, names: tuple[str, ...]) -> Any:
         if isinstance(value, list | tuple):
@@ -109,11 +104,8 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     ]
     # A backbone is a path only if it is written as one, or is there. Otherwise it names a model.
     backbone = model.get("backbone") if isinstance(model := values.get("model"), Mapping) else None
-    if isinstance(backbone, str | Path) and (
-        str(backbone).startswith((".", "~"))
-        or isinstance(backbone, Path)
-        or (folder / backbone).is_dir()
-    ):
+    is_written = isinstance(backbone, Path) or str(backbone).startswith((".", "~"))
+    if is_written or (isinstance(backbone, str) and (folder / backbone).is_dir()):
         paths.append(("model", "backbone", ("",)))
     result = dict(values)
     for section, key, names in paths:

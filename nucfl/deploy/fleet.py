@@ -12,14 +12,8 @@ from nucfl.deploy import wire
 from nucfl.deploy.certificates import is_signed
 from nucfl.deploy.kits import ServerKit
 from nucfl.deploy.pending import PendingMessages
-from nucfl.engines.flower import (
-    FIRST_NODE,
-    fleet_pb2,
-    fleet_pb2_grpc,
-    heartbeat_pb2,
-    message_pb2,
-    message_to_proto,
-)
+from nucfl.engines import flower
+from nucfl.engines.flower import fleet_pb2, heartbeat_pb2, message_pb2
 
 log = logging.getLogger("nucfl")
 
@@ -84,11 +78,11 @@ class Presence:
             self._changed.notify_all()
 
 
-class Fleet(fleet_pb2_grpc.FleetServicer):
+class Fleet(flower.fleet_pb2_grpc.FleetServicer):
     """A caller is known by the key that signed its request, never by the node id inside it."""
 
     def __init__(self, kit: ServerKit, pending: PendingMessages, wake_up: threading.Event) -> None:
-        self.names = dict(enumerate(kit.sites, FIRST_NODE))
+        self.names = dict(enumerate(kit.sites, flower.FIRST_NODE))
         self.presence = {node_id: Presence(name, wake_up) for node_id, name in self.names.items()}
         self._node_ids = {kit.sites[name]: node_id for node_id, name in self.names.items()}
         self._revoked = kit.revoked
@@ -104,16 +98,14 @@ class Fleet(fleet_pb2_grpc.FleetServicer):
     def PullMessages(self, request: Any, context: ServicerContext) -> Any:
         response = fleet_pb2.PullMessagesResponse()
         if exchange := self._pending.next_for(self._authenticate(context), wire.HOLD_SECONDS):
-            response.messages_list.append(message_to_proto(exchange.envelope))
+            response.messages_list.append(flower.message_to_proto(exchange.envelope))
             response.message_object_trees.append(exchange.tree)
         return response
 
     def PullObject(self, request: Any, context: ServicerContext) -> Any:
         content = self._pending.read_object(self._authenticate(context), request.object_id)
         return message_pb2.PullObjectResponse(
-            object_found=bool(content),
-            object_available=bool(content),
-            object_content=content or b"",
+            object_found=bool(content), object_available=bool(content), object_content=content
         )
 
     def ConfirmMessageReceived(self, request: Any, context: ServicerContext) -> Any:

@@ -13,11 +13,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import BaseModel
 
 from nucfl.deploy import kits
+from nucfl.deploy.certificates import private_pem
 from nucfl.errors import InputError, listing, suggestion
 from nucfl.privacy.secagg.bonawitz.roster import MIN_COHORT, Identity, IdentityRoster
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.privacy.secagg.bonawitz.slots import DiskSlots
-from nucfl.runtime.files import write_atomically
 
 IDENTITY_KEY = "identity.key"
 ROSTER = "roster.json"
@@ -32,12 +32,7 @@ def make_identity(kit: Path) -> str:
     """Give a site's kit an identity key unless it has one. Return the site's roster entry."""
     kits.read_site_kit(kit)
     if not (kit / IDENTITY_KEY).exists():
-        pem = Ed25519PrivateKey.generate().private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.PKCS8,
-            serialization.NoEncryption(),
-        )
-        _write(kit / IDENTITY_KEY, pem, 0o600)
+        kits.write_file(kit / IDENTITY_KEY, private_pem(Ed25519PrivateKey.generate()))
     identity = read_identity(kit)
     return f"{identity.name}={identity.public.hex()}"
 
@@ -79,7 +74,7 @@ def make_roster(kit: Path, entries: Sequence[str], min_cohort: int | None = None
     if twins := [name for name, key in keys.items() if list(keys.values()).count(key) > 1]:
         raise InputError(f"{listing(twins)} have the same identity key. Each needs its own.")
     roster = IdentityRoster(keys=dict(sorted(keys.items())), min_cohort=min_cohort)
-    _write(kit / ROSTER, _RosterFile(roster=roster).model_dump_json(indent=2).encode() + b"\n")
+    kits.write_file(kit / ROSTER, _RosterFile(roster=roster))
     return roster
 
 
@@ -102,7 +97,7 @@ def read_roster(kit: Path) -> IdentityRoster:
 def make_masker(
     kit: Path, state: Path, is_required: bool, roster: str | None, min_cohort: int | None
 ) -> Masker | None:
-    """From the options of `nucfl client`."""
+    """Return the masker that the options of `nucfl client` ask for, if they ask for one."""
     if not is_required:
         if roster is not None or min_cohort is not None:
             raise InputError("--roster and --min-cohort go with --secure-aggregation. Add it.")
@@ -114,11 +109,8 @@ def make_masker(
             "from nucfl roster. Check with the other sites that they were given the same one."
         )
     pinned = parse_fingerprint(roster)
-    sites, min_cohort = (
-        int(pinned.partition("-")[0]),
-        MIN_COHORT if min_cohort is None else min_cohort,
-    )
-    _check_min_cohort(min_cohort, sites)
+    min_cohort = MIN_COHORT if min_cohort is None else min_cohort
+    _check_min_cohort(min_cohort, sites=int(pinned.partition("-")[0]))
     return Masker(identity, pinned, DiskSlots(state), min_cohort)
 
 
@@ -154,10 +146,3 @@ def _parse_entries(entries: Sequence[str], sites: list[str]) -> dict[str, bytes]
         if keys.setdefault(name, bytes.fromhex(key)) != bytes.fromhex(key):
             raise InputError(f"{name} is given two different keys. Ask that site which is right.")
     return keys
-
-
-def _write(path: Path, content: bytes, mode: int = 0o666) -> None:
-    try:
-        write_atomically(path, content, mode)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,13 +1,10 @@
 """Taking part as a site: the work of `nucfl client`."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from nucfl.config.data import ReadOptions
 from nucfl.config.plugins import is_custom
@@ -18,6 +15,7 @@ from nucfl.data.schema.names import column_key
 from nucfl.deploy.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
 from nucfl.privacy.secagg.bonawitz.site import Masker
+from nucfl.runtime.files import take_lock, writing
 
 log = logging.getLogger("nucfl")
 
@@ -30,7 +28,7 @@ def join(
     state: Path,
     out: Path,
     *,
-    reading: ReadOptions | None = None,
+    options: ReadOptions | None = None,
     policy: SitePolicy,
     device: str | None = None,
     patience: float | None = None,
@@ -38,7 +36,7 @@ def join(
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
     expects_backbone = any(not is_custom(name) for name in policy.allow)
-    read = _open_data(data, reading, expects_backbone)
+    read = _open_data(data, options, expects_backbone)
     if policy.epsilon:  # a group's values decide the splits' sizes, which leave without noise
         policy = replace(policy, pinned={"data.group": None, **policy.pinned})
 
@@ -59,7 +57,11 @@ def join(
             file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {line}\n")
         log.info("%s", line)
 
-    with _lock_state(state), keeping_model(out, data) as keep:
+    with writing(state, "Name another folder with --state."):
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (state / SENT_LOG).touch(0o600)
+        lock = take_lock(state / "lock", f"Another nucfl client is already running with {state}.")
+    with lock, keeping_model(out, data) as keep:
         record(f"started as {kit.name} for {kit.server}, with share = {policy.share}")
         if masker:
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
@@ -74,19 +76,19 @@ def join(
 
 
 def _open_data(
-    path: Path, reading: ReadOptions | None, expects_backbone: bool
+    path: Path, options: ReadOptions | None, expects_backbone: bool
 ) -> Callable[[ReadOptions, Preparer | None], Dataset]:
     """Read the data now, so that a bad file is named before the site connects.
 
-    Without `reading`, an error that other settings could fix waits for the server's settings.
+    Without `options`, an error that other settings could fix waits for the server's settings.
     """
-    tried = reading or ReadOptions.model_validate({})
+    tried = options or ReadOptions.model_validate({})
     ready: list[Dataset] = []
     try:
         ready.append(read_site(path, tried, CheckOnly() if expects_backbone else None, tried))
         log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
     except NeedsSettingsError:
-        if reading is not None:
+        if options is not None:
             raise
         log.info(
             "%s needs the server's settings, and is checked in full when they arrive. "
@@ -109,30 +111,10 @@ def _check_subgroups(asked: ReadOptions, own: ReadOptions) -> None:
     """A column that the operator keeps out of the model must not leave as a subgroup instead."""
     ignored, allowed = (set(map(column_key, names)) for names in (own.ignore, own.subgroups))
     for name in asked.subgroups:
-        if column_key(name) not in allowed and (
-            column_key(name) in ignored or own.image or own.text
-        ):
+        is_unread = column_key(name) in ignored or own.image or own.text
+        if is_unread and column_key(name) not in allowed:
             raise InputError(
                 f"The server asks for metrics by {name}, which this site's settings leave unread. "
                 "To allow that, list it in evaluation.subgroups with --config or --set.",
                 public=Fault("setting-differs", "evaluation.subgroups"),
             )
-
-
-@contextmanager
-def _lock_state(state: Path) -> Iterator[None]:
-    lock = FileLock(state / "lock", timeout=0)
-    try:
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (state / SENT_LOG).touch(0o600)
-        lock.acquire()
-    except Timeout as error:
-        raise InputError(f"Another nucfl client is already running with {state}.") from error
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {state}: {error.strerror}. Name another folder with --state."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()

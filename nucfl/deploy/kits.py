@@ -1,4 +1,4 @@
-"""A kit is the folder that one participant needs to take part. This module reads them."""
+"""A kit is the folder that one participant needs to take part."""
 
 import json
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from nucfl.deploy.address import Address
 from nucfl.deploy.certificates import Key, certificate_pem, private_pem
 from nucfl.errors import InputError
-from nucfl.runtime.files import check_format
+from nucfl.runtime.files import check_format, write_atomically, writing
 
 FORMAT = 1
 MANIFEST = "kit.json"
@@ -125,3 +125,13 @@ def read_file(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged. Copy it again from the original.") from error
+
+
+def write_file(path: Path, content: bytes | BaseModel) -> None:
+    """Write a record as JSON. A private key is readable by its owner alone."""
+    if isinstance(content, BaseModel):
+        is_for_site = isinstance(content, KitManifest) and content.role == "site"
+        unused = {"sites", "revoked"} if is_for_site else None
+        content = content.model_dump_json(indent=2, exclude=unused).encode() + b"\n"
+    with writing(path):
+        write_atomically(path, content, 0o600 if path.suffix == ".key" else 0o666)

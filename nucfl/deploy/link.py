@@ -1,23 +1,36 @@
-"""The server's end of a real federation: one gRPC port, and no control port at all."""
+"""The server's end of a real federation, for `nucfl server`: one gRPC port, and no other."""
 
+import logging
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
 from flwr.app import Message, RecordDict
 
+from nucfl.config.sections import Config
+from nucfl.data import read
 from nucfl.deploy.address import Address
 from nucfl.deploy.fleet import Fleet
+from nucfl.deploy.identities import read_roster
 from nucfl.deploy.kits import ServerKit
 from nucfl.deploy.pending import PendingMessages
 from nucfl.deploy.wire import FINISHED, MAX_REQUEST_BYTES, serialize
 from nucfl.engines.flower import fleet_pb2_grpc
 from nucfl.engines.grid import BaseGrid
 from nucfl.errors import InputError
+from nucfl.models.backbones.chosen import choose_backbone
+from nucfl.privacy.choice import choose_aggregator
+from nucfl.runs.folder import RunFolder
+from nucfl.server.aggregator import Aggregator
+from nucfl.server.app import Started
+from nucfl.server.transport import Transport
+
+log = logging.getLogger("nucfl")
 
 DISMISS_SECONDS = 10
 CALLS_PER_SITE = 16
@@ -91,3 +104,18 @@ def _listen(kit: ServerKit, listen: Address, fleet: Fleet) -> grpc.Server:
         ) from error
     server.start()
     return server
+
+
+@contextmanager
+def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) -> Iterator[Started]:
+    """Given its kit and address, this is an engine. It dismisses sites only if the run finishes."""
+    source, options = config.data.test_source, config.read_options()
+    backbone = choose_backbone(config)
+    test = read(Path(source), options, test=True, backbone=backbone) if source else None
+    with open_link(kit, listen, folder.checkpoint_dir / "link") as link:
+        timeout = config.strategy.timeout
+        plain = Aggregator(Transport(link, link.names, timeout, wait=link.wait, cancel=link.cancel))
+        aggregator = choose_aggregator(config, folder, plain, partial(read_roster, kit.folder))
+        log.info("Listening on %s (gRPC over TLS).", listen)
+        yield Started(aggregator, test, real_sites=True)
+        link.dismiss()

@@ -8,18 +8,25 @@ import os
 import secrets
 import socket
 import ssl
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
+import grpc
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from grpc import RpcError, StatusCode
 
-from nucfl.deploy.connection import Connection, WithdrawnError, connect
+from nucfl.deploy import wire
+from nucfl.deploy.certificates import public_pem, sign
 from nucfl.deploy.kits import SiteKit
-from nucfl.deploy.wire import FINISHED, Serialized, serialize
-from nucfl.engines.flower import ErrorCode
+from nucfl.engines import flower
+from nucfl.engines.flower import ErrorCode, fleet_pb2, heartbeat_pb2, message_pb2
 from nucfl.errors import InputError, RunError
 from nucfl.runtime.devices import check_devices
 
@@ -34,6 +41,128 @@ _REMEDIES = {
     "A site added during a run is known once the server is started again.",
     StatusCode.ALREADY_EXISTS: "Stop the other one, or ask the coordinator for a kit of your own.",
 }
+_MOST_CHUNKS_IN_FLIGHT = 8
+_FAST_BYTES_PER_SECOND = 2 * wire.CHUNK_BYTES
+_OPTIONS = {
+    "grpc.max_receive_message_length": wire.MAX_REQUEST_BYTES,
+    "grpc.use_local_subchannel_pool": 1,  # otherwise an earlier connection's back-off applies
+    # Pings find a dropped flow while the site trains, and gRPC then dials again by itself.
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_timeout_ms": 15_000,
+    "grpc.http2.ping_timeout_ms": 15_000,
+    "grpc.max_reconnect_backoff_ms": 3_000,
+}
+
+
+class WithdrawnError(Exception):
+    """The server no longer offers the message, or no longer wants its reply."""
+
+
+class Connection:
+    """One authenticated gRPC connection from a site to its server."""
+
+    def __init__(self, channel: grpc.Channel, kit: SiteKit, process: str) -> None:
+        self._stub = flower.fleet_pb2_grpc.FleetStub(channel)
+        self._kit = kit
+        self._process = process
+        request = fleet_pb2.ActivateNodeRequest(
+            public_key=public_pem(kit.key), heartbeat_interval=wire.CALL_SECONDS
+        )
+        node_id = self._call(self._stub.ActivateNode, request).result().node_id
+        self._node = flower.node_pb2.Node(node_id=node_id)
+
+    def poll(self) -> tuple[Message, wire.ObjectTree] | None:
+        """Return the next message's envelope. The server holds the call until there is one."""
+        request = fleet_pb2.PullMessagesRequest(node=self._node)
+        response = self._call(self._stub.PullMessages, request).result()
+        if not response.messages_list:
+            return None
+        envelope = flower.message_from_proto(response.messages_list[0])
+        return envelope, response.message_object_trees[0]
+
+    def download(
+        self, envelope: Message, tree: wire.ObjectTree, received: dict[str, bytes]
+    ) -> Message:
+        """`received` gathers the objects, so that a broken-off download can go on."""
+        ids, run_id = wire.object_ids(tree), envelope.metadata.run_id
+        for stale in received.keys() - ids:
+            del received[stale]
+        wanted = ids - received.keys()
+        requests = (
+            message_pb2.PullObjectRequest(node=self._node, run_id=run_id, object_id=object_id)
+            for object_id in wanted
+        )
+        for request, response in self._transfer(self._stub.PullObject, requests):
+            if not response.object_available:
+                raise WithdrawnError
+            received[request.object_id] = response.object_content
+        return wire.with_content(envelope, wire.deserialize(tree.object_id, received).content)
+
+    def upload(self, reply: wire.Serialized) -> None:
+        request = fleet_pb2.PushMessagesRequest(
+            node=self._node,
+            messages_list=[flower.message_to_proto(reply.envelope)],
+            message_object_trees=[reply.tree],
+        )
+        offer = self._call(self._stub.PushMessages, request).result()
+        requests = (
+            message_pb2.PushObjectRequest(
+                node=self._node,
+                run_id=reply.envelope.metadata.run_id,
+                session_id=offer.session_id,
+                object_id=object_id,
+                object_content=reply.objects[object_id].deflate(),
+            )
+            for object_id in offer.objects_to_push
+        )
+        responses = self._transfer(self._stub.PushObject, requests)
+        if not (offer.session_id and all(response.stored for _, response in responses)):
+            raise WithdrawnError
+
+    def beat_until(self, stop: threading.Event) -> None:
+        request = heartbeat_pb2.SendNodeHeartbeatRequest(
+            node=self._node, heartbeat_interval=wire.CALL_SECONDS
+        )
+        while not stop.is_set():
+            earliest_next = time.monotonic() + 0.5
+            # The node's next call reports the same error. A closed channel raises ValueError.
+            with suppress(grpc.RpcError, ValueError):
+                self._call(self._stub.SendNodeHeartbeat, request).result()
+            stop.wait(earliest_next - time.monotonic())
+
+    def _call(self, method: Any, request: Any) -> grpc.Future:
+        stamp = datetime.now(UTC).isoformat()
+        headers = (
+            (wire.KEY_HEADER, public_pem(self._kit.key)),
+            (wire.TIME_HEADER, stamp),
+            (wire.SIGNATURE_HEADER, sign(stamp.encode(), self._kit.key)),
+            (wire.PROCESS_HEADER, self._process),
+        )
+        return method.future(request, timeout=wire.CALL_SECONDS, metadata=headers)
+
+    def _transfer(self, method: Any, requests: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        """Yield each request and its response. A fast link carries several at once."""
+        requests, count = iter(requests), 1
+        while batch := list(islice(requests, count)):
+            started, size = time.monotonic(), 0
+            for request, call in [(each, self._call(method, each)) for each in batch]:
+                size += request.ByteSize() + call.result().ByteSize()
+                yield request, call.result()
+            fast = size > _FAST_BYTES_PER_SECOND * (time.monotonic() - started)
+            count = min(count + 1, _MOST_CHUNKS_IN_FLIGHT) if fast else 1
+
+
+@contextmanager
+def connect(kit: SiteKit, process: str) -> Iterator[Connection]:
+    """Connect. By `process`, the server tells a reconnection from a second user of the kit."""
+    credentials = grpc.ssl_channel_credentials(kit.authority)
+    with grpc.secure_channel(f"dns:///{kit.server}", credentials, _OPTIONS.items()) as channel:
+        connection, stop = Connection(channel, kit, process), threading.Event()
+        threading.Thread(target=connection.beat_until, args=(stop,), daemon=True).start()
+        try:
+            yield connection
+        finally:
+            stop.set()
 
 
 class Node:
@@ -43,7 +172,7 @@ class Node:
         self._patience = patience
         # Both outlive a connection, so that no transfer or training is repeated after a break.
         self._received: dict[str, bytes] = {}
-        self._replies: dict[str, Serialized] = {}
+        self._replies: dict[str, wire.Serialized] = {}
 
     def run(self) -> None:
         """Take part until the server says that the run has finished."""
@@ -75,15 +204,15 @@ class Node:
                 time.sleep(PAUSE_SECONDS / 5)  # a stock SuperLink does not hold the call open
                 continue
             envelope, tree = offer
-            if envelope.metadata.message_type == FINISHED:
+            if envelope.metadata.message_type == wire.FINISHED:
                 with suppress(RpcError, WithdrawnError):  # the server may have left already
-                    connection.upload(serialize(Message(RecordDict(), reply_to=envelope)))
+                    connection.upload(wire.serialize(Message(RecordDict(), reply_to=envelope)))
                 return
             try:
                 if tree.object_id not in self._replies:
                     self._replies.clear()
                     reply = self._answer(connection.download(envelope, tree, self._received))
-                    self._replies[tree.object_id] = serialize(reply)
+                    self._replies[tree.object_id] = wire.serialize(reply)
                 connection.upload(self._replies[tree.object_id])
                 if self._replies[tree.object_id].envelope.has_error():
                     check_devices()  # only a new process gets a failed GPU back
@@ -92,13 +221,12 @@ class Node:
                 time.sleep(PAUSE_SECONDS)
 
     def _answer(self, message: Message) -> Message:
-        context = Context(
-            message.metadata.run_id, message.metadata.dst_node_id, {}, RecordDict(), {}
-        )
+        metadata = message.metadata
+        context = Context(metadata.run_id, metadata.dst_node_id, {}, RecordDict(), {})
         try:
             return self._app(message, context)
         except Exception as error:  # noqa: BLE001 - no message may end the site
-            log.warning("Refused a %r message: %s", message.metadata.message_type, error)
+            log.warning("Refused a %r message: %s", metadata.message_type, error)
             reason = "this site runs only nucfl, and could not answer; its own log says why"
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
@@ -107,9 +235,8 @@ def diagnose(error: RpcError, kit: SiteKit, joined_before: bool) -> str:
     """Tell the operator why a call failed. Raise InputError if trying again cannot help."""
     code, details = error.code(), str(error.details()).rstrip(".")
     if code in _REMEDIES:
-        raise InputError(
-            f"{kit.server} refused {kit.name}: {details}. {_REMEDIES[code]}"
-        ) from error
+        remedy = _REMEDIES[code]
+        raise InputError(f"{kit.server} refused {kit.name}: {details}. {remedy}") from error
     if code == StatusCode.UNAUTHENTICATED and "timestamp" in details:
         return _WRONG_CLOCK
     if code == StatusCode.DEADLINE_EXCEEDED:

@@ -135,12 +135,12 @@ class PendingMessages:
             self._lock.wait_for(lambda: self._closed or self._open_for(node_id), seconds)
             return next(iter(self._open_for(node_id)), None)
 
-    def read_object(self, node_id: int, object_id: str) -> bytes | None:
-        """Return a part of a message to this site, but never of one to another site."""
+    def read_object(self, node_id: int, object_id: str) -> bytes:
+        """Return a part of a message to this site. A part of any other message reads as empty."""
         with self._lock:
             if any(object_id in exchange.objects for exchange in self._open_for(node_id)):
                 return self._spool.get(object_id)
-            return None
+            return b""
 
     def begin_reply(self, node_id: int, message_id: str, tree: ObjectTree) -> tuple[str, set[str]]:
         """Return the upload's session and the objects to send. An unwanted reply gets none."""

@@ -16,8 +16,9 @@ from pydantic import BaseModel, Field
 
 from nucfl.deploy import certificates, kits
 from nucfl.deploy.address import Address, as_ip
+from nucfl.deploy.certificates import Key, certificate_pem, new_key, private_pem, public_pem
 from nucfl.errors import InputError, suggestion
-from nucfl.runtime.files import PARTIAL, write_atomically
+from nucfl.runtime.files import PARTIAL, writing
 
 SERVER = "server"
 AUTHORITY_KEY = "ca.key"
@@ -46,20 +47,20 @@ def provision(
 ) -> KitChanges:
     """Bring the kits in `out` up to date. A site that is not named is left as it is."""
     _plan(out, server, sites, revoke)  # bad input should not leave a folder behind
-    try:
+    with writing(out):
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".lock"):
             register, changes = _plan(out, server, sites, revoke)
             _write(out, register, changes)
-    except OSError as error:
-        raise InputError(f"Cannot write {error.filename or out}: {error.strerror}.") from error
     return changes
 
 
 def _plan(
     out: Path, server: str | None, sites: Sequence[str], revoke: Sequence[str]
 ) -> tuple[Register, KitChanges]:
-    address = None if server is None else _server_address(server)
+    address = None if server is None else Address.parse(server, "--server")
+    if address and (ip := as_ip(address.host)) and ip.is_unspecified:
+        raise InputError(f"--server is where sites find the server, so it cannot be {ip}.")
     if (out / REGISTER).exists():
         register = kits.read_record(out / REGISTER, Register)
     elif address and sites:
@@ -73,9 +74,8 @@ def _plan(
         register.hosts = list(dict.fromkeys([*register.hosts, address.host]))
     for name in revoke:
         if name not in register.sites and name not in register.revoked.values():
-            raise InputError(
-                f"--revoke: there is no site {name!r}. {suggestion(name, register.sites)}"
-            )
+            hint = suggestion(name, register.sites)
+            raise InputError(f"--revoke: there is no site {name!r}. {hint}")
     revoked = [name for name in register.sites if name in revoke]
     for name in revoked:
         register.revoked[register.sites.pop(name)] = name
@@ -88,15 +88,6 @@ def _plan(
     for name in [SERVER, *added]:
         _check_free(out, name)
     return register, KitChanges(added, kept, revoked, moved)
-
-
-def _server_address(text: str) -> Address:
-    address = Address.parse(text, "--server")
-    if (ip := as_ip(address.host)) and ip.is_unspecified:
-        raise InputError(
-            f"--server is where sites find the server, so it cannot be {address.host}."
-        )
-    return address
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -128,77 +119,51 @@ def _is_kit(folder: Path) -> bool:
 def _write(out: Path, register: Register, changes: KitChanges) -> None:
     """The register is written after the sites' kits, so a rerun completes an interrupted one."""
     authority, authority_key = _authority(out)
-    trust = {kits.AUTHORITY: certificates.certificate_pem(authority)}
-
-    def manifest(name: str) -> dict[str, bytes]:
+    trust = {kits.AUTHORITY: certificate_pem(authority)}
+    for name in [*changes.added, *changes.kept]:
         site = kits.KitManifest(role="site", name=name, server=register.server)
-        return {kits.MANIFEST: _json(site, leave_out={"sites", "revoked"})}
+        if name in changes.added:
+            key = new_key()
+            _write_kit(out / name, {**trust, kits.SITE_KEY: private_pem(key), kits.MANIFEST: site})
+            register.sites[name] = public_pem(key).decode()
+        elif changes.moved and _is_kit(out / name):
+            kits.write_file(out / name / kits.MANIFEST, site)
+    kits.write_file(out / REGISTER, register)
 
-    for name in changes.added:
-        key = certificates.new_key()
-        _write_kit(
-            out / name, trust | {kits.SITE_KEY: certificates.private_pem(key)} | manifest(name)
-        )
-        register.sites[name] = certificates.public_pem(key).decode()
-    for name in changes.kept:
-        if changes.moved and _is_kit(out / name):
-            _write_kit(out / name, manifest(name))
-    write_atomically(out / REGISTER, _json(register))
-
-    server = kits.KitManifest(
-        role="server",
-        name=SERVER,
-        server=register.server,
-        sites=register.sites,
-        revoked=register.revoked,
-    )
+    server = kits.KitManifest(role="server", name=SERVER, **register.model_dump(exclude={"hosts"}))
     identity = _server_identity(out / SERVER, register.hosts, authority, authority_key)
-    _write_kit(out / SERVER, trust | identity | {kits.MANIFEST: _json(server)})
+    _write_kit(out / SERVER, {**trust, **identity, kits.MANIFEST: server})
 
 
-def _authority(out: Path) -> tuple[x509.Certificate, certificates.Key]:
+def _authority(out: Path) -> tuple[x509.Certificate, Key]:
     if not (out / REGISTER).exists() and not (out / kits.AUTHORITY).exists():
         if not (out / AUTHORITY_KEY).exists():
-            _write_files(out, {AUTHORITY_KEY: certificates.private_pem(certificates.new_key())})
+            kits.write_file(out / AUTHORITY_KEY, private_pem(new_key()))
         certificate = certificates.authority_certificate(kits.read_key(out / AUTHORITY_KEY))
-        _write_files(out, {kits.AUTHORITY: certificates.certificate_pem(certificate)})
+        kits.write_file(out / kits.AUTHORITY, certificate_pem(certificate))
     return kits.read_certificate(out / kits.AUTHORITY), kits.read_key(out / AUTHORITY_KEY)
 
 
 def _server_identity(
-    folder: Path, hosts: list[str], authority: x509.Certificate, authority_key: certificates.Key
+    folder: Path, hosts: list[str], authority: x509.Certificate, authority_key: Key
 ) -> dict[str, bytes]:
     """Return a new key and certificate for the server, unless those in `folder` are still good."""
-    if (folder / kits.SERVER_KEY).exists() and (folder / kits.SERVER_CERTIFICATE).exists():
-        if certificates.is_still_valid(
-            kits.read_certificate(folder / kits.SERVER_CERTIFICATE), hosts
-        ):
-            return {}
-        key = kits.read_key(folder / kits.SERVER_KEY)
-    else:
-        key = certificates.new_key()
+    key_path, path = folder / kits.SERVER_KEY, folder / kits.SERVER_CERTIFICATE
+    is_issued = key_path.exists() and path.exists()
+    if is_issued and certificates.is_still_valid(kits.read_certificate(path), hosts):
+        return {}
+    key = kits.read_key(key_path) if is_issued else new_key()
     certificate = certificates.server_certificate(key, hosts, authority, authority_key)
-    return {
-        kits.SERVER_KEY: certificates.private_pem(key),
-        kits.SERVER_CERTIFICATE: certificates.certificate_pem(certificate),
-    }
+    return {key_path.name: private_pem(key), path.name: certificate_pem(certificate)}
 
 
-def _write_kit(folder: Path, files: Mapping[str, bytes]) -> None:
+def _write_kit(folder: Path, files: Mapping[str, bytes | BaseModel]) -> None:
     if folder.exists():
-        _write_files(folder, files)
+        for name, content in files.items():
+            kits.write_file(folder / name, content)
         return
     with tempfile.TemporaryDirectory(suffix=PARTIAL, prefix=".", dir=folder.parent) as scratch:
         staged = Path(scratch) / folder.name
         staged.mkdir(mode=0o700)
-        _write_files(staged, files)
+        _write_kit(staged, files)
         staged.rename(folder)
-
-
-def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        write_atomically(folder / name, content, 0o600 if name.endswith(".key") else 0o666)
-
-
-def _json(record: BaseModel, leave_out: set[str] | None = None) -> bytes:
-    return record.model_dump_json(indent=2, exclude=leave_out).encode() + b"\n"

@@ -1,1 +1,1 @@
-"""Where the apps run: inline, on Ray, under `flwr run`, or as a real federation."""
+"""Where the apps run: inline, on Ray or under `flwr run`, and the launcher of every run."""

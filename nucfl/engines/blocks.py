@@ -26,11 +26,8 @@ _MOST_MODEL_BYTES = 32 << 20
 
 
 def block_size(updates: UpdateSum) -> int:
-    algorithm, sites, model_bytes = (
-        updates.algorithm,
-        len(updates.asked),
-        updates.layout.weights.nbytes,
-    )
+    algorithm, sites = updates.algorithm, len(updates.asked)
+    model_bytes = updates.layout.weights.nbytes
     if not (algorithm.additive and algorithm.sends_one_model) or model_bytes > _MOST_MODEL_BYTES:
         return 1
     rows = sum(own.examples or 1 for own in updates.cohort.values())
@@ -59,11 +56,9 @@ class Block(Message):
         super().__init__(first.content, first.metadata.dst_node_id, first.metadata.message_type)
 
     def run(self, handle: Callable[[Message], Message]) -> Message:
-        """The sum, or the first error that a site gives."""
-        result, updates = (
-            BlockReply(RecordDict(), reply_to=self),
-            self._updates.among([*self.messages]),
-        )
+        """Return the sum, or the first error that a site gives."""
+        result = BlockReply(RecordDict(), reply_to=self)
+        updates = self._updates.among([*self.messages])
         result.others = {}
         for site, message in self.messages.items():
             if (reply := handle(message)).has_error():
@@ -74,16 +69,13 @@ class Block(Message):
             if ENVELOPE in reply.content and site not in updates.failures:
                 reply.content = RecordDict({ENVELOPE: reply.content[ENVELOPE]})
                 result.others[site] = reply
-        result.sums, result.metrics, result.failures = (
-            updates.sums,
-            updates.metrics,
-            updates.failures,
-        )
+        result.sums, result.metrics = updates.sums, updates.metrics
+        result.failures = updates.failures
         return result
 
 
 class BlockAggregator(Aggregator):
-    """For a grid that can run a `Block`."""
+    """It trains small sites in blocks, so its grid must be able to run a `Block`."""
 
     def add_up(self, messages: Mapping[str, Message], sums: Sequence[Sum], quorum: int) -> None:
         updates, *others = sums

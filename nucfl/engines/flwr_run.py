@@ -44,20 +44,17 @@ def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Simula
 
 @lru_cache(maxsize=1)
 def _sites_app(path: str, assignments: str, nodes: int) -> ClientApp:
-    sites = simulated_sites(*_experiment(path, assignments, nodes))
-    return simulated_app(sites, ContextStore)
+    return simulated_app(simulated_sites(*_experiment(path, assignments, nodes)), ContextStore)
 
 
 def _settings(context: Context) -> tuple[str, str]:
     return str(context.run_config["config"]), str(context.run_config["set"])
 
 
-def _handle(message: Message, context: Context) -> Message:
+@make_client_app
+def client_app(message: Message, context: Context) -> Message:
     nodes = int(context.node_config["num-partitions"])
     return _sites_app(*_settings(context), nodes)(message, context)
-
-
-client_app = make_client_app(_handle)
 
 
 @client_app.query("place")
@@ -66,14 +63,13 @@ def _report_place(message: Message, context: Context) -> Message:
 
 
 def _partitions(grid: Grid) -> dict[int, int]:
-    """Each node's partition, once all of them have registered."""
+    """Return each node's partition, once all of them have registered."""
     places: dict[int, int] = {}
     expected = 1
     while len(places) < expected:
         time.sleep(0.1)
-        asked = [
-            Message(RecordDict(), n, "query.place") for n in grid.get_node_ids() if n not in places
-        ]
+        new_nodes = [node for node in grid.get_node_ids() if node not in places]
+        asked = [Message(RecordDict(), node, "query.place") for node in new_nodes]
         for reply in grid.send_and_receive(asked) if asked else []:
             place = dict(reply.content.config_records["place"]) if reply.has_content() else {}
             if "partition-id" not in place or "num-partitions" not in place:

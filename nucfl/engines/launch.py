@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from nucfl.server.app import Started
 
 ENGINES = ("auto", "ray", "inline")
-# It connects to the sites for the length of a run.
+# An engine connects to the sites for the length of a run.
 Engine = Callable[[Config, RunFolder], AbstractContextManager["Started"]]
 
 

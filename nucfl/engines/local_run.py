@@ -63,9 +63,8 @@ def start_sites(
 
     def start(grid: BaseGrid, workers: int) -> Started:
         transport = Transport(grid, names, timeout, workers, grid.wait, grid.cancel)
-        return Started(
-            choose_aggregator(config, folder, BlockAggregator(transport)), data.test, data.notes
-        )
+        aggregator = choose_aggregator(config, folder, BlockAggregator(transport))
+        return Started(aggregator, data.test, data.notes)
 
     if engine == "auto":
         is_quick = choose_device(device).type == "cpu" and is_small(config, data.sites.values())
@@ -85,7 +84,7 @@ def start_sites(
 
 
 def is_small(config: Config, sites: Collection[Dataset]) -> bool:
-    """Whether a simulation is over before Ray's workers would have repaid their start.
+    """Tell whether a simulation is over before Ray's workers would have repaid their start.
 
     Only the built-in dense models count, since the cost of any other is unknown.
     """

@@ -36,7 +36,7 @@ States = dict[int, RecordDict]  # by node; most are empty, and those do not trav
 
 
 class _Actor:
-    """Runs in a worker's process."""
+    """This runs in a worker's process."""
 
     def __init__(
         self, sites: list[SimulatedSite], threads: int, functions: dict[str, Function]
@@ -46,7 +46,7 @@ class _Actor:
         self._app = simulated_app(sites, partial(ContextStore, keeps_accepted=False))
 
     def start(self) -> None:
-        """Returns once Ray has found room for the worker."""
+        """Return once Ray has found room for the worker."""
 
     def run(self, job: Message, states: States) -> tuple[Message, States]:
         nodes = [message.metadata.dst_node_id for message in split_job(job)]
@@ -116,7 +116,7 @@ class RayGrid(LocalGrid):
         ready = [worker for worker in self._pool if not worker.starting]
         while ready and self.queued:
             worker = min(ready, key=lambda each: len(each.jobs))
-            # The last few wait for a free worker, lest one be left with two while another idles.
+            # The last few wait for a free worker, so that none has two while another idles.
             if len(worker.jobs) >= (_DEPTH if len(self.queued) > len(ready) else 1):
                 return
             message = self.queued.pop(next(iter(self.queued)))

@@ -38,9 +38,8 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
     share = config.data.share
     by_name = share if isinstance(share, dict) else dict.fromkeys(federation.sites, share)
     for name in by_name.keys() - federation.sites.keys():
-        raise InputError(
-            f"data.share: there is no site {name}. {suggestion(name, federation.sites)}"
-        )
+        hint = suggestion(name, federation.sites)
+        raise InputError(f"data.share: there is no site {name}. {hint}")
     sites = [
         SimulatedSite(name, data, by_name.get(name, "statistics"))
         for name, data in federation.sites.items()
@@ -64,10 +63,8 @@ def simulated_app(
     @cache
     def start_site(index: int) -> Site:
         site = sites[index]
-        gate = make_gate(
-            SitePolicy(site.share, simulated=True),
-            masker_for=partial(simulated_masker, site.name, names),
-        )
+        masker_for = partial(simulated_masker, site.name, names)
+        gate = make_gate(SitePolicy(site.share, simulated=True), masker_for=masker_for)
         return Site(site.name, lambda *_: site.data, gate, store_for, models=models)
 
     def handle(message: Message, context: Context) -> Message:
@@ -85,10 +82,9 @@ def check_plan(config: Config, sites: list[SimulatedSite], has_test_set: bool) -
     sites = [site for site in sites if not config.evaluation.is_external(site.name)]
     for site in sites:
         rows = divide(site.data, site.name, config.model_copy(update={"data": data}))
+        total = len(rows.train) + len(rows.holdout) + len(rows.test)
         try:
-            check_training_rows(
-                len(rows.train), len(rows.train) + len(rows.holdout) + len(rows.test)
-            )
+            check_training_rows(len(rows.train), total)
         except InputError as error:
             refusals[site.name] = str(error)
     if refusals and len(refusals) == len(sites):

@@ -6,7 +6,7 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure
 from nucfl.privacy.dp.accounting import SiteBudget
-from nucfl.runs.privacy import PrivacyStatement, Release, SiteCost
+from nucfl.runs.records import PrivacyStatement, Release, SiteCost
 
 ERRORS = "a code for any error, with at most a setting's name, column positions and its type"
 

@@ -3,14 +3,12 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from nucfl.errors import InputError, listing
+from nucfl.errors import listing
 from nucfl.evaluation.clinical.histogram import MAIN_THRESHOLDS
 from nucfl.runtime.files import write_atomically
 from nucfl.tasks.wording import percent, quote
@@ -28,15 +26,6 @@ def file_name(name: str) -> str:
     if safe == name:
         return safe
     return f"{safe}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Report a folder that cannot be written to as bad input."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror or error}.") from error
 
 
 def write_html(path: Path, template: str, **values: Any) -> Path:

@@ -13,8 +13,8 @@ from nucfl.core import Arrays, add_prefix, select_prefix
 from nucfl.data.schema.schema import Schema
 from nucfl.models.probe import Probe
 from nucfl.runs import migrations
+from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.records import RoundRecord
-from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 3
@@ -51,20 +51,17 @@ class ServerState(BaseModel):
 
     def store(self, name: str, state: BaseModel) -> None:
         self.learners[name] = state.model_dump(mode="json")
+        arrays = {k: v for k, v in self.learner_arrays.items() if not k.startswith(f"{name}/")}
         for field in _array_fields(state):
-            prefix = f"{name}/{field}"
-            others = {
-                k: v for k, v in self.learner_arrays.items() if not k.startswith(f"{prefix}/")
-            }
-            self.learner_arrays = others | add_prefix(prefix, getattr(state, field))
+            arrays |= add_prefix(f"{name}/{field}", getattr(state, field))
+        self.learner_arrays = arrays
 
     def restore(self, name: str, first: State) -> State:
-        """What `store` was last given under this name, or else `first`."""
+        """Return what `store` was last given under this name, or else `first`."""
         if name not in self.learners:
             return first
-        arrays = {
-            f: select_prefix(f"{name}/{f}", self.learner_arrays) for f in _array_fields(first)
-        }
+        own = select_prefix(name, self.learner_arrays)
+        arrays = {field: select_prefix(field, own) for field in _array_fields(first)}
         return first.model_validate(self.learners[name] | arrays)
 
     def record_statistic(self, wording: str) -> None:
@@ -96,7 +93,7 @@ def load_checkpoint(path: Path) -> ServerState:
 
 
 def save_frozen(path: Path, arrays: Arrays) -> None:
-    """They never change, so they are written once, beside the checkpoint."""
+    """Frozen tensors never change, so they are written once, beside the checkpoint."""
     write_atomically(path, save(arrays, header(1, _Frozen())))
 
 

@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""The files of one run, and how a JSON or safetensors file with a format number is read."""
 
 import json
 import shutil
@@ -17,17 +17,23 @@ from nucfl.runtime.files import (
     check_format,
     remove_partials,
     replacing_together,
+    take_lock,
     write_atomically,
+    writing,
 )
 
 if TYPE_CHECKING:
     from nucfl.runs.records import RoundRecord, Summary
 
+from collections.abc import Callable, Sequence
+
+from safetensors import SafetensorError, safe_open
+
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
 def claim_next_folder() -> Path:
-    """runs/1, runs/2 and so on. Making the folder claims it against a run that starts just now."""
+    """Make the next of runs/1, runs/2 and so on, so that no run that starts now can take it."""
     taken = [int(path.name) for path in Path("runs").glob("*") if path.name.isdecimal()]
     path = Path("runs", str(max(taken, default=0) + 1))
     try:
@@ -85,21 +91,16 @@ class RunFolder:
 
         `is_ours` says that the folder was made for this run.
         """
-        from filelock import FileLock, Timeout
-
         self.check(resume)
         existed = self.path.exists() and not is_ours
-        lock = FileLock(self.checkpoint_dir / "lock", timeout=0)
-        try:
+        with writing(self.path):
             self.checkpoint_dir.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout as error:
-            raise InputError(f"Another nucfl is running in {self.path}.") from error
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            busy = f"Another nucfl is running in {self.path}."
+            lock = take_lock(self.checkpoint_dir / "lock", busy)
         try:
-            remove_partials(self.path)
-            yield
+            with lock:
+                remove_partials(self.path)
+                yield
         except OSError as error:
             if error.filename is None:
                 raise
@@ -108,7 +109,6 @@ class RunFolder:
                 "safe: fix that, then add --resume."
             ) from error
         finally:
-            lock.release()
             if not resume and not self.checkpoint_path.exists():
                 shutil.rmtree(self.checkpoint_dir)
                 self.config_path.unlink(missing_ok=True)
@@ -140,10 +140,9 @@ class RunFolder:
         from nucfl.runs.records import FORMAT, Summary
 
         if not self.finished:
-            unfinished = self.checkpoint_path.is_file()
-            advice = (
-                "Finish it with --resume." if unfinished else "Name the folder that a run wrote."
-            )
+            advice = "Name the folder that a run wrote."
+            if self.checkpoint_path.is_file():
+                advice = "Finish it with --resume."
             raise InputError(f"{self.path} holds no finished run. {advice}")
         return read_json(self.summary_path, Summary, FORMAT)
 
@@ -175,7 +174,7 @@ class _Versioned(BaseModel, defer_build=True):
 
 
 def read_json(path: Path, kind: type[Stored], number: int) -> Stored:
-    """A file whose format is at most `number`."""
+    """Read a file whose format is at most `number`."""
     text = path.read_bytes()
     check_format(_parse(_Versioned, text, path).format, number, path)
     return _parse(kind, text, path)
@@ -188,3 +187,35 @@ def _parse(kind: type[Stored], text: bytes, path: Path) -> Stored:
         problem = error.errors()[0]
         cause = " ".join([*map(str, problem["loc"]), problem["msg"]])
         raise InputError(f"{path} is damaged ({cause}). Restore it from a copy.") from error
+
+
+def header(number: int, metadata: BaseModel) -> dict[str, str]:
+    # There is one key, because safetensors orders several at random and files must be reproducible.
+    return {"nucfl": f'{{"format": {number}, "content": {metadata.model_dump_json()}}}'}
+
+
+def read_tensors(
+    path: Path,
+    framework: str,
+    number: int,
+    kind: type[Stored],
+    migrations: Sequence[Callable[[dict[str, Any]], None]] = (),
+) -> tuple[dict[str, Any], Stored]:
+    """Return the arrays and the metadata. Each migration raises it by one format, from 1 on."""
+    if not path.is_file():
+        raise InputError(f"There is no {path}. Name the folder that a run wrote.")
+    try:
+        with safe_open(path, framework) as file:
+            stored = json.loads((file.metadata() or {})["nucfl"])
+            check_format(stored["format"], number, path)
+            for migrate in migrations[stored["format"] - 1 :]:
+                migrate(stored["content"])
+            metadata = kind.model_validate_json(json.dumps(stored["content"]))
+            return {name: file.get_tensor(name) for name in list(file.keys())}, metadata
+    except InputError:
+        raise
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or nucfl did not write it ({type(error).__name__}). "
+            "Restore it from a copy."
+        ) from error

@@ -67,9 +67,8 @@ def migrate_checkpoint_2(content: Content) -> None:
     """Format 2 had one learner, whose state lay among the server's own."""
     tokens = {name: site.pop("state", None) for name, site in content["sites"].items()}
     sgd = {"tokens": {name: token for name, token in tokens.items() if token}}
-    content["learners"] = {
-        "sgd": sgd | {key: content.pop(key, None) for key in ("penalty", "best")}
-    }
+    sgd |= {key: content.pop(key, None) for key in ("penalty", "best")}
+    content["learners"] = {"sgd": sgd}
     renamed = {"histograms of the reserved holdout": "histograms of the conformal holdout"}
     content["statistics"] = [renamed.get(each, each) for each in content.get("statistics", [])]
     # Without differential privacy, the scaling sums came with the sites' descriptions.
@@ -81,8 +80,8 @@ def migrate_checkpoint_2(content: Content) -> None:
 def migrate_checkpoint_arrays(arrays: Content) -> Content:
     """Up to format 2, that learner's arrays had prefixes of their own."""
     fields = {"state": "algorithm", "previous": "previous_update", "best": "best_model"}
-    split = (name.partition("/") for name in arrays)
-    names = (
-        f"learners/sgd/{fields[p]}/{rest}" if p in fields else f"{p}/{rest}" for p, _, rest in split
-    )
-    return dict(zip(names, arrays.values(), strict=True))
+    renamed = {}
+    for name, array in arrays.items():
+        prefix, _, rest = name.partition("/")
+        renamed[f"learners/sgd/{fields[prefix]}/{rest}" if prefix in fields else name] = array
+    return renamed

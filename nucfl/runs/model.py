@@ -15,9 +15,9 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.schema.schema import Schema
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.models.probe import Probe
+from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.migrations import migrate_model_1
 from nucfl.runs.records import Scope
-from nucfl.runs.tensor_files import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 2

@@ -1,4 +1,4 @@
-"""A run's results as they are stored: a line of rounds.jsonl, and summary.json."""
+"""A run's stored results: a line of rounds.jsonl, and summary.json with its privacy statement."""
 
 from typing import Literal
 
@@ -9,7 +9,6 @@ from nucfl.evaluation.clinical.metrics import ClinicalMetrics
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.migrations import migrate_summary
-from nucfl.runs.privacy import PrivacyStatement
 
 FORMAT = 1
 RoundMetrics = dict[str, float | int]  # accuracy, ece, sce, nll, brier, confidence and count
@@ -61,6 +60,33 @@ class SiteResult(BaseModel):
     calibrated: Measurement | None = None
 
 
+class Release(BaseModel):
+    what: str
+    protection: str  # "none", "masked", "noised" or "noised and masked"
+
+
+class SiteCost(BaseModel):
+    """These values let any accountant check a site's epsilon."""
+
+    delta: float
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    scaling_rho: float  # zCDP, of the training rows' scaling sums
+    statistics_rho: float  # zCDP, of all the statistics of any one held-out split
+
+
+class PrivacyStatement(BaseModel):
+    headline: str
+    secure_aggregation: bool
+    epsilon: float | None = None  # what the run cost each site
+    delta: float | None = None  # the largest of any site
+    clip: float | None = None
+    sent: list[Release]
+    not_covered: list[str]
+    sites: dict[str, SiteCost] = {}
+
+
 class Summary(BaseModel):
     format: int = FORMAT
     rounds: int
@@ -102,7 +128,7 @@ class Summary(BaseModel):
 
     @property
     def metrics(self) -> Metrics | None:
-        """The metrics that `record` stored, or None if the model was not evaluated."""
+        """Return the metrics that `record` stored, or None if the model was not evaluated."""
         if self.raw is None:
             return None
         measured = self.decision.measured if self.decision else None

@@ -13,7 +13,7 @@ from nucfl.evaluation.evaluator import Metrics
 from nucfl.runs.folder import RunFolder, read_json
 from nucfl.runs.migrations import migrate_site_summary
 from nucfl.runs.model import Card
-from nucfl.runs.privacy import PrivacyStatement
+from nucfl.runs.records import PrivacyStatement
 
 FORMAT = 2
 
@@ -75,7 +75,7 @@ def read_simulated_sites(run: Path) -> dict[str, SiteModel]:
 
 
 def find_site_card(run: Path, card: Card, site: str) -> Card:
-    """A simulated site's card, given that of the model in the folder `run`."""
+    """Return a simulated site's card, given that of the model in the folder `run`."""
     if card.site == site:
         return card
     if card.site is not None:

@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,26 @@ from nucfl.errors import InputError
 PARTIAL = ".partial"
 _RECEIPT_FORMAT = 1
 _SIGNED_NUMBER = re.compile(r"[+-][0-9.,]+([eE][+-]?[0-9]+)?")
+
+
+@contextmanager
+def writing(path: Path, advice: str = "") -> Iterator[None]:
+    """Report a place that cannot be written to as bad input."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"Cannot write to {path}: {cause}. {advice}".rstrip()) from error
+
+
+def take_lock(path: Path, busy: str) -> AbstractContextManager[object]:
+    """Lock a file until the result's block ends. `busy` is the error if another process has it."""
+    from filelock import FileLock, Timeout
+
+    try:
+        return FileLock(path).acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(busy) from error
 
 
 @contextmanager
@@ -107,14 +127,14 @@ class Output:
 
     def check(self) -> None:
         """Refuse, before any work, to replace anything but this command's earlier result."""
-        with self._reporting_errors():
+        with writing(self.main):
             self._check([self.main.name, *self.beside])
 
     @contextmanager
     def replacing(self) -> Iterator[Path]:
         """Yield an empty folder for the new files, which then replace the old ones as a set."""
         folder, outdated = self.main.parent, list[str]()
-        with self._reporting_errors(), replacing_together(self.main, outdated) as staged:
+        with writing(self.main), replacing_together(self.main, outdated) as staged:
             yield staged
             new = {name: _digest(staged / name) for name in _list_files(staged)}
             self._check([name for name in new if _digest(folder / name) != new[name]])
@@ -161,13 +181,6 @@ class Output:
                     f"nucfl {self.command} will not overwrite {path}, which {cause}. "
                     "Move or delete that file, or write elsewhere."
                 )
-
-    @contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"Cannot write {self.main}: {error.strerror or error}.") from error
 
 
 def has_json_keys(*keys: str) -> Callable[[Path], bool]:

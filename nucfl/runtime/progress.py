@@ -15,13 +15,18 @@ log = logging.getLogger("nucfl")
 _SECONDS_PER_LINE = 10
 
 
+def make_bar(task: str) -> Progress:
+    """Return a bar for a terminal, with each update's description after it."""
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
+    return Progress(task, *columns, console=console, refresh_per_second=2, transient=True)
+
+
 @contextmanager
 def progress_bar(task: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes the number of rows just finished."""
     if console.is_terminal:
-        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-        with Progress(task, *columns, console=console, transient=True) as bar:
-            task_id = bar.add_task(task, total=total)
+        with make_bar(task) as bar:
+            task_id = bar.add_task("", total=total)
             yield lambda rows: bar.advance(task_id, rows)
         return
     done, last_line = 0, time.monotonic()

@@ -13,8 +13,7 @@ from nucfl.runs.checkpoint import ServerState, load_checkpoint
 from nucfl.runs.events import Event, HistoryWriter, Listener
 from nucfl.runs.folder import RunFolder, check_resumable
 from nucfl.runs.model import Card, save_model
-from nucfl.runs.privacy import PrivacyStatement
-from nucfl.runs.records import Summary
+from nucfl.runs.records import PrivacyStatement, Summary
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation

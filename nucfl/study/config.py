@@ -11,11 +11,10 @@ from pydantic_core import to_jsonable_python
 from nucfl.calibration.choice import loss_settings
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc import check_posthoc
-from nucfl.config.backbone import check_backbone
 from nucfl.config.data import DEFAULT_CLIENTS
 from nucfl.config.plugins import is_local, look_up
 from nucfl.config.policy import flatten
-from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config
+from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config, check_backbone
 from nucfl.config.settings import validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError

@@ -24,7 +24,7 @@ from nucfl.protocol.messages import outdated
 from nucfl.protocol.requests import Delivery, Describe, InputMoments
 from nucfl.runs.checkpoint import ServerState
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.privacy import PrivacyStatement
+from nucfl.runs.records import PrivacyStatement
 from nucfl.server.app import Study
 from nucfl.server.learner import Learner
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm

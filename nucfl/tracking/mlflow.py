@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from nucfl.config.policy import flatten
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.files import check_format, write_atomically
-from nucfl.tracking.tracker import Ending, Scalar
+from nucfl.tracking import Ending, Scalar
 
 # MLflow reads some of these when it is imported. A value that the user set stays.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -33,8 +34,8 @@ _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 class _Link(BaseModel):
     """RUN/mlflow/run.json links a run folder to its run in MLflow."""
 
-    format: int
-    run_id: str | None
+    format: int = FORMAT
+    run_id: str | None = None
     # MLflow's default store depends on the working folder. A URI that the user set is not kept,
     # since it may hold a password.
     default_store: str | None = None
@@ -43,9 +44,7 @@ class _Link(BaseModel):
 class MlflowTracker:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, path = folder, folder.path / "mlflow" / "run.json"
-        link = _Link(format=FORMAT, run_id=None)
-        if path.exists():
-            link = _Link.model_validate_json(path.read_bytes())
+        link = _Link.model_validate_json(path.read_bytes()) if path.exists() else _Link()
         check_format(link.format, FORMAT, path)
         store = None
         if not mlflow.is_tracking_uri_set():
@@ -54,7 +53,7 @@ class MlflowTracker:
         self._run = self._reopen(link.run_id) if link.run_id else None
         if self._run is None:
             self._run = self._client.create_run(self._find_experiment(), run_name=folder.path.name)
-            link = _Link(format=FORMAT, run_id=self._run.info.run_id, default_store=store)
+            link = _Link(run_id=self._run.info.run_id, default_store=store)
             write_atomically(path, link.model_dump_json())
         self._id, self._before = self._run.info.run_id, self._run.data
         self._log_settings()
@@ -104,12 +103,8 @@ class MlflowTracker:
 
     def _log_settings(self) -> None:
         """MLflow never changes a parameter, so the value that a resume gave it goes in a tag."""
-        values: dict[str, Any] = {}
-        for name, value in self._folder.config_values().items():
-            in_section = isinstance(value, dict)
-            values |= {f"{name}.{k}": v for k, v in value.items()} if in_section else {name: value}
         params, tags = [], [RunTag("nucfl.out", str(self._folder.path))]
-        for key, value in values.items():
+        for key, value in flatten(self._folder.config_values()).items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             text = text[:5000]  # within MLflow's limit. config.toml is logged whole.
             if key not in self._before.params:

@@ -10,7 +10,7 @@ from nucfl.report.calibration_plots import reliability
 from nucfl.report.drawing import AFTER, BEFORE
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import load_model
-from nucfl.tracking.tracker import Ending, Scalar
+from nucfl.tracking import Ending, Scalar
 
 
 class TensorBoardTracker:

@@ -10,8 +10,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nucfl
+from nucfl import tracking
 from nucfl.cli import main
-from nucfl.tracking import tracker as tracker_module
 from nucfl.tracking.mlflow import mlflow  # with its telemetry off
 from nucfl.tracking.tensorboard import TensorBoardTracker
 
@@ -128,7 +128,7 @@ def test_a_tracker_that_recovers_misses_nothing(caplog, monkeypatch):
 def test_a_tracker_that_hangs_holds_up_no_round(caplog, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(TensorBoardTracker, "__init__", lambda *_: release.wait())
-    monkeypatch.setitem(tracker_module.WAIT_SECONDS, "finished", 0)
+    monkeypatch.setitem(tracking.WAIT_SECONDS, "finished", 0)
     try:
         assert train(track="tensorboard")["rounds"] == 3
     finally:

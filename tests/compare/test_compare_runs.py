@@ -10,10 +10,8 @@ from safetensors.numpy import load_file
 
 from nucfl.cli import main
 from nucfl.compare import runner
-from nucfl.compare.runner import compare
-from nucfl.compare.store import jobs_of
-from nucfl.compare.sweep import read_sweep
-from nucfl.compare.worker import run_cell
+from nucfl.compare.runner import compare, run_cell
+from nucfl.compare.sweep import jobs_of, read_sweep
 from nucfl.engines.launch import Simulation, launch
 from nucfl.errors import InputError
 from nucfl.report.html import file_name
@@ -172,7 +170,7 @@ def test_a_variant_that_could_not_be_fitted_is_a_failure_of_its_own(tmp_path):
     text = f'{BASE}[methods.NUCFL]\n[posthoc.donated]\nsource = "donated"\n[posthoc.T]'
     jobs = jobs_of(read_sweep(written(tmp_path, text))[0], tmp_path)
     (failure,) = run_cell(jobs)
-    assert failure.message.startswith("post-hoc donated:")
+    assert str(failure).startswith("post-hoc donated:")
     assert [job.finished for job in jobs] == [True, False, True]
 
 

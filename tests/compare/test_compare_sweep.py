@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from nucfl.compare.store import jobs_of
-from nucfl.compare.sweep import read_sweep
+from nucfl.compare.sweep import jobs_of, read_sweep
 from nucfl.errors import InputError
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*/*.toml"))

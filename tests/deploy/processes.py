@@ -17,7 +17,7 @@ FORKS.set_forkserver_preload(
         "nucfl.cli",
         "nucfl.client.site",
         "nucfl.deploy.node",
-        "nucfl.deploy.serve",
+        "nucfl.deploy.link",
         "nucfl.report.pages",
         "pytest",
     ]

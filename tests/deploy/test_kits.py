@@ -10,11 +10,11 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
 from nucfl.deploy import certificates
-from nucfl.deploy import provision as provisioning
 from nucfl.deploy.address import Address
 from nucfl.deploy.kits import read_server_kit, read_site_kit
 from nucfl.deploy.provision import provision
 from nucfl.errors import InputError
+from nucfl.runtime.files import write_atomically
 
 SERVER = "fl.example.org:9092"
 
@@ -105,16 +105,14 @@ def test_an_expired_certificate_is_refused_and_provisioning_again_renews_it(tmp_
 
 
 def test_a_full_disk_leaves_no_half_built_kit(kits, monkeypatch):
-    write = provisioning.write_atomically
-
     def fail_at_the_manifest(path, *arguments):
         if path.name == "kit.json":
             raise OSError(28, "No space left on device", str(path))
-        write(path, *arguments)
+        write_atomically(path, *arguments)
 
     before = set(kits.rglob("*"))
     with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
-        patch.setattr(provisioning, "write_atomically", fail_at_the_manifest)
+        patch.setattr("nucfl.deploy.kits.write_atomically", fail_at_the_manifest)
         provision(kits, SERVER, ["c"])
     assert set(kits.rglob("*")) == before
     assert provision(kits, SERVER, ["c"]).added == ["c"]

@@ -15,11 +15,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from relay import Relay
 
-from nucfl.deploy import certificates, connection, wire
-from nucfl.deploy.connection import Connection, WithdrawnError, connect
+from nucfl.deploy import certificates, wire
 from nucfl.deploy.kits import read_server_kit, read_site_kit
 from nucfl.deploy.link import open_link
-from nucfl.deploy.node import Node
+from nucfl.deploy.node import Connection, Node, WithdrawnError, connect
 from nucfl.deploy.provision import provision
 from nucfl.deploy.wire import serialize
 from nucfl.errors import InputError, RunError
@@ -212,11 +211,13 @@ def test_a_signature_by_another_key_and_a_wrong_clock_are_refused(kits, link, mo
             return datetime.now(zone) + timedelta(minutes=1)
 
     node = Node(read_site_kit(kits / "a"), doubler([]), patience=0)
-    monkeypatch.setattr(connection, "datetime", Ahead)
+    monkeypatch.setattr("nucfl.deploy.node.datetime", Ahead)
     with pytest.raises(RunError, match="clock differs"):
         node.run()
     other = certificates.new_key()
-    monkeypatch.setattr(connection, "sign", lambda content, _: certificates.sign(content, other))
+    monkeypatch.setattr(
+        "nucfl.deploy.node.sign", lambda content, _: certificates.sign(content, other)
+    )
     with pytest.raises(InputError, match="another key signed"):
         node.run()
     assert link.get_node_ids() == set()

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 import nucfl
 from nucfl.calibration.query import StoredPredictions
-from nucfl.cli.commands import main
+from nucfl.cli import main
 from nucfl.cli.display import show_summary
 from nucfl.errors import InputError
 from nucfl.protocol.records import size_of

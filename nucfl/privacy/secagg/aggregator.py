@@ -24,8 +24,7 @@ from nucfl.protocol.answers import Sum
 from nucfl.protocol.faults import Failure, explain_failures
 from nucfl.protocol.messages import Instruction
 from nucfl.protocol.requests import LocalTraining
-from nucfl.runs.folder import RunFolder
-from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runs.folder import RunFolder, header, read_tensors
 from nucfl.runtime.files import write_atomically
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.transport import Transport

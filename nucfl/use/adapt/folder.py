@@ -14,12 +14,11 @@ from torch import Tensor
 
 from nucfl.errors import Fault, InputError, RunError
 from nucfl.report import write_report
-from nucfl.report.html import writing
 from nucfl.report.site_gain import state_gain
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, save_model
 from nucfl.runs.site_models import SiteSummary
-from nucfl.runtime.files import Output, has_json_keys, remove_partials, write_atomically
+from nucfl.runtime.files import Output, has_json_keys, remove_partials, write_atomically, writing
 from nucfl.tasks import task_of
 
 log = logging.getLogger("nucfl")

@@ -10,8 +10,8 @@ from filelock import FileLock
 from nucfl.config.values import parse_assignments
 from nucfl.errors import InputError
 from nucfl.evaluation.thresholds import Thresholds
-from nucfl.report.html import write_html, writing
-from nucfl.runtime.files import Output, has_json_keys, write_atomically
+from nucfl.report.html import write_html
+from nucfl.runtime.files import Output, has_json_keys, write_atomically, writing
 from nucfl.tasks.wording import Verdict
 from nucfl.use.monitor.checks import FALSE_ALARMS, Findings, GuaranteeCheck, OutputCheck, check_rows
 from nucfl.use.monitor.history import History

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from safetensors.numpy import save
 
-from nucfl.runs.tensor_files import header, read_tensors
+from nucfl.runs.folder import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 1

@@ -7,7 +7,7 @@ import torch
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import Pool
-from nucfl.cli.commands import main
+from nucfl.cli import main
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
