@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
 from nucfl.errors import InputError, listing, suggestion
@@ -45,6 +44,10 @@ def provision(
     if changes.revoked or changes.moved or (changes.kept and changes.added):
         print("This takes effect when the server next starts with its updated kit.")
     print(f"Hand each kit to its owner alone, and keep {out / kits.AUTHORITY_KEY} to yourself.")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def server(
@@ -173,14 +176,10 @@ def client(
         )
     except KeyboardInterrupt:
         print("Stopped. The same command rejoins the run with this site's state.", file=sys.stderr)
-        raise typer.Exit(1) from None
+        raise Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, before)
     print("The run has finished.")
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def identity(kit: SiteKitArgument) -> None:

@@ -1,11 +1,11 @@
 """The commands that try a study on one machine: `nucfl run`, `check` and `compare`."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption
 from nucfl.errors import RunError
@@ -58,7 +58,7 @@ def check(
 
     from nucfl.use.check.checking import check_file
 
-    typer.echo("\n".join(check_file(path, checked, min_rows)))
+    print("\n".join(check_file(path, checked, min_rows)))
 
 
 def compare(
@@ -73,10 +73,10 @@ def compare(
     try:
         tables, problems = runner.compare(sweep, out, jobs, assignments or ())
     except KeyboardInterrupt:
-        typer.echo("Stopped. Run the same command again to resume.", err=True)
-        raise typer.Exit(130) from None
-    typer.echo(formats.to_text(tables))
-    typer.echo(f"\nFull tables, with units: {out / 'comparison.html'}, and table.md, .csv, .tex.")
+        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        raise Exit(130) from None
+    print(formats.to_text(tables))
+    print(f"\nFull tables, with units: {out / 'comparison.html'}, and table.md, .csv, .tex.")
     if problems:
         raise RunError(
             f"{len(problems)} of the sweep's runs failed; the same command tries them again. "

@@ -1,19 +1,18 @@
 """The commands that use results: predict, export, adapt, monitor, report and audit."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from nucfl.cli.options import set_option
+
+ALARM = 3
 
 Run = Annotated[Path, Argument(metavar="RUN", help="The folder of a finished run or site.")]
 SiteOption = Annotated[
     str | None, Option(metavar="NAME", help="Use this simulated site's own model.")
 ]
-ALARM = 3
 Data = Annotated[
     Path, Argument(metavar="DATA", help="Rows that the model never trained on, labelled or not.")
 ]
@@ -86,12 +85,7 @@ def monitor(
     notes = [f"Note: {note}" for note in findings.notes]
     print(*judge(findings).lines, *notes, f"Report: {page}", sep="\n")
     if findings.alarm:
-        raise typer.Exit(ALARM)
-
-
-class OutputKind(StrEnum):
-    logits = "logits"
-    probabilities = "probabilities"
+        raise Exit(ALARM)
 
 
 def report(run: Annotated[Path, Argument(help="A finished run's folder.")]) -> None:
@@ -100,13 +94,13 @@ def report(run: Annotated[Path, Argument(help="A finished run's folder.")]) -> N
     from nucfl.runtime.files import Output
 
     Output("report", run / "report.html", recognises=_is_models_page).check()
-    typer.echo(f"Report: {write_report(run)}")
+    print(f"Report: {write_report(run)}")
 
 
 def audit(
     predictions: Annotated[Path, Argument(help="An .npz or CSV of outputs and true labels.")],
     kind: Annotated[
-        OutputKind | None,
+        Literal["logits", "probabilities"] | None,
         Option(help="What the outputs are. By default, probabilities if rows sum to 1."),
     ] = None,
     label: Annotated[
@@ -135,14 +129,12 @@ def audit(
     risks = RiskOptions(positive, subgroup or (), site, group)
     result = audit_file(predictions, kind, label, bins, risks)
     page = write_audit(result, out or Path(f"{predictions.stem}-audit"))
-    typer.echo("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]) + "\n")
+    print("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]), end="\n\n")
     # The columns are plain, so that a narrow terminal or a pipe cannot cut any digits.
     alignment = {"colglobalalign": "right", "colalign": ["left"]}
-    typer.echo(tabulate(metric_rows(result), tablefmt="plain", disable_numparse=True, **alignment))
-    typer.echo("\n".join(["", *verdict_of(result).lines]))
-    for note in result["notes"]:
-        typer.echo(f"Note: {note}")
-    typer.echo(f"Report: {page}")
+    print(tabulate(metric_rows(result), tablefmt="plain", disable_numparse=True, **alignment))
+    notes = [f"Note: {note}" for note in result["notes"]]
+    print("", *verdict_of(result).lines, *notes, f"Report: {page}", sep="\n")
 
 
 def _is_models_page(path: Path) -> bool:

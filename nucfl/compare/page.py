@@ -32,14 +32,10 @@ def write_page(
     with page_output(out).replacing() as staged, Gallery(staged / "plots") as gallery:
         for table in tables:
             stem = file_name(table.setting) if table.setting else "base"
-            sections.append(
-                {
-                    "title": table.setting,
-                    "rows": [format_row(row, headings) for row in table.rows],
-                    "ece": gallery.add(f"{stem}-ece", _ece_by_method(table)),
-                    "rounds": gallery.add(f"{stem}-rounds", _ece_by_round(table)),
-                }
-            )
+            rows = [format_row(row, headings) for row in table.rows]
+            ece = gallery.add(f"{stem}-ece", _ece_by_method(table))
+            rounds = gallery.add(f"{stem}-rounds", _ece_by_round(table))
+            sections.append({"title": table.setting, "rows": rows, "ece": ece, "rounds": rounds})
         values = {"problems": problems, "headings": headings, "legend": legend}
         write_html(staged / _PAGE, _PAGE, title=title, sections=sections, **values)
     return out / _PAGE

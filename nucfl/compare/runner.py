@@ -17,7 +17,7 @@ from typing import Any
 from pebble import ProcessExpired, ProcessPool
 
 from nucfl.compare.formats import tables_output, write_tables
-from nucfl.compare.results import RunResult, SettingTable, build_tables, results_of
+from nucfl.compare.results import SettingTable, build_tables, results_of
 from nucfl.compare.sweep import Cell, SweepRun, jobs_of, read_sweep
 from nucfl.config.data import BUILT_IN_DATA
 from nucfl.config.sections import SITE_SOURCES
@@ -31,6 +31,7 @@ from nucfl.runtime.files import take_lock, writing
 log = logging.getLogger("nucfl")
 
 LOG = "log.txt"
+_NOT_MEASURED = "gave no metrics. Check data.test and data.share, and remove any data.test_source."
 Failure = InputError | RunError
 Cells = dict[tuple[str, str, int], Cell]  # by key
 
@@ -68,13 +69,9 @@ def _complete(
     tables_output(out).check()
     page_output(out).check()
     by_key = {cell.key: cell for cell in cells}
-    results: dict[tuple[str, str, int], list[RunResult]] = {}
-    todo = []
-    filled = [_borrow_weight(listed, by_key, out) for listed in cells]
-    for listed, cell in zip(cells, filled, strict=True):
-        results[cell.key] = results_of(cell, out)
-        if len(results[cell.key]) <= len(cell.variants):
-            todo.append(listed)
+    filled = [_borrow_weight(cell, by_key, out) for cell in cells]
+    results = {cell.key: results_of(cell, out) for cell in filled}
+    todo = [cell for cell in cells if len(results[cell.key]) <= len(cell.variants)]
     for cell in filled:
         for job in jobs_of(cell, out):
             job.check_unchanged(("calibration.weight",) if cell.weight_from else (), not todo)
@@ -90,6 +87,8 @@ def _complete(
 
     for count, (cell, failures, seconds) in enumerate(_run(todo, by_key, out, jobs), 1):
         results[cell.key] = results_of(cell, out)
+        if not (failures or results[cell.key]):
+            failures = [InputError(f"{cell.site} {_NOT_MEASURED}")]
         for failure in failures:
             problems.append(f"{cell}: {failure}")
             all_bad_input &= isinstance(failure, InputError) or bool(cell.weight_from)

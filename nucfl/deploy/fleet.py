@@ -81,9 +81,9 @@ class Presence:
 class Fleet(flower.fleet_pb2_grpc.FleetServicer):
     """A caller is known by the key that signed its request, never by the node id inside it."""
 
-    def __init__(self, kit: ServerKit, pending: PendingMessages, wake_up: threading.Event) -> None:
+    def __init__(self, kit: ServerKit, pending: PendingMessages) -> None:
         self.names = dict(enumerate(kit.sites, flower.FIRST_NODE))
-        self.presence = {node_id: Presence(name, wake_up) for node_id, name in self.names.items()}
+        self.presence = {n: Presence(name, pending.wake_up) for n, name in self.names.items()}
         self._node_ids = {kit.sites[name]: node_id for node_id, name in self.names.items()}
         self._revoked = kit.revoked
         self._pending = pending
@@ -109,7 +109,7 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         )
 
     def ConfirmMessageReceived(self, request: Any, context: ServicerContext) -> Any:
-        """Flower would delete the message now, but the site may yet die and need it again."""
+        """Keep the message, which Flower would delete, since the site may die and need it again."""
         return message_pb2.ConfirmMessageReceivedResponse()
 
     def PushMessages(self, request: Any, context: ServicerContext) -> Any:

@@ -32,9 +32,11 @@ class KitManifest(BaseModel):
     role: Literal["server", "site"]
     name: str
     server: str
-    # The server's kit alone: public keys by site name, and site names by revoked key.
-    sites: dict[str, str] = Field(default_factory=dict)
-    revoked: dict[str, str] = Field(default_factory=dict)
+
+
+class ServerManifest(KitManifest):
+    sites: dict[str, str] = Field(default_factory=dict)  # public keys by site name
+    revoked: dict[str, str] = Field(default_factory=dict)  # site names by public key
 
 
 @dataclass(frozen=True)
@@ -104,14 +106,15 @@ def read_record(path: Path, model: type[Model]) -> Model:
     return read_file(path, model.model_validate_json)
 
 
-def _read_manifest(folder: Path, role: str) -> KitManifest:
+def _read_manifest(folder: Path, role: str) -> ServerManifest:
+    """Read either kind. A site's has no tables of keys, so they are empty."""
     if not (folder / MANIFEST).exists():
         example = "KITS/server" if role == "server" else "KITS/SITE"
         raise InputError(
             f"{folder} is not a kit: it has no {MANIFEST}. "
             f"Give one of the folders that nucfl provision wrote, as in {example}."
         )
-    manifest = read_record(folder / MANIFEST, KitManifest)
+    manifest = read_record(folder / MANIFEST, ServerManifest)
     if manifest.role != role:
         command = "server" if manifest.role == "server" else "client"
         raise InputError(f"{folder} is a {manifest.role}'s kit. Use it with nucfl {command}.")
@@ -130,8 +133,6 @@ def read_file(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
 def write_file(path: Path, content: bytes | BaseModel) -> None:
     """Write a record as JSON. A private key is readable by its owner alone."""
     if isinstance(content, BaseModel):
-        is_for_site = isinstance(content, KitManifest) and content.role == "site"
-        unused = {"sites", "revoked"} if is_for_site else None
-        content = content.model_dump_json(indent=2, exclude=unused).encode() + b"\n"
+        content = content.model_dump_json(indent=2).encode() + b"\n"
     with writing(path):
         write_atomically(path, content, 0o600 if path.suffix == ".key" else 0o666)

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -41,14 +40,13 @@ class Link(BaseGrid):
 
     def __init__(self, kit: ServerKit, folder: Path) -> None:
         super().__init__()
-        self._wake_up = threading.Event()  # set when a reply is complete or a site has joined
-        self.pending = PendingMessages(folder, self._wake_up)
-        self.fleet = Fleet(kit, self.pending, self._wake_up)
+        self.pending = PendingMessages(folder)
+        self.fleet = Fleet(kit, self.pending)
         self.names = self.fleet.names
 
     def wait(self, seconds: float) -> None:
-        self._wake_up.wait(seconds)
-        self._wake_up.clear()
+        self.pending.wake_up.wait(seconds)
+        self.pending.wake_up.clear()
 
     def cancel(self, message_id: str) -> None:
         self.pending.remove(message_id)

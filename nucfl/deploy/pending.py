@@ -77,10 +77,10 @@ class Exchange:
 
 
 class PendingMessages:
-    def __init__(self, folder: Path, wake_up: threading.Event) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.wake_up = threading.Event()  # set when a reply is complete or a site has joined
         self._lock = threading.Condition()
         self._spool = Spool(folder)
-        self._wake_up = wake_up
         self._exchanges: dict[str, Exchange] = {}
         self._failed_write: OSError | None = None
         self._closed = False
@@ -168,7 +168,7 @@ class PendingMessages:
                 return False
             exchange.missing.discard(object_id)
             if exchange.answered:
-                self._wake_up.set()
+                self.wake_up.set()
             return True
 
     def _open_for(self, node_id: int) -> list[Exchange]:

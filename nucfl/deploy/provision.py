@@ -130,7 +130,7 @@ def _write(out: Path, register: Register, changes: KitChanges) -> None:
             kits.write_file(out / name / kits.MANIFEST, site)
     kits.write_file(out / REGISTER, register)
 
-    server = kits.KitManifest(role="server", name=SERVER, **register.model_dump(exclude={"hosts"}))
+    server = kits.ServerManifest(role="server", name=SERVER, **register.model_dump())
     identity = _server_identity(out / SERVER, register.hosts, authority, authority_key)
     _write_kit(out / SERVER, {**trust, **identity, kits.MANIFEST: server})
 

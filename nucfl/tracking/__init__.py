@@ -13,14 +13,7 @@ from typing import Literal, NamedTuple, Protocol, Self
 import numpy as np
 
 from nucfl.errors import InputError, missing_extra, suggestion
-from nucfl.runs.events import (
-    Event,
-    Listener,
-    RoundEvaluated,
-    RoundFinished,
-    RunFinished,
-    RunStarted,
-)
+from nucfl.runs.events import Event, RoundEvaluated, RoundFinished, RunFinished, RunStarted
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import RoundRecord, Summary
 
@@ -56,14 +49,15 @@ class Tracker(Protocol):
     def close(self, ending: Ending) -> None: ...
 
 
-def list_scalars(event: Event) -> list[Scalar]:
+def list_scalars(event: RoundFinished | RoundEvaluated | RunFinished) -> list[Scalar]:
+    values: Mapping[str, object]
     if isinstance(event, RoundFinished):
-        return _number_at(event.record.round, _describe_round(event.record))
-    if isinstance(event, RoundEvaluated):
-        return _number_at(event.round, event.metrics)
-    if isinstance(event, RunFinished):
-        return _number_at(event.summary.rounds, _describe_results(event.summary))
-    return []
+        number, values = event.record.round, _describe_round(event.record)
+    elif isinstance(event, RoundEvaluated):
+        number, values = event.round, event.metrics
+    else:
+        number, values = event.summary.rounds, _describe_results(event.summary)
+    return [Scalar(k, number, float(v)) for k, v in values.items() if isinstance(v, int | float)]
 
 
 def _describe_round(record: RoundRecord) -> dict[str, object]:
@@ -83,10 +77,6 @@ def _describe_results(summary: Summary) -> dict[str, object]:
     stored, sections = summary.model_dump(), ("raw", "calibrated", "clinical", "privacy")
     metrics = {f"{s}/{key}": value for s in sections for key, value in (stored[s] or {}).items()}
     return {"temperature": summary.temperature, **metrics}
-
-
-def _number_at(number: int, values: Mapping[str, object]) -> list[Scalar]:
-    return [Scalar(k, number, float(v)) for k, v in values.items() if isinstance(v, int | float)]
 
 
 class Relay:
@@ -174,7 +164,7 @@ class Relay:
 
 
 @contextmanager
-def track_run(names: Sequence[str], resumed: Path | None) -> Iterator[list[Listener]]:
+def track_run(names: Sequence[str], resumed: Path | None) -> Iterator[list[Relay]]:
     """Yield a listener for each of `names`, and for each tracker that the `resumed` run had."""
     kinds = {name: _import_tracker(name) for name in names}
     for name in TRACKERS:

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -34,8 +35,8 @@ _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 class _Link(BaseModel):
     """RUN/mlflow/run.json links a run folder to its run in MLflow."""
 
-    format: int = FORMAT
-    run_id: str | None = None
+    format: int  # required, so that a user's own file of this name is never taken for a link
+    run_id: str | None
     # MLflow's default store depends on the working folder. A URI that the user set is not kept,
     # since it may hold a password.
     default_store: str | None = None
@@ -44,7 +45,9 @@ class _Link(BaseModel):
 class MlflowTracker:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, path = folder, folder.path / "mlflow" / "run.json"
-        link = _Link.model_validate_json(path.read_bytes()) if path.exists() else _Link()
+        link = _Link(format=FORMAT, run_id=None)
+        if path.exists():
+            link = _Link.model_validate_json(path.read_bytes())
         check_format(link.format, FORMAT, path)
         store = None
         if not mlflow.is_tracking_uri_set():
@@ -53,19 +56,15 @@ class MlflowTracker:
         self._run = self._reopen(link.run_id) if link.run_id else None
         if self._run is None:
             self._run = self._client.create_run(self._find_experiment(), run_name=folder.path.name)
-            link = _Link(run_id=self._run.info.run_id, default_store=store)
+            link = _Link(format=FORMAT, run_id=self._run.info.run_id, default_store=store)
             write_atomically(path, link.model_dump_json())
         self._id, self._before = self._run.info.run_id, self._run.data
         self._log_settings()
 
     def read_scalars(self) -> list[Scalar]:
-        return [
-            Scalar(name, metric.step, metric.value)
-            for name in self._before.metrics
-            for metric in sorted(
-                self._client.get_metric_history(self._id, name), key=lambda m: m.timestamp
-            )
-        ]
+        history = partial(self._client.get_metric_history, self._id)
+        metrics = [metric for name in self._before.metrics for metric in history(name)]
+        return [Scalar(m.key, m.step, m.value) for m in sorted(metrics, key=lambda m: m.timestamp)]
 
     def log_scalars(self, scalars: Sequence[Scalar]) -> None:
         now = int(1000 * time.time())

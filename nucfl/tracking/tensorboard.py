@@ -33,9 +33,8 @@ class TensorBoardTracker:
         """TensorBoard stores no files, so it gets reliability diagrams and weights' histograms."""
         folder, summary = self._folder, self._folder.summary()
         step = summary.rounds
-        self._log_text(
-            "report", "\n".join([str(folder.path / "report.html"), *summary.notes]), step
-        )
+        report = "\n".join([str(folder.path / "report.html"), *summary.notes])
+        self._log_text("report", report, step)
         stages = ("raw", summary.raw, BEFORE), ("calibrated", summary.calibrated, AFTER)
         for stage, metrics, colour in stages:
             if metrics:

@@ -97,7 +97,7 @@ def test_bad_input_gets_one_message_and_status_2(cli, tmp_path, assignment, word
 
 def test_a_diverging_run_exits_1(cli):
     status, text = cli(*QUICK, "--set", "training.lr=1e6")
-    assert status == 1 and "diverged" in text and "last good model" in text
+    assert status == 1 and "diverged" in text and "unfinished.safetensors" in text
 
 
 def test_the_resume_command_finds_a_module_that_lay_beside_the_config():

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 from filelock import FileLock
 from safetensors.numpy import load_file
@@ -218,3 +219,19 @@ def test_a_table_that_the_user_edited_is_kept(out, tmp_path):
     for receipt in out.glob(".*.nucfl"):  # as in a folder that an earlier release wrote
         receipt.unlink()
     assert not compare(written(tmp_path, SWEEP), out)[1]
+
+
+@pytest.mark.slow
+def test_a_site_that_is_not_measured_is_named(tmp_path):
+    rng = np.random.default_rng(0)
+    for name in ("a", "b", "test"):
+        np.savez(tmp_path / f"{name}.npz", x=rng.normal(size=(80, 3)), y=np.arange(80) % 2)
+    text = """
+    sites = ["a"]
+    base.rounds = 1
+    base.data = { sites = ["a.npz", "b.npz"], test_source = "test.npz", holdout = 0 }
+    base.posthoc.method = "none"
+    methods.plain = {}
+    """
+    with pytest.raises(InputError, match="a gave no metrics"):
+        compare(written(tmp_path, text), tmp_path / "out")

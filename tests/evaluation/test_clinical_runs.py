@@ -230,7 +230,7 @@ def test_the_sweep_measures_each_site_alone_left_out_and_joined(base, run, tmp_p
     (tmp_path / "sweep.toml").write_text(tomli_w.dumps(sweep))
     tables, problems = compare(tmp_path / "sweep.toml", tmp_path / "out")
     assert (problems, [table.setting for table in tables]) == ([], ["at a", "at b"])
-    alone, left_out, joined, own = (row.outcomes[0].metrics for row in tables[0].rows)
+    alone, left_out, joined, own = (row.results[0].metrics for row in tables[0].rows)
     assert [each["count"] for each in (alone, left_out, joined, own)] == [140, 400, 140, 140]
     assert joined["nll"] == run().summary["sites"]["a"]["raw"]["nll"] != own["nll"]
     only_a = run({"data.sites": base["data"]["sites"][:1]}).summary
