@@ -115,7 +115,6 @@ class Gate:
         """Refuse a run that the site's policy does not allow, before its code is imported."""
         if self._rules and (self._rules.config is config or self._rules.config == config):
             return self._rules
-        self.policy.check_pinned(config)
         for name in (config.model.name, config.strategy.name, config.calibration.loss):
             if is_custom(name) and not self.policy.simulated and name not in self.policy.allow:
                 raise InputError(

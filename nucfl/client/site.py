@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any, get_args
+from typing import get_args
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
@@ -114,10 +114,7 @@ class Site:
 
     def _receive(self, request: Delivery, job: Job, rules: Rules) -> Answer:
         """Fit the site's own model. With nowhere to keep it, answer with it."""
-        rows, config, schema = job.rows(), rules.config, job.rows().plan.agreed
-        sent: dict[str, Any] = {k: v for k, v in request.card.items() if k not in request.NOT_SENT}
-        planned = {"model": config.model.name, "data_schema": schema}
-        card = Card.model_validate(sent | planned | {"reading": config.read_options()})
+        rows, config, card = job.rows(), rules.config, _read_card(request, job.instruction.plan)
         task, splits = job.model().task, {split: _predict(job, split) for split in get_args(Split)}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
         in_detail = bool(self._keep or config.evaluation.positive)
@@ -194,17 +191,25 @@ class Site:
 
 
 def _check_parameters(request: Request, plan: Plan) -> None:
-    if request.split is None:
+    if request.split is None and not isinstance(request, Delivery):
         return
     classes, inputs = task_of(plan.agreed).outputs, plan.agreed.encoded_shape[0]
     try:
         request.check_parameters(classes, inputs)
+        if isinstance(request, Delivery):
+            _read_card(request, plan).calibrator.check(classes)
     except ValueError as error:
         raise InputError(
             f"The server asks for {request.wording} with parameters that do not suit the model: "
             f"{error}.",
             public=Fault("bad-request"),
         ) from error
+
+
+def _read_card(request: Delivery, plan: Plan) -> Card:
+    sent = {key: value for key, value in request.card.items() if key not in request.NOT_SENT}
+    planned = {"model": plan.config.model.name, "data_schema": plan.agreed}
+    return Card.model_validate(sent | planned | {"reading": plan.config.read_options()})
 
 
 def _predict(job: Job, split: Split) -> SplitPredictions:

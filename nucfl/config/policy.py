@@ -18,6 +18,8 @@ SERVER_ONLY: dict[str, Any] = {
 }
 # A site chooses these with --device and --allow, and a backbone's path differs between machines.
 _OWN_OPTIONS = ("training.device", "model.backbone")
+_HINTS = {"data.test": " A server that has its own test set asks for 0."}
+_UPPER_BOUNDS = ("privacy.epsilon", "privacy.delta")
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,10 @@ class SitePolicy:
     def bind(
         self, own: Config, written: Collection[str], flags: Collection[str], site: str
     ) -> Self:
-        """Also enforce the operator's own config, whose dotted keys were `written` in a file or
-        given as `flags`. A study's file has keys that only the server uses, but a flag must bind.
+        """Also enforce the dotted keys that were `written` in the operator's file, or are `flags`.
+
+        The file may be the whole study's, so its keys for the server are passed over. A flag that
+        the site cannot enforce is an error.
         """
         sent = flatten(plan_settings(own, server_evaluates=bool(own.data.test_source)))
         pinned = {k: sent[k] for k in (*written, *flags) if k in sent and k not in _OWN_OPTIONS}
@@ -44,6 +48,8 @@ class SitePolicy:
                 "Remove it. A site chooses its device with --device, and backbones with --allow."
             )
         share = own.data.share
+        if "data.share" in flags and isinstance(share, dict) and site not in share:
+            raise InputError(f"--set data.share would do nothing, because this site is {site}.")
         share = share.get(site, self.share) if isinstance(share, dict) else share
         if "data.share" in flags and SHARES.index(share) > SHARES.index(self.share):
             raise InputError(f"data.share can only narrow what leaves. Add --share {share}.")
@@ -57,13 +63,15 @@ class SitePolicy:
             pinned=pinned,
         )
 
-    def check_pinned(self, config: Config) -> None:
-        asked = flatten(config.model_dump(mode="json")) if self.pinned else {}
+    def check_pinned(self, asked: Mapping[str, Any]) -> None:
+        """`asked` holds the server's resolved values, by dotted key."""
         for key, own in self.pinned.items():
-            if asked.get(key) != own:
+            is_stricter = key in _UPPER_BOUNDS and own and 0 < (asked.get(key) or 0) < own
+            if asked.get(key) != own and not is_stricter:
                 raise InputError(
                     f"The server's {key} is {asked.get(key)!r}, but this site's operator gave "
-                    f"{own!r} to nucfl client with --config or --set. Agree on one.",
+                    f"{own!r} to nucfl client with --config or --set. Agree on one."
+                    + _HINTS.get(key, ""),
                     public=Fault("setting-differs", key),
                 )
 

@@ -51,6 +51,7 @@ class SGD(Learner[SGDState]):
     requests = (LocalTraining,)
 
     def __init__(self, config: Config) -> None:
+        super().__init__(config)
         self._algorithm = choose_algorithm(config.strategy)
 
     def needs(self, run: Run) -> Mapping[str, Sequence[type[Request]]]:

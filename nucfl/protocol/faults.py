@@ -137,6 +137,6 @@ def check_quorum(
 def quorum_error(text: str, failures: Mapping[str, Failure]) -> RunError:
     """Its type tells the caller what to advise."""
     codes = {failure.code for failure in failures.values()}
-    if codes and codes <= {"failed", "bad-model"}:  # trying again would not help
+    if codes and codes <= {"failed", "bad-model", "budget-spent"}:  # trying again would not help
         return RunError(text)
     return DivergedError(text) if "diverged" in codes else QuorumLostError(text)

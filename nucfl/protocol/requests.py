@@ -69,6 +69,7 @@ class Scaling(Request):
     wording = "the sums that scale each input"
     split: ClassVar[Split] = "train"
     share = "none"
+    is_exact: ClassVar[bool] = True  # if not, the inputs have public bounds to fall back on
 
     def scale(self, schema: Schema, total: Arrays) -> Schema:
         raise NotImplementedError
@@ -116,7 +117,7 @@ class InputMoments(Scaling):
 
     def scale(self, schema: Schema, total: Arrays) -> Schema:
         summed = {"rows": int(total["rows"]), "moments": self.decode(total)}
-        # Merging leaves out the columns that have too few values at every site.
+        # Merging marks a column as empty if it has too few values at every site.
         return merge_schemas({"all": schema.model_copy(update=summed)})
 
 

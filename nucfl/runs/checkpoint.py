@@ -44,6 +44,7 @@ class ServerState(BaseModel):
     # Each learner's state, by its name: the JSON values, and the arrays under "name/field/".
     learners: dict[str, dict[str, Any]] = Field(default_factory=dict)
     learner_arrays: Arrays = Field(default_factory=dict, exclude=True)
+    exported: dict[str, dict[str, Any]] = Field(default_factory=dict)  # by finished learner
     statistics: list[str] = Field(default_factory=list)  # the wording of each that has arrived
     is_scaled: bool = False  # the schema holds the sites' scaling sums
     notes: list[str] = Field(default_factory=list)

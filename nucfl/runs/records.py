@@ -11,7 +11,8 @@ from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.migrations import migrate_summary
 
 FORMAT = 1
-RoundMetrics = dict[str, float | int]  # accuracy, ece, sce, nll, brier, confidence and count
+RoundMetrics = dict[str, float | int]
+_ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
 _METRICS = ("raw", "calibrated", "by_class", "base_rate", "clinical")
 
 
@@ -133,3 +134,15 @@ class Summary(BaseModel):
             return None
         measured = self.decision.measured if self.decision else None
         return Metrics(**{name: getattr(self, name) for name in _METRICS}, measured=measured)
+
+    @property
+    def last_round_metrics(self) -> RoundMetrics:
+        """For the history. It is empty unless the last round's model was kept and evaluated."""
+        raw = self.raw if self.raw and self.kept_round == self.rounds else {}
+        return {key: raw[key] for key in _ROUND_METRICS if key in raw}
+
+    @property
+    def coverage(self) -> set[tuple[str, str]]:
+        """Each kind of result, with each site whose rows are behind it."""
+        scoped = {(kind, site) for kind, scope in self.scope.items() for site in scope.sites}
+        return scoped | {("external", site) for site in self.external}

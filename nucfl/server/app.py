@@ -1,5 +1,6 @@
 """One run from start to end: agree on the data, learn, finish, and deliver."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from nucfl.data.dataset import Dataset
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.runs.checkpoint import ServerState, load_checkpoint
-from nucfl.runs.events import Event, HistoryWriter, Listener
+from nucfl.runs.events import Event, HistoryWriter, Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder, check_resumable
 from nucfl.runs.model import Card, save_model
 from nucfl.runs.records import PrivacyStatement, Summary
@@ -26,6 +27,7 @@ from nucfl.server.run import Analysis, Run
 from nucfl.server.scaling import scale_inputs, with_moments
 from nucfl.tasks import task_of
 
+log = logging.getLogger("nucfl")
 _ADVICE = {DivergedError: " Lower training.lr.", QuorumLostError: " Continue with --resume."}
 
 
@@ -62,7 +64,6 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
     roster = Roster(transport, config, state, study.disclose)
     external = ExternalSites(roster)
     if _keeps_results(study, state, folder):
-        folder.pending_config_path.unlink(missing_ok=True)
         return deliver_again(roster, folder)
     run = _start(study, started, folder, roster, external)
     history = HistoryWriter(folder, state.latest_records)
@@ -76,12 +77,16 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
         model=config.model.name, probe=state.probe, data_schema=model.schema, reading=options
     )
     try:
-        learnt: dict[str, Any] = {}
-        for learner in study.learners:
-            learnt |= learn(learner, run, emit)
-        summary, card = finish(run, external, card, learnt, emit)
+        summary, card = finish(run, external, card, learn(study.learners, run, emit))
     except RunError as error:
         raise type(error)(f"{error} {_keep_unfinished(run, card, error)}") from error
+    earlier = folder.summary() if folder.finished and not study.changed else summary
+    standing = earlier if earlier.coverage - summary.coverage else summary
+    if metrics := standing.last_round_metrics:
+        emit(RoundEvaluated(state.round, metrics))
+    if standing is not summary:
+        log.warning("Fewer sites answered than before, so nothing is replaced.")
+        return deliver_again(roster, folder)
     summary.privacy = study.state_privacy(state, transport.is_simulated)
     with folder.replacing_results(summary, study.values) as staged:
         save_model(staged.model_path, model.network.state_dict(), card)
@@ -111,8 +116,9 @@ def _keeps_results(study: Study, state: ServerState, folder: RunFolder) -> bool:
     if folder.finished and not study.analysis.is_repeatable:
         if study.changed:
             raise InputError(
-                f"{study.changed[0]} cannot change, because this private run has finished and "
-                f"its budget is spent. Its results stay in {folder.path}. Start a new run."
+                f"{study.changed[0]} cannot change, because this private run has finished, and "
+                f"its budget allows no second set of results. They stay in {folder.path}. "
+                "Start a new run."
             )
         return True
     is_unchanged = folder.finished and not study.changed
@@ -139,7 +145,7 @@ def _start(
     task.check(config)
     scaling = None if state.is_scaled else study.analysis.scaling(federation.schema)
     # Exact sums decide how many inputs the model has. Noised ones cost budget, so they come last.
-    answers = scale_inputs(federation, scaling) if scaling and not scaling.sensitivity() else {}
+    answers = scale_inputs(federation, scaling) if scaling and scaling.is_exact else {}
     if not state.model:
         schema = federation.schema
         own = {

@@ -102,6 +102,7 @@ class SiteFederation(Federation):
         self, request: Request, sites: Sequence[str], observe: Observer | None = None
     ) -> StatisticSum:
         def see(site: str, answer: Arrays) -> None:
+            self.state.record_statistic(request.wording)
             self.scores.observe(site, answer)
             if observe:
                 observe(site, answer)
@@ -117,5 +118,5 @@ class SiteFederation(Federation):
             raise UnansweredError(cause or total.why_empty or self.explain_silence(request))
         if refused:
             self.note(f"Some sites withheld {request.wording}. {list_reasons(refused)}")
-        self.state.record_statistic(request.wording)
+        self.state.record_statistic(request.wording)  # a masked sum shows no single answer
         return Total(total.sums, tuple(sorted(total.counted)))

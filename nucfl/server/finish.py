@@ -16,7 +16,6 @@ from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.records import ARRAYS, to_record
 from nucfl.protocol.requests import OWN_MODEL, Delivery
-from nucfl.runs.events import Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, load_model
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
@@ -29,7 +28,6 @@ from nucfl.server.run import Run
 
 log = logging.getLogger("nucfl")
 
-_ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
 _SCOPE_WORDS = {
     "calibration": "the calibration",
     "decision": "the guarantees",
@@ -38,7 +36,7 @@ _SCOPE_WORDS = {
 
 
 def finish(
-    run: Run, external: ExternalSites, card: Card, learnt: dict[str, Any], emit: Listener
+    run: Run, external: ExternalSites, card: Card, learnt: dict[str, Any]
 ) -> tuple[Summary, Card]:
     """`learnt` holds the learners' fields of the summary."""
     config, state, task, federation = run.config, run.state, run.task, run.federation
@@ -62,9 +60,6 @@ def finish(
     outputs = task.describe_outputs(federation, calibrator) if config.data.holdout else {}
     summary.notes, summary.undelivered = state.notes, sorted(state.sites)
 
-    if summary.raw and summary.kept_round == state.round:
-        metrics = {key: summary.raw[key] for key in _ROUND_METRICS if key in summary.raw}
-        emit(RoundEvaluated(state.round, metrics))
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
     changes = {**fitted, **thresholds.thresholds(), "scope": summary.scope, **outputs}
     return summary, card.model_copy(update=changes)
@@ -135,6 +130,7 @@ def deliver_again(roster: Roster, folder: RunFolder) -> Summary:
 
     It takes no quorum, since the other sites may have long gone.
     """
+    folder.pending_config_path.unlink(missing_ok=True)
     summary, (weights, card) = folder.summary(), load_model(folder.model_path)
     config, state, schema = roster.config, roster.state, card.data_schema
     sites = summary.undelivered or sorted(summary.sites.keys() & state.sites.keys())

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
+from nucfl.config.sections import Config
 from nucfl.core import Request
 from nucfl.protocol.records import from_record
 from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
@@ -35,6 +36,9 @@ class Learner(ABC, Generic[State]):
     name: ClassVar[str]  # of its entry in the checkpoint
     requests: ClassVar[tuple[type[Request], ...]]  # those that it makes in every run
 
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
     @abstractmethod
     def needs(self, run: Run) -> Mapping[str, Sequence[type[Request]]]:
         """Refuse a model that it cannot train. Return the optional requests that it cannot do
@@ -56,8 +60,20 @@ class Learner(ABC, Generic[State]):
         """Leave the finished model in `run.model`, and return its fields of the summary."""
 
 
-def learn(learner: Learner[State], run: Run, emit: Listener) -> dict[str, Any]:
-    """Run a learner to its end, from the checkpoint if it has begun."""
+def learn(learners: Sequence[Learner[Any]], run: Run, emit: Listener) -> dict[str, Any]:
+    """Run each learner in turn, from the checkpoint, and return their fields of the summary."""
+    *earlier, last = learners
+    # A resume may extend the last learner. Those before it would undo its work if they ran again.
+    for learner in earlier:
+        if learner.name not in run.state.exported:
+            run.state.exported[learner.name] = _run_to_end(learner, run, emit)
+            run.state.model = from_record(run.model.record)
+            run.save()
+    fields = {key: value for own in run.state.exported.values() for key, value in own.items()}
+    return fields | _run_to_end(last, run, emit)
+
+
+def _run_to_end(learner: Learner[State], run: Run, emit: Listener) -> dict[str, Any]:
     shared, aggregator = run.state, run.federation.aggregator
     transport, state = aggregator.transport, shared.restore(learner.name, learner.init())
     saved_sites: set[str] = set()

@@ -148,6 +148,11 @@ class Roster:
             self._refused.update(news)
         return {name: own for name, own in described.items() if name in self.nodes}
 
+    def dismiss(self, names: Iterable[str]) -> None:
+        """Make latecomers of sites that have not trained, so that they are checked on return."""
+        for name in names:
+            del self.state.sites[name], self.nodes[name]
+
     def _remove(self, gone: set[str]) -> None:
         state, names = self.state, listing(sorted(gone))
         for name in gone:

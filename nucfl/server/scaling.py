@@ -1,7 +1,5 @@
 """Scaling the inputs by the sites' sums, and comparing the sites while those sums are at hand."""
 
-from contextlib import suppress
-
 from nucfl.core import Arrays, UnansweredError
 from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.schema import Schema
@@ -16,10 +14,11 @@ def scale_inputs(federation: SiteFederation, request: Scaling) -> dict[str, Arra
     try:
         total = federation.sum(request, answers.__setitem__)
         state.data_schema = request.scale(federation.schema, total.sums)
+        if request.is_exact:
+            federation.roster.dismiss(state.sites.keys() - total.sites)
     except UnansweredError as cause:
-        if request.sensitivity() is None:
+        if request.is_exact:
             raise QuorumLostError(f"The run cannot start, because {cause}.") from cause
-        # A request has a sensitivity only where the inputs have public bounds.
         state.note(f"The inputs are scaled by their bounds alone, because {cause}.")
     state.is_scaled = True
     federation.roster.update_plan()
@@ -41,8 +40,11 @@ def admit_latecomers(federation: SiteFederation) -> None:
     for name, description in roster.admit_latecomers().items():
         answer = None
         if federation.aggregator.min_cohort == 1 and name in roster.consenting(InputMoments):
-            with suppress(UnansweredError):  # the federation has noted why
+            try:
                 answer = federation.ask(InputMoments(inputs=len(schema.moments)), [name]).sums
+            except UnansweredError:  # the federation has noted why
+                roster.dismiss([name])
+                continue
         own = with_moments(description.data_schema, schema, answer)
         for finding in compare_columns(schema, {"the federation": schema, name: own}):
             federation.note(str(finding))

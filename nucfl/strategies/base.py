@@ -47,7 +47,7 @@ class Setup:
 class _SentRound:
     setup: Setup
     this: Round
-    shared: RecordDict  # what every message holds
+    messages: list[Message]  # a wrapping strategy may add to them
     grid: Grid
 
 
@@ -122,8 +122,10 @@ class AlgorithmStrategy(Strategy):
             for slot, name in enumerate(cohort)
         }
         self.updates = UpdateSum(algorithm, layout, participants)
-        self._sent = _SentRound(setup, this, shared, grid)
-        return self._address(self._sent)
+        self._sent = _SentRound(
+            setup, this, self._address(setup, this, [shared] * len(cohort)), grid
+        )
+        return self._sent.messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message] | UpdateSum
@@ -163,12 +165,12 @@ class AlgorithmStrategy(Strategy):
     ) -> MetricRecord | None:
         return FlowerFedAvg().aggregate_evaluate(server_round, replies)
 
-    def _address(self, sent: _SentRound) -> list[Message]:
-        setup, layout, messages = sent.setup, self.updates.layout, []
+    def _address(self, setup: Setup, this: Round, contents: list[RecordDict]) -> list[Message]:
+        layout, messages = self.updates.layout, []
         kind, settings = type(self._algorithm).__name__.lower(), self._algorithm.model_dump_json()
         mean_examples = _mean(setup.examples)
-        for name, own in self.updates.cohort.items():
-            content = sent.shared.copy()
+        for (name, own), shared in zip(self.updates.cohort.items(), contents, strict=True):
+            content = shared.copy()
             content[records.ALGORITHM] = Assignment(
                 algorithm=kind,
                 settings=settings,
@@ -181,7 +183,7 @@ class AlgorithmStrategy(Strategy):
                 content[ENVELOPE] = setup.envelope(name)
             if own.start is not None:
                 content[records.ARRAYS] = to_record(layout.assemble(own.start, layout.arrays))
-            node, group = setup.nodes[name], str(sent.this.number)
+            node, group = setup.nodes[name], str(this.number)
             messages.append(Message(content, node, TRAIN, group_id=group))
         return messages
 
@@ -202,7 +204,9 @@ class AlgorithmStrategy(Strategy):
         if self._algorithm.needs_sizes and not sent.setup.examples and len({*sizes.values()}) > 1:
             # Nodes give their sizes only with an update, so this round took them to be equal.
             self._sent = replace(sent, setup=replace(sent.setup, examples=sizes))
-            messages = self._address(self._sent)
+            messages = self._address(
+                self._sent.setup, sent.this, [m.content for m in sent.messages]
+            )
             self._add_replies(sent.grid.send_and_receive(messages, timeout=_WAIT_FOR_NODES))
 
     def _sizes(self) -> dict[str, int]:

@@ -93,17 +93,21 @@ def flatten_config(config: Config) -> dict[str, Any]:
     return flatten(merge_config(config.model_dump(), resolve_values(config)))
 
 
-# These leave the finished rounds as they were. The sites' descriptions vouch for moved files.
-_MAY_CHANGE = (
-    "rounds",
-    "posthoc.",
-    "evaluation.",
-    "decision.",
+# These change no result. The sites' descriptions vouch for moved files.
+_HARMLESS = (
     "strategy.timeout",
     "strategy.min_clients",
     "training.device",
     "data.source",
     "data.sites",
+)
+# These leave the finished rounds as they were.
+_MAY_CHANGE = (
+    *_HARMLESS,
+    "rounds",
+    "posthoc.",
+    "evaluation.",
+    "decision.",
     "data.test_source",
     "data.share",
 )
@@ -144,7 +148,7 @@ def changed_keys(config: Config, folder: RunFolder) -> list[str]:
         return []
     before = flatten_config(validate(Config, migrate_config(folder.config_values())))
     # A resume has checked the model already, whose name may hold for one process only.
-    harmless = ("strategy.timeout", "strategy.min_clients", "training.device", "model.name")
+    harmless = {*_HARMLESS, "model.name"}
     return [
         k for k, now in flatten_config(config).items() if k not in harmless and before.get(k) != now
     ]

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from nucfl.calibration.choice import loss_settings
+from nucfl.calibration.query import Query
 from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows
 from nucfl.config.data import SHARES, Share
@@ -28,19 +29,20 @@ from nucfl.runs.records import PrivacyStatement
 from nucfl.server.app import Study
 from nucfl.server.learner import Learner
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
-from nucfl.study.config import changed_keys, fixed_keys, resolve_values
+from nucfl.study.config import changed_keys, fixed_keys, flatten_config, resolve_values
 from nucfl.tasks import known_queries
 
-# A run takes these in turn. Each is made from the config.
-LEARNERS: tuple[Callable[[Config], Learner[Any]], ...] = (SGD,)
-_LEARNERS_REQUESTS = SGD.requests
+
+def choose_learners(config: Config) -> list[type[Learner[Any]]]:
+    """A run takes them in turn."""
+    return [SGD]
 
 
 def make_rules(
     config: Config, protections: list[Protection], more: Iterable[type[Request]] = ()
 ) -> Rules:
     """`more` are the requests of the user's own code, which is not imported here."""
-    requests: list[type[Request]] = [Describe, InputMoments, *_LEARNERS_REQUESTS, Delivery]
+    requests: list[type[Request]] = [Describe, InputMoments, *_learners_requests(config), Delivery]
     requests += [*known_queries(), *more]
     requests += [query for algorithm in ALGORITHMS.values() for query in algorithm.queries]
     requests += [request for protection in protections for request in protection.requests]
@@ -49,7 +51,8 @@ def make_rules(
 
 def preview_rules(config: Config, policy: SitePolicy) -> Rules:
     """The rules that a site with this policy would apply, for their disclosures alone."""
-    return make_rules(config, list_protections(config, policy))
+    queries = choose_algorithm(config.strategy).queries
+    return make_rules(config, list_protections(config, policy), queries)
 
 
 def make_gate(
@@ -61,7 +64,6 @@ def make_gate(
     privacy = SitePrivacy(policy, ledger, masker_for)
 
     def rules_for(config: Config) -> Rules:
-        protections = privacy.protect(config)
         try:
             algorithm, _ = choose_algorithm(config.strategy), loss_settings(config.calibration)
         except InputError as error:
@@ -69,7 +71,9 @@ def make_gate(
                 raise
             # The server checked the same names and keys, so it must know more of them.
             raise outdated(f"a method or key that the server names ({error})") from error
-        rules = make_rules(config, protections, algorithm.queries)
+        if policy.pinned:
+            policy.check_pinned(flatten_config(config))
+        rules = make_rules(config, privacy.protect(config), algorithm.queries)
         if policy.simulated:
             return rules
         return replace(rules, state_privacy=partial(_state_own_privacy, rules, policy))
@@ -87,30 +91,37 @@ def make_study(config: Config, folder: RunFolder, real_sites: bool) -> Study:
     def state_run_privacy(state: ServerState, simulated: bool) -> PrivacyStatement:
         widest = max((site.share for site in state.sites.values()), key=SHARES.index)
         examples = {name: state.sites[name].examples for name in sorted(state.sites)}
-        return state_privacy(
-            config, examples, _list_sent(rules[widest], state.statistics), simulated
-        )
+        allowed = (disclose(request, "samples") for request in rules[widest].requests.values())
+        known = {each.wording: each for each in allowed if not each.withheld}
+        statistics = [known.get(wording, Disclosure(wording)) for wording in state.statistics]
+        return state_privacy(config, examples, _list_sent(rules[widest], statistics), simulated)
 
     return Study(
         config,
         values=resolve_values(config, real_sites),
         fixed=fixed_keys(config),
         changed=changed_keys(config, folder),
-        learners=[make(config) for make in LEARNERS],
+        learners=[kind(config) for kind in choose_learners(config)],
         analysis=choose_analysis(config),
         disclose=disclose,
         state_privacy=state_run_privacy,
     )
 
 
-def _list_sent(rules: Rules, statistics: Iterable[str]) -> list[Disclosure]:
-    """What every run sends, and the `statistics`, which get the protections of any other sum."""
-    sums = [rules.disclose(request) for request in _LEARNERS_REQUESTS]
-    sums += [Disclosure(wording, protections=sums[0].protections) for wording in statistics]
-    return sums + [rules.disclose(r) for r in rules.requests.values() if r.split is None]
+def _learners_requests(config: Config) -> list[type[Request]]:
+    return [request for learner in choose_learners(config) for request in learner.requests]
+
+
+def _list_sent(rules: Rules, statistics: list[Disclosure]) -> list[Disclosure]:
+    """What every run sends, with the `statistics` of this one."""
+    trained = [rules.disclose(request) for request in _learners_requests(rules.config)]
+    others = [rules.disclose(request) for request in rules.requests.values() if not request.split]
+    return trained + statistics + others
 
 
 def _state_own_privacy(rules: Rules, policy: SitePolicy, rows: SiteRows) -> PrivacyStatement:
     """A site may have been restarted during the run, so only its log knows what it was asked."""
-    sent = _list_sent(rules, ["the sums that sent.log lists"])
+    allowed = [rules.disclose(r) for r in rules.requests.values() if issubclass(r, Query)]
+    protections = min((d.protections for d in allowed if not d.withheld), key=len, default=())
+    sent = _list_sent(rules, [Disclosure("the sums that sent.log lists", protections=protections)])
     return state_own_privacy(rules.config, policy, {rows.name: len(rows.data.train)}, sent)

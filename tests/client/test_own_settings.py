@@ -90,6 +90,7 @@ def test_data_share_narrows_the_policy_and_never_widens_it(start, options, confi
         ("strategy.min_clients=3", "would do nothing"),
         ("posthoc.source=donated", "would do nothing"),
         ("training.device=cpu", "--device"),
+        ("data.share.A=none", "this site is a"),
     ],
 )
 def test_a_key_that_the_site_cannot_enforce_is_refused(start, capsys, assignment, words):
@@ -101,3 +102,11 @@ def test_a_studys_file_may_hold_the_servers_own_keys(run, start):
         config='rounds = 1\ndata.sites = ["x.csv"]\nstrategy.timeout = 5\nposthoc.rounds = 3'
     )
     assert "a" in run({"rounds": 1}, engine=sites).history[0]["clients"]
+
+
+def test_a_runs_own_config_and_a_stricter_epsilon_are_accepted(run, start):
+    fedprox = {"rounds": 1, "strategy.name": "fedprox"}
+    sites = start(config=(run(fedprox).path / "config.toml").read_text())
+    assert "a" in run(fedprox, engine=sites).history[0]["clients"]
+    sites = start("--set", "privacy.epsilon=3")
+    assert "a" in run(PRIVATE | {"rounds": 1}, engine=sites).history[0]["clients"]

@@ -32,7 +32,7 @@ def test_three_sites_end_with_the_weights_of_a_simulation(deployed):
     assert (deployed.run / "report.html").exists()
     assert "digits" not in (deployed.run / "config.toml").read_text()
     assert not (deployed.run / "checkpoint/link").exists()
-    assert deployed.sent("b").count("sent a model update") == 4
+    assert deployed.sent("b").count("a model update") == 4
 
 
 @pytest.mark.slow

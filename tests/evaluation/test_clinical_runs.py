@@ -123,7 +123,7 @@ def test_a_server_cannot_have_an_ignored_column_as_a_subgroup(base):
     path = Path(base["data"]["sites"][0])
     assert set(_open_data(path, reading(), False)(reading("sex"), None).side_columns) == {"sex"}
     assert _open_data(path, reading("Origin"), False)(reading("origin"), None).side_columns
-    with pytest.raises(InputError, match="figures by origin, which this site's settings leave"):
+    with pytest.raises(InputError, match="metrics by origin, which this site's settings leave"):
         _open_data(path, reading(), False)(reading("origin"), None)
 
 
@@ -166,7 +166,7 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
     if is_real:
         assert not any("model update" in line for line in sites.logs["c"])
         described = next(reply for name, _, reply in sites.exchanged if name == "c")
-        assert '"mean"' not in described.content["nucfl"]["description"]
+        assert '"mean"' not in described.content["nucfl"]["description.text"]
     else:
         monkeypatch.setattr(Gallery, "add", lambda self, name, figure: None)
         page = write_report(result.path).read_text()

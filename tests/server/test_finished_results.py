@@ -5,13 +5,18 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from pydantic import BaseModel
 from real_sites import PRIVATE
 
 import nucfl
 from nucfl import InputError, RunError
 from nucfl.cli import main
+from nucfl.learners.sgd import SGD
 from nucfl.privacy.dp.ledger import Ledger
+from nucfl.protocol.records import from_record, to_record
 from nucfl.report import write_report
+from nucfl.server.learner import Learner
 
 RESULTS = ("model.safetensors", "summary.json", "sites.json", "config.toml")
 DECIDED = {"rounds": 2, "decision.coverage": 0.7}
@@ -81,7 +86,7 @@ def test_a_finished_private_simulation_draws_no_new_noise(run, rows):
     for saved in path.glob("checkpoint/*-*.safetensors"):  # the last release saved no sums
         saved.unlink()
     run(PRIVATE | QUICK, path, resume=True)
-    with pytest.raises(InputError, match=r"data\.share cannot change.*budget is spent"):
+    with pytest.raises(InputError, match=r"data\.share cannot change.*no second set"):
         run(PRIVATE | QUICK | {"data.share": "none"}, path, resume=True)
     assert results_in(path) == before
 
@@ -139,3 +144,62 @@ def test_missing_metrics_are_put_down_to_a_spent_budget(run, real_sites, monkeyp
     summary = run(PRIVATE | QUICK, engine=real_sites()).summary
     assert (summary["raw"] is None) == (spent == "abc")
     assert f"{', '.join(spent)}: its privacy budget is spent" in " ".join(summary["notes"])
+
+
+@pytest.mark.parametrize("change", ["away", "shares nothing"])
+def test_a_bare_resume_never_replaces_results_with_those_of_fewer_sites(run, real_sites, change):
+    sites = real_sites()
+    before = results_in(path := run(QUICK, engine=sites).path)
+    history = (path / "rounds.jsonl").read_text()
+    sites.offline.add("c") if change == "away" else sites.start("c", share="none")
+    run(QUICK, path, sites, resume=True)
+    assert results_in(path) == before and (path / "rounds.jsonl").read_text() == history
+
+
+def test_a_site_that_misses_the_scaling_sums_is_checked_before_it_trains(run, real_sites, base):
+    with np.load(path := base["data"]["sites"][2]) as rows:
+        np.savez(
+            path, x=rows["x"] * np.float32([180, 1, 1, 1]) + np.float32([900, 0, 0, 0]), y=rows["y"]
+        )
+    keep_away(sites := real_sites(), "c", ["input-moments"])
+
+    def come_back(record):
+        sites.__dict__.pop("push_messages", None)
+
+    result = run(QUICK | {"rounds": 2}, engine=sites, on_round=come_back)
+    assert [sorted(line["clients"]) for line in result.history] == [["a", "b"], ["a", "b", "c"]]
+    assert "unit" in " ".join(result.summary["notes"])
+
+
+def test_running_out_of_memory_once_does_not_end_a_private_run(
+    run, real_sites, monkeypatch, tmp_path
+):
+    sites, changes = real_sites(), PRIVATE | QUICK | {"strategy.min_clients": 3}
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="MemoryError"):
+        patch.setattr("nucfl.client.local_round.train", fail)
+        run(changes, tmp_path / "out", sites)
+    assert run(changes, tmp_path / "out", sites, resume=True).summary["rounds"] == 1
+    assert Ledger(sites.folder / "a").spent()[0] == 2
+
+
+def test_a_learner_that_has_finished_is_not_run_again_by_a_resume(run, monkeypatch):
+    class Halving(Learner):
+        name, requests = "halving", ()
+        needs, init, is_finished, step = lambda *_: {}, lambda _: BaseState(), lambda *_: True, None
+
+        def export(self, run, state):
+            run.model.adopt(to_record({k: v / 2 for k, v in from_record(run.model.record).items()}))
+            return {}
+
+    class BaseState(BaseModel):
+        pass
+
+    plain = run({"rounds": 3})
+    monkeypatch.setattr("nucfl.study.parts.choose_learners", lambda _: [Halving, SGD])
+    resumed = run({"rounds": 3}, run({"rounds": 1}).path, resume=True)
+    assert np.array_equal(resumed.vector, run({"rounds": 3}).vector)
+    assert not np.allclose(resumed.vector, plain.vector)

@@ -98,6 +98,8 @@ class Ledger:
             return reply
         try:
             reply = compute()
+        except (MemoryError, OSError):
+            raise  # the machine failed, as in a crash, so the same request may be computed again
         except Exception as error:
             # Whether it fails depends on the exact rows, so a failure is an answer without noise.
             # It gets the code of an empty account, and no later request may ask anything more.

@@ -110,6 +110,7 @@ class NoisedScaling(NoisedQuery, Scaling):
     name = "scaling"
     split: ClassVar[Split] = "train"
     share = "none"
+    is_exact: ClassVar[bool] = False
 
     inputs: list[NonNegativeInt]  # places in an encoded row, or channels
     flags: list[NonNegativeInt]  # the places that say where each is missing, if there are any

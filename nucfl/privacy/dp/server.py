@@ -76,8 +76,7 @@ class NoisedAnalysis(Analysis):
 
 class _Received(BaseModel):
     parameters: str
-    sites: tuple[str, ...] = ()
-    why_empty: str = ""
+    sites: tuple[str, ...]
 
 
 class _AskedOnce(Federation):
@@ -97,10 +96,12 @@ class _AskedOnce(Federation):
         arrays, received = read_tensors(path, "np", _FORMAT, _Received)
         if received.parameters != request.model_dump_json():
             raise UnansweredError(f"the budget for {request.wording} is spent")
-        if received.why_empty:
-            raise UnansweredError(received.why_empty)
         for place, site in enumerate(received.sites):
-            if observe and (own := select_prefix(str(place), arrays)):
+            if (
+                observe
+                and site in self._run.state.sites
+                and (own := select_prefix(str(place), arrays))
+            ):
                 observe(site, own)
         return Total(select_prefix("total", arrays), received.sites)
 
@@ -108,19 +109,12 @@ class _AskedOnce(Federation):
         self._run.state.note(sentence)
 
     def _ask(self, request: Request, path: Path) -> None:
-        received, arrays, answers = (
-            _Received(parameters=request.model_dump_json()),
-            {},
-            dict[str, Arrays](),
-        )
-        try:
-            total = self._run.federation.sum(request, answers.__setitem__)
-        except UnansweredError as cause:
-            received.why_empty = str(cause)
-        else:
-            received.sites, arrays = total.sites, add_prefix("total", total.sums)
-            for place, site in enumerate(total.sites):
-                arrays |= add_prefix(str(place), answers.get(site, {}))
+        answers: dict[str, Arrays] = {}
+        total = self._run.federation.sum(request, answers.__setitem__)
+        received = _Received(parameters=request.model_dump_json(), sites=total.sites)
+        arrays = add_prefix("total", total.sums)
+        for place, site in enumerate(total.sites):
+            arrays |= add_prefix(str(place), answers.get(site, {}))
         self._run.save()  # the notes on who is missing, and the record of what left the sites
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         write_atomically(path, save(arrays, header(_FORMAT, received)))

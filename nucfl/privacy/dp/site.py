@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from nucfl.calibration.metrics import Floats
 from nucfl.client.gate import Job, Protection, Trained, TrainingLoop, Work
@@ -17,7 +18,6 @@ from nucfl.client.training import Trainer
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Arrays, Disclosure, Request
-from nucfl.errors import InputError
 from nucfl.models.network import PARAMETERS, Network, hash_arrays
 from nucfl.privacy.dp.accounting import SiteBudget, default_delta
 from nucfl.privacy.dp.bins import NoisedBins
@@ -149,8 +149,11 @@ class Noise(Protection):
         sent = network.arrays()
 
         def compute() -> Arrays:
-            with private_trainer(trainer, network, self._budget) as private:
-                steps, measured = loop(private)
+            try:
+                with private_trainer(trainer, network, self._budget) as private:
+                    steps, measured = loop(private)
+            except torch.OutOfMemoryError as error:  # the ledger forgives the machine's failures
+                raise MemoryError(str(error)) from error
             trained = network.to_arrays(network.weights.clone())
             return {**trained, "steps": np.array(steps), BETA: np.array(measured[BETA])}
 
@@ -164,12 +167,10 @@ class Noise(Protection):
         job.model()
         try:
             return work(job)
-        except (InputError, OSError):  # the server's message or the site's disk, not the rows
-            raise
         except Exception:
             if self._policy.simulated:
                 raise
-            log.exception("This site could not fit its own model. The server is not told.")
+            log.exception("This site could not fit or save its own model. The server is not told.")
             return Answer()
 
     def _release(

@@ -63,7 +63,8 @@ class Masks(Protection):
         if request.split is None:
             return so_far.keep_details(lambda key, _: key != ROWS_HASH)
         masked = replace(so_far, protections=(*so_far.protections, "masked"))
-        return masked.keep_details(lambda key, _: key in (BETA, KEEPS_STATE))  # both are in the sum
+        # These two are added under the masks. Any other detail would be one site's own.
+        return masked.keep_details(lambda key, _: key in (BETA, KEEPS_STATE))
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         assert self._masker_for is not None
