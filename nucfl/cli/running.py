@@ -42,7 +42,7 @@ def run_and_show(
 
         resumed = out if resume else None
         with track_run(track, resumed) as trackers, show_progress(config.rounds) as progress:
-            listeners = [note_folder, *trackers, progress]
+            listeners: list[Listener] = [note_folder, *trackers, progress]
             finished = launch(config, make_engine(), out, resume, listeners)
     except KeyboardInterrupt:
         text = "Stopped before training began."

@@ -51,10 +51,12 @@ def _settings(context: Context) -> tuple[str, str]:
     return str(context.run_config["config"]), str(context.run_config["set"])
 
 
-@make_client_app
-def client_app(message: Message, context: Context) -> Message:
+def _handle(message: Message, context: Context) -> Message:
     nodes = int(context.node_config["num-partitions"])
     return _sites_app(*_settings(context), nodes)(message, context)
+
+
+client_app = make_client_app(_handle)  # Flower finds this name only as an assignment
 
 
 @client_app.query("place")
