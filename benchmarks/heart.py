@@ -17,7 +17,7 @@ import nucfl
 from nucfl.client.rows import divide
 from nucfl.config.values import read_toml
 from nucfl.data.schema.encoder import Encoder
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.engines.launch import Simulation, launch
 from nucfl.study.config import load_config
 

@@ -16,7 +16,7 @@ import nucfl
 from nucfl.calibration.metrics import bin_index
 from nucfl.calibration.query import StoredPredictions
 from nucfl.config.values import read_toml
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import split_site
 from nucfl.engines.launch import Simulation, launch
 from nucfl.runs.site_models import read_simulated_sites
@@ -24,7 +24,7 @@ from nucfl.study.config import load_config
 from nucfl.tasks.classification.own_model import fit_to_unseen_rows
 from nucfl.use.monitor.checks import check_rows
 from nucfl.use.monitor.history import History
-from nucfl.use.predict.new_rows import read_new_rows
+from nucfl.use.predict.model import read_new_rows
 
 FIRST_SEED = 101
 

@@ -8,7 +8,8 @@ from flwr.app import ArrayRecord, Message
 from nucfl.calibration.similarity import Similarity
 from nucfl.data.schema.encoder import Encoder
 from nucfl.errors import Fault, InputError
-from nucfl.models.network import Network, Pretrained, hash_arrays
+from nucfl.models.backbones.chosen import ChosenBackbone
+from nucfl.models.network import Network, hash_arrays
 from nucfl.protocol import records
 from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import from_record, records_of
@@ -17,7 +18,7 @@ from nucfl.tasks import task_of
 
 
 class LocalModel:
-    def __init__(self, plan: Plan, device: torch.device, backbone: Pretrained | None) -> None:
+    def __init__(self, plan: Plan, device: torch.device, backbone: ChosenBackbone | None) -> None:
         self.plan, schema = plan, plan.agreed
         self.algorithm, self.task = choose_algorithm(plan.config.strategy), task_of(schema)
         self.base_loss = self.task.base_loss(plan.config.calibration)
@@ -62,7 +63,7 @@ class ModelCache:
         self,
         plan: Plan,
         device: torch.device,
-        backbone: Pretrained | None,
+        backbone: ChosenBackbone | None,
         check: Callable[[LocalModel], None],
     ) -> LocalModel:
         if self._model is None or (self._model.plan, self._model.network.device) != (plan, device):

@@ -17,10 +17,10 @@ from nucfl.config.sections import Config
 from nucfl.core import Split
 from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
+from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema, align_moments
 from nucfl.data.splits import SiteData, describe, pool, split_holdout, split_site
-from nucfl.data.storage.tensors import LazyTensor
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import infer
 from nucfl.protocol.messages import Plan

@@ -16,8 +16,7 @@ from torch.optim.sgd import sgd
 from nucfl.calibration.penalties.method import PenaltyMethod
 from nucfl.client.update import WeightedPenalty
 from nucfl.config.sections import Training
-from nucfl.data.schema.encoder import augment
-from nucfl.data.storage.tensors import LazyTensor
+from nucfl.data.schema.encoder import LazyTensor, augment
 from nucfl.models.network import Network
 from nucfl.runtime.devices import has_fused_sgd, precision
 from nucfl.strategies.algorithm import Algorithm

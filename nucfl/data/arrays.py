@@ -87,9 +87,8 @@ def open_folder(folder: Path) -> NamedArrays | None:
             loaders |= open_npz(folder / name).loaders
     if (folder / "test.npz").exists():
         test = open_npz(folder / "test.npz")
-        roles = dict.fromkeys(_INPUTS["train"], "images") | dict.fromkeys(
-            _LABELS["train"], "labels"
-        )
+        roles = dict.fromkeys(_INPUTS["train"], "images")
+        roles |= dict.fromkeys(_LABELS["train"], "labels")
         loaders |= {f"test_{roles.get(key, key)}": load for key, load in test.loaders.items()}
     return NamedArrays(folder, loaders) if loaders else None
 
@@ -98,16 +97,13 @@ def read_arrays(arrays: NamedArrays, split: SourceSplit, options: ReadOptions) -
     """The training or the test rows. A plain x and y count as training rows."""
     x, y = arrays.find(*_INPUTS[split]), arrays.find(*_LABELS[split])
     if x is None or y is None:
-        if (
-            not arrays.has(split)
-            and arrays.find(*_INPUTS["test"])
-            and arrays.find(*_LABELS["test"])
-        ):
+        has_test_set = arrays.find(*_INPUTS["test"]) and arrays.find(*_LABELS["test"])
+        if has_test_set and not arrays.has(split):
             raise malformed(arrays.path, "holds a test set but no training rows.")
         needs = "the arrays x and y (or MedMNIST's train_images and train_labels)"
         raise malformed(arrays.path, f"holds {listing(arrays.loaders)}, but needs {needs}.")
     listed = arrays.find(f"{split}_classes", "classes")
-    classes = _texts(arrays.load(listed)) if listed else None
+    classes = [tidy(text) for text in _decode(arrays.load(listed))] if listed else None
     dataset = from_arrays(arrays.load(x), arrays.load(y), str(arrays.path), classes)
     has_plain_names = x in ("x", "X") or (split, options.group) == ("train", "writer")
     if writers := _read_per_row(arrays, "writer", split, len(dataset), has_plain_names):
@@ -159,7 +155,7 @@ def _read_per_row(
     if values.shape not in ((rows,), (rows, 1)):
         raise malformed(arrays.path, f"has {rows} rows, but {key}s of shape {values.shape}.")
     distinct, index = np.unique_inverse(values.reshape(-1))
-    return index, _texts(distinct)
+    return index, [tidy(text) for text in _decode(distinct)]
 
 
 def from_arrays(
@@ -191,14 +187,11 @@ def index_labels(
         raise data_error("bad-labels", f"{origin} has labels that are not whole numbers or text.")
     if max(len(values), len(declared or ())) > MAX_CLASSES:
         raise too_large(origin, f"{MAX_CLASSES:,} classes")
-    names = _texts(values)
-    if values.dtype.kind in "US":
-        written = [
-            v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist()
-        ]
-        if pair := find_merged_codes(written):
-            problem = f"has the labels {written[pair[0]]} and {written[pair[1]]}."
-            raise data_error("bad-labels", f"{origin} {problem} {MERGED_CODES}")
+    written = _decode(values)
+    names = [tidy(text) for text in written]
+    if values.dtype.kind in "US" and (pair := find_merged_codes(written)):
+        problem = f"has the labels {written[pair[0]]} and {written[pair[1]]}."
+        raise data_error("bad-labels", f"{origin} {problem} {MERGED_CODES}")
     classes = in_order(names) if declared is None else list(declared)
     if len(set(classes)) < len(classes):
         raise data_error("bad-labels", f"{origin} lists a class twice in `classes`.")
@@ -213,9 +206,9 @@ def index_labels(
     return places[index], classes
 
 
-def _texts(values: NDArray[Any]) -> list[str]:
+def _decode(values: NDArray[Any]) -> list[str]:
     items = values.reshape(-1).tolist()
-    return [tidy(v.decode(errors="replace") if isinstance(v, bytes) else str(v)) for v in items]
+    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in items]
 
 
 def load_array(path: Path, key: str | None = None) -> NDArray[Any]:

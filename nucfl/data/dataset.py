@@ -17,15 +17,14 @@ from nucfl.data.schema.conform import conform_columns, conform_pixels, conform_s
 from nucfl.data.schema.features import Column, Moments, measure
 from nucfl.data.schema.names import MISSING, in_order, map_labels, match_classes, normalize_value
 from nucfl.data.schema.schema import Kind, Schema
-from nucfl.data.storage.cache import Keys, as_keys, hash_key
-from nucfl.data.storage.rows import Rows, chunks, load_if_small, transform
+from nucfl.data.storage import Keys, Rows, as_keys, chunks, hash_key, load_if_small, transform
 from nucfl.errors import InputError, listing
 from nucfl.runtime.seeds import derive_rng
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from nucfl.data.storage.tensors import LazyTensor
+    from nucfl.data.schema.encoder import LazyTensor
     from nucfl.data.tables.table import Cells
 
 # The splits that a source itself may hold, as MNIST does.
@@ -139,7 +138,7 @@ class Dataset:
         """Raw rows for the Encoder, and labels as indices into the schema's classes."""
         import torch
 
-        from nucfl.data.storage.tensors import as_tensor
+        from nucfl.data.schema.encoder import as_tensor
 
         conformed = self.conform(schema)
         return as_tensor(load_if_small(conformed.x)), torch.from_numpy(conformed.y)

@@ -4,7 +4,7 @@ A finding's type is its ending: `Mend`, `Stop` or `Note`. All three have the sam
 changes its ending by changing the type. Messages stay at the site, and only a `Fault` may leave.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -124,7 +124,7 @@ def raise_stops(
         lines = [f"{origin} has {len(stops)} problems:", *(f"- {stop.message}" for stop in stops)]
     if settings := _choose_remedies(stops, options or ReadOptions()):
         lines += ["If these settings say what you mean, put them in the config:", ""]
-        lines.append(config_lines(settings))
+        lines += ["[data]", *(f"{key} = {_as_toml(value)}" for key, value in settings.items())]
     # Settings can settle the source only if they can settle every stop.
     first = next((stop for stop in stops if stop.key is None), stops[0])
     columns = tuple(sorted({column for stop in stops for column in stop.columns}))
@@ -146,14 +146,8 @@ def _choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[str, s
     return settings
 
 
-def config_lines(settings: Mapping[str, str | list[str]]) -> str:
-    """A [data] table with each list on one line, where tomli-w would give each item its own."""
-
-    def quote(text: str) -> str:
-        return tomli_w.dumps({"": text}).partition(" = ")[2].strip()
-
-    lines = ["[data]"]
-    for key, value in settings.items():
-        written = quote(value) if isinstance(value, str) else f"[{', '.join(map(quote, value))}]"
-        lines.append(f"{key} = {written}")
-    return "\n".join(lines)
+def _as_toml(value: str | list[str]) -> str:
+    """A list stays on one line, where tomli-w would give each item its own."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_toml, value))}]"
+    return tomli_w.dumps({"": value}).partition(" = ")[2].strip()

@@ -55,7 +55,11 @@ class InMemory:
                 "(x, y) pair, or a dict of them by site. A path goes in data.source or data.sites."
             )
         x, y = self.rows
-        self._check_order(x, y)
+        # Rows are paired by position, where a user of pandas may expect the index to decide.
+        have_index = all(isinstance(each, pd.DataFrame | pd.Series) for each in (x, y))
+        if have_index and not x.index.equals(y.index) and set(x.index) == set(y.index):
+            advice = "Pass y.loc[x.index] to pair them by index, or y.to_numpy() by position."
+            raise malformed(self, f"has x and y with the same index in another order. {advice}")
         if isinstance(x, pd.DataFrame):
             return from_frame(self._add_labels(x, y, options), str(self))
         inputs, labels = as_array(x, f"x of {self}"), self._read_labels(y)
@@ -94,16 +98,6 @@ class InMemory:
             raise data_error("bad-labels", f"{problem} Fill it in, or remove the row.")
         # pandas holds text as objects, which no file of arrays does.
         return np.array(labels.tolist()) if labels.dtype == object else labels
-
-    def _check_order(self, x: Any, y: Any) -> None:
-        """Rows are paired by position, where a user of pandas may expect the index to decide."""
-        import pandas as pd
-
-        if not all(isinstance(each, pd.DataFrame | pd.Series) for each in (x, y)):
-            return
-        if not x.index.equals(y.index) and set(x.index) == set(y.index):
-            advice = "Pass y.loc[x.index] to pair them by index, or y.to_numpy() by position."
-            raise malformed(self, f"has x and y with the same index in another order. {advice}")
 
 
 def hold_data(data: object) -> list[InMemory]:

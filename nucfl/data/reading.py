@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,17 +13,15 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
-from nucfl.data.checks import CHECKS, TEST_SET_CHECKS, run_checks
+from nucfl.data.checks import ParsedSource, identifiers, repeats, values
 from nucfl.data.checks.repeats import find_repeated_id
-from nucfl.data.checks.source import ParsedSource
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
-from nucfl.data.findings import data_error, does_not_fit, malformed
+from nucfl.data.findings import Finding, data_error, does_not_fit, malformed, raise_stops
+from nucfl.data.images.files import conform_files
 from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
 from nucfl.data.images.pictures import is_image_file
-from nucfl.data.images.resizing import conform_files, decode_thumbnails
 from nucfl.data.memory import NEW_INPUT, InMemory, as_array
 from nucfl.data.schema.conform import compact, conform_pixels, conform_shape
-from nucfl.data.schema.declared import apply_declarations
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.header import Header, model_header, training_header
 from nucfl.errors import suggestion
@@ -32,6 +30,28 @@ if TYPE_CHECKING:
     from nucfl.data.tables.table import Table
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
+Check = Callable[[ParsedSource], Iterable[Finding]]
+
+CHECKS: list[Check] = [
+    values.check_garbled_text,
+    values.check_header,
+    identifiers.check_label_names,
+    values.check_labels,
+    identifiers.check_categories,
+    identifiers.check_numbers,
+    identifiers.check_subgroups,
+    identifiers.check_owner_allows,
+    values.check_ignored_exist,
+    repeats.check_groups_found,
+    repeats.check_ungrouped_ids,
+    values.check_array_scales,
+    values.check_scan_contrast,
+    identifiers.check_class_names,
+    # Checks that use `ParsedSource.finished` come last, so that every stop above is listed.
+    repeats.check_duplicates,
+]
+# A server's test set is not split, and nothing of it is sent, so most checks do not concern it.
+TEST_SET_CHECKS: list[Check] = [values.check_garbled_text, values.check_labels]
 
 log = logging.getLogger("nucfl")
 
@@ -91,7 +111,7 @@ def read(
         keep: With `schema`, what to read beside the inputs.
     """
     if schema is None:
-        dataset = _read_labelled(source, options, test, own or options, decode=backbone is None)
+        dataset = read_labelled(source, options, own or options, decode=not backbone, test=test)
     else:
         dataset = _read_new(source, options, schema, keep)
         if backbone is None:
@@ -119,31 +139,31 @@ def has_test_split(source: Path | InMemory, options: ReadOptions) -> bool:
         return isinstance(opened, NamedArrays | ImageFolder) and opened.has("test")
 
 
-def _read_labelled(
-    source: Path | InMemory, options: ReadOptions, test: bool, own: ReadOptions, decode: bool
+def read_labelled(
+    source: Path | InMemory,
+    options: ReadOptions,
+    own: ReadOptions,
+    decode: bool,
+    test: bool = False,
 ) -> Dataset:
+    """Without `decode`, texts and image files are left for a backbone to prepare."""
     split: SourceSplit = "test" if test and has_test_split(source, options) else "train"
-    finish = partial(_finish, options=options, decode=decode)
+    parsed = ParsedSource(options, own, decode)
     with open_source(source, training_header(options), options) as opened:
         if isinstance(opened, NamedArrays):
-            dataset = read_arrays(opened, split, options)
-            parsed = ParsedSource(dataset, options, own, finish, arrays=opened)
+            parsed.arrays, parsed.dataset = opened, read_arrays(opened, split, options)
         elif isinstance(opened, ImageFolder):
-            parsed = ParsedSource(read_images(opened, split, options), options, own, finish)
+            parsed.dataset = read_images(opened, split, options)
         else:
             from nucfl.data.tables.labelled import read_table
 
-            dataset, table = read_table(opened, options)
-            parsed = ParsedSource(dataset, options, own, finish, table=table)
-        dataset = run_checks(parsed, TEST_SET_CHECKS if test else CHECKS)
+            read_table(opened, parsed)
+        for check in TEST_SET_CHECKS if test else CHECKS:
+            parsed.findings += list(check(parsed))
+        raise_stops(parsed.findings, parsed.dataset.origin, options)
+        dataset = replace(parsed.finished, findings=(*parsed.findings, *parsed.finished.findings))
     # The limit takes no run's seed, so that a site holds the same rows in every run.
     return dataset if test else dataset.limit(options.limit, seed=0)
-
-
-def _finish(dataset: Dataset, options: ReadOptions, decode: bool) -> Dataset:
-    if decode and dataset.kind == "images":
-        dataset = decode_thumbnails(dataset, options)
-    return apply_declarations(dataset, options, has_inputs=decode and not options.text)
 
 
 def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> NewDataset:

@@ -15,7 +15,7 @@ from flwr.serverapp import Grid, ServerApp
 from nucfl.client.site import client_app as make_client_app
 from nucfl.client.state import ContextStore
 from nucfl.config.sections import Config
-from nucfl.data.simulation.sites import SimulatedData, read_simulated_data
+from nucfl.data.simulation import SimulatedData, read_simulated_data
 from nucfl.engines.launch import launch
 from nucfl.engines.simulated_sites import simulated_app, simulated_sites
 from nucfl.errors import InputError

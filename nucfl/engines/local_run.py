@@ -15,7 +15,7 @@ from nucfl.config.plugins import export_functions
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.memory import InMemory
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.engines.blocks import BlockAggregator
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.grid import BaseGrid, InlineGrid

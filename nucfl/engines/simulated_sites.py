@@ -16,8 +16,7 @@ from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.simulation.built_in import declare_digits
-from nucfl.data.simulation.sites import SimulatedData
+from nucfl.data.simulation import SimulatedData, declare_digits
 from nucfl.errors import InputError, list_reasons, suggestion
 from nucfl.privacy.rules import declares_schema
 from nucfl.privacy.secagg.site import simulated_masker

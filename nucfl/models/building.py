@@ -1,7 +1,8 @@
 """From `model.name` to a module that takes encoded rows and returns one logit a class."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,16 @@ from nucfl.runtime.devices import seed_device
 
 def model_error(problem: str) -> InputError:
     return InputError(f"model.name: {problem}", public=Fault("bad-model", "model.name"))
+
+
+@contextmanager
+def blaming_model(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # a user's model may raise anything
+        raise model_error(f"{problem}: {type(error).__name__}: {error}") from error
 
 
 def build_module(
@@ -41,9 +52,8 @@ def build_module(
 
 def extract_logits(output: Any) -> Tensor:
     """Take the logits from a tensor, a tuple's first item, or an object's or dict's `logits`."""
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    )
+    is_dict = isinstance(output, Mapping)
+    logits = output.get("logits") if is_dict else getattr(output, "logits", output)
     if isinstance(logits, tuple | list) and logits:
         logits = logits[0]
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
@@ -56,26 +66,19 @@ def _build(name: str, shape: Shape, classes: int, seed: int) -> nn.Module:
     build = look_up("model.name", name, ARCHITECTURES)
     if name in ("cnn", "alexnet", "resnet34") and len(shape) != 3:
         raise model_error(f"{name} takes images, which these rows are not. Use mlp.")
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    expected = f"{name}({shape}, {classes}) should return a torch.nn.Module for rows of that shape"
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), blaming_model(f"{expected}, but"):
         seed_device(torch.device("cpu"), seed)
-        try:
-            module = build(shape, classes)
-            _check_weights(name, module)
-            if is_custom(name):
-                # Hooks, unlike a wrapper, leave the names in the state dict as they are. A scripted
-                # module runs them too, though it hides the methods that add them.
-                nn.Module.register_forward_pre_hook(module, _copy_input)
-                nn.Module.register_forward_hook(module, partial(_tidy_output, name, classes))
-            if module.eval() is not module:
-                raise model_error(f"{name}'s own train() must end with `return self`.")
-            module(torch.zeros(2, *shape))
-        except InputError:
-            raise
-        except Exception as error:  # a user's model may raise anything
-            raise model_error(
-                f"{name}({shape}, {classes}) should return a torch.nn.Module for "
-                f"rows of that shape, but: {type(error).__name__}: {error}"
-            ) from error
+        module = build(shape, classes)
+        _check_weights(name, module)
+        if is_custom(name):
+            # Hooks, unlike a wrapper, leave the names in the state dict as they are. A scripted
+            # module runs them too, though it hides the methods that add them.
+            nn.Module.register_forward_pre_hook(module, _copy_input)
+            nn.Module.register_forward_hook(module, partial(_tidy_output, name, classes))
+        if module.eval() is not module:
+            raise model_error(f"{name}'s own train() must end with `return self`.")
+        module(torch.zeros(2, *shape))
     assert isinstance(module, nn.Module)
     return module
 

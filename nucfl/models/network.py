@@ -2,8 +2,8 @@
 
 import hashlib
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,9 +12,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from nucfl.config.plugins import is_custom
+from nucfl.data.schema.encoder import LazyTensor
 from nucfl.models.architectures import Shape
 from nucfl.models.building import build_module, model_error
 from nucfl.runtime.devices import convolve_channels_first, has_channels_last
+
+if TYPE_CHECKING:
+    from nucfl.models.backbones.chosen import ChosenBackbone
 
 PARAMETERS, BUFFERS, FROZEN = "parameters", "buffers", "frozen"
 _VALUES_PER_BATCH = 200_000
@@ -28,30 +32,6 @@ with warnings.catch_warnings(action="ignore"):
 def as_tensor(array: NDArray[Any]) -> Tensor:
     """Return a view that must not be written to, since a message's arrays share its bytes."""
     return torch.from_numpy(array)
-
-
-class Pretrained(Protocol):
-    """A backbone, on which the named model is the head."""
-
-    def trainable_part(self) -> nn.Module | None:
-        """Return the module to fine-tune, or None if it is frozen and the rows are its features."""
-
-    def stored(self) -> dict[str, Tensor]:
-        """Return the tensors that a model's file needs beside the module's state dict."""
-
-
-class RawRows(Protocol):
-    """A tensor, or rows that are read from the disk a batch at a time."""
-
-    @property
-    def shape(self) -> torch.Size: ...
-
-    def split(self, size: int, /) -> Iterable[Tensor]: ...
-
-
-def _split_batches(inputs: RawRows) -> Iterator[Tensor]:
-    """Yield batches for inference, sized so that activations stay small whatever a row holds."""
-    yield from inputs.split(max(16, _VALUES_PER_BATCH // max(1, inputs.shape[1:].numel())))
 
 
 class Network:
@@ -68,7 +48,7 @@ class Network:
         device: torch.device,
         seed: int = 0,
         freezes: bool = True,
-        backbone: Pretrained | None = None,
+        backbone: "ChosenBackbone | None" = None,
     ) -> None:
         self._backbone, trained = backbone, backbone.trainable_part() if backbone else None
         self.module = build_module(name, shape, classes, seed, trained).to(device)
@@ -209,15 +189,17 @@ def hash_arrays(arrays: Mapping[str, NDArray[Any]]) -> str:
     return digest.hexdigest()[:32]
 
 
-def infer(module: nn.Module, encoder: nn.Module, raw: RawRows) -> NDArray[np.float64]:
+def infer(module: nn.Module, encoder: nn.Module, raw: Tensor | LazyTensor) -> NDArray[np.float64]:
     """Return the logits of raw rows, in evaluation mode."""
     device = next(module.parameters()).device
     module.eval()
     # One array takes all the results. Small ones kept between large batches would fragment the
     # heap, and the process would grow with the rows.
     logits, start = np.empty((raw.shape[0], 0)), 0
+    # Batches are sized so that activations stay small, whatever a row holds.
+    size = max(16, _VALUES_PER_BATCH // max(1, raw.shape[1:].numel()))
     with torch.no_grad():
-        for batch in _split_batches(raw):
+        for batch in raw.split(size):
             part = module(encoder(batch.to(device))).detach().cpu().numpy()
             if not start:
                 logits = np.empty((raw.shape[0], *part.shape[1:]))

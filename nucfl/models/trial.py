@@ -1,22 +1,36 @@
-"""Trying a user's model before round 1, in the ways that a run and `predict` will use it."""
+"""Running a user's model on made-up rows: to find its faults early, and to recognise it later."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import hashlib
+import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from nucfl.errors import InputError
 from nucfl.models.architectures import Shape
-from nucfl.models.building import build_module, model_error
+from nucfl.models.building import blaming_model, build_module, model_error
 from nucfl.models.network import Network, hash_arrays
+from nucfl.runtime.devices import seed_device
+from nucfl.runtime.seeds import derive_rng
 
 _ROWS = 6
 # The names of autograd's operations begin with these.
 _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
 _SQUASHES = ("Softmax", "Sigmoid", "Tanh")
+log = logging.getLogger("nucfl")
+
+_PROBE_ROWS = 4
+# Both are shares of the largest logit. The first is far above what rounding on another CPU changes.
+_TOLERANCE = 1e-3
+# Two draws of a random model can fall within that by chance, and every later load would then refuse
+# the model. So its logits are stored only if they repeat far more closely.
+_REPEAT_TOLERANCE = 1e-6
 
 
 @dataclass
@@ -34,11 +48,12 @@ def try_model(
     has_codes: bool,
 ) -> Trial:
     """Try a separate copy of the model, so that the one that is trained stays untouched."""
+    loss = loss or F.cross_entropy
     network, trial = Network(name, shape, classes, torch.device("cpu")), Trial()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         rows = torch.rand(_ROWS, *shape)  # in [0, 1), which is a valid code for an embedding too
-        with _reporting_errors(name, "in evaluation mode"), torch.no_grad():
+        with blaming_model(f"{name} fails in evaluation mode"), torch.no_grad():
             logits = network.module.eval()(rows)
             trial.warnings = _check_predictions(name, network.module, rows, logits)
             twin = build_module(name, shape, classes)
@@ -51,13 +66,13 @@ def try_model(
             if not has_codes:
                 trial.warnings += _try_scaled_rows(name, network.module, rows)
         frozen = hash_arrays(network.frozen_arrays())
-        with _reporting_errors(name, "in training mode"):
-            found = _train_step(name, network, rows, loss or F.cross_entropy)
+        with blaming_model(f"{name} fails in training mode"):
+            found = _train_step(name, network, rows, loss)
         trial.warnings += [warning for warning in found if warning not in trial.warnings]
         if trains_on_one_row:
             remedy = "a site's last batch has one row; another training.batch_size avoids that"
-            with _reporting_errors(name, f"in training mode on one row ({remedy})"):
-                _train_step(name, network, rows[:1], loss or F.cross_entropy)
+            with blaming_model(f"{name} fails in training mode on one row ({remedy})"):
+                _train_step(name, network, rows[:1], loss)
         trial.can_freeze = hash_arrays(network.frozen_arrays()) == frozen
     return trial
 
@@ -82,7 +97,7 @@ def _try_scaled_rows(name: str, module: nn.Module, rows: Tensor) -> list[str]:
 def _check_predictions(name: str, module: nn.Module, rows: Tensor, logits: Tensor) -> list[str]:
     if not logits.isfinite().all():
         raise model_error(f"{name} gives NaN or infinity before any training.")
-    with _reporting_errors(name, "in evaluation mode on one row"):
+    with blaming_model(f"{name} fails in evaluation mode on one row"):
         # Try both ends, since a recurrent layer that runs along the batch leaves one unchanged.
         alone = torch.cat([module(rows[:1]), module(rows[-1:])])
     warnings = []
@@ -164,11 +179,66 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, rtol=1e-3, atol=1e-4)
 
 
-@contextmanager
-def _reporting_errors(name: str, when: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # a user's model may raise anything
-        raise model_error(f"{name} fails {when}: {type(error).__name__}: {error}") from error
+class Probe(BaseModel):
+    """A fingerprint of what a model computes, by which a function that is given again is known.
+
+    That the stored weights load proves little: they load as well after a ReLU has become a tanh.
+    """
+
+    shape: tuple[int, ...]
+    classes: int
+    layout: str  # a hash of the tensors' names and shapes
+    logits: list[float] | None  # on made-up weights and rows, if the model repeats them
+
+    def check(self, name: str) -> None:
+        now = _run_probe(name, self.shape, self.classes)
+        if not self.matches(now):
+            how = "it computes other logits" if now.layout == self.layout else "its tensors differ"
+            raise model_error(
+                f"{name} does not build the model that this run trained: {how}. "
+                "Restore the code that the run was trained with."
+            )
+
+    def matches(self, other: "Probe", tolerance: float = _TOLERANCE) -> bool:
+        if self.layout != other.layout or self.logits is None:
+            return self.layout == other.layout
+        if other.logits is None:
+            return False
+        difference = np.abs(np.subtract(self.logits, other.logits)).max()
+        return bool(difference <= tolerance * np.abs(self.logits).max())
+
+
+def probe_model(name: str, shape: Shape, classes: int) -> Probe:
+    probe = _run_probe(name, shape, classes)
+    again = _run_probe(name, shape, classes)
+    if probe.logits is not None and probe.matches(again, _REPEAT_TOLERANCE):
+        return probe
+    log.warning(
+        f"{name} gives no repeatable logits on made-up weights. A load or a resume can only check "
+        "the shapes of its tensors, so keep its code as it is."
+    )
+    return probe.model_copy(update={"logits": None})
+
+
+def _run_probe(name: str, shape: Shape, classes: int) -> Probe:
+    module = build_module(name, shape, classes)
+    tensors, parameters = module.state_dict(), dict(module.named_parameters(remove_duplicate=False))
+    layout = sorted((key, tuple(tensor.shape)) for key, tensor in tensors.items())
+    for key, size in layout:
+        if tensors[key].is_floating_point():
+            rng = derive_rng(0, "probe", key)
+            # A buffer may be a variance, so it is positive.
+            low = -1 if key in parameters else 0.5
+            scale = math.sqrt(3 / max(1, math.prod(size[1:])))
+            tensors[key].copy_(torch.as_tensor(scale * rng.uniform(low, 1, size)))
+    # Zeros and ones are valid codes for an embedding too.
+    rows = derive_rng(0, "probe").random((_PROBE_ROWS, *shape)).round()
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        seed_device(torch.device("cpu"), 0)
+        try:
+            found = module(torch.as_tensor(rows, dtype=torch.float32))
+            logits = found.flatten().tolist() if found.isfinite().all() else None
+        except (ValueError, RuntimeError):  # such as a matrix that must be positive definite
+            logits = None
+    digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
+    return Probe(shape=shape, classes=classes, layout=digest, logits=logits)

@@ -11,7 +11,7 @@ from safetensors.numpy import save
 from nucfl.config.data import Share
 from nucfl.core import Arrays, add_prefix, select_prefix
 from nucfl.data.schema.schema import Schema
-from nucfl.models.probe import Probe
+from nucfl.models.trial import Probe
 from nucfl.runs import migrations
 from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.records import RoundRecord

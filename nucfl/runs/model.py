@@ -14,7 +14,7 @@ from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.data import ReadOptions
 from nucfl.data.schema.schema import Schema
 from nucfl.evaluation.thresholds import Thresholds
-from nucfl.models.probe import Probe
+from nucfl.models.trial import Probe
 from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.migrations import migrate_model_1
 from nucfl.runs.records import Scope

@@ -12,14 +12,12 @@ from nucfl.config.plugins import is_custom, is_local
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data import read_site
 from nucfl.data.dataset import Dataset
-from nucfl.data.schema.encoder import Encoder, check_augment
+from nucfl.data.schema.encoder import Encoder, LazyTensor, check_augment
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage.tensors import LazyTensor
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
 from nucfl.models.network import Network, hash_arrays, infer
-from nucfl.models.probe import probe_model
-from nucfl.models.trial import try_model
+from nucfl.models.trial import probe_model, try_model
 from nucfl.protocol.records import FROZEN, from_record, to_record
 from nucfl.runs.checkpoint import ServerState, load_frozen, save_checkpoint, save_frozen
 from nucfl.runs.folder import RunFolder
@@ -123,7 +121,7 @@ def start_model(
     schema = state.data_schema
     assert schema is not None
     if not state.model:
-        shape = (backbone.located.load().width,) if backbone else schema.encoded_shape
+        shape = (backbone.load().width,) if backbone else schema.encoded_shape
         freezes = _try_custom_code(config, schema, shape, state)
         return ServerModel(config, schema, test, holdout, freezes, backbone)
     model = ServerModel(config, schema, test, holdout, bool(state.frozen_hash), backbone)

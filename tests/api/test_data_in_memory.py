@@ -11,7 +11,7 @@ from scipy import sparse
 import nucfl
 from nucfl.cli import main
 from nucfl.data.memory import hold_data
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.study.config import load_config
 
 QUICK = {"rounds": 2, "training.epochs": 1, "training.device": "cpu"}

@@ -11,7 +11,7 @@ from torch import nn
 
 import nucfl
 from nucfl.config import plugins as plugins
-from nucfl.models.probe import probe_model
+from nucfl.models.trial import probe_model
 
 X = np.random.default_rng(0).normal(size=(120, 4))
 DATA = {"a": (X[:60], X[:60, 0] > 0), "b": (X[60:], X[60:, 0] > 0)}

@@ -13,7 +13,7 @@ from torchvision import datasets
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import arrays, read, read_site
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.errors import InputError
 
 X = np.random.default_rng(0).integers(0, 256, (12, 5, 4), dtype=np.uint8)
@@ -174,7 +174,7 @@ def test_download_without_a_network(tmp_path, monkeypatch, name):
 def test_the_bundled_digits_are_scikit_learns():
     from sklearn.datasets import load_digits
 
-    from nucfl.data.simulation.built_in import read_built_in
+    from nucfl.data.simulation import read_built_in
 
     ours, theirs = read_built_in("digits", "")[0], load_digits()
     assert np.array_equal(ours.x, theirs.images) and np.array_equal(ours.y, theirs.target)

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.config.values import read_toml
-from nucfl.data import checks, read
+from nucfl.data import read, reading
 from nucfl.data.findings import Mend, Note, Remedy, Stop
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.errors import Fault, InputError
@@ -36,7 +36,7 @@ def add_check(monkeypatch, ending):
                 "Some are old.", "bad-values", "data.ignore", (1,), [Remedy("ignore", ["age"])]
             )
 
-    monkeypatch.setattr("nucfl.data.reading.CHECKS", [check_ages, *checks.CHECKS])
+    monkeypatch.setattr("nucfl.data.reading.CHECKS", [check_ages, *reading.CHECKS])
 
 
 @pytest.mark.parametrize("ending", [Note, Mend])

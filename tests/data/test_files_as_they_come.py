@@ -22,7 +22,7 @@ from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.schema.schema import merge_schemas
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.errors import InputError, NeedsSettingsError
 

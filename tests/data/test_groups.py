@@ -7,7 +7,7 @@ from PIL import Image
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import describe, pool, split_holdout, split_site
 from nucfl.errors import InputError
 

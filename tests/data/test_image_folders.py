@@ -7,7 +7,7 @@ from PIL import Image
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.errors import InputError
 
 GREY = np.add.outer(np.arange(6) * 30, np.arange(8) * 5).astype(np.uint8)

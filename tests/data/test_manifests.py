@@ -8,9 +8,9 @@ import tiny_backbones as tiny
 from dicom_files import save, scan
 
 from nucfl.config.data import ReadOptions
+from nucfl.data import storage
 from nucfl.data.images import files as image_files
 from nucfl.data.reading import CheckOnly, read_site
-from nucfl.data.storage import rows
 from nucfl.errors import InputError
 
 READING = ReadOptions(image="file", group="patient", image_size=16)
@@ -83,9 +83,9 @@ def test_only_a_changed_file_is_decoded_again(manifest, decoded, settled, monkey
 
 def test_rows_on_the_disk_have_the_fingerprint_and_sums_of_rows_in_memory(manifest, monkeypatch):
     in_memory = read_site(manifest, READING)
-    monkeypatch.setattr(rows, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(storage, "RESIDENT_BYTES", 0)
     on_disk = read_site(manifest, READING)
-    assert isinstance(on_disk.x, rows.LazyRows)
+    assert isinstance(on_disk.x, storage.LazyRows)
     on_disk = pickle.loads(pickle.dumps(on_disk))  # as it reaches a Ray worker
     assert on_disk.fingerprint() == in_memory.fingerprint()
     channels = in_memory.x.reshape(-1, 3)
@@ -97,7 +97,7 @@ def test_with_no_cache_only_images_that_fit_in_memory_are_read(manifest, monkeyp
     (manifest.parent / "cache").write_text("a file in the way")
     assert len(read_site(manifest, READING)) == 12
     assert "read without it" in caplog.text
-    monkeypatch.setattr(rows, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(storage, "RESIDENT_BYTES", 0)
     with pytest.raises(InputError, match="Set NUCFL_CACHE"):
         read_site(manifest, READING)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from nucfl import data
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.data.tables import formats, table
 from nucfl.errors import InputError
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nucfl.config.data import Data
+from nucfl.data import partitions
 from nucfl.data.arrays import from_arrays
-from nucfl.data.simulation import partitions
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import split_site
 from nucfl.errors import InputError
 

@@ -1,9 +1,18 @@
 import numpy as np
 import pytest
 
-from nucfl.data.storage import cache as caching
-from nucfl.data.storage.cache import Cache, CacheError, as_keys, cache_path, hash_key
-from nucfl.data.storage.rows import LazyRows, chunks, concatenate, transform
+from nucfl.data import storage
+from nucfl.data.storage import (
+    Cache,
+    CacheError,
+    LazyRows,
+    as_keys,
+    cache_path,
+    chunks,
+    concatenate,
+    hash_key,
+    transform,
+)
 
 ROWS = np.arange(40)
 
@@ -63,7 +72,7 @@ def test_a_damaged_cache_is_never_trusted(harm, refill):
 
 def test_another_format_is_left_alone(monkeypatch):
     counting_cache()[0].fill("Test", 10)
-    monkeypatch.setattr(caching, "FORMAT", caching.FORMAT + 1)
+    monkeypatch.setattr(storage, "FORMAT", storage.FORMAT + 1)
     assert counting_cache()[0].fill("Test", 10) == len(ROWS)
 
 

@@ -14,7 +14,7 @@ from nucfl.config.data import Data, ReadOptions
 from nucfl.config.policy import SitePolicy
 from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.deploy.join import _open_data, join
 from nucfl.errors import Code, Fault, InputError, NeedsSettingsError

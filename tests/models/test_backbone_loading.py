@@ -8,11 +8,12 @@ import tiny_backbones as tiny
 import torch
 from safetensors.torch import load_file, save_file
 
+from nucfl.config.data import ReadOptions
+from nucfl.data.dataset import Dataset
 from nucfl.errors import InputError
-from nucfl.models.backbones.features import extract
 from nucfl.models.backbones.folders import find_allowed, find_folder, hash_folder
 from nucfl.models.backbones.inputs import input_rows
-from nucfl.models.backbones.module import Backbone, load_backbone
+from nucfl.models.backbones.module import Backbone, extract, load_backbone
 from nucfl.models.backbones.recipe import Recipe
 
 PICTURES = [tiny.picture(0), tiny.picture(1, (40, 70)).convert("L").convert("RGB")]
@@ -28,7 +29,8 @@ def picture_features(backbone):
 
 
 def text_features(backbone):
-    return extract(backbone, np.asarray(input_rows(np.array(TEXTS, object), backbone.recipe, "")))
+    texts = Dataset(np.array(TEXTS, object), np.zeros(len(TEXTS), np.int64), ["a"], "texts")
+    return extract(backbone, np.asarray(input_rows(texts, ReadOptions(), backbone.recipe)))
 
 
 def rebuilt(backbone):

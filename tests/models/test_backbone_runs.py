@@ -11,9 +11,9 @@ from flwr.app import ArrayRecord
 from safetensors.numpy import load_file
 
 import nucfl
-from nucfl.data.storage import rows as lazy
+from nucfl.data import storage
 from nucfl.errors import InputError
-from nucfl.models.backbones import features
+from nucfl.models.backbones import chosen
 from nucfl.study.config import load_config
 from nucfl.use.adapt.new_site import adapt_model
 from nucfl.use.check.checking import check_file
@@ -98,8 +98,8 @@ def test_a_site_refuses_a_backbone_that_was_not_allowed_or_differs(run, real_sit
 
 def test_features_are_computed_once_and_again_for_a_changed_file(run, tmp_path, monkeypatch):
     changes = {"data.sites": [tiny.write_manifest(tmp_path, "c", 20, seed=7)], "rounds": 1}
-    counts, extract = [], features.extract
-    monkeypatch.setattr(features, "extract", lambda b, x: counts.append(len(x)) or extract(b, x))
+    counts, extract = [], chosen.extract
+    monkeypatch.setattr(chosen, "extract", lambda b, x: counts.append(len(x)) or extract(b, x))
     first = run(changes)
     run({**changes, "seed": 1})
     assert sum(counts) == 60
@@ -118,11 +118,11 @@ def test_rows_on_the_disk_give_what_rows_in_memory_give(changes, run, manifests,
     changes = {**changes, "training.epochs": 1, "strategy.name": "centralized"}
     in_memory = run(changes)
     expected = nucfl.load(in_memory.path).predict_proba(manifests[0])
-    monkeypatch.setattr(lazy, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(storage, "RESIDENT_BYTES", 0)
     streamed = run(changes)
     np.testing.assert_allclose(streamed.vector, in_memory.vector, atol=1e-6)
     model = nucfl.load(streamed.path)
-    assert isinstance(model.read(manifests[0]).x, lazy.LazyRows)
+    assert isinstance(model.read(manifests[0]).x, storage.LazyRows)
     np.testing.assert_allclose(model.predict_proba(manifests[0]), expected, atol=1e-5)
 
 

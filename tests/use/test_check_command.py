@@ -10,7 +10,7 @@ import nucfl
 from nucfl.cli import main
 from nucfl.config.data import Data
 from nucfl.config.policy import SitePolicy
-from nucfl.data.simulation.sites import read_simulated_data
+from nucfl.data.simulation import read_simulated_data
 from nucfl.errors import InputError
 from nucfl.study.config import load_config
 from nucfl.study.parts import preview_rules

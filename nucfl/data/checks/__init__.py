@@ -1,45 +1,58 @@
 """The checks on a source that has been read.
 
 A check is a function of a `ParsedSource` that yields findings. To add one, write it and list it in
-`CHECKS`. The checks that compare sites or a test set are in `comparison` and `repeats`, and they
-return the same findings.
+`reading.CHECKS`. The checks that compare sites or a test set return the same findings.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from nucfl.data.checks import identifiers, repeats, values
-from nucfl.data.checks.source import ParsedSource
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.config.data import ReadOptions
+from nucfl.data.arrays import NamedArrays
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Finding, raise_stops
+from nucfl.data.images.files import decode_thumbnails
+from nucfl.data.schema.declared import apply_declarations
 
-Check = Callable[[ParsedSource], Iterable[Finding]]
-
-CHECKS: list[Check] = [
-    values.check_garbled_text,
-    values.check_header,
-    identifiers.check_label_names,
-    values.check_labels,
-    identifiers.check_categories,
-    identifiers.check_numbers,
-    identifiers.check_subgroups,
-    identifiers.check_owner_allows,
-    values.check_ignored_exist,
-    repeats.check_groups_found,
-    repeats.check_ungrouped_ids,
-    values.check_array_scales,
-    values.check_scan_contrast,
-    identifiers.check_class_names,
-    # Checks that use `ParsedSource.finished` come last, so that every stop above is listed.
-    repeats.check_duplicates,
-]
-# A server's test set is not split, and nothing of it is sent, so most checks do not concern it.
-TEST_SET_CHECKS: list[Check] = [values.check_garbled_text, values.check_labels]
+if TYPE_CHECKING:
+    from nucfl.data.tables.table import Cells, Table
 
 
-def run_checks(source: ParsedSource, checks: Iterable[Check]) -> Dataset:
-    """The finished rows with their mends and notes, or one InputError that lists the stops."""
-    for check in checks:
-        source.findings.extend(list(check(source)))
-    raise_stops(source.findings, source.dataset.origin, source.options)
-    return replace(source.finished, findings=(*source.findings, *source.finished.findings))
+class LabelColumn(NamedTuple):
+    cells: "Cells"
+    written: list[str]  # each distinct value, before data.label_map
+    counts: dict[str, int]  # the rows of each class
+
+
+@dataclass(eq=False)
+class ParsedSource:
+    """A source as its format's reader left it. A folder of images has no `table` or `arrays`."""
+
+    options: ReadOptions
+    own: ReadOptions  # what the data's owner has set, where `options` came from a server
+    decode: bool  # false if a backbone is to prepare the texts or images
+    # Images are still paths, and a table lacks the columns that could not be read.
+    dataset: Dataset = field(init=False)
+    findings: list[Finding] = field(default_factory=list)  # the reader's, and then each check's
+    arrays: NamedArrays | None = None
+    table: "Table | None" = None
+    # The rest describes a table's columns, and is empty for other sources.
+    inputs: list["Cells"] = field(default_factory=list)
+    ignored: list["Cells"] = field(default_factory=list)
+    label: LabelColumn | None = None
+    categories: dict["Cells", dict[str, int]] = field(default_factory=dict)  # the rows of each
+    numbers: dict["Cells", NDArray[np.float64]] = field(default_factory=dict)  # by distinct value
+
+    @cached_property
+    def finished(self) -> Dataset:
+        """The rows with images decoded and declarations applied. Stops so far are raised first."""
+        dataset, options = self.dataset, self.options
+        raise_stops(self.findings, dataset.origin, options)
+        if self.decode and dataset.kind == "images":
+            pixels = decode_thumbnails(dataset.image_files(options), options.image_size)
+            dataset = replace(dataset, x=pixels)
+        return apply_declarations(dataset, options, has_inputs=self.decode and not options.text)

@@ -5,18 +5,56 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nucfl.config.data import ReadOptions
-from nucfl.data.checks import screening
-from nucfl.data.checks.source import ParsedSource
+from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Finding, Note, Remedy, Stop
 from nucfl.data.images import dicom, pictures
 from nucfl.data.schema.names import MISSING_LEVEL, column_key, is_listed, is_number
 from nucfl.errors import listing
 
 if TYPE_CHECKING:
-    from nucfl.data.tables.roles import Roles
-    from nucfl.data.tables.table import Cells, Table
+    from nucfl.data.tables.table import Cells
 
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from numpy.typing import NDArray
+
+from nucfl.data.schema.names import DATE, MISSING, matches
+from nucfl.data.schema.schema import MAX_CATEGORIES
+
+if TYPE_CHECKING:
+    from nucfl.data.tables.table import Cells
+
+_MAX_UNDECLARED = 50
+_MAX_LENGTH = 200
+_PERSON_ID = (
+    r"(^|[_.])(mrn|ssn|uuid|guid)$|"
+    r"^(patient|subject|participant|record|case|sample|customer|user|row)_?(id|no|nr|num|number)\.?$"
+)
+_ANY_ID = re.compile(rf"(^|[_.])id$|^id_|{_PERSON_ID}")
+_PERSONAL = re.compile(
+    rf"^((first|last|full|sur|patient)_?)?name$|{_PERSON_ID}|"
+    r"(^|_)(e_?mail|phone|address|notes?|comments?|remarks?)$"
+)
+# These patterns are wider, and only ever lead to a warning or a suggestion.
+_NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key)\.?$"
+_PERSON = re.compile(
+    r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case|"
+    rf"volunteer|speaker|animal)({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
+    r"^((full|patient)_?)?name$|^(usubjid|ptid|eid|rid|pseudonym|pseudo_?id)$"
+)
+_REFERENCE = re.compile(
+    r"(?<!copy)(?<!cell)(?<!atomic)[_.](no|nr|nbr|num|number|key)\.?$|"
+    rf"(encounter|visit|admission|account|stay|order){_NUMBERED}|"
+    r"(^|_)((tele)?phone|tel|mobile|fax|iban|account|accession|barcode|zip|postcode)($|_)"
+)
+_PLACE = re.compile(
+    r"(^|_)(site|hospital|clinic|cent(re|er)|ward|unit|department|region|country|city)"
+    rf"({_NUMBERED}|_name$|$)"
+)
+_SERIAL = r"[a-z]+[-_ ]?\d{3,}|[0-9a-f-]{16,}"
+_EMAIL = re.compile(r"\S@\S+\.\S")
 _ADVICE = {
     "data.label": "Set data.label to the column of classes.",
     "data.ignore": "List it in data.ignore.",
@@ -28,42 +66,36 @@ _ADVICE = {
 
 
 def check_label_names(source: ParsedSource) -> Iterator[Finding]:
-    if not (parsed := source.table) or not (label := parsed.label):
+    if not (label := source.label):
         return
-    if screening.identifies_people(label.counts):
-        yield identifier_stop(parsed.table, parsed.roles, label.cells, "data.label", source.options)
+    if identifies_people(label.counts):
+        yield identifier_stop(source, label.cells, "data.label")
     elif not source.options.classes:
         yield from _note_rare_names(label.cells, label.counts)
 
 
 def check_categories(source: ParsedSource) -> Iterator[Finding]:
-    if not (parsed := source.table):
-        return
     options = source.options
-    for cells, counts in parsed.categories.items():
+    for cells, counts in source.categories.items():
         declared = is_listed(cells.name, options.categorical, options.categories)
-        if screening.identifies_people(counts) or (
-            not declared and screening.looks_personal(cells.name, counts)
-        ):
-            yield identifier_stop(parsed.table, parsed.roles, cells, "data.ignore", options)
-        elif not declared and screening.may_identify(cells.name, counts):
-            yield identifier_stop(parsed.table, parsed.roles, cells, "data.categorical", options)
+        if identifies_people(counts) or (not declared and looks_personal(cells.name, counts)):
+            yield identifier_stop(source, cells, "data.ignore")
+        elif not declared and may_identify(cells.name, counts):
+            yield identifier_stop(source, cells, "data.categorical")
         elif not is_listed(cells.name, options.categories):
             yield from _note_rare_names(cells, counts)
 
 
 def check_numbers(source: ParsedSource) -> Iterator[Finding]:
-    if not (parsed := source.table):
-        return
     options = source.options
-    for cells, distinct in parsed.numbers.items():
+    for cells, distinct in source.numbers.items():
         if is_listed(cells.name, options.numeric, options.codes):
             continue
         values = distinct[cells.index]
-        if screening.numbers_identify(cells.name, values):
-            yield identifier_stop(parsed.table, parsed.roles, cells, "data.numeric", options)
-        elif screening.numbers_may_identify(cells.name, values):
-            role = "data.group" if screening.repeats_like_people(cells) else "data.ignore"
+        if numbers_identify(cells.name, values):
+            yield identifier_stop(source, cells, "data.numeric")
+        elif numbers_may_identify(cells.name, values):
+            role = "data.group" if repeats_like_people(cells) else "data.ignore"
             yield Note(
                 f"The input {cells.heading} looks like an identifier, which teaches a model "
                 f"nothing true. Name it in {role}, or in data.numeric if it is a measurement."
@@ -72,15 +104,15 @@ def check_numbers(source: ParsedSource) -> Iterator[Finding]:
 
 def check_subgroups(source: ParsedSource) -> Iterator[Finding]:
     for name, levels in source.dataset.side_columns.items():
-        cells = source.table.table.find(name) if source.table else None
+        cells = source.table.find(name) if source.table else None
         assert cells
         found = np.unique_counts(levels[levels != MISSING_LEVEL])
         counts = dict(zip(found.values.tolist(), found.counts.tolist(), strict=True))
         if (
-            screening.identifies_people(counts)
-            or screening.looks_personal(cells.name, counts)
-            or screening.may_identify(cells.name, counts)
-            or screening.has_one_off_values(counts)
+            identifies_people(counts)
+            or looks_personal(cells.name, counts)
+            or may_identify(cells.name, counts)
+            or has_one_off_values(counts)
         ):
             key, prefix = "evaluation.subgroups", f"{source.dataset.origin}, "
             problem = f"column {cells.heading} looks like an identifier. Remove it from {key}."
@@ -89,22 +121,20 @@ def check_subgroups(source: ParsedSource) -> Iterator[Finding]:
 
 def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
     """Values that look personal leave only if the owner's own settings name their column."""
-    if not (parsed := source.table):
-        return
     options, own = source.options, source.own
     sent = {
         cells: counts
-        for cells, counts in parsed.categories.items()
+        for cells, counts in source.categories.items()
         if is_listed(cells.name, options.categorical)
         and not is_listed(cells.name, options.categories)
     }
-    if parsed.label and not options.classes:
-        sent = {parsed.label.cells: parsed.label.counts, **sent}
+    if source.label and not options.classes:
+        sent = {source.label.cells: source.label.counts, **sent}
     if refused := [
         cells
         for cells, counts in sent.items()
-        if screening.looks_personal(cells.name, counts)
-        and not screening.identifies_people(counts)  # no setting allows those
+        if looks_personal(cells.name, counts)
+        and not identifies_people(counts)  # no setting allows those
         and cells.name not in map(column_key, (own.label, *own.categorical))
     ]:
         yield Stop(
@@ -126,7 +156,7 @@ def check_class_names(source: ParsedSource) -> Iterator[Finding]:
         return
     words = [name for name in dataset.classes if not is_number(name)]
     unique = len(words) > 10 and 3 * len(words) > 2 * len(dataset)
-    if unique or any(map(screening.has_email, words)):
+    if unique or any(map(_EMAIL.search, words)):
         yield Note(
             "The labels look like identifiers, and they leave the site as the names of the "
             "classes. Label each row with its class."
@@ -134,33 +164,33 @@ def check_class_names(source: ParsedSource) -> Iterator[Finding]:
 
 
 def _note_rare_names(cells: "Cells", counts: dict[str, int]) -> Iterator[Finding]:
-    one_off = len(cells.index) >= 20 and screening.has_one_off_values(counts)
-    if one_off or screening.looks_personal(cells.name, counts):
+    one_off = len(cells.index) >= 20 and has_one_off_values(counts)
+    if one_off or looks_personal(cells.name, counts):
         yield Note(
             f"The values of {cells.heading} leave the site by name, and some may each belong to "
             "one person. If they do, take the column out of the study."
         )
 
 
-def identifier_stop(
-    table: "Table", roles: "Roles", cells: "Cells", key: str, options: ReadOptions
-) -> Stop:
+def identifier_stop(source: ParsedSource, cells: "Cells", key: str) -> Stop:
     """`key` is the setting that would let the column through, or else take it out."""
     message = (
         f"has a column, {cells.heading}, that looks like an identifier or free text "
-        f"({len(cells.values):,} different values in {len(table):,} rows). {_ADVICE[key]}"
+        f"({len(cells.values):,} different values in {len(cells.index):,} rows). {_ADVICE[key]}"
     )
     keys = []
     if key != "data.label":
-        keys += _guess_only_input(cells, len(roles.inputs))
-        if screening.repeats_like_people(cells):
+        keys += _guess_only_input(cells, len(source.inputs))
+        if repeats_like_people(cells):
             message += " If rows with one value are one patient's, name it in data.group."
-            keys += [] if options.group else ["group"]
-        is_code = screening.names_id(cells.name) and not screening.names_person(cells.name)
+            keys += [] if source.options.group else ["group"]
+        is_code = _names_id(cells.name) and not names_person(cells.name)
         is_code &= cells.has_few_values and key != "data.ignore"
         keys.append("categorical" if is_code else "ignore")
     remedies = [Remedy(each, [cells.heading]) for each in keys]
-    return Stop(message, "identifier", key, (cells.position,), remedies, f"{table.origin} ")
+    return Stop(
+        message, "identifier", key, (cells.position,), remedies, f"{source.dataset.origin} "
+    )
 
 
 def _guess_only_input(cells: "Cells", inputs: int) -> list[str]:
@@ -169,3 +199,99 @@ def _guess_only_input(cells: "Cells", inputs: int) -> list[str]:
     if texts.str.endswith((*pictures.SUFFIXES, *dicom.SUFFIXES)).mean() > 0.5:
         return ["image"] if inputs <= 8 else []
     return ["text"] if inputs <= 2 and texts.str.count(" ").median() >= 5 else []
+
+
+def identifies_people(counts: Mapping[str, int]) -> bool:
+    """Whether a column's values must stay at the site, whatever the settings.
+
+    `counts` holds the rows of each value.
+    """
+    distinct, rows = len(counts), sum(counts.values())
+    return (
+        distinct > MAX_CATEGORIES
+        or (distinct > 10 and 3 * distinct > 2 * rows)
+        or any(len(value) > _MAX_LENGTH for value in counts)
+    )
+
+
+def looks_personal(name: str, counts: Mapping[str, int]) -> bool:
+    """Whether the values may leave only if their owner says so. A server's word is not enough."""
+    distinct, rows = len(counts), sum(counts.values())
+    once = [value for value, count in counts.items() if count == 1]
+    return (
+        (distinct > 3 and 4 * distinct > 3 * rows)
+        or sum(map(_is_sentence, once)) > min(2, distinct / 2)
+        or any(map(_EMAIL.search, counts))
+        or bool(_PERSONAL.search(name) and (distinct > 10 or once))
+    )
+
+
+def has_one_off_values(counts: Mapping[str, int]) -> bool:
+    """Whether many values, or all, belong to one row each. Rare diagnoses do, and so do names."""
+    once = sum(count == 1 for count in counts.values())
+    return (once > 10 and 3 * once > sum(counts.values())) or 1 < once == len(counts)
+
+
+def may_identify(name: str, counts: Mapping[str, int]) -> bool:
+    """Whether a text column is doubtful enough to need `data.categorical`."""
+    once = [value for value, count in counts.items() if count == 1]
+    named = bool(_ANY_ID.search(name) and (len(counts) > 10 or once))
+    return named or len(counts) > _MAX_UNDECLARED or any(map(_is_sentence, once))
+
+
+def numbers_identify(name: str, values: NDArray[np.float64]) -> bool:
+    """Whether these are ids or row numbers, from which a model would learn the file's order."""
+    values = values[~np.isnan(values)]
+    if len(values) < 4 or (values % 1).any():
+        return False
+    distinct = len(np.unique(values))
+    if _ANY_ID.search(name):
+        return distinct > 10 or distinct == len(values)
+    return len(values) >= 20 and bool(distinct == len(values) == np.ptp(values) + 1)
+
+
+def numbers_may_identify(name: str, values: NDArray[np.float64]) -> bool:
+    """Whether whole numbers are named like a reference, or are long and never round."""
+    values = values[~np.isnan(values)]
+    distinct = np.unique(values)
+    if len(distinct) <= 10 or (distinct % 1).any():
+        return False
+    if names_person(name) or (_REFERENCE.search(name) and distinct[-1] >= 1000):
+        return True
+    long = distinct[0] >= 1e6 and distinct[-1] < 10 * distinct[0]
+    return bool(long and 10 * len(distinct) > len(values) and (distinct % 10).any())
+
+
+def names_person(name: str) -> bool:
+    return bool(_PERSON.search(name))
+
+
+def _names_id(name: str) -> bool:
+    return bool(_ANY_ID.search(name)) or name.endswith(("_uid", "instanceuid"))
+
+
+def repeats_like_people(cells: "Cells") -> bool:
+    """Whether a column seems to say which rows are one person's."""
+    texts = cells.spellings.str.lower()
+    filled = ~np.array(texts.isin(MISSING), dtype=bool)
+    index = cells.index[filled[cells.index]]
+    distinct, rows = int(filled.sum()), len(index)
+    if distinct < 4 or rows - distinct < max(2, rows / 100) or 2 * rows < len(cells.index):
+        return False
+    if names_person(cells.name):
+        return True
+    if distinct < 10 or rows >= 15 * distinct or _PLACE.search(cells.name):
+        return False
+    if matches(texts[filled], DATE).any():
+        return False
+    # Under any other heading, it takes serial numbers, or whole values whose rows come in runs.
+    in_runs = np.count_nonzero(np.diff(index)) + 1 == distinct and rows >= 2 * distinct
+    whole = not matches(texts[filled], r".*\d[.,]\d*[1-9].*").any()
+    serial = bool(matches(texts[filled], _SERIAL).all())
+    # A few values that are scattered over many rows are codes for kinds of thing.
+    named = _names_id(cells.name) and (in_runs or distinct > min(rows / 5, 30))
+    return named or serial or (in_runs and whole)
+
+
+def _is_sentence(text: str) -> bool:
+    return text.count(" ") >= 5

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import NamedArrays
-from nucfl.data.checks import screening
-from nucfl.data.checks.source import ParsedSource
+from nucfl.data.checks import ParsedSource
+from nucfl.data.checks.identifiers import names_person, repeats_like_people
 from nucfl.data.dataset import Dataset, NewDataset
 from nucfl.data.findings import Finding, Note, Stop
 from nucfl.data.images.folders import group_folders, ungrouped_image
 from nucfl.data.schema.names import column_key
-from nucfl.data.storage.rows import Rows, chunks
+from nucfl.data.storage import Rows, chunks
 from nucfl.errors import InputError, suggestion
 
 _OPTIMISTIC = "which makes every metric and guarantee look too good"
@@ -28,10 +28,10 @@ _OPTIMISTIC = "which makes every metric and guarantee look too good"
 def check_groups_found(source: ParsedSource) -> Iterator[Finding]:
     """The readers pass over a data.group that is not there, because a test set needs none."""
     group, dataset = source.options.group, source.dataset
-    if not group or dataset.groups is not None or (source.table and source.table.roles.group):
+    if not group or dataset.groups is not None or (source.table and source.table.find(group)):
         return
     if source.table:
-        yield source.table.table.lacks_column(group, "data.group").stop
+        yield source.table.lacks_column(group, "data.group").stop
     elif source.arrays:
         hint = suggestion(group, source.arrays.loaders)
         problem = f"has no array {group}, which data.group names. {hint}"
@@ -46,7 +46,7 @@ def check_ungrouped_ids(source: ParsedSource) -> Iterator[Finding]:
         return
     risk = f"one can fall on both sides of a split, {_OPTIMISTIC}"
     if source.table:
-        for cells in filter(screening.repeats_like_people, source.table.roles.ignored):
+        for cells in filter(repeats_like_people, source.ignored):
             yield Note(
                 f"The ignored column {cells.heading} repeats ({len(cells.values):,} values in "
                 f"{len(cells.index):,} rows). If it names patients, {risk}. "
@@ -86,13 +86,13 @@ def find_repeated_id(
     if arrays:
         return _find_repeated_array(arrays, len(rows), also="writer")
     others = (cells for cells in rows.unused if cells.name != column_key(options.label))
-    return next((cells.heading for cells in others if screening.repeats_like_people(cells)), None)
+    return next((cells.heading for cells in others if repeats_like_people(cells)), None)
 
 
 def _find_repeated_array(arrays: NamedArrays, rows: int, also: str | None = None) -> str | None:
     """An array that is named like a patient, or `also`, and that has one value in several rows."""
     for key in arrays.loaders:
-        if key == also or screening.names_person(column_key(key)):
+        if key == also or names_person(column_key(key)):
             # It is no input, so one that cannot be read, such as pandas' text, harms nothing.
             with suppress(InputError):
                 ids = arrays.load(key)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nucfl.config.data import PIXELS
-from nucfl.data.checks.source import ParsedSource
+from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Finding, Note, Stop, UnusableImageError
 from nucfl.data.images.pictures import measure_levels, open_picture
 from nucfl.data.schema.names import (
@@ -26,7 +26,7 @@ from nucfl.errors import listing
 
 def check_garbled_text(source: ParsedSource) -> Iterator[Finding]:
     """Rows of UTF-8 that were appended to a Windows-1252 file would give their own categories."""
-    table = source.table and source.table.table
+    table = source.table
     if not table or table.encoding != "cp1252" or source.options.encoding:
         return
     for cells in table.columns:
@@ -40,10 +40,8 @@ def check_garbled_text(source: ParsedSource) -> Iterator[Finding]:
 
 def check_header(source: ParsedSource) -> Iterator[Finding]:
     """If `data.label` names a class, a patient's row is taken for the header, and would leave."""
-    if not source.table:
-        return
-    table, label = source.table.table, source.table.roles.label
-    if not label or table.rows_above is None:
+    table = source.table
+    if not table or table.rows_above is None or not (label := table.find(source.options.label)):
         return
     numbers = [float(cells.name) for cells in table.columns if is_number(cells.name)]
     # Positions, years and wavelengths are numbers too, but they run in one direction.
@@ -74,9 +72,9 @@ def check_header(source: ParsedSource) -> Iterator[Finding]:
 
 def check_labels(source: ParsedSource) -> Iterator[Finding]:
     """A table's labels may be measurements, or partly numbers and partly words."""
-    if not source.table or not (label := source.table.label) or source.options.classes:
+    if not source.table or not (label := source.label) or source.options.classes:
         return
-    table, cells, classes = source.table.table, label.cells, list(label.counts)
+    table, cells, classes = source.table, label.cells, list(label.counts)
     if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
         yield Stop(
             f"has measurements, not classes, in {cells.heading}. Set data.label to the column of "
@@ -100,7 +98,7 @@ def check_labels(source: ParsedSource) -> Iterator[Finding]:
 
 def check_ignored_exist(source: ParsedSource) -> Iterator[Finding]:
     if source.table:
-        names = {cells.name for cells in source.table.table.columns}
+        names = {cells.name for cells in source.table.columns}
         if absent := [name for name in source.options.ignore if column_key(name) not in names]:
             yield Note(f"There is no column {listing(absent)}, which data.ignore lists.")
 

@@ -40,7 +40,23 @@ def is_dicom_file(path: Path) -> bool:
 def decode_dicom(content: bytes, window: Window = None) -> Image.Image:
     """A picture in mode L or RGB. `window`, in rescaled units, replaces the file's own."""
     with _open(io.BytesIO(content)) as header:
-        return _picture(header, window)
+        pixels = _stored_pixels(header)
+        if header.PhotometricInterpretation in _GREY:
+            levels = _grey_levels(header, pixels, window)
+        elif header.PhotometricInterpretation == "PALETTE COLOR":
+            from pydicom.pixels import apply_color_lut
+
+            colours = apply_color_lut(pixels, header)[..., :3]
+            levels = colours / (255 if colours.max() < 256 else 65535)
+        else:
+            levels = pixels / (2**header.BitsStored - 1)
+        picture = Image.fromarray(np.rint(255 * levels.clip(0, 1)).astype(np.uint8))
+        spacing = _frame_item(header, "PixelMeasuresSequence").get("PixelSpacing")
+        tall, wide = header.get("PixelAspectRatio") or spacing or (1, 1)
+        if tall != wide and wide > 0 and 0.1 < tall / wide < 10:
+            height = max(1, round(picture.height * tall / wide))
+            picture = picture.resize((picture.width, height), Image.Resampling.BICUBIC)
+        return picture
 
 
 def read_size(path: Path) -> tuple[int, int]:
@@ -64,27 +80,6 @@ def _open(file: Path | io.BytesIO, stop_before_pixels: bool = False) -> Iterator
         raise UnusableImageError("is damaged or is not an image") from error
 
 
-def _picture(header: Any, window: Window) -> Image.Image:
-    pixels = _stored_pixels(header)
-    interpretation = header.PhotometricInterpretation
-    if interpretation in _GREY:
-        levels = _grey_levels(header, pixels, window)
-    elif interpretation == "PALETTE COLOR":
-        from pydicom.pixels import apply_color_lut
-
-        colours = apply_color_lut(pixels, header)[..., :3]
-        levels = colours / (255 if colours.max() < 256 else 65535)
-    else:
-        levels = pixels / (2**header.BitsStored - 1)
-    picture = Image.fromarray(np.rint(255 * levels.clip(0, 1)).astype(np.uint8))
-    spacing = _frame_item(header, "PixelMeasuresSequence").get("PixelSpacing")
-    tall, wide = header.get("PixelAspectRatio") or spacing or (1, 1)
-    if tall != wide and wide > 0 and 0.1 < tall / wide < 10:
-        height = max(1, round(picture.height * tall / wide))
-        picture = picture.resize((picture.width, height), Image.Resampling.BICUBIC)
-    return picture
-
-
 def _stored_pixels(header: Any) -> NDArray[Any]:
     from pydicom.pixels import get_decoder
     from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
@@ -96,9 +91,8 @@ def _stored_pixels(header: Any) -> NDArray[Any]:
     # Old files begin at the data set, with no word on how it is encoded.
     if "TransferSyntaxUID" not in header.file_meta:
         implicit = header.original_encoding[0]
-        header.file_meta.TransferSyntaxUID = (
-            ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
-        )
+        syntax = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
+        header.file_meta.TransferSyntaxUID = syntax
     syntax = header.file_meta.TransferSyntaxUID
     try:
         return np.asarray(header.pixel_array)
@@ -140,7 +134,9 @@ def _grey_levels(header: Any, pixels: NDArray[Any], window: Window) -> Levels:
     elif centre is not None and width is not None and width > 0:
         levels = _window(values, centre, width, view.get("VOILUTFunction"))
     else:
-        levels = _full_range(values, _is_padding(header, pixels))
+        padding = _is_padding(header, pixels)
+        shown = values if padding.all() else values[~padding]
+        levels = (values - shown.min()) / (np.ptp(shown) or 1)
     # A MONOCHROME1 file may state INVERSE too, and means the same one inversion by it.
     inverse = header.get("PresentationLUTShape") == "INVERSE"
     return 1 - levels if inverse or header.PhotometricInterpretation == "MONOCHROME1" else levels
@@ -187,9 +183,3 @@ def _is_padding(header: Any, pixels: NDArray[Any]) -> NDArray[np.bool_]:
     low, high = np.sort(np.array([value, value if limit is None else limit]).astype(pixels.dtype))
     padding: NDArray[np.bool_] = (pixels >= low) & (pixels <= high)
     return padding
-
-
-def _full_range(values: Levels, padding: NDArray[np.bool_]) -> Levels:
-    shown = values if padding.all() else values[~padding]
-    levels: Levels = (values - shown.min()) / (np.ptp(shown) or 1)
-    return levels

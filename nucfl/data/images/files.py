@@ -1,8 +1,11 @@
-"""A list of image files, known by their contents, whose faults are reported together."""
+"""Image files as rows of one size. Their faults are reported together."""
 
+import logging
+import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +17,23 @@ from PIL import Image
 
 from nucfl.data.findings import UnusableImageError, data_error
 from nucfl.data.images.dicom import Window
-from nucfl.data.images.pictures import decode_picture
-from nucfl.data.storage.cache import Cache, Keys, as_keys, cache_path, hash_key
-from nucfl.data.storage.rows import Indices, LazyRows
+from nucfl.data.images.pictures import decode_picture, read_size
+from nucfl.data.schema.conform import conform_pixels, picture_layout
+from nucfl.data.schema.schema import Schema
+from nucfl.data.storage import (
+    Cache,
+    CacheError,
+    Indices,
+    Keys,
+    LazyRows,
+    Rows,
+    as_keys,
+    cache_path,
+    hash_key,
+    is_small,
+    load_if_small,
+    transform,
+)
 from nucfl.errors import InputError
 from nucfl.runtime.progress import progress_bar
 
@@ -25,6 +42,13 @@ Resize = Callable[[Image.Image], NDArray[np.uint8]]
 _MOST_LISTED = 100
 # Some file systems round a file's time to two seconds, within which it could change unnoticed.
 _SETTLED_SECONDS = 2
+DEFAULT_SIDE = 64
+# Lossy formats tint a grey picture by a few levels.
+_GREY_TOLERANCE = 4
+
+ReadBytes = Callable[[Indices], Sequence[bytes]]
+
+log = logging.getLogger("nucfl")
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,3 +157,73 @@ def _stamp(name: str) -> bytes:
 
 def _hash_files(paths: NDArray[np.object_], rows: Indices) -> list[bytes]:
     return [hash_key(_read_file(Path(path))) for path in paths[rows]]
+
+
+def decode_thumbnails(files: ImageFiles, side: int | None) -> Rows:
+    """The images at one small size. They are grey unless one of them has colour."""
+    count = len(files.paths)
+    width, height = size = (side, side) if side else _usual_size(files.paths)
+    resize = partial(_shrink, size, None)
+    read: ReadBytes
+    try:
+        read = files.identify().cache(resize, f"thumbnail {size}").read
+    except CacheError as error:
+        if not is_small(count * width * height * 3):
+            raise
+        log.warning(f"{error} These images fit in memory, so they are read without it.")
+        read = partial(files.read_bytes, resize)
+    first_colour = _find_colour(read, count, size)
+    shape = (height, width, 3) if first_colour < count else (height, width)
+    unpack = partial(_unpack, read, shape, first_colour)
+    rows = LazyRows(unpack, np.arange(count), shape, np.dtype(np.uint8))
+    return load_if_small(rows)
+
+
+def conform_files(files: ImageFiles, schema: Schema) -> Rows:
+    """New images in a finished model's size and colours. They are not cached."""
+    size, mode = picture_layout(schema, files.origin)
+    shape = size[::-1] if mode == "L" else (*size[::-1], 3)
+    pixels = files.rows(partial(_shrink, size, mode), shape)
+    return load_if_small(
+        transform(pixels, partial(conform_pixels, schema=schema, origin=files.origin))
+    )
+
+
+def _shrink(size: tuple[int, int], mode: str | None, picture: Image.Image) -> NDArray[np.uint8]:
+    return np.asarray(picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=3).convert(mode))
+
+
+def _usual_size(paths: NDArray[np.object_]) -> tuple[int, int]:
+    """The median size of up to 1,000 images, shrunk to at most DEFAULT_SIDE a side."""
+    sizes = []
+    for path in paths[:: math.ceil(len(paths) / 1000)]:
+        # Unusable files are passed over here, because decoding lists them all together.
+        with suppress(UnusableImageError, OSError):
+            sizes.append(read_size(Path(path)))
+    median = np.sort(sizes or [(1, 1)], axis=0)[len(sizes) // 2]
+    width, height = np.maximum(1, np.rint(median * min(1, DEFAULT_SIDE / median.max())))
+    return int(width), int(height)
+
+
+def _find_colour(read: ReadBytes, count: int, size: tuple[int, int]) -> int:
+    """The first row that has colour, or `count` if none has."""
+    for start in range(0, count, 64):
+        for row, value in enumerate(read(np.arange(start, min(start + 64, count))), start):
+            channels = np.frombuffer(value, np.uint8).reshape(math.prod(size), -1)
+            if np.abs(np.diff(channels.astype(np.int16))).max(initial=0) > _GREY_TOLERANCE:
+                return row
+    return count
+
+
+def _unpack(
+    read: ReadBytes, shape: tuple[int, ...], first_colour: int, rows: Indices
+) -> NDArray[np.uint8]:
+    pixels, size = np.empty((len(rows), *shape), np.uint8), (shape[1], shape[0])
+    for place, (row, value) in enumerate(zip(rows, read(rows), strict=True)):
+        # Faintly tinted images are made grey only before the first colour one. The digests in
+        # stored checkpoints cover these pixels, so greying the later ones would stop a resume.
+        if len(value) > math.prod(size) and row < first_colour:
+            value = Image.frombytes("RGB", size, value).convert("L").tobytes()
+        # Assigning spreads a grey picture's one channel over all three.
+        pixels[place] = np.frombuffer(value, np.uint8).reshape(*shape[:2], *[-1] * len(shape[2:]))
+    return pixels

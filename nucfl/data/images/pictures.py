@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -93,14 +93,8 @@ def _apply_window(image: Image.Image, path: Path, window: Window) -> Image.Image
     return Image.fromarray(255 - grey if inverted else grey)
 
 
-class LevelRange(NamedTuple):
-    low: float
-    high: float
-    full_scale: int
-
-
-def measure_levels(image: Image.Image) -> LevelRange | None:
-    """The range of values, for a picture whose file has over 8 bits a pixel."""
+def measure_levels(image: Image.Image) -> tuple[float, float, int] | None:
+    """The lowest value, the highest and the full scale, if the file has over 8 bits a pixel."""
     # Of a colour picture's 16 bits, Pillow keeps only the high 8.
     truncated = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
     if not (truncated or _is_deep(image)):
@@ -111,7 +105,7 @@ def measure_levels(image: Image.Image) -> LevelRange | None:
     scanned = pixels[pixels < scale]
     if scanned.size > 0.9 * pixels.size and np.ptp(scanned):
         pixels = scanned
-    return LevelRange(float(pixels.min()), float(pixels.max()), scale)
+    return float(pixels.min()), float(pixels.max()), scale
 
 
 def _full_scale(image: Image.Image) -> int:

@@ -13,7 +13,7 @@ from PIL import Image
 from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.schema.features import FLOAT32_MAX, Column, channel_axis
 from nucfl.data.schema.schema import PixelRange, Schema
-from nucfl.data.storage.rows import Rows
+from nucfl.data.storage import Rows
 from nucfl.errors import listing
 
 log = logging.getLogger("nucfl")

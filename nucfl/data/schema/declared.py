@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Mend, data_error
-from nucfl.data.schema.features import Column, channel_axis
+from nucfl.data.schema.features import Column, inputs_last
 from nucfl.data.schema.names import column_key, in_order, match_classes, normalize_value, tidy
 from nucfl.errors import listing, suggestion
 
@@ -76,7 +76,7 @@ def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dat
 
 def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
     names = _find_inputs(dataset, keys, "data.codes")
-    for name, values in zip(names, _select(dataset, np.asarray(dataset.x), names), strict=True):
+    for name, values in _select(dataset, np.asarray(dataset.x), names).items():
         # Past 2**24, float32 no longer keeps whole numbers apart.
         if ((values % 1 > 0) | (values < 0) | (values.astype(np.float32) >= 2**24)).any():
             problem = f"has values in input {name} that are not whole numbers from 0 to 16,777,215."
@@ -88,9 +88,8 @@ def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
 def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
     """Move values into their bounds. Refusing them would let a server search for extremes."""
     x, moved = np.array(dataset.x, dtype=np.float32), []
-    for (name, (low, high)), values in zip(
-        bounds.items(), _select(dataset, x, bounds), strict=True
-    ):
+    for name, values in _select(dataset, x, bounds).items():
+        low, high = bounds[name]
         if count := ((values < low) | (values > high)).sum():
             moved.append(f"{count:,} in {name}")
             values.clip(low, high, out=values)
@@ -107,25 +106,18 @@ def _find_inputs(dataset: Dataset, keys: Iterable[str], setting: str) -> list[st
         raise data_error("bad-setting", problem, setting)
     names = sorted(column.name for column in dataset.columns if column.kind != "category")
     if not dataset.columns:
-        names = [str(place) for place in range(len(_by_input(np.asarray(dataset.x[:0]))))]
+        names = [str(place) for place in range(inputs_last(np.asarray(dataset.x[:0])).shape[-1])]
     found = []
     for key in keys:
         if key != EVERY_INPUT and column_key(key) not in names:
-            problem = (
-                f"{dataset.origin} has no input of numbers named {key}, which {setting} lists."
-            )
-            raise data_error("missing-column", f"{problem} {suggestion(key, names)}", setting)
+            problem = f"has no input of numbers named {key}, which {setting} lists."
+            message = f"{dataset.origin} {problem} {suggestion(key, names)}"
+            raise data_error("missing-column", message, setting)
         found += names if key == EVERY_INPUT else [column_key(key)]
     return list(dict.fromkeys(found))
 
 
-def _select(dataset: Dataset, x: NDArray[Any], names: Iterable[str]) -> list[NDArray[Any]]:
+def _select(dataset: Dataset, x: NDArray[Any], names: Iterable[str]) -> dict[str, NDArray[Any]]:
+    """A view of each named input's values in `x`."""
     places = {column.name: place for place, column in enumerate(dataset.columns)}
-    return [_by_input(x)[places[name] if places else int(name)] for name in names]
-
-
-def _by_input(x: NDArray[Any]) -> NDArray[Any]:
-    """A view whose first axis runs over the features, or over the channels of images."""
-    if x.ndim == 3:
-        return x[None]
-    return np.moveaxis(x, 1 + (channel_axis(x.shape[1:]) or 0), 0)
+    return {name: inputs_last(x)[..., places[name] if places else int(name)] for name in names}

@@ -1,5 +1,10 @@
-"""From raw rows to a model's input. The same module runs in training, prediction and ONNX."""
+"""From raw rows to a model's input. One Encoder runs in training, prediction and ONNX."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +12,7 @@ from torch import Tensor, nn
 from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Moments, channel_axis
 from nucfl.data.schema.schema import Schema
+from nucfl.data.storage import LazyRows, Rows, chunks
 
 
 class Encoder(nn.Module):
@@ -24,12 +30,10 @@ class Encoder(nn.Module):
         self._is_image = schema.is_image
         self._channel_axis = channel_axis(schema.shape)
         scaled = [] if schema.is_image else schema.numeric_features
-        inputs, names = (
-            range(len(schema.moments)) if schema.is_image else scaled,
-            schema.input_names,
-        )
+        flagged = [] if schema.is_image else schema.features_with_missing
+        inputs = range(len(schema.moments)) if schema.is_image else scaled
         # Empty moments have a mean of 0 and a deviation of 1, so codes pass as they are.
-        codes = set(schema.codes)
+        codes, names = set(schema.codes), schema.input_names
         moments = [Moments() if names[i] in codes else schema.moments[i] for i in inputs]
         layout = (-1, 1, 1) if schema.is_image else (len(moments),)
         columns = schema.feature_order if schema.columns else []
@@ -38,9 +42,7 @@ class Encoder(nn.Module):
             "mean": torch.tensor([m.mean for m in moments], dtype=torch.float32).view(layout),
             "deviation": torch.tensor([m.deviation for m in moments]).float().view(layout),
             "scaled": torch.tensor(scaled, dtype=torch.int64),
-            "flagged": torch.tensor(
-                [] if schema.is_image else schema.features_with_missing, dtype=torch.int64
-            ),
+            "flagged": torch.tensor(flagged, dtype=torch.int64),
             "hot_columns": torch.tensor([column for column, _ in hot], dtype=torch.int64),
             "hot_codes": torch.tensor([code for _, code in hot], dtype=torch.float32),
         }
@@ -85,3 +87,37 @@ def augment(encoded: Tensor, generator: torch.Generator) -> Tensor:
     places = places.to(encoded.device)[:, None].expand(-1, channels, -1)
     padded = F.pad(encoded, (across, across, down, down))
     return padded.flatten(2).gather(2, places).view(encoded.shape)
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """Rows on the disk, with the methods of a tensor that training and inference use."""
+
+    rows: LazyRows
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.rows.shape)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, device=device)
+
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
+        assert dim == 0
+        return _read(self.rows[index.cpu().numpy()]).to(self.device)
+
+    def split(self, size: int) -> Iterator[Tensor]:
+        return (_read(chunk).to(self.device) for chunk in chunks(self.rows, size))
+
+
+def as_tensor(rows: Rows) -> Tensor | LazyTensor:
+    return LazyTensor(rows, torch.device("cpu")) if isinstance(rows, LazyRows) else _read(rows)
+
+
+def _read(rows: Rows) -> Tensor:
+    # Ray hands out read-only arrays, which PyTorch cannot share.
+    return torch.from_numpy(np.require(np.asarray(rows), requirements=["C", "W"]))

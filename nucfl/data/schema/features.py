@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from nucfl.data.schema.names import in_order, is_number
-from nucfl.data.storage.rows import LazyRows, Rows, chunks
+from nucfl.data.storage import LazyRows, Rows, chunks
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _VALUES_PER_CHUNK = 2**20
@@ -92,6 +92,13 @@ def channel_axis(shape: Sequence[int]) -> int | None:
     return 0 if shape[0] in (1, 3) or shape[0] <= shape[2] else 2
 
 
+def inputs_last(x: NDArray[Any]) -> NDArray[Any]:
+    """A view of rows whose last axis runs over the features, or over the channels of images."""
+    if x.ndim == 3:
+        return x[..., None]
+    return np.moveaxis(x, 1, -1) if channel_axis(x.shape[1:]) == 0 else x
+
+
 def measure(x: Rows) -> list[Moments]:
     """The moments of each channel of images, or else of each feature."""
     if isinstance(x, LazyRows) and x.ndim > 2 and len(x):
@@ -106,13 +113,8 @@ def measure(x: Rows) -> list[Moments]:
 
 def _by_input(x: Rows) -> Iterator[NDArray[Any]]:
     """Chunks with a column for each feature or channel. In float64, all would not fit in memory."""
-    shape = x.shape[1:]
-    step = max(1, _VALUES_PER_CHUNK // math.prod(shape))
-    for chunk in chunks(x, step) if len(x) else [np.asarray(x)]:
-        if len(shape) == 2:
-            chunk = chunk[..., None]
-        elif channel_axis(shape) == 0:
-            chunk = np.moveaxis(chunk, 1, -1)
+    step = max(1, _VALUES_PER_CHUNK // math.prod(x.shape[1:]))
+    for chunk in map(inputs_last, chunks(x, step) if len(x) else [np.asarray(x)]):
         yield chunk.reshape(-1, chunk.shape[-1])
 
 

@@ -108,9 +108,8 @@ class Schema(StrictModel):
     @property
     def numeric_features(self) -> list[int]:
         """The features that are numbers, in the model's order."""
-        return [
-            i for i in self.feature_order if not self.columns or self.columns[i].kind == "number"
-        ]
+        others = {place for place, column in enumerate(self.columns) if column.kind != "number"}
+        return [place for place in self.feature_order if place not in others]
 
     @property
     def features_with_missing(self) -> list[int]:
@@ -249,19 +248,16 @@ def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
 def _merge_columns(
     reference: list[Column], moments: list[Moments], sites: Mapping[str, Schema]
 ) -> list[Column]:
-    held: dict[str, dict[str, Column]] = {column.name: {} for column in reference}
-    for site_name, site in sites.items():
+    held: dict[str, list[Column]] = {column.name: [] for column in reference}
+    for site in sites.values():
         for column in site.columns:
-            if column.kind != "empty":
-                held[column.name][site_name] = column
+            held[column.name].append(column)
     agreed = []
-    for (name, by_site), sums in zip(held.items(), moments, strict=False):
-        uses = Counter(category for column in by_site.values() for category in column.categories)
-        numeric = _commonest(column.kind for column in by_site.values()) == "number"
+    for (name, columns), sums in zip(held.items(), moments, strict=False):
+        categories = in_order(category for column in columns for category in column.categories)
+        numeric = _commonest(c.kind for c in columns if c.kind != "empty") == "number"
         if numeric and sums.withheld and not sums.count:
             log.warning(f"Column {name} has too few values at every site, so it is left out.")
             numeric = False
-        agreed.append(
-            Column(name=name, kind="number") if numeric else Column.of(name, in_order(uses))
-        )
+        agreed.append(Column(name=name, kind="number") if numeric else Column.of(name, categories))
     return agreed

@@ -1,144 +1,198 @@
 """A table of training or test rows as a Dataset."""
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
+from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.checks.identifiers import identifier_stop
 from nucfl.data.dataset import Dataset
-from nucfl.data.findings import DataError, Finding, Remedy, Stop, collecting, data_error
+from nucfl.data.findings import DataError, Remedy, Stop, collecting, data_error, malformed
 from nucfl.data.schema.features import Column
-from nucfl.data.schema.names import is_listed, map_labels, merge_spellings
+from nucfl.data.schema.names import column_key, is_listed, map_labels, matches, merge_spellings
 from nucfl.data.schema.schema import LABELS, MAX_CATEGORIES
-from nucfl.data.tables.roles import (
-    Roles,
+from nucfl.data.tables.header import training_header
+from nucfl.data.tables.table import Cells, Table
+from nucfl.data.tables.values import (
+    ColumnReader,
+    Values,
     find_column,
-    find_roles,
     read_groups,
     read_levels,
     read_paths,
     read_texts,
     refuse_missing,
 )
-from nucfl.data.tables.table import Cells, Table
-from nucfl.data.tables.values import ColumnReader, Values
+from nucfl.errors import suggestion
 
+_KEYS_OF_ONE_COLUMN = ("label", "image", "text", "site_column", "group")
+_ROLES = (*_KEYS_OF_ONE_COLUMN, "ignore", "categorical", "categories", "numeric", "codes")
+_COMPATIBLE = (
+    {"site_column", "group", "ignore"},
+    {"label", "categorical"},
+    {"categorical", "categories"},
+    {"numeric", "codes"},
+)
+_LABEL_NAMES = re.compile(r"(^|_)(label|lable|target|class|outcome|result|diagnosis|y)s?($|_)")
 # Reading more spellings than this value by value is slow, and no setting would let them through.
 _MAX_SPELLINGS = 20 * MAX_CATEGORIES
 
 
-class LabelColumn(NamedTuple):
-    cells: Cells
-    written: list[str]  # each distinct value, before data.label_map
-    counts: dict[str, int]  # the rows of each class
-
-
-@dataclass(eq=False)
-class ParsedTable:
-    """What the checks need to know of the columns that could be read."""
-
-    table: Table
-    roles: Roles
-    label: LabelColumn | None = None
-    categories: dict[Cells, dict[str, int]] = field(default_factory=dict)  # the rows of each
-    numbers: dict[Cells, NDArray[np.float64]] = field(default_factory=dict)  # by distinct value
-
-
-def read_table(table: Table, options: ReadOptions) -> tuple[Dataset, ParsedTable]:
-    """A column that cannot be read is a Stop among the findings, and the others are still read."""
+def read_table(table: Table, source: ParsedSource) -> None:
+    """Fill in `source`. A column that cannot be read adds a Stop, and the others are still read."""
     if not len(table):
         raise data_error("too-few-rows", f"{table.origin} has a header but no rows.", "data.label")
-    reader = _TableReader(table, options)
-    return reader.read(), reader.parsed
+    options, findings = source.options, source.findings
+    _check_settings(options)
+    named = (options.label, options.site_column, options.group, options.image or options.text)
+    label, site, group, content = (table.find(name) if name else None for name in named)
+    source.table = table
+    _choose_inputs(table, source, label, [site, group, content])
+    reader = ColumnReader(table, [*source.inputs, *filter(None, (label, site))], options)
+    x, columns, levels = np.empty((len(table), len(source.inputs)), np.float32), [], {}
+    source.dataset = dataset = Dataset(x, np.zeros(len(table), np.int64), (), table.origin, "table")
+    spellings = {}
+    if label:
+        with collecting(findings):
+            y, classes = _read_labels(source, reader, label)
+            dataset = replace(dataset, y=y, classes=classes)
+            if not options.classes:
+                spellings[LABELS] = reader.padded_codes(label)
+    for place, cells in enumerate(source.inputs):
+        try:
+            column, x[:, place] = _read_input(source, reader, cells)
+            columns.append(column)
+        except DataError as error:
+            remedies = error.stop.remedies or [_find_remedy(reader, cells, error.stop)]
+            findings.append(replace(error.stop, remedies=remedies))
+    spellings |= {cells.name: reader.padded_codes(cells) for cells in source.categories}
+    if content:
+        with collecting(findings):
+            if options.image:
+                dataset = replace(dataset, x=read_paths(table, content), kind="images")
+            else:
+                refuse_missing(table, content, [""], "holds no text")
+                dataset = replace(dataset, x=read_texts(content), kind="array")
+    if site:
+        with collecting(findings):
+            refuse_missing(table, site, ["", "?"], "names no site")
+            site_ids, names = merge_spellings(reader.names(site), site.index)
+            dataset = replace(dataset, site_ids=site_ids, site_names=names)
+    if group:
+        with collecting(findings):
+            dataset = replace(dataset, groups=read_groups(table, group))
+    for name in options.subgroups:
+        with collecting(findings):
+            cells = find_column(table, name, "evaluation.subgroups")
+            levels[name] = read_levels(table, cells, options)
+    source.dataset = replace(dataset, side_columns=levels, columns=columns, spellings=spellings)
 
 
-class _TableReader:
-    def __init__(self, table: Table, options: ReadOptions) -> None:
-        self._table, self._options = table, options
-        self._findings: list[Finding] = []
-        self._roles = roles = find_roles(table, options, self._findings)
-        self.parsed = ParsedTable(table, roles)
-        used = [*roles.inputs, *filter(None, (roles.label, roles.site))]
-        self._reader = ColumnReader(table, used, options)
-        self._spellings: dict[str, list[str]] = {}
+def _read_labels(
+    source: ParsedSource, reader: ColumnReader, cells: Cells
+) -> tuple[NDArray[np.int64], list[str]]:
+    if len(cells.values) > _MAX_SPELLINGS:
+        raise identifier_stop(source, cells, "data.label").error()
+    label_map = source.options.label_map
+    written = reader.labels(cells, allowed_missing=list(label_map))
+    y, classes = merge_spellings(map_labels(written, label_map), cells.index)
+    counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
+    source.label = LabelColumn(cells, written, counts)
+    return y, classes
 
-    def read(self) -> Dataset:
-        table, roles, options, findings = self._table, self._roles, self._options, self._findings
-        x, columns, levels = np.empty((len(table), len(roles.inputs)), np.float32), [], {}
-        dataset = Dataset(x, np.zeros(len(table), np.int64), (), table.origin, kind="table")
-        if roles.label:
-            with collecting(findings):
-                y, classes = self._read_labels(roles.label)
-                dataset = replace(dataset, y=y, classes=classes)
-        for place, cells in enumerate(roles.inputs):
-            try:
-                column, x[:, place] = self._read_input(cells)
-                columns.append(column)
-            except DataError as error:
-                remedies = error.stop.remedies or [self._find_remedy(cells, error.stop)]
-                findings.append(replace(error.stop, remedies=remedies))
-        if roles.content:
-            with collecting(findings):
-                if options.image:
-                    dataset = replace(dataset, x=read_paths(table, roles.content), kind="images")
-                else:
-                    refuse_missing(table, roles.content, [""], "holds no text")
-                    dataset = replace(dataset, x=read_texts(roles.content), kind="array")
-        if roles.site:
-            with collecting(findings):
-                refuse_missing(table, roles.site, ["", "?"], "names no site")
-                site_ids, names = merge_spellings(self._reader.names(roles.site), roles.site.index)
-                dataset = replace(dataset, site_ids=site_ids, site_names=names)
-        if roles.group:
-            with collecting(findings):
-                dataset = replace(dataset, groups=read_groups(table, roles.group))
-        for name in options.subgroups:
-            with collecting(findings):
-                cells = find_column(table, name, "evaluation.subgroups")
-                levels[name] = read_levels(table, cells, options)
-        dataset = replace(dataset, side_columns=levels, columns=columns, spellings=self._spellings)
-        return dataset.with_findings(*findings)
 
-    def _read_labels(self, cells: Cells) -> tuple[NDArray[np.int64], list[str]]:
-        self._refuse_too_many(cells, "data.label")
-        label_map = self._options.label_map
-        written = self._reader.labels(cells, allowed_missing=list(label_map))
-        y, classes = merge_spellings(map_labels(written, label_map), cells.index)
-        counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
-        self.parsed.label = LabelColumn(cells, written, counts)
-        if not self._options.classes:
-            self._spellings[LABELS] = self._reader.padded_codes(cells)
-        return y, classes
-
-    def _read_input(self, cells: Cells) -> tuple[Column, Values]:
-        options, reader = self._options, self._reader
-        categorical = is_listed(cells.name, options.categorical, options.categories)
-        numeric = is_listed(cells.name, options.numeric, options.codes)
-        if categorical or (not numeric and reader.holds_text(cells)):
-            self._refuse_too_many(cells, "data.ignore")
-            column, codes = reader.categories(cells)
-            rows = np.unique_counts(codes[~np.isnan(codes)]).counts.tolist()
-            self.parsed.categories[cells] = dict(zip(column.categories, rows, strict=True))
-            self._spellings[cells.name] = reader.padded_codes(cells)
-            return column, codes
-        self.parsed.numbers[cells] = distinct = reader.distinct_numbers(cells)
-        column = Column(name=cells.name, kind="empty" if np.isnan(distinct).all() else "number")
-        return column, distinct.astype(np.float32)[cells.index]
-
-    def _refuse_too_many(self, cells: Cells, key: str) -> None:
+def _read_input(source: ParsedSource, reader: ColumnReader, cells: Cells) -> tuple[Column, Values]:
+    options = source.options
+    categorical = is_listed(cells.name, options.categorical, options.categories)
+    numeric = is_listed(cells.name, options.numeric, options.codes)
+    if categorical or (not numeric and reader.holds_text(cells)):
         if len(cells.values) > _MAX_SPELLINGS:
-            raise identifier_stop(self._table, self._roles, cells, key, self._options).error()
+            raise identifier_stop(source, cells, "data.ignore").error()
+        column, codes = reader.categories(cells)
+        rows = np.unique_counts(codes[~np.isnan(codes)]).counts.tolist()
+        source.categories[cells] = dict(zip(column.categories, rows, strict=True))
+        return column, codes
+    source.numbers[cells] = distinct = reader.distinct_numbers(cells)
+    column = Column(name=cells.name, kind="empty" if np.isnan(distinct).all() else "number")
+    return column, distinct.astype(np.float32)[cells.index]
 
-    def _find_remedy(self, cells: Cells, stop: Stop) -> Remedy:
-        words = self._reader.stray_words(cells) if stop.key == "data.missing" else []
-        # A value such as <5 or 7O is a measurement to mend, and calling it missing would hide it.
-        if 0 < len(words) <= 3 and not re.search(r"[<>]|[1-9]", "".join(words)):
-            return Remedy("missing", words)
-        if stop.key == "data.decimal":
-            return Remedy("decimal", ["," if self._table.delimiter == ";" else "."])
-        is_mixed = stop.key == "data.categorical" and cells.has_few_values
-        return Remedy("categorical" if is_mixed else "ignore", [cells.heading])
+
+def _find_remedy(reader: ColumnReader, cells: Cells, stop: Stop) -> Remedy:
+    words = reader.stray_words(cells) if stop.key == "data.missing" else []
+    # A value such as <5 or 7O is a measurement to mend, and calling it missing would hide it.
+    if 0 < len(words) <= 3 and not re.search(r"[<>]|[1-9]", "".join(words)):
+        return Remedy("missing", words)
+    if stop.key == "data.decimal":
+        return Remedy("decimal", ["," if reader.table.delimiter == ";" else "."])
+    is_mixed = stop.key == "data.categorical" and cells.has_few_values
+    return Remedy("categorical" if is_mixed else "ignore", [cells.heading])
+
+
+def _choose_inputs(
+    table: Table, source: ParsedSource, label: Cells | None, taken: list[Cells | None]
+) -> None:
+    """Sort the columns that have no other role. Absent and nameless ones add to the findings."""
+    options, findings = source.options, source.findings
+    if label is None:
+        label = _guess_label(table, options)
+        headings = [cells.heading for cells in table.columns]
+        stop = training_header(options).not_found(table.origin, headings).stop
+        findings.append(replace(stop, remedies=[Remedy("label", [label.heading])] if label else []))
+    names = {cells.name for cells in table.columns}
+    for key in ("image", "text", "categorical", "categories", "numeric"):
+        absent = (name for name in _named(options, key) if column_key(name) not in names)
+        findings += [table.lacks_column(name, f"data.{key}").stop for name in absent]
+    others = [cells for cells in table.columns if cells not in (label, *taken)]
+    if options.image or options.text:
+        source.ignored = others
+        return
+    left_out = {column_key(name) for name in options.ignore}
+    for cells in others:
+        if cells.name and cells.name in left_out:
+            source.ignored.append(cells)
+        elif cells.name and not re.fullmatch(r"unnamed: \d+", cells.name):
+            with collecting(findings):
+                table.find(cells.heading)  # refuses a name that is used twice
+                source.inputs.append(cells)
+        elif (cells.spellings != "").any() and not _is_row_index(cells):
+            problem = f"has values but no name in column {cells.position}. Name it or remove it."
+            findings.append(malformed(table.origin, problem, "data.columns").stop)
+    if not source.inputs:
+        problem = "has no column to learn from beside the label."
+        findings.append(malformed(table.origin, problem, "data.ignore").stop)
+
+
+def _named(options: ReadOptions, key: str) -> list[str]:
+    value = getattr(options, key)
+    return [value] if isinstance(value, str) else list(value or [])
+
+
+def _check_settings(options: ReadOptions) -> None:
+    roles: dict[str, str] = {}
+    for key in _ROLES:
+        for name in _named(options, key):
+            other = roles.setdefault(column_key(name), key)
+            if other != key and not any({other, key} <= pair for pair in _COMPATIBLE):
+                message = f"{name} is in both data.{other} and data.{key}. Keep one."
+                raise data_error("bad-setting", message, f"data.{key}")
+    if options.columns and column_key(options.label) not in map(column_key, options.columns):
+        problem = f"data.label = {options.label!r} is not among data.columns."
+        hint = suggestion(options.label, options.columns)
+        raise data_error("bad-setting", f"{problem} {hint}", "data.label")
+
+
+def _guess_label(table: Table, options: ReadOptions) -> Cells | None:
+    """A label to suggest: a column of few values that is named like one, or else is the last."""
+    taken = {column_key(name) for key in _ROLES for name in _named(options, key)}
+    few = [c for c in table.columns if c.name and c.name not in taken and 2 <= len(c.values) <= 50]
+    named = [cells for cells in few if _LABEL_NAMES.search(cells.name)]
+    return next(reversed(named or [cells for cells in few if cells is table.columns[-1]]), None)
+
+
+def _is_row_index(cells: Cells) -> bool:
+    """Whether this is the unnamed first column that pandas and R write."""
+    unique = len(cells.values) == len(cells.index)
+    return cells.position == 1 and unique and bool(matches(cells.spellings, "[0-9]+").all())

@@ -18,9 +18,15 @@ from nucfl.data.schema.names import MISSING, column_key, is_number, normalize_va
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.header import model_header
-from nucfl.data.tables.roles import read_groups, read_paths, read_texts
 from nucfl.data.tables.table import Cells, Table
-from nucfl.data.tables.values import ColumnReader, Values, read_each
+from nucfl.data.tables.values import (
+    ColumnReader,
+    Values,
+    read_each,
+    read_groups,
+    read_paths,
+    read_texts,
+)
 from nucfl.errors import InputError, listing
 
 _FEW_ROWS = 100

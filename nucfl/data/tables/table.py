@@ -146,15 +146,14 @@ def collect(
     """The rows under the header. They are packed in chunks, which takes far less memory."""
     width, keys = len(layout.headings), [column_key(heading) for heading in layout.headings]
     first_heading = layout.headings[0].strip()
+    dtype = "str" if delimiter else object
     chunks: list[pd.DataFrame] = []
     numbers: list[int] = []
     rows: list[list[Any]] = []
 
     def pack() -> None:
         check_size(origin, len(numbers), width)
-        chunks.append(
-            pd.DataFrame(rows, columns=range(width), dtype="str" if delimiter else object)
-        )
+        chunks.append(pd.DataFrame(rows, columns=range(width), dtype=dtype))
         rows.clear()
 
     for number, cells in lines:

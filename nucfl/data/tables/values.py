@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -11,21 +12,24 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.findings import Finding, collecting, raise_stops
+from nucfl.data.findings import Finding, collecting, data_error, raise_stops
 from nucfl.data.schema.features import FLOAT32_MAX, Column
 from nucfl.data.schema.names import (
     DATE,
     MERGED_CODES,
     MISSING,
+    MISSING_LEVEL,
     MISSING_NUMBER,
     code_forms,
     find_merged_codes,
+    hash_ids,
     in_order,
     is_number,
     matches,
     normalize_value,
     tidy,
 )
+from nucfl.data.schema.schema import MAX_CATEGORIES
 from nucfl.data.tables.table import Cells, Mask, Table
 
 Values = NDArray[np.float32]
@@ -33,6 +37,7 @@ T = TypeVar("T")
 
 log = logging.getLogger("nucfl")
 
+_MOST_LEVELS = 20
 _SPACES = "[ '\u2019\xa0\u2009\u202f]"
 _OTHER = {".": ",", ",": "."}
 _AMOUNT = "[-+(]?([$\u20ac\xa3\xa5]|usd|eur|gbp|chf)?[ \xa0]?[-+]?[0-9][0-9.,' \xa0\u202f]*"
@@ -229,3 +234,53 @@ class _NumberReader:
             return "."
         problem = 'may have a decimal mark or a thousands mark. Set data.decimal to "." or ",".'
         raise table.bad_cell(cells, doubtful["."] | doubtful[","], problem, "data.decimal")
+
+
+def refuse_missing(table: Table, cells: Cells, missing: Sequence[str], problem: str) -> None:
+    if (blank := np.array(cells.spellings.str.lower().isin(missing), dtype=bool)).any():
+        others = int(blank[cells.index].sum()) - 1
+        more = f" So too in {others:,} more rows." if others else ""
+        raise table.bad_cell(cells, blank, f"{problem}. Fill it in, or remove the row.{more}")
+
+
+def read_groups(table: Table, cells: Cells) -> NDArray[np.int64]:
+    refuse_missing(table, cells, MISSING, "names no group")
+    return hash_ids(cells.spellings)[cells.index]
+
+
+def read_paths(table: Table, cells: Cells) -> NDArray[np.object_]:
+    """Paths start from the table's own folder, or from the working folder for a DataFrame."""
+    refuse_missing(table, cells, [""], "names no image")
+    folder = Path(table.origin).parent if Path(table.origin).is_file() else Path()
+    # A manifest that was written on Windows has backslashes.
+    paths = [str(folder / name.replace("\\", "/")) for name in cells.spellings]
+    return np.array(paths, dtype=object)[cells.index]
+
+
+def read_texts(cells: Cells) -> NDArray[np.object_]:
+    # Programs differ in how they save a line break, a space and an accent, and tokenizers can tell.
+    texts = cells.spellings.str.replace("\r\n", "\n").str.replace("\xa0", " ").str.normalize("NFC")
+    return np.array(texts.tolist(), dtype=object)[cells.index]
+
+
+def find_column(table: Table, name: str, setting: str) -> Cells:
+    if not (cells := table.find(name)):
+        raise table.lacks_column(name, setting)
+    return cells
+
+
+def check_level_count(count: int, where: str, most: int = _MOST_LEVELS) -> None:
+    if count > most:
+        problem = f"{where} has {count:,} values, and subgroups take at most {_MOST_LEVELS}."
+        advice = 'For a measurement, add a column of bands such as "under 65", and name that.'
+        raise data_error("bad-setting", f"{problem} {advice}", "evaluation.subgroups")
+
+
+def read_levels(table: Table, cells: Cells, options: ReadOptions) -> NDArray[np.str_]:
+    """Each row's subgroup, spelt as a category is."""
+    where = f"{table.origin}, column {cells.heading}"
+    check_level_count(len(cells.values), where, MAX_CATEGORIES)  # before each value is read
+    column, codes = ColumnReader(table, [cells], options).categories(cells)
+    check_level_count(len(column.categories), where)
+    # NaN sorts last, where the level for a missing value stands.
+    return np.array([*column.categories, MISSING_LEVEL])[np.searchsorted(column.codes, codes)]

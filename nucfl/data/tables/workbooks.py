@@ -19,6 +19,7 @@ from nucfl.data.tables.table import MAX_FILE_BYTES, Table, collect
 from nucfl.errors import InputError, listing
 
 _BLOCK = 2**20
+_Heads = dict["_Sheet", list[Line]]  # the top rows of each sheet
 
 
 def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None) -> Table:
@@ -50,12 +51,8 @@ def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None)
     return collect(chosen.lines(), found[chosen], str(path), delimiter=None)
 
 
-def _match_headers(
-    heads: dict["_Sheet", list[Line]], header: Header
-) -> dict["_Sheet", HeaderMatch]:
-    return {
-        sheet: layout for sheet, head in heads.items() if (layout := match_header(head, header))
-    }
+def _match_headers(heads: _Heads, header: Header) -> dict["_Sheet", HeaderMatch]:
+    return {sheet: found for sheet, head in heads.items() if (found := match_header(head, header))}
 
 
 def _check_sizes(archive: ZipFile, path: Path) -> None:
@@ -73,9 +70,8 @@ def _check_sizes(archive: ZipFile, path: Path) -> None:
 def _titles(path: Path, book: CalamineWorkbook, sheet: str | None) -> list[str]:
     if sheet is None or len(book.sheet_names) == 1:
         return [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-    if titles := [
-        title for title in book.sheet_names if normalize_value(title) == normalize_value(sheet)
-    ]:
+    wanted = normalize_value(sheet)
+    if titles := [title for title in book.sheet_names if normalize_value(title) == wanted]:
         return titles
     problem = f"has no sheet {sheet!r}, only {listing(book.sheet_names)}. Mend data.sheet."
     raise malformed(path, problem, "data.sheet")

@@ -1,8 +1,11 @@
 """The backbone that a config names: how it prepares a Dataset, and its part in the model."""
 
+import logging
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -10,16 +13,29 @@ from torch import Tensor
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.images.files import ImageFiles
+from nucfl.data.images.dicom import Window
 from nucfl.data.schema.declared import declare_inputs
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage.rows import Rows, load_if_small
-from nucfl.models.backbones.features import BackboneFiles, cached_features
+from nucfl.data.storage import (
+    Cache,
+    Indices,
+    LazyRows,
+    cache_path,
+    load_if_small,
+)
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
-from nucfl.models.backbones.inputs import contents_of, input_rows
-from nucfl.models.backbones.module import Backbone, load_backbone, store_backbone
+from nucfl.models.backbones.inputs import input_rows
+from nucfl.models.backbones.module import (
+    BATCH_SIZE,
+    Backbone,
+    extract,
+    load_backbone,
+    store_backbone,
+)
 from nucfl.models.backbones.recipe import ImageInput, TextInput
 from nucfl.runtime.devices import choose_device
+
+log = logging.getLogger("nucfl")
 
 
 @dataclass(frozen=True)
@@ -34,44 +50,65 @@ class ChosenBackbone:
     allowed: Collection[str] | None = None
 
     @cached_property
-    def located(self) -> BackboneFiles:
-        folder = find_allowed(self.name, self.digest, self.allowed)
-        return BackboneFiles(self.name, folder, self.digest, self.side)
+    def folder(self) -> Path:
+        return find_allowed(self.name, self.digest, self.allowed)
+
+    def load(self) -> Backbone:
+        """One module that the process shares, so do not train it."""
+        return _load_shared(self.name, self.folder, self.digest, self.side)
 
     def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
         """A frozen backbone's features, or else the inputs of one that trains."""
-        dataset, window = dataset.identify_rows(), options.bounds.get(PIXELS)
-        recipe, x = self.located.load().recipe, np.asarray(dataset.x)
-        contents = contents_of(dataset, options)
-        rows: Rows = input_rows(contents, recipe, dataset.origin)
-        dataset = replace(dataset, kind="array", backbone=self.digest)
+        dataset, recipe = dataset.identify_rows(), self.load().recipe
+        rows = input_rows(dataset, options, recipe)
+        prepared = replace(dataset, kind="array", backbone=self.digest)
         if not self.finetune:
-            # Texts of like length share a batch, so that little of it is padding.
-            is_text = isinstance(recipe.input, TextInput)
-            order = np.argsort([len(text) for text in x], kind="stable") if is_text else None
-            assert dataset.keys is not None
-            variant, device = f" {window}" if window else "", choose_device(self.device)
-            rows = cached_features(self.located, rows, dataset.keys, variant, device, order)
-            return declare_inputs(replace(dataset, x=load_if_small(rows)), options, PIXELS)
+            features = self._cache_features(dataset, rows, options.bounds.get(PIXELS))
+            return declare_inputs(replace(prepared, x=load_if_small(features)), options, PIXELS)
         if isinstance(recipe.input, ImageInput):
-            framing, dataset = recipe.input.framing, replace(dataset, kind="images")
-            if isinstance(contents, ImageFiles):
-                rows = contents.cache(framing.apply, repr(framing)).rows(framing.shape, np.uint8)
+            framing, prepared = recipe.input.framing, replace(prepared, kind="images")
+            if dataset.kind == "images":
+                cache = dataset.image_files(options).cache(framing.apply, repr(framing))
+                rows = cache.rows(framing.shape, np.uint8)
         # The inputs are declared as codes, so that they reach the backbone unscaled.
         codes = [str(place) for place in range(rows.shape[-1])]
-        return replace(dataset, x=load_if_small(rows), codes=codes)
+        return replace(prepared, x=load_if_small(rows), codes=codes)
+
+    def _cache_features(self, dataset: Dataset, rows: LazyRows, window: Window) -> LazyRows:
+        """Compute the features of each of `rows` once, under the hash of what it was made from."""
+        backbone, order = self.load(), None
+        if isinstance(backbone.recipe.input, TextInput):
+            # Texts of like length share a batch, so that little of it is padding.
+            order = np.argsort([len(text) for text in np.asarray(dataset.x)], kind="stable")
+        recipe = f"{self.digest} {backbone.input_shape}" + (f" {window}" if window else "")
+        assert dataset.keys is not None
+        cache = Cache(cache_path("features", recipe), dataset.keys, partial(self._compute, rows))
+        start = time.perf_counter()
+        try:
+            backbone.to(choose_device(self.device))
+            count = cache.fill("Computing features", 4 * BATCH_SIZE, order)
+        finally:
+            backbone.cpu()
+        if count:
+            took = time.perf_counter() - start
+            log.info(f"Computed the features of {count:,} rows in {took:.1f} s, and cached them.")
+        return cache.rows((backbone.width,), "<f4")
+
+    def _compute(self, rows: LazyRows, indices: Indices) -> list[bytes]:
+        features = extract(self.load(), np.asarray(rows[indices]))
+        return [row.astype("<f4").tobytes() for row in features]
 
     def trainable_part(self) -> Backbone | None:
         if not self.finetune:
             return None
-        backbone = load_backbone(self.name, self.located.folder, self.side).requires_grad_()
+        backbone = load_backbone(self.name, self.folder, self.side).requires_grad_()
         if isinstance(backbone.recipe.input, TextInput):
             # An update to this table would move exactly the rows of the words that a site holds.
             backbone.model.get_input_embeddings().requires_grad_(False)
         return backbone
 
     def stored(self) -> dict[str, Tensor]:
-        return store_backbone(self.located.load(), with_weights=not self.finetune)
+        return store_backbone(self.load(), with_weights=not self.finetune)
 
 
 def choose_backbone(config: Config, agreed: Schema | None = None) -> ChosenBackbone | None:
@@ -83,7 +120,7 @@ def choose_backbone(config: Config, agreed: Schema | None = None) -> ChosenBackb
         raise bad_backbone(name, "has changed since this run began. Restore it, or start anew.")
     backbone = allow_backbone(config, digest, None)
     assert backbone
-    backbone.located.load()  # so that a bad one is named before any site is kept waiting
+    backbone.load()  # so that a bad one is named before any site is kept waiting
     return backbone
 
 
@@ -96,3 +133,9 @@ def allow_backbone(
     finetune, side = config.model.finetune, config.data.image_size
     device = device or config.training.device
     return ChosenBackbone(name, digest or "", finetune, side, device, allowed)
+
+
+@lru_cache(maxsize=1)
+def _load_shared(name: str, folder: Path, digest: str, side: int | None) -> Backbone:
+    """`digest` is only part of the cache's key, so that files that have changed are read again."""
+    return load_backbone(name, folder, side)

@@ -14,22 +14,11 @@ from nucfl.errors import Fault, InputError, missing_extra
 
 KEY = "model.backbone"
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+_SETTINGS = ("config.json", "preprocessor_config.json", "1_Pooling/config.json")
+_TEXT_SETTINGS = ("sentence_bert_config.json", "tokenizer_config.json", "special_tokens_map.json")
+_WORDS = ("tokenizer.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "*.model")
 # Nothing else is downloaded or hashed: no code, and no pickled weights.
-_FILES = (
-    *WEIGHTS,
-    "config.json",
-    "preprocessor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "*.model",
-    "sentence_bert_config.json",
-    "1_Pooling/config.json",
-)
+_FILES = [*WEIGHTS, *_SETTINGS, *_TEXT_SETTINGS, *_WORDS]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 log = logging.getLogger("nucfl")
@@ -135,7 +124,7 @@ def _downloaded(name: str) -> Path | None:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        folder = Path(snapshot_download(name, allow_patterns=list(_FILES), local_files_only=True))
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
         return None
     return folder if matching(folder, WEIGHTS) else None
@@ -149,7 +138,7 @@ def _download(name: str, digest: str | None) -> Path:
         return folder
     log.info(f"Downloading {name} from Hugging Face.")
     try:
-        return Path(snapshot_download(name, allow_patterns=list(_FILES)))
+        return Path(snapshot_download(name, allow_patterns=_FILES))
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise bad_backbone(
             name,

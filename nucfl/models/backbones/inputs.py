@@ -10,43 +10,32 @@ from PIL import Image
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error
-from nucfl.data.images.files import ImageFiles
-from nucfl.data.images.resizing import Framing
 from nucfl.data.schema.conform import pixel_range
-from nucfl.data.schema.features import channel_axis
-from nucfl.data.storage.rows import Indices, LazyRows
+from nucfl.data.schema.features import inputs_last
+from nucfl.data.storage import Indices, LazyRows
 from nucfl.models.backbones.folders import KEY
 from nucfl.models.backbones.module import NO_TOKEN
-from nucfl.models.backbones.recipe import Recipe, TextInput
-
-# Image files, or an array of texts or of pixels.
-Contents = ImageFiles | NDArray[Any]
+from nucfl.models.backbones.recipe import Framing, Recipe, TextInput
 
 
-def contents_of(dataset: Dataset, options: ReadOptions) -> Contents:
-    return dataset.image_files(options) if dataset.kind == "images" else np.asarray(dataset.x)
-
-
-def input_rows(contents: Contents, recipe: Recipe, origin: str) -> LazyRows:
+def input_rows(dataset: Dataset, options: ReadOptions, recipe: Recipe) -> LazyRows:
     """Token ids, or pixels with channels last. Nothing is computed until they are read."""
-    takes = recipe.input
-    is_text = isinstance(contents, np.ndarray) and contents.dtype == object
+    takes, x, origin = recipe.input, np.asarray(dataset.x), dataset.origin
     if isinstance(takes, TextInput):
-        if isinstance(contents, ImageFiles) or not is_text:
+        if dataset.kind == "images" or x.dtype != object:
             problem = f"{recipe.name} takes text. Name the column of {origin} in data.text."
             raise data_error("bad-setting", f"{KEY}: {problem}", "data.text")
-        read = partial(_tokenize, contents, takes)
-        return LazyRows(read, np.arange(len(contents)), (takes.max_tokens,), np.dtype(np.int32))
+        read = partial(_tokenize, x, takes)
+        return LazyRows(read, np.arange(len(x)), (takes.max_tokens,), np.dtype(np.int32))
     framing = takes.framing
-    if isinstance(contents, ImageFiles):
-        return contents.rows(framing.apply, framing.shape)
-    axis = channel_axis(contents.shape[1:])
-    if contents.ndim != 3 and (axis is None or contents.shape[1 + axis] not in (1, 3)):
+    if dataset.kind == "images":
+        return dataset.image_files(options).rows(framing.apply, framing.shape)
+    if x.ndim not in (3, 4) or inputs_last(x).shape[-1] not in (1, 3):
         problem = f"{recipe.name} takes grey or colour images, which {origin} does not hold."
         advice = "If a column names image files, give it in data.image."
         raise data_error("bad-setting", f"{KEY}: {problem} {advice}", "data.image")
-    frame = partial(_frame, contents, _find_white(contents, origin), framing)
-    return LazyRows(frame, np.arange(len(contents)), framing.shape, np.dtype(np.uint8))
+    frame = partial(_frame, x, _find_white(x, origin), framing)
+    return LazyRows(frame, np.arange(len(x)), framing.shape, np.dtype(np.uint8))
 
 
 def _find_white(pixels: NDArray[Any], origin: str) -> int:
@@ -76,9 +65,7 @@ def _tokenize(texts: NDArray[np.object_], text: TextInput, rows: Indices) -> NDA
 
 
 def _frame(x: NDArray[Any], white: int, framing: Framing, rows: Indices) -> NDArray[np.uint8]:
-    pixels = np.rint(x[rows] * (255 / white)).astype(np.uint8)
-    if channel_axis(x.shape[1:]) == 0:
-        pixels = np.moveaxis(pixels, 1, -1)
+    pixels = inputs_last(np.rint(x[rows] * (255 / white)).astype(np.uint8))
     if pixels.shape[3:] == (1,):
         pixels = pixels[..., 0]
     return np.stack([framing.apply(Image.fromarray(picture)) for picture in pixels])

@@ -10,25 +10,34 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from nucfl.data.storage import chunks
 from nucfl.errors import InputError
-from nucfl.models.backbones import from_timm, from_transformers
 from nucfl.models.backbones.folders import (
     WEIGHTS,
     bad_backbone,
-    hash_folder,
     matching,
-    read_settings,
     require_extra,
 )
-from nucfl.models.backbones.recipe import ImageInput, Recipe, TextInput
+from nucfl.models.backbones.recipe import (
+    ImageInput,
+    Recipe,
+    TextInput,
+    build_timm,
+    build_transformers,
+    read_recipe,
+)
 
 # This value fills a row of token ids after its text has ended.
 NO_TOKEN = -1
+BATCH_SIZE = 16
 _RECIPE = "backbone_recipe"
+_UNLOADABLE = "cannot be loaded as an image or text backbone"
 _FROZEN = "frozen_backbone."
 
 
@@ -38,32 +47,31 @@ class Backbone(nn.Module):
     model: Any
     mean: Tensor
     deviation: Tensor
+    width: int  # the number of features
 
     def __init__(self, recipe: Recipe, weights: dict[str, Tensor] | None = None) -> None:
         """Without `weights`, the caller must load a state dict."""
         super().__init__()
         require_extra(recipe.name, recipe.library)
-        with _loading(recipe.name), torch.random.fork_rng(devices=[]):
+        with _blaming(recipe.name), torch.random.fork_rng(devices=[]):
             if recipe.library == "timm":
                 assert isinstance(recipe.input, ImageInput)
-                self.model = from_timm.build(recipe.config, recipe.input.framing.size, weights)
+                self.model = build_timm(recipe.config, recipe.input.framing.size, weights)
             else:
-                self.model, pooling = from_transformers.build(
-                    recipe.config, recipe.pooling, weights
-                )
+                self.model, pooling = build_transformers(recipe.config, recipe.pooling, weights)
                 recipe = recipe.model_copy(update={"pooling": pooling})
         self.recipe = recipe
         # This lets a vision transformer take another size than the one that it was trained on.
-        self._options = {
-            option: True
-            for option in inspect.signature(self.model.forward).parameters
-            if option == "interpolate_pos_encoding"
-        }
+        resizable = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if resizable else {}
         if isinstance(recipe.input, ImageInput):
             for name in ("mean", "deviation"):
                 values = torch.tensor(getattr(recipe.input, name)).view(-1, 1, 1)
                 self.register_buffer(name, values, persistent=False)
-        self.width = self._try_once()
+        problem = f"gives no features for a row of shape {self.input_shape}"
+        hint = " Try without data.image_size." if isinstance(recipe.input, ImageInput) else ""
+        with _blaming(recipe.name, problem, hint), torch.no_grad():
+            _, self.width = self.eval()(torch.ones(1, *self.input_shape)).shape
 
     @property
     def frozen(self) -> bool:
@@ -80,7 +88,8 @@ class Backbone(nn.Module):
         if isinstance(self.recipe.input, TextInput):
             return self._text_features(rows.long(), self.recipe.input.padding_id)
         pixels = rows.float()
-        if self.recipe.config.get("model_args", self.recipe.config).get(self._channel_key) == 1:
+        key = "in_chans" if self.recipe.library == "timm" else "num_channels"
+        if self.recipe.config.get("model_args", self.recipe.config).get(key) == 1:
             pixels = pixels.mean(1, keepdim=True)
         pixels = (pixels - self.mean) / self.deviation
         if self.recipe.library == "timm":
@@ -92,10 +101,6 @@ class Backbone(nn.Module):
             return pooled.flatten(1)
         states: Tensor = outputs.last_hidden_state
         return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
-
-    @property
-    def _channel_key(self) -> str:
-        return "in_chans" if self.recipe.library == "timm" else "num_channels"
 
     def _text_features(self, ids: Tensor, padding_id: int) -> Tensor:
         present = ids > NO_TOKEN
@@ -112,59 +117,38 @@ class Backbone(nn.Module):
         mean: Tensor = (states * weights).sum(1) / weights.sum(1).clamp(min=1)
         return mean
 
-    def _try_once(self) -> int:
-        """Return the number of features."""
-        try:
-            with torch.no_grad():
-                _, width = self.eval()(torch.ones(1, *self.input_shape)).shape
-        except Exception as error:  # the libraries' layers raise anything
-            hint = " Try without data.image_size." if len(self.input_shape) == 3 else ""
-            raise bad_backbone(
-                self.recipe.name,
-                f"gives no features for a row of shape {self.input_shape}: {_cause(error)}.{hint}",
-            ) from error
-        return int(width)
+
+def extract(backbone: Backbone, rows: NDArray[Any]) -> NDArray[np.float32]:
+    """The features of token ids, or of pixels with channels last."""
+    device = next(backbone.parameters()).device
+    features = [np.zeros((0, backbone.width), np.float32)]
+    with torch.no_grad():
+        for batch in chunks(rows, BATCH_SIZE):
+            inputs = torch.tensor(batch, device=device)
+            inputs = inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs
+            features.append(backbone(inputs).cpu().numpy())
+    return np.concatenate(features)
 
 
 def load_backbone(name: str, folder: Path, side: int | None) -> Backbone:
     """`side` replaces the size of image that the model was trained on."""
-    with _loading(name):
-        stored = read_settings(folder, "config.json")
-        identity: dict[str, Any] = {"name": name, "digest": hash_folder(folder)}
-        if "architecture" in stored:
-            config, images = from_timm.describe(stored, side)
-            recipe = Recipe(**identity, library="timm", config=config, input=images)
-        else:
-            require_extra(name, "transformers")
-            config = from_transformers.plain_config(stored)
-            if (folder / "preprocessor_config.json").exists():
-                images = from_transformers.describe_images(folder, side)
-                recipe = Recipe(**identity, library="transformers", config=config, input=images)
-            else:
-                text, pooling = from_transformers.describe_text(folder, config)
-                recipe = Recipe(
-                    **identity, library="transformers", config=config, input=text, pooling=pooling
-                )
+    with _blaming(name):
+        recipe = read_recipe(name, folder, side)
         weights = {k: v for path in matching(folder, WEIGHTS) for k, v in load_file(path).items()}
     return Backbone(recipe, weights)
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _blaming(name: str, problem: str = _UNLOADABLE, hint: str = "") -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:  # each library has errors of its own for each kind of bad file
-        raise bad_backbone(
-            name, f"cannot be loaded as an image or text backbone: {_cause(error)}."
-        ) from error
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, KeyError):
-        return f"its settings lack {error}"
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        if isinstance(error, KeyError):
+            cause = f"its settings lack {error}"
+        raise bad_backbone(name, f"{problem}: {cause}.{hint}") from error
 
 
 def store_backbone(backbone: Backbone, with_weights: bool) -> dict[str, Tensor]:

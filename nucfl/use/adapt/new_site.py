@@ -18,7 +18,7 @@ from nucfl.runs.site_models import SiteSummary, read_site_summary
 from nucfl.tasks import task_of
 from nucfl.use.adapt.folder import check_site_folder, write_site_folder
 from nucfl.use.predict import Model
-from nucfl.use.predict.new_rows import LABELLED_KEYS, NewRows, change_options, read_new_rows
+from nucfl.use.predict.model import LABELLED_KEYS, NewRows, change_options, read_new_rows
 
 _FEWEST_LABELLED = 10
 _FEWEST_UNLABELLED = 100

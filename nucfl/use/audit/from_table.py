@@ -17,9 +17,8 @@ from nucfl.data.schema.names import (
     normalize_value,
 )
 from nucfl.data.tables.header import Header
-from nucfl.data.tables.roles import find_column, read_levels
 from nucfl.data.tables.table import Cells, Mask, Table
-from nucfl.data.tables.values import ColumnReader, read_each
+from nucfl.data.tables.values import ColumnReader, find_column, read_each, read_levels
 from nucfl.errors import InputError, listing
 from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, RiskOptions, Saved, TopLabels
 

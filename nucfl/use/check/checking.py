@@ -14,7 +14,7 @@ from nucfl.data.reading import CheckOnly, read_site
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import SiteData, describe, split_site
-from nucfl.data.storage.rows import chunks
+from nucfl.data.storage import chunks
 from nucfl.errors import listing
 from nucfl.models.backbones.folders import is_on_disk
 from nucfl.privacy.dp.scaling import declared_schema
@@ -89,9 +89,8 @@ def _tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[li
             kind = "code"
         elif name in sent.bounds:
             kind += " from {:g} to {:g}".format(*sent.bounds[name])
-        missing = (
-            0 if sent.is_image else sum(np.isnan(x[:, place]).sum() for x in chunks(dataset.x))
-        )
+        parts = () if sent.is_image else chunks(dataset.x)
+        missing = sum(np.isnan(x[:, place]).sum() for x in parts)
         categories = sent.columns[place].categories if sent.columns else []
         sums = _describe_sums(moments) if with_sums else "only what is declared"
         told = "; ".join([sums, *map(repr, categories)])

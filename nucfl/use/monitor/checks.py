@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.query import StoredPredictions
-from nucfl.data.storage.rows import chunks
+from nucfl.data.storage import chunks
 from nucfl.errors import InputError
 from nucfl.evaluation.anytime import MonitoredGuarantee, log_evidence
 from nucfl.evaluation.drift import measure_drift, output_histograms, unpack_histograms
 from nucfl.runs.model import Card
 from nucfl.tasks import task_of
 from nucfl.use.monitor.history import History, Look, RowKeys
-from nucfl.use.predict.new_rows import NewRows
+from nucfl.use.predict.model import NewRows
 
 FORMAT = 1
 FALSE_ALARMS = 0.05  # for all the tests together

@@ -16,7 +16,7 @@ from nucfl.tasks.wording import Verdict
 from nucfl.use.monitor.checks import FALSE_ALARMS, Findings, GuaranteeCheck, OutputCheck, check_rows
 from nucfl.use.monitor.history import History
 from nucfl.use.predict import Model
-from nucfl.use.predict.new_rows import LABELLED_KEYS, change_options, read_new_rows
+from nucfl.use.predict.model import LABELLED_KEYS, change_options, read_new_rows
 
 _FITTED = {*Thresholds.model_fields, "calibrator_values", "correction", "held_out"}
 _MOST_LISTED = 6  # with a guarantee for each class, the page has the rest

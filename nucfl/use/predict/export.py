@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,72 @@ from nucfl.data.schema.encoder import Encoder
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import RunError, listing, missing_extra
 from nucfl.evaluation.thresholds import Guarantees, Rule
+from nucfl.models.backbones.module import NO_TOKEN, Backbone
+from nucfl.models.backbones.recipe import ImageInput
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output
 from nucfl.use.predict import Model
-from nucfl.use.predict.backbone import Signature, backbone_signature
+from nucfl.use.predict.model import feature_bounds
 from nucfl.use.predict.output import check_destination
 from nucfl.use.predict.referrals import fewest_inputs, find_ranges
 
 FORMAT = 2
 _OPSET = 18
+_ROWS = 9  # of made-up inputs, on which the file is traced and verified
 _TOLERANCE = 1e-3
 
 log = logging.getLogger("nucfl")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What an ONNX file takes, and how that becomes the raw rows that the model was trained on."""
+
+    probe: dict[str, NDArray[np.float32] | NDArray[np.int64]]  # some rows of each input, by name
+    to_raw: nn.Module
+    wording: str
+    metadata: dict[str, object]
+
+
+class _BackboneInputs(nn.Module):
+    bounds: Tensor
+
+    def __init__(self, backbone: Backbone, schema: Schema) -> None:
+        super().__init__()
+        self.frozen = backbone if backbone.frozen else None
+        self._tokens = backbone.input_shape[0]
+        self.register_buffer("bounds", torch.tensor(feature_bounds(schema)))
+
+    def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is not None:
+            values = torch.where(mask > 0, values, NO_TOKEN)
+        if self.frozen:
+            features = self.frozen(values.permute(0, 3, 1, 2) if mask is None else values)
+            return torch.clamp(features, self.bounds[0], self.bounds[1])
+        if mask is None:
+            return values
+        # The Encoder takes rows of one length.
+        return nn.functional.pad(values, (0, self._tokens - values.shape[1]), value=NO_TOKEN)
+
+
+def _choose_signature(backbone: Backbone | None, schema: Schema) -> Signature:
+    if not backbone:
+        wording = f"float32 ({', '.join(map(str, ('batch', *schema.shape)))})"
+        return Signature({"input": _plausible_rows(schema)}, nn.Identity(), wording, {})
+    takes, rng = backbone.recipe.input, np.random.default_rng(0)
+    to_raw = _BackboneInputs(backbone, schema)
+    if isinstance(takes, ImageInput):
+        pixels = rng.uniform(0, 255, (_ROWS, *takes.framing.shape)).astype(np.float32)
+        shape = ", ".join(map(str, ("batch", *takes.framing.shape)))
+        wording = f"float32 ({shape}), resized and cut as its `image` metadata says"
+        image = takes.framing.model_dump(exclude={"kept"})
+        return Signature({"input": pixels}, to_raw, wording, {"image": image})
+    length = min(takes.max_tokens - 1, 16)
+    ids = rng.integers(backbone.model.get_input_embeddings().num_embeddings, size=(_ROWS, length))
+    mask = (np.arange(length) < rng.integers(2, length + 1, (_ROWS, 1))).astype(np.int64)
+    probe = {"input_ids": ids, "attention_mask": mask}
+    wording = "int64 input_ids and attention_mask (batch, tokens), from its `tokenizer` metadata"
+    return Signature(probe, to_raw, wording, {"tokenizer": takes.tokenizer})
 
 
 class _Pipeline(nn.Module):
@@ -59,7 +114,7 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     output.check()
     model = Model.load(run, site)
     schema = model.card.data_schema
-    signature = _choose_signature(model, rows=9)
+    signature = _choose_signature(model.backbone, schema)
     program = _trace(model, signature)
     for key, value in (_metadata(model.card) | signature.metadata).items():
         program.model.metadata_props[key] = json.dumps(value, ensure_ascii=False)
@@ -89,24 +144,15 @@ def _is_export(path: Path) -> bool:
     return {"format", "classes", "columns"} <= {entry.key for entry in model.metadata_props}
 
 
-def _choose_signature(model: Model, rows: int) -> Signature:
-    if model.backbone:
-        return backbone_signature(model.backbone, model.card.data_schema, rows)
-    schema = model.card.data_schema
-    wording = f"float32 ({', '.join(map(str, ('batch', *schema.shape)))})"
-    probe = _plausible_rows(schema, rows)
-    return Signature({"input": probe}, {0: "batch"}, nn.Identity(), wording, {})
-
-
-def _plausible_rows(schema: Schema, rows: int) -> NDArray[np.float32]:
+def _plausible_rows(schema: Schema) -> NDArray[np.float32]:
     rng = np.random.default_rng(0)
     mean, deviation = np.array([(m.mean, m.deviation) for m in schema.moments]).T
     if schema.is_image:
         mean, deviation = mean.mean(), deviation.mean()
-    x = rng.normal(mean, deviation, (rows, *schema.shape)).astype(np.float32)
+    x = rng.normal(mean, deviation, (_ROWS, *schema.shape)).astype(np.float32)
     for place, column in enumerate(schema.columns):
         if column.categories:
-            x[:, place] = rng.choice(column.codes, rows)
+            x[:, place] = rng.choice(column.codes, _ROWS)
     for name in schema.codes:
         place = schema.input_names.index(name)
         # An embedding takes only whole numbers up to its last code, which is at least the mean.
@@ -118,6 +164,7 @@ def _plausible_rows(schema: Schema, rows: int) -> NDArray[np.float32]:
 
 
 def _trace(model: Model, signature: Signature) -> Any:
+    free_axes = {0: "batch", 1: "tokens"} if "input_ids" in signature.probe else {0: "batch"}
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
@@ -129,7 +176,7 @@ def _trace(model: Model, signature: Signature) -> Any:
                 tuple(torch.from_numpy(rows[:2]) for rows in signature.probe.values()),
                 input_names=list(signature.probe),
                 output_names=["probabilities"],
-                dynamic_shapes=(tuple(signature.free_axes for _ in signature.probe),),
+                dynamic_shapes=(tuple(free_axes for _ in signature.probe),),
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
@@ -154,6 +201,8 @@ def _metadata(card: Card) -> dict[str, object]:
     guarantees = card.model_dump(include=keys)
     schema = card.data_schema
     limits = {"ranges": find_ranges(schema), "fewest_inputs": fewest_inputs(schema)}
+    if schema.backbone:  # the limits are those of its features, which the file's user never sees
+        limits = dict.fromkeys(limits)
     return {"format": FORMAT, "classes": schema.classes, "columns": columns, **guarantees, **limits}
 
 

@@ -1,29 +1,40 @@
-"""A finished model, from raw inputs to calibrated probabilities."""
+"""A finished model, from new rows to calibrated probabilities."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nucfl.calibration.metrics import Floats
+from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.data import ReadOptions
-from nucfl.data.dataset import Keep, NewDataset
+from nucfl.config.settings import validate
+from nucfl.data.dataset import UNLABELLED, Dataset, Keep, NewDataset
 from nucfl.data.reading import read
-from nucfl.data.schema.encoder import Encoder
-from nucfl.data.storage.rows import Rows
-from nucfl.data.storage.tensors import as_tensor
+from nucfl.data.schema.encoder import Encoder, as_tensor
+from nucfl.data.schema.schema import Schema
+from nucfl.data.storage import Rows, chunks, load_if_small, spool
 from nucfl.errors import InputError, listing
-from nucfl.models.backbones.module import Backbone, restore_backbone, store_backbone
+from nucfl.models.backbones.inputs import input_rows
+from nucfl.models.backbones.module import Backbone, extract, restore_backbone, store_backbone
 from nucfl.models.building import build_module
 from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, load_model
 from nucfl.runs.site_models import find_site_card
-from nucfl.use.predict.backbone import FinishedBackbone
-from nucfl.use.predict.referrals import refer_rows
+from nucfl.runtime.progress import progress_bar
+from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
+
+log = logging.getLogger("nucfl")
+
+# The keys that `--set` may change: for any new file, and for one whose labels are used.
+FILE_KEYS = ("columns", "decimal", "encoding", "image", "missing", "sheet", "text")
+LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,3 +139,84 @@ def _refuse_unfinished(run: Path) -> InputError:
         f"The run in {run} has not finished, so its model is uncalibrated and has no thresholds. "
         "Finish it with --resume, or end it at its last good round N with --resume --set rounds=N."
     )
+
+
+@dataclass(frozen=True)
+class FinishedBackbone:
+    """Prepares new rows a few at a time, however many there are, and caches nothing."""
+
+    backbone: Backbone
+    schema: Schema
+
+    def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
+        assert isinstance(dataset, NewDataset)
+        backbone = self.backbone
+        rows: Rows = input_rows(dataset, options, backbone.recipe)
+        # Tokens and features no longer show which rows are blank, so that is found here.
+        blank = np.zeros(len(rows), bool)
+        if rows.ndim == 2:
+            blank[:] = [not text.strip() for text in np.asarray(dataset.x)]
+        if backbone.frozen:
+            rows = spool(self._features(rows, blank), (len(rows), backbone.width), np.float32)
+        reasons = ["blank" if is_blank else "" for is_blank in blank]
+        return replace(dataset, x=load_if_small(rows), kind=self.schema.kind, reasons=reasons)
+
+    def _features(self, rows: Rows, blank: NDArray[np.bool_]) -> Iterator[NDArray[Any]]:
+        """Images of one colour are marked in `blank` as they are decoded."""
+        done, bounds = 0, feature_bounds(self.schema)
+        with progress_bar("Computing features", len(rows)) as advance:
+            for chunk in chunks(rows, 64):
+                if chunk.ndim > 2:
+                    blank[done : done + len(chunk)] = np.ptp(chunk, axis=(1, 2)).max(1) == 0
+                yield extract(self.backbone, chunk).clip(*bounds)
+                done += len(chunk)
+                advance(len(chunk))
+
+
+def feature_bounds(schema: Schema) -> NDArray[np.float32]:
+    """The low and high that data.bounds kept each of a frozen backbone's features between."""
+    largest = np.finfo(np.float32).max
+    bounds = [schema.bounds.get(name, (-largest, largest)) for name in schema.input_names]
+    return np.array(bounds, np.float32).T
+
+
+@dataclass(frozen=True)
+class NewRows:
+    data: Dataset  # a row with no label has UNLABELLED
+    logits: Floats
+    referred: NDArray[np.bool_]  # the rows that `predict` would refer, whatever their confidence
+    repeated: str | None = None  # a column that seems to name groups, where none is set
+
+    @property
+    def labelled(self) -> Labels:
+        return np.flatnonzero(self.data.y != UNLABELLED)
+
+    def take(self, places: Labels) -> "NewRows":
+        parts = self.data.take(places), self.logits[places], self.referred[places]
+        return NewRows(*parts, self.repeated)
+
+    def independent(self) -> "NewRows":
+        """One row of each group."""
+        return self.take(self.data.one_per_group(seed=0))
+
+
+def read_new_rows(path: Path, model: Model, options: ReadOptions) -> NewRows:
+    """Read a file as `predict` does, with its labels and groups, and run the model on it."""
+    rows = model.read(path, options, keep="labels")
+    if not len(rows):
+        raise InputError(f"{path} has no rows.")
+    if options.group and rows.groups is None:
+        log.warning(f"{path} has no {options.group} (data.group), so each row counts as a group.")
+    logits = model.logits(clip_extreme_inputs(rows.x, model.card.data_schema))
+    return NewRows(rows, logits, np.array(rows.reasons) != "", rows.repeated_id)
+
+
+def change_options(
+    trained: ReadOptions, values: Mapping[str, Any], keys: tuple[str, ...]
+) -> ReadOptions:
+    """The model's read options with the changes that `--set` asks for, which must be in `keys`."""
+    changes = values.get("data", {})
+    if values.keys() - {"data"} or not isinstance(changes, dict) or changes.keys() - set(keys):
+        names = listing(f"data.{key}" for key in keys)
+        raise InputError(f"Here --set only says how to read the input: {names}.")
+    return validate(ReadOptions, {**trained.model_dump(), **changes}, "data")

@@ -21,8 +21,7 @@ from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output, escape_formula
-from nucfl.use.predict.model import Model
-from nucfl.use.predict.new_rows import FILE_KEYS, change_options
+from nucfl.use.predict.model import FILE_KEYS, Model, change_options
 from nucfl.use.predict.referrals import clip_extreme_inputs
 
 log = logging.getLogger("nucfl")
@@ -112,9 +111,8 @@ def _tabulate(inputs: NewDataset, probs: Floats, card: Card) -> pd.DataFrame:
         heading, taken = cells.heading, {name.casefold() for name in (*own, *copied)}
         while escape_formula(heading).casefold() in taken:
             heading = f"input_{heading}"
-        copied[escape_formula(heading)] = cells.spellings.map(escape_formula).to_numpy()[
-            cells.index
-        ]
+        texts = cells.spellings.map(escape_formula).to_numpy()
+        copied[escape_formula(heading)] = texts[cells.index]
     return pd.DataFrame(copied | own)
 
 

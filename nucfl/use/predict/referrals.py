@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.data.dataset import NewDataset
-from nucfl.data.schema.features import Moments, channel_axis
+from nucfl.data.schema.features import Moments, inputs_last
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage.rows import Rows, chunks, transform
+from nucfl.data.storage import Rows, chunks
 from nucfl.errors import listing
 
 _DEVIATIONS = 6
@@ -27,21 +27,16 @@ log = logging.getLogger("nucfl")
 def refer_rows(rows: NewDataset, schema: Schema) -> NewDataset:
     """Give each row that is referred whatever its confidence a reason, and warn of them."""
     _warn_of_missing(rows.x, schema)
-    reasons = [
-        own or found for own, found in zip_longest(rows.reasons, _find_reasons(rows.x, schema))
-    ]
+    found = _find_reasons(rows.x, schema)
+    reasons = [own or other for own, other in zip_longest(rows.reasons, found)]
     if counts := Counter(filter(None, reasons)):
         kinds = "; ".join(f"{count:,} {reason}" for reason, count in counts.most_common(3))
         first = next(row for row, reason in enumerate(reasons, start=1) if reason)
         many = counts.total() >= max(5, len(reasons) / 10)
+        hint = " So many suggest another unit or coding, which spoils the rest too." if many else ""
         log.warning(
             f"The model cannot judge {counts.total():,} of {len(reasons):,} rows, whatever its "
-            f"confidence ({kinds}). The first is data row {first}."
-            + (
-                " So many suggest another unit or coding, which spoils the rest too."
-                if many
-                else ""
-            )
+            f"confidence ({kinds}). The first is data row {first}.{hint}"
         )
     return replace(rows, reasons=reasons)
 
@@ -98,9 +93,7 @@ def fewest_inputs(schema: Schema) -> int:
     """Half of the inputs that a training row had on average, and at least one."""
     if schema.is_image:
         return 1
-    shares = [
-        (moments.count + moments.withheld) / max(schema.rows, 1) for moments in schema.moments
-    ]
+    shares = [(m.count + m.withheld) / max(schema.rows, 1) for m in schema.moments]
     kinds = [column.kind for column in schema.columns] or ["number"] * len(shares)
     # The schemas of the first release did not count their categories' values.
     present = [share or kind == "category" for share, kind in zip(shares, kinds, strict=True)]
@@ -111,9 +104,7 @@ def _find_reasons(raw: Rows, schema: Schema) -> list[str]:
     """Why each row is referred whatever its confidence, or "" if it is not."""
     if raw.dtype == np.uint8 and schema.kind == "images":
         # No level is out of range, and the test for one would take longer than decoding.
-        flat = (
-            np.ptp(_by_input(chunk, schema).swapaxes(1, 2).copy(), axis=2) for chunk in chunks(raw)
-        )
+        flat = (np.ptp(_by_input(chunk).swapaxes(1, 2).copy(), axis=2) for chunk in chunks(raw))
         return ["" if spread.any() else "blank" for chunk in flat for spread in chunk]
     if schema.backbone:
         # Its features are mostly 0 with long tails, so ranges would refer many ordinary rows.
@@ -123,9 +114,8 @@ def _find_reasons(raw: Rows, schema: Schema) -> list[str]:
     names = [n if schema.columns else f"input {n}" for n in schema.input_names]
     strict = np.array([bool(schema.columns) or n in schema.bounds for n in schema.input_names])
     reasons, least = [], fewest_inputs(schema)
-    step = max(1, 2**20 // math.prod(schema.shape))
-    for start in range(0, len(raw), step):
-        values = _by_input(np.asarray(raw[start : start + step], dtype=np.float64), schema)
+    for rows in chunks(raw, max(1, 2**20 // math.prod(schema.shape))):
+        values = _by_input(rows.astype(np.float64))
         outside = (values < low) | (values > high)
         wild = np.abs(values - np.clip(values, low, high)) > _WILD * (high - low)
         many = outside.mean((1, 2)) > _STRAY_SHARE
@@ -156,11 +146,10 @@ def clip_extreme_inputs(raw: Rows, schema: Schema) -> Rows:
         limit = limit.max()
     else:
         limit[[limits is None for limits in ranges]] = np.inf
-    return transform(raw, lambda rows: np.clip(rows, -limit, limit).astype(np.float32))
+    return raw.clip(-limit, limit, out=raw)
 
 
-def _by_input(raw: NDArray[Any], schema: Schema) -> NDArray[Any]:
+def _by_input(raw: NDArray[Any]) -> NDArray[Any]:
     """Reshape to rows x values x inputs. A channel has many values, and a feature has one."""
-    if channel_axis(schema.shape) == 0:
-        raw = np.moveaxis(raw, 1, -1)
-    return raw.reshape(len(raw), -1, len(schema.moments))
+    raw = inputs_last(raw)
+    return raw.reshape(len(raw), -1, raw.shape[-1])

@@ -14,7 +14,7 @@ from nucfl.evaluation.thresholds import fit_thresholds
 from nucfl.study.config import load_config
 from nucfl.use.monitor.checks import check_rows
 from nucfl.use.monitor.history import History, Look, RowKeys
-from nucfl.use.predict.new_rows import NewRows
+from nucfl.use.predict.model import NewRows
 
 BOTH = {"coverage": 0.9, "max_error": 0.1}
 
@@ -134,7 +134,7 @@ def test_arrays_and_image_folders_bring_their_labels(tmp_path, command, monkeypa
     settings = {"data.source": "train.npz", "data.clients": 1, "data.holdout": 0.4, "rounds": 2}
     config = load_config({**settings, "model.name": "linear", "decision.coverage": 0.8})
     launch(config, Simulation("inline"), tmp_path / "run", with_report=False)
-    monkeypatch.setattr("nucfl.data.storage.rows.RESIDENT_BYTES", 0)  # as a large folder is read
+    monkeypatch.setattr("nucfl.data.storage.RESIDENT_BYTES", 0)  # as a large folder is read
     np.savez("swapped.npz", x=x, y=1 - y)
     for number, (pixels, label) in enumerate(zip(x[:40], y, strict=False)):
         (folder := tmp_path / "images" / ["light", "dark"][label]).mkdir(

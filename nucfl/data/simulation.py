@@ -1,25 +1,35 @@
-"""The rows of each simulated site, and the test set that the server holds."""
+"""The rows of each simulated site and the server's test set, from files or built-in data sets."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from http.client import HTTPException
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from nucfl.config.data import BUILT_IN_DATA, DEFAULT_CLIENTS, IN_MEMORY, Data, ReadOptions
+from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, Data
+from nucfl.data.arrays import from_arrays
 from nucfl.data.checks.repeats import compare_sites, compare_with_test
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Finding, Note, raise_stops
 from nucfl.data.memory import InMemory
-from nucfl.data.reading import Preparer, has_test_split, read
+from nucfl.data.partitions import partition
+from nucfl.data.reading import Preparer, has_test_split, read_labelled
 from nucfl.data.schema.declared import apply_declarations
-from nucfl.data.simulation import partitions
-from nucfl.data.simulation.built_in import read_built_in
 from nucfl.errors import InputError, listing
-from nucfl.runtime.seeds import derive_rng
 
+_TORCHVISION = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "emnist": "EMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
 _COLUMN_KEYS = ("label", "columns", "ignore", "categorical", "numeric", "missing", "image")
 _OWN_FILES = "To train on your own files, name them in data.source or data.sites."
 
@@ -40,10 +50,14 @@ def read_simulated_data(
     subgroups: Sequence[str] = (),
 ) -> SimulatedData:
     """`given` are the rows that the config says are in memory."""
-    _check_given(data, given)
+    if not given and any(name.startswith(IN_MEMORY) for name in data.sites or [data.source]):
+        raise InputError(
+            "This run's rows were given to nucfl.run, and a run folder keeps none. Pass them again "
+            f"as data=, or name files that hold them in data.{'sites' if data.sites else 'source'}."
+        )
     # The files are compared as they are, so data.limit and the backbone are applied afterwards.
     options = data.read_options(subgroups).model_copy(update={"limit": None})
-    read_whole = partial(read, options=options, backbone=_Unprepared() if backbone else None)
+    read_whole = partial(read_labelled, options=options, own=options, decode=not backbone)
 
     def prepare(rows: Dataset) -> Dataset:
         return backbone.prepare(rows, options) if backbone else rows
@@ -66,7 +80,7 @@ def read_simulated_data(
             if not data.test_source and has_test_split(path, options):
                 test = read_whole(path, test=True)
         files = {path.name: source}
-        sites = _partition(prepare(source.limit(data.limit, seed)), data, seed)
+        sites = partition(prepare(source.limit(data.limit, seed)), data, seed)
     if data.test_source:
         test = read_whole(Path(data.test_source), test=True)
     test = test and prepare(test)
@@ -81,25 +95,10 @@ def read_simulated_data(
     return SimulatedData(sites, test, [*notes, *map(str, findings)])
 
 
-class _Unprepared:
-    """Stands in for a backbone, so that texts and image files are left for it to prepare later."""
-
-    def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
-        return dataset
-
-
 def _check_column_keys(data: Data) -> list[Finding]:
     keys = [f"data.{key}" for key in _COLUMN_KEYS if getattr(data, key) != getattr(Data(), key)]
     unused = f"This run trains on the built-in {data.source}, which has no use for {listing(keys)}."
     return [Note(f"{unused} {_OWN_FILES}")] if keys else []
-
-
-def _check_given(data: Data, given: Sequence[InMemory]) -> None:
-    if not given and any(name.startswith(IN_MEMORY) for name in data.sites or [data.source]):
-        raise InputError(
-            "This run's rows were given to nucfl.run, and a run folder keeps none. Pass them again "
-            f"as data=, or name files that hold them in data.{'sites' if data.sites else 'source'}."
-        )
 
 
 def _read_sites(
@@ -134,54 +133,46 @@ def _name_sites(paths: Sequence[Path]) -> dict[str, Path]:
     return dict(zip(names, paths, strict=True))
 
 
-def _partition(source: Dataset, data: Data, seed: int) -> dict[str, Dataset]:
-    rng = derive_rng(seed, "partition")
-    clients = data.clients or DEFAULT_CLIENTS
-    if data.partition == "natural" or data.site_column:
-        if source.site_ids is None:
-            raise InputError(
-                f"{source.origin} does not say whose each row is, which a natural partition needs: "
-                "data.site_column in a table, `writer` in an .npz, or writers.npz in an idx folder."
-            )
-        present = np.unique(source.site_ids)
-        if data.clients is None:
-            shares = partitions.by_group(source.site_ids)
-            if data.site_column:
-                names = [re.sub(r"[/\\]", "-", source.site_names[group]) for group in present]
-                if len(set(names)) == len(names):
-                    return {n: source.take(rows) for n, rows in zip(names, shares, strict=True)}
-        elif clients > len(present):
-            raise InputError(
-                f"data.clients = {clients}, but the rows come from only {len(present)} writers or "
-                "sites. Lower it, or leave it out to get one site for each."
-            )
-        else:
-            shares = partitions.natural(source.site_ids, clients, rng)
-    else:
-        shares = _deal(source, data, clients, rng)
-    source = replace(source, site_ids=None, site_names=())
-    return {f"site-{number}": source.take(rows) for number, rows in enumerate(shares)}
+def read_built_in(name: str, emnist_split: str) -> tuple[Dataset, Dataset | None]:
+    """Training rows, and the test set if there is one."""
+    if name == "digits":
+        return _read_digits(), None
+    return _fetch(name, emnist_split, train=True), _fetch(name, emnist_split, train=False)
 
 
-def _deal(
-    source: Dataset, data: Data, clients: int, rng: np.random.Generator
-) -> list[partitions.Indices]:
-    """Deal rows, or else whole groups, at random. A group counts under its commonest label."""
-    group, labels = None, source.y
-    if source.groups is not None:
-        group = np.unique_inverse(source.groups).inverse_indices
-        labels = partitions.commonest_labels(group, source.y)
-    if clients > len(labels):
+def declare_digits(digits: Dataset) -> Dataset:
+    """Their classes and range are published, so a private run need not be told them."""
+    return replace(digits, declared=True, bounds=digits.bounds or {"0": (0.0, 16.0)})
+
+
+def _read_digits() -> Dataset:
+    """Read scikit-learn's own file, since importing that package takes seconds."""
+    package = Path(str(getattr(find_spec("sklearn"), "origin", ""))).parent
+    rows = np.loadtxt(package / "datasets" / "data" / "digits.csv.gz", delimiter=",")
+    return from_arrays(rows[:, :-1].reshape(-1, 8, 8), rows[:, -1].astype(np.int64), "digits")
+
+
+def _fetch(name: str, emnist_split: str, train: bool) -> Dataset:
+    from torchvision import datasets
+
+    options: dict[str, Any] = {"split": emnist_split} if name == "emnist" else {}
+    folder = Path(os.environ.get("NUCFL_DATA") or "~/.cache/nucfl").expanduser()
+    fetch = getattr(datasets, _TORCHVISION[name])
+    try:
+        source = fetch(folder, train=train, download=True, **options)
+    except (OSError, RuntimeError, EOFError, HTTPException) as error:
+        cause = str(error).strip().rpartition("\n")[2]
         raise InputError(
-            f"data.clients = {clients}, but there are only {len(labels)} "
-            f"{'rows' if group is None else 'groups'} to share. "
-            f"Lower data.clients{' or raise data.limit' if data.limit else ''}."
-        )
-    if data.partition == "iid":
-        shares = partitions.iid(len(labels), clients, rng)
-    else:
-        shares = partitions.dirichlet(labels, clients, data.alpha, rng)
-    if group is None:
-        return shares
-    members = partitions.by_group(group)
-    return [np.concatenate([members[number] for number in share]) for share in shares]
+            f"Cannot download {name} into {folder} ({cause}). Connect to the network, or set "
+            "NUCFL_DATA to a folder where torchvision has saved it, or give data.source the path "
+            "of an idx folder or an .npz file."
+        ) from error
+    x, y, classes = np.asarray(source.data), np.asarray(source.targets), list(source.classes)
+    if name == "mnist":
+        classes = [str(digit) for digit in range(10)]
+    if name == "emnist":
+        # Its files hold each image transposed, and count the letters from 1.
+        x = np.ascontiguousarray(x.swapaxes(1, 2))
+        if emnist_split == "letters":
+            y, classes = y - 1, classes[1:]
+    return from_arrays(x, y, name, classes)

@@ -1,9 +1,16 @@
 """Partitions of one data set among simulated sites. Each row is used once, and no site is empty."""
 
-import numpy as np
-from numpy.typing import NDArray
+import re
+from dataclasses import replace
 
-Indices = NDArray[np.int64]
+import numpy as np
+
+from nucfl.config.data import DEFAULT_CLIENTS, Data
+from nucfl.data.dataset import Dataset
+from nucfl.data.storage import Indices
+from nucfl.errors import InputError
+from nucfl.runtime.seeds import derive_rng
+
 _SMALLEST_SITE = 10
 
 
@@ -58,3 +65,54 @@ def commonest_labels(group: Indices, labels: Indices) -> Indices:
     for number, label in pairs[np.argsort(counts, kind="stable")].tolist():
         commonest[number] = label
     return commonest
+
+
+def partition(source: Dataset, data: Data, seed: int) -> dict[str, Dataset]:
+    rng = derive_rng(seed, "partition")
+    clients = data.clients or DEFAULT_CLIENTS
+    if data.partition == "natural" or data.site_column:
+        if source.site_ids is None:
+            raise InputError(
+                f"{source.origin} does not say whose each row is, which a natural partition needs: "
+                "data.site_column in a table, `writer` in an .npz, or writers.npz in an idx folder."
+            )
+        present = np.unique(source.site_ids)
+        if data.clients is None:
+            shares = by_group(source.site_ids)
+            if data.site_column:
+                names = [re.sub(r"[/\\]", "-", source.site_names[group]) for group in present]
+                if len(set(names)) == len(names):
+                    return {n: source.take(rows) for n, rows in zip(names, shares, strict=True)}
+        elif clients > len(present):
+            raise InputError(
+                f"data.clients = {clients}, but the rows come from only {len(present)} writers or "
+                "sites. Lower it, or leave it out to get one site for each."
+            )
+        else:
+            shares = natural(source.site_ids, clients, rng)
+    else:
+        shares = _deal(source, data, clients, rng)
+    source = replace(source, site_ids=None, site_names=())
+    return {f"site-{number}": source.take(rows) for number, rows in enumerate(shares)}
+
+
+def _deal(source: Dataset, data: Data, clients: int, rng: np.random.Generator) -> list[Indices]:
+    """Deal rows, or else whole groups, at random. A group counts under its commonest label."""
+    group, labels = None, source.y
+    if source.groups is not None:
+        group = np.unique_inverse(source.groups).inverse_indices
+        labels = commonest_labels(group, source.y)
+    if clients > len(labels):
+        raise InputError(
+            f"data.clients = {clients}, but there are only {len(labels)} "
+            f"{'rows' if group is None else 'groups'} to share. "
+            f"Lower data.clients{' or raise data.limit' if data.limit else ''}."
+        )
+    if data.partition == "iid":
+        shares = iid(len(labels), clients, rng)
+    else:
+        shares = dirichlet(labels, clients, data.alpha, rng)
+    if group is None:
+        return shares
+    members = by_group(group)
+    return [np.concatenate([members[number] for number in share]) for share in shares]

@@ -1,1 +1,0 @@
-"""The rows of simulated sites: built-in data sets, and partitions of one source."""

@@ -1,1 +1,0 @@
-"""Where rows are kept: in memory, or on the disk to be read a batch at a time."""
