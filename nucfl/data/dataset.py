@@ -211,12 +211,7 @@ class NewDataset(Dataset):
 
     @classmethod
     def of(
-        cls,
-        x: Rows,
-        schema: Schema,
-        origin: str,
-        kind: Kind = "array",
-        unused: Sequence["Cells"] = (),
+        cls, x: Rows, schema: Schema, origin: str, kind: Kind, unused: Sequence["Cells"] = ()
     ) -> Self:
         y = np.full(x.shape[:1], UNLABELLED)
         return cls(x, y, schema.classes, origin, kind, unused=unused)
@@ -227,9 +222,8 @@ class NewDataset(Dataset):
         """The rows labelled with `names[index]`. A missing value is an outcome not yet known."""
         mapped = map_labels(names, label_map)
         places = match_classes(mapped, self.classes)
-        if unknown := {
-            n for n in compress(mapped, places < 0) if normalize_value(n) not in MISSING
-        }:
+        unmatched = compress(mapped, places < 0)
+        if unknown := {name for name in unmatched if normalize_value(name) not in MISSING}:
             raise InputError(
                 f"{self.origin} has the labels {listing(in_order(unknown))}, which are not among "
                 f"the model's classes ({listing(self.classes)}). Remove those rows, or rename them "

@@ -71,15 +71,10 @@ class UnusableImageError(ValueError):
 
 
 def data_error(
-    code: Code,
-    message: str,
-    key: str | None = None,
-    columns: tuple[int, ...] = (),
-    *,
-    origin: object = None,
+    code: Code, message: str, key: str | None = None, *, origin: object = None
 ) -> DataError:
     """With `origin`, the message is a predicate such as "has no rows.", and follows that name."""
-    return Stop(message, code, key, columns, prefix=f"{origin} " if origin else "").error()
+    return Stop(message, code, key, prefix=f"{origin} " if origin else "").error()
 
 
 def malformed(origin: object, problem: str, key: str | None = None) -> DataError:
@@ -128,7 +123,7 @@ def raise_stops(
     # Settings can settle the source only if they can settle every stop.
     first = next((stop for stop in stops if stop.key is None), stops[0])
     columns = tuple(sorted({column for stop in stops for column in stop.columns}))
-    raise data_error(first.code, "\n".join(lines), first.key, columns)
+    raise Stop("\n".join(lines), first.code, first.key, columns).error()
 
 
 def _choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[str, str | list[str]]:

@@ -21,7 +21,7 @@ from nucfl.data.images.files import conform_files
 from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
 from nucfl.data.images.pictures import is_image_file
 from nucfl.data.memory import NEW_INPUT, InMemory, as_array
-from nucfl.data.schema.conform import compact, conform_pixels, conform_shape
+from nucfl.data.schema.conform import conform_pixels, conform_shape
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.header import Header, model_header, training_header
 from nucfl.errors import suggestion
@@ -169,17 +169,17 @@ def read_labelled(
 def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> NewDataset:
     import pandas as pd
 
-    from nucfl.data.tables.new_rows import read_new_frame, read_new_table
+    from nucfl.data.tables.new_rows import read_new_array, read_new_frame, read_new_table
 
     labelled = keep == "labels"
     if isinstance(source, pd.DataFrame):
         return read_new_frame(source, options, schema, keep)
     if not isinstance(source, str | os.PathLike):
-        return _read_new_array(as_array(source, NEW_INPUT), NEW_INPUT, options, schema)
+        return read_new_array(as_array(source, NEW_INPUT), NEW_INPUT, options, schema)
     with open_source(Path(source).expanduser(), model_header(schema, options), options) as opened:
         if isinstance(opened, NamedArrays):
             x, split = load_inputs(opened)
-            rows = _read_new_array(x, str(opened.path), options, schema)
+            rows = read_new_array(x, str(opened.path), options, schema)
             rows = label_new_arrays(rows, opened, split, options, schema) if labelled else rows
         elif isinstance(opened, ImageFolder):
             rows = read_new_images(opened, options, schema, labelled)
@@ -189,15 +189,6 @@ def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> 
             others = opened if isinstance(opened, NamedArrays) else None
             rows = replace(rows, repeated_id=find_repeated_id(rows, others, options))
     return rows
-
-
-def _read_new_array(x: Any, origin: str, options: ReadOptions, schema: Schema) -> NewDataset:
-    from nucfl.data.tables.new_rows import read_array_as_table
-
-    rows = read_array_as_table(x, origin, options, schema)
-    if rows is not None:
-        return replace(rows, origin=origin)
-    return NewDataset.of(compact(x, origin) if schema.backbone else x, schema, origin)
 
 
 def _conform(rows: Dataset, options: ReadOptions, schema: Schema) -> Dataset:

@@ -24,6 +24,8 @@ from nucfl.errors import Fault, InputError
 from nucfl.runtime.progress import progress_bar
 
 Indices = NDArray[np.int64]
+Read = Callable[[Indices], NDArray[Any]]
+RowFunction = Callable[[NDArray[Any]], NDArray[Any]]
 
 # Rows up to this size are simply kept in memory.
 RESIDENT_BYTES = 32 * 2**20
@@ -43,7 +45,7 @@ log = logging.getLogger("nucfl")
 class LazyRows:
     """`read` gives the rows at any indices of their source. It must pickle, to reach a worker."""
 
-    read: Callable[[Indices], NDArray[Any]]
+    read: Read
     indices: Indices
     row_shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -89,7 +91,7 @@ def load_if_small(rows: Rows) -> Rows:
     return np.asarray(rows) if is_small(rows.nbytes) else rows
 
 
-def transform(rows: Rows, function: Callable[[NDArray[Any]], NDArray[Any]]) -> Rows:
+def transform(rows: Rows, function: RowFunction) -> Rows:
     """Apply a function that treats each row alone: now, or whenever lazy rows are read."""
     if not isinstance(rows, LazyRows):
         return function(rows)
@@ -121,11 +123,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     return LazyRows(partial(_read_parts, parts), indices, parts[0].shape[1:], parts[0].dtype)
 
 
-def _read_transformed(
-    read: Callable[[Indices], NDArray[Any]],
-    function: Callable[[NDArray[Any]], NDArray[Any]],
-    indices: Indices,
-) -> NDArray[Any]:
+def _read_transformed(read: Read, function: RowFunction, indices: Indices) -> NDArray[Any]:
     return function(read(indices))
 
 
@@ -170,19 +168,15 @@ class Cache:
     keys: Keys
     compute: Callable[[Indices], Sequence[bytes]]
 
-    def missing(self) -> Indices:
-        """The rows that have no value yet."""
+    def fill(self, task: str, batch_size: int, order: Indices | None = None) -> int:
+        """Compute what is missing, a batch at a time, so that a stopped pass keeps its work."""
         query = "SELECT 1 FROM entries WHERE key = ?"
         absent = np.ones(len(self.keys), bool)
         with self._transaction() as database:
             for row, key in enumerate(self.keys):
                 absent[row] = database.execute(query, [key.tobytes()]).fetchone() is None
         # Discarding a damaged file takes the values that were found in it too.
-        return np.flatnonzero(absent | (not self.path.exists()))
-
-    def fill(self, task: str, batch_size: int, order: Indices | None = None) -> int:
-        """Compute what is missing, a batch at a time, so that a stopped pass keeps its work."""
-        rows = self.missing()
+        rows = np.flatnonzero(absent | (not self.path.exists()))
         rows = rows if order is None else order[np.isin(order, rows)]
         with progress_bar(task, len(rows)) as advance:
             for start in range(0, len(rows), batch_size):

@@ -12,8 +12,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.errors import InputError
 from nucfl.models.backbones.folders import find_allowed, find_folder, hash_folder
-from nucfl.models.backbones.inputs import input_rows
-from nucfl.models.backbones.module import Backbone, extract, load_backbone
+from nucfl.models.backbones.module import Backbone, extract, input_rows, load_backbone
 from nucfl.models.backbones.recipe import Recipe
 
 PICTURES = [tiny.picture(0), tiny.picture(1, (40, 70)).convert("L").convert("RGB")]

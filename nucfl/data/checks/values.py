@@ -60,14 +60,12 @@ def check_header(source: ParsedSource) -> Iterator[Finding]:
             votes_for += digits[cells.index].mean() > 0.5 or 2 * len(texts) <= len(table)
     recurs = (label.texts.str.lower() == label.heading.lower()).any()
     if against > votes_for and (recurs or table.rows_above or votes_for == 0):
-        yield Stop(
+        problem = (
             f"has {label.heading!r} in a row of data, not in a header. Set data.label to the name "
-            "of the column of classes, and data.columns if there is no header.",
-            "missing-column",
-            "data.label",
-            prefix=f"{table.origin} ",
-            is_root_cause=True,
+            "of the column of classes, and data.columns if there is no header."
         )
+        prefix = f"{table.origin} "
+        yield Stop(problem, "missing-column", "data.label", prefix=prefix, is_root_cause=True)
 
 
 def check_labels(source: ParsedSource) -> Iterator[Finding]:
@@ -76,14 +74,10 @@ def check_labels(source: ParsedSource) -> Iterator[Finding]:
         return
     table, cells, classes = source.table, label.cells, list(label.counts)
     if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
-        yield Stop(
-            f"has measurements, not classes, in {cells.heading}. Set data.label to the column of "
-            "classes, or list them in data.classes.",
-            "bad-labels",
-            "data.label",
-            (cells.position,),
-            prefix=f"{table.origin} ",
-        )
+        advice = "Set data.label to the column of classes, or list them in data.classes."
+        problem = f"has measurements, not classes, in {cells.heading}. {advice}"
+        columns, prefix = (cells.position,), f"{table.origin} "
+        yield Stop(problem, "bad-labels", "data.label", columns, prefix=prefix)
     label_map = source.options.label_map
     mapped = [normalize_value(key) for key in label_map]
     unmapped = ~np.isin([normalize_value(name) for name in label.written], mapped)

@@ -15,25 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from nucfl.data import storage
 from nucfl.data.findings import UnusableImageError, data_error
 from nucfl.data.images.dicom import Window
 from nucfl.data.images.pictures import decode_picture, read_size
 from nucfl.data.schema.conform import conform_pixels, picture_layout
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage import (
-    Cache,
-    CacheError,
-    Indices,
-    Keys,
-    LazyRows,
-    Rows,
-    as_keys,
-    cache_path,
-    hash_key,
-    is_small,
-    load_if_small,
-    transform,
-)
+from nucfl.data.storage import Cache, Indices, Keys, LazyRows, Rows, as_keys, cache_path, hash_key
 from nucfl.errors import InputError
 from nucfl.runtime.progress import progress_bar
 
@@ -83,9 +71,8 @@ class ImageFiles:
         """Decode each file that has not been decoded without error before."""
         assert self.keys is not None
         path = cache_path("sound", str(self.window))
-        Cache(path, self.keys, lambda rows: [b"" for _ in self.pictures(rows)]).fill(
-            "Checking images", 64
-        )
+        sound = Cache(path, self.keys, lambda rows: [b"" for _ in self.pictures(rows)])
+        sound.fill("Checking images", 64)
 
     def rows(self, resize: Resize, shape: tuple[int, ...]) -> LazyRows:
         """Rows that are decoded whenever they are read, with no cache."""
@@ -167,8 +154,8 @@ def decode_thumbnails(files: ImageFiles, side: int | None) -> Rows:
     read: ReadBytes
     try:
         read = files.identify().cache(resize, f"thumbnail {size}").read
-    except CacheError as error:
-        if not is_small(count * width * height * 3):
+    except storage.CacheError as error:
+        if not storage.is_small(count * width * height * 3):
             raise
         log.warning(f"{error} These images fit in memory, so they are read without it.")
         read = partial(files.read_bytes, resize)
@@ -176,7 +163,7 @@ def decode_thumbnails(files: ImageFiles, side: int | None) -> Rows:
     shape = (height, width, 3) if first_colour < count else (height, width)
     unpack = partial(_unpack, read, shape, first_colour)
     rows = LazyRows(unpack, np.arange(count), shape, np.dtype(np.uint8))
-    return load_if_small(rows)
+    return storage.load_if_small(rows)
 
 
 def conform_files(files: ImageFiles, schema: Schema) -> Rows:
@@ -184,9 +171,8 @@ def conform_files(files: ImageFiles, schema: Schema) -> Rows:
     size, mode = picture_layout(schema, files.origin)
     shape = size[::-1] if mode == "L" else (*size[::-1], 3)
     pixels = files.rows(partial(_shrink, size, mode), shape)
-    return load_if_small(
-        transform(pixels, partial(conform_pixels, schema=schema, origin=files.origin))
-    )
+    conform = partial(conform_pixels, schema=schema, origin=files.origin)
+    return storage.load_if_small(storage.transform(pixels, conform))
 
 
 def _shrink(size: tuple[int, int], mode: str | None, picture: Image.Image) -> NDArray[np.uint8]:

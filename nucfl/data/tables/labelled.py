@@ -14,18 +14,10 @@ from nucfl.data.findings import DataError, Remedy, Stop, collecting, data_error,
 from nucfl.data.schema.features import Column
 from nucfl.data.schema.names import column_key, is_listed, map_labels, matches, merge_spellings
 from nucfl.data.schema.schema import LABELS, MAX_CATEGORIES
+from nucfl.data.tables import values
 from nucfl.data.tables.header import training_header
 from nucfl.data.tables.table import Cells, Table
-from nucfl.data.tables.values import (
-    ColumnReader,
-    Values,
-    find_column,
-    read_groups,
-    read_levels,
-    read_paths,
-    read_texts,
-    refuse_missing,
-)
+from nucfl.data.tables.values import ColumnReader, Values, find_column, refuse_missing
 from nucfl.errors import suggestion
 
 _KEYS_OF_ONE_COLUMN = ("label", "image", "text", "site_column", "group")
@@ -72,10 +64,10 @@ def read_table(table: Table, source: ParsedSource) -> None:
     if content:
         with collecting(findings):
             if options.image:
-                dataset = replace(dataset, x=read_paths(table, content), kind="images")
+                dataset = replace(dataset, x=values.read_paths(table, content), kind="images")
             else:
                 refuse_missing(table, content, [""], "holds no text")
-                dataset = replace(dataset, x=read_texts(content), kind="array")
+                dataset = replace(dataset, x=values.read_texts(content), kind="array")
     if site:
         with collecting(findings):
             refuse_missing(table, site, ["", "?"], "names no site")
@@ -83,11 +75,11 @@ def read_table(table: Table, source: ParsedSource) -> None:
             dataset = replace(dataset, site_ids=site_ids, site_names=names)
     if group:
         with collecting(findings):
-            dataset = replace(dataset, groups=read_groups(table, group))
+            dataset = replace(dataset, groups=values.read_groups(table, group))
     for name in options.subgroups:
         with collecting(findings):
             cells = find_column(table, name, "evaluation.subgroups")
-            levels[name] = read_levels(table, cells, options)
+            levels[name] = values.read_levels(table, cells, options)
     source.dataset = replace(dataset, side_columns=levels, columns=columns, spellings=spellings)
 
 

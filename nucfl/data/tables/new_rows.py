@@ -12,7 +12,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Keep, NewDataset
 from nucfl.data.findings import Finding, collecting, does_not_fit, raise_stops
 from nucfl.data.memory import NEW_INPUT
-from nucfl.data.schema.conform import conform_columns
+from nucfl.data.schema.conform import compact, conform_columns
 from nucfl.data.schema.features import FLOAT32_MAX, Column
 from nucfl.data.schema.names import MISSING, column_key, is_number, normalize_value
 from nucfl.data.schema.schema import Schema
@@ -70,16 +70,17 @@ def read_new_frame(
     return read_new_table(from_frame(frame, NEW_INPUT), options, schema, keep == "labels")
 
 
-def read_array_as_table(
+def read_new_array(
     x: NDArray[Any], origin: str, options: ReadOptions, schema: Schema
-) -> NewDataset | None:
-    """An array of texts, of image files' paths or of a table's columns. Any other gives None."""
+) -> NewDataset:
+    """An array of texts, of image files' paths or of a table's columns is read as a table is."""
     if x.ndim == 1 and x.dtype.kind in "OUT" and (schema.backbone or schema.kind == "images"):
         column = options.text or options.image or "image"
         options = options if options.text else options.model_copy(update={"image": column})
-        return read_new_frame(pd.DataFrame({column: x}), options, schema, "inputs")
+        rows = read_new_frame(pd.DataFrame({column: x}), options, schema, "inputs")
+        return replace(rows, origin=origin)
     if schema.kind != "table":
-        return None
+        return NewDataset.of(compact(x, origin) if schema.backbone else x, schema, origin, "array")
     names = [column.name for column in schema.columns]
     if x.shape[1:] != schema.shape:
         raise InputError(
@@ -91,7 +92,8 @@ def read_array_as_table(
         raise InputError(
             f"{origin} holds only numbers, but {listing(worded)} should be text. Pass a DataFrame."
         )
-    return read_new_frame(pd.DataFrame(x, columns=names), options, schema, "inputs")
+    rows = read_new_frame(pd.DataFrame(x, columns=names), options, schema, "inputs")
+    return replace(rows, origin=origin)
 
 
 def _read_content(table: Table, options: ReadOptions, schema: Schema) -> NewDataset:

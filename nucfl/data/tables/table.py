@@ -107,8 +107,8 @@ class Table:
         found = self._by_name.get(column_key(name), [])
         if len(found) > 1:
             problem = f"has two columns named {found[0].name}. Rename or remove one."
-            columns = (found[0].position,)
-            raise data_error("malformed", problem, "data.ignore", columns, origin=self.origin)
+            columns, prefix = (found[0].position,), f"{self.origin} "
+            raise Stop(problem, "malformed", "data.ignore", columns, prefix=prefix).error()
         return found[0] if found else None
 
     def lacks_column(self, name: str, setting: str) -> DataError:

@@ -16,19 +16,13 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.images.dicom import Window
 from nucfl.data.schema.declared import declare_inputs
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage import (
-    Cache,
-    Indices,
-    LazyRows,
-    cache_path,
-    load_if_small,
-)
+from nucfl.data.storage import Cache, Indices, LazyRows, cache_path, load_if_small
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
-from nucfl.models.backbones.inputs import input_rows
 from nucfl.models.backbones.module import (
     BATCH_SIZE,
     Backbone,
     extract,
+    input_rows,
     load_backbone,
     store_backbone,
 )

@@ -20,8 +20,13 @@ from nucfl.data.schema.encoder import Encoder, as_tensor
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import Rows, chunks, load_if_small, spool
 from nucfl.errors import InputError, listing
-from nucfl.models.backbones.inputs import input_rows
-from nucfl.models.backbones.module import Backbone, extract, restore_backbone, store_backbone
+from nucfl.models.backbones.module import (
+    Backbone,
+    extract,
+    input_rows,
+    restore_backbone,
+    store_backbone,
+)
 from nucfl.models.building import build_module
 from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
