@@ -1,27 +1,26 @@
 """Checks for identifiers and free text, since the names of categories and classes leave a site."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Finding, Note, Remedy, Stop
 from nucfl.data.images import dicom, pictures
-from nucfl.data.schema.names import MISSING_LEVEL, column_key, is_listed, is_number
-from nucfl.errors import listing
-
-if TYPE_CHECKING:
-    from nucfl.data.tables.table import Cells
-
-import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-from numpy.typing import NDArray
-
-from nucfl.data.schema.names import DATE, MISSING, matches
+from nucfl.data.schema.names import (
+    DATE,
+    MISSING,
+    MISSING_LEVEL,
+    column_key,
+    is_listed,
+    is_number,
+    matches,
+)
 from nucfl.data.schema.schema import MAX_CATEGORIES
+from nucfl.errors import listing
 
 if TYPE_CHECKING:
     from nucfl.data.tables.table import Cells
