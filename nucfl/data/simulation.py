@@ -134,14 +134,14 @@ def _name_sites(paths: Sequence[Path]) -> dict[str, Path]:
 
 
 def read_built_in(name: str, emnist_split: str) -> tuple[Dataset, Dataset | None]:
-    """Training rows, and the test set if there is one."""
+    """The training rows and any test set of scikit-learn's digits, or of a torchvision set."""
     if name == "digits":
         return _read_digits(), None
     return _fetch(name, emnist_split, train=True), _fetch(name, emnist_split, train=False)
 
 
 def declare_digits(digits: Dataset) -> Dataset:
-    """Their classes and range are published, so a private run need not be told them."""
+    """The digits' classes and range are published, so a private run need not be told them."""
     return replace(digits, declared=True, bounds=digits.bounds or {"0": (0.0, 16.0)})
 
 

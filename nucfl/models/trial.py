@@ -23,14 +23,14 @@ _ROWS = 6
 # The names of autograd's operations begin with these.
 _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
 _SQUASHES = ("Softmax", "Sigmoid", "Tanh")
-log = logging.getLogger("nucfl")
-
 _PROBE_ROWS = 4
 # Both are shares of the largest logit. The first is far above what rounding on another CPU changes.
 _TOLERANCE = 1e-3
 # Two draws of a random model can fall within that by chance, and every later load would then refuse
 # the model. So its logits are stored only if they repeat far more closely.
 _REPEAT_TOLERANCE = 1e-6
+
+log = logging.getLogger("nucfl")
 
 
 @dataclass

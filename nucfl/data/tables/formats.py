@@ -82,7 +82,7 @@ def _read_content(file: BinaryIO, path: Path, header: Header, options: ReadOptio
         return _read_parquet(file, path)
     if start.startswith(b"PK\x03\x04"):
         return read_workbook(file, path, header, options.sheet)
-    return read_delimited(file.read(), str(path), header, options.encoding)
+    return _read_delimited(file.read(), str(path), header, options.encoding)
 
 
 def from_frame(frame: pd.DataFrame, origin: str) -> Table:
@@ -118,7 +118,8 @@ def _series(values: Any) -> pd.Series:
     return pd.Series(values.to_pylist(), dtype=object)
 
 
-def read_delimited(content: bytes, origin: str, header: Header, encoding: str | None) -> Table:
+def _read_delimited(content: bytes, origin: str, header: Header, encoding: str | None) -> Table:
+    """CSV, TSV and their relatives."""
     legacy = encoding or "cp1252"  # what Excel saves as CSV on a Western Windows
     if (decoded := decode_text(content, legacy)) is None:
         problem = f"is neither Unicode nor {legacy} text. Name its encoding in data.encoding."

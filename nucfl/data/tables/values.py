@@ -1,4 +1,4 @@
-"""A column's cells as numbers, categories and missing values."""
+"""A column's cells as numbers, categories and missing values, or as groups, paths and texts."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence

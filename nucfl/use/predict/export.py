@@ -22,8 +22,7 @@ from nucfl.models.backbones.module import NO_TOKEN, Backbone
 from nucfl.models.backbones.recipe import ImageInput
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output
-from nucfl.use.predict import Model
-from nucfl.use.predict.model import feature_bounds
+from nucfl.use.predict.model import Model, feature_bounds
 from nucfl.use.predict.output import check_destination
 from nucfl.use.predict.referrals import fewest_inputs, find_ranges
 
