@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,7 +39,7 @@ log = logging.getLogger("nucfl")
 class Signature:
     """What an ONNX file takes, and how that becomes the raw rows that the model was trained on."""
 
-    probe: dict[str, NDArray[np.float32] | NDArray[np.int64]]  # some rows of each input, by name
+    probe: Mapping[str, NDArray[np.float32] | NDArray[np.int64]]  # some rows of each input, by name
     to_raw: nn.Module
     wording: str
     metadata: dict[str, object]
