@@ -1,4 +1,4 @@
-"""A fitted post-hoc method: a name, and the arrays that turn logits into probabilities."""
+"""A calibrator is a post-hoc method's name and fitted arrays. It turns logits to probabilities."""
 
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +14,12 @@ from nucfl.core import Arrays
 if TYPE_CHECKING:
     from torch import Tensor
 
+from nucfl.calibration.posthoc.method import Fit
+from nucfl.calibration.query import Pool, Predictions, Query
+from nucfl.config.sections import Config
+from nucfl.core import Federation, Shapes, UnansweredError, are_counts
+
+DONATED_ROWS = 5
 _TRIAL_ROWS = (1, 2, 5)
 
 
@@ -88,3 +94,42 @@ class Calibrator(Settings):
                 f"{self._name} turns logits of shape {logits.shape} into shape {probs.shape}"
             )
         return probs
+
+
+class Samples(Query):
+    """The few rows that a site may donate, padded with zeros so that they always have one shape."""
+
+    name = "samples"
+    wording = f"logits and labels of up to {DONATED_ROWS} holdout rows"
+    share = "samples"
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        rows = min(DONATED_ROWS, len(predictions.labels))
+        table = np.column_stack([predictions.labels[:rows], predictions.logits[:rows]])
+        padded = np.pad(table, ((0, DONATED_ROWS - rows), (0, 0)))
+        return {"rows": np.array(float(rows)), "labels": padded[:, 0], "logits": padded[:, 1:]}
+
+    def shapes(self, classes: int) -> Shapes:
+        return {"rows": (), "labels": (DONATED_ROWS,), "logits": (DONATED_ROWS, classes)}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        known = np.isin(answer["labels"], np.arange(answer["logits"].shape[1])).all()
+        return are_counts(answer["rows"], least=1) and bool(known)
+
+    def suppress(self, answer: Arrays, min_rows: int) -> Arrays | None:
+        return answer if min_rows <= 1 else None  # each sample is one row
+
+
+def fit_calibrator(federation: Federation, config: Config) -> Fit:
+    """Fit the method of [posthoc] on the calibration split, or on the rows donated from it."""
+    method = posthoc_method(config.posthoc.method)
+    if config.posthoc.source != "donated":
+        return method.fit(federation, config)
+    if not (answers := dict(federation.each(Samples()))):  # donated rows are not a sum
+        raise UnansweredError(federation.explain_silence(Samples()))
+    logits, labels = (
+        np.concatenate([answer[name][: int(answer["rows"])] for answer in answers.values()])
+        for name in ("logits", "labels")
+    )
+    fit = method.fit(Pool.of(logits, labels.astype(np.int64), federation.note), config)
+    return Fit(fit.values, fit.rows, tuple(answers))

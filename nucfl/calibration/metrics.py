@@ -13,7 +13,7 @@ Labels = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 # Rounded probabilities sum to 1 only roughly; logits miss it by far more.
-SUM_TOLERANCE = 0.02
+_SUM_TOLERANCE = 0.02
 _TINY = np.finfo(np.float64).tiny
 
 
@@ -36,14 +36,22 @@ def check_scores(scores: Any, labels: Any, what: str) -> tuple[Floats, Labels]:
     return scores, labels.reshape(-1).astype(np.int64)
 
 
-def are_probabilities(scores: Floats) -> bool:
-    in_range = scores.min() >= 0 and scores.max() <= 1 + 1e-6
-    return bool(in_range and np.abs(scores.sum(1) - 1).max() <= SUM_TOLERANCE)
+def are_probabilities(scores: Floats) -> Mask:
+    """Test each row. A single column is taken for the second of two classes."""
+    in_range = (scores.min(1) >= 0) & (scores.max(1) <= 1 + 1e-6)
+    sums_to_one = np.abs(scores.sum(1) - 1) <= _SUM_TOLERANCE
+    return np.asarray(in_range if scores.shape[1] == 1 else in_range & sums_to_one)
 
 
 def softmax(logits: Floats) -> Floats:
-    powers = np.exp(logits - logits.max(1, keepdims=True))
-    return np.asarray(powers / powers.sum(1, keepdims=True))
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+def log_losses(logits: Floats, labels: Labels) -> Floats:
+    """Each row's NLL. It stays finite where the true class's probability would round to 0."""
+    below_top = logits - logits.max(1, keepdims=True)
+    return np.asarray(np.log(np.exp(below_top).sum(1)) - below_top[np.arange(len(labels)), labels])
 
 
 def bin_index(scores: Floats, bins: int) -> Labels:
@@ -51,7 +59,7 @@ def bin_index(scores: Floats, bins: int) -> Labels:
     return np.searchsorted(np.arange(1, bins) / bins, scores, side="left").astype(np.int64)
 
 
-def bin_totals(index: Labels, scores: Floats, hits: NDArray[np.bool_], size: int) -> Floats:
+def bin_totals(index: Labels, scores: Floats, hits: Mask, size: int) -> Floats:
     """Return each bin's number of rows, the sum of their scores, and its number of hits."""
     weights = (None, scores.ravel(), hits.ravel())
     return np.array([np.bincount(index.ravel(), w, size) for w in weights], dtype=np.float64)
@@ -97,7 +105,7 @@ def compute_metrics(sums: Mapping[str, Floats]) -> dict[str, float]:
 
 def _metrics(probs: Any, labels: Any, bins: int) -> dict[str, float]:
     probs, labels = check_scores(probs, labels, "probabilities")
-    if not are_probabilities(probs):
+    if not are_probabilities(probs).all():
         raise ValueError("rows must lie in [0, 1] and sum to 1; apply softmax to logits first")
     if not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins must be a whole number from 1 up, not {bins!r}")

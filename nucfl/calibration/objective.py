@@ -1,13 +1,32 @@
-"""What a site minimises: base loss + weight x penalty."""
+"""What a site minimises, base loss + weight x penalty, and finding the loss that a config names.
+
+PyTorch is imported late here, so that a config can be checked at once.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+import inspect
+import typing
+from functools import partial
+from typing import Any
+
+from pydantic import create_model
+
+from nucfl.calibration.losses import LOSSES
+from nucfl.calibration.penalties import PENALTIES
+from nucfl.config.plugins import look_up
+from nucfl.config.sections import Calibration
+from nucfl.config.settings import Settings, validate
+from nucfl.errors import InputError
+
+Loss = Callable[["Tensor", "Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +36,8 @@ class Objective:
     shift: Tensor | None = None  # added to the base loss's logits; the penalty sees raw ones
 
     def __call__(self, logits: Tensor, labels: Tensor, weight: float) -> Tensor:
+        import torch.nn.functional as F
+
         log_probs = None
         if self.base is None and self.shift is None:
             log_probs = logits.log_softmax(1)
@@ -27,4 +48,35 @@ class Objective:
         if self.penalty is None or weight == 0:
             return loss
         log_probs = logits.log_softmax(1) if log_probs is None else log_probs
-        return torch.add(loss, self.penalty(log_probs, labels), alpha=weight)
+        return loss.add(self.penalty(log_probs, labels), alpha=weight)
+
+
+def choose_base_loss(calibration: Calibration) -> Loss | None:
+    """Return the loss that replaces cross-entropy, or None if the config names none."""
+    loss, settings = _look_up_loss(calibration), loss_settings(calibration)
+    return None if loss is LOSSES["none"] else partial(loss, **settings)
+
+
+def loss_settings(calibration: Calibration) -> dict[str, Any]:
+    """A loss's keyword-only arguments are its keys."""
+    loss = _look_up_loss(calibration)
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(loss).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            # The other arguments' types may exist for the type checker only.
+            hints = typing.get_type_hints(loss, localns={"Tensor": Any}, include_extras=True)
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[name] = (hints.get(name, Any), default)
+    if not fields and not calibration.own_settings:
+        return {}
+    model = create_model("Loss", __base__=Settings, **fields)
+    settings = validate(model, calibration.own_settings, "calibration", Calibration.model_fields)
+    return settings.model_dump(exclude_none=True)
+
+
+def _look_up_loss(calibration: Calibration) -> Callable[..., Any]:
+    choices = LOSSES | dict.fromkeys(PENALTIES, LOSSES["none"])  # a penalty adds to cross-entropy
+    loss: Callable[..., Any] = look_up("calibration.loss", calibration.loss, choices)
+    if not callable(loss):
+        raise InputError(f"calibration.loss: {calibration.loss} must be a function.")
+    return loss

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from nucfl.core import Arrays, Federation, Request, Split
 
 if TYPE_CHECKING:
-    from nucfl.calibration.metrics import Floats, Labels
+    from nucfl.calibration.metrics import Floats, Labels, Mask
 
 
 class Predictions(Protocol):
@@ -68,6 +68,12 @@ class StoredPredictions:
 
     def inputs(self) -> Iterator[Floats]:
         raise ValueError("stored predictions hold no inputs")
+
+
+def take_rows(rows: Predictions, places: Labels | Mask) -> StoredPredictions:
+    groups = None if rows.groups is None else rows.groups[places]
+    columns = {name: values[places] for name, values in rows.side_columns.items()}
+    return StoredPredictions(rows.logits[places], rows.labels[places], groups, columns)
 
 
 class Pool(Federation):

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nucfl.calibration.metrics import Floats, Labels, softmax
+from nucfl.calibration.metrics import Floats, Labels, log_losses, softmax
 from nucfl.config.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
-
 
 # A probability is raised to this before its log is taken. Float32, as in ONNX, can hold it.
 _FLOOR = 1e-30
@@ -32,6 +31,7 @@ _LONGEST_STEP = 4.0
 # With more classes only the Hessian's diagonal is used, so that time grows in step with them.
 _MOST_CLASSES_FOR_HESSIAN = 100
 _TURNS = 5  # The scale and the bias are fitted in turn, this many times at most.
+_EM_TOLERANCE, _MOST_EM_STEPS = 1e-8, 5000
 
 
 class SiteCorrection(Settings):
@@ -135,7 +135,7 @@ def _class_mix(labels: Labels, source: Floats) -> Floats:
     after = before + counts
     evidence = (gammaln(after) - gammaln(before)).sum(1)
     evidence -= gammaln(after.sum(1)) - gammaln(before.sum(1))
-    return np.asarray(softmax(evidence[None])[0] @ (after / after.sum(1, keepdims=True)))
+    return np.asarray(softmax(evidence) @ (after / after.sum(1, keepdims=True)))
 
 
 def _average_bias(scores: Floats, labels: Labels, centres: list[Floats]) -> Floats:
@@ -144,7 +144,7 @@ def _average_bias(scores: Floats, labels: Labels, centres: list[Floats]) -> Floa
         fit_bias(probs, labels, centre, spread) for centre in centres for spread in _BIAS_SPREADS
     ]
     biases, evidence = zip(*fits, strict=True)
-    return np.asarray(softmax(np.array([evidence]))[0] @ np.array(biases))
+    return np.asarray(softmax(np.array(evidence)) @ np.array(biases))
 
 
 def _fit_scale(scores: Floats, labels: Labels) -> float:
@@ -156,19 +156,9 @@ def _fit_scale(scores: Floats, labels: Labels) -> float:
         for weight, spread in _SCALE_PRIORS
     )
     knots = _LOG_SCALES[::10]  # the loss is smooth, so a few passes over the rows give it all
-    losses = CubicSpline(knots, [_nll(np.exp(x) * scores, labels) for x in knots])(_LOG_SCALES)
-    posterior = softmax((np.log(prior) - losses)[None])[0]
+    losses = [log_losses(np.exp(knot) * scores, labels).sum() for knot in knots]
+    posterior = softmax(np.log(prior) - CubicSpline(knots, losses)(_LOG_SCALES))
     return float(np.exp(posterior @ _LOG_SCALES))
-
-
-def _nll(scores: Floats, labels: Labels) -> float:
-    below_top = scores - scores.max(1, keepdims=True)
-    truth = below_top[np.arange(len(labels)), labels]
-    return float((np.log(np.exp(below_top).sum(1)) - truth).sum())
-
-
-_EM_TOLERANCE = 1e-8
-_MOST_EM_STEPS = 5000
 
 
 def estimate_class_mix(probs: Floats, source: Floats, prior_rows: float | None = None) -> Floats:

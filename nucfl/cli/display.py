@@ -9,12 +9,12 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from nucfl.report.site_gain import compare_simulated_sites, state_coverage_range, state_gain
+from nucfl.report.pages import compare_simulated_sites
 from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
 from nucfl.runs.site_models import SiteSummary
 from nucfl.tasks import task_of
-from nucfl.tasks.wording import TextTable
+from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
 
 
 def show_summary(summary: Summary, path: Path) -> None:

@@ -59,7 +59,7 @@ def adapt(
 ) -> None:
     """Fit a finished model to a new site's rows."""
     from nucfl.cli.display import show_site
-    from nucfl.use.adapt.new_site import adapt_model
+    from nucfl.use.adapt import adapt_model
 
     show_site(*adapt_model(run, data, out, assignments or ()), out)
 
@@ -79,7 +79,7 @@ def monitor(
     ] = None,
 ) -> None:
     """Test whether a model has stopped being right. Exit status 3 is an alarm."""
-    from nucfl.use.monitor.command import judge, monitor_file
+    from nucfl.use.monitor import judge, monitor_file
 
     findings, page = monitor_file(run, data, out, site, assignments or ())
     notes = [f"Note: {note}" for note in findings.notes]
@@ -122,7 +122,7 @@ def audit(
     """Measure any model's saved outputs, and fit its temperature."""
     from tabulate import tabulate
 
-    from nucfl.use.audit.measuring import audit_file
+    from nucfl.use.audit import audit_file
     from nucfl.use.audit.outputs import RiskOptions
     from nucfl.use.audit.page import metric_rows, verdict_of, write_audit
 

@@ -47,7 +47,7 @@ def join(
     from nucfl.privacy.dp.ledger import Ledger
     from nucfl.runtime.devices import choose_device
     from nucfl.study.parts import make_gate
-    from nucfl.use.adapt.folder import keeping_model
+    from nucfl.use.adapt import keeping_model
 
     if device:
         choose_device(device)

@@ -13,6 +13,7 @@ from nucfl.calibration.metrics import (
     bin_index,
     bin_sums,
     binned_ece,
+    log_losses,
     softmax,
 )
 from nucfl.calibration.query import Predictions, Query
@@ -31,9 +32,6 @@ def _blocks(bins: int) -> Labels:
     """The place in the table of pairs of each bin's right rows, and then of its wrong ones."""
     coarse = np.arange(bins) * _PAIR_BINS // bins
     return np.concatenate([coarse, coarse + _PAIR_BINS])
-
-
-PAIRS_SHAPE = (2 * _PAIR_BINS, 2 * _PAIR_BINS)
 
 
 def count_bin_pairs(confidence: Floats, correct: Mask, groups: Labels, bins: int) -> Floats:
@@ -108,8 +106,9 @@ class HoldoutBins(Query):
         return sums
 
     def shapes(self, classes: int) -> Shapes:
-        shapes: Shapes = {"top": (3, self.bins), "by_class": (3, classes, self.bins)}
-        return shapes | {"losses": (2,)} | ({"pairs": PAIRS_SHAPE} if self.grouped else {})
+        top, by_class = (3, self.bins), (3, classes, self.bins)
+        shapes: Shapes = {"top": top, "by_class": by_class, "losses": (2,)}
+        return shapes | ({"pairs": (2 * _PAIR_BINS, 2 * _PAIR_BINS)} if self.grouped else {})
 
     def is_possible(self, answer: Arrays) -> bool:
         are_pairs = not self.grouped or are_pair_counts(answer["pairs"], answer["top"][0].sum())
@@ -140,9 +139,8 @@ class HoldoutLoss(Query):
     wording = "the holdout's summed log loss"
 
     def compute(self, predictions: Predictions) -> Arrays:
-        logits, labels = predictions.logits, predictions.labels
-        losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
-        return {"rows": np.array(float(len(labels))), "loss": np.array(losses.sum())}
+        losses = log_losses(predictions.logits, predictions.labels)
+        return {"rows": np.array(float(len(losses))), "loss": np.array(losses.sum())}
 
     def shapes(self, classes: int) -> Shapes:
         return {"rows": (), "loss": ()}

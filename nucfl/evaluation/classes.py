@@ -17,13 +17,13 @@ class ClassMetrics(BaseModel):
     name: str
     rows: int
     predicted: int
-    error: float | None
-    error_interval: Interval | None
-    precision: float | None
-    accepted: float | None
-    accepted_error: float | None
-    covered: float | None
-    covered_interval: Interval | None
+    error: float | None = None
+    error_interval: Interval | None = None
+    precision: float | None = None
+    accepted: float | None = None
+    accepted_error: float | None = None
+    covered: float | None = None
+    covered_interval: Interval | None = None
 
 
 class BaseRate(BaseModel):
@@ -75,25 +75,18 @@ def describe_classes(
     metrics = []
     for name, *counts in zip(names, *(sums[key].tolist() for key in CLASS_SUMS), strict=True):
         rows, pairs, predicted, correct, accepted, accepted_errors, covered = counts
-        with_sets = sets and rows
-        metrics.append(
-            ClassMetrics(
-                name=name,
-                rows=round(rows),
-                predicted=round(predicted),
-                error=1 - correct / rows if rows else None,
-                error_interval=wilson_interval(rows - correct, rows, pairs / rows)
-                if rows
-                else None,
-                precision=correct / predicted if predicted else None,
-                accepted=accepted / rows if accepts and rows else None,
-                accepted_error=accepted_errors / accepted if accepts and accepted else None,
-                covered=covered / rows if with_sets else None,
-                covered_interval=wilson_interval(covered, rows, pairs / rows)
-                if with_sets
-                else None,
-            )
-        )
+        own = ClassMetrics(name=name, rows=round(rows), predicted=round(predicted))
+        own.precision = correct / predicted if predicted else None
+        if rows:
+            own.error = 1 - correct / rows
+            own.error_interval = wilson_interval(rows - correct, rows, pairs / rows)
+        if rows and accepts:
+            own.accepted = accepted / rows
+            own.accepted_error = accepted_errors / accepted if accepted else None
+        if rows and sets:
+            own.covered = covered / rows
+            own.covered_interval = wilson_interval(covered, rows, pairs / rows)
+        metrics.append(own)
     return metrics
 
 

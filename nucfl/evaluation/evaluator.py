@@ -30,17 +30,15 @@ from nucfl.evaluation.classes import (
     describe_classes,
     sum_by_class,
 )
-from nucfl.evaluation.clinical.metrics import (
+from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks, count_outcomes
+from nucfl.evaluation.risk_metrics import (
     ClinicalMetrics,
     RiskMetrics,
-    count_outcomes,
     measure_overall_risks,
     measure_site_risks,
     measure_subgroups,
 )
-from nucfl.evaluation.clinical.queries import HoldoutRisks, Risks, SubgroupRisks
-from nucfl.evaluation.guarantees import EDGES, at_or_above, histograms
-from nucfl.evaluation.thresholds import Rule, Thresholds
+from nucfl.evaluation.thresholds import EDGES, Rule, Thresholds, at_or_above, histograms
 
 _STAGES = ("raw", "calibrated")
 _COUNTS = ("changed", "members")
@@ -62,9 +60,8 @@ class Assessment(EvaluationBins):
         predicted, members = probs.argmax(1), self.rule.members(probs)
         covered, groups = members[np.arange(len(labels)), labels], predictions.groups
         accepted, classes = self.rule.accepts(probs), probs.shape[1]
-        sums = add_prefix(
-            "classes", sum_by_class(predicted, labels, accepted, covered, classes, groups)
-        )
+        by_class = sum_by_class(predicted, labels, accepted, covered, classes, groups)
+        sums = add_prefix("classes", by_class)
         sums["changed"] = np.array(float((predicted != raw.argmax(1)).sum()))
         sums["members"] = np.array(float(members.sum()))
         before = self._sum_stage(raw, predictions)
@@ -154,44 +151,39 @@ class Evaluator:
         self, federation: Federation, observe: Callable[[str, Arrays], object] | None = None
     ) -> Metrics:
         """Show `observe` each site's Assessment. Raise UnansweredError if none has test rows."""
-        thresholds = self.thresholds
-        query = Assessment(
-            bins=self.bins,
-            grouped=thresholds.grouped,
-            calibrator=self.calibrator,
-            rule=Rule.model_validate(thresholds.thresholds()),
-        )
+        rule, grouped = Rule.model_validate(self.thresholds.thresholds()), self.thresholds.grouped
+        query = Assessment(bins=self.bins, grouped=grouped, calibrator=self.calibrator, rule=rule)
         total = federation.sum(query, observe)
         sums, by_class = total.sums, select_prefix("classes", total.sums)
-        accepts, calibrated = (
-            thresholds.accept_threshold is not None,
-            self.calibrator.method != "none",
-        )
+        accepts, calibrated = rule.accept_threshold is not None, self.calibrator.method != "none"
         return Metrics(
             raw=summarise_bins(select_prefix("raw", sums)),
             calibrated=summarise_bins(select_prefix("calibrated", sums)) if calibrated else None,
-            by_class=describe_classes(by_class, self.classes, accepts, thresholds.has_sets),
+            by_class=describe_classes(by_class, self.classes, accepts, rule.has_sets),
             base_rate=compare_with_base_rate(by_class, self.classes),
             clinical=self._measure_risks(federation),
-            measured=_measure_decision(thresholds, by_class, float(sums["members"])),
+            measured=_measure_decision(rule, by_class, float(sums["members"])),
             changed_predictions=int(sums["changed"]),
             sites=total.sites,
         )
 
     def measure_holdout_risks(self, federation: Federation) -> dict[str, RiskMetrics]:
         """Measure each site's risks on its calibration split, for sites with no test rows."""
-        by_site: dict[str, RiskMetrics] = {}
-        with suppress(UnansweredError):  # the report says that no site shared metrics
-            self._sum_risks(federation, HoldoutRisks, by_site)
-        return by_site
+        try:
+            return self._sum_risks(federation, HoldoutRisks)[1]
+        except UnansweredError:
+            return {}  # the report says that no site shared metrics
 
     def _sum_risks(
-        self, federation: Federation, kind: type[Risks], by_site: dict[str, RiskMetrics]
-    ) -> Arrays:
+        self, federation: Federation, kind: type[Risks]
+    ) -> tuple[Arrays, dict[str, RiskMetrics]]:
+        """Return the total, and the metrics of each site whose own sums the server can see."""
+        by_site = {}
+
         def record(site: str, sums: Arrays) -> None:
             by_site[site] = measure_site_risks(sums, self.sites_in_detail)
 
-        return federation.sum(kind(**self._risk_fields), record).sums
+        return federation.sum(kind(**self._risk_fields), record).sums, by_site
 
     @property
     def _risk_fields(self) -> dict[str, Any]:
@@ -201,9 +193,8 @@ class Evaluator:
     def _measure_risks(self, federation: Federation) -> ClinicalMetrics | None:
         if self.positive is None:
             return None
-        by_site: dict[str, RiskMetrics] = {}
         try:
-            sums = self._sum_risks(federation, Risks, by_site)
+            sums, by_site = self._sum_risks(federation, Risks)
         except UnansweredError as cause:
             federation.note(f"The risks are not evaluated, because {cause}.")
             return None

@@ -1,18 +1,150 @@
-"""A model's decision thresholds, and how they are fitted on the conformal split."""
+"""A model's decision thresholds, fitted to summed histograms of the conformal split's scores.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+Each gives one guarantee: a bound on the error of accepted rows, the coverage of prediction sets,
+or the sensitivity of a risk threshold.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats, Mask
+from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.calibration.query import Predictions, Query
 from nucfl.core import Arrays, Federation, Shapes, UnansweredError, are_counts
 from nucfl.errors import listing
-from nucfl.evaluation import guarantees
+
+CONFIDENCE_LEVEL = 0.95
+# Lower edges of the histograms. Even steps in log-odds stay fine near both 0 and 1.
+EDGES = np.concatenate([[0.0], 1 / (1 + np.exp(-np.linspace(-16, 16, 641)))])
+
+
+def histograms(probs: Floats, labels: Labels, per_class: bool = False) -> Floats:
+    """Count rows by confidence, errors by confidence, and rows by the true class's probability.
+
+    With `per_class`, the same three are counted for the rows of each true class.
+    """
+    by_confidence = np.searchsorted(EDGES, probs.max(1), side="right") - 1
+    by_truth = np.searchsorted(EDGES, probs[np.arange(len(labels)), labels], side="right") - 1
+    tables, start = (probs.shape[1], labels * len(EDGES)) if per_class else (1, 0 * labels)
+    wrong = probs.argmax(1) != labels
+    cells = (start + by_confidence, (start + by_confidence)[wrong], start + by_truth)
+    counts = np.array([np.bincount(cell, minlength=tables * len(EDGES)) for cell in cells], float)
+    return counts.reshape(3, tables, -1).swapaxes(0, 1).copy() if per_class else counts
+
+
+def at_or_above(counts: Floats) -> Floats:
+    """For each edge, the count in its cell and all higher ones."""
+    return np.cumsum(counts[..., ::-1], axis=-1)[..., ::-1]
+
+
+def error_bound(errors: float, rows: float) -> float:
+    """The one-sided Clopper-Pearson upper bound on an error rate."""
+    from scipy.special import betaincinv
+
+    return 1.0 if errors >= rows else float(betaincinv(errors + 1, rows - errors, CONFIDENCE_LEVEL))
+
+
+def rows_for_threshold(max_error: float) -> int:
+    """The fewest rows that can support the guarantee, if none of them is wrong."""
+    return math.ceil(math.log(1 - CONFIDENCE_LEVEL) / math.log1p(-max_error))
+
+
+def rows_for_sets(coverage: float, sites: int) -> int:
+    return math.ceil(round(coverage * sites / (1 - coverage), 9))
+
+
+def set_threshold(counts: Floats, coverage: float, sites: int) -> float | None:
+    """The probability from which a class joins the set (Lu et al. 2023); None if rows are too few.
+
+    Taking the lower edge of the quantile's cell can only make the sets larger.
+    """
+    covered = at_or_above(counts[2])
+    rank = math.ceil(round(coverage * (covered[0] + sites), 9))
+    return float(EDGES[covered >= rank][-1]) if rank <= covered[0] else None
+
+
+def class_set_thresholds(counts: Floats, coverage: float) -> list[float]:
+    """For each class, the probability from which it joins the set: 0 if its rows are too few.
+
+    Which site a row of one class comes from is a matter of chance, so the pooled rows are one
+    sample of that class in the federation, and need no allowance for the number of sites.
+    """
+    return [set_threshold(own, coverage, 1) or 0.0 for own in counts]
+
+
+def sensitivity_threshold(counts: Floats, sensitivity: float) -> float | None:
+    """The highest risk threshold that finds this share of positives, with 95% confidence.
+
+    `counts` are the positive class's histograms. Misses only grow with the threshold, so trying
+    every threshold is still one test.
+    """
+    found = at_or_above(counts[2])
+    threshold = None
+    for edge, hits in zip(EDGES, found, strict=True):
+        if error_bound(found[0] - hits, found[0]) > 1 - sensitivity:
+            break
+        threshold = float(edge)
+    return threshold
+
+
+# The walk starts where this many errors would still pass, so that one unlucky row cannot end it.
+_SPARE_ERRORS = 3
+
+
+def _first_cell(rows: Floats, max_error: float) -> int:
+    """The highest cell to test, or -1. It depends on confidences alone, never on errors."""
+    spare = max(
+        (k for k in range(_SPARE_ERRORS + 1) if error_bound(k, rows[0] / 2) <= max_error), default=0
+    )
+    return sum(error_bound(spare, count) <= max_error for count in rows) - 1
+
+
+def accept_threshold(counts: Floats, max_error: float) -> float | None:
+    """The lowest confidence at which to accept, or None if the rows support no guarantee.
+
+    `counts` are `histograms`, or one for each class. Thresholds are tested from high to low until
+    one fails for some class, so the whole walk is one 95% test.
+    """
+    above = at_or_above(counts.reshape(-1, 3, len(EDGES)))
+    threshold = None
+    for cell in range(min(_first_cell(rows, max_error) for rows in above[:, 0]), -1, -1):
+        if any(error_bound(errors, rows) > max_error for rows, errors in above[:, :2, cell]):
+            break
+        threshold = float(EDGES[cell])
+    return threshold
+
+
+def explain_no_threshold(
+    counts: Floats, max_error: float, classes: Sequence[str] | None, unit: str
+) -> str:
+    """Say why there is no threshold. `classes` name the histograms, and `unit` their rows."""
+    above = at_or_above(counts.reshape(-1, 3, len(EDGES)))
+    kinds = [f"conformal {unit} of class {name}" for name in classes or ()] or [f"conformal {unit}"]
+    fewest, needed = int(above[:, 0, 0].argmin()), rows_for_threshold(max_error)
+    if (found := int(above[fewest, 0, 0])) < needed:
+        return (
+            f"the holdout is too small (it takes {needed} {kinds[fewest]}, and there are {found})"
+        )
+
+    cell = min(_first_cell(rows, max_error) for rows in above[:, 0])
+    bounds = [error_bound(errors, rows) for rows, errors in above[:, :2, cell]]
+    worst = int(np.argmax(bounds))
+    rows, errors = above[worst, :2].astype(int)
+    cause = (
+        f"the model got {errors[cell]} of the {rows[cell]} most confident {kinds[worst]} wrong, "
+        "so even there its error could be as high as "
+        f"{math.ceil(1000 * bounds[worst]) / 10:g}%"
+    )
+    passing = [n for n, e in zip(rows, errors, strict=True) if error_bound(e, n) <= max_error]
+    if surest := max((n for n in passing if n < rows[cell]), default=0):
+        cause += (
+            f". The {surest} most confident would pass alone, but a start chosen after seeing the "
+            "errors would void the 95% confidence"
+        )
+    return cause
 
 
 class Rule(BaseModel):
@@ -62,14 +194,10 @@ class ConformalScores(Query):
 
     def compute(self, predictions: Predictions) -> Arrays:
         probs = self.calibrator(predictions.logits)
-        return {"counts": guarantees.histograms(probs, predictions.labels, self.per_class)}
+        return {"counts": histograms(probs, predictions.labels, self.per_class)}
 
     def shapes(self, classes: int) -> Shapes:
-        return {
-            "counts": (classes, 3, len(guarantees.EDGES))
-            if self.per_class
-            else (3, len(guarantees.EDGES))
-        }
+        return {"counts": (classes, 3, len(EDGES)) if self.per_class else (3, len(EDGES))}
 
     def is_possible(self, answer: Arrays) -> bool:
         return are_counts(answer["counts"])
@@ -107,30 +235,17 @@ class Thresholds(Rule, Guarantees):
         return self.model_dump(include=set(Thresholds.model_fields))
 
 
-# Where the conformal rows came from decides how a user can get more of them.
-RowSource = Literal["holdout", "file"]
-_MORE_ROWS = {"holdout": "Raise data.holdout", "file": "Give more labelled rows"}
-
-
-@dataclass(frozen=True)
-class _Unmet:
-    """A guarantee that the rows cannot support."""
-
-    cause: str
-    relax: str = ""  # how to ask for less, if that would help
-
-    def word(self, source: RowSource) -> str:
-        return f"{self.cause}. {' or '.join(filter(None, [_MORE_ROWS[source], self.relax]))}."
-
-
 def fit_thresholds(
     federation: Federation,
     calibrator: Calibrator,
     wanted: Guarantees,
     classes: Sequence[str],
-    source: RowSource = "holdout",
+    advice: str = "Raise data.holdout",
 ) -> Thresholds:
-    """Each guarantee that is wanted gets its threshold, or else a note that says why not."""
+    """Each guarantee that is wanted gets its threshold, or else a note that says why not.
+
+    `advice` tells the user how to get more conformal rows.
+    """
     result = Thresholds(**wanted.model_dump(include=set(Guarantees.model_fields)))
     if not result.wanted:
         return result
@@ -141,76 +256,52 @@ def fit_thresholds(
         federation.note(f"No guarantee is given, because {cause}.")
         result.lacks_guarantee = True
         return result
-    counts = total.sums["counts"]
-    pooled = counts.sum(0) if by_class else counts
-    result.rows, result.sites = int(pooled[0].sum()), total.sites
+    counts, result.sites = total.sums["counts"], total.sites
+    result.rows = int(counts[..., 0, :].sum())
     result.class_rows = counts[:, 0].sum(1).astype(int).tolist() if by_class else None
-
-    outcomes = [
-        _fit_acceptance(result, counts if wanted.per_class else pooled, classes),
-        _fit_class_sets(result, counts, classes) if wanted.per_class else _fit_sets(result, pooled),
-        _fit_sensitivity(result, counts, classes),
-    ]
-    for unmet in filter(None, outcomes):
-        federation.note(unmet.word(source))
-    result.lacks_guarantee = any(outcomes)
+    for note in _set_thresholds(result, counts, classes, advice):
+        federation.note(note)
+        result.lacks_guarantee = True
     return result
 
 
-# Each of these sets its threshold if it was asked for, and says why if it cannot.
-
-
-def _fit_acceptance(result: Thresholds, counts: Floats, classes: Sequence[str]) -> _Unmet | None:
-    if (max_error := result.max_error) is None:
-        return None
-    result.accept_threshold = guarantees.accept_threshold(counts, max_error)
-    if result.accept_threshold is not None:
-        return None
-    names = classes if result.per_class else None
-    return _Unmet(
-        f"No accept threshold can guarantee an error of at most {100 * max_error:g}%: "
-        f"{guarantees.explain_no_threshold(counts, max_error, names, result.unit)}",
-        "raise decision.max_error",
-    )
-
-
-def _fit_sets(result: Thresholds, counts: Floats) -> _Unmet | None:
-    if (coverage := result.coverage) is None:
-        return None
-    result.set_threshold = guarantees.set_threshold(counts, coverage, len(result.sites))
-    if result.set_threshold is not None:
-        return None
-    needed = guarantees.rows_for_sets(coverage, len(result.sites))
-    return _Unmet(
-        f"No prediction sets are guaranteed: {100 * coverage:g}% coverage takes {needed} "
-        f"conformal {result.unit}, and there are {result.rows}"
-    )
-
-
-def _fit_class_sets(result: Thresholds, counts: Floats, classes: Sequence[str]) -> _Unmet | None:
-    if (coverage := result.coverage) is None:
-        return None
-    result.class_thresholds = guarantees.class_set_thresholds(counts, coverage)
-    needed = guarantees.rows_for_sets(coverage, 1)
-    rare = [name for name, own in zip(classes, counts, strict=True) if own[0].sum() < needed]
-    if not rare:
-        return None
-    return _Unmet(
-        f"Every prediction set holds {listing(rare)}: {100 * coverage:g}% coverage of a class "
-        f"takes {needed} of its conformal {result.unit}, and there are fewer"
-    )
-
-
-def _fit_sensitivity(result: Thresholds, counts: Floats, classes: Sequence[str]) -> _Unmet | None:
-    if (sensitivity := result.sensitivity) is None or result.positive is None:
-        return None
-    own = counts[result.positive]
-    result.risk_threshold = guarantees.sensitivity_threshold(own, sensitivity)
-    if result.risk_threshold is not None:
-        return None
-    return _Unmet(
-        f"No risk threshold is guaranteed, so every row is flagged: {100 * sensitivity:g}% "
-        f"sensitivity takes {guarantees.rows_for_threshold(1 - sensitivity)} conformal "
-        f"{result.unit} of class {classes[result.positive]}, and there are {own[0].sum():.0f}",
-        "lower decision.sensitivity",
-    )
+def _set_thresholds(
+    result: Thresholds, counts: Floats, classes: Sequence[str], advice: str
+) -> Iterator[str]:
+    """Set each threshold that was asked for, and yield a note where the rows cannot support it."""
+    pooled, unit = counts.sum(0) if result.class_rows else counts, result.unit
+    if (max_error := result.max_error) is not None:
+        tested, names = (counts, classes) if result.per_class else (pooled, None)
+        result.accept_threshold = accept_threshold(tested, max_error)
+        if result.accept_threshold is None:
+            yield (
+                f"No accept threshold can guarantee an error of at most {100 * max_error:g}%: "
+                f"{explain_no_threshold(tested, max_error, names, unit)}. {advice} or raise "
+                "decision.max_error."
+            )
+    if (coverage := result.coverage) is not None and result.per_class:
+        result.class_thresholds = class_set_thresholds(counts, coverage)
+        needed = rows_for_sets(coverage, 1)
+        if rare := [name for k, name in enumerate(classes) if counts[k, 0].sum() < needed]:
+            yield (
+                f"Every prediction set holds {listing(rare)}: {100 * coverage:g}% coverage of a "
+                f"class takes {needed} of its conformal {unit}, and there are fewer. {advice}."
+            )
+    elif coverage is not None:
+        result.set_threshold = set_threshold(pooled, coverage, len(result.sites))
+        if result.set_threshold is None:
+            yield (
+                f"No prediction sets are guaranteed: {100 * coverage:g}% coverage takes "
+                f"{rows_for_sets(coverage, len(result.sites))} conformal {unit}, and there are "
+                f"{result.rows}. {advice}."
+            )
+    if (sensitivity := result.sensitivity) is not None and result.positive is not None:
+        cases = counts[result.positive]
+        result.risk_threshold = sensitivity_threshold(cases, sensitivity)
+        if result.risk_threshold is None:
+            yield (
+                f"No risk threshold is guaranteed, so every row is flagged: {100 * sensitivity:g}% "
+                f"sensitivity takes {rows_for_threshold(1 - sensitivity)} conformal {unit} of "
+                f"class {classes[result.positive]}, and there are {cases[0].sum():.0f}. {advice} "
+                "or lower decision.sensitivity."
+            )

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nucfl.errors import listing
-from nucfl.evaluation.clinical.histogram import MAIN_THRESHOLDS
+from nucfl.evaluation.risk_histogram import MAIN_THRESHOLDS
 from nucfl.runtime.files import write_atomically
 from nucfl.tasks.wording import percent, quote
 

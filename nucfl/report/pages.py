@@ -1,7 +1,7 @@
 """The report.html of a finished run, and of a site's own model."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,17 @@ from typing import Any
 import tomli_w
 
 from nucfl.calibration.posthoc import posthoc_method
-from nucfl.evaluation.evaluator import Measurement, beyond_noise
+from nucfl.evaluation.evaluator import Measurement, Metrics, beyond_noise
+from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
-from nucfl.report.model_sections import describe_model
-from nucfl.report.run_plots import RoundRecords, beta_by_site, by_round, sites_calibration
-from nucfl.report.site_gain import compare_simulated_sites, state_coverage_range, state_gain
+from nucfl.report.plots import beta_by_site, by_round, plot_model, plot_places, sites_calibration
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import load_model
-from nucfl.runs.records import Scope, SiteResult
-from nucfl.runs.site_models import read_site_summary
-from nucfl.tasks import task_of
+from nucfl.runs.records import RoundRecord, Scope, SiteResult
+from nucfl.runs.site_models import read_simulated_sites, read_site_summary
+from nucfl.tasks import Task, task_of
+from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
 
 _MOST_CLASSES = 12
 _MASKED = (
@@ -34,8 +34,7 @@ def write_run_page(run: Path) -> Path:
     summary, config = folder.summary(), folder.config_values()
     history = folder.history()[: summary.rounds]  # a resume may have gone further
     task = task_of(summary)
-    raw, calibrated, posthoc = summary.raw, summary.calibrated, summary.posthoc
-    method = posthoc_method(posthoc.method).title if posthoc else ""
+    method = posthoc_method(summary.posthoc.method).title if summary.posthoc else ""
     positive = summary.clinical.positive if summary.clinical and summary.clinical.named else None
     stage, sites = _ranked_sites(summary.sites)
     marks_worst = len(sites) > 1 and _is_beyond_noise(sites[0][1]) is not False
@@ -60,8 +59,8 @@ def write_run_page(run: Path) -> Path:
         title=task.title(positive, config["data"]["label"]),
         run_name=run.resolve().name,
         summary=summary,
-        raw=raw,
-        calibrated=calibrated,
+        raw=summary.raw,
+        calibrated=summary.calibrated,
         method=method,
         temperature=summary.temperature,
         model=model,
@@ -74,10 +73,8 @@ def write_run_page(run: Path) -> Path:
         sites=[_site_row(name, metrics, summary.sites[name]) for name, metrics in sites],
         left_out=_left_out(history),
         seconds=sum(line.seconds for line in history),
-        megabytes=[
-            sum(getattr(line, key) for line in history) / 1e6
-            for key in ("bytes_sent", "bytes_received")
-        ],
+        bytes_sent=sum(line.bytes_sent for line in history),
+        bytes_received=sum(line.bytes_received for line in history),
         config=config,
         config_text=tomli_w.dumps(config),
     )
@@ -118,7 +115,7 @@ def _site_row(name: str, metrics: Measurement, site: SiteResult) -> dict[str, An
     }
 
 
-def _left_out(history: RoundRecords) -> list[tuple[str, int, int, str]]:
+def _left_out(history: Sequence[RoundRecord]) -> list[tuple[str, int, int, str]]:
     """List each site that was left out, how often, and when and why it last was."""
     events = defaultdict(list)
     for line in history:
@@ -149,3 +146,38 @@ def write_site_page(out: Path) -> Path:
         comparison=task.compare_models([summary]),
         mix=sorted(shares, key=lambda row: -row[1])[:_MOST_CLASSES],
     )
+
+
+def describe_model(
+    gallery: Gallery,
+    task: Task,
+    metrics: Metrics | None,
+    thresholds: Thresholds | None,
+    method: str,
+    delivered: bool = True,
+    external: Mapping[str, Metrics] | None = None,
+) -> dict[str, Any]:
+    """Return what templates/model.html shows of a model, for a run, a site or an audit.
+
+    `method` is the post-hoc step's title. With `delivered`, the reader's model includes it.
+    """
+    thresholds, external = thresholds or Thresholds(), external or {}
+    by_site = metrics.clinical.sites if metrics and metrics.clinical else {}
+    sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value)
+    figures = plot_model(metrics, method, thresholds.max_error)
+    figures["risk-by-site"] = plot_places(dict(sites))
+    return {
+        "sections": task.report_sections(metrics),
+        "metrics": metrics,
+        "thresholds": thresholds,
+        "classes": task.classes,
+        "external": external,
+        "verdict": metrics and task.judge(metrics, method, delivered, external),
+        "shortfalls": task.state_shortfalls(thresholds, metrics),
+        "risk_sites": sites,
+        "plots": {name: gallery.add(name, figure) for name, figure in figures.items()},
+    }
+
+
+def compare_simulated_sites(task: Task, run: Path) -> TextTable | None:
+    return task.compare_models([site.summary for site in read_simulated_sites(run).values()])

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, Field, model_validator
 
 from nucfl.evaluation.classes import BaseRate, ClassMetrics
-from nucfl.evaluation.clinical.metrics import ClinicalMetrics
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
+from nucfl.evaluation.risk_metrics import ClinicalMetrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.runs.migrations import migrate_summary
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from nucfl.calibration.choice import loss_settings
+from nucfl.calibration.objective import loss_settings
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc import check_posthoc
 from nucfl.config.data import DEFAULT_CLIENTS

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from nucfl.calibration.choice import loss_settings
+from nucfl.calibration.objective import loss_settings
 from nucfl.calibration.query import Query
 from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows

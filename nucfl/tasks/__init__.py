@@ -1,8 +1,10 @@
 """What a label is. One folder holds each kind of outcome, and `Task` is their interface."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Protocol
 
+from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.task import Task
@@ -23,5 +25,7 @@ def task_of(schema: DescribesLabels) -> Task:
 
 
 def known_queries() -> tuple[type[Query], ...]:
-    """Those of every task, since a site is admitted to a run before the schema is agreed."""
-    return Classification.queries()
+    """List the queries of every task, since a site joins a run before the schema is agreed."""
+    of_calibrators = (posthoc_method(name).queries for name in POSTHOC_METHODS)
+    of_penalties = (penalty.queries for penalty in Classification.penalties.values())
+    return tuple(chain(Classification.queries, *of_calibrators, *of_penalties))

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from nucfl.calibration.query import Predictions, Query
     from nucfl.config.sections import Calibration, Config
     from nucfl.core import Arrays, Federation, Split
-    from nucfl.evaluation.anytime import MonitoredGuarantee
     from nucfl.evaluation.evaluator import Metrics
+    from nucfl.evaluation.monitoring import MonitoredGuarantee
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
     from nucfl.runs.model import Card
     from nucfl.runs.records import RoundMetrics, Summary
@@ -33,22 +33,8 @@ Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
 class Task(ABC):
     """Everything that depends on the kind of label. Get one from `task_of(schema)`.
 
-    A site builds a network with `task.outputs` outputs, answers `task.queries()`, and trains on:
-
-        targets = task.encode(labels)
-        base = task.base_loss(config.calibration)  # once for the run
-        objective = task.objective(base, task.penalties.get(name), targets, algorithm.logit_shift)
-
-    A server calls these in order, on the sites or on a `Pool` of its own rows:
-
-        task.check(config)
-        metrics = task.round_metrics(federation.sum(task.round_query(config)).sums)  # each round
-        loss, sites = task.holdout_loss(federation)  # each round, to keep the best
-        fit = task.fit_calibrator(federation, config)
-        calibrator = Calibrator.of(config.posthoc.method, fit.values)
-        thresholds = task.fit_thresholds(federation, config, calibrator)
-        task.evaluate(summary, federation, config, calibrator, thresholds, subgroups)
-        card = card.model_copy(update=task.describe_outputs(federation, calibrator))
+    A site trains with the first group of methods (client/local_round.py), and a server calls the
+    second in the order of this class (learners/sgd.py, server/finish.py).
 
     A method that takes a federation raises UnansweredError if no site answers, unless its
     docstring says otherwise.
@@ -57,7 +43,8 @@ class Task(ABC):
     classes: tuple[str, ...]
 
     penalties: ClassVar[Mapping[str, PenaltyMethod]]  # by their names in calibration.loss
-    loss_query: ClassVar[type[Query]]  # the query that `holdout_loss` asks
+    queries: ClassVar[tuple[type[Query], ...]]  # beside those of the calibrators and penalties
+    loss_query: ClassVar[type[Query]]  # its sums are the "loss" and "rows" of the calibration split
 
     # Labels and training
 
@@ -92,11 +79,6 @@ class Task(ABC):
         hook, which is given their counts.
         """
 
-    @classmethod
-    @abstractmethod
-    def queries(cls) -> tuple[type[Query], ...]:
-        """The queries that a site must know, with those of the calibrators and penalties."""
-
     # The server's steps
 
     @abstractmethod
@@ -111,9 +93,10 @@ class Task(ABC):
     def round_metrics(self, sums: Arrays) -> RoundMetrics:
         """A round's metrics, from the summed answers to `round_query`."""
 
-    @abstractmethod
     def holdout_loss(self, federation: Federation) -> tuple[float, tuple[str, ...]]:
         """The mean loss on the calibration split, and the sites whose rows it covers."""
+        total = federation.sum(self.loss_query())
+        return float(total.sums["loss"] / total.sums["rows"]), total.sites
 
     @abstractmethod
     def fit_calibrator(self, federation: Federation, config: Config) -> Fit:

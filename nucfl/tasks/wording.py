@@ -1,7 +1,14 @@
-"""The values in which a task hands its words to a page or the terminal, and their formats."""
+"""The values in which a task hands words to a page or the terminal, and wording that all share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nucfl.evaluation.monitoring import plausible_miss_rate
+from nucfl.evaluation.thresholds import Thresholds
+
+if TYPE_CHECKING:
+    from nucfl.runs.site_models import SiteSummary
 
 
 @dataclass(frozen=True)
@@ -54,3 +61,26 @@ def label(name: str, most: int = 28) -> str:
     line = "".join(character if character.isprintable() else " " for character in name)
     # Both ends are kept, because similar names tend to differ in their last characters.
     return line if len(line) <= most else f"{line[: most - 9]}…{line[-8:]}"
+
+
+def state_gain(summary: "SiteSummary") -> str | None:
+    """Say whether the correction helps, by the paired difference in log loss."""
+    if summary.own is None:
+        return None
+    low, high = summary.gain_interval or (0, 0)
+    if low > 0:
+        return "Its probabilities are better here than the federation's, by more than chance."
+    if high < 0:
+        return "Its probabilities are worse here than the federation's, by more than chance."
+    return "These rows do not show whether it is better or worse here than the federation's model."
+
+
+def state_coverage_range(card: Thresholds) -> str | None:
+    """A site has few conformal rows, so its coverage may be far from the guaranteed average."""
+    if not (card.coverage and card.set_threshold is not None):
+        return None
+    low, high = (1 - plausible_miss_rate(card.coverage, card.rows, level) for level in (0.05, 0.95))
+    return (
+        f"The sets' coverage is guaranteed on average. With {card.rows:,} conformal {card.unit}, "
+        f"nine holdouts in ten give between {low:.0%} and {high:.0%}."
+    )

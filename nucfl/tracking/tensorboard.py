@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
-from nucfl.report.calibration_plots import reliability
 from nucfl.report.drawing import AFTER, BEFORE
+from nucfl.report.plots import reliability
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import load_model
 from nucfl.tracking import Ending, Scalar

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 from nucfl.calibration import fit_temperature
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.temperature import (
+from nucfl.calibration.posthoc.temperature import (
     HIGHEST,
     LOWEST,
     grid_slopes,

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import binom, binomtest
 
-from nucfl.evaluation.guarantees import (
+from nucfl.evaluation.thresholds import (
     EDGES,
     accept_threshold,
     at_or_above,

@@ -12,7 +12,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from statsmodels.stats.proportion import proportion_confint
 
 from nucfl.evaluation.classes import compare_with_base_rate, describe_classes, sum_by_class
-from nucfl.evaluation.guarantees import (
+from nucfl.evaluation.thresholds import (
     EDGES,
     accept_threshold,
     class_set_thresholds,

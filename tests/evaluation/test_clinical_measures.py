@@ -11,13 +11,8 @@ from scipy.stats import binom
 from sklearn import metrics
 from statsmodels.stats.proportion import proportion_confint
 
-from nucfl.evaluation.clinical.histogram import risk_shapes, sum_risks
-from nucfl.evaluation.clinical.metrics import (
-    choose_withheld,
-    measure_risks,
-    measure_site_risks,
-    measure_subgroups,
-)
+from nucfl.evaluation.risk_histogram import choose_withheld, risk_shapes, sum_risks
+from nucfl.evaluation.risk_metrics import measure_risks, measure_site_risks, measure_subgroups
 
 Z = 1.96
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

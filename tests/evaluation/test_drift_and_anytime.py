@@ -6,8 +6,12 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import ks_2samp
 
-from nucfl.evaluation.anytime import log_evidence, plausible_miss_rate
-from nucfl.evaluation.drift import measure_drift, output_histograms
+from nucfl.evaluation.monitoring import (
+    log_evidence,
+    measure_drift,
+    output_histograms,
+    plausible_miss_rate,
+)
 
 
 def outputs(rng, rows, classes=4, shift=0.0):
@@ -15,7 +19,7 @@ def outputs(rng, rows, classes=4, shift=0.0):
 
 
 def drift(old, new, level=0.05):
-    return measure_drift(output_histograms(old), output_histograms(new), level)
+    return measure_drift(output_histograms(old), output_histograms(new), level, "abcdefghij")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -25,7 +29,7 @@ def test_the_distance_is_scipys_to_within_a_cell(seed):
     exact = max(ks_2samp(old[:, k], new[:, k]).statistic for k in range(4))
     found = drift(old, new)
     assert exact - output_histograms(new).max() / 200 <= found.distance <= exact + 1e-12
-    assert (found.alarm, found.column) == (True, 1)
+    assert (found.alarm, found.most_changed) == (True, "b")
 
 
 @pytest.mark.parametrize(("classes", "old", "new"), [(2, 20, 300), (2, 150, 150), (10, 80, 40)])

@@ -15,9 +15,9 @@ from nucfl.data import storage
 from nucfl.errors import InputError
 from nucfl.models.backbones import chosen
 from nucfl.study.config import load_config
-from nucfl.use.adapt.new_site import adapt_model
+from nucfl.use.adapt import adapt_model
 from nucfl.use.check.checking import check_file
-from nucfl.use.monitor.command import monitor_file
+from nucfl.use.monitor import monitor_file
 from nucfl.use.predict.export import export_onnx
 from nucfl.use.predict.output import predict_file
 

@@ -9,7 +9,7 @@ from sklearn.metrics import brier_score_loss
 from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.cli import main
 from nucfl.errors import InputError
-from nucfl.use.audit.measuring import audit_file
+from nucfl.use.audit import audit_file
 from nucfl.use.audit.page import metric_rows
 
 RNG = np.random.default_rng(0)

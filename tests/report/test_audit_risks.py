@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from nucfl.cli import main
 from nucfl.errors import InputError
-from nucfl.use.audit.measuring import audit_file
+from nucfl.use.audit import audit_file
 from nucfl.use.audit.outputs import RiskOptions
 from nucfl.use.audit.page import verdict_of
 

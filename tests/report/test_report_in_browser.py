@@ -13,7 +13,7 @@ from selenium.webdriver.common.by import By
 from nucfl.compare.page import write_page
 from nucfl.compare.results import RunResult, build_tables
 from nucfl.report import write_report
-from nucfl.use.audit.measuring import audit_file
+from nucfl.use.audit import audit_file
 from nucfl.use.audit.outputs import RiskOptions
 from nucfl.use.audit.page import write_audit
 

@@ -11,8 +11,7 @@ from scipy.stats import binomtest
 import nucfl
 from nucfl.errors import InputError
 from nucfl.report import pages, write_report
-from nucfl.report.calibration_plots import error_by_coverage, reliability
-from nucfl.report.run_plots import beta_by_site
+from nucfl.report.plots import beta_by_site, error_by_coverage, reliability
 from nucfl.tasks.classification.verdict import judge_confidence
 
 DECISION = {

@@ -19,7 +19,7 @@ from nucfl.server.aggregator import Aggregator
 from nucfl.server.app import Started
 from nucfl.server.transport import Transport
 from nucfl.study.parts import make_gate
-from nucfl.use.adapt.folder import ModelKeeper
+from nucfl.use.adapt import ModelKeeper
 
 PRIVATE = {"privacy.epsilon": 2, "data.classes": ["0", "1", "2"], "data.bounds": {"*": [-5, 5]}}
 

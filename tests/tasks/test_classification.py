@@ -13,7 +13,7 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import Pool
 from nucfl.config.sections import Config
 from nucfl.runs.records import SiteResult, Summary
-from nucfl.tasks import task_of
+from nucfl.tasks import known_queries, task_of
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(3, size=1200)
@@ -56,7 +56,7 @@ def test_the_servers_steps_ask_only_known_queries_and_match_the_pooled_rows():
     alone = TASK.measure(pool, config, calibrator, thresholds, {})
     assert alone.raw == summary.raw and 0.9 <= alone.measured.covered < 0.92
     assert TASK.describe_outputs(pool, calibrator)["class_mix_rows"] == 1200
-    assert set(asked) <= set(TASK.queries()) and not notes
+    assert set(asked) <= set(known_queries()) and not notes
 
     source = PackageLoader("nucfl.report").get_source(Environment(), "model.html")[0]
     assert all(f'"{name}": ' in source for name in TASK.report_sections(alone))

@@ -112,7 +112,7 @@ def fit_bbq(scores: Floats, hits: Floats) -> StepFunction:
     root = len(scores) ** (1 / 3)
     sizes = range(max(1, int(root / 10)), min(math.ceil(len(scores) / 5), math.ceil(10 * root)) + 1)
     candidates = [fit_smoothed_histogram(scores, hits, bins) for bins in sizes]
-    weights = softmax(np.array([[score for _, score in candidates]]))[0]
+    weights = softmax(np.array([score for _, score in candidates]))
     # Most candidates have no weight to speak of, and their edges would only swell the model file.
     kept = [(w, steps) for w, (steps, _) in zip(weights, candidates, strict=True) if w > 1e-9]
     edges = np.unique(np.concatenate([own_edges for _, (own_edges, _) in kept]))

@@ -57,14 +57,8 @@ class FedCal(PosthocMethod):
         return Fit(scaler, int(total.sums["rows"]), total.sites)
 
     def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
-        return {
-            "weight1": (_HIDDEN, classes),
-            "bias1": (_HIDDEN,),
-            "weight2": (_HIDDEN, _HIDDEN),
-            "bias2": (_HIDDEN,),
-            "weight3": (classes, _HIDDEN),
-            "bias3": (classes,),
-        }
+        scaler = initial_scaler(classes, np.random.default_rng(0))
+        return {name: array.shape for name, array in scaler.items()}
 
     def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
         return scale_in_order(values, logits).softmax(1)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from nucfl.calibration.query import Query
+from nucfl.calibration.query import Pool, Query
 from nucfl.config.sections import Config
 from nucfl.core import Arrays, Federation, Shapes
 
@@ -59,8 +59,6 @@ class PooledMethod(PosthocMethod):
         raise NotImplementedError
 
     def fit(self, federation: Federation, config: Config) -> Fit:
-        from nucfl.calibration.query import Pool
-
         assert isinstance(federation, Pool)
         rows = federation.predict("calibration")
         return Fit(self.fit_rows(rows.logits, rows.labels), len(rows.labels), (federation.name,))

@@ -1,22 +1,140 @@
-"""Temperature scaling as a post-hoc method. Its maths is in calibration/temperature.py."""
+"""Temperature scaling (Guo et al. 2017), fitted from sums.
+
+The NLL is convex in 1/T and its slope is a sum over rows. So each site reports its slope on one
+fixed grid, and the root of the summed curve is the pooled optimum, in a single exchange.
+"""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
 from nucfl.calibration.query import Predictions, Query
-from nucfl.calibration.temperature import (
-    LOG_GRID,
-    bound_warning,
-    grid_slopes,
-    shrink_temperature,
-    temperature_from_slopes,
-)
 from nucfl.config.sections import Config
 from nucfl.core import Arrays, Federation, Shapes, are_counts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from nucfl.calibration.metrics import Floats, Labels, check_scores
+
+LOWEST, HIGHEST = 0.05, 100.0
+# The slope is smooth in log T: at this spacing a cubic spline finds its root to about 1e-7.
+LOG_GRID = np.linspace(np.log(LOWEST), np.log(HIGHEST), 257)
+_MOST_EXACT_CLASSES, _GAPS, _CHUNK_ROWS = 200, 4096, 500
+_PRIOR_SCALE, _PRIOR_DEGREES, _EXACT_FROM_ROWS = 0.2, 4, 1000
+
+
+def _slope(logits: Floats, labels: Labels) -> Callable[[float], float]:
+    """The summed derivative of the NLL by 1/T, as a function of log T."""
+    below_top = logits - logits.max(1, keepdims=True)
+    above_truth = logits - logits[np.arange(len(labels)), labels][:, None]
+
+    def at(log_temperature: float) -> float:
+        powers = np.exp(below_top / np.exp(log_temperature))
+        return float(((powers * above_truth).sum(1) / powers.sum(1)).sum())
+
+    return at
+
+
+def grid_slopes(logits: Floats, labels: Labels) -> Floats:
+    if logits.shape[1] <= _MOST_EXACT_CLASSES:
+        return np.array(list(map(_slope(logits, labels), LOG_GRID)))
+    chunks = (slice(start, start + _CHUNK_ROWS) for start in range(0, len(labels), _CHUNK_ROWS))
+    slopes = [_binned_slopes(logits[rows], labels[rows]) for rows in chunks]
+    return np.asarray(np.sum(slopes, 0))
+
+
+def _binned_slopes(logits: Floats, labels: Labels) -> Floats:
+    """Approximate `grid_slopes` in one pass over the classes, to about 1e-5 in the temperature.
+
+    Each class is shared between the two nearest of some fixed gaps below its row's top logit.
+    """
+    gaps = logits.max(1, keepdims=True) - logits
+    scaled = np.log1p(gaps / LOWEST)  # the steps widen where even the sharpest softmax is smooth
+    places = scaled / (step := max(scaled.max(), 1.0) / (_GAPS - 2))
+    lower, size = places.astype(np.int64), len(gaps) * _GAPS
+    cells, upper_share = (lower + _GAPS * np.arange(len(gaps))[:, None]).ravel(), places - lower
+    counts = np.bincount(cells, 1 - upper_share.ravel(), size)
+    counts = (counts + np.bincount(cells + 1, upper_share.ravel(), size)).reshape(-1, _GAPS)
+    fixed = LOWEST * np.expm1(step * np.arange(_GAPS))[:, None]
+    powers = np.exp(-fixed / np.exp(LOG_GRID))
+    mean_gaps = (counts @ (fixed * powers)) / (counts @ powers)
+    return np.asarray(gaps[np.arange(len(labels)), labels].sum() - mean_gaps.sum(0))
+
+
+def _root(slope: Callable[[float], float]) -> float:
+    from scipy.optimize import brentq
+
+    sharpest, softest = slope(LOG_GRID[0]), slope(LOG_GRID[-1])
+    if sharpest == softest == 0:  # every temperature fits equally well
+        return 1.0
+    if sharpest <= 0:
+        return LOWEST
+    if softest >= 0:
+        return HIGHEST
+    return float(np.exp(brentq(slope, LOG_GRID[0], LOG_GRID[-1], xtol=1e-12)))
+
+
+def temperature_from_slopes(slopes: Floats) -> float:
+    from scipy.interpolate import CubicSpline
+
+    spline = CubicSpline(LOG_GRID, slopes)
+    # A spline's rounding could flip the sign of an end that is exactly 0.
+    ends = {LOG_GRID[0]: slopes[0], LOG_GRID[-1]: slopes[-1]}
+    return _root(lambda point: float(ends.get(point, spline(point))))
+
+
+def shrink_temperature(exact: float, slopes: Floats, rows: int) -> float:
+    """The most probable T between 1 and the exact fit, under a Student t prior on log T.
+
+    Its heavy tails let strong evidence through. Its weight fades to nothing as the rows grow.
+    """
+    from scipy.integrate import cumulative_trapezoid
+    from scipy.interpolate import CubicSpline
+
+    if rows >= _EXACT_FROM_ROWS:
+        return exact
+    points = np.linspace(0, np.log(exact), 2001)
+    by_log_temperature = -CubicSpline(LOG_GRID, slopes)(points) / np.exp(points)
+    nll = cumulative_trapezoid(by_log_temperature, points, initial=0)
+    prior = (_PRIOR_DEGREES + 1) / 2 * np.log1p((points / _PRIOR_SCALE) ** 2 / _PRIOR_DEGREES)
+    return float(np.exp(points[np.argmin(nll + (1 - rows / _EXACT_FROM_ROWS) * prior)]))
+
+
+def pooled_temperature(logits: Floats, labels: Labels) -> float:
+    return _root(_slope(logits, labels))
+
+
+def bound_warning(temperature: float) -> str | None:
+    if temperature == LOWEST:
+        cause = "the held-out rows hold almost no errors, so the result is likely overconfident"
+    elif temperature == HIGHEST:
+        cause = "the model is little better than chance on the held-out rows"
+    else:
+        return None
+    return f"The temperature stopped at its bound, {temperature:g}: {cause}."
+
+
+def fit_temperature(logits: Any, labels: Any) -> float:
+    """The T in [0.05, 100] that minimises the NLL of softmax(logits / T).
+
+    `logits` is an array or tensor of held-out rows x classes, and `labels` holds each row's class
+    from 0. A RuntimeWarning says why if T stops at a bound.
+
+    >>> round(fit_temperature([[np.log(9), 0]] * 4, [0, 0, 0, 1]), 6)
+    2.0
+    """
+    temperature = pooled_temperature(*check_scores(logits, labels, "logits"))
+    if warning := bound_warning(temperature):
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    return temperature
 
 
 class Slopes(Query):
@@ -52,8 +170,8 @@ class Temperature(PosthocMethod):
             federation.note(warning)
         return Fit({"temperature": np.array([temperature])}, rows, total.sites)
 
-    def shapes(self, classes: int, values: Mapping[str, Tensor]) -> Shapes:
+    def shapes(self, classes: int, values: Mapping[str, "Tensor"]) -> Shapes:
         return {"temperature": (1,)}
 
-    def apply(self, values: Mapping[str, Tensor], logits: Tensor) -> Tensor:
+    def apply(self, values: Mapping[str, "Tensor"], logits: "Tensor") -> "Tensor":
         return (logits / values["temperature"]).softmax(1)

@@ -2,55 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nucfl.calibration.choice import choose_base_loss
+from nucfl.calibration.calibrator import Calibrator, Samples, fit_calibrator
 from nucfl.calibration.metrics import compute_metrics, softmax
+from nucfl.calibration.objective import Loss, Objective, choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
-from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
-from nucfl.calibration.posthoc.method import Fit
-from nucfl.calibration.posthoc.samples import Samples, pool_donations
+from nucfl.calibration.query import Query
+from nucfl.config.sections import Config
+from nucfl.core import Federation
 from nucfl.data.schema.names import find_class
 from nucfl.errors import InputError
 from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
-from nucfl.evaluation.clinical.queries import HoldoutRisks, Risks, SubgroupRisks
-from nucfl.evaluation.drift import HoldoutOutputs, describe_outputs
 from nucfl.evaluation.evaluator import Assessment, Evaluator, Metrics
+from nucfl.evaluation.monitoring import HoldoutOutputs, describe_outputs
+from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.thresholds import ConformalScores, Guarantees, Thresholds, fit_thresholds
-from nucfl.tasks.classification import evaluation, monitoring, own_model, statements, verdict
+from nucfl.tasks.classification import evaluation, own_model, statements, verdict
 from nucfl.tasks.task import Subgroups, Task
 from nucfl.tasks.wording import quote
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from nucfl.calibration.calibrator import Calibrator
-    from nucfl.calibration.objective import Loss, Objective
-    from nucfl.calibration.query import Query
-    from nucfl.config.sections import Config
-    from nucfl.core import Federation
-
-QUERIES: Sequence[type[Query]] = (
-    *(EvaluationBins, HoldoutBins, HoldoutLoss, Assessment, ConformalScores),
-    *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, Samples),
-)
-
 
 class Classification(Task):
     penalties = PENALTIES
+    queries = (
+        *(EvaluationBins, HoldoutBins, HoldoutLoss, Assessment, ConformalScores),
+        *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, Samples),
+    )
     loss_query = HoldoutLoss
 
     link = staticmethod(softmax)
     base_loss = staticmethod(choose_base_loss)
     round_metrics = staticmethod(compute_metrics)
+    fit_calibrator = staticmethod(fit_calibrator)
     evaluate = staticmethod(evaluation.evaluate)
     describe_outputs = staticmethod(describe_outputs)
     fit_own_model = staticmethod(own_model.fit_own_model)
     fit_to_unseen_rows = staticmethod(own_model.fit_to_unseen_rows)
     fit_to_unlabelled_rows = staticmethod(own_model.fit_to_unlabelled_rows)
-    list_guarantees = staticmethod(monitoring.list_guarantees)
+    list_guarantees = staticmethod(evaluation.list_guarantees)
     judge = staticmethod(verdict.judge)
     state_faults = staticmethod(verdict.state_faults)
     state_shortfalls = staticmethod(statements.state_shortfalls)
@@ -73,16 +67,8 @@ class Classification(Task):
         targets: Tensor,
         logit_shift: Callable[[Tensor], Tensor | None],
     ) -> Objective:
-        from nucfl.calibration.objective import Objective
-
         counts = targets.bincount(minlength=self.outputs).float()
         return Objective(base, penalty, logit_shift(counts))
-
-    @classmethod
-    def queries(cls) -> tuple[type[Query], ...]:
-        of_calibrators = (posthoc_method(name).queries for name in POSTHOC_METHODS)
-        of_penalties = (penalty.queries for penalty in cls.penalties.values())
-        return tuple(chain(QUERIES, *of_calibrators, *of_penalties))
 
     def check(self, config: Config) -> None:
         is_named = self.guarantees(config).positive is not None
@@ -94,18 +80,6 @@ class Classification(Task):
 
     def round_query(self, config: Config) -> Query:
         return EvaluationBins(bins=config.evaluation.bins)
-
-    def holdout_loss(self, federation: Federation) -> tuple[float, tuple[str, ...]]:
-        total = federation.sum(HoldoutLoss())
-        return float(total.sums["loss"] / total.sums["rows"]), total.sites
-
-    def fit_calibrator(self, federation: Federation, config: Config) -> Fit:
-        method = posthoc_method(config.posthoc.method)
-        if config.posthoc.source != "donated":
-            return method.fit(federation, config)
-        pool, donors = pool_donations(federation)
-        fit = method.fit(pool, config)
-        return Fit(fit.values, fit.rows, donors)
 
     def guarantees(self, config: Config) -> Guarantees:
         name, grouped = config.evaluation.positive, bool(config.data.group)

@@ -1,7 +1,8 @@
-"""The final evaluation of a run: of the whole federation, and of each site."""
+"""Judging a finished classifier on labelled rows: at the end of a run, and later in use."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -18,7 +19,16 @@ from nucfl.evaluation.thresholds import Thresholds
 from nucfl.tasks.task import Subgroups
 
 if TYPE_CHECKING:
+    from nucfl.runs.model import Card
     from nucfl.runs.records import Summary
+
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nucfl.calibration.metrics import Mask
+from nucfl.evaluation.monitoring import MonitoredGuarantee, plausible_miss_rate
 
 # With more sites than this, nobody reads each one's interval, and they take seconds to compute.
 _SITES_IN_DETAIL = 100
@@ -49,7 +59,12 @@ def evaluate(
         # These rows fitted the calibrator, so they can only judge the model without it.
         summary.sites[name].rows, summary.sites[name].raw = "holdout", measure(sums)
 
-    metrics = _evaluate_on_server(server_rows, federation, evaluator) if server_rows else None
+    if server_rows and thresholds.grouped and server_rows.groups is None:
+        federation.note(
+            "The server's test set has no groups (data.group), so its intervals take every row "
+            "as independent."
+        )
+    metrics = evaluate_rows(evaluator, server_rows, federation.note) if server_rows else None
     with suppress(UnansweredError):  # the note below, or the report, says so
         if not server_rows and config.data.test:
             metrics = evaluator.evaluate(federation, record_test)
@@ -69,15 +84,43 @@ def evaluate(
     return () if server_rows else metrics.sites
 
 
-def find_subgroups(rows: Predictions) -> Subgroups:
-    return {column: in_order(values.tolist()) for column, values in rows.side_columns.items()}
+def evaluate_rows(
+    evaluator: Evaluator, rows: Predictions, note: Callable[[str], object]
+) -> Metrics:
+    """Evaluate rows in memory, with a subgroup for each value in their side columns."""
+    levels = {column: in_order(values.tolist()) for column, values in rows.side_columns.items()}
+    pool = Pool(lambda _: rows, len(evaluator.classes), note)
+    return replace(evaluator, subgroups=levels).evaluate(pool)
 
 
-def _evaluate_on_server(rows: Predictions, federation: Federation, evaluator: Evaluator) -> Metrics:
-    if evaluator.thresholds.grouped and rows.groups is None:
-        federation.note(
-            "The server's test set has no groups (data.group), so its intervals take every row "
-            "as independent."
+def list_guarantees(
+    card: Card, rows: Predictions, referred: Mask, level: float
+) -> list[MonitoredGuarantee]:
+    """Each kind of guarantee has `level` to spend. Guarantees by class share it equally."""
+    probs, labels, classes = card.calibrator(rows.logits), rows.labels, card.data_schema.classes
+    scopes = {"": (np.ones(len(labels), bool), card.rows)}
+    if card.per_class and card.class_rows:
+        scopes = {f", class {n}": (labels == k, card.class_rows[k]) for k, n in enumerate(classes)}
+    each = level / len(scopes)
+    accepted, wrong = card.accepts(probs) & ~referred, probs.argmax(1) != labels
+    uncovered = ~card.members(probs)[np.arange(len(labels)), labels] & ~referred
+
+    guarantees = []
+    for suffix, (inside, count) in scopes.items():
+        if card.max_error and card.accept_threshold is not None:
+            name, rate = f"Accepted, and wrong{suffix}", card.max_error
+            guarantees.append(MonitoredGuarantee(name, rate, rate, each, inside & accepted, wrong))
+        if card.coverage and card.has_sets:
+            # Half of the level allows for an unlucky holdout, and half is left for the bet.
+            allowed = plausible_miss_rate(card.coverage, count, each / 2)
+            name = f"True class not in the set{suffix}"
+            guarantees.append(
+                MonitoredGuarantee(name, 1 - card.coverage, allowed, each / 2, inside, uncovered)
+            )
+    if card.sensitivity and card.positive is not None and card.risk_threshold is not None:
+        name, rate = f"Not flagged, though {classes[card.positive]}", 1 - card.sensitivity
+        unflagged = ~card.flags(probs) & ~referred
+        guarantees.append(
+            MonitoredGuarantee(name, rate, rate, level, labels == card.positive, unflagged)
         )
-    pool = Pool(lambda _: rows, len(evaluator.classes), federation.note)
-    return replace(evaluator, subgroups=find_subgroups(rows)).evaluate(pool)
+    return [guarantee for guarantee in guarantees if guarantee.allowed < 1]

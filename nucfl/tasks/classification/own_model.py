@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels, Mask, bin_sums, compute_metrics, softmax
-from nucfl.calibration.query import Pool, Predictions, StoredPredictions
+from nucfl.calibration.query import Pool, Predictions, StoredPredictions, take_rows
 from nucfl.calibration.site_correction import (
     SiteCorrection,
     class_mix_bias,
@@ -23,12 +23,12 @@ from nucfl.calibration.site_correction import (
     mix_differs,
 )
 from nucfl.core import Split
-from nucfl.evaluation.drift import first_of_each_group, output_histograms, pack_histograms
 from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.evaluation.intervals import Z
-from nucfl.evaluation.thresholds import RowSource, Thresholds, fit_thresholds
+from nucfl.evaluation.monitoring import first_of_each_group, output_histograms, pack_histograms
+from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
 from nucfl.runtime.seeds import derive_rng
-from nucfl.tasks.classification.evaluation import find_subgroups
+from nucfl.tasks.classification.evaluation import evaluate_rows
 
 if TYPE_CHECKING:
     from nucfl.runs.model import Card
@@ -45,7 +45,7 @@ def fit_own_model(
     card: Card,
     splits: Mapping[Split, Predictions],
     in_detail: bool = True,
-    source: RowSource = "holdout",
+    basis: Literal["member", "labelled"] = "member",
 ) -> tuple[Card, SiteSummary]:
     """Training and calibration rows fit the correction, and conformal rows the thresholds.
 
@@ -59,13 +59,14 @@ def fit_own_model(
     summary = SiteSummary(
         site=name,
         classes=classes,
-        basis="member" if source == "holdout" else "labelled",
+        basis=basis,
         rows={split: len(each.labels) for split, each in splits.items()},
         class_mix=(np.bincount(labels, minlength=len(classes)) / len(labels)).tolist(),
     )
     own = card.model_copy(update={"site": name, "correction": correction, "scope": {}})
     pool = Pool(splits.__getitem__, len(classes), summary.notes.append, name)
-    thresholds = fit_thresholds(pool, own.calibrator, card, classes, source)
+    advice = "Raise data.holdout" if basis == "member" else "Give more labelled rows"
+    thresholds = fit_thresholds(pool, own.calibrator, card, classes, advice)
     summary.lacks_guarantee = thresholds.lacks_guarantee
     _measure(summary, rows, correction, thresholds, in_detail)
 
@@ -91,16 +92,8 @@ def fit_to_unseen_rows(
         "conformal": order[firsts[is_conformal]],
         "test": order[:0],
     }
-    splits = {
-        split: StoredPredictions(
-            rows.logits[own],
-            rows.labels[own],
-            None if rows.groups is None else rows.groups[own],
-            {column: values[own] for column, values in rows.side_columns.items()},
-        )
-        for split, own in places.items()
-    }
-    return fit_own_model(name, card, splits, in_detail, "file")
+    splits = {split: take_rows(rows, own) for split, own in places.items()}
+    return fit_own_model(name, card, splits, in_detail, "labelled")
 
 
 def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card, SiteSummary]:
@@ -200,19 +193,14 @@ def _measure(
     def evaluate(each: StoredPredictions, guaranteed: Thresholds) -> Metrics:
         if not in_detail:
             return Metrics(raw=compute_metrics(bin_sums(softmax(each.logits), each.labels, _BINS)))
-        pool = Pool(lambda _: each, len(summary.classes), summary.notes.append)
-        levels = find_subgroups(each)
-        return Evaluator(Calibrator(), guaranteed, summary.classes, _BINS, levels).evaluate(pool)
+        evaluator = Evaluator(Calibrator(), guaranteed, summary.classes, _BINS)
+        return evaluate_rows(evaluator, each, summary.notes.append)
 
     after = replace(before, logits=log_probabilities(own))
     summary.federation, summary.own = evaluate(before, no_guarantee), evaluate(after, thresholds)
     gains = (after.logits - before.logits)[np.arange(len(own)), before.labels]
-    summary.gain_interval = _mean_interval(gains[first_of_each_group(before)])
-
-
-def _mean_interval(values: Floats) -> tuple[float, float] | None:
-    """Return None for a few rows, which may lack the rare, large losses that offset gains."""
-    if len(values) < _FEWEST_FOR_INTERVAL:
-        return None
-    margin = Z * values.std(ddof=1) / np.sqrt(len(values))
-    return float(values.mean() - margin), float(values.mean() + margin)
+    gains = gains[first_of_each_group(before)]
+    # A few rows may lack the rare, large losses that offset the gains, so they get no interval.
+    if len(gains) >= _FEWEST_FOR_INTERVAL:
+        margin = Z * gains.std(ddof=1) / np.sqrt(len(gains))
+        summary.gain_interval = float(gains.mean() - margin), float(gains.mean() + margin)

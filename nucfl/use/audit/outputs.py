@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.calibration.metrics import SUM_TOLERANCE, Floats, Labels, Mask
+from nucfl.calibration.metrics import Floats, Labels, Mask, are_probabilities
 from nucfl.errors import InputError
 
 # Names for the true labels, the least ambiguous first.
@@ -61,11 +60,11 @@ def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:
     scores = outputs.scores
     if stated == "logits":
         return stated, "as --kind says"
-    fits = _sum_to(scores, 1)
+    fits = are_probabilities(scores)
     if fits.all():
         check = "each lies in [0, 1]" if scores.shape[1] == 1 else "each row sums to 1"
         return "probabilities", "as --kind says" if stated else f"because {check}"
-    if scores.shape[1] > 1 and _sum_to(scores, 100).all():
+    if scores.shape[1] > 1 and are_probabilities(scores / 100).all():
         return "percentages", "because each row sums to 100"
     name = outputs.name.lower()
     log_named = "log" in name
@@ -81,10 +80,3 @@ def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:
         )
     check = "some lie outside [0, 1]" if scores.shape[1] == 1 else "rows do not sum to 1"
     return "logits", f"because {check}"
-
-
-def _sum_to(scores: Floats, total: float) -> Mask:
-    fits = (scores.min(1) >= 0) & (scores.max(1) <= total * (1 + 1e-6))
-    if scores.shape[1] > 1:
-        fits &= np.abs(scores.sum(1) / total - 1) <= SUM_TOLERANCE
-    return np.asarray(fits)

@@ -13,8 +13,14 @@ from pydantic import BaseModel, Field
 from nucfl.calibration.query import StoredPredictions
 from nucfl.data.storage import chunks
 from nucfl.errors import InputError
-from nucfl.evaluation.anytime import MonitoredGuarantee, log_evidence
-from nucfl.evaluation.drift import measure_drift, output_histograms, unpack_histograms
+from nucfl.evaluation.monitoring import (
+    Drift,
+    MonitoredGuarantee,
+    log_evidence,
+    measure_drift,
+    output_histograms,
+    unpack_histograms,
+)
 from nucfl.runs.model import Card
 from nucfl.tasks import task_of
 from nucfl.use.monitor.history import History, Look, RowKeys
@@ -22,15 +28,10 @@ from nucfl.use.predict.model import NewRows
 
 FORMAT = 1
 FALSE_ALARMS = 0.05  # for all the tests together
-
-
-class OutputCheck(BaseModel):
-    alarm: bool
-    distance: float
-    limit: float
-    most_changed: str  # the class
-    held_out_rows: int
-    rows: int
+_NO_HOLDOUT = (
+    "the model holds no record of its outputs on a holdout. Use a site's own model, or one that "
+    "nucfl adapt has fitted."
+)
 
 
 class GuaranteeCheck(BaseModel):
@@ -54,7 +55,7 @@ class Findings(BaseModel):
     labelled: int = 0  # one for each group
     counted_before: int = 0
     referred: int
-    outputs: OutputCheck | None = None
+    outputs: Drift | None = None
     guarantees: list[GuaranteeCheck] = Field(default_factory=list, serialization_alias="promises")
     looks: list[Look] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
@@ -79,7 +80,9 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
     # The shares depend on the model alone, so they stay the same from look to look.
     level = FALSE_ALARMS / (kinds + bool(card.held_out))
     if card.held_out:
-        findings.outputs = _check_outputs(card, card.held_out, rows.independent(), level)
+        old = unpack_histograms(card.held_out)
+        new = output_histograms(card.federation_calibrator(rows.independent().logits))
+        findings.outputs = measure_drift(old, new, level, card.data_schema.classes)
     if kinds and len(labelled.data):
         predictions = StoredPredictions(labelled.logits, labelled.data.y)
         task = task_of(card.data_schema)
@@ -93,27 +96,6 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
             f"raise a false alarm. To count each once, add --set data.group={rows.repeated}."
         )
     return findings
-
-
-_NO_HOLDOUT = (
-    "the model holds no record of its outputs on a holdout. Use a site's own model, or one that "
-    "nucfl adapt has fitted."
-)
-
-
-def _check_outputs(
-    card: Card, held_out: list[dict[int, int]], rows: NewRows, level: float
-) -> OutputCheck:
-    new = output_histograms(card.federation_calibrator(rows.logits))
-    drift = measure_drift(unpack_histograms(held_out), new, level)
-    return OutputCheck(
-        alarm=drift.alarm,
-        distance=drift.distance,
-        limit=drift.limit,
-        most_changed=card.data_schema.classes[drift.column],
-        held_out_rows=sum(held_out[0].values()),
-        rows=len(rows.data),
-    )
 
 
 def _check_guarantees(

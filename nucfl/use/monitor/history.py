@@ -69,10 +69,8 @@ class History:
         return cls(stored.looks, np.split(arrays["keys"], ends[:-1]))
 
     def save(self, path: Path) -> None:
-        content = save(
-            {"keys": np.concatenate(self.keys)}, header(FORMAT, _Looks(looks=self.looks))
-        )
-        write_atomically(path, content)
+        arrays = {"keys": np.concatenate(self.keys)}
+        write_atomically(path, save(arrays, header(FORMAT, _Looks(looks=self.looks))))
 
     def add(self, look: Look, keys: Hashes) -> None:
         self.looks.append(look)

@@ -11,7 +11,7 @@ from nucfl.cli import main
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
-from nucfl.evaluation.drift import describe_outputs
+from nucfl.evaluation.monitoring import describe_outputs
 from nucfl.evaluation.thresholds import Guarantees, fit_thresholds
 from nucfl.models.building import build_module
 from nucfl.runs.model import Card, save_model

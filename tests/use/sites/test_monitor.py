@@ -9,7 +9,7 @@ import nucfl
 from nucfl.calibration.query import Pool
 from nucfl.data.dataset import Dataset
 from nucfl.engines.launch import Simulation, launch
-from nucfl.evaluation.drift import describe_outputs
+from nucfl.evaluation.monitoring import describe_outputs
 from nucfl.evaluation.thresholds import fit_thresholds
 from nucfl.study.config import load_config
 from nucfl.use.monitor.checks import check_rows

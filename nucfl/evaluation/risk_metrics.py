@@ -1,18 +1,29 @@
-"""The calibration, discrimination and clinical utility of predicted risks.
+"""The calibration, discrimination and clinical utility of predicted risks, from one histogram.
 
 Calibration is mean, weak and moderate in the terms of Van Calster et al. (2016). The interval of
 the AUROC is that of DeLong, DeLong and Clarke-Pearson (1988).
 """
 
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from nucfl.calibration.metrics import Floats, Mask
-from nucfl.evaluation.clinical.histogram import RiskHistogram
 from nucfl.evaluation.intervals import Interval, Z, binomial_p_value, wilson_interval
+from nucfl.evaluation.risk_histogram import (
+    ALL_THRESHOLDS,
+    MAIN_THRESHOLDS,
+    RiskHistogram,
+    choose_withheld,
+    count_outcomes,
+)
 
 _MOST_POINTS = 10
 _ROWS_PER_POINT = 20
+# With fewer events or non-events than this, metrics are noise and may point to a person.
+FEWEST_OUTCOMES = 10
 
 
 class Agreement(BaseModel):
@@ -30,13 +41,55 @@ class Agreement(BaseModel):
     p_value: float
 
 
-class Recalibration(BaseModel):
-    """Both are None if the rows hold one outcome. The slope is if the risks separate the two."""
+class OperatingPoint(BaseModel):
+    """What follows from acting on every row whose risk is at or above a threshold."""
 
-    slope: float | None = None
+    threshold: float
+    flagged: float
+    sensitivity: float | None
+    sensitivity_interval: Interval | None
+    specificity: float | None
+    specificity_interval: Interval | None
+    ppv: float | None
+    ppv_interval: Interval | None
+    npv: float | None
+    npv_interval: Interval | None
+    # Net benefit is true positives per row, less false ones weighted by the odds (Vickers and
+    # Elkin 2006). Acting on no row has a net benefit of 0.
+    net_benefit: float
+    net_benefit_interval: Interval
+    net_benefit_of_all: float
+
+
+class RiskMetrics(Agreement):
+    """Where `withheld`, only observed against expected is filled in."""
+
+    # All of these are None if the rows hold one outcome.
+    auroc: float | None = None
+    auroc_interval: Interval | None = None
+    # Rows in one cell count as tied. The AUROC of the rows themselves is at most this far away.
+    auroc_binning_error: float | None = None
+    slope: float | None = None  # also None if the risks separate the two outcomes
     slope_interval: Interval | None = None
     intercept: float | None = None  # with the slope held at 1
     intercept_interval: Interval | None = None
+
+    withheld: bool = False
+    brier: float | None = None  # the usual one for two classes, from 0 to 1
+    log_loss: float | None = None
+    curve: list[Agreement] = Field(default_factory=list)
+    thresholds: list[OperatingPoint] = Field(default_factory=list)
+
+
+class ClinicalMetrics(RiskMetrics):
+    """The risk of the class `positive`: overall, by site and by subgroup."""
+
+    positive: str
+    named: bool  # whether evaluation.positive names it; if not, it is the second of two classes
+    at_threshold: OperatingPoint | None = None  # the one that decision.sensitivity chose
+    sites: dict[str, RiskMetrics] = Field(default_factory=dict)
+    site_rows: Literal["test", "holdout"] = "test"
+    subgroups: dict[str, dict[str, RiskMetrics | None]] = Field(default_factory=dict)
 
 
 def measure_agreement(histogram: RiskHistogram, cells: Mask | None = None) -> Agreement:
@@ -47,6 +100,8 @@ def measure_agreement(histogram: RiskHistogram, cells: Mask | None = None) -> Ag
     low, high = wilson_interval(observed, rows, inflation)
     # Under this, the ratio is too large to mean anything and may overflow.
     has_ratio = expected > 1e-9
+    ratio_interval = (low * rows / expected, high * rows / expected) if has_ratio else None
+    spread = _spread_if_right(histogram, cells)
     return Agreement(
         rows=round(rows),
         observed=round(observed),
@@ -55,12 +110,8 @@ def measure_agreement(histogram: RiskHistogram, cells: Mask | None = None) -> Ag
         prevalence_interval=(low, high),
         mean_risk=expected / rows,
         observed_to_expected=observed / expected if has_ratio else None,
-        observed_to_expected_interval=(
-            (low * rows / expected, high * rows / expected) if has_ratio else None
-        ),
-        p_value=binomial_p_value(
-            observed, rows, expected / rows, _spread_if_right(histogram, cells)
-        ),
+        observed_to_expected_interval=ratio_interval,
+        p_value=binomial_p_value(observed, rows, expected / rows, spread),
     )
 
 
@@ -78,7 +129,7 @@ def _spread_if_right(histogram: RiskHistogram, cells: Mask) -> float:
     return inflation * (float(variance / binomial) if variance < binomial else 1.0)
 
 
-def measure_risk_curve(histogram: RiskHistogram) -> list[Agreement]:
+def _measure_curve(histogram: RiskHistogram) -> list[Agreement]:
     """Merge neighbouring cells into up to ten bands of about equal size."""
     total = histogram.rows.sum()
     points = np.clip(total // _ROWS_PER_POINT, 1, _MOST_POINTS)
@@ -86,19 +137,15 @@ def measure_risk_curve(histogram: RiskHistogram) -> list[Agreement]:
     return [measure_agreement(histogram, band == each) for each in np.unique(band)]
 
 
-def measure_recalibration(histogram: RiskHistogram) -> Recalibration:
+def _add_recalibration(result: RiskMetrics, histogram: RiskHistogram) -> None:
     logits = histogram.logits
     of_events, of_others = logits[histogram.events > 0], logits[histogram.non_events > 0]
-    result = Recalibration()
-    if not len(of_events) or not len(of_others):
-        return result
     ones = np.ones_like(logits)
     result.intercept, result.intercept_interval = _fit_last(histogram, ones[:, None], logits)
     if of_events.min() < of_others.max() and of_others.min() < of_events.max():
         centred = logits - np.average(logits, weights=histogram.rows)
         design = np.column_stack([ones, centred])
         result.slope, result.slope_interval = _fit_last(histogram, design, np.zeros_like(logits))
-    return result
 
 
 def _fit_last(histogram: RiskHistogram, design: Floats, offset: Floats) -> tuple[float, Interval]:
@@ -126,27 +173,18 @@ def _fit_last(histogram: RiskHistogram, design: Floats, offset: Floats) -> tuple
     return estimate, (estimate - margin, estimate + margin)
 
 
-class Discrimination(BaseModel):
-    auroc: float | None = None
-    auroc_interval: Interval | None = None
-    # Rows in one cell count as tied. The AUROC of the rows themselves is at most this far away.
-    auroc_binning_error: float | None = None
-
-
-def measure_discrimination(histogram: RiskHistogram) -> Discrimination:
+def _add_discrimination(result: RiskMetrics, histogram: RiskHistogram) -> None:
     from scipy.special import expit, logit
 
     events, non_events = histogram.events, histogram.non_events
     positives, negatives = events.sum(), non_events.sum()
-    if not positives or not negatives:
-        return Discrimination()
     # For an event in each cell, the share of non-events below it; and the reverse.
     below = (np.cumsum(non_events) - non_events / 2) / negatives
     above = 1 - (np.cumsum(events) - events / 2) / positives
-    auroc = float(events @ below / positives)
-    tied = float(events @ non_events / (2 * positives * negatives))
+    result.auroc = auroc = float(events @ below / positives)
+    result.auroc_binning_error = tied = float(events @ non_events / (2 * positives * negatives))
     if min(positives, negatives) < 2:
-        return Discrimination(auroc=auroc, auroc_binning_error=tied)
+        return
 
     influence = np.concatenate([(below - auroc) / positives, (above - auroc) / negatives])
     inflation = histogram.grouping.inflation(influence)
@@ -154,60 +192,30 @@ def measure_discrimination(histogram: RiskHistogram) -> Discrimination:
         variance = events @ (below - auroc) ** 2 / (positives * (positives - 1))
         variance += non_events @ (above - auroc) ** 2 / (negatives * (negatives - 1))
         margin = Z * np.sqrt(variance * inflation) / (auroc * (1 - auroc))
-        low, high = expit(logit(auroc) + np.array([-margin, margin]))
+        low, high = expit(logit(auroc) + np.array([-margin, margin])).tolist()
     else:
         # DeLong's variance is 0. But this many separate pairs all fell the same way.
-        bound = 0.025 ** (inflation / min(positives, negatives))
+        bound = 0.025 ** float(inflation / min(positives, negatives))
         low, high = (bound, 1.0) if auroc else (0.0, 1 - bound)
-    return Discrimination(
-        auroc=auroc,
-        auroc_interval=(max(0.0, min(low, auroc - tied)), min(1.0, max(high, auroc + tied))),
-        auroc_binning_error=tied,
-    )
-
-
-class OperatingPoint(BaseModel):
-    """What follows from acting on every row whose risk is at or above a threshold."""
-
-    threshold: float
-    flagged: float
-    sensitivity: float | None
-    sensitivity_interval: Interval | None
-    specificity: float | None
-    specificity_interval: Interval | None
-    ppv: float | None
-    ppv_interval: Interval | None
-    npv: float | None
-    npv_interval: Interval | None
-    # Net benefit is true positives per row, less false ones weighted by the odds (Vickers and
-    # Elkin 2006). Acting on no row has a net benefit of 0.
-    net_benefit: float
-    net_benefit_interval: Interval
-    net_benefit_of_all: float
+    result.auroc_interval = max(0.0, min(low, auroc - tied)), min(1.0, max(high, auroc + tied))
 
 
 def measure_operating_point(histogram: RiskHistogram, threshold: float) -> OperatingPoint:
     """`threshold` is one of RISK_EDGES."""
     event, flagged = histogram.is_event, np.tile(histogram.edges >= threshold, 2)
-    shares = {
+    rows, odds = histogram.rows.sum(), threshold / (1 - threshold)
+    estimates = {
         "sensitivity": histogram.share(flagged, event),
         "specificity": histogram.share(~flagged, ~event),
         "ppv": histogram.share(event, flagged),
         "npv": histogram.share(~event, ~flagged),
+        "net_benefit": _net_benefit(histogram, flagged, odds),
     }
-    rows, odds = histogram.rows.sum(), threshold / (1 - threshold)
-    benefit, interval = _net_benefit(histogram, flagged, odds)
-    return OperatingPoint.model_validate(
-        {
-            "threshold": threshold,
-            "flagged": histogram.count(flagged) / rows,
-            **{name: share for name, (share, _) in shares.items()},
-            **{f"{name}_interval": bounds for name, (_, bounds) in shares.items()},
-            "net_benefit": benefit,
-            "net_benefit_interval": interval,
-            "net_benefit_of_all": (histogram.count(event) - odds * histogram.count(~event)) / rows,
-        }
-    )
+    fields: dict[str, Any] = {"threshold": threshold, "flagged": histogram.count(flagged) / rows}
+    for name, (estimate, interval) in estimates.items():
+        fields |= {name: estimate, f"{name}_interval": interval}
+    of_all = (histogram.count(event) - odds * histogram.count(~event)) / rows
+    return OperatingPoint(**fields, net_benefit_of_all=of_all)
 
 
 def _net_benefit(histogram: RiskHistogram, flagged: Mask, odds: float) -> tuple[float, Interval]:
@@ -224,3 +232,46 @@ def _net_benefit(histogram: RiskHistogram, flagged: Mask, odds: float) -> tuple[
     margin = Z * np.sqrt((gains - centre) ** 2 @ padded) / padded.sum()
     low, high = max(-odds, centre - margin), min(1.0, centre + margin)
     return estimate, (min(estimate, float(low)), max(estimate, float(high)))
+
+
+def measure_risks(
+    sums: Mapping[str, Floats], thresholds: Iterable[float] = MAIN_THRESHOLDS
+) -> RiskMetrics:
+    """`sums` are those of `sum_risks`, over at least one row."""
+    histogram = RiskHistogram.from_sums(sums)
+    brier, log_loss = sums["losses"] / histogram.rows.sum()
+    metrics = RiskMetrics(**dict(measure_agreement(histogram)), brier=brier, log_loss=log_loss)
+    metrics.curve = _measure_curve(histogram)
+    metrics.thresholds = [measure_operating_point(histogram, float(each)) for each in thresholds]
+    if histogram.events.any() and histogram.non_events.any():
+        _add_discrimination(metrics, histogram)
+        _add_recalibration(metrics, histogram)
+    return metrics
+
+
+def measure_overall_risks(
+    sums: Mapping[str, Floats], positive: str, named: bool, threshold: float | None = None
+) -> ClinicalMetrics:
+    metrics = measure_risks(sums, ALL_THRESHOLDS if named else MAIN_THRESHOLDS)
+    result = ClinicalMetrics(**dict(metrics), positive=positive, named=named)
+    if threshold is not None:
+        result.at_threshold = measure_operating_point(RiskHistogram.from_sums(sums), threshold)
+    return result
+
+
+def measure_site_risks(sums: Mapping[str, Floats], in_detail: bool = True) -> RiskMetrics:
+    """A site always gets observed against expected, since a wrong mean risk must be seen."""
+    if in_detail and count_outcomes(sums).min() >= FEWEST_OUTCOMES:
+        return measure_risks(sums)
+    return RiskMetrics(**dict(measure_agreement(RiskHistogram.from_sums(sums))), withheld=True)
+
+
+def measure_subgroups(levels: Mapping[str, Mapping[str, Floats]]) -> dict[str, RiskMetrics | None]:
+    """Measure the levels of one column that have rows. None stands for a withheld level."""
+    sizes = np.array([count_outcomes(sums) for sums in levels.values()]).reshape(-1, 2)
+    withheld = choose_withheld(sizes, FEWEST_OUTCOMES)
+    return {
+        name: None if place in withheld else measure_risks(sums)
+        for place, (name, sums) in enumerate(levels.items())
+        if sizes[place].any()
+    }

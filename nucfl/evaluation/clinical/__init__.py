@@ -1,1 +1,0 @@
-"""The measures of a risk model that clinical journals ask for, from one summed histogram."""

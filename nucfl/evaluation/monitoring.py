@@ -1,0 +1,167 @@
+"""Two tests of whether a finished model has stopped being right: for drift, and of a guarantee.
+
+The test for drift needs no labels. Each class's probability gets a two-sample Kolmogorov-Smirnov
+test against held-out rows, with Bonferroni's correction over the classes (Rabanser et al. 2019).
+Its level holds for one look at one sample.
+
+The test of a guaranteed rate of misses is valid however often it is looked at. Its evidence is an
+e-process: a mixture of likelihood ratios, each for a higher rate that began at one of the looks.
+While the guarantee holds its mean is at most 1, so by Ville's inequality the chance that it ever
+reaches 1 / level is at most that level.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.metrics import Floats, Labels, Mask
+from nucfl.calibration.query import Predictions, Query
+from nucfl.core import Arrays, Federation, Shapes, UnansweredError, are_counts
+
+# Lower edges of the cells, in even steps of log-odds. Stored histograms depend on them.
+EDGES = np.concatenate([[0.0], 1 / (1 + np.exp(-np.linspace(-16, 16, 161)))])
+# With many rows a harmless difference is significant, so an alarm also needs this distance.
+LEAST_DISTANCE = 0.1
+# Each higher rate lies this far along the way from the guaranteed rate to 1.
+_EXCESSES = np.array([0.02, 0.05, 0.1, 0.2, 0.4])
+
+
+class Drift(BaseModel):
+    alarm: bool
+    distance: float  # the largest gap between the two samples' cumulative shares, in any class
+    limit: float  # the distance from which these numbers of rows raise an alarm
+    most_changed: str  # the class that has that gap
+    held_out_rows: int
+    rows: int
+
+
+def output_histograms(probs: Floats) -> Floats:
+    """Count the rows by each class's probability, as classes x cells."""
+    cells = np.searchsorted(EDGES, probs.T, side="right") - 1
+    return np.array([np.bincount(row, minlength=len(EDGES)) for row in cells], dtype=np.float64)
+
+
+def pack_histograms(counts: Floats) -> list[dict[int, int]]:
+    """Keep only the cells that hold rows, since most hold none."""
+    return [{int(cell): int(row[cell]) for cell in np.flatnonzero(row)} for row in counts]
+
+
+def unpack_histograms(packed: list[dict[int, int]]) -> Floats:
+    return np.array([[row.get(cell, 0) for cell in range(len(EDGES))] for row in packed], float)
+
+
+def measure_drift(held_out: Floats, new: Floats, level: float, classes: Sequence[str]) -> Drift:
+    """Compare two `output_histograms`. Rows from one population alarm with chance under `level`."""
+    old_rows, new_rows = held_out[0].sum(), new[0].sum()
+    distances = np.abs(held_out.cumsum(1) / old_rows - new.cumsum(1) / new_rows).max(1)
+    tests = 1 if len(new) == 2 else len(new)  # one of two probabilities fixes the other
+    effective_rows = old_rows * new_rows / (old_rows + new_rows)
+    significant = math.sqrt(math.log(2 * tests / level) / (2 * effective_rows))
+    column, limit = int(distances[:tests].argmax()), max(significant, LEAST_DISTANCE)
+    return Drift(
+        alarm=bool(distances[column] >= limit),
+        distance=distances[column],
+        limit=limit,
+        most_changed=classes[column],
+        held_out_rows=round(old_rows),
+        rows=round(new_rows),
+    )
+
+
+def first_of_each_group(predictions: Predictions) -> Labels:
+    """The places of independent rows. The rows of a split are already in a random order."""
+    if predictions.groups is None:
+        return np.arange(len(predictions.labels))
+    return np.unique(predictions.groups, return_index=True)[1]
+
+
+class HoldoutOutputs(Query):
+    """The outputs on held-out rows, for `nucfl monitor` and `nucfl adapt`. It reads no labels."""
+
+    name = "outputs"
+    wording = "histograms of the model's outputs on the holdout"
+
+    calibrator: Calibrator
+
+    def compute(self, predictions: Predictions) -> Arrays:
+        probs = self.calibrator(predictions.logits[first_of_each_group(predictions)])
+        return {"counts": output_histograms(probs), "mass": probs.sum(0)}
+
+    def shapes(self, classes: int) -> Shapes:
+        return {"counts": (classes, len(EDGES)), "mass": (classes,)}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        rows, mass = answer["counts"].sum(1), answer["mass"]
+        agree = (rows == rows[0]).all() and abs(mass.sum() - rows[0]) <= 0.001 * rows[0]
+        return are_counts(answer["counts"]) and bool(rows[0] >= 1 and agree and mass.min() >= 0)
+
+
+def describe_outputs(federation: Federation, calibrator: Calibrator) -> dict[str, Any]:
+    """The model card's `class_mix` and `held_out`, or nothing where no site sends their sums."""
+    try:
+        sums = federation.sum(HoldoutOutputs(calibrator=calibrator)).sums
+    except UnansweredError:
+        return {}  # the commands that need them say so
+    mass = sums["mass"] + 1  # so that no class's share is 0
+    return {
+        "class_mix": (mass / mass.sum()).tolist(),
+        "class_mix_rows": int(sums["counts"][0].sum()),
+        "held_out": pack_histograms(sums["counts"]),
+    }
+
+
+@dataclass(frozen=True)
+class MonitoredGuarantee:
+    """A guarantee as a rate of misses, and how some new labelled rows fare under it."""
+
+    name: str  # what a miss is; the history knows the guarantee by it
+    guaranteed: float  # the rate of misses
+    allowed: float  # the highest rate that does not break the guarantee
+    level: float  # the chance that its test ever raises a false alarm
+    applies: Mask
+    missed: Mask
+
+    def count(self, among: Mask) -> tuple[int, int]:
+        """The misses among these rows, and the rows that the guarantee applies to."""
+        applies = self.applies & among
+        return int((self.missed & applies).sum()), int(applies.sum())
+
+
+def log_evidence(looks: Iterable[tuple[int, int]], rate: float, earlier_looks: int = 0) -> float:
+    """The log of the e-value against `rate`, after looks of (misses, rows) at different rows.
+
+    Only each look's totals count, so a file sorted by class or site gives what a shuffled one does.
+    To start again after an alarm, give the later looks alone and the number of `earlier_looks`.
+    """
+    from scipy.special import logsumexp
+
+    higher = rate + (1 - rate) * _EXCESSES
+    for_miss, for_hit = np.log(higher / rate), np.log1p(-_EXCESSES)
+    wealth = np.full(len(higher), -np.inf)
+    number = earlier_looks
+    for misses, rows in looks:
+        number += 1
+        # These stakes add up to 1. Each begins a new bet, so a late change is found too.
+        wealth = np.logaddexp(wealth, -math.log(number * (number + 1)))
+        wealth += misses * for_miss + (rows - misses) * for_hit
+    unstaked = -math.log(number + 1)
+    return float(np.logaddexp(logsumexp(wealth) - math.log(len(higher)), unstaked))
+
+
+def plausible_miss_rate(coverage: float, rows: int, level: float) -> float:
+    """The rate of misses that a conformal threshold from `rows` rows exceeds with chance `level`.
+
+    Coverage is guaranteed on average over holdouts. One holdout's threshold, the k-th largest of n
+    scores, misses at a rate that follows Beta(n + 1 - k, k).
+    """
+    from scipy.special import betaincinv
+
+    rank = math.ceil(round(coverage * (rows + 1), 9))
+    if rank > rows:
+        raise ValueError(f"{rows} rows support no threshold for a coverage of {coverage}")
+    return float(betaincinv(rows + 1 - rank, rank, 1 - level))
