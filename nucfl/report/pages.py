@@ -9,11 +9,11 @@ from typing import Any
 import tomli_w
 
 from nucfl.calibration.posthoc import posthoc_method
-from nucfl.evaluation.evaluator import Measurement, Metrics, beyond_noise
-from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.evaluator import Measurement, beyond_noise
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
-from nucfl.report.plots import beta_by_site, by_round, plot_model, plot_places, sites_calibration
+from nucfl.report.model_sections import describe_model
+from nucfl.report.plots import beta_by_site, by_round, sites_calibration
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import load_model
 from nucfl.runs.records import RoundRecord, Scope, SiteResult
@@ -59,10 +59,7 @@ def write_run_page(run: Path) -> Path:
         title=task.title(positive, config["data"]["label"]),
         run_name=run.resolve().name,
         summary=summary,
-        raw=summary.raw,
-        calibrated=summary.calibrated,
         method=method,
-        temperature=summary.temperature,
         model=model,
         comparison=compare_simulated_sites(task, run),
         scopes=_word_scopes(summary.scope),
@@ -146,37 +143,6 @@ def write_site_page(out: Path) -> Path:
         comparison=task.compare_models([summary]),
         mix=sorted(shares, key=lambda row: -row[1])[:_MOST_CLASSES],
     )
-
-
-def describe_model(
-    gallery: Gallery,
-    task: Task,
-    metrics: Metrics | None,
-    thresholds: Thresholds | None,
-    method: str,
-    delivered: bool = True,
-    external: Mapping[str, Metrics] | None = None,
-) -> dict[str, Any]:
-    """Return what templates/model.html shows of a model, for a run, a site or an audit.
-
-    `method` is the post-hoc step's title. With `delivered`, the reader's model includes it.
-    """
-    thresholds, external = thresholds or Thresholds(), external or {}
-    by_site = metrics.clinical.sites if metrics and metrics.clinical else {}
-    sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value)
-    figures = plot_model(metrics, method, thresholds.max_error)
-    figures["risk-by-site"] = plot_places(dict(sites))
-    return {
-        "sections": task.report_sections(metrics),
-        "metrics": metrics,
-        "thresholds": thresholds,
-        "classes": task.classes,
-        "external": external,
-        "verdict": metrics and task.judge(metrics, method, delivered, external),
-        "shortfalls": task.state_shortfalls(thresholds, metrics),
-        "risk_sites": sites,
-        "plots": {name: gallery.add(name, figure) for name, figure in figures.items()},
-    }
 
 
 def compare_simulated_sites(task: Task, run: Path) -> TextTable | None:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -212,3 +214,11 @@ def test_the_brier_score_of_two_classes_is_marked_as_twice_the_usual_one(audit):
     [(name, *_, shown)] = [row for row in rows if "Brier" in row[0]]
     assert "twice" in name
     assert float(shown) == pytest.approx(2 * brier_score_loss(ill, risks), abs=1e-4)
+
+
+def test_an_audit_does_not_load_pytorch(tmp_path):
+    np.savez(tmp_path / "x.npz", logits=np.eye(2)[[0, 1] * 20], labels=[0, 1, 1, 1] * 10)
+    command = [sys.executable, "-X", "importtime", "-m", "nucfl", "audit", "x.npz"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "matplotlib" in imported and "torch" not in imported
