@@ -1,5 +1,6 @@
 """Whole runs of a risk model: subgroups, groups, external sites, and guarantees through predict."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -166,7 +167,8 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
     if is_real:
         assert not any("model update" in line for line in sites.logs["c"])
         described = next(reply for name, _, reply in sites.exchanged if name == "c")
-        assert '"mean"' not in described.content["nucfl"]["description.text"]
+        schema = json.loads(described.content["nucfl"]["description.text"])["data_schema"]
+        assert not any(value for moments in schema["moments"] for value in moments.values())
     else:
         monkeypatch.setattr(Gallery, "add", lambda self, name, figure: None)
         page = write_report(result.path).read_text()
