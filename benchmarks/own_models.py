@@ -19,7 +19,7 @@ from nucfl.config.values import read_toml
 from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import split_site
 from nucfl.engines.launch import Simulation, launch
-from nucfl.runs.site_models import read_simulated_sites
+from nucfl.runs.model import read_simulated_sites
 from nucfl.study.config import load_config
 from nucfl.tasks.classification.own_model import fit_to_unseen_rows
 from nucfl.use.monitor.checks import check_rows

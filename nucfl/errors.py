@@ -3,51 +3,55 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-Code = Literal[
-    "unusable",
-    "unreadable",
-    "malformed",
-    "missing-column",
-    "identifier",
-    "bad-values",
-    "bad-labels",
-    "does-not-fit",
-    "bad-setting",
-    "setting-differs",
-    "too-few-rows",
-    "data-changed",
-    "code-not-allowed",
-    "bad-model",
-    "other-backbone",
-    "no-device",
-    "update-nucfl",
-    "needs-frozen",
-    "needs-masks",
-    "no-roster",
-    "state-lost",
-    "not-private",
-    "undeclared",
-    "budget-spent",
-    "bad-request",
-    "terms-changed",
-    "needs-restart",
-    "ledger",
-    "diverged",
-    "cannot-write",
-    "failed",
-]
+# The codes that may leave a site, each with the words that the server shows for it.
+FAULTS = {
+    "unusable": "its data or settings are unusable",
+    "unreadable": "it cannot read its data",
+    "malformed": "its file is malformed",
+    "missing-column": "its table lacks a column that the settings name",
+    "identifier": "a column looks like an identifier or free text",
+    "bad-values": "its data holds values that cannot be used",
+    "bad-labels": "its labels cannot be used",
+    "does-not-fit": "its data does not fit the agreed schema",
+    "bad-setting": "a setting does not suit its data",
+    "setting-differs": "a setting differs from the one that its operator gave to nucfl client",
+    "too-few-rows": "the plan leaves it too few rows to train on; lower data.holdout or data.test",
+    "data-changed": "its data has changed since it joined the run",
+    "code-not-allowed": "its operator has not allowed the code or backbone, with --allow",
+    "bad-model": "it cannot load or run the model, loss or algorithm",
+    "other-backbone": "the hash of its backbone's files differs from the server's",
+    "no-device": "it lacks the device that it was asked to use",
+    "update-nucfl": "it does not know what the server sent",
+    "needs-frozen": "it lacks the model's frozen tensors",
+    "needs-masks": "it sends nothing unmasked, so set privacy.secure_aggregation = true",
+    "no-roster": "it cannot mask until it is started with --secure-aggregation and --roster",
+    "state-lost": "its algorithm state is gone",
+    "not-private": "it takes part only with differential privacy, and this is not private",
+    "undeclared": "a private run must declare in advance what it would learn from the rows",
+    "budget-spent": "its privacy budget is spent, or too small for this",
+    "bad-request": "the request's parameters do not suit the model",
+    "terms-changed": "this private run began there with other settings or other rows",
+    "needs-restart": "under --epsilon it reads or splits its rows anew only after a restart",
+    "ledger": "it cannot use its privacy ledger",
+    "diverged": "the model gives NaN or infinity there, so training diverged",
+    "cannot-write": "it cannot write to its --out folder",
+    "failed": "it failed",
+}
 
 
 @dataclass(frozen=True)
 class Fault:
     """This is all that the server learns of a site's error. No field can hold text from a file."""
 
-    code: Code
+    code: str  # one of FAULTS
     key: str | None = None  # a config key as in data.label, or the code that the server named
     columns: tuple[int, ...] = ()  # positions in the site's table, from 1
     exception: str | None = None  # the name of an unexpected error's type
+
+    def __post_init__(self) -> None:
+        if self.code not in FAULTS:
+            raise ValueError("there is no such code")
 
 
 class InputError(ValueError):

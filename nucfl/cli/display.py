@@ -10,9 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from nucfl.report.pages import compare_simulated_sites
-from nucfl.runs.model import Card
+from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import Summary
-from nucfl.runs.site_models import SiteSummary
 from nucfl.tasks import task_of
 from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
 

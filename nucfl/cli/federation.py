@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
+from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
 from nucfl.errors import InputError, listing, suggestion
 
 SiteKitArgument = Annotated[Path, Argument(help="This site's kit.")]

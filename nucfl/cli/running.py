@@ -1,4 +1,4 @@
-"""What `nucfl run` and `nucfl server` share: launch, show progress, and say how to resume."""
+"""What the commands share: their arguments, and launching a run with its progress shown."""
 
 import shlex
 import signal
@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
@@ -17,6 +18,23 @@ from nucfl.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from nucfl.runs.events import Listener
+
+
+def set_option(help: str) -> object:
+    return Option("--set", metavar="KEY=VALUE", help=help)
+
+
+ConfigArgument = Annotated[
+    Path | None, Argument(help="A TOML file. Every key has a default.", show_default=False)
+]
+SetOption = Annotated[list[str] | None, set_option("Change one key, as in strategy.name=scaffold.")]
+ResumeOption = Annotated[
+    bool, Option("--resume", help="Continue the run in --out from its last finished round.")
+]
+TrackOption = Annotated[
+    list[str] | None,
+    Option(metavar="mlflow|tensorboard", help="Log the run there too. May be repeated."),
+]
 
 
 def run_and_show(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from nucfl.cli.options import ConfigArgument, ResumeOption, SetOption, TrackOption
+from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption
 from nucfl.errors import RunError
 
 
@@ -56,7 +56,7 @@ def check(
     values = merge_config(written, parse_assignments(assignments or []))
     checked = check_backbone(validate(Config, values))
 
-    from nucfl.use.check.checking import check_file
+    from nucfl.use.check import check_file
 
     print("\n".join(check_file(path, checked, min_rows)))
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from nucfl.cli.options import set_option
+from nucfl.cli.running import set_option
 
 ALARM = 3
 

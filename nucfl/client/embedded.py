@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from nucfl.calibration.metrics import check_scores
 from nucfl.calibration.posthoc.temperature import Slopes
 from nucfl.calibration.query import Query, StoredPredictions
-from nucfl.client.state import ContextStore
-from nucfl.client.update import LocalUpdate, WeightedPenalty
+from nucfl.client.update import ContextStore, LocalUpdate, WeightedPenalty
 from nucfl.core import Answer
 from nucfl.errors import InputError
 from nucfl.evaluation.evaluator import Assessment
@@ -42,12 +41,8 @@ class _NamedParameters:
         own = {name: p for name, p in model.named_parameters() if p.requires_grad}
         unwrapped = {_WRAPPERS.sub("", name): name for name in own}
         received = records_of(message.content, ArrayRecord).items()
-        sent = {
-            k: a
-            for name, record in received
-            if not name.startswith("nucfl-")
-            for k, a in record.items()
-        }
+        theirs = (record for name, record in received if not name.startswith("nucfl-"))
+        sent = {key: array for record in theirs for key, array in record.items()}
         shared = {}
         for key, array in sent.items():
             name = key if key in own else unwrapped.get(_WRAPPERS.sub("", key))

@@ -24,9 +24,8 @@ from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
 from nucfl.protocol.messages import Instruction
 from nucfl.protocol.records import size_of
-from nucfl.runs.model import Card
+from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import PrivacyStatement
-from nucfl.runs.site_models import SiteSummary
 
 Trained = tuple[int, dict[str, float]]  # the steps taken, and the details that were measured
 TrainingLoop = Callable[[Trainer], Trained]

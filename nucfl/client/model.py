@@ -33,10 +33,8 @@ class LocalModel:
         self.encoder = Encoder(schema).to(device)
         self._array_names = set(self.network.arrays(copy=False))
         self.similarities: dict[str, Similarity] = {}
-        self._lacks_frozen = plan.frozen_hash not in (
-            None,
-            hash_arrays(self.network.frozen_arrays()),
-        )
+        own_hash = hash_arrays(self.network.frozen_arrays())
+        self._lacks_frozen = plan.frozen_hash not in (None, own_hash)
 
     def load(self, message: Message) -> None:
         """Take the model that was sent. Its frozen tensors are asked for only if ours differ."""

@@ -5,15 +5,17 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import get_args
 
+import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.calibration.query import Query
-from nucfl.client.gate import Gate, Job, Keep, Rules
-from nucfl.client.local_round import train_round
+from nucfl.client.gate import Gate, Job, Keep, Rules, Trained
 from nucfl.client.model import LocalModel, ModelCache
 from nucfl.client.rows import SiteRows, SplitPredictions, check_training_rows, divide
-from nucfl.client.state import StateStore
+from nucfl.client.training import OPTIMIZERS, Batches, Trainer, make_backward, train
+from nucfl.client.update import LocalUpdate, StateStore, WeightedPenalty, read_vector
 from nucfl.config.data import ReadOptions
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Request, Split
@@ -22,20 +24,12 @@ from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
+from nucfl.protocol import records, requests
 from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Instruction, Plan
-from nucfl.protocol.requests import (
-    OWN_MODEL,
-    ROWS_HASH,
-    SUBGROUPS,
-    Delivery,
-    Describe,
-    Description,
-    InputMoments,
-    LocalTraining,
-)
-from nucfl.runs.model import Card
-from nucfl.runs.site_models import SiteModel
-from nucfl.runtime.devices import choose_device
+from nucfl.runs.model import Card, SiteModel
+from nucfl.runtime.devices import choose_device, deterministic, seed_device
+from nucfl.runtime.seeds import derive_seed
+from nucfl.strategies.algorithm import effective_steps
 from nucfl.tasks import task_of
 
 Read = Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]]
@@ -74,15 +68,15 @@ class Site:
             instruction = Instruction.read(message)
             rules = self.gate.admit(instruction.plan.config)
             # Training goes last, since the other requests are about the model as it was sent.
-            requests = instruction.parse_requests(rules.requests)
-            requests.sort(key=lambda request: isinstance(request, LocalTraining))
-            for request in requests:
+            asked = instruction.parse_requests(rules.requests)
+            asked.sort(key=lambda request: isinstance(request, requests.LocalTraining))
+            for request in asked:
                 _check_parameters(request, instruction.plan)
-            is_joining = all(isinstance(request, Describe) for request in requests)
+            is_joining = all(isinstance(request, requests.Describe) for request in asked)
             rows = cache(partial(self._load_rows, rules, instruction, is_joining))
             model = cache(lambda: self._load_model(rules, rows(), message))
             job = Job(message, instruction, context, rows, model)
-            return self.gate.send(rules, job, requests, partial(self._answer, rules))
+            return self.gate.send(rules, job, asked, partial(self._answer, rules))
         except Exception as error:  # noqa: BLE001 - a model may raise anything
             return self.gate.send_error(error, message)
 
@@ -90,29 +84,32 @@ class Site:
         match request:
             case Query():
                 return Answer(request.compute(_predict(job, request.split)))
-            case LocalTraining():
+            case requests.LocalTraining():
                 if job.memo.keys() & get_args(Split) and job.model().network.buffer_names:
                     job.model().load(job.message)  # a buffer may have changed in evaluation
-                return train_round(job, self._store_for(job.context))
-            case InputMoments():
+                return _train_round(job, self._store_for(job.context))
+            case requests.InputMoments():
                 return Answer(request.encode(len(job.rows().data.train), job.rows().moments()))
-            case Describe():
+            case requests.Describe():
                 return self._describe(job.rows())
-            case Delivery():
+            case requests.Delivery():
                 return self._receive(request, job, rules)
         raise TypeError(f"{request.name} has no site's half")
 
     def _describe(self, rows: SiteRows) -> Answer:
-        description = Description(
+        description = requests.Description(
             data_schema=rows.schema(with_moments=False),
             examples=len(rows.data.train) or len(rows.data.test),  # an external site trains on none
             share=self.gate.policy.share,
             digest=rows.digest,
         )
-        details = {ROWS_HASH: rows.hash_rows(), SUBGROUPS: json.dumps(rows.subgroup_levels())}
+        details = {
+            requests.ROWS_HASH: rows.hash_rows(),
+            requests.SUBGROUPS: json.dumps(rows.subgroup_levels()),
+        }
         return Answer(text=description.model_dump_json(), details=details)
 
-    def _receive(self, request: Delivery, job: Job, rules: Rules) -> Answer:
+    def _receive(self, request: requests.Delivery, job: Job, rules: Rules) -> Answer:
         """Fit the site's own model. With nowhere to keep it, answer with it."""
         rows, config, card = job.rows(), rules.config, _read_card(request, job.instruction.plan)
         task, splits = job.model().task, {split: _predict(job, split) for split in get_args(Split)}
@@ -126,7 +123,9 @@ class Site:
         for protection in rules.protections:
             protection.annotate(summary, rows)
         if self._keep is None:
-            return Answer(details={OWN_MODEL: SiteModel.of(card, own, summary).model_dump_json()})
+            return Answer(
+                details={requests.OWN_MODEL: SiteModel.of(card, own, summary).model_dump_json()}
+            )
         self._keep(job.model().network.state_dict(), own, summary)
         return Answer()
 
@@ -151,16 +150,9 @@ class Site:
 
     def _load_data(self, plan: Plan) -> SiteData:
         config = plan.config
-        external, finetune = config.evaluation.external, config.model.finetune
-        splits = config.data.holdout, config.data.test
-        settings = (
-            config.seed,
-            config.read_options(),
-            splits,
-            external,
-            plan.backbone_hash,
-            finetune,
-        )
+        reading = config.read_options(), plan.backbone_hash, config.model.finetune
+        splitting = config.seed, config.data.holdout, config.data.test, config.evaluation.external
+        settings = reading, splitting
         if self._data is None or self._data[0] != settings:
             self._data = settings, self._divide(config, self._allow_backbone(plan))
         return self._data[1]
@@ -191,12 +183,12 @@ class Site:
 
 
 def _check_parameters(request: Request, plan: Plan) -> None:
-    if request.split is None and not isinstance(request, Delivery):
+    if request.split is None and not isinstance(request, requests.Delivery):
         return
     classes, inputs = task_of(plan.agreed).outputs, plan.agreed.encoded_shape[0]
     try:
         request.check_parameters(classes, inputs)
-        if isinstance(request, Delivery):
+        if isinstance(request, requests.Delivery):
             _read_card(request, plan).calibrator.check(classes)
     except ValueError as error:
         raise InputError(
@@ -206,7 +198,7 @@ def _check_parameters(request: Request, plan: Plan) -> None:
         ) from error
 
 
-def _read_card(request: Delivery, plan: Plan) -> Card:
+def _read_card(request: requests.Delivery, plan: Plan) -> Card:
     sent = {key: value for key, value in request.card.items() if key not in request.NOT_SENT}
     planned = {"model": plan.config.model.name, "data_schema": plan.agreed}
     return Card.model_validate(sent | planned | {"reading": plan.config.read_options()})
@@ -217,3 +209,47 @@ def _predict(job: Job, split: Split) -> SplitPredictions:
         split, SplitPredictions(job.rows(), split, job.model(), job.screen)
     )
     return predictions
+
+
+def _train_round(job: Job, store: StateStore) -> Answer:
+    """Train the network, which already holds the model that was sent."""
+    message, number, rows, model = job.message, job.instruction.round, job.rows(), job.model()
+    plan, network, algorithm = rows.plan, model.network, model.algorithm
+    config, examples = plan.config, len(rows.data.train)
+    lr = config.training.rate_in(number, config.rounds)
+    start = read_vector(message, records.ARRAYS, network)
+    local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)
+    penalty = WeightedPenalty(message, network, start, model.similarities)
+    seed = derive_seed(config.seed, "train", number, rows.name)
+    trainer = _make_trainer(rows, model, penalty.method, lr, seed)
+
+    def loop(trainer: Trainer) -> Trained:
+        with deterministic(network.device):
+            steps, loss = train(trainer, network, algorithm, local.correct, penalty)
+        return steps, {requests.BETA: penalty.beta.mean, requests.LOSS: loss}
+
+    steps, measured = job.train(loop, trainer)
+    extras, details = local.conclude(effective_steps(steps, config.training.momentum))
+    sent = {records.EXTRA + key: network.to_arrays(vector) for key, vector in extras.items()}
+    return Answer(
+        records={records.ARRAYS: network.arrays(copy=False), **sent},
+        details={records.EXAMPLES: examples, **details, **measured},
+    )
+
+
+def _make_trainer(
+    rows: SiteRows, model: LocalModel, penalty: PenaltyMethod, lr: float, seed: int
+) -> Trainer:
+    config, network, (raw, labels) = rows.plan.config, model.network, rows.tensors("train")
+    settings, targets = config.training, model.task.encode(labels)
+    objective = model.task.objective(model.base_loss, penalty, targets, model.algorithm.logit_shift)
+    seed_device(network.device, derive_seed(seed, "dropout"))
+    generator = torch.Generator().manual_seed(seed)
+    return Trainer(
+        Batches(raw, targets, model.encoder, settings.batch_size, config.data.augment, generator),
+        settings.epochs,
+        make_backward(network, objective, settings.mixed_precision),
+        OPTIMIZERS[settings.optimizer](network, settings, lr),
+        objective,
+        penalty,
+    )

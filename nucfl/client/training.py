@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from nucfl.calibration.penalties.method import PenaltyMethod
+from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.client.update import WeightedPenalty
 from nucfl.config.sections import Training
 from nucfl.data.schema.encoder import LazyTensor, augment

@@ -14,8 +14,8 @@ from nucfl.compare.sweep import Cell, Role, jobs_of
 from nucfl.config.sections import Evaluation
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.model import read_simulated_sites
 from nucfl.runs.records import Summary
-from nucfl.runs.site_models import read_simulated_sites
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def _check_paths(cells: list[Cell], out: Path) -> None:
 def _complete(
     title: str, cells: list[Cell], out: Path, jobs: int
 ) -> tuple[list[SettingTable], list[str]]:
-    from nucfl.compare.page import page_output, write_page  # Matplotlib is slow to import
+    from nucfl.compare.formats import page_output, write_page  # Matplotlib is slow to import
 
     tables_output(out).check()
     page_output(out).check()

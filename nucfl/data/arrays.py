@@ -19,15 +19,8 @@ from numpy.typing import NDArray
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
 from nucfl.data.findings import data_error, malformed, too_large
+from nucfl.data.schema import naming
 from nucfl.data.schema.conform import compact
-from nucfl.data.schema.names import (
-    MERGED_CODES,
-    find_merged_codes,
-    hash_ids,
-    in_order,
-    match_classes,
-    tidy,
-)
 from nucfl.data.schema.schema import MAX_CLASSES, MAX_VALUES_PER_ROW, Schema
 from nucfl.errors import InputError, listing
 
@@ -103,7 +96,7 @@ def read_arrays(arrays: NamedArrays, split: SourceSplit, options: ReadOptions) -
         needs = "the arrays x and y (or MedMNIST's train_images and train_labels)"
         raise malformed(arrays.path, f"holds {listing(arrays.loaders)}, but needs {needs}.")
     listed = arrays.find(f"{split}_classes", "classes")
-    classes = [tidy(text) for text in _decode(arrays.load(listed))] if listed else None
+    classes = [naming.tidy(text) for text in _decode(arrays.load(listed))] if listed else None
     dataset = from_arrays(arrays.load(x), arrays.load(y), str(arrays.path), classes)
     has_plain_names = x in ("x", "X") or (split, options.group) == ("train", "writer")
     if writers := _read_per_row(arrays, "writer", split, len(dataset), has_plain_names):
@@ -130,8 +123,8 @@ def label_new_arrays(
     if not arrays.find(*_LABELS[split]):
         return replace(rows, groups=_read_groups(arrays, options.group, split, len(rows), True))
     labelled = read_arrays(arrays, split, options)
-    places = match_classes(labelled.classes, [str(k) for k in range(len(schema.classes))])
-    named = match_classes(labelled.classes, schema.classes)
+    places = naming.match_classes(labelled.classes, [str(k) for k in range(len(schema.classes))])
+    named = naming.match_classes(labelled.classes, schema.classes)
     if schema.declared and not labelled.declared and named.min() < 0 <= places.min():
         # The file lacks the training file's `classes`, into which its numbers are indices.
         labelled = replace(labelled, classes=[schema.classes[place] for place in places])
@@ -142,7 +135,7 @@ def _read_groups(
     arrays: NamedArrays, group: str | None, split: SourceSplit, rows: int, plain: bool
 ) -> NDArray[np.int64] | None:
     found = _read_per_row(arrays, group, split, rows, plain) if group else None
-    return hash_ids(found[1])[found[0]] if found else None
+    return naming.hash_ids(found[1])[found[0]] if found else None
 
 
 def _read_per_row(
@@ -155,7 +148,7 @@ def _read_per_row(
     if values.shape not in ((rows,), (rows, 1)):
         raise malformed(arrays.path, f"has {rows} rows, but {key}s of shape {values.shape}.")
     distinct, index = np.unique_inverse(values.reshape(-1))
-    return index, [tidy(text) for text in _decode(distinct)]
+    return index, [naming.tidy(text) for text in _decode(distinct)]
 
 
 def from_arrays(
@@ -188,15 +181,17 @@ def index_labels(
     if max(len(values), len(declared or ())) > MAX_CLASSES:
         raise too_large(origin, f"{MAX_CLASSES:,} classes")
     written = _decode(values)
-    names = [tidy(text) for text in written]
-    if values.dtype.kind in "US" and (pair := find_merged_codes(written)):
+    names = [naming.tidy(text) for text in written]
+    if values.dtype.kind in "US" and (pair := naming.find_merged_codes(written)):
         problem = f"has the labels {written[pair[0]]} and {written[pair[1]]}."
-        raise data_error("bad-labels", f"{origin} {problem} {MERGED_CODES}")
-    classes = in_order(names) if declared is None else list(declared)
+        raise data_error("bad-labels", f"{origin} {problem} {naming.MERGED_CODES}")
+    classes = naming.in_order(names) if declared is None else list(declared)
     if len(set(classes)) < len(classes):
         raise data_error("bad-labels", f"{origin} lists a class twice in `classes`.")
     by_place = declared is not None and values.dtype.kind == "i"
-    places = match_classes(names, [str(k) for k in range(len(classes))] if by_place else classes)
+    places = naming.match_classes(
+        names, [str(k) for k in range(len(classes))] if by_place else classes
+    )
     if (places < 0).any():
         raise data_error(
             "bad-labels",

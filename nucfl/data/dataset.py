@@ -15,7 +15,7 @@ from nucfl.data.findings import Finding, data_error, does_not_fit
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.schema.conform import conform_columns, conform_pixels, conform_shape, pixel_range
 from nucfl.data.schema.features import Column, Moments, measure
-from nucfl.data.schema.names import MISSING, in_order, map_labels, match_classes, normalize_value
+from nucfl.data.schema.naming import MISSING, in_order, map_labels, match_classes, normalize_value
 from nucfl.data.schema.schema import Kind, Schema
 from nucfl.data.storage import Keys, Rows, as_keys, chunks, hash_key, load_if_small, transform
 from nucfl.errors import InputError, listing

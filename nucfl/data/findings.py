@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tomli_w
 
 from nucfl.config.data import ReadOptions
-from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
+from nucfl.errors import Fault, InputError, NeedsSettingsError
 
 
 class Remedy(NamedTuple):
@@ -25,7 +25,7 @@ class Remedy(NamedTuple):
 @dataclass(frozen=True)
 class Finding:
     message: str
-    code: Code = "unusable"
+    code: str = "unusable"
     key: str | None = None  # the setting whose other values may settle it
     columns: tuple[int, ...] = ()  # positions in the table, from 1
     remedies: Sequence[Remedy] = ()  # alternatives, the likeliest first
@@ -71,7 +71,7 @@ class UnusableImageError(ValueError):
 
 
 def data_error(
-    code: Code, message: str, key: str | None = None, *, origin: object = None
+    code: str, message: str, key: str | None = None, *, origin: object = None
 ) -> DataError:
     """With `origin`, the message is a predicate such as "has no rows.", and follows that name."""
     return Stop(message, code, key, prefix=f"{origin} " if origin else "").error()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nucfl.config.data import IN_MEMORY, ReadOptions
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.findings import data_error, malformed
-from nucfl.data.schema.names import column_key
+from nucfl.data.schema.naming import column_key
 from nucfl.data.tables.header import training_header
 from nucfl.errors import InputError, listing
 

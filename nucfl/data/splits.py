@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Column, Moments
-from nucfl.data.schema.names import tidy
+from nucfl.data.schema.naming import tidy
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.data.storage import concatenate
 from nucfl.runtime.seeds import derive_rng, derive_seed

@@ -15,9 +15,8 @@ from pydantic import BaseModel
 from nucfl.deploy import kits
 from nucfl.deploy.certificates import private_pem
 from nucfl.errors import InputError, listing, suggestion
-from nucfl.privacy.secagg.bonawitz.roster import MIN_COHORT, Identity, IdentityRoster
-from nucfl.privacy.secagg.bonawitz.site import Masker
-from nucfl.privacy.secagg.bonawitz.slots import DiskSlots
+from nucfl.privacy.secagg.bonawitz.messages import MIN_COHORT, Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.site import DiskSlots, Masker
 
 IDENTITY_KEY = "identity.key"
 ROSTER = "roster.json"

@@ -11,7 +11,7 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer, read_site
-from nucfl.data.schema.names import column_key
+from nucfl.data.schema.naming import column_key
 from nucfl.deploy.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
 from nucfl.privacy.secagg.bonawitz.site import Masker
@@ -42,7 +42,7 @@ def join(
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.client.site import Site, client_app
-    from nucfl.client.state import DiskStore
+    from nucfl.client.update import DiskStore
     from nucfl.deploy.node import Node
     from nucfl.privacy.dp.ledger import Ledger
     from nucfl.runtime.devices import choose_device

@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from nucfl.client.site import client_app as make_client_app
-from nucfl.client.state import ContextStore
+from nucfl.client.update import ContextStore
 from nucfl.config.sections import Config
 from nucfl.data.simulation import SimulatedData, read_simulated_data
 from nucfl.engines.launch import launch

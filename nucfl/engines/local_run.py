@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from nucfl.client.state import DiskStore
+from nucfl.client.update import DiskStore
 from nucfl.config.plugins import export_functions
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset

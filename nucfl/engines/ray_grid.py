@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
-from nucfl.client.state import STATE_PREFIX, ContextStore, StateStore
+from nucfl.client.update import STATE_PREFIX, ContextStore, StateStore
 from nucfl.config.plugins import Function, import_functions
 from nucfl.engines.blocks import run_job, split_job
 from nucfl.engines.flower import FIRST_NODE

@@ -11,7 +11,7 @@ from flwr.clientapp import ClientApp
 from nucfl.client.model import ModelCache
 from nucfl.client.rows import check_training_rows, divide
 from nucfl.client.site import Site, client_app
-from nucfl.client.state import StateStore
+from nucfl.client.update import StateStore
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
@@ -39,10 +39,8 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
     for name in by_name.keys() - federation.sites.keys():
         hint = suggestion(name, federation.sites)
         raise InputError(f"data.share: there is no site {name}. {hint}")
-    sites = [
-        SimulatedSite(name, data, by_name.get(name, "statistics"))
-        for name, data in federation.sites.items()
-    ]
+    shares: dict[str, Share] = {**dict.fromkeys(federation.sites, "statistics"), **by_name}
+    sites = [SimulatedSite(name, data, shares[name]) for name, data in federation.sites.items()]
     if declares_schema(config) and config.data.source == "digits" and not config.data.sites:
         sites = [replace(site, data=declare_digits(federation.sites[site.name])) for site in sites]
     if config.strategy.name in CENTRALISED:

@@ -5,17 +5,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from nucfl.calibration.metrics import (
-    Floats,
-    Labels,
-    Mask,
-    are_bin_totals,
-    bin_index,
-    bin_sums,
-    binned_ece,
-    log_losses,
-    softmax,
-)
+from nucfl.calibration import metrics
 from nucfl.calibration.query import Predictions, Query
 from nucfl.core import Arrays, Shapes, are_counts
 from nucfl.evaluation.intervals import Grouping, count_pairs, exact_interval
@@ -28,18 +18,20 @@ _PAIR_BINS = 20
 _IMAGINED_ROWS = 2
 
 
-def _blocks(bins: int) -> Labels:
+def _blocks(bins: int) -> metrics.Labels:
     """The place in the table of pairs of each bin's right rows, and then of its wrong ones."""
     coarse = np.arange(bins) * _PAIR_BINS // bins
     return np.concatenate([coarse, coarse + _PAIR_BINS])
 
 
-def count_bin_pairs(confidence: Floats, correct: Mask, groups: Labels, bins: int) -> Floats:
-    cells = _blocks(bins)[bin_index(confidence, bins) + bins * ~correct]
+def count_bin_pairs(
+    confidence: metrics.Floats, correct: metrics.Mask, groups: metrics.Labels, bins: int
+) -> metrics.Floats:
+    cells = _blocks(bins)[metrics.bin_index(confidence, bins) + bins * ~correct]
     return count_pairs(cells, groups, 2 * _PAIR_BINS)
 
 
-def _inflation(top: Floats, pairs: Floats | None) -> float:
+def _inflation(top: metrics.Floats, pairs: metrics.Floats | None) -> float:
     """The larger of the design effects of the mean gap and of the ECE."""
     rows, summed, correct = top
     accuracy = correct / np.maximum(rows, 1)
@@ -49,7 +41,7 @@ def _inflation(top: Floats, pairs: Floats | None) -> float:
     return max(grouping.inflation(residuals), grouping.inflation(signs * residuals))
 
 
-def ece_uncertainty(top: Floats, pairs: Floats | None = None) -> dict[str, Any]:
+def ece_uncertainty(top: metrics.Floats, pairs: metrics.Floats | None = None) -> dict[str, Any]:
     """A 95% bootstrap interval, and the mean and 95th percentile of a perfect model's ECE."""
     rng, inflation = np.random.default_rng(0), _inflation(top, pairs)
     rows, summed, correct = top[:, top[0] > 0]
@@ -67,7 +59,7 @@ def ece_uncertainty(top: Floats, pairs: Floats | None = None) -> dict[str, Any]:
     # Noise only adds to a small ECE, so the resamples' own quantiles would lie above the truth, and
     # often above the estimate. Their distance from the estimate is what carries over, and on the
     # low side the whole of a perfect model's ECE may be noise too.
-    estimate = binned_ece(top)
+    estimate = metrics.binned_ece(top)
     margin = float(np.quantile(np.abs(resampled - estimate), 0.95))
     ceiling = float(np.quantile(floors, 0.95))
     # Resampling is too coarse on few rows. The accuracy's exact interval gives the least margins.
@@ -96,10 +88,10 @@ class HoldoutBins(Query):
     grouped: bool = False  # whether to count the pairs of rows that share a group
 
     def compute(self, predictions: Predictions) -> Arrays:
-        return self._sum_bins(softmax(predictions.logits), predictions)
+        return self._sum_bins(metrics.softmax(predictions.logits), predictions)
 
-    def _sum_bins(self, probs: Floats, predictions: Predictions) -> Arrays:
-        sums = bin_sums(probs, predictions.labels, self.bins)
+    def _sum_bins(self, probs: metrics.Floats, predictions: Predictions) -> Arrays:
+        sums = metrics.bin_sums(probs, predictions.labels, self.bins)
         if (groups := find_groups(predictions, self.grouped)) is not None:
             correct = probs.argmax(1) == predictions.labels
             sums["pairs"] = count_bin_pairs(probs.max(1), correct, groups, self.bins)
@@ -112,7 +104,7 @@ class HoldoutBins(Query):
 
     def is_possible(self, answer: Arrays) -> bool:
         are_pairs = not self.grouped or are_pair_counts(answer["pairs"], answer["top"][0].sum())
-        return are_pairs and are_bin_totals(answer["top"]) and are_bin_totals(answer["by_class"])
+        return are_pairs and all(metrics.are_bin_totals(answer[k]) for k in ("top", "by_class"))
 
 
 class EvaluationBins(HoldoutBins):
@@ -121,14 +113,14 @@ class EvaluationBins(HoldoutBins):
     split = "test"
 
 
-def find_groups(predictions: Predictions, grouped: bool) -> Labels | None:
+def find_groups(predictions: Predictions, grouped: bool) -> metrics.Labels | None:
     """Return None unless groups are asked for. A row with no id is its own group."""
     if grouped and predictions.groups is None:
         return np.arange(len(predictions.labels))
     return predictions.groups if grouped else None
 
 
-def are_pair_counts(pairs: Floats, rows: float) -> bool:
+def are_pair_counts(pairs: metrics.Floats, rows: float) -> bool:
     return are_counts(pairs) and bool(rows <= pairs.sum() <= rows**2)
 
 
@@ -139,7 +131,7 @@ class HoldoutLoss(Query):
     wording = "the holdout's summed log loss"
 
     def compute(self, predictions: Predictions) -> Arrays:
-        losses = log_losses(predictions.logits, predictions.labels)
+        losses = metrics.log_losses(predictions.logits, predictions.labels)
         return {"rows": np.array(float(len(losses))), "loss": np.array(losses.sum())}
 
     def shapes(self, classes: int) -> Shapes:

@@ -8,18 +8,11 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
+from nucfl import core
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, compute_metrics
 from nucfl.calibration.query import Predictions
-from nucfl.core import (
-    Arrays,
-    Federation,
-    Shapes,
-    UnansweredError,
-    add_prefix,
-    are_counts,
-    select_prefix,
-)
+from nucfl.evaluation import risk_metrics
 from nucfl.evaluation.bins import EvaluationBins, ece_uncertainty
 from nucfl.evaluation.classes import (
     CLASS_SUMS,
@@ -31,13 +24,6 @@ from nucfl.evaluation.classes import (
     sum_by_class,
 )
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks, count_outcomes
-from nucfl.evaluation.risk_metrics import (
-    ClinicalMetrics,
-    RiskMetrics,
-    measure_overall_risks,
-    measure_site_risks,
-    measure_subgroups,
-)
 from nucfl.evaluation.thresholds import EDGES, Rule, Thresholds, at_or_above, histograms
 
 _STAGES = ("raw", "calibrated")
@@ -53,7 +39,7 @@ class Assessment(EvaluationBins):
     calibrator: Calibrator
     rule: Rule = Rule()
 
-    def compute(self, predictions: Predictions) -> Arrays:
+    def compute(self, predictions: Predictions) -> core.Arrays:
         labels = predictions.labels
         raw = self.calibrator.uncalibrated(predictions.logits)
         probs = self.calibrator(predictions.logits)
@@ -61,34 +47,34 @@ class Assessment(EvaluationBins):
         covered, groups = members[np.arange(len(labels)), labels], predictions.groups
         accepted, classes = self.rule.accepts(probs), probs.shape[1]
         by_class = sum_by_class(predicted, labels, accepted, covered, classes, groups)
-        sums = add_prefix("classes", by_class)
+        sums = core.add_prefix("classes", by_class)
         sums["changed"] = np.array(float((predicted != raw.argmax(1)).sum()))
         sums["members"] = np.array(float(members.sum()))
         before = self._sum_stage(raw, predictions)
         after = before if probs is raw else self._sum_stage(probs, predictions)
-        return sums | add_prefix("raw", before) | add_prefix("calibrated", after)
+        return sums | core.add_prefix("raw", before) | core.add_prefix("calibrated", after)
 
-    def _sum_stage(self, probs: Floats, predictions: Predictions) -> Arrays:
+    def _sum_stage(self, probs: Floats, predictions: Predictions) -> core.Arrays:
         risk = histograms(probs, predictions.labels)[:2]
         return self._sum_bins(probs, predictions) | {"risk": risk}
 
-    def shapes(self, classes: int) -> Shapes:
+    def shapes(self, classes: int) -> core.Shapes:
         stage = super().shapes(classes) | {"risk": (2, len(EDGES))}
-        staged = add_prefix("raw", stage) | add_prefix("calibrated", stage)
-        by_class = add_prefix("classes", dict.fromkeys(CLASS_SUMS, (classes,)))
+        staged = core.add_prefix("raw", stage) | core.add_prefix("calibrated", stage)
+        by_class = core.add_prefix("classes", dict.fromkeys(CLASS_SUMS, (classes,)))
         return staged | by_class | dict.fromkeys(_COUNTS, ())
 
-    def is_possible(self, answer: Arrays) -> bool:
+    def is_possible(self, answer: core.Arrays) -> bool:
         counts = [*_COUNTS, *(f"{stage}/risk" for stage in _STAGES)]
-        are_bins, by_class = super().is_possible, select_prefix("classes", answer)
+        are_bins, by_class = super().is_possible, core.select_prefix("classes", answer)
         return (
-            all(map(are_counts, [*(answer[name] for name in counts), *by_class.values()]))
-            and all(are_bins(select_prefix(stage, answer)) for stage in _STAGES)
+            all(map(core.are_counts, [*(answer[name] for name in counts), *by_class.values()]))
+            and all(are_bins(core.select_prefix(stage, answer)) for stage in _STAGES)
             and are_class_sums(by_class, answer["raw/top"][0].sum())
         )
 
 
-def summarise_bins(sums: Arrays) -> dict[str, Any]:
+def summarise_bins(sums: core.Arrays) -> dict[str, Any]:
     """One stage's metrics, their uncertainty and, where it was counted, error against coverage."""
     result: dict[str, Any] = compute_metrics(sums) | ece_uncertainty(sums["top"], sums.get("pairs"))
     if "risk" in sums:
@@ -122,7 +108,7 @@ class Metrics(BaseModel):
     calibrated: Measurement | None = None
     by_class: list[ClassMetrics] = Field(default_factory=list)
     base_rate: BaseRate | None = None
-    clinical: ClinicalMetrics | None = None
+    clinical: risk_metrics.ClinicalMetrics | None = None
     measured: MeasuredDecision | None = None
     changed_predictions: int = 0
     sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they are from
@@ -148,17 +134,21 @@ class Evaluator:
         return 1 if named is None and len(self.classes) == 2 else named
 
     def evaluate(
-        self, federation: Federation, observe: Callable[[str, Arrays], object] | None = None
+        self,
+        federation: core.Federation,
+        observe: Callable[[str, core.Arrays], object] | None = None,
     ) -> Metrics:
         """Show `observe` each site's Assessment. Raise UnansweredError if none has test rows."""
         rule, grouped = Rule.model_validate(self.thresholds.thresholds()), self.thresholds.grouped
         query = Assessment(bins=self.bins, grouped=grouped, calibrator=self.calibrator, rule=rule)
         total = federation.sum(query, observe)
-        sums, by_class = total.sums, select_prefix("classes", total.sums)
+        sums, by_class = total.sums, core.select_prefix("classes", total.sums)
         accepts, calibrated = rule.accept_threshold is not None, self.calibrator.method != "none"
         return Metrics(
-            raw=summarise_bins(select_prefix("raw", sums)),
-            calibrated=summarise_bins(select_prefix("calibrated", sums)) if calibrated else None,
+            raw=summarise_bins(core.select_prefix("raw", sums)),
+            calibrated=summarise_bins(core.select_prefix("calibrated", sums))
+            if calibrated
+            else None,
             by_class=describe_classes(by_class, self.classes, accepts, rule.has_sets),
             base_rate=compare_with_base_rate(by_class, self.classes),
             clinical=self._measure_risks(federation),
@@ -167,21 +157,23 @@ class Evaluator:
             sites=total.sites,
         )
 
-    def measure_holdout_risks(self, federation: Federation) -> dict[str, RiskMetrics]:
+    def measure_holdout_risks(
+        self, federation: core.Federation
+    ) -> dict[str, risk_metrics.RiskMetrics]:
         """Measure each site's risks on its calibration split, for sites with no test rows."""
         try:
             return self._sum_risks(federation, HoldoutRisks)[1]
-        except UnansweredError:
+        except core.UnansweredError:
             return {}  # the report says that no site shared metrics
 
     def _sum_risks(
-        self, federation: Federation, kind: type[Risks]
-    ) -> tuple[Arrays, dict[str, RiskMetrics]]:
+        self, federation: core.Federation, kind: type[Risks]
+    ) -> tuple[core.Arrays, dict[str, risk_metrics.RiskMetrics]]:
         """Return the total, and the metrics of each site whose own sums the server can see."""
         by_site = {}
 
-        def record(site: str, sums: Arrays) -> None:
-            by_site[site] = measure_site_risks(sums, self.sites_in_detail)
+        def record(site: str, sums: core.Arrays) -> None:
+            by_site[site] = risk_metrics.measure_site_risks(sums, self.sites_in_detail)
 
         return federation.sum(kind(**self._risk_fields), record).sums, by_site
 
@@ -190,23 +182,25 @@ class Evaluator:
         grouped = self.thresholds.grouped
         return {"calibrator": self.calibrator, "positive": self.positive, "grouped": grouped}
 
-    def _measure_risks(self, federation: Federation) -> ClinicalMetrics | None:
+    def _measure_risks(self, federation: core.Federation) -> risk_metrics.ClinicalMetrics | None:
         if self.positive is None:
             return None
         try:
             sums, by_site = self._sum_risks(federation, Risks)
-        except UnansweredError as cause:
+        except core.UnansweredError as cause:
             federation.note(f"The risks are not evaluated, because {cause}.")
             return None
         name, named = self.classes[self.positive], self.thresholds.positive is not None
-        clinical = measure_overall_risks(sums, name, named, self.thresholds.risk_threshold)
+        clinical = risk_metrics.measure_overall_risks(
+            sums, name, named, self.thresholds.risk_threshold
+        )
         clinical.sites = by_site if len(by_site) > 1 else {}
         for column, levels in self.subgroups.items():
             query = SubgroupRisks(**self._risk_fields, column=column, levels=list(levels))
-            by_level: dict[str, Arrays] = {}
-            with suppress(UnansweredError):  # the note below counts the rows that are missing
+            by_level: dict[str, core.Arrays] = {}
+            with suppress(core.UnansweredError):  # the note below counts the rows that are missing
                 by_level = query.by_level(federation.sum(query).sums)
-            clinical.subgroups[column] = measure_subgroups(by_level)
+            clinical.subgroups[column] = risk_metrics.measure_subgroups(by_level)
             found = sum(count_outcomes(own).sum() for own in by_level.values())
             if found < clinical.rows:
                 federation.note(
@@ -216,7 +210,7 @@ class Evaluator:
         return clinical
 
 
-def _measure_decision(rule: Rule, by_class: Arrays, members: float) -> MeasuredDecision:
+def _measure_decision(rule: Rule, by_class: core.Arrays, members: float) -> MeasuredDecision:
     count, accepted, errors, covered = (
         float(by_class[name].sum()) for name in ("rows", "accepted", "accepted_errors", "covered")
     )

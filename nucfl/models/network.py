@@ -163,10 +163,8 @@ class Network:
 
     def _flatten(self, kind: str) -> dict[str, NDArray[Any]]:
         groups = self._tensors([group for group in self._groups if group.startswith(kind)])
-        return {
-            group: torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu().numpy()
-            for group, tensors in groups.items()
-        }
+        flat = {group: torch.cat([t.reshape(-1) for t in own]) for group, own in groups.items()}
+        return {group: tensor.cpu().numpy() for group, tensor in flat.items()}
 
     def _tensors(self, groups: Collection[str]) -> dict[str, list[Tensor]]:
         # They are looked up each time, because a module may replace a buffer, not update it.

@@ -14,7 +14,7 @@ from nucfl.privacy.dp.server import NoisedAnalysis
 from nucfl.privacy.dp.site import Noise
 from nucfl.privacy.floors import Floors
 from nucfl.privacy.secagg.aggregator import SecureAggregator
-from nucfl.privacy.secagg.bonawitz.roster import IdentityRoster
+from nucfl.privacy.secagg.bonawitz.messages import IdentityRoster
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.privacy.secagg.site import Masks, refuse_unmasked
 from nucfl.runs.folder import RunFolder

@@ -27,9 +27,8 @@ def state_privacy(
     for disclosure in (*sent, Disclosure(ERRORS)):
         releases[disclosure.wording] = applied = disclosure.protections
         for detail in disclosure.details.values():
-            releases[detail.wording] = tuple(
-                p for p in applied if p != "noised" or not detail.is_public
-            )
+            unneeded = "noised" if detail.is_public else None
+            releases[detail.wording] = tuple(name for name in applied if name != unneeded)
     return PrivacyStatement(
         headline=_headline(epsilon, delta, masked, simulated),
         secure_aggregation=masked,

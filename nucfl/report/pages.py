@@ -12,12 +12,10 @@ from nucfl.calibration.posthoc import posthoc_method
 from nucfl.evaluation.evaluator import Measurement, beyond_noise
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
-from nucfl.report.model_sections import describe_model
-from nucfl.report.plots import beta_by_site, by_round, sites_calibration
+from nucfl.report.plots import beta_by_site, by_round, describe_model, sites_calibration
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import load_model
+from nucfl.runs.model import load_model, read_simulated_sites, read_site_summary
 from nucfl.runs.records import RoundRecord, Scope, SiteResult
-from nucfl.runs.site_models import read_simulated_sites, read_site_summary
 from nucfl.tasks import Task, task_of
 from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
 

@@ -1,6 +1,7 @@
 """The plots of a model's calibration and risks, and of how its training went."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,8 +12,10 @@ from nucfl.calibration.metrics import Floats
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.intervals import exact_interval
 from nucfl.evaluation.risk_metrics import Agreement, ClinicalMetrics, OperatingPoint
-from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, WIDTH, canvas
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, WIDTH, Gallery, canvas
 from nucfl.runs.records import RoundRecord
+from nucfl.tasks import Task
 from nucfl.tasks.wording import label
 
 # A stage is the model before or after the post-hoc step: its title, metrics and colour.
@@ -261,3 +264,31 @@ def sites_calibration(
     limits = (max(0, min(confidence.min(), accuracy.min()) - 5), 100)
     axes.set(xlabel="Mean confidence (%)", ylabel="Accuracy (%)", xlim=limits, ylim=limits)
     return figure
+
+
+def describe_model(
+    gallery: Gallery,
+    task: Task,
+    metrics: Metrics | None,
+    thresholds: Thresholds | None,
+    method: str,
+    delivered: bool = True,
+    external: Mapping[str, Metrics] | None = None,
+) -> dict[str, Any]:
+    """`method` is the post-hoc step's title. With `delivered`, the reader's model includes it."""
+    thresholds, external = thresholds or Thresholds(), external or {}
+    by_site = metrics.clinical.sites if metrics and metrics.clinical else {}
+    sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value)
+    figures = plot_model(metrics, method, thresholds.max_error)
+    figures["risk-by-site"] = plot_places(dict(sites))
+    return {
+        "sections": task.report_sections(metrics),
+        "metrics": metrics,
+        "thresholds": thresholds,
+        "classes": task.classes,
+        "external": external,
+        "verdict": metrics and task.judge(metrics, method, delivered, external),
+        "shortfalls": task.state_shortfalls(thresholds, metrics),
+        "risk_sites": sites,
+        "plots": {name: gallery.add(name, figure) for name, figure in figures.items()},
+    }

@@ -12,15 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from nucfl.config.values import read_toml
 from nucfl.errors import InputError, RunError
-from nucfl.runtime.files import (
-    PARTIAL,
-    check_format,
-    remove_partials,
-    replacing_together,
-    take_lock,
-    write_atomically,
-    writing,
-)
+from nucfl.runtime import files
 
 if TYPE_CHECKING:
     from nucfl.runs.records import RoundRecord, Summary
@@ -82,7 +74,8 @@ class RunFolder:
         started = (self.checkpoint_dir / "lock").exists()
         ours = (self.checkpoint_dir, self.config_path) if started else ()
         return self.path.is_dir() and all(
-            path in ours or (started and path.suffix == PARTIAL) for path in self.path.iterdir()
+            path in ours or (started and path.suffix == files.PARTIAL)
+            for path in self.path.iterdir()
         )
 
     @contextmanager
@@ -93,13 +86,13 @@ class RunFolder:
         """
         self.check(resume)
         existed = self.path.exists() and not is_ours
-        with writing(self.path):
+        with files.writing(self.path):
             self.checkpoint_dir.mkdir(parents=True, exist_ok=True)
             busy = f"Another nucfl is running in {self.path}."
-            lock = take_lock(self.checkpoint_dir / "lock", busy)
+            lock = files.take_lock(self.checkpoint_dir / "lock", busy)
         try:
             with lock:
-                remove_partials(self.path)
+                files.remove_partials(self.path)
                 yield
         except OSError as error:
             if error.filename is None:
@@ -117,7 +110,7 @@ class RunFolder:
 
     def write_config(self, values: dict[str, Any]) -> None:
         path = self.pending_config_path if self.finished else self.config_path
-        write_atomically(path, tomli_w.dumps(values))
+        files.write_atomically(path, tomli_w.dumps(values))
 
     def config_values(self) -> dict[str, Any]:
         return read_toml(self.config_path)
@@ -134,7 +127,7 @@ class RunFolder:
 
     def write_summary(self, summary: "Summary") -> None:
         text = json.dumps(summary.model_dump(), indent=1, allow_nan=False)
-        write_atomically(self.summary_path, text + "\n")
+        files.write_atomically(self.summary_path, text + "\n")
 
     def summary(self) -> "Summary":
         from nucfl.runs.records import FORMAT, Summary
@@ -153,7 +146,7 @@ class RunFolder:
         """Yield a scratch run folder for the model. Earlier results stay until these are whole."""
         # The sites' own models and the report are made from the results, so they follow later.
         outdated = (self.sites_path.name, self.unfinished_path.name, "report.html")
-        with replacing_together(self.summary_path, outdated) as scratch:
+        with files.replacing_together(self.summary_path, outdated) as scratch:
             yield (staged := RunFolder(scratch))
             staged.write_config(values)
             staged.write_summary(summary)
@@ -176,7 +169,7 @@ class _Versioned(BaseModel, defer_build=True):
 def read_json(path: Path, kind: type[Stored], number: int) -> Stored:
     """Read a file whose format is at most `number`."""
     text = path.read_bytes()
-    check_format(_parse(_Versioned, text, path).format, number, path)
+    files.check_format(_parse(_Versioned, text, path).format, number, path)
     return _parse(kind, text, path)
 
 
@@ -207,7 +200,7 @@ def read_tensors(
     try:
         with safe_open(path, framework) as file:
             stored = json.loads((file.metadata() or {})["nucfl"])
-            check_format(stored["format"], number, path)
+            files.check_format(stored["format"], number, path)
             for migrate in migrations[stored["format"] - 1 :]:
                 migrate(stored["content"])
             metadata = kind.model_validate_json(json.dumps(stored["content"]))

@@ -16,9 +16,8 @@ from nucfl.runs.folder import RunFolder, check_resumable
 from nucfl.runs.model import Card, save_model
 from nucfl.runs.records import PrivacyStatement, Summary
 from nucfl.server.aggregator import Aggregator
-from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
-from nucfl.server.finish import deliver, deliver_again, finish
+from nucfl.server.finish import ExternalSites, deliver, deliver_again, finish
 from nucfl.server.learner import Learner, learn
 from nucfl.server.model import read_holdout, start_model
 from nucfl.server.outliers import compare_descriptions

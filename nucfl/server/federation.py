@@ -56,9 +56,8 @@ class SiteFederation(Federation):
         self.aggregator.add_up(messages, [total], quorum)
         if failures := total.failures:
             if (valid := len(sites) - len(failures)) < quorum:
-                check_quorum(
-                    f"The request for {request.wording}", "replies", valid, quorum, failures
-                )
+                step = f"The request for {request.wording}"
+                check_quorum(step, "replies", valid, quorum, failures)
             if self.needs_quorum and total.awaits_sites:
                 raise QuorumLostError(f"There is no sum of {request.wording}: {total.why_empty}.")
             self.note(f"Some sites did not send {request.wording}. {explain_failures(failures)}")

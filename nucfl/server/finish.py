@@ -1,7 +1,8 @@
 """After training: calibrate, choose thresholds, evaluate, and give the model to each site."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,18 +11,19 @@ from flwr.app import ArrayRecord
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit
+from nucfl.config.sections import Evaluation
 from nucfl.core import UnansweredError
-from nucfl.errors import list_reasons, listing
+from nucfl.errors import InputError, QuorumLostError, RunError, list_reasons, listing, suggestion
+from nucfl.evaluation.evaluator import Metrics
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.records import ARRAYS, to_record
 from nucfl.protocol.requests import OWN_MODEL, Delivery
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, load_model
+from nucfl.runs.model import Card, SimulatedSites, SiteModel, load_model, read_simulated_sites
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
-from nucfl.runs.site_models import SimulatedSites, SiteModel, read_simulated_sites
 from nucfl.runtime.files import write_atomically
-from nucfl.server.external import ExternalSites
+from nucfl.server.federation import SiteFederation
 from nucfl.server.model import ServerModel
 from nucfl.server.roster import Roster
 from nucfl.server.run import Run
@@ -33,6 +35,54 @@ _SCOPE_WORDS = {
     "decision": "the guarantees",
     "evaluation": "the metrics",
 }
+
+
+class ExternalSites:
+    """Each is a federation of one with its own roster, so that no other step can count it in."""
+
+    def __init__(self, members: Roster) -> None:
+        names, evaluation = members.transport.names.values(), members.config.evaluation
+        for wanted in evaluation.external:
+            if not any(map(Evaluation(external=[wanted]).is_external, names)):
+                hint = suggestion(wanted, names)
+                raise InputError(f"evaluation.external: there is no site {wanted}. {hint}")
+        if not members.candidates:
+            raise InputError("evaluation.external names every site, so none is left to train.")
+        self._members, self._names = members, sorted(filter(evaluation.is_external, names))
+        self.present: dict[str, Roster] = {}  # those that came to be evaluated
+
+    def check(self) -> None:
+        """Refuse, before any training, a site whose data the agreed schema cannot hold."""
+        transport = self._members.transport
+        for name in {transport.names[node] for node in transport.online()} & set(self._names):
+            with suppress(QuorumLostError):  # it is asked again at the end, with a note
+                self._gather(name)
+
+    def evaluate(
+        self, members: SiteFederation, measure: Callable[..., Metrics]
+    ) -> dict[str, Metrics]:
+        metrics = {}
+        for name in self._names:
+            try:
+                roster = self.present[name] = self._gather(name)
+                alone = replace(members, roster=roster, state=roster.state)
+                metrics[name] = measure(alone, subgroups=roster.subgroups)
+                members.state.notes += [f"At {name}: {note}" for note in roster.state.notes]
+            except (InputError, RunError, UnansweredError) as cause:
+                members.note(
+                    f"The external site {name} was not evaluated: {str(cause).rstrip('.')}. "
+                    "The same command with --resume asks it again."
+                )
+        return metrics
+
+    def _gather(self, name: str) -> Roster:
+        members, config = self._members, self._members.config
+        alone = config.strategy.model_copy(update={"fraction": 1.0, "min_clients": None})
+        config = config.model_copy(update={"strategy": alone})
+        state = members.state.model_copy(update={"sites": {}, "notes": []})
+        roster = Roster(members.transport, config, state, members.disclose, only=name)
+        roster.gather(members.backbone_hash)
+        return roster
 
 
 def finish(

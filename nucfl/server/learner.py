@@ -103,9 +103,8 @@ def _run_to_end(learner: Learner[State], run: Run, emit: Listener) -> dict[str, 
         shared.latest_records = [*before, record]
         run.save()
         aggregator.end_round(shared.experiment, number)
-        shared.latest_records[-1] = record.model_copy(
-            update={"seconds": time.monotonic() - started}
-        )
+        seconds = time.monotonic() - started  # with the time that saving took
+        shared.latest_records[-1] = record.model_copy(update={"seconds": seconds})
         if step.earlier_metrics:
             emit(RoundEvaluated(number - 1, step.earlier_metrics))
         emit(RoundFinished(shared.latest_records[-1]))

@@ -9,7 +9,7 @@ from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import plan_settings
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure, Request
-from nucfl.data.schema.names import in_order
+from nucfl.data.schema.naming import in_order
 from nucfl.data.schema.schema import check_fits, merge_schemas
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
 from nucfl.protocol.answers import read_answer
@@ -118,9 +118,7 @@ class Roster:
         if absent:
             log.warning("Starting without: %s They may join later.", list_reasons(absent))
         if state.data_schema is None:
-            state.data_schema = merge_schemas(
-                {name: own.data_schema for name, own in described.items()}
-            )
+            state.data_schema = merge_schemas({n: own.data_schema for n, own in described.items()})
         for name, description in described.items():
             self._enrol(name, description)
         self.nodes = {name: node for name, node in names.items() if name in members}
@@ -131,9 +129,7 @@ class Roster:
         if len(self.nodes) == len(self.candidates):
             return {}
         online = self.transport.online()
-        late = {
-            s: node for s, node in self.candidates.items() if node in online and s not in self.nodes
-        }
+        late = {s: n for s, n in self.candidates.items() if n in online and s not in self.nodes}
         described, refused, _ = self._describe(late, None)
         for name, description in described.items():
             try:

@@ -18,8 +18,7 @@ from nucfl.protocol.messages import ENVELOPE, TRAIN, Assignment
 from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.runtime.seeds import derive_rng
 from nucfl.strategies.algorithm import Algorithm, Round, State, Sums
-from nucfl.strategies.layout import ParameterLayout, has_overflowed
-from nucfl.strategies.updates import Participant, UpdateSum
+from nucfl.strategies.updates import ParameterLayout, Participant, UpdateSum, has_overflowed
 
 log = logging.getLogger("nucfl")
 _WAIT_FOR_NODES = 3600.0
@@ -60,6 +59,7 @@ class AlgorithmStrategy(Strategy):
 
     updates: UpdateSum
     state: State
+    _config: Mapping[str, float] = {}  # added to the ConfigRecord of each training message
 
     def __init__(
         self,
@@ -109,7 +109,9 @@ class AlgorithmStrategy(Strategy):
         )
         starts = algorithm.starts(setup.state, layout.weights, this)
         shared = RecordDict({records.ARRAYS: arrays})
-        shared[records.CONFIG] = ConfigRecord({**config, "server-round": server_round})
+        shared[records.CONFIG] = ConfigRecord(
+            {**config, **self._config, "server-round": server_round}
+        )
         for name, vector in algorithm.broadcast(setup.state, layout.weights, this).items():
             shared[records.EXTRA + name] = to_record(layout.unflatten(vector))
         participants = {

@@ -3,16 +3,13 @@
 Each also takes fraction_train, fraction_evaluate, min_available_nodes, seed and buffers.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import TypedDict, Unpack
-
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
 
 from nucfl.config.settings import validate
 from nucfl.strategies import algorithms
 from nucfl.strategies.algorithm import Algorithm
-from nucfl.strategies.base import AlgorithmStrategy, Setup
+from nucfl.strategies.base import AlgorithmStrategy
 
 
 class Options(TypedDict, total=False):
@@ -31,19 +28,7 @@ class FedAvg(AlgorithmStrategy):
 class FedProx(AlgorithmStrategy):
     def __init__(self, mu: float = 1.0, **options: Unpack[Options]) -> None:
         super().__init__(validate(algorithms.FedProx, {"mu": mu}), **options)
-        self._mu = float(mu)
-
-    def configure_train(
-        self,
-        server_round: int,
-        arrays: ArrayRecord,
-        config: ConfigRecord,
-        grid: Grid,
-        setup: Setup | None = None,
-    ) -> Iterable[Message]:
-        # Clients written for Flower's own FedProx look here.
-        config = ConfigRecord({**config, "proximal-mu": self._mu})
-        return super().configure_train(server_round, arrays, config, grid, setup)
+        self._config = {"proximal-mu": float(mu)}  # clients of Flower's own FedProx look here
 
 
 class FedNova(AlgorithmStrategy):

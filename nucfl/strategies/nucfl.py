@@ -16,8 +16,7 @@ from nucfl.protocol import records
 from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.strategies.algorithm import Sums, Vector
 from nucfl.strategies.base import Aggregate, AlgorithmStrategy, Setup
-from nucfl.strategies.layout import ParameterLayout
-from nucfl.strategies.updates import UpdateSum, read_metrics, read_model
+from nucfl.strategies.updates import ParameterLayout, UpdateSum, read_metrics, read_model
 
 log = logging.getLogger("nucfl")
 

@@ -94,23 +94,11 @@ def flatten_config(config: Config) -> dict[str, Any]:
 
 
 # These change no result. The sites' descriptions vouch for moved files.
-_HARMLESS = (
-    "strategy.timeout",
-    "strategy.min_clients",
-    "training.device",
-    "data.source",
-    "data.sites",
-)
+_PATHS = ("data.source", "data.sites")
+_HARMLESS = ("strategy.timeout", "strategy.min_clients", "training.device", *_PATHS)
 # These leave the finished rounds as they were.
-_MAY_CHANGE = (
-    *_HARMLESS,
-    "rounds",
-    "posthoc.",
-    "evaluation.",
-    "decision.",
-    "data.test_source",
-    "data.share",
-)
+_AFTER_TRAINING = ("posthoc.", "evaluation.", "decision.", "data.test_source", "data.share")
+_MAY_CHANGE = ("rounds", *_HARMLESS, *_AFTER_TRAINING)
 
 
 def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] = ()) -> Config:

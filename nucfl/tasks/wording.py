@@ -8,7 +8,7 @@ from nucfl.evaluation.monitoring import plausible_miss_rate
 from nucfl.evaluation.thresholds import Thresholds
 
 if TYPE_CHECKING:
-    from nucfl.runs.site_models import SiteSummary
+    from nucfl.runs.model import SiteSummary
 
 
 @dataclass(frozen=True)

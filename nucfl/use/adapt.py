@@ -24,8 +24,7 @@ from nucfl.config.values import merge_config, parse_assignments
 from nucfl.errors import Fault, InputError, RunError
 from nucfl.report import write_report
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, save_model
-from nucfl.runs.site_models import SiteSummary, read_site_summary
+from nucfl.runs.model import Card, SiteSummary, read_site_summary, save_model
 from nucfl.runtime.files import Output, has_json_keys, remove_partials, write_atomically, writing
 from nucfl.tasks import task_of
 from nucfl.tasks.wording import state_gain

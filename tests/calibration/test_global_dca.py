@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nucfl.calibration.penalties.global_dca import ConfidenceGap, GlobalDCA
+from nucfl.calibration.penalties import ConfidenceGap, GlobalDCA
 from nucfl.calibration.query import StoredPredictions
 from nucfl.server.transport import Transport
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections import Counter
-from typing import get_args
 from unittest.mock import Mock
 
 import numpy as np
@@ -17,7 +16,7 @@ from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.deploy.join import _open_data, join
-from nucfl.errors import Code, Fault, InputError, NeedsSettingsError
+from nucfl.errors import FAULTS, Fault, InputError, NeedsSettingsError
 from nucfl.study.config import load_config
 
 # The columns whose values belong to one person. The headings give nothing away.
@@ -77,7 +76,7 @@ def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
         except InputError as error:
             code, key, columns, *rest = dataclasses.astuple(error.public)
             assert not any(rest)
-            assert code in get_args(Code)
+            assert code in FAULTS
             assert key in keys
             assert set(columns) <= set(range(1, 10))
             outcomes[code] += 1

@@ -11,8 +11,7 @@ from safetensors.numpy import load_file, save_file
 from nucfl import InputError
 from nucfl.report import write_report
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import load_model
-from nucfl.runs.site_models import SiteSummary, read_simulated_sites, read_site_summary
+from nucfl.runs.model import SiteSummary, load_model, read_simulated_sites, read_site_summary
 
 HERE = Path(__file__).parent
 

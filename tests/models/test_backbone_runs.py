@@ -16,7 +16,7 @@ from nucfl.errors import InputError
 from nucfl.models.backbones import chosen
 from nucfl.study.config import load_config
 from nucfl.use.adapt import adapt_model
-from nucfl.use.check.checking import check_file
+from nucfl.use.check import check_file
 from nucfl.use.monitor import monitor_file
 from nucfl.use.predict.export import export_onnx
 from nucfl.use.predict.output import predict_file

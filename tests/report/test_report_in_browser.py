@@ -10,7 +10,7 @@ from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 
-from nucfl.compare.page import write_page
+from nucfl.compare.formats import write_page
 from nucfl.compare.results import RunResult, build_tables
 from nucfl.report import write_report
 from nucfl.use.audit import audit_file

@@ -5,8 +5,7 @@ import pytest
 
 from nucfl.strategies.algorithm import Round, Sums
 from nucfl.strategies.algorithms.ccvr import CCVR, FeatureMoments, fit_gaussian
-from nucfl.strategies.algorithms.fedcross import FedCross
-from nucfl.strategies.algorithms.fedmr import FedMR
+from nucfl.strategies.algorithms.population import FedCross, FedMR
 
 MODELS = np.random.default_rng(0).normal(size=(5, 9))
 

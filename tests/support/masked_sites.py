@@ -4,9 +4,8 @@ import pytest
 from flwr.app import Error, Message
 from real_sites import RealSites
 
-from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
-from nucfl.privacy.secagg.bonawitz.site import Masker
-from nucfl.privacy.secagg.bonawitz.slots import DiskSlots
+from nucfl.privacy.secagg.bonawitz.messages import Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.site import DiskSlots, Masker
 from nucfl.privacy.secagg.wire import MASKING, StepRequests
 from nucfl.protocol.faults import NO_REPLY
 from nucfl.protocol.messages import Instruction

@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from nucfl.privacy.secagg.bonawitz.context import Context, Slot
 from nucfl.privacy.secagg.bonawitz.encoding import Layout, Section
-from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.messages import Context, Identity, IdentityRoster, Slot
 from nucfl.privacy.secagg.bonawitz.server import Cohort, Collector, Unmasker
-from nucfl.privacy.secagg.bonawitz.site import Masker
-from nucfl.privacy.secagg.bonawitz.slots import DiskSlots
+from nucfl.privacy.secagg.bonawitz.site import DiskSlots, Masker
 from nucfl.privacy.secagg.bonawitz.values import sha256
 
 STEPS = ["advertise", "share", "mask", "confirm", "unmask"]

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from nucfl.client.site import Site, client_app
-from nucfl.client.state import DiskStore
+from nucfl.client.update import DiskStore
 from nucfl.config.policy import SitePolicy
 from nucfl.data import read_site
 from nucfl.engines.grid import InlineGrid

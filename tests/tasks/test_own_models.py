@@ -14,7 +14,7 @@ from nucfl.cli.display import show_summary
 from nucfl.errors import InputError
 from nucfl.protocol.records import size_of
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.site_models import read_simulated_sites
+from nucfl.runs.model import read_simulated_sites
 from nucfl.tasks.classification.own_model import fit_own_model
 
 MIXES = {"a": [0.8, 0.1, 0.1], "b": [0.1, 0.8, 0.1], "c": [0.1, 0.1, 0.8]}

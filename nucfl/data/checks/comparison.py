@@ -26,10 +26,8 @@ def compare_columns(schema: Schema, descriptions: Mapping[str, Schema]) -> list[
     found = _compare_classes(descriptions)
     if schema.backbone:  # its features have no units or codings that a site could mend
         return found
-    aligned = {
-        site: align_moments(schema, own, len(schema.moments))
-        for site, own in sorted(descriptions.items())
-    }
+    width, sites = len(schema.moments), sorted(descriptions.items())
+    aligned = {site: align_moments(schema, own, width) for site, own in sites}
     noun = "Channel" if schema.is_image else "Column"
     for place, name in enumerate(schema.input_names):
         by_site = {site: moments[place] for site, moments in aligned.items()}

@@ -10,15 +10,7 @@ from numpy.typing import NDArray
 from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Finding, Note, Remedy, Stop
 from nucfl.data.images import dicom, pictures
-from nucfl.data.schema.names import (
-    DATE,
-    MISSING,
-    MISSING_LEVEL,
-    column_key,
-    is_listed,
-    is_number,
-    matches,
-)
+from nucfl.data.schema import naming as names
 from nucfl.data.schema.schema import MAX_CATEGORIES
 from nucfl.errors import listing
 
@@ -76,19 +68,19 @@ def check_label_names(source: ParsedSource) -> Iterator[Finding]:
 def check_categories(source: ParsedSource) -> Iterator[Finding]:
     options = source.options
     for cells, counts in source.categories.items():
-        declared = is_listed(cells.name, options.categorical, options.categories)
+        declared = names.is_listed(cells.name, options.categorical, options.categories)
         if identifies_people(counts) or (not declared and looks_personal(cells.name, counts)):
             yield identifier_stop(source, cells, "data.ignore")
         elif not declared and may_identify(cells.name, counts):
             yield identifier_stop(source, cells, "data.categorical")
-        elif not is_listed(cells.name, options.categories):
+        elif not names.is_listed(cells.name, options.categories):
             yield from _note_rare_names(cells, counts)
 
 
 def check_numbers(source: ParsedSource) -> Iterator[Finding]:
     options = source.options
     for cells, distinct in source.numbers.items():
-        if is_listed(cells.name, options.numeric, options.codes):
+        if names.is_listed(cells.name, options.numeric, options.codes):
             continue
         values = distinct[cells.index]
         if numbers_identify(cells.name, values):
@@ -105,7 +97,7 @@ def check_subgroups(source: ParsedSource) -> Iterator[Finding]:
     for name, levels in source.dataset.side_columns.items():
         cells = source.table.find(name) if source.table else None
         assert cells
-        found = np.unique_counts(levels[levels != MISSING_LEVEL])
+        found = np.unique_counts(levels[levels != names.MISSING_LEVEL])
         counts = dict(zip(found.values.tolist(), found.counts.tolist(), strict=True))
         if (
             identifies_people(counts)
@@ -124,8 +116,8 @@ def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
     sent = {
         cells: counts
         for cells, counts in source.categories.items()
-        if is_listed(cells.name, options.categorical)
-        and not is_listed(cells.name, options.categories)
+        if names.is_listed(cells.name, options.categorical)
+        and not names.is_listed(cells.name, options.categories)
     }
     if source.label and not options.classes:
         sent = {source.label.cells: source.label.counts, **sent}
@@ -134,7 +126,7 @@ def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
         for cells, counts in sent.items()
         if looks_personal(cells.name, counts)
         and not identifies_people(counts)  # no setting allows those
-        and cells.name not in map(column_key, (own.label, *own.categorical))
+        and cells.name not in map(names.column_key, (own.label, *own.categorical))
     ]:
         yield Stop(
             f"has values in {listing(cells.name for cells in refused)} that look like identifiers "
@@ -153,7 +145,7 @@ def check_class_names(source: ParsedSource) -> Iterator[Finding]:
     dataset = source.dataset
     if dataset.kind == "table" or dataset.declared or source.options.classes:
         return
-    words = [name for name in dataset.classes if not is_number(name)]
+    words = [name for name in dataset.classes if not names.is_number(name)]
     unique = len(words) > 10 and 3 * len(words) > 2 * len(dataset)
     if unique or any(map(_EMAIL.search, words)):
         yield Note(
@@ -272,7 +264,7 @@ def _names_id(name: str) -> bool:
 def repeats_like_people(cells: "Cells") -> bool:
     """Whether a column seems to say which rows are one person's."""
     texts = cells.spellings.str.lower()
-    filled = ~np.array(texts.isin(MISSING), dtype=bool)
+    filled = ~np.array(texts.isin(names.MISSING), dtype=bool)
     index = cells.index[filled[cells.index]]
     distinct, rows = int(filled.sum()), len(index)
     if distinct < 4 or rows - distinct < max(2, rows / 100) or 2 * rows < len(cells.index):
@@ -281,12 +273,12 @@ def repeats_like_people(cells: "Cells") -> bool:
         return True
     if distinct < 10 or rows >= 15 * distinct or _PLACE.search(cells.name):
         return False
-    if matches(texts[filled], DATE).any():
+    if names.matches(texts[filled], names.DATE).any():
         return False
     # Under any other heading, it takes serial numbers, or whole values whose rows come in runs.
     in_runs = np.count_nonzero(np.diff(index)) + 1 == distinct and rows >= 2 * distinct
-    whole = not matches(texts[filled], r".*\d[.,]\d*[1-9].*").any()
-    serial = bool(matches(texts[filled], _SERIAL).all())
+    whole = not names.matches(texts[filled], r".*\d[.,]\d*[1-9].*").any()
+    serial = bool(names.matches(texts[filled], _SERIAL).all())
     # A few values that are scattered over many rows are codes for kinds of thing.
     named = _names_id(cells.name) and (in_runs or distinct > min(rows / 5, 30))
     return named or serial or (in_runs and whole)

@@ -18,7 +18,7 @@ from nucfl.data.checks.identifiers import names_person, repeats_like_people
 from nucfl.data.dataset import Dataset, NewDataset
 from nucfl.data.findings import Finding, Note, Stop
 from nucfl.data.images.folders import group_folders, ungrouped_image
-from nucfl.data.schema.names import column_key
+from nucfl.data.schema.naming import column_key
 from nucfl.data.storage import Rows, chunks
 from nucfl.errors import InputError, suggestion
 

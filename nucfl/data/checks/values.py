@@ -12,15 +12,7 @@ from nucfl.config.data import PIXELS
 from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Finding, Note, Stop, UnusableImageError
 from nucfl.data.images.pictures import measure_levels, open_picture
-from nucfl.data.schema.names import (
-    MISSING_NUMBER,
-    column_key,
-    is_alphabet,
-    is_number,
-    map_labels,
-    matches,
-    normalize_value,
-)
+from nucfl.data.schema import naming
 from nucfl.errors import listing
 
 
@@ -43,7 +35,7 @@ def check_header(source: ParsedSource) -> Iterator[Finding]:
     table = source.table
     if not table or table.rows_above is None or not (label := table.find(source.options.label)):
         return
-    numbers = [float(cells.name) for cells in table.columns if is_number(cells.name)]
+    numbers = [float(cells.name) for cells in table.columns if naming.is_number(cells.name)]
     # Positions, years and wavelengths are numbers too, but they run in one direction.
     counted = numbers == list(range(len(numbers))) or len(numbers) > 4
     series = counted and len(set(np.sign(np.diff(numbers)))) < 2
@@ -51,7 +43,9 @@ def check_header(source: ParsedSource) -> Iterator[Finding]:
     against, votes_for = table.rows_above, 0
     for cells in table.columns[:200]:
         texts = cells.texts.str.lower()
-        digits = matches(texts, r"[-+0-9.,e ]*") | texts.isin(MISSING_NUMBER).to_numpy()
+        digits = (
+            naming.matches(texts, r"[-+0-9.,e ]*") | texts.isin(naming.MISSING_NUMBER).to_numpy()
+        )
         if re.fullmatch(r"[-+]?[0-9][0-9.,e/: -]*", cells.name):
             against += not series
         elif cells.name and (texts == cells.heading.lower()).any():
@@ -73,17 +67,19 @@ def check_labels(source: ParsedSource) -> Iterator[Finding]:
     if not source.table or not (label := source.label) or source.options.classes:
         return
     table, cells, classes = source.table, label.cells, list(label.counts)
-    if len(classes) > 20 and any(is_number(name) and "." in name for name in classes):
+    if len(classes) > 20 and any(naming.is_number(name) and "." in name for name in classes):
         advice = "Set data.label to the column of classes, or list them in data.classes."
         problem = f"has measurements, not classes, in {cells.heading}. {advice}"
         columns, prefix = (cells.position,), f"{table.origin} "
         yield Stop(problem, "bad-labels", "data.label", columns, prefix=prefix)
     label_map = source.options.label_map
-    mapped = [normalize_value(key) for key in label_map]
-    unmapped = ~np.isin([normalize_value(name) for name in label.written], mapped)
-    numbers = unmapped & np.array([is_number(n) for n in map_labels(label.written, label_map)])
+    mapped = [naming.normalize_value(key) for key in label_map]
+    unmapped = ~np.isin([naming.normalize_value(name) for name in label.written], mapped)
+    numbers = unmapped & np.array(
+        [naming.is_number(n) for n in naming.map_labels(label.written, label_map)]
+    )
     words = unmapped & ~numbers
-    if numbers.any() and words.any() and not is_alphabet(classes):
+    if numbers.any() and words.any() and not naming.is_alphabet(classes):
         rarer = min(words, numbers, key=lambda mask: mask[cells.index].sum())
         problem = "stands among labels that are partly numbers and partly words. Mend it, or"
         advice = "say in data.label_map which class it is."
@@ -93,7 +89,9 @@ def check_labels(source: ParsedSource) -> Iterator[Finding]:
 def check_ignored_exist(source: ParsedSource) -> Iterator[Finding]:
     if source.table:
         names = {cells.name for cells in source.table.columns}
-        if absent := [name for name in source.options.ignore if column_key(name) not in names]:
+        if absent := [
+            name for name in source.options.ignore if naming.column_key(name) not in names
+        ]:
             yield Note(f"There is no column {listing(absent)}, which data.ignore lists.")
 
 

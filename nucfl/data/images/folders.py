@@ -12,7 +12,7 @@ from nucfl.data.arrays import index_labels
 from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
 from nucfl.data.findings import DataError, data_error, malformed
 from nucfl.data.images.pictures import UNSUPPORTED, is_image_file
-from nucfl.data.schema.names import hash_ids, map_labels, match_classes
+from nucfl.data.schema.naming import hash_ids, map_labels, match_classes
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, listing
 

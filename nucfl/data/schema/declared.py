@@ -11,7 +11,7 @@ from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Mend, data_error
 from nucfl.data.schema.features import Column, inputs_last
-from nucfl.data.schema.names import column_key, in_order, match_classes, normalize_value, tidy
+from nucfl.data.schema.naming import column_key, in_order, match_classes, normalize_value, tidy
 from nucfl.errors import listing, suggestion
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from nucfl.data.schema.names import in_order, is_number
+from nucfl.data.schema.naming import in_order, is_number
 from nucfl.data.storage import LazyRows, Rows, chunks
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)

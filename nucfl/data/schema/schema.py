@@ -9,15 +9,8 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from nucfl.data.findings import does_not_fit
+from nucfl.data.schema import naming
 from nucfl.data.schema.features import Column, Moments, StrictModel, channel_axis
-from nucfl.data.schema.names import (
-    case_matters,
-    in_order,
-    is_number,
-    match_classes,
-    normalize_value,
-    tidy,
-)
 from nucfl.errors import InputError, listing
 
 MAX_CLASSES = 10_000
@@ -160,7 +153,7 @@ def _warn_of_spellings(sites: Mapping[str, Schema]) -> None:
     for key in sorted({key for site in sites.values() for key in site.spellings}):
         forms: dict[str, dict[str, str]] = {}
         for name, site in sites.items():
-            padded = {tidy(form): form for form in site.spellings.get(key, [])}
+            padded = {naming.tidy(form): form for form in site.spellings.get(key, [])}
             for value in site.names_in(key):
                 forms.setdefault(value, {})[padded.get(value, value)] = name
         if mixed := next((by_form for by_form in forms.values() if len(by_form) > 1), None):
@@ -179,7 +172,7 @@ def _commonest(values: Iterable[T | None]) -> T | None:
 def check_fits(schema: Schema, site: Schema, name: str) -> None:
     """Refuse a site whose data the agreed schema cannot hold."""
     _check_layout(schema, site, name)
-    places = match_classes(site.classes, schema.classes).tolist()
+    places = naming.match_classes(site.classes, schema.classes).tolist()
     if -1 in places or (site.declared and places != list(range(len(schema.classes)))):
         own, agreed = f"the classes {listing(site.classes)}", listing(schema.classes)
         raise _differs(name, own, agreed, "Use one list everywhere, or data.label_map.")
@@ -224,7 +217,7 @@ def align_moments(reference: Schema, site: Schema, channels: int) -> list[Moment
 
 def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
     declared = _commonest(tuple(site.classes) for site in sites.values() if site.declared)
-    styles = {frozenset(map(is_number, site.classes)): name for name, site in sites.items()}
+    styles = {frozenset(map(naming.is_number, site.classes)): name for name, site in sites.items()}
     spellings = Counter(label for site in sites.values() for label in site.classes)
     if declared:
         classes = list(declared)
@@ -235,9 +228,13 @@ def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
             f"words ({listing(sites[b].classes)}). Say which is which in data.label_map."
         )
     else:
-        key = str if any(case_matters(site.classes) for site in sites.values()) else normalize_value
+        key = (
+            str
+            if any(naming.case_matters(site.classes) for site in sites.values())
+            else naming.normalize_value
+        )
         rarest_first = sorted(spellings, key=lambda label: (spellings[label], label))
-        classes = in_order({key(label): label for label in rarest_first}.values())
+        classes = naming.in_order({key(label): label for label in rarest_first}.values())
     if len(classes) < 2:
         raise InputError(f"Every row has the label {classes[0]}. A classifier needs two classes.")
     if len(classes) > MAX_CLASSES:
@@ -254,7 +251,9 @@ def _merge_columns(
             held[column.name].append(column)
     agreed = []
     for (name, columns), sums in zip(held.items(), moments, strict=False):
-        categories = in_order(category for column in columns for category in column.categories)
+        categories = naming.in_order(
+            category for column in columns for category in column.categories
+        )
         numeric = _commonest(c.kind for c in columns if c.kind != "empty") == "number"
         if numeric and sums.withheld and not sums.count:
             log.warning(f"Column {name} has too few values at every site, so it is left out.")

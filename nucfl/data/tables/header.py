@@ -10,7 +10,7 @@ from typing import Any
 
 from nucfl.config.data import ReadOptions
 from nucfl.data.findings import DataError, data_error
-from nucfl.data.schema.names import column_key, tidy
+from nucfl.data.schema.naming import column_key, tidy
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing, suggestion
 

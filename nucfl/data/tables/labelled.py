@@ -12,7 +12,7 @@ from nucfl.data.checks.identifiers import identifier_stop
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import DataError, Remedy, Stop, collecting, data_error, malformed
 from nucfl.data.schema.features import Column
-from nucfl.data.schema.names import column_key, is_listed, map_labels, matches, merge_spellings
+from nucfl.data.schema.naming import column_key, is_listed, map_labels, matches, merge_spellings
 from nucfl.data.schema.schema import LABELS, MAX_CATEGORIES
 from nucfl.data.tables import values
 from nucfl.data.tables.header import training_header

@@ -14,7 +14,7 @@ from nucfl.data.findings import Finding, collecting, does_not_fit, raise_stops
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import compact, conform_columns
 from nucfl.data.schema.features import FLOAT32_MAX, Column
-from nucfl.data.schema.names import MISSING, column_key, is_number, normalize_value
+from nucfl.data.schema.naming import MISSING, column_key, is_number, normalize_value
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.header import model_header

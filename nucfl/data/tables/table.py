@@ -13,9 +13,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nucfl.data.findings import DataError, Stop, data_error, malformed, too_large
-from nucfl.data.schema.names import column_key
+from nucfl.data.schema.naming import column_key
 from nucfl.data.tables.header import HeaderMatch, Line, filled_width
-from nucfl.errors import Code, suggestion
+from nucfl.errors import suggestion
 
 MAX_FILE_BYTES = 4 * 2**30
 MAX_COLUMNS = 20_000
@@ -124,7 +124,7 @@ class Table:
         text = cells.spellings.iloc[cells.index[row]]
         shown = repr(text if len(text) <= 40 else f"{text[:40]}...") if text else "the empty cell"
         message = f"row {self.lines[row]}, column {cells.heading}: {shown} {problem}"
-        code: Code = "bad-labels" if key == "data.label_map" else "bad-values"
+        code: str = "bad-labels" if key == "data.label_map" else "bad-values"
         return Stop(message, code, key, (cells.position,), prefix=f"{self.origin}, ").error()
 
     @cached_property

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nucfl.config.data import ReadOptions
 from nucfl.data.findings import Finding, collecting, data_error, raise_stops
 from nucfl.data.schema.features import FLOAT32_MAX, Column
-from nucfl.data.schema.names import (
+from nucfl.data.schema.naming import (
     DATE,
     MERGED_CODES,
     MISSING,

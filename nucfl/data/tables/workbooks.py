@@ -13,7 +13,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from nucfl.data.arrays import BAD_ARCHIVE
 from nucfl.data.findings import malformed, too_large
-from nucfl.data.schema.names import normalize_value
+from nucfl.data.schema.naming import normalize_value
 from nucfl.data.tables.header import HEAD_ROWS, Header, HeaderMatch, Line, match_header, widest
 from nucfl.data.tables.table import MAX_FILE_BYTES, Table, collect
 from nucfl.errors import InputError, listing

@@ -17,15 +17,8 @@ from nucfl.data.images.dicom import Window
 from nucfl.data.schema.declared import declare_inputs
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import Cache, Indices, LazyRows, cache_path, load_if_small
+from nucfl.models.backbones import module
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
-from nucfl.models.backbones.module import (
-    BATCH_SIZE,
-    Backbone,
-    extract,
-    input_rows,
-    load_backbone,
-    store_backbone,
-)
 from nucfl.models.backbones.recipe import ImageInput, TextInput
 from nucfl.runtime.devices import choose_device
 
@@ -47,14 +40,14 @@ class ChosenBackbone:
     def folder(self) -> Path:
         return find_allowed(self.name, self.digest, self.allowed)
 
-    def load(self) -> Backbone:
+    def load(self) -> module.Backbone:
         """One module that the process shares, so do not train it."""
         return _load_shared(self.name, self.folder, self.digest, self.side)
 
     def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
         """A frozen backbone's features, or else the inputs of one that trains."""
         dataset, recipe = dataset.identify_rows(), self.load().recipe
-        rows = input_rows(dataset, options, recipe)
+        rows = module.input_rows(dataset, options, recipe)
         prepared = replace(dataset, kind="array", backbone=self.digest)
         if not self.finetune:
             features = self._cache_features(dataset, rows, options.bounds.get(PIXELS))
@@ -80,7 +73,7 @@ class ChosenBackbone:
         start = time.perf_counter()
         try:
             backbone.to(choose_device(self.device))
-            count = cache.fill("Computing features", 4 * BATCH_SIZE, order)
+            count = cache.fill("Computing features", 4 * module.BATCH_SIZE, order)
         finally:
             backbone.cpu()
         if count:
@@ -89,20 +82,20 @@ class ChosenBackbone:
         return cache.rows((backbone.width,), "<f4")
 
     def _compute(self, rows: LazyRows, indices: Indices) -> list[bytes]:
-        features = extract(self.load(), np.asarray(rows[indices]))
+        features = module.extract(self.load(), np.asarray(rows[indices]))
         return [row.astype("<f4").tobytes() for row in features]
 
-    def trainable_part(self) -> Backbone | None:
+    def trainable_part(self) -> module.Backbone | None:
         if not self.finetune:
             return None
-        backbone = load_backbone(self.name, self.folder, self.side).requires_grad_()
+        backbone = module.load_backbone(self.name, self.folder, self.side).requires_grad_()
         if isinstance(backbone.recipe.input, TextInput):
             # An update to this table would move exactly the rows of the words that a site holds.
             backbone.model.get_input_embeddings().requires_grad_(False)
         return backbone
 
     def stored(self) -> dict[str, Tensor]:
-        return store_backbone(self.load(), with_weights=not self.finetune)
+        return module.store_backbone(self.load(), with_weights=not self.finetune)
 
 
 def choose_backbone(config: Config, agreed: Schema | None = None) -> ChosenBackbone | None:
@@ -130,6 +123,6 @@ def allow_backbone(
 
 
 @lru_cache(maxsize=1)
-def _load_shared(name: str, folder: Path, digest: str, side: int | None) -> Backbone:
+def _load_shared(name: str, folder: Path, digest: str, side: int | None) -> module.Backbone:
     """`digest` is only part of the cache's key, so that files that have changed are read again."""
-    return load_backbone(name, folder, side)
+    return module.load_backbone(name, folder, side)

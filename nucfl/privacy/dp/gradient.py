@@ -78,11 +78,8 @@ def clipping(module: nn.Module, clip: float) -> Iterator[Clipper]:
     for layer in module.modules():
         if getattr(layer, "inplace", False):  # the same function, in a form that hooks allow
             layer.inplace = False  # type: ignore[assignment]
-    contiguous = [
-        layer.register_forward_pre_hook(_contiguous_input)
-        for layer in module.modules()
-        if isinstance(layer, nn.Conv2d)
-    ]
+    convolutions = (layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
+    contiguous = [layer.register_forward_pre_hook(_contiguous_input) for layer in convolutions]
     clipper = Clipper(module, clip)
     try:
         with warnings.catch_warnings():

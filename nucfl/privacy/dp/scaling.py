@@ -12,7 +12,7 @@ from nucfl.core import Arrays, Shapes, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.schema.features import Column, Moments, channel_axis
-from nucfl.data.schema.names import column_key
+from nucfl.data.schema.naming import column_key
 from nucfl.data.schema.schema import Schema, check_fits
 from nucfl.errors import listing
 from nucfl.privacy.dp.query import NoisedQuery

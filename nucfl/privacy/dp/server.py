@@ -8,27 +8,24 @@ import numpy as np
 from pydantic import BaseModel
 from safetensors.numpy import save
 
+from nucfl import core
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.calibration.posthoc.method import Fit
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
-from nucfl.core import (
-    Arrays,
-    Federation,
-    Observer,
-    Request,
-    Total,
-    UnansweredError,
-    add_prefix,
-    select_prefix,
-)
 from nucfl.data.schema.schema import Schema
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.privacy.dp.accounting import SiteBudget
-from nucfl.privacy.dp.bins import STAGES, NoisedBins, summarise_noised
 from nucfl.privacy.dp.noise import noise_deviation
-from nucfl.privacy.dp.query import NoisedQuery, fit_noised_temperature, noised_steering
+from nucfl.privacy.dp.query import (
+    STAGES,
+    NoisedBins,
+    NoisedQuery,
+    fit_noised_temperature,
+    noised_steering,
+    summarise_noised,
+)
 from nucfl.privacy.dp.scaling import scaling_query
 from nucfl.privacy.rules import check_private_model, refusal
 from nucfl.protocol.requests import Scaling
@@ -79,7 +76,7 @@ class _Received(BaseModel):
     sites: tuple[str, ...]
 
 
-class _AskedOnce(Federation):
+class _AskedOnce(core.Federation):
     """The run's sites, with each of the last sums saved as it arrives.
 
     A resume uses the saved one. If it asked again and another site answered, the temperature would
@@ -89,32 +86,32 @@ class _AskedOnce(Federation):
     def __init__(self, run: Run) -> None:
         self._run, self.classes = run, run.federation.classes
 
-    def sum(self, request: Request, observe: Observer | None = None) -> Total:
+    def sum(self, request: core.Request, observe: core.Observer | None = None) -> core.Total:
         path = self._run.folder.checkpoint_dir / f"{request.name}.safetensors"
         if not path.exists():
             self._ask(request, path)
         arrays, received = read_tensors(path, "np", _FORMAT, _Received)
         if received.parameters != request.model_dump_json():
-            raise UnansweredError(f"the budget for {request.wording} is spent")
+            raise core.UnansweredError(f"the budget for {request.wording} is spent")
         for place, site in enumerate(received.sites):
             if (
                 observe
                 and site in self._run.state.sites
-                and (own := select_prefix(str(place), arrays))
+                and (own := core.select_prefix(str(place), arrays))
             ):
                 observe(site, own)
-        return Total(select_prefix("total", arrays), received.sites)
+        return core.Total(core.select_prefix("total", arrays), received.sites)
 
     def note(self, sentence: str) -> None:
         self._run.state.note(sentence)
 
-    def _ask(self, request: Request, path: Path) -> None:
-        answers: dict[str, Arrays] = {}
+    def _ask(self, request: core.Request, path: Path) -> None:
+        answers: dict[str, core.Arrays] = {}
         total = self._run.federation.sum(request, answers.__setitem__)
         received = _Received(parameters=request.model_dump_json(), sites=total.sites)
-        arrays = add_prefix("total", total.sums)
+        arrays = core.add_prefix("total", total.sums)
         for place, site in enumerate(total.sites):
-            arrays |= add_prefix(str(place), answers.get(site, {}))
+            arrays |= core.add_prefix(str(place), answers.get(site, {}))
         self._run.save()  # the notes on who is missing, and the record of what left the sites
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         write_atomically(path, save(arrays, header(_FORMAT, received)))
@@ -138,9 +135,9 @@ def _check_steering(config: Config, state: ServerState, query: NoisedQuery) -> N
 
 
 def _evaluate_noised(
-    summary: Summary, federation: Federation, config: Config, calibrator: Calibrator
+    summary: Summary, federation: core.Federation, config: Config, calibrator: Calibrator
 ) -> tuple[str, ...]:
-    def measure(sums: Arrays) -> list[Arrays | None]:
+    def measure(sums: core.Arrays) -> list[core.Arrays | None]:
         if calibrator.method == "temperature":  # it changes no prediction, so both stages agree
             stages = np.array([sums[f"{stage}/totals"] for stage in STAGES])
             stages[:, 0] = stages[:, 0].mean()
@@ -148,14 +145,14 @@ def _evaluate_noised(
         raw, calibrated = (summarise_noised(sums, stage, federation.classes) for stage in STAGES)
         return [raw, calibrated if summary.posthoc else None]
 
-    def record_site(name: str, sums: Arrays) -> None:
+    def record_site(name: str, sums: core.Arrays) -> None:
         site = summary.sites[name]
         site.rows, (site.raw, site.calibrated) = "test", measure(sums)
 
     query = NoisedBins(bins=config.evaluation.bins, calibrator=calibrator)
     try:
         total = federation.sum(query, record_site)
-    except UnansweredError as cause:
+    except core.UnansweredError as cause:
         federation.note(
             "Nothing was evaluated, because the server has no test set (data.test_source) and "
             f"{cause}."

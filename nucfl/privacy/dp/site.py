@@ -20,15 +20,14 @@ from nucfl.config.sections import Config
 from nucfl.core import Answer, Arrays, Disclosure, Request
 from nucfl.models.network import PARAMETERS, Network, hash_arrays
 from nucfl.privacy.dp.accounting import SiteBudget, default_delta
-from nucfl.privacy.dp.bins import NoisedBins
 from nucfl.privacy.dp.ledger import Cap, Ledger, PrivateRun, SpentError
 from nucfl.privacy.dp.noise import noise_deviation, noised
-from nucfl.privacy.dp.query import NoisedGap, NoisedQuery, TemperatureGaps
+from nucfl.privacy.dp.query import NoisedBins, NoisedGap, NoisedQuery, TemperatureGaps
 from nucfl.privacy.dp.scaling import NoisedScaling, check_agreed, declared_schema
 from nucfl.privacy.rules import check_private, check_private_model
 from nucfl.protocol.records import pack, unpack
 from nucfl.protocol.requests import BETA, LOSS, Delivery, Describe, Description, LocalTraining
-from nucfl.runs.site_models import SiteSummary
+from nucfl.runs.model import SiteSummary
 from nucfl.strategies.algorithms import choose_algorithm
 
 log = logging.getLogger("nucfl")

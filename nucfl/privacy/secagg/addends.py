@@ -27,8 +27,7 @@ from nucfl.protocol.records import (
 )
 from nucfl.protocol.requests import BETA, LOSS, InputMoments, LocalTraining
 from nucfl.strategies.algorithm import Sums, Update, Vector
-from nucfl.strategies.layout import ParameterLayout
-from nucfl.strategies.updates import DIVERGED_LOSS, UpdateSum, fold_update
+from nucfl.strategies.updates import DIVERGED_LOSS, ParameterLayout, UpdateSum, fold_update
 
 _WEIGHTS = "weights"
 # Training magnifies a difference in a weight's last bit, so only long words repeat a plain run.
@@ -122,10 +121,8 @@ class UpdateAddends(Addends):
             arrays[f"{index} {name}"] = term if start is None else _subtract(term, start)
             weights[f"{index} {name}"] = weight
         for name, counter in own.counters.items():
-            arrays[f"counter {name}"], weights[f"counter {name}"] = (
-                _subtract(counter, sent[name]),
-                1.0,
-            )
+            arrays[f"counter {name}"] = _subtract(counter, sent[name])
+            weights[f"counter {name}"] = 1.0
         return arrays, weights
 
     def lay_out(self, total: Sum, sites: Sequence[str], config: Config) -> Layout:

@@ -12,10 +12,14 @@ from safetensors.numpy import save
 from nucfl.config.sections import Config
 from nucfl.errors import InputError
 from nucfl.privacy.secagg.addends import addends_of
-from nucfl.privacy.secagg.bonawitz.context import Context, Slot
 from nucfl.privacy.secagg.bonawitz.encoding import Vector
-from nucfl.privacy.secagg.bonawitz.messages import RevealedShares
-from nucfl.privacy.secagg.bonawitz.roster import MIN_COHORT, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.messages import (
+    MIN_COHORT,
+    Context,
+    IdentityRoster,
+    RevealedShares,
+    Slot,
+)
 from nucfl.privacy.secagg.bonawitz.server import Cohort, Collector, Unmasker
 from nucfl.privacy.secagg.bonawitz.values import sha256
 from nucfl.privacy.secagg.steps import MaskedSum, Steps
@@ -81,9 +85,8 @@ class SecureAggregator(Aggregator):
         while masked[0].masked is None and self._invite(masked, request):
             is_collected = self._collect(steps, masked, max(quorum, self.min_cohort))
             failures = first.failures.items()
-            if not instruction.round and (
-                lacking := {s: f for s, f in failures if f.code == "no-roster"}
-            ):
+            lacking = {site: failure for site, failure in failures if failure.code == "no-roster"}
+            if lacking and not instruction.round:
                 raise InputError(explain_failures(lacking))
             # A site confirms one cohort for each sum, so none is asked to for a useless one.
             if first.must_restart or len(first.asked) - len(first.failures) < quorum:
@@ -94,13 +97,11 @@ class SecureAggregator(Aggregator):
             self._unmask(steps, [one for one in masked if one.masked is not None])
         for one in masked:
             if one.masked is None and one.total.asked:
-                needed = max(
-                    self.min_cohort, quorum - len(first.withheld) if one is masked[0] else 0
-                )
-                total, left = one.total, len(one.total.willing)
-                _explain(
-                    total, f"a masked sum needs {needed} sites, and only {left} could take part"
-                )
+                wanted = quorum - len(first.withheld) if one is masked[0] else 0
+                total, needed = one.total, max(self.min_cohort, wanted)
+                left = len(total.willing)
+                why = f"a masked sum needs {needed} sites, and only {left} could take part"
+                _explain(total, why)
                 total.awaits_sites = left + len(one.absent) >= needed
 
     def _invite(self, sums: list[MaskedSum], request: bytes) -> bool:

@@ -16,29 +16,16 @@ from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import align_moments
 from nucfl.errors import Fault, InputError
+from nucfl.privacy.secagg import wire
 from nucfl.privacy.secagg.addends import addends_of
 from nucfl.privacy.secagg.bonawitz import messages
-from nucfl.privacy.secagg.bonawitz.context import Slot
 from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Vector
-from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
-from nucfl.privacy.secagg.bonawitz.site import Masker
-from nucfl.privacy.secagg.bonawitz.slots import SlotState
+from nucfl.privacy.secagg.bonawitz.messages import Identity, IdentityRoster, Slot
+from nucfl.privacy.secagg.bonawitz.site import Masker, SlotState
 from nucfl.privacy.secagg.bonawitz.values import REASONS, RefusedError, Value
-from nucfl.privacy.secagg.wire import (
-    MASKED,
-    MASKING,
-    VECTOR,
-    MaskingStep,
-    Refusal,
-    StepName,
-    StepReplies,
-    StepRequests,
-    hash_request,
-    name_slot,
-)
 from nucfl.protocol.records import KEEPS_STATE
 from nucfl.protocol.requests import BETA, ROWS_HASH
-from nucfl.runs.site_models import SiteSummary
+from nucfl.runs.model import SiteSummary
 
 _RECORD = "nucfl-masks"
 
@@ -50,7 +37,7 @@ class _WithheldError(Exception):
 
 
 class Masks(Protection):
-    requests = (MaskingStep,)
+    requests = (wire.MaskingStep,)
 
     def __init__(
         self, config: Config, policy: SitePolicy, masker_for: Callable[[Context], Masker] | None
@@ -68,13 +55,13 @@ class Masks(Protection):
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         assert self._masker_for is not None
-        if isinstance(request, MaskingStep):
-            return _answer_step(StepRequests.read(job.message), self._masker_for(job.context))
+        if isinstance(request, wire.MaskingStep):
+            return _answer_step(wire.StepRequests.read(job.message), self._masker_for(job.context))
         if request.split is None:
             return work(job)
-        if MASKING not in job.message.content:
+        if wire.MASKING not in job.message.content:
             raise refuse_unmasked()
-        if not (text := StepRequests.read(job.message).by_sum.get(request.name)):
+        if not (text := wire.StepRequests.read(job.message).by_sum.get(request.name)):
             return Answer(withheld="it is not in that masked sum")
 
         def compute() -> tuple[Arrays, Mapping[str, float]]:
@@ -83,10 +70,12 @@ class Masks(Protection):
             return addends_of(request).encode(answer, job)
 
         # Nothing is computed until the request is known to be the one that the cohort signed.
-        received = job.memo[MASKING] = job.memo.get(MASKING) or hash_request(job.message)
+        received = job.memo[wire.MASKING] = job.memo.get(wire.MASKING) or wire.hash_request(
+            job.message
+        )
         asked = messages.MaskRequest.model_validate_json(text)
         try:
-            if asked.slot != name_slot(job.instruction, request.name, received):
+            if asked.slot != wire.name_slot(job.instruction, request.name, received):
                 raise RefusedError("other-request")
             vector = self._masker_for(job.context).mask(asked, received, compute)
         except RefusedError as error:
@@ -94,7 +83,7 @@ class Masks(Protection):
         except _WithheldError as error:
             withheld: Answer = error.args[0]
             return withheld
-        return Answer(records={MASKED + request.name: {VECTOR: vector}})
+        return Answer(records={wire.MASKED + request.name: {wire.VECTOR: vector}})
 
     def admit(self, rows: SiteRows) -> None:
         """The server cannot compare the sites' columns, so each compares its own with the total."""
@@ -124,21 +113,21 @@ def refuse_unmasked() -> InputError:
     )
 
 
-def _answer_step(requests: StepRequests, masker: Masker) -> Answer:
+def _answer_step(requests: wire.StepRequests, masker: Masker) -> Answer:
     values, refusals = {}, {}
     for name, request in requests.by_sum.items():
         try:
             values[name] = _take_step(masker, requests.step, request).model_dump_json()
         except RefusedError as error:
             own = masker.min_cohort if error.reason == "small-cohort" else None
-            refusals[name] = Refusal(reason=error.reason, min_cohort=own)
+            refusals[name] = wire.Refusal(reason=error.reason, min_cohort=own)
     remarks = [f"step {requests.step} for {', '.join(values)}"] if values else []
     remarks += [f"it leaves {name}, because {REASONS[r.reason]}" for name, r in refusals.items()]
-    text = StepReplies(values=values, refusals=refusals).model_dump_json()
+    text = wire.StepReplies(values=values, refusals=refusals).model_dump_json()
     return Answer(text=text, remark="; ".join(remarks))
 
 
-def _take_step(masker: Masker, step: StepName, request: str) -> Value:
+def _take_step(masker: Masker, step: wire.StepName, request: str) -> Value:
     match step:
         case "advertise":
             return masker.advertise(messages.AdvertiseRequest.model_validate_json(request))

@@ -6,21 +6,13 @@ from dataclasses import dataclass, field
 
 from flwr.app import ArrayRecord, Message, RecordDict
 
+from nucfl.privacy.secagg import wire
 from nucfl.privacy.secagg.bonawitz import messages
-from nucfl.privacy.secagg.bonawitz.context import Slot
 from nucfl.privacy.secagg.bonawitz.encoding import Vector
+from nucfl.privacy.secagg.bonawitz.messages import Slot
 from nucfl.privacy.secagg.bonawitz.server import Collector, TooFewError, Unmasker
 from nucfl.privacy.secagg.bonawitz.values import REASONS, RefusedError, Value
-from nucfl.privacy.secagg.wire import (
-    MASKED,
-    MASKING,
-    VECTOR,
-    MaskingStep,
-    Refusal,
-    StepName,
-    StepReplies,
-    StepRequests,
-)
+from nucfl.privacy.secagg.wire import MaskingStep, StepRequests
 from nucfl.protocol.answers import Sum, read_answer
 from nucfl.protocol.faults import NO_REPLY, Failure, failure_of
 from nucfl.protocol.messages import ASK, ENVELOPE, Instruction, encode_requests
@@ -56,11 +48,10 @@ class Steps:
         asked = Instruction.read(next(iter(work.values())))
         # These steps read no rows, and a schema can be large.
         plan = asked.plan.model_copy(update={"data_schema": None}).model_dump_json()
-        self._envelope = Instruction(
-            plan, asked.round, encode_requests([MaskingStep()])
-        ).to_record()
+        requests = encode_requests([MaskingStep()])
+        self._envelope = Instruction(plan, asked.round, requests).to_record()
 
-    def take(self, step: StepName, sums: Collection[MaskedSum], quorum: int) -> None:
+    def take(self, step: wire.StepName, sums: Collection[MaskedSum], quorum: int) -> None:
         requests: dict[str, dict[str, str]] = {}
         for one in sums:
             try:
@@ -69,33 +60,31 @@ class Steps:
             except TooFewError:
                 one.half = None
         # A site may have left the run since it joined a sum that is now resumed.
-        names = [
-            name for name in (self._work if step == "mask" else self._nodes) if name in requests
-        ]
-        asked = [
-            self._address(name, StepRequests(step=step, by_sum=requests[name])) for name in names
-        ]
+        names = [n for n in (self._work if step == "mask" else self._nodes) if n in requests]
+        asked = [self._address(n, StepRequests(step=step, by_sum=requests[n])) for n in names]
         with closing(self._transport.exchange(asked, quorum)) as replies:
             for reply in replies:
                 name = self._transport.names[reply.metadata.src_node_id]
                 for one in (one for one in sums if one.name in requests[name]):
                     self._read(step, one, name, reply)
 
-    def _address(self, name: str, asked: StepRequests) -> Message:
+    def _address(self, name: str, asked: wire.StepRequests) -> Message:
         if asked.step != "mask":
-            content = RecordDict({ENVELOPE: self._envelope, MASKING: asked.to_record()})
+            content = RecordDict({ENVELOPE: self._envelope, wire.MASKING: asked.to_record()})
             return Message(content, self._nodes[name], ASK)
         work = self._work[name]
-        content, sent = RecordDict({**work.content, MASKING: asked.to_record()}), work.metadata
+        content, sent = RecordDict({**work.content, wire.MASKING: asked.to_record()}), work.metadata
         return Message(content, sent.dst_node_id, sent.message_type, group_id=sent.group_id)
 
-    def _read(self, step: StepName, one: MaskedSum, name: str, reply: Message) -> None:
+    def _read(self, step: wire.StepName, one: MaskedSum, name: str, reply: Message) -> None:
         failures = one.total.failures
         try:
             if step == "mask":
                 self._read_vector(one, name, reply)
                 return
-            replies = StepReplies.model_validate_json(read_answer(reply, MaskingStep.name).text)
+            replies = wire.StepReplies.model_validate_json(
+                read_answer(reply, wire.MaskingStep.name).text
+            )
             if refusal := replies.refusals.get(one.name):
                 self._note_refusal(step, one, name, refusal)
             else:
@@ -110,15 +99,17 @@ class Steps:
 
     def _read_vector(self, one: MaskedSum, name: str, reply: Message) -> None:
         word = read_answer(reply, one.name).refusal
-        if record := records_of(reply.content, ArrayRecord).get(MASKED + one.name):
+        if record := records_of(reply.content, ArrayRecord).get(wire.MASKED + one.name):
             assert isinstance(one.half, Collector)
-            one.half.add_vector(name, from_record(record)[VECTOR])
+            one.half.add_vector(name, from_record(record)[wire.VECTOR])
         elif word in REASONS:
-            self._note_refusal("mask", one, name, Refusal.model_validate({"reason": word}))
+            self._note_refusal("mask", one, name, wire.Refusal(reason=word))
         else:
             one.total.withheld[name] = word
 
-    def _note_refusal(self, step: StepName, one: MaskedSum, name: str, refusal: Refusal) -> None:
+    def _note_refusal(
+        self, step: wire.StepName, one: MaskedSum, name: str, refusal: wire.Refusal
+    ) -> None:
         if step == "advertise" and (refusal.min_cohort or 0) > self._min_cohorts.get(name, 0):
             self._min_cohorts[name] = refusal.min_cohort or 0  # the next attempt will respect it
         elif refusal.reason == "out-of-range" and one.name == LocalTraining.name:
@@ -126,11 +117,11 @@ class Steps:
             one.total.failures[name] = Failure(text, "diverged")
         else:
             is_setup = refusal.reason in ("other-roster", "not-on-roster")
-            text = f"it refused, because {REASONS[refusal.reason]}"
+            text = f"it refused, because {REASONS.get(refusal.reason, 'of an unknown reason')}"
             one.total.failures[name] = Failure(text, "no-roster" if is_setup else None)
 
 
-def _requests(step: StepName, half: Collector | Unmasker | None) -> Mapping[str, Value]:
+def _requests(step: wire.StepName, half: Collector | Unmasker | None) -> Mapping[str, Value]:
     match step, half:
         case "advertise", Collector():
             return dict.fromkeys(half.context.invited, half.advertise_request())
@@ -145,7 +136,9 @@ def _requests(step: StepName, half: Collector | Unmasker | None) -> Mapping[str,
     return {}
 
 
-def _add_reply(step: StepName, half: Collector | Unmasker | None, name: str, text: str) -> None:
+def _add_reply(
+    step: wire.StepName, half: Collector | Unmasker | None, name: str, text: str
+) -> None:
     match step, half:
         case "advertise", Collector():
             half.add_keys(name, messages.PublicKeys.model_validate_json(text))

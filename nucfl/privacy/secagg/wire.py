@@ -10,8 +10,8 @@ from typing import Literal, Self
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message
 
 from nucfl.core import Request
-from nucfl.privacy.secagg.bonawitz.context import Slot
-from nucfl.privacy.secagg.bonawitz.values import Reason, Value, frame_list
+from nucfl.privacy.secagg.bonawitz.messages import Slot
+from nucfl.privacy.secagg.bonawitz.values import Value, frame_list
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
 from nucfl.protocol.records import ALGORITHM, FROZEN, records_of
 from nucfl.protocol.requests import LocalTraining
@@ -40,9 +40,8 @@ class StepRequests(Value):
 
     @classmethod
     def read(cls, message: Message) -> Self:
-        value = (
-            records_of(message.content, ConfigRecord).get(MASKING, ConfigRecord()).get("requests")
-        )
+        record = records_of(message.content, ConfigRecord).get(MASKING, ConfigRecord())
+        value = record.get("requests")
         if not isinstance(value, bytes):
             raise ValueError("it is not a step of secure aggregation")
         return cls.from_bytes(value)
@@ -51,7 +50,7 @@ class StepRequests(Value):
 class Refusal(Value):
     """A site leaves one sum's cohort. It never sends zeros in place of what it withholds."""
 
-    reason: Reason
+    reason: str  # one of REASONS
     min_cohort: int | None = None  # its own, if the cohort was too small
 
 

@@ -6,17 +6,14 @@ from nucfl.config.settings import validate
 from nucfl.errors import InputError
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.algorithms.ccvr import CCVR
-from nucfl.strategies.algorithms.fedadam import FedAdam
+from nucfl.strategies.algorithms.fedadam import FedAdam, FedYogi
 from nucfl.strategies.algorithms.fedavgm import FedAvgM
-from nucfl.strategies.algorithms.fedcross import FedCross
 from nucfl.strategies.algorithms.feddyn import FedDyn
 from nucfl.strategies.algorithms.fedlc import FedLC
-from nucfl.strategies.algorithms.fedmr import FedMR
 from nucfl.strategies.algorithms.fednova import FedNova
 from nucfl.strategies.algorithms.fedprox import FedProx
-from nucfl.strategies.algorithms.fedsam import FedSAM
-from nucfl.strategies.algorithms.fedspeed import FedSpeed
-from nucfl.strategies.algorithms.fedyogi import FedYogi
+from nucfl.strategies.algorithms.fedsam import FedSAM, FedSpeed
+from nucfl.strategies.algorithms.population import FedCross, FedMR
 from nucfl.strategies.algorithms.scaffold import Scaffold
 
 __all__ = ["FedDyn", "FedNova", "FedProx", "Scaffold"]

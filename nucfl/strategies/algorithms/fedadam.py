@@ -27,3 +27,15 @@ class FedAdam(Algorithm):
         second = self.second_moment(state.get("second", 0.0), change**2)
         step = self.rate(this.number) * first / (second**0.5 + self.tau)
         return weights - step, {"first": first, "second": second}
+
+
+class FedYogi(FedAdam):
+    """From the same paper: the second moment changes by addition."""
+
+    def second_moment(self, before: Vector | float, squares: Vector) -> Vector:
+        import numpy as np
+
+        return np.asarray(before - (1 - self.beta_2) * squares * np.sign(before - squares))
+
+    def rate(self, number: int) -> float:
+        return self.server_lr

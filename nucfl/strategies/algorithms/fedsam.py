@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from nucfl.strategies.algorithm import Algorithm
+from nucfl.strategies.algorithm import Algorithm, Local
+from nucfl.strategies.algorithms.feddyn import FedDyn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,3 +32,21 @@ def look_uphill(
     weights.addcdiv_(gradient, gradient.norm() + 1e-7, value=radius)
     backward()
     weights.copy_(here)
+
+
+class FedSpeed(FedDyn):
+    """FedDyn's correction on a blend of FedSAM's two gradients (Sun et al. 2023)."""
+
+    radius: float = Field(0.1, ge=0)
+    blend: float = Field(1.0, ge=0, le=1)
+
+    needs_two_gradients = True
+
+    def strength(self, local: Local) -> float:
+        return self.alpha
+
+    def gradient(self, backward: Callable[[], None], weights: Tensor, gradient: Tensor) -> None:
+        backward()
+        first = gradient.clone()
+        look_uphill(self.radius, backward, weights, gradient)
+        gradient.lerp_(first, 1 - self.blend)

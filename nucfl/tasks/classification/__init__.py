@@ -12,7 +12,7 @@ from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.core import Federation
-from nucfl.data.schema.names import find_class
+from nucfl.data.schema.naming import find_class
 from nucfl.errors import InputError
 from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
 from nucfl.evaluation.evaluator import Assessment, Evaluator, Metrics

@@ -12,7 +12,7 @@ from nucfl.calibration.metrics import compute_metrics
 from nucfl.calibration.query import Pool, Predictions
 from nucfl.config.sections import Config
 from nucfl.core import Arrays, Federation, UnansweredError, select_prefix
-from nucfl.data.schema.names import in_order
+from nucfl.data.schema.naming import in_order
 from nucfl.evaluation.bins import HoldoutBins
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise_bins
 from nucfl.evaluation.thresholds import Thresholds

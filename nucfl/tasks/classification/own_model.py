@@ -11,17 +11,10 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from nucfl.calibration import site_correction
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels, Mask, bin_sums, compute_metrics, softmax
 from nucfl.calibration.query import Pool, Predictions, StoredPredictions, take_rows
-from nucfl.calibration.site_correction import (
-    SiteCorrection,
-    class_mix_bias,
-    estimate_class_mix,
-    fit_correction,
-    log_probabilities,
-    mix_differs,
-)
 from nucfl.core import Split
 from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.evaluation.intervals import Z
@@ -31,8 +24,7 @@ from nucfl.runtime.seeds import derive_rng
 from nucfl.tasks.classification.evaluation import evaluate_rows
 
 if TYPE_CHECKING:
-    from nucfl.runs.model import Card
-    from nucfl.runs.site_models import SiteSummary
+    from nucfl.runs.model import Card, SiteSummary
 
 _FOLDS = 5
 _BINS = 20
@@ -51,7 +43,7 @@ def fit_own_model(
 
     `card` says which guarantees are wanted. Without `in_detail`, metrics have no intervals.
     """
-    from nucfl.runs.site_models import SiteSummary  # late, because it imports PyTorch
+    from nucfl.runs.model import SiteSummary  # late, because it imports PyTorch
 
     rows, classes = _Rows(card, splits), card.data_schema.classes
     correction = rows.fit(np.ones(len(splits["calibration"].labels), bool))
@@ -98,22 +90,24 @@ def fit_to_unseen_rows(
 
 def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card, SiteSummary]:
     """Only the class mix can be fitted without labels. The card must hold the federation's."""
-    from nucfl.runs.site_models import SiteSummary
+    from nucfl.runs.model import SiteSummary
 
     probs, source = card.federation_calibrator(logits), np.array(card.class_mix)
-    mix = estimate_class_mix(probs, source)
+    mix = site_correction.estimate_class_mix(probs, source)
     notes = [
         f"No labels were found (data.label: {card.reading.label}), so only the class mix was "
         "fitted, and this model gives no guarantee. If these rows differ in another way, such as "
         "their device or population, it can be worse than the federation's."
     ]
-    if not mix_differs(probs, source, mix, card.class_mix_rows):
+    if not site_correction.mix_differs(probs, source, mix, card.class_mix_rows):
         mix = source
         notes.append("The mix does not measurably differ, so the probabilities are unchanged.")
     changes = {
         **Thresholds(positive=card.positive, grouped=card.grouped).thresholds(),
         "site": name,
-        "correction": SiteCorrection(scale=1, bias=class_mix_bias(source, mix).tolist()),
+        "correction": site_correction.SiteCorrection(
+            scale=1, bias=site_correction.class_mix_bias(source, mix).tolist()
+        ),
         "held_out": pack_histograms(output_histograms(probs)),
         "scope": {},
     }
@@ -139,13 +133,13 @@ class _Rows:
             for split, each in splits.items()
         }
 
-    def fit(self, kept: Mask) -> SiteCorrection:
+    def fit(self, kept: Mask) -> site_correction.SiteCorrection:
         """Fit a correction to the training rows and the calibration rows that are `kept`."""
         probs = np.concatenate([self.probs["train"], self.probs["calibration"][kept]])
         labels = np.concatenate(
             [self.splits["train"].labels, self.splits["calibration"].labels[kept]]
         )
-        return fit_correction(probs, labels, len(self.probs["train"]), self.source)
+        return site_correction.fit_correction(probs, labels, len(self.probs["train"]), self.source)
 
     def cross_validate(self) -> Floats:
         """Correct each calibration row with a fit that saw none of the row's group."""
@@ -162,7 +156,7 @@ class _Rows:
         splits = [self.splits[name] for name in names]
         groups = [each.groups for each in splits if each.groups is not None]
         return StoredPredictions(
-            log_probabilities(np.concatenate([self.probs[name] for name in names])),
+            site_correction.log_probabilities(np.concatenate([self.probs[name] for name in names])),
             np.concatenate([each.labels for each in splits]),
             np.concatenate(groups) if groups else None,
             {
@@ -175,7 +169,7 @@ class _Rows:
 def _measure(
     summary: SiteSummary,
     rows: _Rows,
-    correction: SiteCorrection,
+    correction: site_correction.SiteCorrection,
     thresholds: Thresholds,
     in_detail: bool,
 ) -> None:
@@ -196,7 +190,7 @@ def _measure(
         evaluator = Evaluator(Calibrator(), guaranteed, summary.classes, _BINS)
         return evaluate_rows(evaluator, each, summary.notes.append)
 
-    after = replace(before, logits=log_probabilities(own))
+    after = replace(before, logits=site_correction.log_probabilities(own))
     summary.federation, summary.own = evaluate(before, no_guarantee), evaluate(after, thresholds)
     gains = (after.logits - before.logits)[np.arange(len(own)), before.labels]
     gains = gains[first_of_each_group(before)]

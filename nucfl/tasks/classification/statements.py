@@ -14,8 +14,8 @@ from nucfl.tasks.classification.verdict import judge, state_faults
 from nucfl.tasks.wording import TextTable, label, percent, quote
 
 if TYPE_CHECKING:
+    from nucfl.runs.model import SiteSummary
     from nucfl.runs.records import Summary
-    from nucfl.runs.site_models import SiteSummary
 
 _MOST_CLASSES = 10
 _COLUMNS = {

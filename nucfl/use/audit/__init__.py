@@ -16,7 +16,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.images.folders import ImageFolder
 from nucfl.data.reading import open_source
-from nucfl.data.schema.names import find_class, in_order
+from nucfl.data.schema.naming import find_class, in_order
 from nucfl.errors import InputError
 from nucfl.evaluation.bins import ece_uncertainty
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics

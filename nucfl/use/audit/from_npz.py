@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Labels
 from nucfl.data.arrays import NamedArrays
-from nucfl.data.schema.names import column_key, match_classes, tidy
+from nucfl.data.schema.naming import column_key, match_classes, tidy
 from nucfl.data.tables.values import check_level_count
 from nucfl.errors import InputError, listing, suggestion
 from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, RiskOptions, Saved

@@ -8,7 +8,7 @@ import numpy as np
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.data import ReadOptions
-from nucfl.data.schema.names import (
+from nucfl.data.schema.naming import (
     in_order,
     is_number,
     match_classes,
@@ -172,10 +172,8 @@ def _all_classes(
     scores = _scores(reader, columns)
     headings = [cells.heading for cells in columns]
     labels, matching = _labels(reader, truth, list(columns.values()), by_place)
-    assumptions = [
-        f"The outputs are in {listing(headings, 6)}, and the true labels in {truth.heading}.",
-        matching,
-    ]
+    found = f"The outputs are in {listing(headings, 6)}, and the true labels in {truth.heading}."
+    assumptions = [found, matching]
     if ignored := [cells.heading for cells in others if cells not in columns and cells.heading]:
         assumptions.append(f"Other columns play no part: {listing(ignored)}.")
     name = headings[0] if headings[0] not in columns.values() else ""

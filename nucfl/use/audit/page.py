@@ -10,7 +10,7 @@ from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
-from nucfl.report.model_sections import describe_model
+from nucfl.report.plots import describe_model
 from nucfl.runtime.files import PARTIAL, Output, has_json_keys, write_atomically
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.wording import Verdict

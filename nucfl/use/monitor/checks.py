@@ -13,14 +13,7 @@ from pydantic import BaseModel, Field
 from nucfl.calibration.query import StoredPredictions
 from nucfl.data.storage import chunks
 from nucfl.errors import InputError
-from nucfl.evaluation.monitoring import (
-    Drift,
-    MonitoredGuarantee,
-    log_evidence,
-    measure_drift,
-    output_histograms,
-    unpack_histograms,
-)
+from nucfl.evaluation import monitoring
 from nucfl.runs.model import Card
 from nucfl.tasks import task_of
 from nucfl.use.monitor.history import History, Look, RowKeys
@@ -55,7 +48,7 @@ class Findings(BaseModel):
     labelled: int = 0  # one for each group
     counted_before: int = 0
     referred: int
-    outputs: Drift | None = None
+    outputs: monitoring.Drift | None = None
     guarantees: list[GuaranteeCheck] = Field(default_factory=list, serialization_alias="promises")
     looks: list[Look] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
@@ -80,9 +73,9 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
     # The shares depend on the model alone, so they stay the same from look to look.
     level = FALSE_ALARMS / (kinds + bool(card.held_out))
     if card.held_out:
-        old = unpack_histograms(card.held_out)
-        new = output_histograms(card.federation_calibrator(rows.independent().logits))
-        findings.outputs = measure_drift(old, new, level, card.data_schema.classes)
+        old = monitoring.unpack_histograms(card.held_out)
+        new = monitoring.output_histograms(card.federation_calibrator(rows.independent().logits))
+        findings.outputs = monitoring.measure_drift(old, new, level, card.data_schema.classes)
     if kinds and len(labelled.data):
         predictions = StoredPredictions(labelled.logits, labelled.data.y)
         task = task_of(card.data_schema)
@@ -99,7 +92,10 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
 
 
 def _check_guarantees(
-    findings: Findings, guarantees: list[MonitoredGuarantee], keys: RowKeys, history: History
+    findings: Findings,
+    guarantees: list[monitoring.MonitoredGuarantee],
+    keys: RowKeys,
+    history: History,
 ) -> None:
     new, included = history.find_new(keys), history.find_included(keys)
     findings.labelled, findings.counted_before = len(new), int((~new).sum())
@@ -114,7 +110,9 @@ def _check_guarantees(
         history.add(look, keys.keys[new])
     for guarantee in guarantees:
         counts, earlier = history.since_alarm(guarantee.name)
-        if log_evidence(counts, guarantee.allowed, earlier) >= -math.log(guarantee.level):
+        if monitoring.log_evidence(counts, guarantee.allowed, earlier) >= -math.log(
+            guarantee.level
+        ):
             look.alarms.append(guarantee.name)
         misses, applicable = guarantee.count(new | ~new)
         check = GuaranteeCheck(

@@ -30,8 +30,7 @@ from nucfl.models.backbones.module import (
 from nucfl.models.building import build_module
 from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, load_model
-from nucfl.runs.site_models import find_site_card
+from nucfl.runs.model import Card, find_site_card, load_model
 from nucfl.runtime.progress import progress_bar
 from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nucfl.calibration.metrics import Floats
 from nucfl.config.values import parse_assignments
 from nucfl.data.dataset import NewDataset
-from nucfl.data.schema.names import column_key, map_labels
+from nucfl.data.schema.naming import column_key, map_labels
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card

@@ -4,7 +4,7 @@ import pytest
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import ece, softmax
 from nucfl.calibration.query import StoredPredictions
-from nucfl.privacy.dp.bins import NoisedBins, summarise_noised
+from nucfl.privacy.dp.query import NoisedBins, summarise_noised
 
 QUERY = NoisedBins(bins=20, calibrator=Calibrator())
 

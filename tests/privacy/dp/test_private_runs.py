@@ -13,10 +13,9 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.errors import InputError
 from nucfl.privacy.dp.accounting import SiteBudget
-from nucfl.privacy.dp.bins import NoisedBins
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.privacy.dp.noise import SecretStream
-from nucfl.privacy.dp.query import TemperatureGaps
+from nucfl.privacy.dp.query import NoisedBins, TemperatureGaps
 from nucfl.privacy.dp.scaling import check_agreed, declared_schema
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.messages import ENVELOPE, Instruction, encode_requests
@@ -262,7 +261,7 @@ def test_a_penalty_that_only_the_message_names_is_not_trained_with(run, real_sit
         run(PRIVATE, engine=sites, on_round=stop_after(1))
     message, _ = sites.asked("a", "update")[-1]
     message.content[PENALTY] = ConfigRecord({"loss": "dca", "weight": 1.0, "factor": 1.0})
-    monkeypatch.delattr("nucfl.calibration.penalties.dca.DCA.__call__")
+    monkeypatch.delattr("nucfl.calibration.penalties.DCA.__call__")
     assert sites.send_again("a", message, round=2).has_content()
 
 

@@ -12,8 +12,8 @@ from nucfl.calibration.losses import PER_ROW_LOSSES
 from nucfl.calibration.objective import Objective
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.models.network import Network
-from nucfl.privacy.dp.bins import NoisedBins
 from nucfl.privacy.dp.gradient import clipping
+from nucfl.privacy.dp.query import NoisedBins
 from nucfl.privacy.dp.site import Noise
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.messages import encode_requests

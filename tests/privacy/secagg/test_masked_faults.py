@@ -9,7 +9,7 @@ from masked_sites import MASKED, STEPS, Killed
 from real_sites import RealSites
 
 from nucfl.errors import InputError, QuorumLostError
-from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
+from nucfl.privacy.secagg.bonawitz.messages import Identity, IdentityRoster
 from nucfl.privacy.secagg.wire import MASKED as VECTOR_RECORD
 from nucfl.privacy.secagg.wire import StepRequests
 

@@ -10,7 +10,7 @@ from nucfl.data.schema.features import Moments
 from nucfl.errors import DivergedError, InputError
 from nucfl.privacy.secagg.site import _subtract
 from nucfl.runs.checkpoint import load_checkpoint
-from nucfl.runs.site_models import read_simulated_sites
+from nucfl.runs.model import read_simulated_sites
 
 
 @pytest.fixture(autouse=True)

@@ -8,11 +8,16 @@ from masking_rig import LAYOUT, MODEL, STEPS, MockServer
 from pydantic import ValidationError
 
 from nucfl.privacy.secagg.bonawitz import shamir
-from nucfl.privacy.secagg.bonawitz.context import Slot
 from nucfl.privacy.secagg.bonawitz.encoding import Layout, add_words, decode
-from nucfl.privacy.secagg.bonawitz.messages import AdvertiseRequest, PublicKeys, UnmaskRequest
+from nucfl.privacy.secagg.bonawitz.messages import (
+    AdvertiseRequest,
+    Identity,
+    IdentityRoster,
+    PublicKeys,
+    Slot,
+    UnmaskRequest,
+)
 from nucfl.privacy.secagg.bonawitz.primitives import KeyPair, add_self_mask, new_secret
-from nucfl.privacy.secagg.bonawitz.roster import Identity, IdentityRoster
 from nucfl.privacy.secagg.bonawitz.values import RefusedError, sha256
 
 

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from nucfl.privacy.secagg.bonawitz.context import Context
 from nucfl.privacy.secagg.bonawitz.encoding import Layout, Vector, add_words
+from nucfl.privacy.secagg.bonawitz.messages import Context
 from nucfl.privacy.secagg.bonawitz.values import RefusedError, frame
 
 SECRET_BYTES = 32

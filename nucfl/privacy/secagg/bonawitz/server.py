@@ -9,22 +9,9 @@ from collections.abc import Collection
 import numpy as np
 
 from nucfl.errors import RunError
-from nucfl.privacy.secagg.bonawitz import shamir
-from nucfl.privacy.secagg.bonawitz.context import Context
+from nucfl.privacy.secagg.bonawitz import messages, shamir
 from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Vector, add_words, decode, is_unmasked
-from nucfl.privacy.secagg.bonawitz.messages import (
-    AdvertiseRequest,
-    Confirmation,
-    ConfirmRequest,
-    MaskRequest,
-    PublicKeys,
-    RevealedShares,
-    SealedShares,
-    ShareRequest,
-    UnmaskRequest,
-)
 from nucfl.privacy.secagg.bonawitz.primitives import SECRET_BYTES, KeyPair, add_self_mask
-from nucfl.privacy.secagg.bonawitz.roster import IdentityRoster
 from nucfl.privacy.secagg.bonawitz.values import RefusedError, Value
 
 
@@ -43,8 +30,8 @@ class Cohort(Value):
     a restart; only before that may a new attempt begin.
     """
 
-    roster: IdentityRoster
-    context: Context
+    roster: messages.IdentityRoster
+    context: messages.Context
     masking_keys: dict[str, bytes]  # the public keys of U2
     sites: tuple[str, ...]  # U3
 
@@ -56,37 +43,41 @@ class Cohort(Value):
 class Collector:
     """Steps 0 to 2 of one attempt. Vectors are added as they arrive, and not kept."""
 
-    def __init__(self, roster: IdentityRoster, context: Context) -> None:
+    def __init__(self, roster: messages.IdentityRoster, context: messages.Context) -> None:
         self.roster, self.context = roster, context
-        self.keys: dict[str, PublicKeys] = {}  # U1
-        self.sealed: dict[str, SealedShares] = {}  # U2
+        self.keys: dict[str, messages.PublicKeys] = {}  # U1
+        self.sealed: dict[str, messages.SealedShares] = {}  # U2
         self.added: list[str] = []  # U3
         self.total = np.zeros(context.layout.size, np.uint8)
 
-    def advertise_request(self) -> AdvertiseRequest:
+    def advertise_request(self) -> messages.AdvertiseRequest:
         _require_enough(self.context, self.context.invited)
-        return AdvertiseRequest(roster=self.roster, context=self.context)
+        return messages.AdvertiseRequest(roster=self.roster, context=self.context)
 
-    def add_keys(self, name: str, keys: PublicKeys) -> None:
+    def add_keys(self, name: str, keys: messages.PublicKeys) -> None:
         _require_member(name, self.context.invited, self.keys)
         signed = self.context.signed_keys(name, keys.sealing, keys.masking)
         self.roster.verify(name, keys.signature, signed)
         self.keys[name] = keys
 
-    def share_request(self) -> ShareRequest:
+    def share_request(self) -> messages.ShareRequest:
         _require_enough(self.context, self.keys)
-        return ShareRequest(slot=self.context.slot, attempt=self.context.attempt, keys=self.keys)
+        return messages.ShareRequest(
+            slot=self.context.slot, attempt=self.context.attempt, keys=self.keys
+        )
 
-    def add_sealed(self, name: str, sealed: SealedShares) -> None:
+    def add_sealed(self, name: str, sealed: messages.SealedShares) -> None:
         _require_member(name, self.keys, self.sealed)
         if sealed.by_recipient.keys() != self.keys.keys() - {name}:
             raise RefusedError("bad-share")
         self.sealed[name] = sealed
 
-    def mask_request(self, name: str) -> MaskRequest:
+    def mask_request(self, name: str) -> messages.MaskRequest:
         _require_enough(self.context, self.sealed)
         mine = {peer: sent.by_recipient[name] for peer, sent in self.sealed.items() if peer != name}
-        return MaskRequest(slot=self.context.slot, attempt=self.context.attempt, by_sender=mine)
+        return messages.MaskRequest(
+            slot=self.context.slot, attempt=self.context.attempt, by_sender=mine
+        )
 
     def add_vector(self, name: str, masked: Vector) -> None:
         _require_member(name, self.sealed, self.added)
@@ -112,24 +103,24 @@ class Unmasker:
     def __init__(self, cohort: Cohort) -> None:
         self.cohort, self.context = cohort, cohort.context
         self.signatures: dict[str, bytes] = {}
-        self.shares: dict[str, RevealedShares] = {}
+        self.shares: dict[str, messages.RevealedShares] = {}
 
-    def confirm_request(self) -> ConfirmRequest:
+    def confirm_request(self) -> messages.ConfirmRequest:
         slot, attempt = self.context.slot, self.context.attempt
-        return ConfirmRequest(slot=slot, attempt=attempt, cohort=self.cohort.sites)
+        return messages.ConfirmRequest(slot=slot, attempt=attempt, cohort=self.cohort.sites)
 
-    def add_confirmation(self, name: str, confirmation: Confirmation) -> None:
+    def add_confirmation(self, name: str, confirmation: messages.Confirmation) -> None:
         _require_member(name, self.cohort.sites, self.signatures)
         signed = self.context.signed_cohort(self.cohort.sites)
         self.cohort.roster.verify(name, confirmation.signature, signed)
         self.signatures[name] = confirmation.signature
 
-    def unmask_request(self) -> UnmaskRequest:
+    def unmask_request(self) -> messages.UnmaskRequest:
         _require_enough(self.context, self.signatures)
         slot, attempt = self.context.slot, self.context.attempt
-        return UnmaskRequest(slot=slot, attempt=attempt, signatures=self.signatures)
+        return messages.UnmaskRequest(slot=slot, attempt=attempt, signatures=self.signatures)
 
-    def add_shares(self, name: str, shares: RevealedShares) -> None:
+    def add_shares(self, name: str, shares: messages.RevealedShares) -> None:
         _require_member(name, self.signatures, self.shares)
         expected = set(self.cohort.sites), set(self.cohort.dropped)
         if (set(shares.seeds), set(shares.masking_keys)) != expected:
@@ -162,7 +153,7 @@ def _recover(shares: dict[int, bytes]) -> bytes:
         raise RuinedSumError("A masked sum did not open: some site sent a false share.") from None
 
 
-def _require_enough(context: Context, sites: Collection[str]) -> None:
+def _require_enough(context: messages.Context, sites: Collection[str]) -> None:
     if len(sites) < context.threshold:
         raise TooFewError(f"{len(sites)} sites are left, and the sum needs {context.threshold}")
 

@@ -1,31 +1,13 @@
 """What the other modules share: typed values, their framing, and the reasons to refuse."""
 
 import hashlib
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 
-Reason = Literal[
-    "other-roster",
-    "not-on-roster",
-    "small-cohort",
-    "bad-cohort",
-    "bad-signature",
-    "repeated-key",
-    "bad-key",
-    "bad-share",
-    "other-request",
-    "other-layout",
-    "out-of-range",
-    "old-attempt",
-    "slot-closed",
-    "out-of-order",
-    "changed-request",
-]
-
-REASONS: dict[Reason, str] = {
+REASONS = {
     "other-roster": "the server's roster is not the one that the site pinned with --roster",
     "not-on-roster": "the roster does not hold the site's own identity key under its name",
     "small-cohort": "the cohort is smaller than the site accepts",
@@ -47,7 +29,7 @@ REASONS: dict[Reason, str] = {
 class RefusedError(Exception):
     """A message broke the protocol's rules. The reason is a fixed word, so it may leave a site."""
 
-    def __init__(self, reason: Reason) -> None:
+    def __init__(self, reason: str) -> None:
         super().__init__(REASONS[reason])
         self.reason = reason
 

@@ -1,4 +1,4 @@
-"""Reading a file as a site would, and reporting on it."""
+"""Whether a site's file is usable, and what would leave the site, with no network."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from nucfl.config.data import ReadOptions
+from nucfl.client.rows import name_splits
+from nucfl.config.data import SHARES, ReadOptions
+from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, read_site
@@ -19,6 +21,8 @@ from nucfl.errors import listing
 from nucfl.models.backbones.folders import is_on_disk
 from nucfl.privacy.dp.scaling import declared_schema
 from nucfl.privacy.rules import declares_schema
+from nucfl.privacy.statement import ERRORS
+from nucfl.study.parts import preview_rules
 
 _MOST_FEATURES = 20
 
@@ -34,7 +38,6 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.client.rows import check_training_rows
     from nucfl.data.schema.encoder import check_augment
-    from nucfl.use.check.leaving import list_leaving
 
     check_training_rows(len(site.train), len(dataset), min_rows)
     if data.augment and not backbone:
@@ -138,3 +141,25 @@ class _CheckedBackbone:
             "The schema holds the backbone's hash, the classes' names, and the count, mean and",
             f"deviation of each of {width} features over the training rows.",
         ]
+
+
+def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
+    """A server chooses its own requests, so this lists all that a policy would answer."""
+    sizes = {split: len(rows) for split, rows in name_splits(site, config).items()}
+    lines, earlier = [], set[str]()
+    for number, share in enumerate(SHARES):
+        rules, items = preview_rules(config, SitePolicy(share, min_rows)), []
+        for request in rules.requests.values():
+            if (disclosure := rules.disclose(request)).withheld:
+                continue
+            if request.split is None:
+                items.append(str(disclosure))
+            elif cause := rules.disclose(request, sizes[request.split]).withheld:
+                items.append(f"{disclosure.wording} (withheld with these settings: {cause})")
+            else:
+                items.append(f"{disclosure} ({sizes[request.split]:,} rows)")
+        before = f", as under {SHARES[number - 1]}, and" if number else ""
+        new = (f"  {item}" for item in items if item not in earlier)
+        lines += [f"Under --share {share}, if asked{before}:", *new]
+        earlier.update(items)
+    return [*lines, f"Under any policy: {ERRORS}."]
