@@ -1,5 +1,6 @@
 """Real processes that are killed, stopped, starved of disk, late or forgetful."""
 
+import re
 import shutil
 import signal
 
@@ -82,7 +83,7 @@ def test_a_stragglers_late_update_is_dropped_and_its_state_does_not_advance(depl
     server.says("Round 2/4")
     deployed.release("c", 2)
     server.exits_with(0)
-    assert "round 2: sent a model update" in deployed.sent("c")
+    assert re.search("round 2: sent .*a model update", deployed.sent("c"))
     assert "deadline has passed" in sites["c"].output
     assert deployed.taking_part() == ["abc", "ab", "abc", "abc"]
     assert "no reply within 8 s" in deployed.history()[1]["left_out"]["c"]

@@ -1,5 +1,7 @@
 """Secure aggregation with real processes, from the commands in its docs."""
 
+import re
+
 import pytest
 from deployment import ROWS
 
@@ -34,5 +36,5 @@ def test_a_killed_site_and_a_killed_server_end_with_a_plain_simulations_weights(
     for site in sites.values():
         site.exits_with(0)
     assert deployed.taking_part() == ["abc"] * 4
-    assert "round 4: sent under masks: a model update" in deployed.sent("c")
+    assert re.search("round 4: sent .*a model update, masked", deployed.sent("c"))
     deployed.assert_same_as_simulation()

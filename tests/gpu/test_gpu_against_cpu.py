@@ -97,7 +97,7 @@ def test_mixed_precision_stays_near_full_precision(train, untrained, device):
 
 
 def test_private_training_agrees_with_the_cpu_under_the_same_noise(train, device, monkeypatch):
-    monkeypatch.setattr("nucfl.privacy.dp.accounting.secrets", SimpleNamespace(token_bytes=bytes))
+    monkeypatch.setattr("nucfl.privacy.dp.noise.secrets", SimpleNamespace(token_bytes=bytes))
     # The scaling sums get their noise from OpenDP, which takes no seed.
     monkeypatch.setattr("nucfl.privacy.dp.site.noised", lambda cells, deviation: cells)
     private = {

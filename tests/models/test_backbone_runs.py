@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import nucfl
 from nucfl.data import storage
 from nucfl.errors import InputError
-from nucfl.models.backbones import chosen
+from nucfl.models.backbones import module
 from nucfl.study.config import load_config
 from nucfl.use.adapt import adapt_model
 from nucfl.use.check import check_file
@@ -98,8 +98,8 @@ def test_a_site_refuses_a_backbone_that_was_not_allowed_or_differs(run, real_sit
 
 def test_features_are_computed_once_and_again_for_a_changed_file(run, tmp_path, monkeypatch):
     changes = {"data.sites": [tiny.write_manifest(tmp_path, "c", 20, seed=7)], "rounds": 1}
-    counts, extract = [], chosen.extract
-    monkeypatch.setattr(chosen, "extract", lambda b, x: counts.append(len(x)) or extract(b, x))
+    counts, extract = [], module.extract
+    monkeypatch.setattr(module, "extract", lambda b, x: counts.append(len(x)) or extract(b, x))
     first = run(changes)
     run({**changes, "seed": 1})
     assert sum(counts) == 60
