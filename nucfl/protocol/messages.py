@@ -58,10 +58,11 @@ class Instruction:
     round: int = 0
     requests: Mapping[str, str] = field(default_factory=dict)  # their parameters as JSON, by name
     digest: str = ""  # of the data that the site joined with
+    step: str = ""  # an aggregator's own JSON. A record of its own would cost a round trip
 
     def to_record(self) -> ConfigRecord:
         record = _shared_fields(self.plan_json, self.round, *self.requests.items()).copy()
-        record["digest"] = self.digest
+        record["digest"], record["step"] = self.digest, self.step
         return record
 
     @classmethod
@@ -71,7 +72,7 @@ class Instruction:
             raise outdated(f"the protocol of the server's nucfl {theirs}")
         fields = {key: str(value) for key, value in message.content[ENVELOPE].items()}
         asked = {k.removeprefix(_REQUEST): v for k, v in fields.items() if k.startswith(_REQUEST)}
-        return cls(fields["plan"], int(fields["round"]), asked, fields["digest"])
+        return cls(fields["plan"], int(fields["round"]), asked, fields["digest"], fields["step"])
 
     @property
     def plan(self) -> Plan:

@@ -88,14 +88,14 @@ def test_a_stragglers_late_update_is_dropped_and_its_state_does_not_advance(depl
     assert deployed.taking_part() == ["abc", "ab", "abc", "abc"]
     assert "no reply within 8 s" in deployed.history()[1]["left_out"]["c"]
 
-    work = Site._train
+    work = Site._answer
 
-    def never_start_round_2_at_c(site, message, instruction, store):
-        if site.name == "c" and instruction.round == 2:
+    def never_start_round_2_at_c(site, rules, request, job):
+        if (site.name, job.instruction.round) == ("c", 2):
             raise ConnectionError
-        return work(site, message, instruction, store)
+        return work(site, rules, request, job)
 
-    monkeypatch.setattr(Site, "_train", never_start_round_2_at_c)
+    monkeypatch.setattr(Site, "_answer", never_start_round_2_at_c)
     deployed.assert_same_as_simulation()
 
 

@@ -6,7 +6,7 @@ from real_sites import RealSites
 
 from nucfl.privacy.secagg.bonawitz.messages import Identity, IdentityRoster
 from nucfl.privacy.secagg.bonawitz.site import DiskSlots, Masker
-from nucfl.privacy.secagg.wire import MASKING, StepRequests
+from nucfl.privacy.secagg.wire import StepRequests
 from nucfl.protocol.faults import NO_REPLY
 from nucfl.protocol.messages import Instruction
 
@@ -18,6 +18,11 @@ STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
 def sites(base, tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)  # half of the time, and no power is cut here
     return MaskedSites(base["data"]["sites"], tmp_path / "state")
+
+
+def step_of(message):
+    text = Instruction.read(message).step
+    return StepRequests.model_validate_json(text) if text else None
 
 
 class Killed(BaseException):
@@ -62,8 +67,8 @@ class MaskedSites(RealSites):
         self.before = before
 
     def _handle(self, message, context):
-        if MASKING in message.content:
-            number, step = Instruction.read(message).round, StepRequests.read(message).step
+        if asked := step_of(message):
+            number, step = Instruction.read(message).round, asked.step
             if self.before(self.names[context.node_id], number, step, message):
                 return Message(Error(NO_REPLY, "not connected"), reply_to=message)
         return super()._handle(message, context)

@@ -55,13 +55,14 @@ class Masks(Protection):
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         assert self._masker_for is not None
-        if isinstance(request, wire.MaskingStep):
-            return _answer_step(wire.StepRequests.read(job.message), self._masker_for(job.context))
-        if request.split is None:
+        if request.split is None and not isinstance(request, wire.MaskingStep):
             return work(job)
-        if wire.MASKING not in job.message.content:
+        if not job.instruction.step:
             raise refuse_unmasked()
-        if not (text := wire.StepRequests.read(job.message).by_sum.get(request.name)):
+        step = wire.StepRequests.model_validate_json(job.instruction.step)
+        if request.split is None:
+            return _answer_step(step, self._masker_for(job.context))
+        if not (text := step.by_sum.get(request.name)):
             return Answer(withheld="it is not in that masked sum")
 
         def compute() -> tuple[Arrays, Mapping[str, float]]:
@@ -70,9 +71,7 @@ class Masks(Protection):
             return addends_of(request).encode(answer, job)
 
         # Nothing is computed until the request is known to be the one that the cohort signed.
-        received = job.memo[wire.MASKING] = job.memo.get(wire.MASKING) or wire.hash_request(
-            job.message
-        )
+        received = job.memo[_RECORD] = job.memo.get(_RECORD) or wire.hash_request(job.message)
         asked = messages.MaskRequest.model_validate_json(text)
         try:
             if asked.slot != wire.name_slot(job.instruction, request.name, received):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flwr.app import ArrayRecord, Message, RecordDict
 
@@ -48,8 +48,7 @@ class Steps:
         asked = Instruction.read(next(iter(work.values())))
         # These steps read no rows, and a schema can be large.
         plan = asked.plan.model_copy(update={"data_schema": None}).model_dump_json()
-        requests = encode_requests([MaskingStep()])
-        self._envelope = Instruction(plan, asked.round, requests).to_record()
+        self._bare = Instruction(plan, asked.round, encode_requests([MaskingStep()]))
 
     def take(self, step: wire.StepName, sums: Collection[MaskedSum], quorum: int) -> None:
         requests: dict[str, dict[str, str]] = {}
@@ -69,11 +68,13 @@ class Steps:
                     self._read(step, one, name, reply)
 
     def _address(self, name: str, asked: wire.StepRequests) -> Message:
+        step = asked.model_dump_json()
         if asked.step != "mask":
-            content = RecordDict({ENVELOPE: self._envelope, wire.MASKING: asked.to_record()})
-            return Message(content, self._nodes[name], ASK)
+            envelope = replace(self._bare, step=step).to_record()
+            return Message(RecordDict({ENVELOPE: envelope}), self._nodes[name], ASK)
         work = self._work[name]
-        content, sent = RecordDict({**work.content, wire.MASKING: asked.to_record()}), work.metadata
+        envelope = replace(Instruction.read(work), step=step).to_record()
+        content, sent = RecordDict({**work.content, ENVELOPE: envelope}), work.metadata
         return Message(content, sent.dst_node_id, sent.message_type, group_id=sent.group_id)
 
     def _read(self, step: wire.StepName, one: MaskedSum, name: str, reply: Message) -> None:

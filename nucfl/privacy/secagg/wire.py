@@ -5,18 +5,17 @@ Step 2 goes with the ordinary message that asks for the work. The others are a r
 
 import hashlib
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Literal
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message
+from flwr.app import Array, ArrayRecord, Message
 
 from nucfl.core import Request
 from nucfl.privacy.secagg.bonawitz.messages import Slot
 from nucfl.privacy.secagg.bonawitz.values import Value, frame_list
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
-from nucfl.protocol.records import ALGORITHM, FROZEN, records_of
+from nucfl.protocol.records import ALGORITHM, FROZEN
 from nucfl.protocol.requests import LocalTraining
 
-MASKING = "nucfl-masking"
 # A masked answer is one array, in a record with this prefix and the request's name.
 MASKED, VECTOR = "nucfl-masked.", "vector"
 
@@ -24,7 +23,7 @@ StepName = Literal["advertise", "share", "mask", "confirm", "unmask"]
 
 
 class MaskingStep(Request):
-    """Any step but the one that masks. Its parameters are the message's `StepRequests`."""
+    """Any step but the one that masks. Its parameters are the instruction's `step`."""
 
     name = "masking"
     wording = "the masking protocol's public keys, signatures and shares, or why it leaves a sum"
@@ -32,19 +31,10 @@ class MaskingStep(Request):
 
 
 class StepRequests(Value):
+    """It travels as the instruction's `step`."""
+
     step: StepName
     by_sum: dict[str, str]  # each as JSON, by the name of the request whose answers are added
-
-    def to_record(self) -> ConfigRecord:
-        return ConfigRecord({"requests": self.to_bytes()})
-
-    @classmethod
-    def read(cls, message: Message) -> Self:
-        record = records_of(message.content, ConfigRecord).get(MASKING, ConfigRecord())
-        value = record.get("requests")
-        if not isinstance(value, bytes):
-            raise ValueError("it is not a step of secure aggregation")
-        return cls.from_bytes(value)
 
 
 class Refusal(Value):
@@ -62,16 +52,16 @@ class StepReplies(Value):
 def hash_request(message: Message) -> bytes:
     """Hash all that a site works from, without the fields that differ from site to site.
 
-    Those are its data's hash, its place in the round and the name of its saved state. The frozen
-    tensors are left out too, because the plan holds their hash.
+    Those are its data's hash, its step of the protocol, its place in the round and the name of
+    its saved state. The frozen tensors are left out too, because the plan holds their hash.
     """
     digest = hashlib.sha256(frame_list(message.metadata.message_type))
     for name, record in sorted(message.content.items()):
-        if name in (MASKING, FROZEN):
+        if name == FROZEN:
             continue
         fields: Mapping[str, object] = record
         if name == ENVELOPE:
-            fields = {key: value for key, value in record.items() if key != "digest"}
+            fields = {key: value for key, value in record.items() if key not in ("digest", "step")}
         elif name == ALGORITHM:
             fields = Assignment.read(message).model_dump(exclude={"slot", "accepted"})
         digest.update(frame_list(name, type(record).__name__, len(fields)))

@@ -5,13 +5,12 @@ import shutil
 import masked_sites
 import numpy as np
 import pytest
-from masked_sites import MASKED, STEPS, Killed
+from masked_sites import MASKED, STEPS, Killed, step_of
 from real_sites import RealSites
 
 from nucfl.errors import InputError, QuorumLostError
 from nucfl.privacy.secagg.bonawitz.messages import Identity, IdentityRoster
 from nucfl.privacy.secagg.wire import MASKED as VECTOR_RECORD
-from nucfl.privacy.secagg.wire import StepRequests
 
 SHORT = {"rounds": 2, "strategy.name": "scaffold", "posthoc.method": "none", "evaluation.every": 0}
 UNBROKEN = {}
@@ -157,7 +156,7 @@ def test_a_site_stays_out_of_a_sum_smaller_than_its_own_minimum(run, sites):
 
 def test_too_few_sites_after_training_stop_the_run_rather_than_leave_it_uncalibrated(run, sites):
     def before(name, number, step, message):
-        return name == "a" and "slopes" in StepRequests.read(message).by_sum
+        return name == "a" and "slopes" in step_of(message).by_sum
 
     sites.before = before
     sites.start("d", share="none"), sites.start("e", share="none")

@@ -6,13 +6,12 @@ import masked_sites
 import numpy as np
 import pytest
 from flwr.app import Array, ConfigRecord
-from masked_sites import MASKED
+from masked_sites import MASKED, step_of
 from real_sites import PRIVATE
 from scipy.stats import chisquare
 
 from nucfl.errors import QuorumLostError
 from nucfl.privacy.secagg import wire
-from nucfl.privacy.secagg.wire import MASKING, StepRequests
 from nucfl.protocol import records
 from nucfl.protocol.messages import ENVELOPE, Instruction
 from nucfl.protocol.records import from_record, to_record
@@ -84,12 +83,12 @@ def test_the_log_says_that_a_masked_sum_was_noised_first(run, sites):
 
 
 def edit_requests(message, change):
-    asked = StepRequests.read(message)
+    asked = step_of(message)
     bodies = {label: json.loads(text) for label, text in asked.by_sum.items()}
     for body in bodies.values():
         change(body)
     texts = {label: json.dumps(body) for label, body in bodies.items()}
-    message.content[MASKING] = asked.model_copy(update={"by_sum": texts}).to_record()
+    message.content["nucfl"]["step"] = asked.model_copy(update={"by_sum": texts}).model_dump_json()
 
 
 def another_model(message):
@@ -140,9 +139,9 @@ def test_a_server_that_cheats_one_site_gets_no_share_that_opens_the_round(
     with pytest.raises(QuorumLostError, match=f"a: it refused, because .*{words}"):
         run(MASKED, engine=sites)
     in_round = [
-        (name, StepRequests.read(message).step, reply)
+        (name, step_of(message).step, reply)
         for name, message, reply in sites.exchanged
-        if MASKING in message.content and Instruction.read(message).round == 1
+        if step_of(message) and Instruction.read(message).round == 1
     ]
     assert not any(taken == "unmask" for _, taken, _ in in_round)
     sent = {record for name, _, reply in in_round if name == "a" for record in reply.content}
@@ -154,7 +153,7 @@ def test_a_request_without_masks_in_a_masked_run_is_refused(run, sites, tmp_path
     run(MASKED | {"rounds": 1}, engine=sites)
     for request in ("input-moments", "update", "slopes"):
         [(message, _)] = sites.asked("a", request)
-        del message.content[MASKING]
+        message.content["nucfl"]["step"] = ""
         reply = sites.send_again("a", message)
         assert reply.has_error() and "needs-masks" in reply.error.reason
 
