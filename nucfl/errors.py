@@ -16,6 +16,7 @@ FAULTS = {
     "does-not-fit": "its data does not fit the agreed schema",
     "bad-setting": "a setting does not suit its data",
     "setting-differs": "a setting differs from the one that its operator gave to nucfl client",
+    "past-limit": "a setting is past a limit that no approval lifts",
     "too-few-rows": "the plan leaves it too few rows to train on; lower data.holdout or data.test",
     "data-changed": "its data has changed since it joined the run",
     "code-not-allowed": "its operator has not allowed the code or backbone, with --allow",

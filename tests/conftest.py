@@ -26,6 +26,13 @@ def row_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Each test's sites start with no keys, approvals or ledger, and leave the user's alone."""
+    monkeypatch.setenv("NUCFL_HOME", str(folder := tmp_path_factory.mktemp("home")))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def resnet(tmp_path_factory):
     from tiny_backbones import timm_resnet

@@ -88,8 +88,8 @@ def client(
         str, Option(help="What may leave beside model updates: none, statistics or samples.")
     ] = "statistics",
     min_rows: Annotated[
-        int, Option(metavar="N", min=0, help="Withhold any sum over fewer rows than this.")
-    ] = 0,
+        int, Option(metavar="N", min=0, help="Send nothing about fewer people than this.")
+    ] = 5,
     secure_aggregation: Annotated[
         bool, Option("--secure-aggregation", help="Send no sum unmasked. Needs --roster.")
     ] = False,

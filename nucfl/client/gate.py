@@ -18,11 +18,12 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Disclosure, Request
+from nucfl.data.splits import SiteData
 from nucfl.errors import DivergedError, Fault, InputError
 from nucfl.models.network import Network
 from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
-from nucfl.protocol.messages import Instruction
+from nucfl.protocol.messages import Instruction, Plan
 from nucfl.protocol.records import size_of
 from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import PrivacyStatement
@@ -71,6 +72,13 @@ class Protection:
         """Do what `disclose` said. `work` gives the answer under the earlier protections."""
         return work(job)
 
+    def approve(self, plan: Plan, read: Callable[[], SiteData]) -> None:
+        """Called for each message, before all else. Nothing that `read` shows may leave."""
+
+    def divide(self, data: SiteData, plan: Plan) -> SiteData:
+        """The splits that the run uses, given those under the earlier protections."""
+        return data
+
     def admit(self, rows: SiteRows) -> None:
         """Called once the rows are read for a plan. It may refuse them, or replace their digest."""
 
@@ -86,6 +94,7 @@ class Rules:
     """What a site can be asked in one run, and the protections that its answers pass, in order."""
 
     config: Config
+    policy: SitePolicy  # as it stands under that config
     requests: Mapping[str, type[Request]]
     protections: Sequence[Protection]
     # For a real site's own report.

@@ -5,31 +5,26 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import get_args
 
-import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.calibration.query import Query
-from nucfl.client.gate import Gate, Job, Keep, Rules, Trained
+from nucfl.client.gate import Gate, Job, Keep, Rules
+from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
 from nucfl.client.rows import SiteRows, SplitPredictions, check_training_rows, divide
-from nucfl.client.training import OPTIMIZERS, Batches, Trainer, make_backward, train
-from nucfl.client.update import LocalUpdate, StateStore, WeightedPenalty, read_vector
+from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
-from nucfl.config.sections import Config
 from nucfl.core import Answer, Request, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
-from nucfl.protocol import records, requests
+from nucfl.protocol import requests
 from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Instruction, Plan
 from nucfl.runs.model import Card, SiteModel
-from nucfl.runtime.devices import choose_device, deterministic, seed_device
-from nucfl.runtime.seeds import derive_seed
-from nucfl.strategies.algorithm import effective_steps
+from nucfl.runtime.devices import choose_device
 from nucfl.tasks import task_of
 
 Read = Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]]
@@ -67,6 +62,10 @@ class Site:
         try:
             instruction = Instruction.read(message)
             rules = self.gate.admit(instruction.plan.config)
+            for protection in rules.protections:
+                protection.approve(
+                    instruction.plan, partial(self._load_data, rules, instruction.plan)
+                )
             # Training goes last, since the other requests are about the model as it was sent.
             asked = instruction.parse_requests(rules.requests)
             asked.sort(key=lambda request: isinstance(request, requests.LocalTraining))
@@ -87,7 +86,7 @@ class Site:
             case requests.LocalTraining():
                 if job.memo.keys() & get_args(Split) and job.model().network.buffer_names:
                     job.model().load(job.message)  # a buffer may have changed in evaluation
-                return _train_round(job, self._store_for(job.context))
+                return train_round(job, self._store_for(job.context))
             case requests.InputMoments():
                 return Answer(request.encode(len(job.rows().data.train), job.rows().moments()))
             case requests.Describe():
@@ -136,7 +135,10 @@ class Site:
         else:
             self._admitted = None
             device = choose_device(self._device or plan.config.training.device)
-            rows = SiteRows(self.name, self._load_data(plan), plan, device, self.gate.policy)
+            data = self._load_data(rules, plan)
+            for protection in rules.protections:
+                data = protection.divide(data, plan)
+            rows = SiteRows(self.name, data, plan, device, rules.policy)
             for protection in rules.protections:
                 protection.admit(rows)
             self._admitted = rules, rows
@@ -148,17 +150,17 @@ class Site:
             )
         return rows
 
-    def _load_data(self, plan: Plan) -> SiteData:
+    def _load_data(self, rules: Rules, plan: Plan) -> SiteData:
         config = plan.config
         reading = config.read_options(), plan.backbone_hash, config.model.finetune
         splitting = config.seed, config.data.holdout, config.data.test, config.evaluation.external
-        settings = reading, splitting
+        settings = reading, splitting, rules.policy.min_rows
         if self._data is None or self._data[0] != settings:
-            self._data = settings, self._divide(config, self._allow_backbone(plan))
+            self._data = settings, self._divide(rules, self._allow_backbone(plan))
         return self._data[1]
 
-    def _divide(self, config: Config, backbone: ChosenBackbone | None) -> SiteData:
-        options, policy = config.read_options(), self.gate.policy
+    def _divide(self, rules: Rules, backbone: ChosenBackbone | None) -> SiteData:
+        config, options, policy = rules.config, rules.config.read_options(), rules.policy
         data = divide(self._read(options, backbone), self.name, config)
         if not (policy.simulated or config.evaluation.is_external(self.name)):
             held = len(data.train) + len(data.holdout) + len(data.test)
@@ -209,47 +211,3 @@ def _predict(job: Job, split: Split) -> SplitPredictions:
         split, SplitPredictions(job.rows(), split, job.model(), job.screen)
     )
     return predictions
-
-
-def _train_round(job: Job, store: StateStore) -> Answer:
-    """Train the network, which already holds the model that was sent."""
-    message, number, rows, model = job.message, job.instruction.round, job.rows(), job.model()
-    plan, network, algorithm = rows.plan, model.network, model.algorithm
-    config, examples = plan.config, len(rows.data.train)
-    lr = config.training.rate_in(number, config.rounds)
-    start = read_vector(message, records.ARRAYS, network)
-    local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)
-    penalty = WeightedPenalty(message, network, start, model.similarities)
-    seed = derive_seed(config.seed, "train", number, rows.name)
-    trainer = _make_trainer(rows, model, penalty.method, lr, seed)
-
-    def loop(trainer: Trainer) -> Trained:
-        with deterministic(network.device):
-            steps, loss = train(trainer, network, algorithm, local.correct, penalty)
-        return steps, {requests.BETA: penalty.beta.mean, requests.LOSS: loss}
-
-    steps, measured = job.train(loop, trainer)
-    extras, details = local.conclude(effective_steps(steps, config.training.momentum))
-    sent = {records.EXTRA + key: network.to_arrays(vector) for key, vector in extras.items()}
-    return Answer(
-        records={records.ARRAYS: network.arrays(copy=False), **sent},
-        details={records.EXAMPLES: examples, **details, **measured},
-    )
-
-
-def _make_trainer(
-    rows: SiteRows, model: LocalModel, penalty: PenaltyMethod, lr: float, seed: int
-) -> Trainer:
-    config, network, (raw, labels) = rows.plan.config, model.network, rows.tensors("train")
-    settings, targets = config.training, model.task.encode(labels)
-    objective = model.task.objective(model.base_loss, penalty, targets, model.algorithm.logit_shift)
-    seed_device(network.device, derive_seed(seed, "dropout"))
-    generator = torch.Generator().manual_seed(seed)
-    return Trainer(
-        Batches(raw, targets, model.encoder, settings.batch_size, config.data.augment, generator),
-        settings.epochs,
-        make_backward(network, objective, settings.mixed_precision),
-        OPTIMIZERS[settings.optimizer](network, settings, lr),
-        objective,
-        penalty,
-    )

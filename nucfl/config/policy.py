@@ -5,17 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from nucfl.config.data import SHARES, Share
-from nucfl.config.sections import Config
+from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.errors import Fault, InputError
 
-# The server does not send these keys. Sites have no use for them, and some are its own paths.
+FEWEST_PEOPLE = 5  # behind anything that leaves a site, unless its operator says otherwise
+# The server does not send these keys. They say where a simulation's data lies, or change nothing
+# about what leaves a site.
 SERVER_ONLY: dict[str, Any] = {
     "data": {"source", "sites", "test_source", "emnist_split", "clients", "partition", "alpha"}
     | {"share"},
-    "strategy": {"fraction", "timeout", "min_clients"},
-    "posthoc": True,
-    "evaluation": {"bins", "every"},
+    "strategy": {"timeout"},
 }
+_SERVERS_FILE = "a file on the server"
 # A site chooses these with --device and --allow, and a backbone's path differs between machines.
 _OWN_OPTIONS = ("training.device", "model.backbone")
 _HINTS = {"data.test": " A server that has its own test set asks for 0."}
@@ -25,7 +26,7 @@ _UPPER_BOUNDS = ("privacy.epsilon", "privacy.delta")
 @dataclass(frozen=True)
 class SitePolicy:
     share: Share = "statistics"
-    min_rows: int = 0  # a sum over fewer rows is withheld
+    min_rows: int = FEWEST_PEOPLE  # the floor, counted in people
     allow: Collection[str] = ()  # the `module:name` code that a server may ask for
     secure_aggregation: bool = False  # no sum leaves unmasked
     epsilon: float | None = None  # only private runs, which together cost no more than this
@@ -57,11 +58,15 @@ class SitePolicy:
         return replace(
             self,
             share=min(self.share, share, key=SHARES.index) if is_share_set else self.share,
-            secure_aggregation=self.secure_aggregation or own.privacy.secure_aggregation,
+            secure_aggregation=self.secure_aggregation or own.privacy.secure_aggregation is True,
             # Without a cap, a server could spend the agreed epsilon again in run after run.
             epsilon=self.epsilon or own.privacy.epsilon,
             pinned=pinned,
         )
+
+    def under(self, config: Config) -> Self:
+        """The policy in force in one run. A study may raise the floor, and never lower it."""
+        return replace(self, min_rows=max(self.min_rows, config.privacy.min_rows or 0))
 
     def check_pinned(self, asked: Mapping[str, Any]) -> None:
         """`asked` holds the server's resolved values, by dotted key."""
@@ -81,6 +86,8 @@ def plan_settings(config: Config, server_evaluates: bool) -> dict[str, Any]:
     values = config.model_dump(mode="json", exclude=SERVER_ONLY)
     if server_evaluates:
         values["data"]["test"] = 0.0
+    if config.posthoc.source not in SITE_SOURCES:
+        values["posthoc"]["source"] = _SERVERS_FILE
     return values
 
 

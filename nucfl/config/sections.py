@@ -122,7 +122,9 @@ class Decision(Settings):
 class Privacy(Settings):
     """Outside the config, only the privacy package reads these keys."""
 
-    secure_aggregation: bool = False
+    # Where these two are None, the kind of run decides: privacy/rules.py has the defaults.
+    secure_aggregation: bool | Literal["updates"] | None = None
+    min_rows: int | None = Field(default=None, ge=1)
     epsilon: float | None = Field(default=None, ge=0.05, le=1000)
     delta: float | None = Field(default=None, ge=1e-12, le=1e-2)
     clip: float = Field(default=1.0, ge=1e-3, le=1e3)

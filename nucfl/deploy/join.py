@@ -16,6 +16,7 @@ from nucfl.deploy.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.runtime.files import take_lock, writing
+from nucfl.runtime.home import make_home
 
 log = logging.getLogger("nucfl")
 
@@ -44,6 +45,7 @@ def join(
     from nucfl.client.site import Site, client_app
     from nucfl.client.update import DiskStore
     from nucfl.deploy.node import Node
+    from nucfl.privacy.choice import SitePrivacy
     from nucfl.privacy.dp.ledger import Ledger
     from nucfl.runtime.devices import choose_device
     from nucfl.study.parts import make_gate
@@ -51,6 +53,8 @@ def join(
 
     if device:
         choose_device(device)
+
+    make_home()
 
     def record(line: str) -> None:
         with (state / SENT_LOG).open("a", encoding="utf-8") as file:
@@ -68,7 +72,9 @@ def join(
         if policy.pinned:
             record(f"holds the server to its own {', '.join(policy.pinned)}")
         ledger, store = Ledger(state), DiskStore(state)
-        gate = make_gate(policy, record, ledger, (lambda _: masker) if masker else None)
+        gate = make_gate(
+            SitePrivacy(policy, ledger, (lambda _: masker) if masker else None), record
+        )
         if policy.epsilon:
             record(f"has spent epsilon {ledger.spent()[0]:g} of its {policy.epsilon:g}")
         site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)

@@ -1,5 +1,6 @@
 """A kit is the folder that one participant needs to take part."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from nucfl.deploy.address import Address
 from nucfl.deploy.certificates import Key, certificate_pem, private_pem
 from nucfl.errors import InputError
 from nucfl.runtime.files import check_format, write_atomically, writing
+from nucfl.runtime.home import home_folder
 
 FORMAT = 1
 MANIFEST = "kit.json"
@@ -56,6 +58,12 @@ class SiteKit:
     server: Address
     authority: bytes
     key: Key
+
+    @property
+    def home(self) -> Path:
+        """This site's folder in this federation, outside the kit. A replaced kit has the same."""
+        federation = hashlib.sha256(self.authority).hexdigest()[:16]
+        return home_folder() / "sites" / f"{self.name}-{federation}"
 
 
 def read_server_kit(folder: Path) -> ServerKit:

@@ -18,7 +18,8 @@ from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.simulation import SimulatedData, declare_digits
 from nucfl.errors import InputError, list_reasons, suggestion
-from nucfl.privacy.rules import declares_schema
+from nucfl.privacy.choice import SitePrivacy
+from nucfl.privacy.rules import declares_schema, simulated_floor
 from nucfl.privacy.secagg.site import simulated_masker
 from nucfl.strategies.algorithms import CENTRALISED
 from nucfl.study.parts import make_gate
@@ -31,6 +32,7 @@ class SimulatedSite:
     name: str
     data: Dataset | Mapping[str, Dataset]
     share: Share
+    min_rows: int
 
 
 def simulated_sites(config: Config, federation: SimulatedData) -> list[SimulatedSite]:
@@ -40,7 +42,8 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
         hint = suggestion(name, federation.sites)
         raise InputError(f"data.share: there is no site {name}. {hint}")
     shares: dict[str, Share] = {**dict.fromkeys(federation.sites, "statistics"), **by_name}
-    sites = [SimulatedSite(name, data, shares[name]) for name, data in federation.sites.items()]
+    floor = simulated_floor(config)
+    sites = [SimulatedSite(n, data, shares[n], floor) for n, data in federation.sites.items()]
     if declares_schema(config) and config.data.source == "digits" and not config.data.sites:
         sites = [replace(site, data=declare_digits(federation.sites[site.name])) for site in sites]
     if config.strategy.name in CENTRALISED:
@@ -48,7 +51,7 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
         if members := [site for site in sites if not config.evaluation.is_external(site.name)]:
             strictest = min((site.share for site in members), key=SHARES.index)
             pooled = {name: federation.sites[name] for name in sorted(s.name for s in members)}
-            return [SimulatedSite("pooled", pooled, strictest), *external]
+            return [SimulatedSite("pooled", pooled, strictest, floor), *external]
     return sites
 
 
@@ -61,7 +64,8 @@ def simulated_app(
     def start_site(index: int) -> Site:
         site = sites[index]
         masker_for = partial(simulated_masker, site.name, names)
-        gate = make_gate(SitePolicy(site.share, simulated=True), masker_for=masker_for)
+        policy = SitePolicy(site.share, site.min_rows, simulated=True)
+        gate = make_gate(SitePrivacy(policy, masker_for=masker_for))
         return Site(site.name, lambda *_: site.data, gate, store_for, models=models)
 
     def handle(message: Message, context: Context) -> Message:

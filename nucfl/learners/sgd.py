@@ -1,6 +1,6 @@
 """Rounds of local SGD under a Flower strategy, with NUCFL.
 
-The site's half is client/site.py.
+The site's half is client/local_round.py.
 """
 
 from collections.abc import Mapping, Sequence

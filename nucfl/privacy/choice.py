@@ -24,21 +24,6 @@ from nucfl.server.run import Analysis
 MaskerFor = Callable[[Context], Masker]
 
 
-def list_protections(
-    config: Config,
-    policy: SitePolicy,
-    ledger: Ledger | None = None,
-    masker_for: MaskerFor | None = None,
-) -> list[Protection]:
-    """In the order in which they are applied. Without a ledger and a masker, they only disclose."""
-    protections: list[Protection] = [Floors(policy)]
-    if config.privacy.epsilon:
-        protections.append(Noise(config, policy, ledger))
-    if config.privacy.secure_aggregation:
-        protections.append(Masks(config, policy, masker_for))
-    return protections
-
-
 @dataclass
 class SitePrivacy:
     """What a site keeps for its protections from one run to the next."""
@@ -47,6 +32,16 @@ class SitePrivacy:
     ledger: Ledger | None = None  # a simulated site has none, since its rows are the user's own
     masker_for: MaskerFor | None = None
     _first_reading: object = None
+
+    def list_protections(self, config: Config) -> list[Protection]:
+        """In the order in which they are applied. With the policy alone, they only disclose."""
+        policy = self.policy.under(config)
+        protections: list[Protection] = [Floors(policy)]
+        if config.privacy.epsilon:
+            protections.append(Noise(config, policy, self.ledger))
+        if config.privacy.secure_aggregation:
+            protections.append(Masks(config, policy, self.masker_for))
+        return protections
 
     def protect(self, config: Config) -> list[Protection]:
         """Refuse a run that lacks a protection which the site insists on."""
@@ -60,7 +55,7 @@ class SitePrivacy:
             )
         if self.policy.epsilon:
             self._insist_on_noise(config)
-        return list_protections(config, self.policy, self.ledger, self.masker_for)
+        return self.list_protections(config)
 
     def _insist_on_noise(self, config: Config) -> None:
         if not config.privacy.epsilon:

@@ -1,13 +1,16 @@
 """The settings that each protection cannot go with. It imports nothing heavy."""
 
 import logging
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from nucfl.calibration.losses import LOSSES, PER_ROW_LOSSES
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.config.plugins import look_up
+from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.config.sections import SITE_SOURCES, Config
+from nucfl.config.values import merge_config
 from nucfl.errors import Fault, InputError, missing_extra
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.algorithms import CENTRALISED
@@ -38,6 +41,17 @@ def check_privacy(config: Config, algorithm: Algorithm, chose_loss: bool) -> Non
                 'Training with plain cross-entropy (calibration.loss = "none"), because the usual '
                 "default, dca, is not private."
             )
+
+
+def with_real_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A new study's values, for real sites. A simulation gives the same weights without masks."""
+    return merge_config({"privacy": {"secure_aggregation": "updates"}}, values)
+
+
+def simulated_floor(config: Config) -> int:
+    """Sites' own files get a real site's floor. A partition of one source keeps exact results."""
+    has_own_files = config.data.sites or config.data.site_column
+    return config.privacy.min_rows or (FEWEST_PEOPLE if has_own_files else 1)
 
 
 def budgeted_keys(config: Config) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ def state_privacy(
             releases[detail.wording] = tuple(name for name in applied if name != unneeded)
     return PrivacyStatement(
         headline=_headline(epsilon, delta, masked, simulated),
-        secure_aggregation=masked,
+        secure_aggregation=masked or False,
         epsilon=epsilon,
         delta=delta,
         clip=config.privacy.clip if epsilon else None,
@@ -68,7 +68,7 @@ def _cost(config: Config, rows: int) -> SiteCost:
     )
 
 
-def _headline(epsilon: float | None, delta: float | None, masked: bool, simulated: bool) -> str:
+def _headline(epsilon: float | None, delta: float | None, masked: object, simulated: bool) -> str:
     sentences = ["The sites were simulated, so one party held every row."] if simulated else []
     if epsilon:
         sentences.append(

@@ -34,6 +34,7 @@ class Plan(Settings):
 
     experiment: ExperimentId
     settings: dict[str, Any]
+    sites: tuple[str, ...] = ()  # all that the run may have. A simulation leaves them out
     data_schema: Schema | None = None  # None until the sites have agreed on one
     # Of the model's frozen tensors. None in a run that sends them every round, as buffers.
     frozen_hash: str | None = None

@@ -79,7 +79,7 @@ class SiteCost(BaseModel):
 
 class PrivacyStatement(BaseModel):
     headline: str
-    secure_aggregation: bool
+    secure_aggregation: bool | Literal["updates"]  # what was in force
     epsilon: float | None = None  # what the run cost each site
     delta: float | None = None  # the largest of any site
     clip: float | None = None

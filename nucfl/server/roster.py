@@ -49,6 +49,7 @@ class Roster:
         self.subgroups: dict[str, list[str]] = {name: [] for name in config.evaluation.subgroups}
         self.backbone_hash = state.data_schema.backbone if state.data_schema else None
         self._settings = plan_settings(config, state.server_evaluates)
+        self._sites = () if transport.is_simulated else tuple(sorted(transport.names.values()))
         self._plan_json = ""
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []
@@ -58,6 +59,7 @@ class Roster:
         self._plan_json = Plan(
             experiment=self.state.experiment,
             settings=self._settings,
+            sites=self._sites,
             data_schema=self.state.data_schema,
             frozen_hash=self.state.frozen_hash,
             backbone_hash=self.backbone_hash,

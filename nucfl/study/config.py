@@ -18,7 +18,8 @@ from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config, check_b
 from nucfl.config.settings import validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError
-from nucfl.privacy.rules import budgeted_keys, check_privacy
+from nucfl.privacy.limits import check_limits
+from nucfl.privacy.rules import budgeted_keys, check_privacy, with_real_defaults
 from nucfl.runs.folder import RunFolder, check_resumable
 from nucfl.runs.migrations import migrate_config
 from nucfl.strategies.algorithms import choose_algorithm
@@ -29,6 +30,13 @@ _PARTITIONING = {"source", "emnist_split", "clients", "partition", "alpha"}
 
 def load_config(source: Source = None, assignments: Sequence[str] = ()) -> Config:
     return check_config(read_values(source, assignments))
+
+
+def load_real_config(source: Source = None, assignments: Sequence[str] = ()) -> Config:
+    """A new study for real sites, which have defaults and limits of their own."""
+    config = check_config(with_real_defaults(read_values(source, assignments)))
+    check_limits(config, choose_algorithm(config.strategy))
+    return config
 
 
 def read_values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:

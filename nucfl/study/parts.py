@@ -18,8 +18,8 @@ from nucfl.config.sections import Config
 from nucfl.core import Disclosure, Request
 from nucfl.errors import InputError
 from nucfl.learners.sgd import SGD
-from nucfl.privacy.choice import MaskerFor, SitePrivacy, choose_analysis, list_protections
-from nucfl.privacy.dp.ledger import Ledger
+from nucfl.privacy.choice import SitePrivacy, choose_analysis
+from nucfl.privacy.limits import check_limits
 from nucfl.privacy.statement import state_own_privacy, state_privacy
 from nucfl.protocol.messages import outdated
 from nucfl.protocol.requests import Delivery, Describe, InputMoments
@@ -39,29 +39,27 @@ def choose_learners(config: Config) -> list[type[Learner[Any]]]:
 
 
 def make_rules(
-    config: Config, protections: list[Protection], more: Iterable[type[Request]] = ()
+    config: Config,
+    policy: SitePolicy,
+    protections: list[Protection],
+    more: Iterable[type[Request]] = (),
 ) -> Rules:
     """`more` are the requests of the user's own code, which is not imported here."""
     requests: list[type[Request]] = [Describe, InputMoments, *_learners_requests(config), Delivery]
     requests += [*known_queries(), *more]
     requests += [query for algorithm in ALGORITHMS.values() for query in algorithm.queries]
     requests += [request for protection in protections for request in protection.requests]
-    return Rules(config, {request.name: request for request in requests}, protections)
+    return Rules(config, policy, {request.name: request for request in requests}, protections)
 
 
 def preview_rules(config: Config, policy: SitePolicy) -> Rules:
     """The rules that a site with this policy would apply, for their disclosures alone."""
-    queries = choose_algorithm(config.strategy).queries
-    return make_rules(config, list_protections(config, policy), queries)
+    policy, queries = policy.under(config), choose_algorithm(config.strategy).queries
+    return make_rules(config, policy, SitePrivacy(policy).list_protections(config), queries)
 
 
-def make_gate(
-    policy: SitePolicy,
-    write_log: Callable[[str], None] | None = None,
-    ledger: Ledger | None = None,
-    masker_for: MaskerFor | None = None,
-) -> Gate:
-    privacy = SitePrivacy(policy, ledger, masker_for)
+def make_gate(privacy: SitePrivacy, write_log: Callable[[str], None] | None = None) -> Gate:
+    policy = privacy.policy
 
     def rules_for(config: Config) -> Rules:
         try:
@@ -73,7 +71,9 @@ def make_gate(
             raise outdated(f"a method or key that the server names ({error})") from error
         if policy.pinned:
             policy.check_pinned(flatten_config(config))
-        rules = make_rules(config, privacy.protect(config), algorithm.queries)
+        if not policy.simulated:
+            check_limits(config, algorithm)
+        rules = make_rules(config, policy.under(config), privacy.protect(config), algorithm.queries)
         if policy.simulated:
             return rules
         return replace(rules, state_privacy=partial(_state_own_privacy, rules, policy))

@@ -32,7 +32,7 @@ Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
 class Task(ABC):
     """Everything that depends on the kind of label. Get one from `task_of(schema)`.
 
-    A site trains with the first group of methods (client/site.py), and a server calls the
+    A site trains with the first group of methods (client/local_round.py), and a server calls the
     second in the order of this class (learners/sgd.py, server/finish.py).
 
     A method that takes a federation raises UnansweredError if no site answers, unless its

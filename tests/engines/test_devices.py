@@ -63,7 +63,7 @@ def test_a_device_that_stops_working_ends_the_run_instead_of_failing_every_round
         broken.add("cpu")
         raise RuntimeError("device-side assert triggered")
 
-    monkeypatch.setattr("nucfl.client.site.train", spoil)
+    monkeypatch.setattr("nucfl.client.local_round.train", spoil)
     with pytest.raises(RunError, match="stopped working"):
         run()
 

@@ -107,6 +107,7 @@ def measure(name, folder):
         "training.lr": 0.05,
         "training.device": "cpu",
         "decision": {"max_error": 0.5, "coverage": 0.8},
+        "privacy.min_rows": 1,  # exact sums, which the floors would blur
         **{k: files.get(v, v) if isinstance(v, str) else v for k, v in RUNS[name].items()},
     }
     with patch("nucfl.report.write_report"):  # drawing would take most of the time

@@ -32,7 +32,7 @@ def extend_and_break(run, path, monkeypatch, how):
         if record["round"] == 3 and how == "interrupt":
             raise KeyboardInterrupt
         if record["round"] == 3 and how == "sites fail":
-            patch.setattr("nucfl.client.site.train", lambda *_: 1 / 0)
+            patch.setattr("nucfl.client.local_round.train", lambda *_: 1 / 0)
 
     def fill_disk(path, *_):
         raise OSError(errno.ENOSPC, "No space left on device", str(path))
@@ -69,7 +69,7 @@ def test_a_failed_runs_weights_are_refused_until_it_is_ended(
 ):
     path = tmp_path / "failed"
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"unfinished\.safetensors"):
-        fail = lambda _: patch.setattr("nucfl.client.site.train", lambda *_: 1 / 0)  # noqa: E731
+        fail = lambda _: patch.setattr("nucfl.client.local_round.train", lambda *_: 1 / 0)  # noqa: E731
         run(out=path, on_round=fail)
     for model in (str(path), str(path / "unfinished.safetensors")):
         for command in (["predict", model, base["data"]["sites"][0]], ["export", model]):
@@ -180,7 +180,7 @@ def test_running_out_of_memory_once_does_not_end_a_private_run(
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="MemoryError"):
-        patch.setattr("nucfl.client.site.train", fail)
+        patch.setattr("nucfl.client.local_round.train", fail)
         run(changes, tmp_path / "out", sites)
     assert run(changes, tmp_path / "out", sites, resume=True).summary["rounds"] == 1
     assert Ledger(sites.folder / "a").spent()[0] == 2

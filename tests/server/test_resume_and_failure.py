@@ -181,7 +181,7 @@ def test_editing_the_runs_own_config_does_not_change_its_past(run):
 def test_an_extension_that_fails_at_once_keeps_the_finished_results(run, monkeypatch):
     done = run()
     model = (done.path / "model.safetensors").read_bytes()
-    monkeypatch.setattr("nucfl.client.site.train", lambda *_: (1, float("nan")))
+    monkeypatch.setattr("nucfl.client.local_round.train", lambda *_: (1, float("nan")))
     with pytest.raises(RunError, match="as they were"):
         run({"rounds": 5}, done.path, resume=True)
     assert RunFolder(done.path).summary().model_dump() == done.summary

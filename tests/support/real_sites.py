@@ -11,7 +11,7 @@ from nucfl.config.policy import SitePolicy
 from nucfl.data import read_site
 from nucfl.engines.grid import InlineGrid
 from nucfl.engines.launch import launch
-from nucfl.privacy.choice import choose_aggregator
+from nucfl.privacy.choice import SitePrivacy, choose_aggregator
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.messages import ENVELOPE, Instruction
@@ -48,8 +48,12 @@ class RealSites(InlineGrid):
     def start(self, name, out=None, **policy):
         """Start a site, or restart it, with this policy. Its own model goes to `out`."""
         ledger, store = Ledger(self.folder / name), DiskStore(self.folder / name)
-        policy, masker = SitePolicy(**{"allow": AnyCode(), **policy}), self.maskers.get(name)
-        gate = make_gate(policy, self.logs[name].append, ledger, masker and (lambda _: masker))
+        policy, masker = (
+            SitePolicy(**{"allow": AnyCode(), "min_rows": 1, **policy}),
+            self.maskers.get(name),
+        )
+        privacy = SitePrivacy(policy, ledger, masker and (lambda _: masker))
+        gate = make_gate(privacy, self.logs[name].append)
         keep = ModelKeeper(out) if out else None
         read = partial(read_site, self.paths[name])
         self.sites[name] = Site(name, read, gate, lambda _: store, "cpu", keep=keep)

@@ -56,6 +56,7 @@ def base(rows):
         "data": {"sites": [rows("a", 60, 1), rows("b", 90, 2), rows("c", 40, 3)], "holdout": 0.2},
         "model": {"name": "toys:small"},
         "training": {"epochs": 2, "batch_size": 16, "lr": 0.05, "device": "cpu"},
+        "privacy": {"min_rows": 1},  # these sites are tiny, and the floors have tests of their own
     }
 
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,8 +82,7 @@ class Noise(Protection):
         )
         self._cap = Cap(policy.epsilon, most_delta) if policy.epsilon else Cap()
         # A row is in one split for the whole run only while the rows and the settings stand still.
-        settings = config.model_dump(mode="json", exclude={"training": {"device"}})
-        terms = _hash(json.dumps(settings, sort_keys=True), *rows.fingerprints)
+        terms = _hash(json.dumps(_accounted_settings(config), sort_keys=True), *rows.fingerprints)
         self._run = PrivateRun(rows.plan.experiment, budget.epsilon, budget.delta, terms)
         if self._ledger:
             self._ledger.admit(self._run, self._cap)
@@ -184,6 +184,17 @@ class Noise(Protection):
             return compute()
         charge = (self._run, self._cap, account, portion, request)
         return unpack(self._ledger.release(*charge, lambda: pack(compute()), keep))
+
+
+def _accounted_settings(config: Config) -> dict[str, Any]:
+    """Ledgers hold a hash of these. Keys that the accounting ignores stand at fixed values."""
+    ignored = {"training": {"device"}, "privacy": {"min_rows"}}
+    settings = config.model_dump(mode="json", exclude=ignored)
+    settings["privacy"]["secure_aggregation"] = config.privacy.secure_aggregation is True
+    settings["strategy"] |= {"fraction": 1.0, "timeout": 600.0, "min_clients": None}
+    settings["evaluation"] |= {"bins": 20, "every": 1}
+    posthoc = {"method": "temperature", "source": "federated", "shrink": True, "rounds": 20}
+    return settings | {"posthoc": posthoc}
 
 
 def _zero_overflow(logits: Floats) -> Floats:

@@ -1,0 +1,59 @@
+"""One round at a site: from a training message to its update."""
+
+import torch
+
+from nucfl.calibration.penalties import PenaltyMethod
+from nucfl.client.gate import Job, Trained
+from nucfl.client.model import LocalModel
+from nucfl.client.rows import SiteRows
+from nucfl.client.training import OPTIMIZERS, Batches, Trainer, make_backward, train
+from nucfl.client.update import LocalUpdate, StateStore, WeightedPenalty, read_vector
+from nucfl.core import Answer
+from nucfl.protocol import records, requests
+from nucfl.runtime.devices import deterministic, seed_device
+from nucfl.runtime.seeds import derive_seed
+from nucfl.strategies.algorithm import effective_steps
+
+
+def train_round(job: Job, store: StateStore) -> Answer:
+    """Train the network, which already holds the model that was sent."""
+    message, number, rows, model = job.message, job.instruction.round, job.rows(), job.model()
+    plan, network, algorithm = rows.plan, model.network, model.algorithm
+    config, examples = plan.config, len(rows.data.train)
+    lr = config.training.rate_in(number, config.rounds)
+    start = read_vector(message, records.ARRAYS, network)
+    local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)
+    penalty = WeightedPenalty(message, network, start, model.similarities)
+    seed = derive_seed(config.seed, "train", number, rows.name)
+    trainer = _make_trainer(rows, model, penalty.method, lr, seed)
+
+    def loop(trainer: Trainer) -> Trained:
+        with deterministic(network.device):
+            steps, loss = train(trainer, network, algorithm, local.correct, penalty)
+        return steps, {requests.BETA: penalty.beta.mean, requests.LOSS: loss}
+
+    steps, measured = job.train(loop, trainer)
+    extras, details = local.conclude(effective_steps(steps, config.training.momentum))
+    sent = {records.EXTRA + key: network.to_arrays(vector) for key, vector in extras.items()}
+    return Answer(
+        records={records.ARRAYS: network.arrays(copy=False), **sent},
+        details={records.EXAMPLES: examples, **details, **measured},
+    )
+
+
+def _make_trainer(
+    rows: SiteRows, model: LocalModel, penalty: PenaltyMethod, lr: float, seed: int
+) -> Trainer:
+    config, network, (raw, labels) = rows.plan.config, model.network, rows.tensors("train")
+    settings, targets = config.training, model.task.encode(labels)
+    objective = model.task.objective(model.base_loss, penalty, targets, model.algorithm.logit_shift)
+    seed_device(network.device, derive_seed(seed, "dropout"))
+    generator = torch.Generator().manual_seed(seed)
+    return Trainer(
+        Batches(raw, targets, model.encoder, settings.batch_size, config.data.augment, generator),
+        settings.epochs,
+        make_backward(network, objective, settings.mixed_precision),
+        OPTIMIZERS[settings.optimizer](network, settings, lr),
+        objective,
+        penalty,
+    )

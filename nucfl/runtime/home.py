@@ -1,0 +1,21 @@
+"""The folder for what must outlast a kit: identity keys, approvals, and records about the data."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_state_path
+
+from nucfl.runtime.files import writing
+
+
+def home_folder() -> Path:
+    """Several sites may share it. It is not made here, so that a check can read and not write."""
+    return Path(os.environ.get("NUCFL_HOME") or user_state_path("nucfl")).expanduser().absolute()
+
+
+def make_home() -> Path:
+    home = home_folder()
+    with writing(home, "Set NUCFL_HOME to a lasting folder. In a container, mount one there."):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home / ".writable").touch()
+    return home
