@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure
-from nucfl.privacy.dp.accounting import SiteBudget
-from nucfl.runs.records import PrivacyStatement, Release, SiteCost
+from nucfl.privacy.dp import statement as dp
+from nucfl.runs.records import PrivacyStatement, Release
 
 ERRORS = "a code for any error, with at most a setting's name, column positions and its type"
 
@@ -21,7 +21,7 @@ def state_privacy(
 ) -> PrivacyStatement:
     """`examples` are the sites' training rows, and `sent` the disclosures of their answers."""
     epsilon, masked = config.privacy.epsilon, config.privacy.secure_aggregation
-    sites = {name: _cost(config, rows) for name, rows in examples.items()} if epsilon else {}
+    sites = {name: dp.site_cost(config, rows) for name, rows in examples.items()} if epsilon else {}
     delta = max((site.delta for site in sites.values()), default=None)
     releases: dict[str, tuple[str, ...]] = {}
     for disclosure in (*sent, Disclosure(ERRORS)):
@@ -30,7 +30,7 @@ def state_privacy(
             unneeded = "noised" if detail.is_public else None
             releases[detail.wording] = tuple(name for name in applied if name != unneeded)
     return PrivacyStatement(
-        headline=_headline(epsilon, delta, masked, simulated),
+        headline=_headline(config, delta, simulated),
         secure_aggregation=masked or False,
         epsilon=epsilon,
         delta=delta,
@@ -56,25 +56,11 @@ def state_own_privacy(
     return statement
 
 
-def _cost(config: Config, rows: int) -> SiteCost:
-    budget = SiteBudget.of(config, rows)
-    return SiteCost(
-        delta=budget.delta,
-        noise_multiplier=budget.multiplier,
-        sample_rate=budget.schedule.rate,
-        steps=budget.schedule.steps,
-        scaling_rho=budget.rho("train"),
-        statistics_rho=budget.rho("test"),
-    )
-
-
-def _headline(epsilon: float | None, delta: float | None, masked: object, simulated: bool) -> str:
+def _headline(config: Config, delta: float | None, simulated: bool) -> str:
+    epsilon, masked = config.privacy.epsilon, config.privacy.secure_aggregation
     sentences = ["The sites were simulated, so one party held every row."] if simulated else []
     if epsilon:
-        sentences.append(
-            f"Each row has differential privacy, at a cost of epsilon {epsilon:g} and delta "
-            f"{delta:.3g} for this run."
-        )
+        sentences.append(dp.state_guarantee(config, delta))
     if masked:
         sentences.append("With secure aggregation, the server saw only sums over several sites.")
     elif epsilon:
@@ -90,19 +76,7 @@ def _headline(epsilon: float | None, delta: float | None, masked: object, simula
 def _limits(config: Config, simulated: bool) -> list[str]:
     epsilon, masked, limits = config.privacy.epsilon, config.privacy.secure_aggregation, []
     if epsilon:
-        rows = f"Rows that share a {config.data.group} are not protected together: one"
-        limits += [
-            f"The protected unit is the row, not the person. "
-            f"{rows if config.data.group else 'A person'} with k rows has about k times the "
-            "epsilon, and a far larger delta.",
-            "Other runs on the same rows add their epsilon and delta, and so does trying settings.",
-            "Each site's own model and report are fitted without noise, and are outside epsilon. "
-            "So are any test or holdout rows on the server.",
-            "Row counts are exact, and the server learns whether a site's file could be read and "
-            "how long its work took.",
-        ]
-        if group := config.data.group:
-            limits.append(f"The values of {group} decide each split's row count, without noise.")
+        limits += dp.list_limits(config)
     elif masked:
         limits.append("The sums and the model are exact, and can still give rows away.")
     else:
