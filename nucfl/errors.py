@@ -16,6 +16,9 @@ FAULTS = {
     "does-not-fit": "its data does not fit the agreed schema",
     "bad-setting": "a setting does not suit its data",
     "setting-differs": "a setting differs from the one that its operator gave to nucfl client",
+    "unapproved": "its operator has not approved the study yet",
+    "declined": "its operator declined the study",
+    "not-implied": "the study that it approved does not imply this request, or not so often",
     "past-limit": "a setting is past a limit that no approval lifts",
     "too-few-rows": "the plan leaves it too few rows to train on; lower data.holdout or data.test",
     "data-changed": "its data has changed since it joined the run",
@@ -65,6 +68,10 @@ class InputError(ValueError):
 
 class NeedsSettingsError(InputError):
     """A file cannot be read with these [data] keys, but other values of them may fix that."""
+
+
+class UnapprovedError(InputError):
+    """A site's operator has yet to approve the study, or has declined it."""
 
 
 class RunError(RuntimeError):

@@ -26,6 +26,7 @@ for command in (
     federation.roster,
     federation.server,
     federation.client,
+    federation.approve,
     use.predict,
     use.export,
     use.adapt,

@@ -1,16 +1,19 @@
-"""The commands of a real federation: provision, identity, roster, server and client."""
+"""The commands of a real federation: provision, identity, roster, server, client and approve."""
 
 import math
+import os
+import shlex
 import signal
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
 from nucfl.errors import InputError, listing, suggestion
+from nucfl.runtime.home import home_folder
 
 SiteKitArgument = Annotated[Path, Argument(help="This site's kit.")]
 ServerKitArgument = Annotated[Path, Argument(help="The server's kit.")]
@@ -83,6 +86,13 @@ def server(
 def client(
     kit: SiteKitArgument,
     data: Annotated[Path, Option(help="This site's file or folder.")],
+    approve: Annotated[
+        str | None,
+        Option(
+            metavar="STUDY.toml|any",
+            help='Approve that study beforehand. "any" is for devices that the coordinator owns.',
+        ),
+    ] = None,
     device: Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
     share: Annotated[
         str, Option(help="What may leave beside model updates: none, statistics or samples.")
@@ -152,6 +162,15 @@ def client(
     site_kit = read_site_kit(kit)
     state = state or kit / "state"
     policy, options = SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon), None
+    approved: Any = approve
+    if approve not in (None, "any"):
+        from nucfl.study.config import load_real_config, planned_config, study_terms
+
+        study = load_real_config(approve)
+        approved, options = study_terms(planned_config(study)), study.read_options(only_set=True)
+        # Another study may be approved later, but these limits are the operator's own words.
+        limits = {"data.share"} & flatten(read_toml(Path(approve))).keys()
+        policy = policy.bind(study, limits, (), site_kit.name)
     if config or assignments:
         written, flags = read_toml(config) if config else {}, parse_assignments(assignments or [])
         own = validate(Config, merge_config(written, flags))
@@ -173,6 +192,8 @@ def client(
             device=device,
             patience=give_up_after,
             masker=masker,
+            approved=approved,
+            approve_command=_word_approve_command(kit),
         )
     except KeyboardInterrupt:
         print("Stopped. The same command rejoins the run with this site's state.", file=sys.stderr)
@@ -180,6 +201,20 @@ def client(
     finally:
         signal.signal(signal.SIGTERM, before)
     print("The run has finished.")
+
+
+def _word_approve_command(kit: Path) -> str:
+    home = f"NUCFL_HOME={shlex.quote(str(home_folder()))} " if os.getenv("NUCFL_HOME") else ""
+    return f"{home}nucfl approve {shlex.quote(str(kit.absolute()))}"
+
+
+def approve(kit: SiteKitArgument) -> None:
+    """Show the study that is waiting at this site, and approve it."""
+    from nucfl.deploy.kits import read_site_kit
+    from nucfl.privacy.approval.record import approve_waiting
+
+    site_kit = read_site_kit(kit)
+    print(approve_waiting(site_kit.home, site_kit.name))
 
 
 def identity(kit: SiteKitArgument) -> None:

@@ -19,10 +19,10 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Disclosure, Request
 from nucfl.data.splits import SiteData
-from nucfl.errors import DivergedError, Fault, InputError
+from nucfl.errors import DivergedError, Fault, InputError, UnapprovedError
 from nucfl.models.network import Network
 from nucfl.protocol.answers import encode_answers
-from nucfl.protocol.faults import BAD_INPUT, SITE_FAILED, encode_fault
+from nucfl.protocol.faults import AWAITS_APPROVAL, BAD_INPUT, SITE_FAILED, encode_fault
 from nucfl.protocol.messages import Instruction, Plan
 from nucfl.protocol.records import size_of
 from nucfl.runs.model import Card, SiteSummary
@@ -106,6 +106,10 @@ class Rules:
             disclosure = protection.disclose(request, disclosure, rows)
         return disclosure
 
+    def list_leaving(self) -> list[Disclosure]:
+        """All that may leave in this run."""
+        return [each for each in map(self.disclose, self.requests.values()) if not each.withheld]
+
 
 class Gate:
     """`make_rules` may refuse a config."""
@@ -157,6 +161,9 @@ class Gate:
 
     def send_error(self, cause: Exception, message: Message) -> Message:
         """A simulated site's data and code are the user's own, so its errors may say everything."""
+        if isinstance(cause, UnapprovedError):  # the log says so once, however often it is sent
+            number = AWAITS_APPROVAL if cause.public.code == "unapproved" else SITE_FAILED
+            return Message(encode_fault(number, cause.public), reply_to=message)
         number, fault = SITE_FAILED, Fault("failed", exception=type(cause).__name__)
         detail = f"it failed with {type(cause).__name__}: {cause}"
         if isinstance(cause, InputError):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 from nucfl.config.data import ReadOptions
 from nucfl.config.plugins import is_custom
@@ -14,6 +15,7 @@ from nucfl.data.reading import CheckOnly, Preparer, read_site
 from nucfl.data.schema.naming import column_key
 from nucfl.deploy.kits import SiteKit
 from nucfl.errors import Fault, InputError, NeedsSettingsError
+from nucfl.privacy.approval.record import ApprovalRecord, Approvals, Terms
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.runtime.files import take_lock, writing
 from nucfl.runtime.home import make_home
@@ -34,6 +36,8 @@ def join(
     device: str | None = None,
     patience: float | None = None,
     masker: Masker | None = None,
+    approved: Terms | Literal["any"] | None = None,
+    approve_command: str = "nucfl approve",
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
     expects_backbone = any(not is_custom(name) for name in policy.allow)
@@ -72,9 +76,9 @@ def join(
         if policy.pinned:
             record(f"holds the server to its own {', '.join(policy.pinned)}")
         ledger, store = Ledger(state), DiskStore(state)
-        gate = make_gate(
-            SitePrivacy(policy, ledger, (lambda _: masker) if masker else None), record
-        )
+        privacy = SitePrivacy(policy, ledger, (lambda _: masker) if masker else None, state=state)
+        privacy.approvals = Approvals(ApprovalRecord(kit.home), record, approved, approve_command)
+        gate = make_gate(privacy, record)
         if policy.epsilon:
             record(f"has spent epsilon {ledger.spent()[0]:g} of its {policy.epsilon:g}")
         site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)

@@ -60,7 +60,7 @@ def launch(
             from nucfl.server.app import coordinate
             from nucfl.study.parts import make_study
 
-            study = make_study(config, folder, started.real_sites)
+            study = make_study(config, folder, started)
             summary = coordinate(study, started, folder, emit)
     if with_report:
         report.write_report(folder.path)

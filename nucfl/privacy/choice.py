@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from flwr.app import Context
 
@@ -9,6 +10,8 @@ from nucfl.client.gate import Protection
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.errors import Fault, InputError
+from nucfl.privacy.approval.allowance import Allowance
+from nucfl.privacy.approval.record import Approvals
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.privacy.dp.server import NoisedAnalysis
 from nucfl.privacy.dp.site import Noise
@@ -31,12 +34,18 @@ class SitePrivacy:
     policy: SitePolicy
     ledger: Ledger | None = None  # a simulated site has none, since its rows are the user's own
     masker_for: MaskerFor | None = None
+    approvals: Approvals | None = None
+    state: Path | None = None  # the folder of a real site's runs
     _first_reading: object = None
 
     def list_protections(self, config: Config) -> list[Protection]:
         """In the order in which they are applied. With the policy alone, they only disclose."""
         policy = self.policy.under(config)
         protections: list[Protection] = [Floors(policy)]
+        # A private run's ledger counts and stores its replies.
+        protections.append(
+            Allowance(config, policy, None if config.privacy.epsilon else self.state)
+        )
         if config.privacy.epsilon:
             protections.append(Noise(config, policy, self.ledger))
         if config.privacy.secure_aggregation:

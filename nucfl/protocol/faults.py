@@ -12,7 +12,7 @@ from nucfl import __version__, errors
 log = logging.getLogger("nucfl")
 
 # Error numbers of ours, clear of Flower's.
-SITE_FAILED, BAD_INPUT, NO_REPLY = 100, 101, 103
+SITE_FAILED, BAD_INPUT, AWAITS_APPROVAL, NO_REPLY = 100, 101, 102, 103
 UNNAMED_VERSION = "0.1.0"  # the only release that does not say which it is
 
 
@@ -66,6 +66,8 @@ def _word(report: _Report) -> str:
     if fault.code == "update-nucfl":
         versions = f"It runs nucfl {report.release}, and the server nucfl {__version__}"
         return f"{text}. {versions}; install the same version on both"
+    if fault.code in ("unapproved", "declined"):
+        return text
     return f"{text}; the site's own output says more"
 
 

@@ -1,5 +1,6 @@
 """One exchange over a Flower Grid: deadlines, resending, and few replies in memory at a time."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -9,9 +10,10 @@ from itertools import islice
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from nucfl.protocol.faults import NO_REPLY, read_error
+from nucfl.protocol.faults import AWAITS_APPROVAL, NO_REPLY, read_error
 from nucfl.protocol.records import size_of
 
+log = logging.getLogger("nucfl")
 _REPLY_BYTES_IN_MEMORY = 64 << 20
 _POLL_SECONDS = 0.1
 _RESEND_SECONDS = 1.0
@@ -25,6 +27,7 @@ class _Call:
     id: str | None = None  # None while the message is not out
     not_before: float = 0.0
     reply: Message | None = None
+    unapproved: Error | None = None  # the site's last word, while it waits for its operator
 
     @property
     def node(self) -> int:
@@ -56,6 +59,7 @@ class Transport:
         self._wait = wait
         self._cancel = cancel
         self._absent: set[int] = set()  # they missed their last deadline
+        self._unapproved: set[int] = set()  # their operators had not approved when last asked
 
     def online(self) -> set[int]:
         return set(self.grid.get_node_ids()) & self.names.keys()
@@ -68,12 +72,13 @@ class Transport:
     ) -> Generator[Message, None, None]:
         """One reply to each message, in their order; silence becomes an error reply.
 
-        A site that missed its last deadline and is still offline goes last, and is awaited only
-        while fewer than `quorum` have replied. Otherwise one dead site would cost every round
-        its whole timeout.
+        A site that missed its last deadline and is still offline, or still waits for approval,
+        goes last and is awaited only while fewer than `quorum` have replied. Otherwise one dead
+        site would cost every round its whole timeout.
         """
         online, timeout, replied = self.online(), self._timeout, 0
-        calls = sorted(map(_Call, messages), key=lambda call: self._is_away(call.node, online))
+        doubtful = self._absent & (self._unapproved | self.names.keys() - online)
+        calls = sorted(map(_Call, messages), key=lambda call: call.node in doubtful)
         if not calls:
             return
         window = _REPLY_BYTES_IN_MEMORY // max(1, size_of(calls[0].message.content))
@@ -89,7 +94,8 @@ class Transport:
                     self._send(islice(queue, window) if self._workers else queue, online)
                     self._collect(islice(queue, window))
                     left = deadline - time.monotonic()
-                    is_spared = self._is_away(head.node, online) and replied >= quorum
+                    is_away = head.node not in online or head.unapproved
+                    is_spared = is_away and head.node in self._absent and replied >= quorum
                     if head.reply or left <= 0 or is_spared:
                         break
                     self._wait(min(left, _POLL_SECONDS))
@@ -103,9 +109,6 @@ class Transport:
             for call in queue:
                 if call.id and call.reply is None:
                     self._cancel(call.id)
-
-    def _is_away(self, node: int, online: set[int]) -> bool:
-        return node in self._absent and node not in online
 
     def _send(self, calls: Iterable[_Call], online: set[int]) -> None:
         now = time.monotonic()
@@ -125,6 +128,12 @@ class Transport:
             call = out[reply.metadata.reply_to_message_id]
             if reply.has_error() and reply.error.code in _WORTH_RESENDING:
                 call.renew(call.message.content)
+            elif reply.has_error() and reply.error.code == AWAITS_APPROVAL:
+                if call.node not in self._unapproved:
+                    log.info("Waiting for %s to approve the study.", self.names[call.node])
+                self._unapproved.add(call.node)
+                call.unapproved = reply.error
+                call.renew(call.message.content)
             elif reply.has_error() and self._lacks_attachments(call, reply.error):
                 call.renew(RecordDict({**call.message.content, **self.attachments}))
                 call.not_before = 0.0
@@ -141,9 +150,10 @@ class Transport:
     def _close(self, call: _Call) -> Message:
         if call.reply is not None:
             self._absent.discard(call.node)
+            self._unapproved.discard(call.node)
             return call.reply
         self._absent.add(call.node)
         if call.id:
             self._cancel(call.id)
         reason = f"no reply within {self._timeout:g} s" if call.id else "not connected"
-        return Message(Error(NO_REPLY, reason), reply_to=call.message)
+        return Message(call.unapproved or Error(NO_REPLY, reason), reply_to=call.message)

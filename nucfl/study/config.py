@@ -13,7 +13,7 @@ from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc import check_posthoc
 from nucfl.config.data import DEFAULT_CLIENTS
 from nucfl.config.plugins import is_local, look_up
-from nucfl.config.policy import flatten
+from nucfl.config.policy import SERVER_ONLY, flatten, plan_settings
 from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config, check_backbone
 from nucfl.config.settings import validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
@@ -99,6 +99,21 @@ def resolve_values(config: Config, real_sites: bool = False) -> dict[str, Any]:
 def flatten_config(config: Config) -> dict[str, Any]:
     """Values by `section.key`, so that writing out a default is no change."""
     return flatten(merge_config(config.model_dump(), resolve_values(config)))
+
+
+def planned_config(config: Config, server_evaluates: bool | None = None) -> Config:
+    """The config as a site gets it. By default the server evaluates if it names a test set."""
+    has_test_set = bool(config.data.test_source) if server_evaluates is None else server_evaluates
+    return Config.model_validate(plan_settings(config, has_test_set))
+
+
+def study_terms(planned: Config) -> dict[str, Any]:
+    """What an operator approves: every resolved value that could change what leaves a site."""
+    unsent = {f"{section}.{key}" for section, keys in SERVER_ONLY.items() for key in keys}
+    terms = to_jsonable_python(flatten_config(planned))
+    # A backbone's path differs between machines, and --allow decides which a site accepts.
+    terms |= {"model.backbone": bool(planned.model.backbone), "training.device": None}
+    return {key: value for key, value in terms.items() if key not in unsent and value is not None}
 
 
 # These change no result. The sites' descriptions vouch for moved files.

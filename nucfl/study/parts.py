@@ -9,7 +9,6 @@ from functools import cache, partial
 from typing import Any
 
 from nucfl.calibration.objective import loss_settings
-from nucfl.calibration.query import Query
 from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows
 from nucfl.config.data import SHARES, Share
@@ -18,6 +17,7 @@ from nucfl.config.sections import Config
 from nucfl.core import Disclosure, Request
 from nucfl.errors import InputError
 from nucfl.learners.sgd import SGD
+from nucfl.privacy.approval.site import Approval
 from nucfl.privacy.choice import SitePrivacy, choose_analysis
 from nucfl.privacy.limits import check_limits
 from nucfl.privacy.statement import state_own_privacy, state_privacy
@@ -26,10 +26,18 @@ from nucfl.protocol.requests import Delivery, Describe, InputMoments
 from nucfl.runs.checkpoint import ServerState
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import PrivacyStatement
-from nucfl.server.app import Study
+from nucfl.server.app import Started, Study
 from nucfl.server.learner import Learner
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
-from nucfl.study.config import changed_keys, fixed_keys, flatten_config, resolve_values
+from nucfl.study.config import (
+    changed_keys,
+    fixed_keys,
+    flatten_config,
+    load_real_config,
+    planned_config,
+    resolve_values,
+    study_terms,
+)
 from nucfl.tasks import known_queries
 
 
@@ -76,13 +84,20 @@ def make_gate(privacy: SitePrivacy, write_log: Callable[[str], None] | None = No
         rules = make_rules(config, policy.under(config), privacy.protect(config), algorithm.queries)
         if policy.simulated:
             return rules
+        if privacy.approvals:
+            terms, usual = study_terms(config), study_terms(planned_config(load_real_config()))
+            approval = Approval(
+                privacy.approvals, config, rules.policy, terms, usual, rules.list_leaving
+            )
+            rules = replace(rules, protections=[approval, *rules.protections])
         return replace(rules, state_privacy=partial(_state_own_privacy, rules, policy))
 
     return Gate(policy, rules_for, write_log)
 
 
-def make_study(config: Config, folder: RunFolder, real_sites: bool) -> Study:
-    rules = {share: preview_rules(config, SitePolicy(share)) for share in SHARES}
+def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
+    planned = planned_config(config, server_evaluates=started.test is not None)
+    rules = {share: preview_rules(planned, SitePolicy(share)) for share in SHARES}
 
     @cache
     def disclose(request: type[Request], share: Share) -> Disclosure:
@@ -98,7 +113,7 @@ def make_study(config: Config, folder: RunFolder, real_sites: bool) -> Study:
 
     return Study(
         config,
-        values=resolve_values(config, real_sites),
+        values=resolve_values(config, started.real_sites),
         fixed=fixed_keys(config),
         changed=changed_keys(config, folder),
         learners=[kind(config) for kind in choose_learners(config)],
@@ -120,8 +135,6 @@ def _list_sent(rules: Rules, statistics: list[Disclosure]) -> list[Disclosure]:
 
 
 def _state_own_privacy(rules: Rules, policy: SitePolicy, rows: SiteRows) -> PrivacyStatement:
-    """A site may have been restarted during the run, so only its log knows what it was asked."""
-    allowed = [rules.disclose(r) for r in rules.requests.values() if issubclass(r, Query)]
-    protections = min((d.protections for d in allowed if not d.withheld), key=len, default=())
-    sent = _list_sent(rules, [Disclosure("the sums that sent.log lists", protections=protections)])
+    """It lists all that the study implies. Only the site's log knows what was really asked."""
+    sent = rules.list_leaving()
     return state_own_privacy(rules.config, policy, {rows.name: len(rows.data.train)}, sent)

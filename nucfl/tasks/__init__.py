@@ -6,10 +6,12 @@ from typing import Protocol
 
 from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.query import Query
+from nucfl.config.sections import Config
 from nucfl.tasks.classification import Classification
+from nucfl.tasks.classification.implied import classification_queries
 from nucfl.tasks.task import Task
 
-__all__ = ["Task", "known_queries", "task_of"]
+__all__ = ["Task", "implied_queries", "known_queries", "task_of"]
 
 
 class DescribesLabels(Protocol):
@@ -29,3 +31,8 @@ def known_queries() -> tuple[type[Query], ...]:
     of_calibrators = (posthoc_method(name).queries for name in POSTHOC_METHODS)
     of_penalties = (penalty.queries for penalty in Classification.penalties.values())
     return tuple(chain(Classification.queries, *of_calibrators, *of_penalties))
+
+
+def implied_queries(config: Config) -> dict[type[Query], int]:
+    """For each known query, the most answers that the study needs in any one round."""
+    return dict.fromkeys(known_queries(), 0) | classification_queries(config)

@@ -59,7 +59,8 @@ def test_the_log_has_a_line_for_each_reply_with_its_size_and_its_loss(run, real_
     sites.start("a", share=share)
     run(engine=sites)
     replies = [reply for name, _, reply in sites.exchanged if name == "a"]
-    for line, reply in zip(sites.logs["a"], replies, strict=True):
+    assert "approved by" in sites.logs["a"][0]
+    for line, reply in zip(sites.logs["a"][1:], replies, strict=True):
         assert int(re.search(r"\((\d+) bytes\)", line)[1]) == size_of(reply.content)
         has_loss = "loss" in reply.content.get("metrics", {})
         assert (
@@ -196,7 +197,7 @@ def test_the_plan_holds_every_key_that_a_site_works_by_and_no_path(run, real_sit
     plan = sites.exchanged[-1][1].content["nucfl"]["plan"]
     settings = json.loads(plan)["settings"]
     assert (settings["training"]["lr"], settings["training"]["momentum"]) == (0.05, 0.9)
-    assert "posthoc" not in settings and str(tmp_path) not in plan
+    assert settings["posthoc"]["rounds"] == 7 and str(tmp_path) not in plan
 
 
 def test_the_penalty_record_is_the_one_that_the_site_trains_with(run, real_sites):

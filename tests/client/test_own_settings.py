@@ -42,8 +42,10 @@ def start(tmp_path, base, real_sites, monkeypatch):
         ("data.holdout", 0.2, 0.21),
         ("data.test", 0.2, 0.004),
         ("data.limit", 50, 51),
-        ("training.batch_size", 16, 1),
-        ("training.weight_decay", 0, 100),
+        ("training.batch_size", 16, 8),
+        ("training.weight_decay", 0, 0.01),
+        ("strategy.min_clients", 3, 2),
+        ("evaluation.bins", 10, 1000),
     ],
 )
 @pytest.mark.parametrize("in_file", [False, True])
@@ -87,8 +89,8 @@ def test_data_share_narrows_the_policy_and_never_widens_it(start, options, confi
     [
         ("privacy.secure_aggregation=true", "nucfl identity"),
         ("data.share=samples", "Add --share samples"),
-        ("strategy.min_clients=3", "would do nothing"),
-        ("posthoc.source=donated", "would do nothing"),
+        ("strategy.timeout=3", "would do nothing"),
+        ("data.clients=3", "would do nothing"),
         ("training.device=cpu", "--device"),
         ("data.share.A=none", "this site is a"),
     ],
@@ -98,9 +100,7 @@ def test_a_key_that_the_site_cannot_enforce_is_refused(start, capsys, assignment
 
 
 def test_a_studys_file_may_hold_the_servers_own_keys(run, start):
-    sites = start(
-        config='rounds = 1\ndata.sites = ["x.csv"]\nstrategy.timeout = 5\nposthoc.rounds = 3'
-    )
+    sites = start(config='rounds = 1\ndata.sites = ["x.csv"]\nstrategy.timeout = 5')
     assert "a" in run({"rounds": 1}, engine=sites).history[0]["clients"]
 
 

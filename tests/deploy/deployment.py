@@ -63,8 +63,9 @@ class Deployment:
     def resume(self, *options):
         return self.nucfl("server", "kits/server", "--out", "run", "--resume", *options)
 
-    def site(self, name, *options, allow="held_model:small", **how):
+    def site(self, name, *options, allow="held_model:small", approve="any", **how):
         arguments = "client", f"kits/{name}", "--data", f"{name}.npz", "--device", "cpu"
+        arguments += ("--approve", approve) if approve else ()
         return self.nucfl(*arguments, "--allow", allow, *options, HOLD=f"hold-{name}", **how)
 
     def ready_sites(self, names):

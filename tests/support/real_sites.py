@@ -11,6 +11,7 @@ from nucfl.config.policy import SitePolicy
 from nucfl.data import read_site
 from nucfl.engines.grid import InlineGrid
 from nucfl.engines.launch import launch
+from nucfl.privacy.approval.record import ApprovalRecord, Approvals
 from nucfl.privacy.choice import SitePrivacy, choose_aggregator
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.protocol.answers import read_answer
@@ -45,7 +46,7 @@ class RealSites(InlineGrid):
         for name in self.paths:
             self.start(name)
 
-    def start(self, name, out=None, **policy):
+    def start(self, name, out=None, approve="any", **policy):
         """Start a site, or restart it, with this policy. Its own model goes to `out`."""
         ledger, store = Ledger(self.folder / name), DiskStore(self.folder / name)
         policy, masker = (
@@ -53,10 +54,15 @@ class RealSites(InlineGrid):
             self.maskers.get(name),
         )
         privacy = SitePrivacy(policy, ledger, masker and (lambda _: masker))
+        privacy.state, record = self.folder / name, self.approval_record(name)
+        privacy.approvals = Approvals(record, self.logs[name].append, approve)
         gate = make_gate(privacy, self.logs[name].append)
         keep = ModelKeeper(out) if out else None
         read = partial(read_site, self.paths[name])
         self.sites[name] = Site(name, read, gate, lambda _: store, "cpu", keep=keep)
+
+    def approval_record(self, name):
+        return ApprovalRecord(self.folder / "homes" / name)
 
     def asked(self, name, request):
         """The messages that held that request, each with the site's reply."""
@@ -80,6 +86,7 @@ class RealSites(InlineGrid):
 
     def launch(self, config, out, resume=False, listeners=()):
         transport = Transport(self, self.names, config.strategy.timeout, 1, self.wait, self.cancel)
+        transport.is_simulated = False
 
         def engine(config, folder):
             plain = Aggregator(transport)

@@ -99,8 +99,12 @@ def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):
 
 def test_what_a_site_sends_is_listed_under_its_policy(check, base, run, real_sites):
     path = base["data"]["sites"][0]
-    none, statistics, samples = check(path)[1].split("Under --share")[1:]
-    for query in preview_rules(load_config(), SitePolicy()).requests.values():
+    settings = ["decision.coverage=0.5", "strategy.name=ccvr"]
+    text = check(path, *(f"--set={setting}" for setting in settings))[1]
+    none, statistics, samples = text.split("Under --share")[1:]
+    rules = preview_rules(load_config(None, settings), SitePolicy("samples"))
+    assert "FedCal" not in text and "subgroup" not in statistics
+    for query in (query for query in rules.requests.values() if not rules.disclose(query).withheld):
         listed = [query.wording in part for part in (none, statistics, samples)]
         assert listed.index(True) == ["none", "statistics", "samples"].index(query.share)
     assert "loss" not in none

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -47,7 +48,10 @@ class TrainedScaler(Query):
 class FedCal(PosthocMethod):
     title = "FedCal"
     sources = ("federated",)
-    queries = (TrainedScaler,)
+    queries: ClassVar[tuple[type[Query], ...]] = (TrainedScaler,)
+
+    def count_queries(self, config: Config) -> dict[type[Query], int]:
+        return super().count_queries(config) | {TrainedScaler: config.posthoc.rounds}
 
     def fit(self, federation: Federation, config: Config) -> Fit:
         scaler = initial_scaler(federation.classes, derive_rng(config.seed, "fedcal"))
@@ -66,6 +70,7 @@ class FedCal(PosthocMethod):
 
 class FedCalThenTemperature(FedCal):
     title = "FedCal and temperature scaling"
+    queries = (*FedCal.queries, *Temperature.queries)
 
     def fit(self, federation: Federation, config: Config) -> Fit:
         first = super().fit(federation, config)

@@ -1,0 +1,90 @@
+"""Holding every message until its study is approved, and showing that study in plain words."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nucfl.client.gate import Protection
+from nucfl.config.policy import SitePolicy
+from nucfl.config.sections import Config
+from nucfl.core import Disclosure
+from nucfl.data.splits import SiteData
+from nucfl.errors import InputError
+from nucfl.privacy.approval.record import Approvals, Proposal, Terms, word_differences
+from nucfl.privacy.statement import ERRORS
+from nucfl.protocol.messages import Plan
+
+_MASKING = {
+    False: "NO MASKS (secure_aggregation = false). The server sees this site's own model updates, "
+    "from which it may be able to rebuild rows.",
+    "updates": "Model updates are masked, so the server sees only their sum over several sites. "
+    "It sees this site's own statistics.",
+    True: "Updates and statistics are masked, so the server sees only sums over several sites.",
+}
+
+
+@dataclass(frozen=True)
+class Approval(Protection):
+    approvals: Approvals
+    config: Config
+    policy: SitePolicy
+    terms: Terms
+    usual: Terms  # those of a study that sets nothing
+    leaving: Callable[[], Sequence[Disclosure]]
+
+    def approve(self, plan: Plan, read: Callable[[], SiteData]) -> None:
+        run = plan.experiment if self.config.privacy.epsilon else ""
+        study = Proposal(terms=self.terms, sites=sorted(plan.sites), run=run)
+        self.approvals.require(study, lambda: list(self._describe(plan, read)))
+
+    def _describe(self, plan: Plan, read: Callable[[], SiteData]) -> Iterator[str]:
+        config, privacy, floor = self.config, self.config.privacy, self.policy.min_rows
+        yield _MASKING[privacy.secure_aggregation or False]
+        if privacy.epsilon:
+            yield f"It has differential privacy, and costs epsilon {privacy.epsilon:g}."
+        elif floor > 1:
+            yield f"No statistic is about fewer than {floor} people. No noise is added."
+        else:
+            yield "A statistic may be about one person (--min-rows), and no noise is added."
+        yield f"Sites: {', '.join(plan.sites)}."
+        if external := config.evaluation.external:
+            yield f"These only test the finished model: {', '.join(external)}."
+        backbone = f" on {config.model.backbone}" if config.model.backbone else ""
+        yield (
+            f"It trains the model {config.model.name}{backbone} with {config.strategy.name}, for "
+            f"{config.rounds} rounds. The coordinator and every site get that model."
+        )
+        try:
+            yield from _describe_rows(read(), config)
+        except InputError as error:
+            yield f"THIS SITE'S DATA DOES NOT SUIT THE STUDY, whose outcome is {config.data.label}:"
+            yield from (f"  {line}" for line in str(error).splitlines())
+            yield "  The server has not been told. After mending the file, start the site again."
+        yield "What will leave this site:"
+        yield from (f"  - {each}" for each in (*self.leaving(), ERRORS))
+        if changed := word_differences(self.usual, self.terms):
+            yield from ("Its settings, where they are not the defaults:", *changed)
+
+
+def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
+    data, rows, splits = config.data, site.train, (site.train, site.holdout, site.test)
+    content = data.image or data.text
+    outcome = f"the column {data.label}" if rows.columns or content else "each row's label"
+    yield f"Outcome: {outcome}, with the classes {', '.join(rows.classes)}."
+    if rows.columns:
+        yield f"Columns read as inputs: {', '.join(column.name for column in rows.columns)}."
+        if named := [column.name for column in rows.columns if column.kind == "category"]:
+            yield f"Of those, the server learns the names of the categories in: {', '.join(named)}."
+    else:
+        yield f"Inputs: {f'the column {content}' if content else 'all of each image or array'}."
+    if data.ignore:
+        yield f"Columns that are not inputs: {', '.join(data.ignore)}."
+    if config.evaluation.subgroups:
+        yield f"Results are also given by: {', '.join(config.evaluation.subgroups)}."
+    people = "Each row counts as a different person, since data.group is not set."
+    if rows.groups is not None:
+        count = len(np.unique(np.concatenate([split.groups for split in splits])))
+        people = f"They are of {count:,} people, known by {data.group}, whose values stay here."
+    train, holdout, test = (f"{len(split):,}" for split in splits)
+    yield f"Rows: {train} to train on, {holdout} held out and {test} to test on. {people}"

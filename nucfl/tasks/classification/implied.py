@@ -1,0 +1,35 @@
+"""The queries that a study implies. A real site answers no others."""
+
+from nucfl.calibration.calibrator import Samples
+from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
+from nucfl.calibration.posthoc import posthoc_method
+from nucfl.calibration.query import Query
+from nucfl.config.sections import Config
+from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
+from nucfl.evaluation.evaluator import Assessment
+from nucfl.evaluation.monitoring import HoldoutOutputs
+from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
+from nucfl.evaluation.thresholds import ConformalScores
+
+
+def classification_queries(config: Config) -> dict[type[Query], int]:
+    """`config` is the plan's, in which sites keep no test rows if the server has its own."""
+    data, evaluation, posthoc = config.data, config.evaluation, config.posthoc
+    times: dict[type[Query], int] = {}
+    if data.test and evaluation.every:
+        times[EvaluationBins] = 1
+    if data.test or evaluation.external:
+        times |= {Assessment: 1, Risks: 1, SubgroupRisks: len(evaluation.subgroups)}
+    if not data.holdout:
+        return times
+    times |= {HoldoutOutputs: 1, ConformalScores: int(config.decision.wanted)}
+    times |= dict.fromkeys(PENALTIES.get(config.calibration.loss, PenaltyMethod()).queries, 1)
+    if not data.test:
+        times |= {HoldoutBins: 1, HoldoutRisks: 1}
+    if config.training.keep == "best":
+        times[HoldoutLoss] = 2  # the best round is measured again when the sites change
+    if posthoc.source == "federated":
+        times |= posthoc_method(posthoc.method).count_queries(config)
+    elif posthoc.source == "donated" and posthoc.method != "none":
+        times[Samples] = 1
+    return times
