@@ -132,7 +132,7 @@ def _why_algorithm_unsupported(algorithm: Algorithm) -> str | None:
 
 
 def check_private_model(name: str, network: "Network", shape: tuple[int, ...]) -> None:
-    from nucfl.privacy.dp.gradient import why_dp_unsupported
+    from nucfl.privacy.dp.clipping import why_dp_unsupported
 
     network.start_training(batch_rows=2)
     if reason := why_dp_unsupported(network.module, shape):

@@ -84,8 +84,8 @@ def test_without_noise_clipping_or_sampling_it_is_plain_sgd(run, monkeypatch):
 
 
 def test_a_steps_noise_is_what_the_accountant_assumed(run, base, monkeypatch):
-    monkeypatch.setattr("nucfl.privacy.dp.gradient.Clipper.accumulate", lambda *_: None)
-    monkeypatch.setattr("nucfl.privacy.dp.gradient.why_dp_unsupported", lambda *_: None)
+    monkeypatch.setattr("nucfl.privacy.dp.clipping.Clipper.accumulate", lambda *_: None)
+    monkeypatch.setattr("nucfl.privacy.dp.clipping.why_dp_unsupported", lambda *_: None)
     changes = {"rounds": 1, "data.sites": base["data"]["sites"][:1], "model.name": "mlp"}
     changes |= {"training.momentum": 0, "training.weight_decay": 0, "privacy.clip": 0.5}
     first, second = run(PRIVATE | changes), run(PRIVATE | changes)

@@ -12,7 +12,7 @@ from nucfl.calibration.losses import PER_ROW_LOSSES
 from nucfl.calibration.objective import Objective
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.models.network import Network
-from nucfl.privacy.dp.gradient import clipping
+from nucfl.privacy.dp.clipping import clipping
 from nucfl.privacy.dp.query import NoisedBins
 from nucfl.privacy.dp.site import Noise
 from nucfl.protocol.answers import read_answer
