@@ -98,7 +98,9 @@ def resolve_values(config: Config, real_sites: bool = False) -> dict[str, Any]:
 
 def flatten_config(config: Config) -> dict[str, Any]:
     """Values by `section.key`, so that writing out a default is no change."""
-    return flatten(merge_config(config.model_dump(), resolve_values(config)))
+    values = flatten(merge_config(config.model_dump(), resolve_values(config)))
+    # Real sites' default was filled in when the run began, so one that is still unset is off.
+    return values | {"privacy.secure_aggregation": values["privacy.secure_aggregation"] or False}
 
 
 def planned_config(config: Config, server_evaluates: bool | None = None) -> Config:

@@ -184,7 +184,7 @@ def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeyp
         monkeypatch.setattr("nucfl.client.site.Site", site)
         with pytest.raises(KeyboardInterrupt):
             join(
-                Mock(),
+                Mock(home=tmp_path),
                 path,
                 tmp_path / "state",
                 tmp_path / "out",

@@ -156,7 +156,9 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
     changes = {"strategy.name": "scaffold", "decision.coverage": 0.9, "evaluation.subgroups": "sex"}
     sites = real_sites() if is_real else "inline"
     result = run({**changes, "evaluation.external": ["c"]}, engine=sites)
-    without = run({**changes, "data.sites": members})
+    without = run(
+        {**changes, "data.sites": members}, engine=real_sites(members) if is_real else sites
+    )
     assert (result.vector == without.vector).all()
     assert {**result.summary, "external": {}} == without.summary
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import nucfl
-from nucfl.client import site as local_round
+from nucfl.client import local_round
 from nucfl.protocol.requests import Description
 
 

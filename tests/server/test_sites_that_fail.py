@@ -29,7 +29,7 @@ def test_the_final_questions_need_a_quorum_and_can_be_resumed(run, real_sites, t
     assert "data.holdout" not in str(raised.value) and not (out / "summary.json").exists()
     assert (out / "unfinished.safetensors").exists()
     sites.offline.clear()
-    assert run(PROMISED, out, sites, resume=True).summary == run(PROMISED).summary
+    assert run(PROMISED, out, sites, resume=True).summary == run(PROMISED, engine=sites).summary
     assert not (out / "unfinished.safetensors").exists()
 
 

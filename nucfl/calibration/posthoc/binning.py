@@ -60,6 +60,7 @@ class HistogramBinning(_StepMethod):
     title = "histogram binning"
     sources = ("federated", "file")
     queries = (ClassBins,)
+    is_iterative = False
 
     def fit(self, federation: Federation, config: Config) -> Fit:
         bins = config.evaluation.bins

@@ -50,9 +50,6 @@ class FedCal(PosthocMethod):
     sources = ("federated",)
     queries: ClassVar[tuple[type[Query], ...]] = (TrainedScaler,)
 
-    def count_queries(self, config: Config) -> dict[type[Query], int]:
-        return super().count_queries(config) | {TrainedScaler: config.posthoc.rounds}
-
     def fit(self, federation: Federation, config: Config) -> Fit:
         scaler = initial_scaler(federation.classes, derive_rng(config.seed, "fedcal"))
         for _ in range(config.posthoc.rounds):

@@ -31,11 +31,8 @@ class PosthocMethod:
     title: ClassVar[str] = ""  # as it stands in a sentence
     sources: ClassVar[tuple[FitSource, ...]] = ("federated", "donated", "file")
     queries: ClassVar[tuple[type[Query], ...]] = ()  # a site answers no others for it
+    is_iterative: ClassVar[bool] = True  # `fit` may ask each of them posthoc.rounds times
     needs_float64: ClassVar[bool] = False  # in the ONNX file
-
-    def count_queries(self, config: Config) -> dict[type[Query], int]:
-        """How often `fit` asks each of them."""
-        return dict.fromkeys(self.queries, 1)
 
     def fit(self, federation: Federation, config: Config) -> Fit:
         return Fit({}, 0, ())

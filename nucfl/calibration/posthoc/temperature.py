@@ -159,6 +159,7 @@ class Slopes(Query):
 class Temperature(PosthocMethod):
     title = "temperature scaling"
     queries = (Slopes,)
+    is_iterative = False
 
     def fit(self, federation: Federation, config: Config, after: Calibrator | None = None) -> Fit:
         total = federation.sum(Slopes(after=after))

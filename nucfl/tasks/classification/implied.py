@@ -29,7 +29,8 @@ def classification_queries(config: Config) -> dict[type[Query], int]:
     if config.training.keep == "best":
         times[HoldoutLoss] = 2  # the best round is measured again when the sites change
     if posthoc.source == "federated":
-        times |= posthoc_method(posthoc.method).count_queries(config)
+        method = posthoc_method(posthoc.method)
+        times |= dict.fromkeys(method.queries, posthoc.rounds if method.is_iterative else 1)
     elif posthoc.source == "donated" and posthoc.method != "none":
         times[Samples] = 1
     return times

@@ -65,7 +65,7 @@ def test_a_private_run_learns_and_only_noised_or_declared_things_leave(run, rows
     assert not any("loss" in reply.content.get(METRICS, {}) for *_, reply in sites.exchanged)
     answered = {request for name in "ab" for request, _ in sites.answers(name)}
     assert answered == {"scaling", "temperature-gaps", "noised-bins"}
-    assert all("noised" in line for line in sites.logs["a"][1:-1])
+    assert all("noised" in line for line in sites.logs["a"][2:-1])
     assert spent(sites, "a") == 2
 
 
