@@ -1,5 +1,5 @@
 # A whole federation on one machine: docker compose up
-# With secure aggregation: NUCFL_MASKED=1 docker compose up
+# With statistics masked as well as updates: NUCFL_MASKED=1 docker compose up
 # The run ends up in federation/runs. docs/deployment.md explains the variables.
 
 x-participant: &participant
@@ -21,8 +21,9 @@ x-site: &site
   entrypoint: [sh, -ec]
   command:
     - |
-      test "${NUCFL_MASKED:-0}" = 0 || terms="--secure-aggregation --roster $$(cat /kit/roster.txt)"
-      exec nucfl client /kit --data "/data/${NUCFL_DATA_FILE:-site.npz}" --give-up-after 120 $$terms
+      test "${NUCFL_MASKED:-0}" = 0 || terms="--set privacy.secure_aggregation=true --roster $$(cat /kit/roster.txt)"
+      exec nucfl client /kit --data "/data/${NUCFL_DATA_FILE:-site.npz}" \
+        --approve /config/experiment.toml --give-up-after 120 $$terms
 
 services:
   provision:
@@ -44,7 +45,9 @@ services:
         if test "${NUCFL_MASKED:-0}" != 0; then
           # Here one container plays every operator. Real sites each make their own key.
           cd /federation/kits
-          pinned=$$(nucfl roster server $$(for site in a b c; do nucfl identity $$site; done))
+          unset NUCFL_HOME_IS_MOUNT
+          lines=$$(for site in a b c; do NUCFL_HOME=../homes/$$site nucfl identity $$site; done)
+          pinned=$$(nucfl roster server $$lines)
           for site in a b c; do echo $$pinned > $$site/roster.txt; done
         fi
         python3 /deploy/demo.py /federation
@@ -69,15 +72,27 @@ services:
 
   a:
     <<: *site
-    volumes: [./federation/kits/a:/kit, ./federation/data/a:/data:ro]
+    volumes:
+      - ./federation/kits/a:/kit
+      - ./federation/homes/a:/nucfl-home
+      - ./federation/data/a:/data:ro
+      - ./federation/config:/config:ro
 
   b:
     <<: *site
-    volumes: [./federation/kits/b:/kit, ./federation/data/b:/data:ro]
+    volumes:
+      - ./federation/kits/b:/kit
+      - ./federation/homes/b:/nucfl-home
+      - ./federation/data/b:/data:ro
+      - ./federation/config:/config:ro
 
   c:
     <<: *site
-    volumes: [./federation/kits/c:/kit, ./federation/data/c:/data:ro]
+    volumes:
+      - ./federation/kits/c:/kit
+      - ./federation/homes/c:/nucfl-home
+      - ./federation/data/c:/data:ro
+      - ./federation/config:/config:ro
 
 networks:
   default:

@@ -18,6 +18,8 @@ FROM ${BASE}
 COPY --from=build /opt/nucfl /opt/nucfl
 # PyTorch and Matplotlib want a user name and a home, whichever user id the container is given.
 ENV PATH=/opt/nucfl/bin:$PATH USER=nucfl HOME=/tmp PYTHONUNBUFFERED=1
+# A site refuses to start unless a folder is mounted there.
+ENV NUCFL_HOME=/nucfl-home NUCFL_HOME_IS_MOUNT=1
 USER 1000:1000
 WORKDIR /tmp
 ENTRYPOINT ["nucfl"]

@@ -30,7 +30,8 @@ def write_digits(folders: list[Path]) -> None:
 
 def main(root: Path) -> None:
     data = [root / "data" / site for site in SITES]
-    for folder in (*data, root / "config", root / "runs"):
+    homes = [root / "homes" / site for site in SITES]
+    for folder in (*data, *homes, root / "config", root / "runs"):
         folder.mkdir(parents=True, exist_ok=True)
     if not any(file for folder in data for file in folder.iterdir()):
         write_digits(data)

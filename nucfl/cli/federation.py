@@ -166,7 +166,7 @@ def client(
     if approve not in (None, "any"):
         from nucfl.study.config import load_real_config, planned_config, study_terms
 
-        study = load_real_config(approve)
+        study = load_real_config(approve, assignments or [])
         approved, options = study_terms(planned_config(study)), study.read_options(only_set=True)
         # Another study may be approved later, but these limits are the operator's own words.
         limits = {"data.share"} & flatten(read_toml(Path(approve))).keys()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from platformdirs import user_state_path
 
+from nucfl.errors import InputError
 from nucfl.runtime.files import writing
 
 
@@ -15,7 +16,12 @@ def home_folder() -> Path:
 
 def make_home() -> Path:
     home = home_folder()
-    with writing(home, "Set NUCFL_HOME to a lasting folder. In a container, mount one there."):
+    if os.environ.get("NUCFL_HOME_IS_MOUNT") and not home.is_mount():
+        raise InputError(
+            f"Mount a lasting folder at {home}. It holds this site's keys, approvals and privacy "
+            "ledger, which must outlive the container."
+        )
+    with writing(home, "Set NUCFL_HOME to a lasting folder that this user can write to."):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         (home / ".writable").touch()
     return home
