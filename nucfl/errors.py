@@ -36,7 +36,7 @@ FAULTS = {
     "budget-spent": "its privacy budget is spent, or too small for this",
     "bad-request": "the request's parameters do not suit the model",
     "terms-changed": "this private run began there with other settings or other rows",
-    "needs-restart": "under --epsilon it reads or splits its rows anew only after a restart",
+    "other-reading": "under --epsilon it reads or splits its rows anew only if its operator agrees",
     "ledger": "it cannot use its privacy ledger",
     "diverged": "the model gives NaN or infinity there, so training diverged",
     "cannot-write": "it cannot write to its --out folder",

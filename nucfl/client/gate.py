@@ -63,6 +63,7 @@ class Protection:
     """One entry in a site's list of protections for a run. The defaults change nothing."""
 
     requests: tuple[type[Request], ...] = ()  # those that only a run with it makes
+    splits_rows = False  # `divide` is then given all rows as training rows, and checks no size
 
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
         """What leaves once this protection is applied. `rows` is None where it is not known."""
@@ -99,6 +100,10 @@ class Rules:
     protections: Sequence[Protection]
     # For a real site's own report.
     state_privacy: Callable[[SiteRows], PrivacyStatement | None] = lambda rows: None
+
+    @property
+    def splits_rows(self) -> bool:
+        return any(protection.splits_rows for protection in self.protections)
 
     def disclose(self, request: type[Request], rows: int | None = None) -> Disclosure:
         disclosure = request.disclose(self.config)
@@ -143,7 +148,7 @@ class Gate:
         """The reply to `requests`. `answer(request, job)` is the site's unprotected half."""
         answers, disclosures = {}, {}
         for request in requests:
-            rows = len(job.rows().splits[request.split]) if request.split else None
+            rows = job.rows().sizes[request.split] if request.split else None
             disclosure = disclosures[request.name] = rules.disclose(type(request), rows)
             work: Work = partial(answer, request)
             for protection in rules.protections:

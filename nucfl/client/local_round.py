@@ -19,7 +19,7 @@ def train_round(job: Job, store: StateStore) -> Answer:
     """Train the network, which already holds the model that was sent."""
     message, number, rows, model = job.message, job.instruction.round, job.rows(), job.model()
     plan, network, algorithm = rows.plan, model.network, model.algorithm
-    config, examples = plan.config, len(rows.data.train)
+    config, examples = plan.config, rows.sizes["train"]
     lr = config.training.rate_in(number, config.rounds)
     start = read_vector(message, records.ARRAYS, network)
     local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)

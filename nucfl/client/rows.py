@@ -73,6 +73,8 @@ class SiteRows:
         self.name = name
         self.data, self.plan, self.device, self._policy = data, plan, device, policy
         self.splits = name_splits(data, plan.config)
+        # What the server may be told. A protection may replace them as it admits the rows.
+        self.sizes = {split: len(rows) for split, rows in self.splits.items()}
         self._all = data.train, data.holdout, data.test
         self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
 

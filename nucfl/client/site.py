@@ -154,13 +154,17 @@ class Site:
         config = plan.config
         reading = config.read_options(), plan.backbone_hash, config.model.finetune
         splitting = config.seed, config.data.holdout, config.data.test, config.evaluation.external
-        settings = reading, splitting, rules.policy.min_rows
+        settings = reading, splitting, rules.policy.min_rows, rules.splits_rows
         if self._data is None or self._data[0] != settings:
             self._data = settings, self._divide(rules, self._allow_backbone(plan))
         return self._data[1]
 
     def _divide(self, rules: Rules, backbone: ChosenBackbone | None) -> SiteData:
         config, options, policy = rules.config, rules.config.read_options(), rules.policy
+        if rules.splits_rows:  # a refusal by the public split could be aimed at one person
+            whole = config.data.model_copy(update={"holdout": 0, "test": 0})
+            config = config.model_copy(update={"data": whole})
+            return divide(self._read(options, backbone), self.name, config)
         data = divide(self._read(options, backbone), self.name, config)
         if not (policy.simulated or config.evaluation.is_external(self.name)):
             held = len(data.train) + len(data.holdout) + len(data.test)

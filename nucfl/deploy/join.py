@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -22,8 +21,6 @@ from nucfl.runtime.home import make_home
 
 log = logging.getLogger("nucfl")
 
-SENT_LOG = "sent.log"
-
 
 def join(
     kit: SiteKit,
@@ -42,8 +39,6 @@ def join(
     """Check the data, then answer the server until its run has finished."""
     expects_backbone = any(not is_custom(name) for name in policy.allow)
     read = _open_data(data, options, expects_backbone)
-    if policy.epsilon:  # a group's values decide the splits' sizes, which leave without noise
-        policy = replace(policy, pinned={"data.group": None, **policy.pinned})
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.client.site import Site, client_app
@@ -51,6 +46,7 @@ def join(
     from nucfl.deploy.node import Node
     from nucfl.privacy.choice import SitePrivacy
     from nucfl.privacy.dp.ledger import Ledger
+    from nucfl.privacy.dp.ledger_file import SENT_LOG
     from nucfl.runtime.devices import choose_device
     from nucfl.study.parts import make_gate
     from nucfl.use.adapt import keeping_model
@@ -75,12 +71,12 @@ def join(
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
         if policy.pinned:
             record(f"holds the server to its own {', '.join(policy.pinned)}")
-        ledger, store = Ledger(state), DiskStore(state)
+        ledger, store = Ledger(kit.name, data, state), DiskStore(state)
         privacy = SitePrivacy(policy, ledger, (lambda _: masker) if masker else None, state=state)
         privacy.approvals = Approvals(ApprovalRecord(kit.home), record, approved, approve_command)
         gate = make_gate(privacy, record)
-        if policy.epsilon:
-            record(f"has spent epsilon {ledger.spent()[0]:g} of its {policy.epsilon:g}")
+        if policy.epsilon or ledger.awaits_migration:
+            record(ledger.word_spent(options or ReadOptions(), policy.epsilon))
         site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)
         Node(kit, client_app(site.handle), patience).run()
 

@@ -12,6 +12,7 @@ from nucfl.config.sections import Config
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.approval.allowance import Allowance
 from nucfl.privacy.approval.record import Approvals
+from nucfl.privacy.dp.insist import FirstReading, insist_on_noise
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.privacy.dp.server import NoisedAnalysis
 from nucfl.privacy.dp.site import Noise
@@ -36,7 +37,6 @@ class SitePrivacy:
     masker_for: MaskerFor | None = None
     approvals: Approvals | None = None
     state: Path | None = None  # the folder of a real site's runs
-    _first_reading: object = None
 
     def list_protections(self, config: Config) -> list[Protection]:
         """In the order in which they are applied. With the policy alone, they only disclose."""
@@ -48,6 +48,9 @@ class SitePrivacy:
         )
         if config.privacy.epsilon:
             protections.append(Noise(config, policy, self.ledger))
+        if policy.epsilon and self.ledger:
+            is_approved = bool(self.approvals and self.approvals.is_by_operator)
+            protections.append(FirstReading(config, policy, self.ledger, is_approved))
         if config.privacy.secure_aggregation:
             protections.append(Masks(config, policy, self.masker_for))
         return protections
@@ -63,25 +66,8 @@ class SitePrivacy:
                 public=Fault("no-roster"),
             )
         if self.policy.epsilon:
-            self._insist_on_noise(config)
+            insist_on_noise(config)
         return self.list_protections(config)
-
-    def _insist_on_noise(self, config: Config) -> None:
-        if not config.privacy.epsilon:
-            raise InputError(
-                "This site was started with --epsilon, and the server's run is not private. "
-                "Ask the coordinator to set privacy.epsilon.",
-                public=Fault("not-private", "privacy.epsilon"),
-            )
-        # Row counts and reading errors are free, so a server must not try setting after setting.
-        reading = config.seed, config.data, config.evaluation, config.model.backbone
-        self._first_reading = self._first_reading or reading
-        if self._first_reading != reading:
-            raise InputError(
-                "The server has changed how the rows are read or split since this site started. "
-                "If that was agreed, start the site again.",
-                public=Fault("needs-restart"),
-            )
 
 
 def choose_aggregator(

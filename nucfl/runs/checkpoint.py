@@ -47,6 +47,7 @@ class ServerState(BaseModel):
     exported: dict[str, dict[str, Any]] = Field(default_factory=dict)  # by finished learner
     statistics: list[str] = Field(default_factory=list)  # the wording of each that has arrived
     is_scaled: bool = False  # the schema holds the sites' scaling sums
+    is_counted: bool = False  # sites that noise their sizes have given them
     notes: list[str] = Field(default_factory=list)
     latest_records: list[RoundRecord] = Field(default_factory=list)
 

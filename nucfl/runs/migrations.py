@@ -65,6 +65,12 @@ def migrate_checkpoint_1(content: Content) -> None:
 
 def migrate_checkpoint_2(content: Content) -> None:
     """Format 2 had one learner, whose state lay among the server's own."""
+    if content["fixed"].get("privacy.epsilon") and content["fixed"].get("data.group"):
+        raise InputError(
+            "This private run began under an earlier nucfl, which protected each row, and this one "
+            "protects each person of data.group. One epsilon cannot cover both. Its folder and the "
+            "sites' state are unchanged, so finish it with the earlier version, or start a new run."
+        )
     tokens = {name: site.pop("state", None) for name, site in content["sites"].items()}
     sgd = {"tokens": {name: token for name, token in tokens.items() if token}}
     sgd |= {key: content.pop(key, None) for key in ("penalty", "best")}

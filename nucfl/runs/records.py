@@ -75,6 +75,9 @@ class SiteCost(BaseModel):
     steps: int
     scaling_rho: float  # zCDP, of the training rows' scaling sums
     statistics_rho: float  # zCDP, of all the statistics of any one held-out split
+    # With data.group, each split's noised count of people adds one of these pure epsilons.
+    training_count_epsilon: float = 0.0
+    statistics_count_epsilon: float = 0.0
 
 
 class PrivacyStatement(BaseModel):

@@ -163,6 +163,7 @@ def _start(
     model.save_first(state, folder)
     roster.transport.attachments.update(model.attachments())
     roster.update_plan()
+    study.analysis.begin(run)
     if scaling and not state.is_scaled:
         scale_inputs(run.federation, scaling)
         model.use_schema(federation.schema)

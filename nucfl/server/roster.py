@@ -127,6 +127,21 @@ class Roster:
         self.update_plan()
         return described
 
+    def describe_again(self) -> dict[str, Description]:
+        """For sizes that sites give only under the agreed schema. Any that fails is a latecomer."""
+        described, refused, absent = self._describe(self.nodes, self._announce)
+        reasons, needed = list_reasons(refused | absent), self.quorum(self.sampled(len(self.nodes)))
+        if self.sampled(len(described)) < needed or not described:
+            raise QuorumLostError(f"Too few sites gave their sizes. {reasons}")
+        if reasons:
+            self.state.note(f"The run starts without: {reasons}")
+        self.dismiss(self.nodes.keys() - described.keys())
+        self.state.data_schema = merge_schemas({n: own.data_schema for n, own in described.items()})
+        for name, description in described.items():
+            self._enrol(name, description)
+        self.update_plan()
+        return described
+
     def admit_latecomers(self) -> dict[str, Description]:
         if len(self.nodes) == len(self.candidates):
             return {}
@@ -195,7 +210,7 @@ class Roster:
                 **description.model_dump(include={"examples", "share", "digest"})
             )
         elif known.digest == description.digest:
-            known.share = description.share
+            known.share, known.examples = description.share, description.examples
         else:
             raise InputError(
                 f"The data of {name} has changed since this run began. Restore it, or start anew."

@@ -40,6 +40,9 @@ class Analysis:
     def check(self, run: Run) -> None:
         """Refuse what cannot work, before anything is written."""
 
+    def begin(self, run: Run) -> None:
+        """Called at each start, once every check has passed and a checkpoint exists."""
+
     def scaling(self, schema: Schema) -> Scaling | None:
         return InputMoments(inputs=len(schema.moments))
 

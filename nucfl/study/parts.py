@@ -137,4 +137,4 @@ def _list_sent(rules: Rules, statistics: list[Disclosure]) -> list[Disclosure]:
 def _state_own_privacy(rules: Rules, policy: SitePolicy, rows: SiteRows) -> PrivacyStatement:
     """It lists all that the study implies. Only the site's log knows what was really asked."""
     sent = rules.list_leaving()
-    return state_own_privacy(rules.config, policy, {rows.name: len(rows.data.train)}, sent)
+    return state_own_privacy(rules.config, policy, {rows.name: rows.sizes["train"]}, sent)

@@ -43,7 +43,11 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     if data.augment and not backbone:
         check_augment(dataset.x.shape[1:])
     private = declares_schema(config)
-    schema = declared_schema(site.train, options) if private else describe(site, min_rows)
+    schema = (
+        declared_schema(site.train, options, len(site.train))
+        if private
+        else describe(site, min_rows)
+    )
     roles = {"Label": data.label, "Image": data.image, "Text": data.text}
     roles |= {"Group": data.group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)

@@ -132,11 +132,12 @@ def test_the_server_does_not_learn_that_a_sites_own_fit_failed(
     assert "ZeroDivisionError" in caplog.text
 
 
-def test_with_groups_it_says_that_the_unit_is_still_the_row():
+def test_with_groups_it_says_that_the_unit_is_the_person():
     config = load_config({"privacy.epsilon": 1, "data.group": "patient_id"})
-    limit = state_privacy(config, {"a": 100}, []).not_covered[0]
-    assert "unit is the row" in limit
-    assert "patient_id" in limit
+    statement = state_privacy(config, {"a": 100}, [])
+    assert "Each person" in statement.headline and "patient_id" in statement.headline
+    assert "unit is the person" in statement.not_covered[0]
+    assert "about twice as much" in statement.not_covered[1]
 
 
 def test_a_small_sites_larger_noise_is_no_outlier():

@@ -137,7 +137,7 @@ def test_a_private_run_that_is_killed_at_its_end_resumes_from_the_sums_it_had(
 @pytest.mark.parametrize("spent", ["c", "abc"])
 def test_missing_metrics_are_put_down_to_a_spent_budget(run, real_sites, monkeypatch, spent):
     def release(ledger, run, cap, account, share, *more, true=Ledger.release):
-        overdraws = account == "test rows" and ledger.path.parent.name in spent
+        overdraws = account == "test rows" and ledger.site in spent
         return true(ledger, run, cap, account, share + overdraws, *more)
 
     monkeypatch.setattr(Ledger, "release", release)
@@ -183,7 +183,7 @@ def test_running_out_of_memory_once_does_not_end_a_private_run(
         patch.setattr("nucfl.client.local_round.train", fail)
         run(changes, tmp_path / "out", sites)
     assert run(changes, tmp_path / "out", sites, resume=True).summary["rounds"] == 1
-    assert Ledger(sites.folder / "a").spent()[0] == 2
+    assert sites.ledger("a").spent()[0] == 2
 
 
 def test_a_learner_that_has_finished_is_not_run_again_by_a_resume(run, monkeypatch):

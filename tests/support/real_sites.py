@@ -48,7 +48,7 @@ class RealSites(InlineGrid):
 
     def start(self, name, out=None, approve="any", **policy):
         """Start a site, or restart it, with this policy. Its own model goes to `out`."""
-        ledger, store = Ledger(self.folder / name), DiskStore(self.folder / name)
+        ledger, store = self.ledger(name), DiskStore(self.folder / name)
         policy, masker = (
             SitePolicy(**{"allow": AnyCode(), "min_rows": 1, **policy}),
             self.maskers.get(name),
@@ -60,6 +60,9 @@ class RealSites(InlineGrid):
         keep = ModelKeeper(out) if out else None
         read = partial(read_site, self.paths[name])
         self.sites[name] = Site(name, read, gate, lambda _: store, "cpu", keep=keep)
+
+    def ledger(self, name):
+        return Ledger(name, self.paths[name], self.folder / name)
 
     def approval_record(self, name):
         return ApprovalRecord(self.folder / "homes" / name)

@@ -12,6 +12,7 @@ from nucfl.core import Disclosure
 from nucfl.data.splits import SiteData
 from nucfl.errors import InputError
 from nucfl.privacy.approval.record import Approvals, Proposal, Terms, word_differences
+from nucfl.privacy.dp.accounting import protects_people
 from nucfl.privacy.statement import ERRORS
 from nucfl.protocol.messages import Plan
 
@@ -87,4 +88,7 @@ def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
         count = len(np.unique(np.concatenate([split.groups for split in splits])))
         people = f"They are of {count:,} people, known by {data.group}, whose values stay here."
     train, holdout, test = (f"{len(split):,}" for split in splits)
-    yield f"Rows: {train} to train on, {holdout} held out and {test} to test on. {people}"
+    sizes = f"{train} to train on, {holdout} held out and {test} to test on"
+    if protects_people(config):
+        sizes = f"{train}, which are split by a secret of this site's"
+    yield f"Rows: {sizes}. {people}"

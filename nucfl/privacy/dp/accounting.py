@@ -3,6 +3,9 @@
 A site's rows fall into disjoint splits, and a row is touched only by what reads its split. So each
 split has the whole budget. Within a split, releases compose by Opacus's Renyi accountant, which
 covers both DP-SGD and the statistics' discrete Gaussian (rho-zCDP).
+
+With data.group, read "person" for "row". Each split's size is then noised too. The rest of the
+accounting depends on that count, so its pure epsilon is simply taken off first.
 """
 
 import math
@@ -18,6 +21,9 @@ from nucfl.core import Split
 
 # Of the training rows' budget, in zCDP, for the sums that scale the inputs.
 SCALING_PORTION = 0.03
+# Of a split's epsilon, for its count of people. Training needs only a rough one, but metrics are
+# divided by theirs.
+_TRAINING_COUNT_PORTION, _HELD_OUT_COUNT_PORTION = 0.05, 0.15
 # Whole orders are quick to compute. The fractional ones matter only for a large epsilon.
 ORDERS = [
     *(tenths / 10 for tenths in range(12, 60, 2)),
@@ -44,6 +50,21 @@ class Schedule:
 
 def default_delta(rows: int) -> float:
     return min(1e-5, 1 / (10 * max(1, rows)))
+
+
+def protects_people(config: Config) -> bool:
+    return bool(config.privacy.epsilon and config.data.group)
+
+
+def count_epsilon(config: Config, split: Split) -> float:
+    """What a split's noised count of people costs. Counts of ungrouped rows are public."""
+    portion = _TRAINING_COUNT_PORTION if split == "train" else _HELD_OUT_COUNT_PORTION
+    return portion * (config.privacy.epsilon or 0) if config.data.group else 0.0
+
+
+def count_variance(config: Config, split: Split) -> float:
+    """At most that of the noise on the count."""
+    return 2 / epsilon**2 if (epsilon := count_epsilon(config, split)) else 0.0
 
 
 def _epsilon(divergences: Floats, delta: float) -> float:
@@ -94,7 +115,8 @@ def noise_multiplier(schedule: Schedule, epsilon: float, delta: float, rho: floa
 class SiteBudget:
     """A run's budget at one site. It follows from public facts, so the server works it out too."""
 
-    epsilon: float
+    training_epsilon: float  # these two are what the counts leave
+    held_out_epsilon: float
     delta: float
     clip: float
     schedule: Schedule
@@ -104,16 +126,23 @@ class SiteBudget:
         privacy, training, rows = config.privacy, config.training, max(1, training_rows)
         assert privacy.epsilon is not None
         schedule = Schedule.of(rows, training.batch_size, training.epochs, config.rounds)
-        return cls(privacy.epsilon, privacy.delta or default_delta(rows), privacy.clip, schedule)
+        return cls(
+            privacy.epsilon - count_epsilon(config, "train"),
+            privacy.epsilon - count_epsilon(config, "test"),
+            privacy.delta or default_delta(rows),
+            privacy.clip,
+            schedule,
+        )
 
     def rho(self, split: Split) -> float:
         """What all the statistics of one split may cost together."""
-        whole = affordable_rho(self.epsilon, self.delta)
-        return SCALING_PORTION * whole if split == "train" else whole
+        if split == "train":
+            return SCALING_PORTION * affordable_rho(self.training_epsilon, self.delta)
+        return affordable_rho(self.held_out_epsilon, self.delta)
 
     @property
     def multiplier(self) -> float:
-        return noise_multiplier(self.schedule, self.epsilon, self.delta, self.rho("train"))
+        return noise_multiplier(self.schedule, self.training_epsilon, self.delta, self.rho("train"))
 
     @property
     def step_noise(self) -> float:

@@ -1,39 +1,38 @@
-"""A site's durable record of the privacy that it has spent.
+"""The durable record of the privacy that has been spent on a site's people.
 
 A run's whole epsilon and delta are entered when it first sends anything noised, and runs add up.
 The run then draws on its accounts, one share at a time. A request is paid for before any row is
 read for it, and its reply is stored. So a repeat gets the same reply free, and nothing is refunded.
+
+The sites of one home share a file. In it, runs count together if their data has lain at one place
+or has like marks, whatever kit or consortium they came by.
 """
 
+import hmac
+import json
 import logging
 import math
-import secrets
+import os
+import platform
 import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nucfl.errors import Fault, InputError
-from nucfl.runtime.files import check_format
+from nucfl.config.data import ReadOptions
+from nucfl.errors import Fault, InputError, NeedsSettingsError
+from nucfl.privacy.dp.ledger_file import FORMAT_1_LEDGER, LEDGER, migrate, transaction
+from nucfl.privacy.dp.marks import Marks, read_marks
+from nucfl.runtime.home import home_folder
 
 log = logging.getLogger("nucfl")
 
-FORMAT = 1
-LEDGER = "privacy-ledger.sqlite"
 _SLACK = 1 + 1e-9  # twenty shares of 0.05 must fit in 1
 _ACCOUNT = "WHERE run = ? AND account = ?"
 # An empty reply marks a request that is paid for, and may be computed again after a crash.
 _UNSENT = f"{_ACCOUNT} AND request = ? AND reply = x''"
-_TABLES = (
-    "CREATE TABLE site (secret BLOB NOT NULL)",
-    """CREATE TABLE runs (
-        run TEXT PRIMARY KEY, started TEXT DEFAULT CURRENT_TIMESTAMP,
-        epsilon REAL NOT NULL, delta REAL NOT NULL, terms TEXT NOT NULL)""",
-    """CREATE TABLE releases (
-        run TEXT, account TEXT, request TEXT, share REAL NOT NULL, reply BLOB)""",
-    "CREATE INDEX by_account ON releases (run, account)",
-)
 
 
 class SpentError(InputError):
@@ -50,30 +49,79 @@ class PrivateRun:
 
 @dataclass(frozen=True)
 class Cap:
-    """What all of a site's runs may cost together."""
+    """What all the runs on a site's people may cost together."""
 
     epsilon: float = math.inf
     delta: float = math.inf
 
 
 class Ledger:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / LEDGER
+    """As one site sees it, with its `data` and its `state` folder."""
+
+    def __init__(self, site: str, data: Path, state: Path) -> None:
+        self.site, self._data, self._state = site, data, state
+        self.path = home_folder() / LEDGER
+        self.awaits_migration = (state / FORMAT_1_LEDGER).exists()
+        self._marked: object = None
+
+    def recognise(self, options: ReadOptions, run: str = "") -> None:
+        """Join the data to any that shares its people. It is read once for each `run`."""
+        if self._marked == (options, run):
+            return
+        marks = read_marks(self._data, options, self._derive("marks"))
+        with self._transaction() as db:
+            stored, content = db.execute("SELECT * FROM contents").fetchall(), marks.to_bytes()
+            alike = [cohort for own, cohort in stored if marks.are_alike(Marks.from_bytes(own))]
+            cohort = _merge(db, [self._cohort(db), *alike])
+            if all(own != content for own, _ in stored):
+                db.execute("INSERT INTO contents VALUES (?, ?)", (content, cohort))
+        self._marked = options, run
 
     def secret(self) -> bytes:
-        """A key for hashes of the data, which never leaves the site."""
+        """This site's key for its splits and counts, which never leaves."""
+        return self._derive(f"site {self.site}")
+
+    def digest_key(self, run: PrivateRun) -> bytes:
+        """A run that began under format 1 keeps the key with which it joined."""
         with self._transaction() as db:
-            return bytes(db.execute("SELECT secret FROM site").fetchone()[0])
+            entry = self._find(db, run)
+        return entry[1] if entry and entry[1] else self.secret()
 
     def spent(self) -> tuple[float, float]:
-        """The epsilon and delta of all runs."""
+        """The epsilon and delta of all runs on these people."""
         with self._transaction() as db:
-            return _spent(db)
+            return self._spent(db)
+
+    def word_spent(self, options: ReadOptions, cap: float | None) -> str:
+        """For a site's log as it starts, when it may still lack the settings to read its file."""
+        unsure = ""
+        try:
+            self.recognise(options)
+        except NeedsSettingsError:
+            unsure = ", going by its data's path until the server's settings arrive"
+        most = f" of its {cap:g}" if cap else ""
+        return f"has spent epsilon {self.spent()[0]:g}{most}{unsure}, by {self.path}"
+
+    def readings(self) -> list[dict[str, Any]]:
+        """The ways of reading the data that private studies have had."""
+        with self._transaction() as db:
+            found = db.execute("SELECT reading FROM readings WHERE cohort = ?", (self._cohort(db),))
+            return [json.loads(text) for (text,) in found]
+
+    def add_reading(self, reading: dict[str, Any]) -> None:
+        with self._transaction() as db:
+            entry = json.dumps(reading), self._cohort(db)
+            db.execute("INSERT INTO readings VALUES (?, ?)", entry)
 
     def admit(self, run: PrivateRun, cap: Cap) -> None:
         """Refuse a run that could not be paid for. Nothing is charged."""
         with self._transaction() as db:
-            _admit(db, run, cap)
+            self._admit(db, run, cap)
+
+    def charge(self, run: PrivateRun, cap: Cap) -> None:
+        """Pay for the run, unless that has been done."""
+        with self._transaction() as db:
+            self._enter(db, run, cap)
 
     def release(
         self,
@@ -89,11 +137,10 @@ class Ledger:
 
         Only the account's last `keep` replies stay stored. An older request pays again.
         """
-        key = run.name, account
         with self._transaction() as db:
-            _admit(db, run, cap)
+            key = self._enter(db, run, cap), account
             if (reply := _stored_reply(db, *key, request)) is None:
-                _charge(db, run, account, share, request)
+                _draw(db, *key, share, request)
         if reply:
             return reply
         try:
@@ -127,50 +174,94 @@ class Ledger:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """Holds the file's lock. Its changes are on disk when it ends, or else all undone."""
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.path.touch(0o600)
-        try:
-            with closing(sqlite3.connect(self.path, timeout=600, isolation_level=None)) as db, db:
-                db.execute("PRAGMA synchronous = EXTRA")
-                db.execute("BEGIN IMMEDIATE")
-                if not db.execute("SELECT name FROM sqlite_master").fetchone():
-                    _create(db)
-                check_format(db.execute("PRAGMA user_version").fetchone()[0], FORMAT, self.path)
-                yield db
-        except sqlite3.DatabaseError as error:
+        if self.awaits_migration:
+            with transaction(self.path, self._state) as db:
+                migrate(db, self._state / FORMAT_1_LEDGER, self._cohort(db), self.site)
+            self.awaits_migration = False
+        with transaction(self.path, self._state) as db:
+            yield db
+
+    def _derive(self, purpose: str) -> bytes:
+        with self._transaction() as db:
+            (secret,) = db.execute("SELECT secret FROM home").fetchone()
+        return hmac.digest(secret, purpose.encode(), "sha256")
+
+    def _cohort(self, db: sqlite3.Connection) -> int:
+        """Containers that share a home may hold different files at one path, under other names."""
+        paths = {os.fsencode(path) for path in (self._data.absolute(), self._data.resolve())}
+        owners = f"site {self.site} ", f"host {platform.node()} "
+        places = [owner.encode() + path for owner in owners for path in paths]
+        find = "SELECT cohort FROM places WHERE place = ?"
+        known = [cohort for place in places for (cohort,) in db.execute(find, (place,))]
+        (new,) = db.execute("SELECT COUNT(*) FROM places").fetchone()
+        cohort = _merge(db, known or [new])
+        db.executemany("INSERT OR IGNORE INTO places VALUES (?, ?)", [(p, cohort) for p in places])
+        return cohort
+
+    def _spent(self, db: sqlite3.Connection) -> tuple[float, float]:
+        # Two copies of a migrated ledger hold the same runs.
+        distinct = "SELECT DISTINCT IFNULL(secret, id), name, epsilon, delta FROM runs"
+        query = f"SELECT TOTAL(epsilon), TOTAL(delta) FROM ({distinct} WHERE cohort = ?)"
+        epsilon, delta = db.execute(query, (self._cohort(db),)).fetchone()
+        return epsilon, delta
+
+    def _find(self, db: sqlite3.Connection, run: PrivateRun) -> tuple[Any, ...] | None:
+        """A server chooses a run's name, so two consortia may have chosen the same."""
+        query = """SELECT id, secret, epsilon, delta, terms FROM runs
+            WHERE cohort = ? AND site = ? AND name = ? ORDER BY terms != ?, id"""
+        entries = db.execute(query, (self._cohort(db), self.site, run.name, run.terms)).fetchall()
+        return entries[0] if entries else None
+
+    def _admit(self, db: sqlite3.Connection, run: PrivateRun, cap: Cap) -> int | None:
+        """The run's id, if it has been paid for."""
+        if not (entry := self._find(db, run)):
+            _check_cap(run, self._spent(db), cap)
+            return None
+        number, is_migrated, *terms = entry
+        # Otherwise a ledger that came in a kit could hold a run that no cap has ever passed.
+        if is_migrated and (spent := self._spent(db)[0]) > cap.epsilon * _SLACK:
             raise InputError(
-                f"Cannot use the privacy ledger {self.path}: {error}. If it is damaged, restore it "
-                "from a backup; a new one would forget what this site has spent.",
-                public=Fault("ledger"),
-            ) from error
+                f"The runs on this data, this one included, cost epsilon {spent:g} in all. To go "
+                f"on with it, start the site with --epsilon {spent:g}.",
+                public=Fault("budget-spent", "privacy.epsilon"),
+            )
+        if terms != [run.epsilon, run.delta, run.terms]:
+            raise InputError(
+                "This private run began with other settings or other rows, and its budget holds "
+                "only for those. Restore them, or start a new run.",
+                public=Fault("terms-changed"),
+            )
+        return int(number)
+
+    def _enter(self, db: sqlite3.Connection, run: PrivateRun, cap: Cap) -> int:
+        if (number := self._admit(db, run, cap)) is None:
+            number = db.execute(
+                "INSERT INTO runs (cohort, site, name, epsilon, delta, terms) VALUES (?,?,?,?,?,?)",
+                (self._cohort(db), self.site, run.name, run.epsilon, run.delta, run.terms),
+            ).lastrowid
+        assert number is not None
+        return number
 
 
-def _create(db: sqlite3.Connection) -> None:
-    for table in _TABLES:
-        db.execute(table)
-    db.execute("INSERT INTO site VALUES (?)", (secrets.token_bytes(32),))
-    db.execute(f"PRAGMA user_version = {FORMAT}")
+def _merge(db: sqlite3.Connection, cohorts: Iterable[int]) -> int:
+    first, *others = sorted(set(cohorts))
+    for table in ("places", "contents", "readings", "runs"):
+        query = f"UPDATE {table} SET cohort = ? WHERE cohort = ?"
+        db.executemany(query, [(first, other) for other in others])
+    return first
 
 
-def _stored_reply(db: sqlite3.Connection, run: str, account: str, request: str) -> bytes | None:
+def _stored_reply(db: sqlite3.Connection, run: int, account: str, request: str) -> bytes | None:
     stored = f"SELECT reply FROM releases {_ACCOUNT} AND request = ? AND reply IS NOT NULL"
     found = db.execute(stored, (run, account, request)).fetchone()
     return None if found is None else bytes(found[0])
 
 
-def _charge(
-    db: sqlite3.Connection, run: PrivateRun, account: str, share: float, request: str
-) -> None:
-    key = run.name, account
-    (used,) = db.execute(f"SELECT TOTAL(share) FROM releases {_ACCOUNT}", key).fetchone()
+def _draw(db: sqlite3.Connection, run: int, account: str, share: float, request: str) -> None:
+    (used,) = db.execute(f"SELECT TOTAL(share) FROM releases {_ACCOUNT}", (run, account)).fetchone()
     if not 0 < share <= _SLACK - used:
         raise _spent_error(account)
-    db.execute(
-        "INSERT OR IGNORE INTO runs (run, epsilon, delta, terms) VALUES (?, ?, ?, ?)",
-        (run.name, run.epsilon, run.delta, run.terms),
-    )
-    db.execute("INSERT INTO releases VALUES (?, ?, ?, ?, x'')", (*key, request, share))
+    db.execute("INSERT INTO releases VALUES (?, ?, ?, ?, x'')", (run, account, request, share))
 
 
 def _spent_error(account: str) -> SpentError:
@@ -178,22 +269,8 @@ def _spent_error(account: str) -> SpentError:
     return SpentError(text, public=Fault("budget-spent"))
 
 
-def _spent(db: sqlite3.Connection) -> tuple[float, float]:
-    epsilon, delta = db.execute("SELECT TOTAL(epsilon), TOTAL(delta) FROM runs").fetchone()
-    return epsilon, delta
-
-
-def _admit(db: sqlite3.Connection, run: PrivateRun, cap: Cap) -> None:
-    known = db.execute("SELECT epsilon, delta, terms FROM runs WHERE run = ?", (run.name,))
-    if entry := known.fetchone():
-        if entry != (run.epsilon, run.delta, run.terms):
-            raise InputError(
-                "This private run began with other settings or other rows, and its budget holds "
-                "only for those. Restore them, or start a new run.",
-                public=Fault("terms-changed"),
-            )
-        return
-    epsilon, delta = _spent(db)
+def _check_cap(run: PrivateRun, spent: tuple[float, float], cap: Cap) -> None:
+    epsilon, delta = spent
     for name, asked, used, most in (
         ("epsilon", run.epsilon, epsilon, cap.epsilon),
         ("delta", run.delta, delta, cap.delta),

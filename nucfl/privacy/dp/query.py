@@ -1,17 +1,18 @@
 """The statistics that may leave a site under differential privacy, and what is read from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats, Labels, bin_index, softmax
+from nucfl.calibration.metrics import Floats, Labels, Mask, bin_index, softmax
 from nucfl.calibration.penalties import PENALTIES, ConfidenceGap, PenaltyMethod
 from nucfl.calibration.posthoc.method import Fit
-from nucfl.calibration.query import Predictions, Query
+from nucfl.calibration.query import Predictions, Query, StoredPredictions
 from nucfl.config.sections import Config
 from nucfl.core import Arrays, Federation, Shapes, add_prefix, are_counts
 
@@ -23,11 +24,36 @@ _HALF_TRUST = 0.06
 _TOO_NOISY = 0.025
 
 
-class NoisedQuery(Query):
-    """A sum that no one row can move far. Only a private run has these, and it has no others.
+@dataclass(frozen=True, kw_only=True)
+class _Selection(StoredPredictions):
+    batches: Iterator[Floats]
 
-    Beside its cells, the answer holds `rows`, which is public, and the `variance` of the noise on
-    each cell. Both add up over sites.
+    def inputs(self) -> Iterator[Floats]:
+        return self.batches
+
+
+def _first_rows(predictions: Predictions) -> Predictions:
+    """One row for each person."""
+    if predictions.groups is None:
+        return predictions
+    kept = np.zeros(len(predictions.groups), bool)
+    kept[np.unique(predictions.groups, return_index=True)[1]] = True
+    batches = _select_inputs(predictions, kept)
+    return _Selection(predictions.logits[kept], predictions.labels[kept], batches=batches)
+
+
+def _select_inputs(predictions: Predictions, kept: Mask) -> Iterator[Floats]:
+    for batch in predictions.inputs():
+        own, kept = kept[: len(batch)], kept[len(batch) :]
+        if own.any():
+            yield batch[own]
+
+
+class NoisedQuery(Query):
+    """A sum that no one person can move far. Only a private run has these, and it has no others.
+
+    Beside its cells, the answer holds `rows`, which is public or a noised count of people, and the
+    `variance` of the noise on each cell. Both add up over sites.
     """
 
     def cells(self, predictions: Predictions) -> Arrays:
@@ -45,8 +71,12 @@ class NoisedQuery(Query):
         return 1.0
 
     def compute(self, predictions: Predictions) -> Arrays:
-        rows = float(len(predictions.labels))
-        return {**self.cells(predictions), "rows": np.array(rows), "variance": np.array(0.0)}
+        """Without noise. An empty split has cells too, since an error would show it."""
+        if not len(predictions.labels):
+            return {name: np.zeros(shape) for name, shape in self.shapes(0).items()}
+        own = _first_rows(predictions)
+        rows = float(len(own.labels))
+        return {**self.cells(own), "rows": np.array(rows), "variance": np.array(0.0)}
 
     def shapes(self, classes: int) -> Shapes:
         return {**self.cell_shapes(), "rows": (), "variance": ()}

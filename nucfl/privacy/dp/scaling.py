@@ -21,11 +21,11 @@ from nucfl.protocol.requests import Scaling
 _BYTES = (0.0, 255.0)
 
 
-def declared_schema(train: Dataset, reading: ReadOptions) -> Schema:
-    """What a site says of its data. It holds the row count, and nothing from inside any row."""
+def declared_schema(train: Dataset, reading: ReadOptions, rows: int) -> Schema:
+    """What a site says of its data. It holds a count of `rows`, and nothing from inside any."""
     listed = set(map(column_key, reading.categories))
     _check_declared(train, reading, listed)
-    shape, rows = train.x.shape[1:], len(train)
+    shape, rows = train.x.shape[1:], max(2, rows)  # a flag for missing values takes one of them
     if train.kind == "images" and not train.backbone:
         shape = (*shape[:2], 3)  # one colour image among grey ones would otherwise show
     axis = channel_axis(shape)

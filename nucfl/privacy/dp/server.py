@@ -16,7 +16,7 @@ from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.data.schema.schema import Schema
 from nucfl.evaluation.thresholds import Thresholds
-from nucfl.privacy.dp.accounting import SiteBudget
+from nucfl.privacy.dp.accounting import SiteBudget, protects_people
 from nucfl.privacy.dp.noise import noise_deviation
 from nucfl.privacy.dp.query import (
     STAGES,
@@ -33,6 +33,7 @@ from nucfl.runs.checkpoint import ServerState
 from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.records import Summary
 from nucfl.runtime.files import write_atomically
+from nucfl.server.outliers import compare_descriptions
 from nucfl.server.run import Analysis, Run
 
 # A steered penalty's factor moves by 0.4 for each point of the gap, so more noise would drive it.
@@ -42,20 +43,37 @@ _FORMAT = 1
 
 class NoisedAnalysis(Analysis):
     is_repeatable = False  # new noise on the same rows would cost more than the run's epsilon
+    _can_steer = True
 
     def check(self, run: Run) -> None:
         """This comes before any budget is spent."""
         model = run.model
         check_private_model(run.config.model.name, model.network, model.schema.encoded_shape)
-        penalty = run.task.penalties.get(run.config.calibration.loss, PenaltyMethod())
-        for query in noised_steering(penalty.queries):
-            _check_steering(run.config, run.state, query())
+        if not (protects_people(run.config) or run.state.round) and (why := _why_unsteered(run)):
+            instead = 'Use "none", or raise data.holdout or privacy.epsilon, or lower rounds'
+            raise refusal("calibration.loss", run.config.calibration.loss, why, instead)
+
+    def begin(self, run: Run) -> None:
+        """A count of people costs budget, so sites give theirs only now."""
+        if not protects_people(run.config):
+            return
+        if not run.state.is_counted:
+            described = run.federation.roster.describe_again()
+            schemas = {name: own.data_schema for name, own in described.items()}
+            for warning in compare_descriptions(run.federation.schema, described, schemas):
+                run.state.note(warning)
+            run.model.use_schema(run.federation.schema)
+            run.state.is_counted = True
+            run.save()
+        if why := _why_unsteered(run):  # a refusal now would waste the run's budget
+            run.state.note(f"The run trains without {run.config.calibration.loss}, because {why}.")
+            self._can_steer = False
 
     def scaling(self, schema: Schema) -> Scaling | None:
         return scaling_query(schema)
 
     def steering(self, wanted: Sequence[type[Query]]) -> Sequence[type[Query]]:
-        return noised_steering(wanted)
+        return noised_steering(wanted) if self._can_steer else []
 
     def update_noise(self, config: Config, examples: int) -> float:
         return SiteBudget.of(config, examples).step_noise
@@ -117,7 +135,13 @@ class _AskedOnce(core.Federation):
         write_atomically(path, save(arrays, header(_FORMAT, received)))
 
 
-def _check_steering(config: Config, state: ServerState, query: NoisedQuery) -> None:
+def _why_unsteered(run: Run) -> str | None:
+    penalty = run.task.penalties.get(run.config.calibration.loss, PenaltyMethod())
+    reasons = (_why_too_noisy(run.config, run.state, q()) for q in noised_steering(penalty.queries))
+    return next(filter(None, reasons), None)
+
+
+def _why_too_noisy(config: Config, state: ServerState, query: NoisedQuery) -> str | None:
     data = config.data
     sizes = [site.examples for site in state.sites.values() if site.share != "none"]
     rhos = [query.portion(config) * SiteBudget.of(config, n).rho(query.split) for n in sizes]
@@ -125,13 +149,12 @@ def _check_steering(config: Config, state: ServerState, query: NoisedQuery) -> N
     trained = 1 - data.holdout - (0 if state.server_evaluates else data.test)
     rows = sum(sizes) * data.holdout / trained / (2 if config.decision.wanted else 1)
     noise /= rows * math.sqrt(config.strategy.fraction)
-    if noise > _MOST_STEERING_NOISE and not state.round:
-        reason = (
-            f"on about {rows:,.0f} held-out rows, noise would move the gap that steers it by "
-            f"{100 * noise:.1f} points, and it can stand {100 * _MOST_STEERING_NOISE:g}"
-        )
-        instead = 'Use "none", or raise data.holdout or privacy.epsilon, or lower rounds'
-        raise refusal("calibration.loss", config.calibration.loss, reason, instead)
+    if noise <= _MOST_STEERING_NOISE:
+        return None
+    return (
+        f"on about {rows:,.0f} held-out rows, noise would move the gap that steers it by "
+        f"{100 * noise:.1f} points, and it can stand {100 * _MOST_STEERING_NOISE:g}"
+    )
 
 
 def _evaluate_noised(

@@ -18,15 +18,19 @@ from nucfl.client.rows import SiteRows
 from nucfl.client.training import Trainer
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core import Answer, Arrays, Disclosure, Request
+from nucfl.core import Answer, Arrays, Detail, Disclosure, Request
+from nucfl.data.splits import SiteData
+from nucfl.errors import Fault, InputError
 from nucfl.models.network import PARAMETERS, Network, hash_arrays
-from nucfl.privacy.dp.accounting import SiteBudget, default_delta
+from nucfl.privacy.dp.accounting import SiteBudget, count_variance, default_delta, protects_people
 from nucfl.privacy.dp.ledger import Cap, Ledger, PrivateRun, SpentError
 from nucfl.privacy.dp.noise import noise_deviation, noised
+from nucfl.privacy.dp.people import count_people, split_people
 from nucfl.privacy.dp.query import NoisedBins, NoisedGap, NoisedQuery, TemperatureGaps
 from nucfl.privacy.dp.scaling import NoisedScaling, check_agreed, declared_schema
 from nucfl.privacy.rules import check_private, check_private_model
-from nucfl.protocol.records import pack, unpack
+from nucfl.protocol.messages import Plan
+from nucfl.protocol.records import EXAMPLES, pack, unpack
 from nucfl.protocol.requests import BETA, LOSS, Delivery, Describe, Description, LocalTraining
 from nucfl.runs.model import SiteSummary
 from nucfl.strategies.algorithms import choose_algorithm
@@ -45,9 +49,12 @@ _ACCOUNTS = {
     "test": "test rows",
 }
 _DECLARED = (
-    "its row count and policy, the names of its columns, the shape and type of its rows, and a "
-    "keyed hash of its data"
+    "{} and policy, the names of its columns, the shape and type of its rows, and a keyed hash of "
+    "its data"
 )
+_NOISED_COUNT = "its noised count of people"
+# What a site gives as its size until it has paid for a count.
+_UNCOUNTED = 1000
 _OUTSIDE_EPSILON = (
     "This model and its metrics are outside the run's epsilon: they were fitted to the site's rows "
     "without noise. Keep them at the site, and share the federation's model instead."
@@ -59,37 +66,74 @@ class Noise(Protection):
 
     def __init__(self, config: Config, policy: SitePolicy, ledger: Ledger | None) -> None:
         self._config, self._policy, self._ledger = config, policy, ledger
+        self.splits_rows = self._is_by_person = protects_people(config)
 
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
         if request is Describe:
-            return Disclosure(_DECLARED)
+            return Disclosure(
+                _DECLARED.format(_NOISED_COUNT if self._is_by_person else "its row count")
+            )
         if request.split is None:
             return so_far
         if not issubclass(request, NoisedQuery | LocalTraining):
             return so_far.withhold("it has no noised form")
         so_far = so_far.keep_details(lambda key, _: key != LOSS)
+        if self._is_by_person and EXAMPLES in so_far.details:
+            so_far = replace(so_far, details={**so_far.details, EXAMPLES: Detail(_NOISED_COUNT)})
         return replace(so_far, protections=(*so_far.protections, "noised"))
 
+    def divide(self, data: SiteData, plan: Plan) -> SiteData:
+        if not self._is_by_person:
+            return data
+        return split_people(data.train, self._config, self._secret(plan.experiment))
+
     def admit(self, rows: SiteRows) -> None:
-        config, policy, train = self._config, self._policy, rows.data.train
-        assert self._ledger or policy.simulated
+        config, ledger, train = self._config, self._ledger, rows.data.train
+        assert ledger or self._policy.simulated
         check_private(config, choose_algorithm(config.strategy))
+        if self._is_by_person:
+            rows.sizes = dict.fromkeys(rows.sizes, _UNCOUNTED)
         if agreed := rows.plan.data_schema:
-            check_agreed(agreed, declared_schema(train, config.read_options()), train.origin)
-        self._budget = budget = SiteBudget.of(config, len(train))
-        most_delta = max(
-            _DELTAS * default_delta(len(train)), policy.pinned.get("privacy.delta") or 0
-        )
-        self._cap = Cap(policy.epsilon, most_delta) if policy.epsilon else Cap()
+            own = declared_schema(train, config.read_options(), rows.sizes["train"])
+            check_agreed(agreed, own, train.origin)
+        # A refusal is free, so the price must not depend on a count that has yet to be paid for.
+        usual_delta = default_delta(rows.sizes["train"])
+        most_delta = max(_DELTAS * usual_delta, self._policy.pinned.get("privacy.delta") or 0)
+        self._cap = Cap(self._policy.epsilon, most_delta) if self._policy.epsilon else Cap()
         # A row is in one split for the whole run only while the rows and the settings stand still.
         terms = _hash(json.dumps(_accounted_settings(config), sort_keys=True), *rows.fingerprints)
-        self._run = PrivateRun(rows.plan.experiment, budget.epsilon, budget.delta, terms)
-        if self._ledger:
-            self._ledger.admit(self._run, self._cap)
+        epsilon, delta = config.privacy.epsilon or 0, config.privacy.delta or usual_delta
+        self._run = run = PrivateRun(rows.plan.experiment, epsilon, delta, terms)
+        if ledger:
+            ledger.recognise(config.read_options(), run.name)
+            ledger.admit(run, self._cap)
         # The digest has a key, or a server that knew all rows but one could test its guesses. It
         # covers the settings too, or equal digests would show that a new bound moved no value.
+        key = ledger.digest_key(run) if ledger else b""
+        rows.digest = hmac.new(key, _hash(run.name, terms).encode(), "sha256").hexdigest()
+        if self._is_by_person and agreed:
+            self._count(rows)
+        self._budget = SiteBudget.of(config, rows.sizes["train"])
+
+    def _count(self, rows: SiteRows) -> None:
+        """A server sends the agreed schema only once the study has passed every check.
+
+        From here on any reply may show the counts, even a refusal, so the run is paid for first.
+        """
+        if self._ledger:
+            self._ledger.charge(self._run, self._cap)
+        rows.sizes = count_people(rows, self._secret(self._run.name, self._run.terms, rows.name))
+        if (count := rows.sizes["train"]) < self._policy.min_rows:
+            raise InputError(
+                f"By its noised count, this site has {count} people to train on, and it takes "
+                f"part with no fewer than {self._policy.min_rows}.",
+                public=Fault("too-few-rows"),
+            )
+
+    def _secret(self, *labels: str) -> int:
+        """A simulated site has no key, but a run's name is random, and is not published."""
         key = self._ledger.secret() if self._ledger else b""
-        rows.digest = hmac.new(key, _hash(self._run.name, terms).encode(), "sha256").hexdigest()
+        return int.from_bytes(hmac.digest(key, _hash("people", *labels).encode(), "sha256"))
 
     def check_model(self, network: Network, rows: SiteRows) -> None:
         check_private_model(self._config.model.name, network, rows.plan.agreed.encoded_shape)
@@ -110,14 +154,15 @@ class Noise(Protection):
         if summary.privacy and self._ledger:
             epsilon, delta = self._ledger.spent()
             summary.privacy.headline += (
-                f" This site's private runs have cost epsilon {epsilon:g} and delta {delta:.3g} "
-                "in all."
+                f" The private runs on this data have cost epsilon {epsilon:g} and delta "
+                f"{delta:.3g} in all."
             )
 
     def _describe(self, rows: SiteRows) -> Answer:
-        schema = declared_schema(rows.data.train, self._config.read_options())
+        examples = rows.sizes["train"]
+        schema = declared_schema(rows.data.train, self._config.read_options(), examples)
         description = Description(
-            data_schema=schema, examples=schema.rows, share=self._policy.share, digest=rows.digest
+            data_schema=schema, examples=examples, share=self._policy.share, digest=rows.digest
         )
         return Answer(text=description.model_dump_json())
 
@@ -129,7 +174,10 @@ class Noise(Protection):
             cells = sum(exact[name].size for name in shapes)
             deviation = noise_deviation(query.sensitivity(), cells, rho)
             sums = {k: noised(exact[k].ravel(), deviation).reshape(s) for k, s in shapes.items()}
-            return {**sums, "rows": exact["rows"], "variance": np.array(deviation**2)}
+            # Accuracy and confidence are centred sums over the count, so half its noise shows.
+            of_count = count_variance(self._config, query.split) / 4 * (query.split == "test")
+            rows = float(job.rows().sizes[query.split])
+            return {**sums, "rows": np.array(rows), "variance": np.array(deviation**2 + of_count)}
 
         schema, arrays = job.rows().plan.agreed, job.model().network.arrays(copy=False)
         request = _hash(
@@ -144,12 +192,12 @@ class Noise(Protection):
         """A round that was asked for before gets the same weights. The loss is never measured."""
         from nucfl.privacy.dp.gradient import private_trainer  # Opacus is optional, and slow
 
-        network = job.model().network
+        network, groups = job.model().network, job.rows().data.train.groups
         sent = network.arrays()
 
         def compute() -> Arrays:
             try:
-                with private_trainer(trainer, network, self._budget) as private:
+                with private_trainer(trainer, network, self._budget, groups) as private:
                     steps, measured = loop(private)
             except torch.OutOfMemoryError as error:  # the ledger forgives the machine's failures
                 raise MemoryError(str(error)) from error

@@ -1,7 +1,7 @@
 """What a privacy statement says of differential privacy."""
 
 from nucfl.config.sections import Config
-from nucfl.privacy.dp.accounting import SiteBudget
+from nucfl.privacy.dp.accounting import SiteBudget, count_epsilon
 from nucfl.runs.records import SiteCost
 
 
@@ -14,28 +14,37 @@ def site_cost(config: Config, rows: int) -> SiteCost:
         steps=budget.schedule.steps,
         scaling_rho=budget.rho("train"),
         statistics_rho=budget.rho("test"),
+        training_count_epsilon=count_epsilon(config, "train"),
+        statistics_count_epsilon=count_epsilon(config, "test"),
     )
 
 
 def state_guarantee(config: Config, delta: float | None) -> str:
+    unit = f"person, with all their rows by {group}," if (group := config.data.group) else "row"
     return (
-        f"Each row has differential privacy, at a cost of epsilon {config.privacy.epsilon:g} and "
-        f"delta {delta:.3g} for this run."
+        f"Each {unit} has differential privacy, at a cost of epsilon {config.privacy.epsilon:g} "
+        f"and delta {delta:.3g} for this run."
     )
 
 
 def list_limits(config: Config) -> list[str]:
-    rows = f"Rows that share a {config.data.group} are not protected together: one"
-    limits = [
-        f"The protected unit is the row, not the person. "
-        f"{rows if config.data.group else 'A person'} with k rows has about k times the "
-        "epsilon, and a far larger delta.",
+    if group := config.data.group:
+        unit = (
+            f"The protected unit is the person, as one site knows them by {group}. Someone with "
+            "two ids, or at two sites, counts twice. Every count is of people, and is noised."
+        )
+        change = "leaving one person out"
+    else:
+        unit = (
+            "The protected unit is the row, not the person, and row counts are exact. A person "
+            "with k rows has about k times the epsilon, and a far larger delta. Set data.group."
+        )
+        change = "blanking one row"
+    return [
+        unit,
+        f"Epsilon is for {change}. Replacing one record by another costs about twice as much.",
         "Other runs on the same rows add their epsilon and delta, and so does trying settings.",
         "Each site's own model and report are fitted without noise, and are outside epsilon. "
         "So are any test or holdout rows on the server.",
-        "Row counts are exact, and the server learns whether a site's file could be read and "
-        "how long its work took.",
+        "The server learns whether a site's file could be read, and how long its work took.",
     ]
-    if group := config.data.group:
-        limits.append(f"The values of {group} decide each split's row count, without noise.")
-    return limits

@@ -13,7 +13,6 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.errors import InputError
 from nucfl.privacy.dp.accounting import SiteBudget
-from nucfl.privacy.dp.ledger import Ledger
 from nucfl.privacy.dp.noise import SecretStream
 from nucfl.privacy.dp.query import NoisedBins, TemperatureGaps
 from nucfl.privacy.dp.scaling import check_agreed, declared_schema
@@ -43,7 +42,7 @@ def stop_after(number):
 
 
 def spent(sites, name):
-    return Ledger(sites.folder / name).spent()[0]
+    return sites.ledger(name).spent()[0]
 
 
 def update_in(reply):
@@ -132,13 +131,15 @@ def test_a_description_holds_nothing_from_inside_a_row(run, real_sites, tmp_path
     assert schema.moments[0].deviation == pytest.approx(10, abs=4)
 
 
-def test_the_hash_of_the_data_is_keyed_by_the_site(run, rows, real_sites):
+def test_the_hash_of_the_data_is_keyed_by_the_site(run, real_sites, tmp_path, monkeypatch):
     sites = real_sites()
     run(PRIVATE | {"rounds": 1}, engine=sites)
     message, reply = sites.asked("a", "description")[0]
-    Ledger(sites.folder / "a").path.unlink()
+    monkeypatch.setenv("NUCFL_HOME", str(tmp_path / "another home"))
+    sites.folder = tmp_path / "another state"
     sites.start("a")
-    assert sites.send_again("a", message).content[ENVELOPE] != reply.content[ENVELOPE]
+    digests = [description_in(each)["digest"] for each in (reply, sites.send_again("a", message))]
+    assert digests[0] != digests[1]
 
 
 def plan_with(message, key, **changes):
@@ -170,7 +171,7 @@ def test_a_schema_that_lacks_a_class_is_refused_whether_or_not_a_row_has_it(run,
 def test_a_schema_cannot_ask_for_the_range_of_a_sites_pixels():
     x, reading = np.full((4, 2, 2), 200, np.float32), ReadOptions()
     train = Dataset(x, np.arange(4) % 2, ["0", "1"], "a", declared=True)
-    own = declared_schema(train, reading)
+    own = declared_schema(train, reading, 4)
     check_agreed(own, own, "a")
     with pytest.raises(InputError, match="bytes"):
         check_agreed(own.model_copy(update={"pixel_range": "0 to 255"}), own, "a")
@@ -197,7 +198,7 @@ def test_a_sites_cap_outlasts_runs_restarts_and_edits(run, rows, real_sites):
         with pytest.raises(InputError, match=f"a: its privacy budget .*privacy.{key}"):
             run(PRIVATE | changes, engine=sites)
     assert spent(sites, "b") == 2
-    with pytest.raises(InputError, match="only after a restart"):
+    with pytest.raises(InputError, match="only if its operator agrees"):
         run(PRIVATE | {"privacy.epsilon": 1, "data.missing": ["57"]}, engine=sites)
     run(PRIVATE | {"privacy.epsilon": 1, "rounds": 1}, engine=sites)
     assert spent(sites, "a") == 3

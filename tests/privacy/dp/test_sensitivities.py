@@ -24,12 +24,14 @@ class Rows:
     logits: np.ndarray
     labels: np.ndarray
     encoded: np.ndarray
+    groups: np.ndarray | None = None
 
     def inputs(self):
-        return iter([self.encoded])
+        return iter(np.array_split(self.encoded, 7))
 
     def without(self, row):
-        return Rows(*(np.delete(part, row, 0) for part in vars(self).values()))
+        parts = (part for part in vars(self).values() if part is not None)
+        return Rows(*(np.delete(part, row, 0) for part in parts))
 
 
 def hostile_rows(shape, classes=3):
@@ -74,6 +76,22 @@ def test_a_statistic(name, parameters, shape):
 
     moves = [np.linalg.norm(cells(rows) - cells(rows.without(row))) for row in range(60)]
     assert 0.9 * query.sensitivity() < np.max(moves) <= query.sensitivity() + 1e-9
+
+
+@pytest.mark.parametrize(("name", "parameters", "shape"), CASES)
+def test_a_statistic_without_a_whole_person(name, parameters, shape):
+    query, some = NOISED[name](**parameters), hostile_rows(shape)
+    # Each person has five rows that all pull the same way.
+    people = np.random.default_rng(0).permutation(np.arange(300) // 5)
+    rows = Rows(some.logits[people], some.labels[people], some.encoded[people], people)
+
+    def cells(some):
+        answer = query.compute(some)
+        return np.concatenate([answer[name].ravel() for name in query.cell_shapes()])
+
+    moves = [np.linalg.norm(cells(rows) - cells(rows.without(people == p))) for p in range(60)]
+    assert 0.9 * query.sensitivity() < np.max(moves) <= query.sensitivity() + 1e-9
+    assert not cells(rows.without(people >= 0)).any()
 
 
 OBJECTIVES = [Objective(loss) for loss in PER_ROW_LOSSES]
