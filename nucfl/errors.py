@@ -13,6 +13,7 @@ FAULTS = {
     "identifier": "a column looks like an identifier or free text",
     "bad-values": "its data holds values that cannot be used",
     "bad-labels": "its labels cannot be used",
+    "rare-class": "it has a class that too few people hold at any one site; merge or remove it",
     "does-not-fit": "its data does not fit the agreed schema",
     "bad-setting": "a setting does not suit its data",
     "setting-differs": "a setting differs from the one that its operator gave to nucfl client",

@@ -24,8 +24,7 @@ def train_round(job: Job, store: StateStore) -> Answer:
     start = read_vector(message, records.ARRAYS, network)
     local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)
     penalty = WeightedPenalty(message, network, start, model.similarities)
-    seed = derive_seed(config.seed, "train", number, rows.name)
-    trainer = _make_trainer(rows, model, penalty.method, lr, seed)
+    trainer = _make_trainer(rows, model, penalty.method, lr, rows.training_seed(number))
 
     def loop(trainer: Trainer) -> Trained:
         with deterministic(network.device):
@@ -49,8 +48,9 @@ def _make_trainer(
     objective = model.task.objective(model.base_loss, penalty, targets, model.algorithm.logit_shift)
     seed_device(network.device, derive_seed(seed, "dropout"))
     generator = torch.Generator().manual_seed(seed)
+    size, augmented = settings.batch_size, config.data.augment
     return Trainer(
-        Batches(raw, targets, model.encoder, settings.batch_size, config.data.augment, generator),
+        Batches(raw, targets, model.encoder, size, augmented, generator, rows.floor),
         settings.epochs,
         make_backward(network, objective, settings.mixed_precision),
         OPTIMIZERS[settings.optimizer](network, settings, lr),

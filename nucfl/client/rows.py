@@ -19,13 +19,15 @@ from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
+from nucfl.data.schema.floors import common_values
 from nucfl.data.schema.schema import Schema, align_moments
-from nucfl.data.splits import SiteData, describe, pool, split_holdout, split_site
+from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import infer
 from nucfl.protocol.messages import Plan
+from nucfl.runtime.seeds import derive_seed
 
-FEWEST_TRAINING_ROWS = 10
+FEWEST_TRAINING_PEOPLE = 10
 # Two sites may hold fewer rows than this in common by chance.
 _FEWEST_HASHED_ROWS = 10
 
@@ -44,11 +46,18 @@ def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> 
     )
 
 
-def check_training_rows(training: int, held: int, min_rows: int = 0) -> None:
-    """The scaling sums and the updates of a handful of rows would give those rows away."""
-    if training < (needed := max(min_rows, min(FEWEST_TRAINING_ROWS, held // 2))):
+def check_people(data: SiteData, held: int, min_rows: int = 0) -> None:
+    """The scaling sums and the updates of a handful of people would give their rows away.
+
+    `held` counts the people in the site's file. An external site only tests.
+    """
+    people, purpose = data.train.count_people(), "train on"
+    if not len(data.train) + len(data.holdout):
+        people, purpose = data.test.count_people(), "test on"
+    if people < (needed := max(min_rows, min(FEWEST_TRAINING_PEOPLE, held // 2))):
+        unit = "rows" if data.train.people is None else "people"
         raise InputError(
-            f"The plan leaves {training} of this site's {held} rows to train on, and the site "
+            f"The plan leaves {people} of this site's {held} {unit} to {purpose}, and the site "
             f"takes part with no fewer than {needed}. Lower data.holdout or data.test, or raise "
             "data.limit.",
             public=Fault("too-few-rows"),
@@ -77,6 +86,12 @@ class SiteRows:
         self.sizes = {split: len(rows) for split, rows in self.splits.items()}
         self._all = data.train, data.holdout, data.test
         self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
+        # A run from before there were floors goes on as it began.
+        has_floors = plan.data_schema is None or plan.data_schema.min_rows > 0
+        self.floor = policy.min_rows if has_floors else 1
+        if plan.data_schema and plan.data_schema.min_rows > 1:
+            for rows in self._all:
+                rows.refuse_rare_labels(plan.data_schema)
 
     @cached_property
     def fingerprints(self) -> list[str]:
@@ -94,10 +109,24 @@ class SiteRows:
         return "" if is_few else fingerprint_rows(self._all, self.plan.experiment)
 
     def subgroup_levels(self) -> dict[str, list[str]]:
-        """Of each subgroup column: the levels that enough test rows have."""
-        least = self._policy.min_rows
-        found = {name: np.unique_counts(own) for name, own in self.data.test.side_columns.items()}
-        return {name: own.values[own.counts >= least].tolist() for name, own in found.items()}
+        """Of each subgroup column: the levels that enough people in the test rows have."""
+        people, least = people_of(self.data.test), self._policy.min_rows
+        columns = self.data.test.side_columns
+        return {name: common_values(own, people, least).tolist() for name, own in columns.items()}
+
+    @cached_property
+    def _secret(self) -> str:
+        return fingerprint_rows([self.data.train], "order")
+
+    def training_seed(self, round_number: int) -> int:
+        """With a floor it depends on the rows, so that a server cannot tell who is in which batch.
+
+        One that could would solve the rounds' updates for each row's part in them. It depends on
+        the batches' size too, or two studies' first batches could differ by one row.
+        """
+        config = self.plan.config
+        hidden = (self._secret, config.training.batch_size) if self.floor > 1 else ()
+        return derive_seed(config.seed, "train", round_number, self.name, *hidden)
 
     def schema(self, with_moments: bool = True) -> Schema:
         """The site's own."""

@@ -12,13 +12,13 @@ from nucfl.calibration.query import Query
 from nucfl.client.gate import Gate, Job, Keep, Rules
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
-from nucfl.client.rows import SiteRows, SplitPredictions, check_training_rows, divide
+from nucfl.client.rows import SiteRows, SplitPredictions, check_people, divide
 from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
 from nucfl.core import Answer, Request, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer
-from nucfl.data.splits import SiteData
+from nucfl.data.splits import SiteData, people_of
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
 from nucfl.protocol import requests
@@ -166,12 +166,16 @@ class Site:
             config = config.model_copy(update={"data": whole})
             return divide(self._read(options, backbone), self.name, config)
         data = divide(self._read(options, backbone), self.name, config)
-        if not (policy.simulated or config.evaluation.is_external(self.name)):
-            held = len(data.train) + len(data.holdout) + len(data.test)
-            if held == options.limit:  # the limit is the server's choice too
-                unlimited = options.model_copy(update={"limit": None})
-                held = len(self._read(unlimited, CheckOnly() if backbone else None))
-            check_training_rows(len(data.train), held, policy.min_rows)
+        if not policy.simulated:
+            parts = data.train, data.holdout, data.test
+            held = len(set(people_of(*parts).tolist()))
+            if sum(map(len, parts)) == options.limit:  # the limit is the server's choice too
+                whole = self._read(
+                    options.model_copy(update={"limit": None}), CheckOnly() if backbone else None
+                )
+                assert isinstance(whole, Dataset)
+                held = whole.count_people()
+            check_people(data, held, policy.min_rows)
         return data
 
     def _load_model(self, rules: Rules, rows: SiteRows, message: Message) -> LocalModel:

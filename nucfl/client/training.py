@@ -36,16 +36,23 @@ class Batches:
     size: int
     augmented: bool
     generator: torch.Generator
+    # A last batch of fewer rows joins the one before, since its step would be about those few.
+    fewest: int = 1
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         order = torch.randperm(len(self.raw), generator=self.generator).to(self.raw.device)
         # Many batches are encoded at once, but not so many that a large site runs out of memory.
         batches = max(1, _VALUES_PER_CHUNK // (self.size * self.raw.shape[1:].numel()))
-        for rows in order.split(batches * self.size):
+        for rows in self._split(order, batches * self.size):
             inputs = self.encoder(self.raw.index_select(0, rows))
             if self.augmented:
                 inputs = augment(inputs, self.generator)
-            yield from zip(inputs.split(self.size), self.labels[rows].split(self.size), strict=True)
+            parts = self._split(inputs, self.size), self._split(self.labels[rows], self.size)
+            yield from zip(*parts, strict=True)
+
+    def _split(self, rows: Tensor, size: int) -> tuple[Tensor, ...]:
+        last_start = len(rows) - min(self.fewest, self.size)
+        return rows.tensor_split(list(range(size, last_start + 1, size)))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.findings import Finding, data_error, does_not_fit
+from nucfl.data.identity import Checksums
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.schema.conform import conform_columns, conform_pixels, conform_shape, pixel_range
 from nucfl.data.schema.features import Column, Moments, measure
@@ -54,6 +55,8 @@ class Dataset:
     site_names: Sequence[str] = ()
     # Each row's id under data.group. It is a hash of a patient's identifier, and never leaves.
     groups: NDArray[np.int64] | None = None
+    # Whose each row is, where the file shows that better than `groups` do. See `people`.
+    patients: NDArray[np.int64] | None = None
     # Other values that go with each row and are not inputs, by name.
     side_columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     # These three are as in Schema.
@@ -65,6 +68,7 @@ class Dataset:
     # The hash of the backbone that prepared `x`, and of what each row was made from.
     backbone: str | None = None
     keys: Keys | None = None
+    checksums: Checksums | None = None  # only at a real site
 
     def __len__(self) -> int:
         return len(self.y)
@@ -77,9 +81,19 @@ class Dataset:
             y=self.y[rows],
             site_ids=None if self.site_ids is None else self.site_ids[rows],
             groups=None if self.groups is None else self.groups[rows],
+            patients=None if self.patients is None else self.patients[rows],
             keys=None if self.keys is None else self.keys[rows],
+            checksums=self.checksums and self.checksums[rows],
             side_columns={name: values[rows] for name, values in self.side_columns.items()},
         )
+
+    @property
+    def people(self) -> NDArray[np.int64] | None:
+        """Whose each row is, for counting people. None if each row is another person's."""
+        return self.groups if self.patients is None else self.patients
+
+    def count_people(self) -> int:
+        return len(self) if self.people is None else len(np.unique(self.people))
 
     def limit(self, rows: int | None, seed: int) -> Self:
         """At most this many rows, drawn at random and kept in their order."""
@@ -166,10 +180,24 @@ class Dataset:
             raise data_error(
                 "bad-labels",
                 f"{self.origin} has the labels {unknown}, which are not among the classes that "
-                f"the sites hold ({listing(schema.classes)}). Remove them or use data.label_map.",
+                f"the sites name ({listing(schema.classes)}). Remove them or use data.label_map.",
                 "data.label_map",
             )
         return y
+
+    def refuse_rare_labels(self, schema: Schema) -> None:
+        """A model's weights for a class of a few people would be those people's rows."""
+        common = [name for name in schema.classes if name not in schema.rare_classes]
+        is_rare = match_classes(self.classes, common)[self.y] < 0
+        if is_rare.any():
+            rare = listing(self.classes[k] for k in np.unique(self.y[is_rare]))
+            raise data_error(
+                "rare-class",
+                f"{self.origin} has the labels {rare}, which no site names, because none has "
+                f"{schema.min_rows} such people to train on. Merge them into other classes with "
+                "data.label_map, or remove those rows.",
+                "data.label_map",
+            )
 
     def describe(self, others: Sequence["Dataset"] = (), with_moments: bool = True) -> Schema:
         """The schema of these training rows, with the categories of `others` too."""

@@ -17,6 +17,7 @@ from nucfl.data.checks import ParsedSource, identifiers, repeats, values
 from nucfl.data.checks.repeats import find_repeated_id
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
 from nucfl.data.findings import Finding, data_error, does_not_fit, malformed, raise_stops
+from nucfl.data.identity import Checksums
 from nucfl.data.images.files import conform_files
 from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
 from nucfl.data.images.pictures import is_image_file
@@ -35,12 +36,14 @@ Check = Callable[[ParsedSource], Iterable[Finding]]
 CHECKS: list[Check] = [
     values.check_garbled_text,
     values.check_header,
+    values.check_hidden_header,
     identifiers.check_label_names,
     values.check_labels,
     identifiers.check_categories,
     identifiers.check_numbers,
     identifiers.check_subgroups,
     identifiers.check_owner_allows,
+    identifiers.check_owner_ignores,
     values.check_ignored_exist,
     repeats.check_groups_found,
     repeats.check_ungrouped_ids,
@@ -78,6 +81,7 @@ def read(
     backbone: Preparer | None = None,
     test: bool = False,
     own: ReadOptions | None = None,
+    at_site: bool = False,
 ) -> Dataset: ...
 @overload
 def read(
@@ -96,6 +100,7 @@ def read(
     backbone: Preparer | None = None,
     test: bool = False,
     own: ReadOptions | None = None,
+    at_site: bool = False,
     keep: Keep = "labels",
 ) -> Dataset:
     """Read a source, run the checks, and raise one InputError that lists their stops.
@@ -108,10 +113,11 @@ def read(
         backbone: Turns texts and images into the model's inputs.
         test: Read a server's test set: the source's test split, or all of it if it has none.
         own: What the data's owner has set, where `options` came from a server.
+        at_site: Keep the checksums by which a real site knows its rows from study to study.
         keep: With `schema`, what to read beside the inputs.
     """
     if schema is None:
-        dataset = read_labelled(source, options, own or options, decode=not backbone, test=test)
+        dataset = read_labelled(source, options, own or options, not backbone, test, at_site)
     else:
         dataset = _read_new(source, options, schema, keep)
         if backbone is None:
@@ -126,7 +132,7 @@ def read_site(
     own: ReadOptions | None = None,
 ) -> Dataset:
     """`read` at a real site. It logs the findings, and without `own` the owner allows nothing."""
-    dataset = read(path, options, backbone=backbone, own=own or ReadOptions())
+    dataset = read(path, options, backbone=backbone, own=own or ReadOptions(), at_site=True)
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
     return dataset
@@ -145,6 +151,7 @@ def read_labelled(
     own: ReadOptions,
     decode: bool,
     test: bool = False,
+    at_site: bool = False,
 ) -> Dataset:
     """Without `decode`, texts and image files are left for a backbone to prepare."""
     split: SourceSplit = "test" if test and has_test_split(source, options) else "train"
@@ -162,6 +169,12 @@ def read_labelled(
             parsed.findings += list(check(parsed))
         raise_stops(parsed.findings, parsed.dataset.origin, options)
         dataset = replace(parsed.finished, findings=(*parsed.findings, *parsed.finished.findings))
+        if not test:
+            dataset = replace(dataset, patients=repeats.find_patients(parsed))
+        if at_site:
+            table, raw = parsed.table, parsed.dataset.x
+            checksums = Checksums.of_table(table) if table else Checksums.of_rows(raw)
+            dataset = replace(dataset, checksums=checksums)
     # The limit takes no run's seed, so that a site holds the same rows in every run.
     return dataset if test else dataset.limit(options.limit, seed=0)
 

@@ -1,8 +1,8 @@
 """A site's split into training, holdout and test rows."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Column, Moments
+from nucfl.data.schema.floors import common_values, floor_moments
 from nucfl.data.schema.naming import tidy
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.data.storage import concatenate
@@ -55,34 +56,63 @@ def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     return holdout.take(np.flatnonzero(calibrates)), holdout.take(np.flatnonzero(~calibrates))
 
 
+def people_of(*parts: Dataset) -> NDArray[np.int64]:
+    """An id for each row of these parts of one data set, in turn. One person's rows share it."""
+    ids = [part.people for part in parts if part.people is not None]
+    return np.concatenate(ids) if ids else np.arange(sum(map(len, parts)))
+
+
 def describe(
-    site: SiteData, min_rows: int = 0, simulated: bool = False, with_moments: bool = True
+    site: SiteData, min_rows: int = 1, simulated: bool = False, with_moments: bool = True
 ) -> Schema:
     """What a site tells the server: the names in all its rows, and moments of its training rows.
 
-    A sum of very few values gives them away. `min_rows` covers a column's categories too.
+    With a floor, none of it is about fewer than `min_rows` people.
     """
-    splits = (site.train, site.holdout, site.test)
-    schema = site.train.describe(splits[1:], with_moments)
+    train, floor = site.train, max(1, min_rows)
+    schema = train.describe((site.holdout, site.test), with_moments)
+    moments = schema.moments
+    if floor > 1:
+        schema = _name_common(schema, site, floor)
+        if train.count_people() < floor:
+            moments = [Moments()] * len(moments)
+        elif with_moments and not schema.is_image and not (train.backbone and train.codes):
+            moments = floor_moments(train.x, moments, people_of(train), floor)
     # A simulation may cut one table into sites of a few rows each. If they all withheld their sums,
     # its numeric columns could not be scaled and would be left out of the model.
-    least = min_rows if simulated and schema.rows < 2 * MIN_VALUES else max(MIN_VALUES, min_rows)
-    enough = least if schema.rows >= min_rows else math.inf
-    moments = [
-        Moments(withheld=m.count + m.withheld) if m.count < enough else m for m in schema.moments
-    ]
-    present = np.sum([(~np.isnan(rows.x)).sum(0) for rows in splits if schema.columns], 0)
-    columns = [
-        Column.of(column.name, []) if column.categories and present[place] < min_rows else column
-        for place, column in enumerate(schema.columns)
-    ]
-    schema = schema.model_copy(update={"moments": moments, "columns": columns})
+    elif not (simulated and schema.rows < 2 * MIN_VALUES):
+        moments = [
+            Moments(withheld=m.count + m.withheld) if m.count < MIN_VALUES else m for m in moments
+        ]
     spellings = {
         key: sent
-        for key, forms in site.train.spellings.items()
+        for key, forms in train.spellings.items()
         if (sent := [form for form in forms if tidy(form) in schema.names_in(key)])
     }
-    return schema.model_copy(update={"spellings": spellings})
+    return schema.model_copy(update={"moments": moments, "spellings": spellings, "min_rows": floor})
+
+
+def _name_common(schema: Schema, site: SiteData, floor: int) -> Schema:
+    """Leave out the names that fewer than `floor` people hold. Their rows stay as they are."""
+    parts, columns = (site.train, site.holdout, site.test), []
+    people = people_of(*parts)
+    for place, column in enumerate(site.train.columns):
+        values = np.concatenate([np.asarray(rows.x)[:, place] for rows in parts])
+        present = ~np.isnan(values)
+        if column.kind == "number" and len(np.unique(people[present])) >= floor:
+            columns.append(column)
+        else:
+            common = common_values(values[present], people[present], floor)
+            named = compress(column.categories, np.isin(column.codes, common))
+            columns.append(Column.of(column.name, list(named)))
+    # The weights for a class come from its training rows, so those are the ones to count.
+    rows = site.train if len(site.train) else site.test
+    named_classes = [schema.classes[k] for k in common_values(rows.y, people_of(rows), floor)]
+    if schema.declared:  # the list is public, and does not show whether a few hold a class or none
+        changes = {"rare_classes": sorted(set(schema.classes) - set(named_classes))}
+    else:
+        changes = {"classes": named_classes}
+    return schema.model_copy(update={"columns": columns, **changes})
 
 
 def pool(datasets: Sequence[Dataset]) -> Dataset:
@@ -98,8 +128,12 @@ def pool(datasets: Sequence[Dataset]) -> Dataset:
         datasets = [dataset.conform(schema) for dataset in datasets]
     groups = [d.groups for d in datasets if d.groups is not None]
     keys = [d.keys for d in datasets if d.keys is not None]
+    # Sites may use the same ids for different people, who then count as fewer than they are.
+    has_patients = any(d.patients is not None for d in datasets)
     return replace(
         datasets[0],
+        patients=np.concatenate([people_of(d) for d in datasets]) if has_patients else None,
+        checksums=None,
         x=concatenate([d.x for d in datasets]),
         y=np.concatenate([d.y for d in datasets]),
         site_ids=None,

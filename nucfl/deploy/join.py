@@ -11,9 +11,8 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer, read_site
-from nucfl.data.schema.naming import column_key
 from nucfl.deploy.kits import SiteKit
-from nucfl.errors import Fault, InputError, NeedsSettingsError
+from nucfl.errors import NeedsSettingsError
 from nucfl.privacy.approval.record import ApprovalRecord, Approvals, Terms
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.runtime.files import take_lock, writing
@@ -103,7 +102,6 @@ def _open_data(
         )
 
     def read(asked: ReadOptions, backbone: Preparer | None) -> Dataset:
-        _check_subgroups(asked, tried)
         is_same = (asked.model_dump(), asked.subgroups) == (tried.model_dump(), tried.subgroups)
         if ready and is_same and not (backbone or expects_backbone):
             return ready.pop()
@@ -111,16 +109,3 @@ def _open_data(
         return read_site(path, asked, backbone, tried)
 
     return read
-
-
-def _check_subgroups(asked: ReadOptions, own: ReadOptions) -> None:
-    """A column that the operator keeps out of the model must not leave as a subgroup instead."""
-    ignored, allowed = (set(map(column_key, names)) for names in (own.ignore, own.subgroups))
-    for name in asked.subgroups:
-        is_unread = column_key(name) in ignored or own.image or own.text
-        if is_unread and column_key(name) not in allowed:
-            raise InputError(
-                f"The server asks for metrics by {name}, which this site's settings leave unread. "
-                "To allow that, list it in evaluation.subgroups with --config or --set.",
-                public=Fault("setting-differs", "evaluation.subgroups"),
-            )

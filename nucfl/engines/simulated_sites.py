@@ -9,7 +9,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from nucfl.client.model import ModelCache
-from nucfl.client.rows import check_training_rows, divide
+from nucfl.client.rows import check_people, divide
 from nucfl.client.site import Site, client_app
 from nucfl.client.update import StateStore
 from nucfl.config.data import SHARES, Share
@@ -17,6 +17,7 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.simulation import SimulatedData, declare_digits
+from nucfl.data.splits import people_of
 from nucfl.errors import InputError, list_reasons, suggestion
 from nucfl.privacy.choice import SitePrivacy
 from nucfl.privacy.rules import declares_schema, simulated_floor
@@ -83,9 +84,9 @@ def check_plan(config: Config, sites: list[SimulatedSite], has_test_set: bool) -
     sites = [site for site in sites if not config.evaluation.is_external(site.name)]
     for site in sites:
         rows = divide(site.data, site.name, config.model_copy(update={"data": data}))
-        total = len(rows.train) + len(rows.holdout) + len(rows.test)
+        total = len(set(people_of(rows.train, rows.holdout, rows.test).tolist()))
         try:
-            check_training_rows(len(rows.train), total)
+            check_people(rows, total)
         except InputError as error:
             refusals[site.name] = str(error)
     if refusals and len(refusals) == len(sites):

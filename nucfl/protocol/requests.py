@@ -14,6 +14,7 @@ from nucfl.config.sections import Config
 from nucfl.config.settings import Settings
 from nucfl.core import Answer, Arrays, Detail, Disclosure, Request, Shapes, Split, are_counts
 from nucfl.data.schema.features import FLOAT32_MAX, Moments
+from nucfl.data.schema.floors import coarsen
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.protocol.records import EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE
 
@@ -26,8 +27,9 @@ class Describe(Request):
 
     name = "description"
     wording = (
-        "its row count and policy, the names of its columns, classes and categories, which "
-        "columns are empty, the shape and pixel range of its rows, and a salted hash of its data"
+        "its row count and policy, the names of its columns, the classes and categories that "
+        "enough people hold, which columns are empty, the shape and pixel range of its rows, and a "
+        "hash of its data"
     )
     share = "none"
     details: ClassVar = {
@@ -117,8 +119,9 @@ class InputMoments(Scaling):
 
     def scale(self, schema: Schema, total: Arrays) -> Schema:
         summed = {"rows": int(total["rows"]), "moments": self.decode(total)}
+        schema = schema.model_copy(update=summed)
         # Merging marks a column as empty if it has too few values at every site.
-        return merge_schemas({"all": schema.model_copy(update=summed)})
+        return merge_schemas({"all": coarsen(schema) if schema.min_rows > 1 else schema})
 
 
 class LocalTraining(Request):

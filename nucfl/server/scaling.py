@@ -1,9 +1,11 @@
 """Scaling the inputs by the sites' sums, and comparing the sites while those sums are at hand."""
 
+from collections.abc import Callable
+
 from nucfl.core import Arrays, UnansweredError
 from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.schema import Schema
-from nucfl.errors import QuorumLostError
+from nucfl.errors import QuorumLostError, listing
 from nucfl.protocol.requests import InputMoments, Scaling
 from nucfl.server.federation import SiteFederation
 
@@ -20,9 +22,24 @@ def scale_inputs(federation: SiteFederation, request: Scaling) -> dict[str, Arra
         if request.is_exact:
             raise QuorumLostError(f"The run cannot start, because {cause}.") from cause
         state.note(f"The inputs are scaled by their bounds alone, because {cause}.")
+    if (schema := federation.schema).min_rows > 1 and schema.columns:
+        _note_unused(schema, state.note)
     state.is_scaled = True
     federation.roster.update_plan()
     return answers
+
+
+def _note_unused(schema: Schema, note: Callable[[str], None]) -> None:
+    if empty := [column.name for column in schema.columns if column.kind == "empty"]:
+        note(
+            f"The model leaves out {listing(empty)}, in which too few people at each site have a "
+            "number, or share a category."
+        )
+    if constant := [schema.columns[place].name for place in schema.unused_features]:
+        note(
+            f"The model does not use the values of {listing(constant)}, which are the same for "
+            "all but a few people at each site."
+        )
 
 
 def with_moments(own: Schema, agreed: Schema, answer: Arrays | None) -> Schema:

@@ -36,10 +36,10 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     site = split_site(dataset, path.stem, config.seed, data.holdout, test)
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
-    from nucfl.client.rows import check_training_rows
+    from nucfl.client.rows import check_people
     from nucfl.data.schema.encoder import check_augment
 
-    check_training_rows(len(site.train), len(dataset), min_rows)
+    check_people(site, dataset.count_people(), min_rows)
     if data.augment and not backbone:
         check_augment(dataset.x.shape[1:])
     private = declares_schema(config)

@@ -160,7 +160,7 @@ def test_one_class_is_refused():
 def test_unseen_categories_are_reported(table, caplog):
     schema = agreed(a=table("sex,label / m,a / f,b"), b=table("sex,label / male,a / female,b"))
     assert not encoded(table("sex,label / other,a"), schema).any()
-    assert "no site had other" in caplog.text
+    assert "no site named other" in caplog.text
 
 
 def test_numeric_categories_match_pandas_dummies(table):

@@ -124,7 +124,7 @@ def test_a_server_cannot_have_an_ignored_column_as_a_subgroup(base):
     path = Path(base["data"]["sites"][0])
     assert set(_open_data(path, reading(), False)(reading("sex"), None).side_columns) == {"sex"}
     assert _open_data(path, reading("Origin"), False)(reading("origin"), None).side_columns
-    with pytest.raises(InputError, match="metrics by origin, which this site's settings leave"):
+    with pytest.raises(InputError, match="names origin, which this site's settings leave"):
         _open_data(path, reading(), False)(reading("origin"), None)
 
 
@@ -154,6 +154,7 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
     *members, last = base["data"]["sites"]
     write_patients(last, 300, 7, base=1.5)
     changes = {"strategy.name": "scaffold", "decision.coverage": 0.9, "evaluation.subgroups": "sex"}
+    changes["privacy.min_rows"] = 5
     sites = real_sites() if is_real else "inline"
     result = run({**changes, "evaluation.external": ["c"]}, engine=sites)
     without = run(

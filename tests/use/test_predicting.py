@@ -123,7 +123,7 @@ def test_files_without_a_header(make_run, patients, patients_csv, tmp_path):
 def test_new_categories_and_gaps_are_reported(make_run, patients, patients_csv, caplog):
     model = Model.load(make_run(patients_csv))
     odd = model.predict_proba(patients.assign(sex="x", age=None))
-    assert "no site had x" in caplog.text
+    assert "no site named x" in caplog.text
     assert "Some rows lack age" in caplog.text
     usual = model.predict_proba(patients.assign(sex="?", age=patients["age"].mean()))
     np.testing.assert_allclose(odd, usual, atol=1e-6)

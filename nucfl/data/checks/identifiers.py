@@ -1,6 +1,7 @@
 """Checks for identifiers and free text, since the names of categories and classes leave a site."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -59,7 +60,11 @@ _ADVICE = {
 def check_label_names(source: ParsedSource) -> Iterator[Finding]:
     if not (label := source.label):
         return
-    if identifies_people(label.counts):
+    # data.label_map must not pick one patient's id out of a column of them.
+    written = Counter[str]()
+    for name, rows in zip(label.written, np.bincount(label.cells.index).tolist(), strict=False):
+        written[name] += rows
+    if identifies_people(label.counts) or identifies_people(written):
         yield identifier_stop(source, label.cells, "data.label")
     elif not source.options.classes:
         yield from _note_rare_names(label.cells, label.counts)
@@ -140,6 +145,32 @@ def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
         )
 
 
+def check_owner_ignores(source: ParsedSource) -> Iterator[Finding]:
+    """A column that its owner keeps out of the model must not be read in another role instead."""
+    options, own = source.options, source.own
+    roles = {
+        "data.label": ([options.label], [own.label]),
+        "data.group": ([options.group], [own.group]),
+        "data.image": ([options.image], [own.image]),
+        "data.text": ([options.text], [own.text]),
+        "evaluation.subgroups": (options.subgroups, own.subgroups),
+    }
+    for key, (asked, allowed) in roles.items():
+        # Where images or texts are the only input, the owner has had no need of data.ignore.
+        all_unread = key == "evaluation.subgroups" and (own.image or own.text)
+        for name in filter(None, asked):
+            column = names.column_key(name)
+            is_unread = all_unread or names.is_listed(column, own.ignore)
+            if is_unread and not names.is_listed(column, filter(None, allowed)):
+                yield Stop(
+                    f"The server's {key} names {name}, which this site's settings leave unread. "
+                    f"To allow that, give nucfl client the same {key} with --config or --set.",
+                    "setting-differs",
+                    key,
+                    is_root_cause=True,
+                )
+
+
 def check_class_names(source: ParsedSource) -> Iterator[Finding]:
     """Arrays or images may be labelled with a name for each row, or nearly so."""
     dataset = source.dataset
@@ -158,8 +189,8 @@ def _note_rare_names(cells: "Cells", counts: dict[str, int]) -> Iterator[Finding
     one_off = len(cells.index) >= 20 and has_one_off_values(counts)
     if one_off or looks_personal(cells.name, counts):
         yield Note(
-            f"The values of {cells.heading} leave the site by name, and some may each belong to "
-            "one person. If they do, take the column out of the study."
+            f"The values of {cells.heading} leave the site by name if enough people hold them, and "
+            "some may each belong to one person. If they do, take the column out of the study."
         )
 
 

@@ -18,7 +18,7 @@ from nucfl.data.checks.identifiers import names_person, repeats_like_people
 from nucfl.data.dataset import Dataset, NewDataset
 from nucfl.data.findings import Finding, Note, Stop
 from nucfl.data.images.folders import group_folders, ungrouped_image
-from nucfl.data.schema.naming import column_key
+from nucfl.data.schema.naming import MISSING, column_key, hash_ids
 from nucfl.data.storage import Rows, chunks
 from nucfl.errors import InputError, suggestion
 
@@ -62,6 +62,32 @@ def check_ungrouped_ids(source: ParsedSource) -> Iterator[Finding]:
                 f"The images lie in {len(set(folders)):,} subfolders of their classes. If each is "
                 f'a patient\'s, {risk}. Set data.group = "folder".'
             )
+
+
+def find_patients(source: ParsedSource) -> NDArray[np.int64] | None:
+    """Whose each row is, if the file shows it and data.group is not that column.
+
+    The floors count people, and a server must not undo them by naming no group, or another one.
+    """
+    group, own, table = source.options.group, source.own.group, source.table
+    if group and names_person(column_key(group)) and own in (None, group):
+        return None
+    if source.arrays:
+        rows = len(source.dataset)
+        key = _find_repeated_array(source.arrays, rows, also=own if own != group else None)
+        return np.unique_inverse(source.arrays.load(key).ravel())[1] if key else None
+    if not table:
+        return None
+    many = [c for c in table.columns if len(c.values) > 10 and c.name != column_key(group or "")]
+    named = [cells for cells in many if names_person(cells.name) or cells.name == "id"]
+    # Under any other heading, an input is taken at its word. A file with no header has no words.
+    doubtful = [c for c in many if c not in source.numbers] if table.rows_above is None else []
+    others = [] if group else [c for c in many if c in source.ignored or c in doubtful]
+    found = table.find(own) if own and own != group else None
+    if not (cells := found or next(filter(repeats_like_people, (*named, *others)), None)):
+        return None
+    is_blank = np.array(cells.spellings.str.lower().isin(MISSING), dtype=bool)[cells.index]
+    return np.where(is_blank, np.arange(len(table)), hash_ids(cells.spellings)[cells.index])
 
 
 def check_duplicates(source: ParsedSource) -> Iterator[Finding]:

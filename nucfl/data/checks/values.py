@@ -13,6 +13,7 @@ from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Finding, Note, Stop, UnusableImageError
 from nucfl.data.images.pictures import measure_levels, open_picture
 from nucfl.data.schema import naming
+from nucfl.data.tables.header import HEAD_ROWS
 from nucfl.errors import listing
 
 
@@ -60,6 +61,36 @@ def check_header(source: ParsedSource) -> Iterator[Finding]:
         )
         prefix = f"{table.origin} "
         yield Stop(problem, "missing-column", "data.label", prefix=prefix, is_root_cause=True)
+
+
+def check_hidden_header(source: ParsedSource) -> Iterator[Finding]:
+    """Under a server's data.columns, a header could pass for a row, and hide what columns hold."""
+    table, names = source.table, source.options.columns
+    if not table or table.rows_above is not None or names == source.own.columns:
+        return
+    # Each cell of the top rows votes on whether it is a heading. The settings have no say in it.
+    votes, top = [], []
+    for cells in table.columns[:200]:
+        texts = cells.spellings.str.lower()
+        rows = np.bincount(cells.index, minlength=len(texts))
+        is_blank = np.array(texts.isin([*naming.MISSING, *naming.MISSING_NUMBER]), dtype=bool)
+        is_word = ~is_blank & ~naming.matches(texts, r"[-+0-9.,e/: ]+")
+        stands_out = (10 * rows[is_word].sum() <= max(10, len(table))) | (
+            (rows == 1) & cells.has_few_values
+        )
+        vote = np.select([is_blank, is_word & stands_out, ~is_word | (rows > 1)], [0, 1, -1])
+        votes.append(vote[cells.index[:HEAD_ROWS]])
+        top.append(texts.to_numpy()[cells.index[:HEAD_ROWS]])
+    for row in np.flatnonzero(np.sum(votes, 0) > 0):
+        # A row that says "refused" throughout is no header.
+        if 2 * len({column[row] for column in top}) > len(top):
+            problem = (
+                f"has a header in row {table.lines[row]}, which the server's data.columns "
+                "contradicts. Ask the coordinator to remove data.columns, or to use these names."
+            )
+            prefix = f"{table.origin} "
+            yield Stop(problem, "past-limit", "data.columns", prefix=prefix, is_root_cause=True)
+            return
 
 
 def check_labels(source: ParsedSource) -> Iterator[Finding]:

@@ -109,5 +109,5 @@ def conform_columns(
             values[:] = recoded
             if unseen:
                 where, names = f"{origin}, column {own.name}", listing(unseen, most=5)
-                log.warning(f"{where}: no site had {names}, so it counts as missing.")
+                log.warning(f"{where}: no site named {names}, so it counts as missing.")
     return conformed

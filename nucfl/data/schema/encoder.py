@@ -1,5 +1,6 @@
 """From raw rows to a model's input. One Encoder runs in training, prediction and ONNX."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -35,12 +36,17 @@ class Encoder(nn.Module):
         # Empty moments have a mean of 0 and a deviation of 1, so codes pass as they are.
         codes, names = set(schema.codes), schema.input_names
         moments = [Moments() if names[i] in codes else schema.moments[i] for i in inputs]
+        unused = set(schema.unused_features)  # dividing by infinity makes them 0
+        deviations = [
+            math.inf if i in unused else own.deviation
+            for i, own in zip(inputs, moments, strict=True)
+        ]
         layout = (-1, 1, 1) if schema.is_image else (len(moments),)
         columns = schema.feature_order if schema.columns else []
         hot = [(i, float(code)) for i in columns for code in schema.columns[i].codes]
         tables = {
             "mean": torch.tensor([m.mean for m in moments], dtype=torch.float32).view(layout),
-            "deviation": torch.tensor([m.deviation for m in moments]).float().view(layout),
+            "deviation": torch.tensor(deviations).float().view(layout),
             "scaled": torch.tensor(scaled, dtype=torch.int64),
             "flagged": torch.tensor(flagged, dtype=torch.int64),
             "hot_columns": torch.tensor([column for column, _ in hot], dtype=torch.int64),

@@ -70,10 +70,21 @@ class Moments(StrictModel):
     withheld: int = Field(default=0, ge=0, le=2**62)
 
     @property
+    def varies(self) -> bool:
+        return math.sqrt(self.squares / max(self.count, 1)) > max(1e-7 * abs(self.mean), 1e-30)
+
+    @property
     def deviation(self) -> float:
         """The standard deviation, or 1 where the values do not vary."""
         deviation = math.sqrt(self.squares / max(self.count, 1))
-        return min(deviation, FLOAT32_MAX) if deviation > max(1e-7 * abs(self.mean), 1e-30) else 1.0
+        return min(deviation, FLOAT32_MAX) if self.varies else 1.0
+
+    @property
+    def lower_code(self) -> int | None:
+        """The lower of two neighbouring whole numbers, if only they give this mean and variance."""
+        code, variance = math.floor(self.mean), self.squares / max(self.count, 1)
+        expected = (self.mean - code) * (code + 1 - self.mean)
+        return code if variance and math.isclose(variance, expected, rel_tol=1e-6) else None
 
     @classmethod
     def merge(cls, parts: Sequence["Moments"]) -> Self:

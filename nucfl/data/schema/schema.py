@@ -4,9 +4,9 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nucfl.data.findings import does_not_fit
 from nucfl.data.schema import naming
@@ -32,9 +32,11 @@ class Schema(StrictModel):
     kind: Kind
     # The shape of one raw row.
     shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=3)
-    classes: list[str] = Field(min_length=1, max_length=MAX_CLASSES)
+    classes: list[str] = Field(max_length=MAX_CLASSES)
     # Whether the file listed its classes, which fixes their order.
     declared: bool = False
+    # Those of the listed classes that too few people hold, or none. No row may train on them.
+    rare_classes: list[str] = Field(default_factory=list)
     columns: list[Column] = Field(default_factory=list)
     pixel_range: PixelRange | None = None
     rows: int = Field(ge=0, le=2**62)
@@ -46,6 +48,14 @@ class Schema(StrictModel):
     spellings: dict[str, list[str]] = Field(default_factory=dict)
     # The hash of the backbone whose features, or whose inputs, the rows are.
     backbone: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
+    # The floor under which it was made: 0 if it was declared, or is from before there were floors.
+    min_rows: int = Field(default=0, ge=0)
+
+    @model_serializer(mode="wrap")
+    def _omit_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Privacy ledgers hold hashes of schemas that lack these fields."""
+        optional = ("rare_classes", "min_rows")
+        return {k: value for k, value in serialize(self).items() if value or k not in optional}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -110,6 +120,15 @@ class Schema(StrictModel):
         present = [moments.count + moments.withheld for moments in self.moments]
         return [i for i in self.numeric_features if present[i] < self.rows]
 
+    @property
+    def unused_features(self) -> list[int]:
+        """Numbers that vary for too few people. A weight on one would be about those few."""
+        if self.min_rows <= 1 or self.is_image:
+            return []
+        codes, names = set(self.codes), self.input_names
+        numbers = (i for i in self.numeric_features if names[i] not in codes)
+        return [i for i in numbers if not self.moments[i].varies]
+
 
 def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
     """The schema that covers every site, whatever order they answered in."""
@@ -127,11 +146,13 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
     channels = max(len(site.moments) for site in sites.values())
     by_site = [align_moments(reference, site, channels) for site in sites.values()]
     moments = [Moments.merge(parts) for parts in zip(*by_site, strict=True)]
+    classes = _merge_classes(sites)
     schema = Schema(
         kind=reference.kind,
         shape=shape,
-        classes=_merge_classes(sites),
+        classes=classes,
         declared=any(site.declared for site in sites.values()),
+        rare_classes=_merge_rare_classes(classes, sites),
         columns=_merge_columns(reference.columns, moments, sites),
         pixel_range=_commonest(site.pixel_range for site in sites.values()),
         rows=sum(site.rows for site in sites.values()),
@@ -139,6 +160,7 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
         bounds=reference.bounds,
         codes=reference.codes,
         backbone=reference.backbone,
+        min_rows=max(site.min_rows for site in sites.values()),
     )
     _warn_of_spellings(sites)
     for name, site in sites.items():
@@ -218,6 +240,7 @@ def align_moments(reference: Schema, site: Schema, channels: int) -> list[Moment
 def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
     declared = _commonest(tuple(site.classes) for site in sites.values() if site.declared)
     styles = {frozenset(map(naming.is_number, site.classes)): name for name, site in sites.items()}
+    styles.pop(frozenset(), None)  # a small site may name no class
     spellings = Counter(label for site in sites.values() for label in site.classes)
     if declared:
         classes = list(declared)
@@ -235,11 +258,22 @@ def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
         )
         rarest_first = sorted(spellings, key=lambda label: (spellings[label], label))
         classes = naming.in_order({key(label): label for label in rarest_first}.values())
+    if len(classes) < 2 and (floor := max(site.min_rows for site in sites.values())) > 1:
+        raise InputError(
+            f"A classifier needs two classes, and only {listing(classes) or 'none'} is the label "
+            f"of {floor} people in one site's training rows. Check data.label and data.label_map."
+        )
     if len(classes) < 2:
         raise InputError(f"Every row has the label {classes[0]}. A classifier needs two classes.")
     if len(classes) > MAX_CLASSES:
         raise InputError(f"The sites hold {len(classes):,} classes; the limit is {MAX_CLASSES:,}.")
     return classes
+
+
+def _merge_rare_classes(classes: list[str], sites: Mapping[str, Schema]) -> list[str]:
+    common = (name for s in sites.values() for name in set(s.classes) - set(s.rare_classes))
+    places = set(naming.match_classes(common, classes).tolist())
+    return [name for place, name in enumerate(classes) if place not in places]
 
 
 def _merge_columns(

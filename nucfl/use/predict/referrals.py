@@ -49,8 +49,8 @@ def _warn_of_missing(raw: Rows, schema: Schema) -> None:
     if new := sorted(i for i in complete if missing[i]):
         names = [schema.columns[i].name if schema.columns else f"feature {i}" for i in new]
         log.warning(
-            f"Some rows lack {listing(names)}, which no training row did. The training mean "
-            "stands in, so trust those rows' confidence less."
+            f"Some rows lack {listing(names)}, which hardly any training row did. The training "
+            "mean stands in, so trust those rows' confidence less."
         )
 
 
@@ -76,9 +76,7 @@ def find_ranges(schema: Schema) -> list[tuple[float, float] | None]:
 def _range_of(moments: Moments) -> tuple[float, float]:
     mean, variance = moments.mean, moments.squares / moments.count
     low, high = mean - _DEVIATIONS * moments.deviation, mean + _DEVIATIONS * moments.deviation
-    code = math.floor(mean)
-    if variance and math.isclose(variance, (mean - code) * (code + 1 - mean), rel_tol=1e-6):
-        # Only two neighbouring whole numbers give this variance. Any other is another coding.
+    if (code := moments.lower_code) is not None:  # any other value is another coding
         return code, code + 1
     if math.isclose(variance, mean * (1 - mean), rel_tol=1e-4):
         # This is a flag of 0 or 1, either of which may be rare.

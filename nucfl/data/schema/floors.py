@@ -1,0 +1,103 @@
+"""Keeping what few people hold out of a schema: at a site, and then in the agreed one."""
+
+import math
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nucfl.data.schema.features import Column, Moments
+from nucfl.data.schema.schema import Schema
+from nucfl.data.storage import Rows, chunks
+
+Ids = NDArray[np.int64]
+
+# The fewest people behind a figure in a model's file.
+FEWEST_PUBLISHED = 10
+_STEPS_PER_DEVIATION = 16
+
+
+def count_holders(values: NDArray[Any], people: Ids) -> tuple[NDArray[Any], Ids]:
+    """The distinct values, and how many people have each. `people` says whose each value is."""
+    distinct, index = np.unique_inverse(values)
+    ids, person = np.unique_inverse(people)
+    pairs = np.unique(index * len(ids) + person)
+    return distinct, np.bincount(pairs // max(len(ids), 1), minlength=len(distinct))
+
+
+def common_values(values: NDArray[Any], people: Ids, floor: int) -> NDArray[Any]:
+    """The values that at least `floor` people have."""
+    distinct, holders = count_holders(values, people)
+    return distinct[holders >= floor]
+
+
+def floor_moments(x: Rows, moments: list[Moments], people: Ids, floor: int) -> list[Moments]:
+    """Each feature's moments, with nothing in them that is about fewer than `floor` people.
+
+    `moments` are those of `x`. A feature that has only a count, as categories do, keeps to that.
+    """
+    firsts = np.unique(people, return_index=True)[1]
+    # Most features are complete and plainly vary, which a few people's rows are enough to show.
+    sample = np.sort(np.asarray(x[firsts[: 4 * floor]]), axis=0)
+    varies = (sample[1:] > sample[:-1]).sum(0) >= floor
+    varies &= len(firsts) >= FEWEST_PUBLISHED
+    doubtful = ~(varies & [own.count == len(x) for own in moments])
+    values = np.concatenate([chunk[:, doubtful] for chunk in chunks(x)]).astype(np.float64)
+    floored = list(moments)
+    for place, own in zip(compress(range(len(moments)), doubtful), values.T, strict=True):
+        floored[place] = _floor_feature(own, people, floor, has_sums=moments[place].count > 0)
+    return floored
+
+
+def _floor_feature(values: NDArray[np.float64], people: Ids, floor: int, has_sums: bool) -> Moments:
+    def count(rows: NDArray[np.bool_]) -> int:
+        return len(np.unique(people[rows]))
+
+    present = ~np.isnan(values)
+    if (holding := count(present)) < floor:
+        return Moments()
+    hidden = 0 if count(~present) >= floor else int((~present).sum())
+    values, rows = values[present], int(present.sum()) + hidden
+    # The server counts rows, so it could not tell that these are too few people to publish.
+    if not has_sums or holding < min(FEWEST_PUBLISHED, len(values)):
+        return Moments(withheld=rows)
+    distinct, holders = count_holders(values, people[present])
+    commonest = distinct[holders.argmax()]
+    if len(np.unique(people[present][values != commonest])) < floor:
+        # Sending nothing would show that a few differ, so they are sent as if they did not.
+        is_common = holders.max() >= floor
+        return Moments(count=rows, mean=commonest) if is_common else Moments(withheld=rows)
+    # With the mean in their place, the sum of whole numbers would show how many are missing.
+    values = np.append(values, [np.quantile(values, 0.5, method="lower")] * hidden)
+    return Moments(count=rows, mean=values.mean(), squares=values.var() * rows)
+
+
+def coarsen(schema: Schema) -> Schema:
+    """The agreed schema as a model keeps it, which shows no one patient's part in its sums."""
+    moments = [_round(own, schema.rows, schema.is_image) for own in schema.moments]
+    columns = [
+        Column.of(column.name, []) if column.kind == "number" and not own.count else column
+        for column, own in zip(schema.columns, moments, strict=False)
+    ]
+    return schema.model_copy(update={"moments": moments, "columns": columns})
+
+
+def _round(moments: Moments, rows: int, is_image: bool) -> Moments:
+    present = moments.count + moments.withheld
+    if not is_image and 0 < present < rows:
+        step = max(FEWEST_PUBLISHED, rows // _STEPS_PER_DEVIATION)
+        present = max(1, rows - step * max(1, round((rows - present) / step)))
+    if moments.count < FEWEST_PUBLISHED:
+        return Moments(withheld=present)
+    if not moments.varies:
+        return Moments(count=present, mean=moments.mean)
+    step = 2.0 ** round(math.log2(moments.deviation / _STEPS_PER_DEVIATION))
+    mean, deviation = (step * round(value / step) for value in (moments.mean, moments.deviation))
+    if (code := moments.lower_code) is not None:
+        # A flag is known by its variance, so that must still follow from its mean.
+        mean = min(max(mean, code + step), code + 1 - step)
+        deviation = math.sqrt((mean - code) * (code + 1 - mean))
+    elif Moments(count=1, mean=mean, squares=deviation**2).lower_code is not None:
+        deviation += step  # rounding must not make a flag of a measurement
+    return Moments(count=present, mean=mean, squares=present * deviation**2)
