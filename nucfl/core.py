@@ -45,6 +45,7 @@ class Disclosure:
     details: Mapping[str, Detail] = field(default_factory=dict)
     protections: tuple[str, ...] = ()  # such as "noised", in the order in which they are applied
     withheld: str = ""  # the reason, if nothing leaves at all
+    details_skip: tuple[str, ...] = ()  # the protections that its details do not pass
 
     def keep_details(self, is_kept: Callable[[str, Detail], bool]) -> Self:
         return replace(self, details={k: d for k, d in self.details.items() if is_kept(k, d)})
@@ -55,7 +56,8 @@ class Disclosure:
     def __str__(self) -> str:
         protections = f", {' and '.join(self.protections)}" if self.protections else ""
         details = ", ".join(detail.wording for detail in self.details.values())
-        return self.wording + protections + (f", with {details}" if details else "")
+        skipped = "".join(f"(not {name}) " for name in self.details_skip)
+        return self.wording + protections + (f", with {skipped}{details}" if details else "")
 
 
 class Request(Settings):
@@ -66,6 +68,8 @@ class Request(Settings):
     split: ClassVar[Split | None] = None  # the rows that it reads; None if it is not a sum
     share: ClassVar[Share] = "statistics"  # the least policy that allows it
     details: ClassVar[Mapping[str, Detail]] = {}
+    # An update or a gradient can give rows away, so real sites mask it by default.
+    is_update: ClassVar[bool] = False
 
     @classmethod
     def disclose(cls, config: Config) -> Disclosure:

@@ -80,7 +80,9 @@ def server(
         return partial(serve, server_kit, address)
 
     again = ["server", str(kit), *(["--listen", listen] if listen else [])]
-    run_and_show(config, assignments or [], out, resume, make_engine, again, track or [])
+    run_and_show(
+        config, assignments or [], out, resume, make_engine, again, track or [], real_sites=True
+    )
 
 
 def client(
@@ -217,16 +219,25 @@ def approve(kit: SiteKitArgument) -> None:
     print(approve_waiting(site_kit.home, site_kit.name))
 
 
-def identity(kit: SiteKitArgument) -> None:
-    """Make this site's own key for secure aggregation.
+def identity(
+    kit: SiteKitArgument,
+    made_here: Annotated[
+        bool,
+        Option(
+            "--made-here",
+            help="Confirm that you made the identity.key in the kit, and move it out of the kit.",
+        ),
+    ] = False,
+) -> None:
+    """Show this site's own key for secure aggregation, or make it.
 
     It prints the public half.
     """
-    from nucfl.deploy.identities import IDENTITY_KEY, make_identity
+    from nucfl.deploy.identities import make_identity
 
-    print(make_identity(kit))
-    advice = f"Send that line to the coordinator. Keep {kit / IDENTITY_KEY} to yourself."
-    print(advice, file=sys.stderr)  # standard output holds the line alone, for scripts
+    line, story = make_identity(kit, made_here)
+    print(line)
+    print(story, file=sys.stderr)  # standard output holds the line alone, for scripts
 
 
 def roster(

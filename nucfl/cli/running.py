@@ -45,9 +45,10 @@ def run_and_show(
     make_engine: Callable[[], Engine],
     command: list[str],
     track: Sequence[str] = (),
+    real_sites: bool = False,
 ) -> None:
     """Run and print the summary. On Ctrl-C or SIGTERM, print `command` with the flags to resume."""
-    config = prepare(file, assignments, out, resume)
+    config = prepare(file, assignments, out, resume, real_sites)
     started: list[Path] = []
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

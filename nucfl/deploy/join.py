@@ -31,7 +31,7 @@ def join(
     policy: SitePolicy,
     device: str | None = None,
     patience: float | None = None,
-    masker: Masker | None = None,
+    masker: Masker,
     approved: Terms | Literal["any"] | None = None,
     approve_command: str = "nucfl approve",
 ) -> None:
@@ -66,12 +66,12 @@ def join(
         lock = take_lock(state / "lock", f"Another nucfl client is already running with {state}.")
     with lock, keeping_model(out, data) as keep:
         record(f"started as {kit.name} for {kit.server}, with share = {policy.share}")
-        if masker:
+        if masker.pinned:
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
         if policy.pinned:
             record(f"holds the server to its own {', '.join(policy.pinned)}")
         ledger, store = Ledger(kit.name, data, state), DiskStore(state)
-        privacy = SitePrivacy(policy, ledger, (lambda _: masker) if masker else None, state=state)
+        privacy = SitePrivacy(policy, ledger, lambda _: masker, state=state)
         privacy.approvals = Approvals(ApprovalRecord(kit.home), record, approved, approve_command)
         gate = make_gate(privacy, record)
         if policy.epsilon or ledger.awaits_migration:

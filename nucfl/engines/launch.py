@@ -13,7 +13,7 @@ from nucfl.config.sections import Config
 from nucfl.engines.ray_start import check_ray, is_ray_running, start_ray
 from nucfl.errors import InputError, suggestion
 from nucfl.runs.folder import RunFolder, claim_next_folder
-from nucfl.study.config import Source, config_for_resume, load_config
+from nucfl.study.config import Source, config_for_resume, load_config, load_real_config
 
 if TYPE_CHECKING:
     from nucfl.data.memory import InMemory
@@ -25,15 +25,22 @@ ENGINES = ("auto", "ray", "inline")
 Engine = Callable[[Config, RunFolder], AbstractContextManager["Started"]]
 
 
-def prepare(source: Source, assignments: Sequence[str], out: Path | None, resume: bool) -> Config:
+def prepare(
+    source: Source,
+    assignments: Sequence[str],
+    out: Path | None,
+    resume: bool,
+    real_sites: bool = False,
+) -> Config:
     """Check the config and the folder, before anything that is slow to import."""
+    load = load_real_config if real_sites else load_config  # a resumed run keeps what it had
     if out is None:
         if resume:
             raise InputError("To resume, name the run's folder with --out.")
-        return load_config(source, assignments)
+        return load(source, assignments)
     if resume:
         return config_for_resume(out, source, assignments)
-    config = load_config(source, assignments)
+    config = load(source, assignments)
     RunFolder(out).check(resume)
     return config
 

@@ -21,7 +21,7 @@ from nucfl.data.splits import people_of
 from nucfl.errors import InputError, list_reasons, suggestion
 from nucfl.privacy.choice import SitePrivacy
 from nucfl.privacy.rules import declares_schema, simulated_floor
-from nucfl.privacy.secagg.site import simulated_masker
+from nucfl.privacy.secagg.simulated import simulated_masker
 from nucfl.strategies.algorithms import CENTRALISED
 from nucfl.study.parts import make_gate
 

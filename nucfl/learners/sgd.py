@@ -3,6 +3,7 @@
 The site's half is client/local_round.py.
 """
 
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
@@ -110,7 +111,7 @@ class SGD(Learner[SGDState]):
         if _sites_evaluate(run, number) and not evaluates_late:
             with suppress(UnansweredError):  # the final evaluation says why
                 metrics = run.task.round_metrics(federation.sum(evaluation).sums)
-        tokens, steered = state.tokens | updates.tokens(setup.attempt), state.penalty
+        tokens, steered = state.tokens | updates.tokens(), state.penalty
         for query in (query for query in steering if query.name in sums):
             steered = penalty.update(steered, sums[query.name])
         changes = {
@@ -155,7 +156,7 @@ def _make_setup(
     roster, encoded = run.federation.roster, encode_requests([*queries, LocalTraining()])
     return Setup(
         nodes=roster.nodes,
-        attempt=run.federation.aggregator.name_attempt(number),
+        attempt=f"{number}-{secrets.token_hex(4)}",
         examples={name: member.examples for name, member in run.state.sites.items()},
         tokens=state.tokens,
         state=state.algorithm,

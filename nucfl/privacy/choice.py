@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from flwr.app import Context
-
 from nucfl.client.gate import Protection
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
@@ -17,15 +15,15 @@ from nucfl.privacy.dp.ledger import Ledger
 from nucfl.privacy.dp.server import NoisedAnalysis
 from nucfl.privacy.dp.site import Noise
 from nucfl.privacy.floors import Floors
+from nucfl.privacy.rules import check_privacy
 from nucfl.privacy.secagg.aggregator import SecureAggregator
 from nucfl.privacy.secagg.bonawitz.messages import IdentityRoster
-from nucfl.privacy.secagg.bonawitz.site import Masker
-from nucfl.privacy.secagg.site import Masks, refuse_unmasked
+from nucfl.privacy.secagg.mode import masks_everything
+from nucfl.privacy.secagg.site import MaskerFor, Masks
 from nucfl.runs.folder import RunFolder
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.run import Analysis
-
-MaskerFor = Callable[[Context], Masker]
+from nucfl.strategies.algorithms import choose_algorithm
 
 
 @dataclass
@@ -52,16 +50,23 @@ class SitePrivacy:
             is_approved = bool(self.approvals and self.approvals.is_by_operator)
             protections.append(FirstReading(config, policy, self.ledger, is_approved))
         if config.privacy.secure_aggregation:
-            protections.append(Masks(config, policy, self.masker_for))
+            check_peers = self.approvals.check_peers if self.approvals else None
+            protections.append(Masks(config, policy, self.masker_for, check_peers))
         return protections
 
     def protect(self, config: Config) -> list[Protection]:
-        """Refuse a run that lacks a protection which the site insists on."""
-        if self.policy.secure_aggregation and not config.privacy.secure_aggregation:
-            raise refuse_unmasked()
-        if config.privacy.secure_aggregation and not self.masker_for:
+        """Refuse a run that voids a protection, or lacks one which the site insists on."""
+        check_privacy(config, choose_algorithm(config.strategy))
+        if self.policy.secure_aggregation and not masks_everything(config):
             raise InputError(
-                "The server's run uses secure aggregation. Run nucfl identity on this site's kit, "
+                "The server asks for values without masks, which this site does not send. Its run "
+                "needs privacy.secure_aggregation = true.",
+                public=Fault("masks-all"),
+            )
+        has_roster = self.policy.secure_aggregation or self.policy.simulated
+        if masks_everything(config) and not has_roster:
+            raise InputError(
+                "The server's run masks every sum. Run nucfl identity on this site's kit, "
                 "and start nucfl client with --secure-aggregation and --roster.",
                 public=Fault("no-roster"),
             )
@@ -79,7 +84,7 @@ def choose_aggregator(
     """`plain` is the engine's own. Only real sites have a roster of identity keys to read."""
     if not config.privacy.secure_aggregation:
         return plain
-    return SecureAggregator(plain.transport, config, folder, read_roster and read_roster())
+    return SecureAggregator(plain, config, folder, read_roster)
 
 
 def choose_analysis(config: Config) -> Analysis:

@@ -12,6 +12,7 @@ from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.config.values import merge_config
 from nucfl.errors import Fault, InputError, missing_extra
+from nucfl.privacy.secagg.mode import WITHOUT_MASKS, masks_everything
 from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.algorithms import CENTRALISED
 
@@ -24,13 +25,17 @@ _VALID_LOSSES = "none, global-dca, focal, flsd, label-smoothing, brier or mbls"
 _VALID_STRATEGIES = "fedavg, fedprox, fednova, scaffold or feddyn"
 
 
-def check_privacy(config: Config, algorithm: Algorithm, chose_loss: bool) -> None:
-    """The server's check of a config. `chose_loss` says that it names calibration.loss."""
+def check_privacy(config: Config, algorithm: Algorithm, chose_loss: bool = True) -> None:
+    """The server's check of a config, which every site repeats.
+
+    `chose_loss` says that the config names calibration.loss.
+    """
     privacy = config.privacy
-    if config.evaluation.external and (privacy.secure_aggregation or privacy.epsilon):
+    if config.evaluation.external and (masks_everything(config) or privacy.epsilon):
         raise InputError(
             "evaluation.external needs one site's own exact metrics, which [privacy] rules out. "
-            "Remove it, and let that site run nucfl predict and nucfl audit by itself."
+            "Remove it, and let that site run nucfl predict and nucfl audit by itself.",
+            public=Fault("past-limit", "evaluation.external"),
         )
     if privacy.secure_aggregation:
         _check_maskable(config, algorithm)
@@ -66,18 +71,23 @@ def declares_schema(config: Config) -> bool:
 
 def _check_maskable(config: Config, algorithm: Algorithm) -> None:
     name, hidden = config.strategy.name, "which privacy.secure_aggregation hides"
+    fault = Fault("past-limit", "strategy.name")
     if name in CENTRALISED:
-        raise InputError(f"{name} pools the rows of every site, {hidden}. Choose fedavg.")
+        text = f"{name} pools the rows of every site, {hidden}. Choose fedavg. {WITHOUT_MASKS}"
+        raise InputError(text, public=fault)
     if not algorithm.additive:
         raise InputError(
             f"{name} needs each site's own update, {hidden}. Choose a method that only adds "
             "updates, such as fedavg, fedprox, scaffold, feddyn or fednova. An algorithm of your "
-            "own that does so can declare additive = True."
+            f"own that does so can declare additive = True. {WITHOUT_MASKS}",
+            public=fault,
         )
-    if config.posthoc.source == "donated" and config.posthoc.method != "none":
+    is_donated = config.posthoc.source == "donated" and config.posthoc.method != "none"
+    if is_donated and masks_everything(config):
         raise InputError(
             f'posthoc.source = "donated" needs single rows from each site, {hidden}. '
-            'Use "federated", or a holdout file on the server.'
+            'Use "federated", or a holdout file on the server.',
+            public=Fault("past-limit", "posthoc.source"),
         )
 
 

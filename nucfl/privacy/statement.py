@@ -6,6 +6,7 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure
 from nucfl.privacy.dp import statement as dp
+from nucfl.privacy.secagg import statement as masks
 from nucfl.runs.records import PrivacyStatement, Release
 
 ERRORS = "a code for any error, with at most a setting's name, column positions and its type"
@@ -27,8 +28,8 @@ def state_privacy(
     for disclosure in (*sent, Disclosure(ERRORS)):
         releases[disclosure.wording] = applied = disclosure.protections
         for detail in disclosure.details.values():
-            unneeded = "noised" if detail.is_public else None
-            releases[detail.wording] = tuple(name for name in applied if name != unneeded)
+            skipped = (*disclosure.details_skip, *["noised"] * detail.is_public)
+            releases[detail.wording] = tuple(name for name in applied if name not in skipped)
     return PrivacyStatement(
         headline=_headline(config, delta, simulated),
         secure_aggregation=masked or False,
@@ -52,7 +53,7 @@ def state_own_privacy(
     if privacy.epsilon and not policy.epsilon:
         statement.not_covered.insert(0, _NOT_INSISTED.format("--epsilon"))
     if privacy.secure_aggregation and not policy.secure_aggregation:
-        statement.not_covered.insert(0, _NOT_INSISTED.format("--secure-aggregation"))
+        statement.not_covered.insert(0, masks.NOT_INSISTED)
     return statement
 
 
@@ -62,7 +63,7 @@ def _headline(config: Config, delta: float | None, simulated: bool) -> str:
     if epsilon:
         sentences.append(dp.state_guarantee(config, delta))
     if masked:
-        sentences.append("With secure aggregation, the server saw only sums over several sites.")
+        sentences.append(masks.state_guarantee(config))
     elif epsilon:
         sentences.append("The server saw each site's own update and sums, with their noise.")
     else:
@@ -86,13 +87,7 @@ def _limits(config: Config, simulated: bool) -> list[str]:
             "A model can memorise rows, so treat it as derived from the data.",
         ]
     if masked:
-        limits += [
-            "A cell of a sum that only one site fills is that site's own, and two sums over "
-            "different sets of sites can be subtracted.",
-            "Masks hold only if the sites compared the roster's fingerprint among themselves, and "
-            "the sites that collude with the server are at most half of the smallest cohort "
-            "(--min-cohort). By default that is one site, however many take part.",
-        ]
+        limits += masks.list_limits(config)
     if simulated and (epsilon or masked):
         limits.append(
             "A simulation keeps no ledger. Its run folder and this report also hold the sites' own "

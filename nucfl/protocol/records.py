@@ -24,7 +24,7 @@ EXAMPLES = "num-examples"
 ALGORITHM, PENALTY, PREVIOUS_UPDATE = "nucfl-algorithm", "nucfl-penalty", "nucfl-previous-update"
 EXTRA = "nucfl-extra."
 FROZEN = "nucfl-frozen"
-UPDATE_NORM = "nucfl-update-norm"  # worked out where the update is added
+UPDATE_NORM = "nucfl-update-norm"  # worked out by the server, unless the update is masked
 EFFECTIVE_STEPS, KEEPS_STATE = "effective-steps", "keeps-state"
 
 

@@ -20,6 +20,7 @@ from nucfl.protocol.records import EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE
 
 BETA, LOSS = "beta", "loss"
 ROWS_HASH, SUBGROUPS, OWN_MODEL = "rows_hash", "subgroups", "own_model"
+IDENTITY = "identity"
 
 
 class Describe(Request):
@@ -50,7 +51,8 @@ class Description(Settings):
     examples: int = Field(ge=1, le=10**12)
     share: Share
     digest: str = Field(max_length=64)  # of its rows and the experiment, to notice a change
-    # These two travel as details.
+    # These travel as details.
+    identity: str = Field(default="", pattern="^([0-9a-f]{64})?$", exclude=True)  # a public key
     rows_hash: str = Field(default="", max_length=64, exclude=True)
     subgroups: dict[str, Annotated[list[str], Field(max_length=100)]] = Field(
         default_factory=dict, exclude=True
@@ -59,7 +61,7 @@ class Description(Settings):
     @classmethod
     def read(cls, answer: Answer) -> Self:
         """ValueError if the answer is malformed."""
-        fields = {ROWS_HASH: answer.details.get(ROWS_HASH, "")}
+        fields = {key: answer.details.get(key, "") for key in (ROWS_HASH, IDENTITY)}
         fields[SUBGROUPS] = json.loads(str(answer.details.get(SUBGROUPS, "{}")))
         described = cls.model_validate_json(answer.text)
         return cls.model_validate({**dict(described), **fields})
@@ -132,6 +134,7 @@ class LocalTraining(Request):
 
     name = "update"
     wording = "a model update"
+    is_update = True
     split: ClassVar[Split] = "train"
     share = "none"
     details: ClassVar = {

@@ -36,7 +36,7 @@ def write_run_page(run: Path) -> Path:
     positive = summary.clinical.positive if summary.clinical and summary.clinical.named else None
     stage, sites = _ranked_sites(summary.sites)
     marks_worst = len(sites) > 1 and _is_beyond_noise(sites[0][1]) is not False
-    is_masked = summary.privacy and summary.privacy.secure_aggregation
+    is_masked = summary.privacy and summary.privacy.secure_aggregation is True
 
     with Gallery(run / "plots") as gallery:
         model = describe_model(

@@ -29,6 +29,8 @@ class Member(BaseModel):
     examples: int
     share: Share
     digest: str  # to notice that its data has changed
+    identity: str = ""  # its public key for masked updates, in hexadecimal
+    is_outdated: bool = Field(default=False, exclude=True)  # it is to describe itself again
 
 
 class ServerState(BaseModel):

@@ -1,19 +1,19 @@
 """How the sites' answers become totals. A run has one aggregator: plain, in blocks, or masked."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 from flwr.app import Message
 
 from nucfl.protocol.answers import Sum
+from nucfl.runs.checkpoint import Member
 from nucfl.server.transport import Transport
 
 
 class Aggregator:
     """This one reads each site's own answer, and adds it as it arrives."""
 
-    min_cohort = 1  # the fewest sites that make a total
+    min_cohort = 1  # the fewest sites that make the total of a statistic
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
@@ -27,9 +27,8 @@ class Aggregator:
             for reply in replies:
                 take_reply(self.transport.names[reply.metadata.src_node_id], reply, sums)
 
-    def name_attempt(self, number: int) -> str:
-        """The name under which the sites save their state of this round."""
-        return f"{number}-{secrets.token_hex(4)}"
+    def follow(self, members: Mapping[str, Member]) -> None:
+        """Called before the first sum, with the mapping that the roster keeps up to date."""
 
     def end_round(self, experiment: str, number: int) -> None:
         """Called once the round is in the checkpoint."""

@@ -60,6 +60,7 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
     state = _restore_state(study, folder, server_evaluates=started.test is not None)
     for note in started.notes:
         state.note(note)
+    started.aggregator.follow(state.sites)
     roster = Roster(transport, config, state, study.disclose)
     external = ExternalSites(roster)
     if _keeps_results(study, state, folder):

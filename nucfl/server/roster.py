@@ -143,10 +143,13 @@ class Roster:
         return described
 
     def admit_latecomers(self) -> dict[str, Description]:
-        if len(self.nodes) == len(self.candidates):
+        """It also brings members up to date, and returns only the sites that are new."""
+        members, before = self.state.sites, set(self.nodes)
+        wanted = [s for s in self.candidates if s not in before or members[s].is_outdated]
+        if not wanted:
             return {}
         online = self.transport.online()
-        late = {s: n for s, n in self.candidates.items() if n in online and s not in self.nodes}
+        late = {s: self.candidates[s] for s in wanted if self.candidates[s] in online}
         described, refused, _ = self._describe(late, None)
         for name, description in described.items():
             try:
@@ -159,7 +162,7 @@ class Roster:
         if news := {n: reason for n, reason in refused.items() if self._refused.get(n) != reason}:
             log.warning("Cannot join: %s", list_reasons(news))
             self._refused.update(news)
-        return {name: own for name, own in described.items() if name in self.nodes}
+        return {name: own for name, own in described.items() if name in self.nodes.keys() - before}
 
     def dismiss(self, names: Iterable[str]) -> None:
         """Make latecomers of sites that have not trained, so that they are checked on return."""
@@ -207,10 +210,12 @@ class Roster:
         if not (known := self.state.sites.get(name)):
             check_fits(self.state.data_schema, description.data_schema, name)
             self.state.sites[name] = Member(
-                **description.model_dump(include={"examples", "share", "digest"})
+                **description.model_dump(include={"examples", "share", "digest"}),
+                identity=description.identity,
             )
         elif known.digest == description.digest:
             known.share, known.examples = description.share, description.examples
+            known.identity, known.is_outdated = description.identity, False
         else:
             raise InputError(
                 f"The data of {name} has changed since this run began. Restore it, or start anew."

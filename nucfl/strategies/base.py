@@ -123,7 +123,8 @@ class AlgorithmStrategy(Strategy):
             )
             for slot, name in enumerate(cohort)
         }
-        self.updates = UpdateSum(algorithm, layout, participants)
+        self.updates = UpdateSum(algorithm, layout, participants, setup.attempt)
+        self.updates.states = setup.tokens
         self._sent = _SentRound(
             setup, this, self._address(setup, this, [shared] * len(cohort)), grid
         )
@@ -144,7 +145,7 @@ class AlgorithmStrategy(Strategy):
             raise DivergedError(f"Training diverged in round {server_round}: the model overflowed.")
         self.state, self._sent = state, None
         if not isinstance(replies, UpdateSum):
-            tokens = {**setup.tokens, **self.updates.tokens(setup.attempt)}
+            tokens = {**setup.tokens, **self.updates.tokens()}
             examples = {**setup.examples, **self._sizes()}
             self._own_setup = replace(setup, state=state, examples=examples, tokens=tokens)
         return to_record(arrays), _mean_metrics(self.updates.metrics.values())

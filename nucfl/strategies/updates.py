@@ -92,10 +92,16 @@ class UpdateSum(Sum):
     """Replies are folded one at a time, so the server's memory does not grow with the sites."""
 
     def __init__(
-        self, algorithm: Algorithm, layout: ParameterLayout, cohort: Mapping[str, Participant]
+        self,
+        algorithm: Algorithm,
+        layout: ParameterLayout,
+        cohort: Mapping[str, Participant],
+        attempt: str,
     ) -> None:
         super().__init__(LocalTraining(), list(cohort))
         self.algorithm, self.layout, self.cohort = algorithm, layout, cohort
+        self.attempt = attempt  # the name of the sites' new state, which an aggregator may replace
+        self.states: Mapping[str, str | None] = {}  # the names of all sites' state, sampled or not
         self.sums = Sums()
         self.metrics: dict[str, Mapping[str, float]] = {}  # of each site that counted
         self.mean_beta: float | None = None  # where each site's own is hidden
@@ -111,10 +117,8 @@ class UpdateSum(Sum):
 
     def add(self, site: str, reply: Message) -> None:
         algorithm, layout, own = self.algorithm, self.layout, self.cohort[site]
-        metrics = read_metrics(reply)
+        metrics = self.read_metrics(site, reply)
         examples = int(metrics[records.EXAMPLES])
-        if own.examples not in (None, examples):
-            raise ValueError(f"it reports {examples} rows, having joined with {own.examples}")
         arrays, extras = read_model(reply, layout), _read_extras(reply, layout)
         steps = metrics.get(records.EFFECTIVE_STEPS, math.nan)
         lacks_steps = (algorithm.needs_sgd or algorithm.keeps_site_state) and not (
@@ -131,18 +135,25 @@ class UpdateSum(Sum):
             site, metrics | {records.UPDATE_NORM: math.sqrt(np.einsum("i,i", change, change))}
         )
 
+    def read_metrics(self, site: str, reply: Message) -> dict[str, float]:
+        metrics, joined = read_metrics(reply), self.cohort[site].examples
+        if joined not in (None, examples := int(metrics[records.EXAMPLES])):
+            raise ValueError(f"it reports {examples} rows, having joined with {joined}")
+        return metrics
+
     def count(self, site: str, metrics: Mapping[str, float]) -> None:
         self.counted.append(site)
         self.metrics[site] = metrics
 
     def among(self, sites: Sequence[str]) -> Self:
         """An empty sum for some of the sites, which can be filled elsewhere and then merged."""
-        return type(self)(self.algorithm, self.layout, {site: self.cohort[site] for site in sites})
+        cohort = {site: self.cohort[site] for site in sites}
+        return type(self)(self.algorithm, self.layout, cohort, self.attempt)
 
-    def tokens(self, attempt: str) -> dict[str, str | None]:
+    def tokens(self) -> dict[str, str | None]:
         """The saved state that each counted site is to start from next."""
         keeping = {site: own.get(records.KEEPS_STATE) for site, own in self.metrics.items()}
-        return {site: attempt if keeps else None for site, keeps in keeping.items()}
+        return {site: self.attempt if keeps else None for site, keeps in keeping.items()}
 
 
 def fold_update(

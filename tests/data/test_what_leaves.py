@@ -189,6 +189,7 @@ def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeyp
                 tmp_path / "state",
                 tmp_path / "out",
                 policy=SitePolicy(**policy),
+                masker=Mock(pinned=None),
             )
         return site.call_args.args[2]
 

@@ -14,7 +14,7 @@ MASKED = "privacy.secure_aggregation=true"
 def test_a_killed_site_and_a_killed_server_end_with_a_plain_simulations_weights(deployed):
     deployed.server(MASKED).exits_with(2)
     assert "needs a roster" in deployed.processes[-1].output
-    lines = [make_identity(deployed.kits / site) for site in ROWS]
+    lines = [make_identity(deployed.kits / site)[0] for site in ROWS]
     terms = (
         "--secure-aggregation",
         "--roster",

@@ -165,11 +165,13 @@ def kits(command):
 def test_identity_keys_and_a_roster_keep_their_fingerprint(command, kits):
     fingerprint = Path("expected/fingerprint.txt").read_text()
     assert command("roster", "kits/server") == fingerprint
-    lines = [command("identity", f"kits/{name}") for name in SITES]
+    lines = [command("identity", f"kits/{name}", "--made-here") for name in SITES]
     assert command("roster", "kits/server", *lines) == fingerprint
 
 
-def test_a_masked_run_killed_before_unmasking_resumes_to_the_unbroken_weights(run, kits):
+def test_a_masked_run_killed_before_unmasking_resumes_to_the_unbroken_weights(run, command, kits):
+    for name in SITES:
+        command("identity", f"kits/{name}", "--made-here")
     sites = MaskedSites(PATHS, Path("masked/state"))
     sites.keys = {name: read_identity(kits / name) for name in SITES}
     sites.identities = read_roster(kits / "server")

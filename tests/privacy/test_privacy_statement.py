@@ -6,7 +6,7 @@ from pathlib import Path
 
 import dp_accounting as google
 import pytest
-from masked_sites import MASKED, MaskedSites
+from masked_sites import MASKED, UPDATES, MaskedSites
 from real_sites import PRIVATE, RealSites
 
 import nucfl
@@ -114,9 +114,10 @@ def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_si
 
 @pytest.mark.parametrize("insists", [False, True])
 def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(run, base, tmp_path, insists):
-    sites, out = MaskedSites(base["data"]["sites"], tmp_path / "state"), tmp_path / "own"
+    kind, masks = (MaskedSites, MASKED) if insists else (RealSites, UPDATES)
+    sites, out = kind(base["data"]["sites"], tmp_path / "state"), tmp_path / "own"
     RealSites.start(sites, "a", out, epsilon=5 if insists else None, secure_aggregation=insists)
-    run(PRIVATE | MASKED | {"rounds": 1}, engine=sites)
+    run(PRIVATE | masks | {"rounds": 1}, engine=sites)
     limits = " ".join(json.loads((out / "site.json").read_text())["privacy"]["not_covered"])
     for option in ("--epsilon", "--secure-aggregation"):
         assert (f"started without {option}" in limits) != insists

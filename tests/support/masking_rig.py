@@ -5,7 +5,8 @@ import numpy as np
 from nucfl.privacy.secagg.bonawitz.encoding import Layout, Section
 from nucfl.privacy.secagg.bonawitz.messages import Context, Identity, IdentityRoster, Slot
 from nucfl.privacy.secagg.bonawitz.server import Cohort, Collector, Unmasker
-from nucfl.privacy.secagg.bonawitz.site import DiskSlots, Masker
+from nucfl.privacy.secagg.bonawitz.site import Input, Masker
+from nucfl.privacy.secagg.bonawitz.store import DiskSlots
 from nucfl.privacy.secagg.bonawitz.values import sha256
 
 STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
@@ -69,7 +70,7 @@ class MockServer:
         if step != "mask":
             return sent(getattr(self.site(name), step)(request))
         weights = {"change": self.rows[name], "control": self.rows[name]}
-        return self.site(name).mask(request, model, lambda: (self.inputs[name], weights))
+        return self.site(name).mask(request, model, lambda: Input(self.inputs[name], weights))[0]
 
     def play(self, step, names=None):
         for name in self.names if names is None else names:

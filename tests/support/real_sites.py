@@ -14,6 +14,9 @@ from nucfl.engines.launch import launch
 from nucfl.privacy.approval.record import ApprovalRecord, Approvals
 from nucfl.privacy.choice import SitePrivacy, choose_aggregator
 from nucfl.privacy.dp.ledger import Ledger
+from nucfl.privacy.secagg.bonawitz.messages import Identity
+from nucfl.privacy.secagg.bonawitz.site import Masker
+from nucfl.privacy.secagg.bonawitz.store import DiskSlots
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.messages import ENVELOPE, Instruction
 from nucfl.server.aggregator import Aggregator
@@ -41,6 +44,7 @@ class RealSites(InlineGrid):
         self.names = dict(enumerate(self.paths, 2))
         self.folder, self.sites, self.offline, self.exchanged = folder, {}, set(), []
         self.identities, self.maskers = None, {}  # for secure aggregation
+        self.keys = {name: Identity.generate(name) for name in self.paths}
         self.logs = {name: [] for name in self.paths}
         super().__init__(client_app(self._handle), self.names)
         for name in self.paths:
@@ -49,11 +53,11 @@ class RealSites(InlineGrid):
     def start(self, name, out=None, approve="any", **policy):
         """Start a site, or restart it, with this policy. Its own model goes to `out`."""
         ledger, store = self.ledger(name), DiskStore(self.folder / name)
-        policy, masker = (
-            SitePolicy(**{"allow": AnyCode(), "min_rows": 1, **policy}),
-            self.maskers.get(name),
+        policy = SitePolicy(**{"allow": AnyCode(), "min_rows": 1, **policy})
+        masker = self.maskers.get(name) or Masker(
+            self.keys[name], None, DiskSlots(self.folder / name)
         )
-        privacy = SitePrivacy(policy, ledger, masker and (lambda _: masker))
+        privacy = SitePrivacy(policy, ledger, lambda _: masker)
         privacy.state, record = self.folder / name, self.approval_record(name)
         privacy.approvals = Approvals(record, self.logs[name].append, approve)
         gate = make_gate(privacy, self.logs[name].append)

@@ -143,3 +143,23 @@ class Embedded(nn.Module):
 
     def forward(self, x):
         return self.codes(x[:, 0].long())
+
+
+class Spare(Wrapped):
+    """Its first parameter has no effect on its outputs."""
+
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.spare = nn.Parameter(torch.zeros(1))
+
+    def forward(self, rows):
+        return self.net(rows) + 0 * self.spare
+
+
+class Pushing(Algorithm):
+    """It moves the first parameter far in each round."""
+
+    push: float = 1.0
+
+    def correction(self, local):
+        return lambda gradient, weights: gradient[:1].fill_(self.push)

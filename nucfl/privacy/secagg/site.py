@@ -1,17 +1,17 @@
-"""A site's last protection: every sum leaves under masks, and nothing leaves beside it."""
+"""A site's last protection: its updates, or all of its sums, leave only under masks."""
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
+from functools import partial
 
-from flwr.app import ConfigRecord, Context
+from flwr.app import Context
 
 from nucfl.client.gate import Job, Protection, Work
 from nucfl.client.rows import SiteRows
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core import Answer, Disclosure, Request
+from nucfl.core import Answer, Detail, Disclosure, Request
 from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import align_moments
@@ -19,15 +19,26 @@ from nucfl.errors import Fault, InputError
 from nucfl.privacy.secagg import wire
 from nucfl.privacy.secagg.addends import addends_of
 from nucfl.privacy.secagg.bonawitz import messages
-from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Vector
-from nucfl.privacy.secagg.bonawitz.messages import Identity, IdentityRoster, Slot
-from nucfl.privacy.secagg.bonawitz.site import Masker, SlotState
+from nucfl.privacy.secagg.bonawitz.site import Input, Masker
+from nucfl.privacy.secagg.bonawitz.store import Subject
 from nucfl.privacy.secagg.bonawitz.values import REASONS, RefusedError, Value
-from nucfl.protocol.records import KEEPS_STATE
-from nucfl.protocol.requests import BETA, ROWS_HASH
+from nucfl.privacy.secagg.mode import is_masked, masks_everything
+from nucfl.privacy.secagg.state import STATE, check_state
+from nucfl.protocol.messages import Plan
+from nucfl.protocol.records import KEEPS_STATE, UPDATE_NORM
+from nucfl.protocol.requests import BETA, IDENTITY, ROWS_HASH, Describe, LocalTraining
 from nucfl.runs.model import SiteSummary
+from nucfl.strategies.algorithms import choose_algorithm
 
-_RECORD = "nucfl-masks"
+MaskerFor = Callable[[Context], Masker]
+CheckPeers = Callable[[Mapping[str, bytes]], None]  # it raises while a changed key is unapproved
+
+_REQUEST_HASH = "nucfl-masks"
+# What is added where only updates are masked, since the server can no longer find it elsewhere.
+_ADDED: dict[type[Request], dict[str, Detail]] = {
+    Describe: {IDENTITY: Detail("its public identity key", is_public=True)},
+    LocalTraining: {UPDATE_NORM: Detail("the update's norm")},
+}
 
 log = logging.getLogger("nucfl")
 
@@ -40,57 +51,108 @@ class Masks(Protection):
     requests = (wire.MaskingStep,)
 
     def __init__(
-        self, config: Config, policy: SitePolicy, masker_for: Callable[[Context], Masker] | None
+        self,
+        config: Config,
+        policy: SitePolicy,
+        masker_for: MaskerFor | None,
+        check_peers: CheckPeers | None = None,
     ) -> None:
-        self._config, self._policy, self._masker_for = config, policy, masker_for
+        self._config, self._policy, self._masks_all = config, policy, masks_everything(config)
+        self._masker_for, self._check_peers = masker_for, check_peers
         self._warnings: list[str] = []  # for the site's operator alone
         self._compared: str | None = None  # the last run whose total was compared with this site
 
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
+        if is_masked(self._config, request):
+            so_far = replace(so_far, protections=(*so_far.protections, "masked"))
+            # Zeros would count towards the threshold, and hide nobody else's values.
+            so_far = so_far.withhold("no rows") if rows == 0 else so_far
+        if not self._masks_all:
+            details = {**so_far.details, **_ADDED.get(request, {})}
+            return replace(so_far, details=details, details_skip=("masked",) * request.is_update)
         if request.split is None:
             return so_far.keep_details(lambda key, _: key != ROWS_HASH)
-        masked = replace(so_far, protections=(*so_far.protections, "masked"))
         # These two are added under the masks. Any other detail would be one site's own.
-        return masked.keep_details(lambda key, _: key in (BETA, KEEPS_STATE))
+        return so_far.keep_details(lambda key, _: key in (BETA, KEEPS_STATE))
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
-        assert self._masker_for is not None
-        if request.split is None and not isinstance(request, wire.MaskingStep):
+        if isinstance(request, Describe) and not self._masks_all:
+            answer, key = work(job), self._masker(job).identity.public.hex()
+            return replace(answer, details={**answer.details, IDENTITY: key})
+        if not (is_masked(self._config, type(request)) or isinstance(request, wire.MaskingStep)):
             return work(job)
         if not job.instruction.step:
-            raise refuse_unmasked()
+            raise InputError(
+                f"The server asks for {request.wording} without the masks that its study names.",
+                public=Fault("needs-masks"),
+            )
         step = wire.StepRequests.model_validate_json(job.instruction.step)
         if request.split is None:
-            return _answer_step(step, self._masker_for(job.context))
-        if not (text := step.by_sum.get(request.name)):
+            return _answer_step(step, self._masker(job))
+        if request.name not in step.by_sum:
             return Answer(withheld="it is not in that masked sum")
-
-        def compute() -> tuple[Arrays, Mapping[str, float]]:
-            if (answer := work(job)).withheld:
-                raise _WithheldError(answer)
-            return addends_of(request).encode(answer, job)
-
-        # Nothing is computed until the request is known to be the one that the cohort signed.
-        received = job.memo[_RECORD] = job.memo.get(_RECORD) or wire.hash_request(job.message)
-        asked = messages.MaskRequest.model_validate_json(text)
         try:
-            if asked.slot != wire.name_slot(job.instruction, request.name, received):
-                raise RefusedError("other-request")
-            vector = self._masker_for(job.context).mask(asked, received, compute)
+            return self._mask(request, step, job, work)
         except RefusedError as error:
             return Answer(withheld=REASONS[error.reason], refusal=error.reason)
         except _WithheldError as error:
             withheld: Answer = error.args[0]
             return withheld
-        return Answer(records={wire.MASKED + request.name: {wire.VECTOR: vector}})
+
+    def _mask(self, request: Request, step: wire.StepRequests, job: Job, work: Work) -> Answer:
+        """Nothing is computed until the request is known to be the one that the cohort signed."""
+        config, masker = self._config, self._masker(job)
+        if _REQUEST_HASH not in job.memo:
+            job.memo[_REQUEST_HASH] = wire.hash_request(job.message, step.states)
+        received: bytes = job.memo[_REQUEST_HASH]
+        asked = messages.MaskRequest.model_validate_json(step.by_sum[request.name])
+        if asked.slot != wire.name_slot(job.instruction, request.name, received):
+            raise RefusedError("other-request")
+        subject = None
+        if rows := wire.name_rows(request, job.message, job.instruction.round, config):
+            subject = Subject(name=rows, has_one_cohort=True)
+        elif isinstance(request, LocalTraining):
+            subject = STATE if choose_algorithm(config.strategy).keeps_site_state else None
+
+        def compute() -> Input:
+            if isinstance(request, LocalTraining):
+                check_state(masker, asked, job.message, step.states)
+            if (answer := work(job)).withheld:
+                raise _WithheldError(answer)
+            own = addends_of(request, config).encode(answer, job)
+            return replace(own, details={}) if self._masks_all else own
+
+        vector, details = masker.mask(asked, received, compute, subject)
+        return Answer(records={wire.MASKED + request.name: {wire.VECTOR: vector}}, details=details)
+
+    def _masker(self, job: Job) -> Masker:
+        """Where only updates are masked, the study stands in for a roster that was compared."""
+        assert self._masker_for is not None
+        masker = self._masker_for(job.context)
+        if self._masks_all:
+            return masker  # it accepts only the roster that it pinned
+        return replace(
+            masker,
+            pinned=None,
+            min_cohort=max(messages.PAIR, self._config.strategy.min_clients or 0),
+            check_roster=partial(self._check_roster, job.instruction.plan, masker.identity.name),
+        )
+
+    def _check_roster(self, plan: Plan, own: str, roster: messages.IdentityRoster) -> None:
+        if self._policy.simulated:  # its plan lists no sites
+            return
+        if any(n not in plan.sites or self._config.evaluation.is_external(n) for n in roster.keys):
+            raise RefusedError("stranger")
+        if self._check_peers:
+            self._check_peers({name: key for name, key in roster.keys.items() if name != own})
 
     def admit(self, rows: SiteRows) -> None:
-        """The server cannot compare the sites' columns, so each compares its own with the total."""
+        """Where the server cannot compare the sites' columns, each compares its own to the sum."""
         total, run = rows.plan.data_schema, rows.plan.experiment
         # A noised total would mislead.
         if not total or not any(m.count for m in total.moments) or self._config.privacy.epsilon:
             return
-        if self._compared == run:
+        if self._compared == run or not self._masks_all:
             return
         own = rows.schema()
         pairs = zip(total.moments, align_moments(total, own, len(total.moments)), strict=True)
@@ -102,14 +164,6 @@ class Masks(Protection):
 
     def annotate(self, summary: SiteSummary, rows: SiteRows) -> None:
         summary.notes[:0] = self._warnings
-
-
-def refuse_unmasked() -> InputError:
-    return InputError(
-        "The server asks for values without masks, which this site does not send. Its run needs "
-        "privacy.secure_aggregation = true.",
-        public=Fault("needs-masks"),
-    )
 
 
 def _answer_step(requests: wire.StepRequests, masker: Masker) -> Answer:
@@ -151,39 +205,3 @@ def _subtract(total: Moments, part: Moments) -> Moments:
     squares = squares if squares > 1e-9 * total.squares else 0.0
     mean = mean if abs(mean) > 1e-9 * abs(part.mean) else 0.0
     return total.model_copy(update={"count": count, "mean": mean, "squares": squares})
-
-
-@dataclass(frozen=True)
-class ContextSlots:
-    """A simulated site's slots of one round. Its replies are never lost, so no vector is kept."""
-
-    context: Context
-
-    def load(self, slot: Slot) -> SlotState | None:
-        stored = self._record().get(f"{slot.round} {slot.question}")
-        return SlotState.from_bytes(stored) if isinstance(stored, bytes) else None
-
-    def save(self, state: SlotState) -> None:
-        slot = state.context.slot
-        kept = {k: v for k, v in self._record().items() if k.startswith(f"{slot.round} ")}
-        kept[f"{slot.round} {slot.question}"] = state.to_bytes()
-        self.context.state[_RECORD] = ConfigRecord(kept)
-
-    def save_vector(self, slot: Slot, masked: Vector) -> None:
-        return
-
-    def load_vector(self, slot: Slot) -> Vector:
-        raise RefusedError("out-of-order")
-
-    def _record(self) -> ConfigRecord:
-        record = self.context.state.get(_RECORD)
-        return record if isinstance(record, ConfigRecord) else ConfigRecord()
-
-
-def simulated_masker(name: str, names: tuple[str, ...], context: Context) -> Masker:
-    return Masker(Identity.simulate(name), _fingerprint(names), ContextSlots(context))
-
-
-@lru_cache(maxsize=1)
-def _fingerprint(names: tuple[str, ...]) -> str:
-    return IdentityRoster.simulate(names).fingerprint

@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from typing import Literal
 
 from flwr.app import Array, ArrayRecord, Message
+from pydantic import Field
 
+from nucfl.config.sections import Config
 from nucfl.core import Request
 from nucfl.privacy.secagg.bonawitz.messages import Slot
-from nucfl.privacy.secagg.bonawitz.values import Value, frame_list
-from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
-from nucfl.protocol.records import ALGORITHM, FROZEN
+from nucfl.privacy.secagg.bonawitz.values import Value, frame_list, sha256
+from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction, Token
+from nucfl.protocol.records import ALGORITHM, ARRAYS, FROZEN, records_of
 from nucfl.protocol.requests import LocalTraining
 
 # A masked answer is one array, in a record with this prefix and the request's name.
@@ -35,6 +37,7 @@ class StepRequests(Value):
 
     step: StepName
     by_sum: dict[str, str]  # each as JSON, by the name of the request whose answers are added
+    states: dict[str, Token] = Field(default_factory=dict)  # in step 2, of every site that has one
 
 
 class Refusal(Value):
@@ -49,13 +52,15 @@ class StepReplies(Value):
     refusals: dict[str, Refusal]
 
 
-def hash_request(message: Message) -> bytes:
+def hash_request(message: Message, states: Mapping[str, str]) -> bytes:
     """Hash all that a site works from, without the fields that differ from site to site.
 
     Those are its data's hash, its step of the protocol, its place in the round and the name of
-    its saved state. The frozen tensors are left out too, because the plan holds their hash.
+    its saved state, for which `states` holds every site's. The frozen tensors are left out too,
+    because the plan holds their hash, and so is the new state's name, which follows from this one.
     """
-    digest = hashlib.sha256(frame_list(message.metadata.message_type))
+    digest = hashlib.sha256(frame_list(message.metadata.message_type, len(states)))
+    digest.update(frame_list(*(part for pair in sorted(states.items()) for part in pair)))
     for name, record in sorted(message.content.items()):
         if name == FROZEN:
             continue
@@ -63,7 +68,7 @@ def hash_request(message: Message) -> bytes:
         if name == ENVELOPE:
             fields = {key: value for key, value in record.items() if key not in ("digest", "step")}
         elif name == ALGORITHM:
-            fields = Assignment.read(message).model_dump(exclude={"slot", "accepted"})
+            fields = Assignment.read(message).model_dump(exclude={"slot", "accepted", "attempt"})
         digest.update(frame_list(name, type(record).__name__, len(fields)))
         # Arrays are flattened in their order, so that order is part of the model.
         for key in fields if isinstance(record, ArrayRecord) else sorted(fields):
@@ -78,3 +83,21 @@ def name_slot(instruction: Instruction, name: str, request: bytes) -> Slot:
     """A round has one update, but may ask for a statistic with several parameters or models."""
     question = name if name == LocalTraining.name else f"{name} {request.hex()}"
     return Slot(run=instruction.plan.experiment, round=instruction.round, question=question)
+
+
+def name_state(number: int, request: bytes) -> str:
+    """Two sites whose states have the same name made them from the same request."""
+    return f"{number}-{request[:16].hex()}"
+
+
+def name_rows(request: Request, message: Message, number: int, config: Config) -> str | None:
+    """The model and split of a statistic. All sums that have one such name share one cohort.
+
+    While training goes on, the calibration split has no name. Choosing the best round must compare
+    two models on the same sites' rows, and a site that is lost by then must not stop that.
+    """
+    if request.is_update or (request.split == "calibration" and number < config.rounds):
+        return None
+    model = records_of(message.content, ArrayRecord).get(ARRAYS, ArrayRecord())
+    hashes = (part for key in sorted(model) for part in (key, sha256(model[key].data)))
+    return f"{request.split}-{sha256(frame_list(*hashes)).hex()}"

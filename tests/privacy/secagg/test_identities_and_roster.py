@@ -1,11 +1,21 @@
-"""The one more step that secure aggregation asks of each site and of the coordinator."""
+"""Where a site's identity key comes from, and the roster that sites may compare."""
 
 import shutil
+from functools import partial
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from nucfl.cli import main
-from nucfl.deploy.identities import parse_fingerprint, read_identity, read_roster
+from nucfl.deploy.certificates import private_pem
+from nucfl.deploy.identities import (
+    make_identity,
+    make_masker,
+    parse_fingerprint,
+    read_identity,
+    read_roster,
+)
+from nucfl.deploy.kits import read_site_kit
 from nucfl.deploy.provision import provision
 from nucfl.errors import InputError
 
@@ -36,7 +46,56 @@ def lines(nucfl):
 
 def test_a_site_makes_its_key_once_and_only_it_can_read_it(nucfl, kits, lines):
     assert nucfl("identity kits/a") == lines["a"] == f"a={read_identity(kits / 'a').public.hex()}"
-    assert (kits / "a/identity.key").stat().st_mode & 0o777 == 0o600
+    assert (read_site_kit(kits / "a").home / "identity.key").stat().st_mode & 0o777 == 0o600
+    assert not list(kits.rglob("identity.key"))
+
+
+def test_the_command_says_whether_it_made_the_key(kits):
+    assert make_identity(kits / "a")[1].startswith("Made a new key")
+    assert make_identity(kits / "a")[1].startswith("Reused the key")
+
+
+def test_a_sites_first_start_makes_the_key_that_later_starts_and_a_new_kit_use(nucfl, kits):
+    first = make_masker(kits / "a", kits / "a/state", False, None, None).identity.public
+    assert make_masker(kits / "a", kits / "a/state", False, None, None).identity.public == first
+    nucfl("provision --out kits --revoke a")
+    shutil.rmtree(kits / "a", ignore_errors=True)
+    nucfl("provision --out kits --sites a")
+    assert nucfl("identity kits/a") == f"a={first.hex()}"
+
+
+@pytest.fixture
+def planted(kits):
+    """The public half of a key that came with the kit of site a."""
+    key = Ed25519PrivateKey.generate()
+    (kits / "a/identity.key").write_bytes(private_pem(key))
+    return key.public_key().public_bytes_raw()
+
+
+def test_a_key_that_came_in_the_kit_is_never_used_unconfirmed(nucfl, kits, planted):
+    assert "may have made it and kept a copy" in nucfl("identity kits/a", status=2)
+    assert make_masker(kits / "a", kits / "a/state", False, None, None).identity.public != planted
+    strict = f"client kits/a --data absent.npz --secure-aggregation --roster 3-{'0' * 64}"
+    assert "--made-here" in nucfl(strict, status=2)
+    assert (kits / "a/identity.key").exists() and read_identity(kits / "a").public != planted
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_a_confirmed_key_moves_out_of_the_kit(nucfl, kits, planted, has_own):
+    if has_own:
+        make_masker(kits / "a", kits / "a/state", False, None, None)
+    assert nucfl("identity kits/a --made-here") == nucfl("identity kits/a") == f"a={planted.hex()}"
+    assert not (kits / "a/identity.key").exists()
+
+
+def test_at_a_terminal_the_operator_is_asked_who_made_the_key(kits, planted, monkeypatch):
+    answers = [True, False]
+    monkeypatch.setattr("nucfl.deploy.identities.is_at_terminal", lambda: True)
+    monkeypatch.setattr("nucfl.deploy.identities.ask", lambda question: answers.pop())
+    start = partial(make_masker, kits / "a", kits / "a/state", True, "3-" + "0" * 64, None)
+    with pytest.raises(InputError, match="is not used"):
+        start()
+    assert start().identity.public == start().identity.public == planted
 
 
 def test_the_fingerprint_depends_on_the_keys_and_the_minimum_and_not_their_order(nucfl, lines):
@@ -89,7 +148,8 @@ def test_a_missing_or_wrong_file_says_what_to_do(kits):
         read_identity(kits / "a")
     with pytest.raises(InputError, match="needs a roster"):
         read_roster(kits / "server")
-    shutil.copy(kits / "a/site.key", kits / "a/identity.key")
+    make_identity(kits / "a")
+    shutil.copy(kits / "a/site.key", read_site_kit(kits / "a").home / "identity.key")
     with pytest.raises(InputError, match="not an Ed25519 key"):
         read_identity(kits / "a")
     with pytest.raises(InputError, match="--roster takes the fingerprint"):

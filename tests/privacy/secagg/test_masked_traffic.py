@@ -1,12 +1,10 @@
 """What real sites send in a masked run, to an honest server and to a mock one that is not."""
 
-import json
-
 import masked_sites
 import numpy as np
 import pytest
-from flwr.app import Array, ConfigRecord
-from masked_sites import MASKED, step_of
+from flwr.app import ConfigRecord
+from masked_sites import MASKED, edit_requests, recorded, step_of
 from real_sites import PRIVATE
 from scipy.stats import chisquare
 
@@ -26,16 +24,6 @@ EVERYTHING = {
 }
 
 sites = masked_sites.sites
-
-
-def recorded(sites):
-    """Every byte of every reply, with numbers as text."""
-    parts = []
-    for _, _, reply in sites.exchanged:
-        for value in (value for record in reply.content.values() for value in record.values()):
-            value = value.data if isinstance(value, Array) else value
-            parts.append(value if isinstance(value, bytes) else str(value).encode())
-    return b"".join(parts)
 
 
 def own_values(plain):
@@ -80,15 +68,6 @@ def test_the_recorded_traffic_holds_no_sites_own_values(run, sites, real_sites):
 def test_the_log_says_that_a_masked_sum_was_noised_first(run, sites):
     run(PRIVATE | MASKED | {"rounds": 1}, engine=sites)
     assert any("sent a model update, noised and masked" in line for line in sites.logs["a"])
-
-
-def edit_requests(message, change):
-    asked = step_of(message)
-    bodies = {label: json.loads(text) for label, text in asked.by_sum.items()}
-    for body in bodies.values():
-        change(body)
-    texts = {label: json.dumps(body) for label, body in bodies.items()}
-    message.content["nucfl"]["step"] = asked.model_copy(update={"by_sum": texts}).model_dump_json()
 
 
 def another_model(message):

@@ -139,7 +139,7 @@ def test_secrets_are_private_on_disk_and_erased_once_used(server, tmp_path):
     server.play("unmask")
     (kept,) = [path for path in files if path.exists()]
     state = json.loads(kept.read_text())
-    assert (state["format"], state["secrets"], state["held"]) == (1, None, {})
+    assert (state["format"], state["secrets"], state["held"]) == (2, None, {})
 
 
 def test_old_rounds_are_deleted_and_stay_closed(server, tmp_path):
@@ -153,7 +153,7 @@ def test_old_rounds_are_deleted_and_stay_closed(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("{", "is damaged"), ('{"format": 2}', "has format 2")]
+    ("content", "message"), [("{", "is damaged"), ('{"format": 3}', "has format 3")]
 )
 def test_an_unreadable_slot_is_not_begun_afresh(server, tmp_path, content, message):
     server.play_until()

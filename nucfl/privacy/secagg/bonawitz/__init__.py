@@ -13,6 +13,6 @@ outside audit. docs/secure-aggregation.md says what it protects and what it does
 
 The self-masks of U3 and the pairwise masks of U2 - U3 are then all that is left to remove.
 
-Read in this order: values, encoding, shamir, messages, primitives, site, server. Nothing here
-knows how messages travel, or what the numbers mean.
+Read in this order: values, encoding, shamir, messages, primitives, store, site, server. Nothing
+here knows how messages travel, or what the numbers mean.
 """

@@ -29,13 +29,14 @@ class Ring:
     is_weighted: bool = True  # if not, the range holds the largest entries of 128 sites
 
 
-Kind = Literal["change", "vector", "short-change", "short-vector", "statistic", "exact"]
+Kind = Literal["change", "vector", "short-change", "short-vector", "wide", "statistic", "exact"]
 RINGS: dict[Kind, Ring] = {
-    # The sites' weights add up to at most 1, so these four sums stay within half their range.
+    # The sites' weights add up to at most 1, so these five sums stay within half their range.
     "change": Ring(8, 2.0**59, 8.0),
     "vector": Ring(16, 2.0**104, 2.0**22),
     "short-change": Ring(4, 2.0**27, 8.0),
     "short-vector": Ring(8, 2.0**40, 2.0**22),
+    "wide": Ring(32, 2.0**125, 2.0**129),  # it holds the difference of any two float32 values
     "statistic": Ring(32, 2.0**128, 2.0**119, is_weighted=False),
     # Fractions, not floats: for sums of squares of any float32, from which a mean is subtracted.
     "exact": Ring(96, 2.0**384, 2.0**375, is_weighted=False),
@@ -106,8 +107,8 @@ def encode(layout: Layout, arrays: Arrays, weights: Mapping[str, float], sites: 
             raise RefusedError("other-layout")
         largest = ring.largest if ring.is_weighted else ring.largest * min(1, 128 / sites)
         # NaN fails every comparison.
-        in_range = -largest <= values.min(initial=0) and values.max(initial=0) <= largest
-        if not (in_range and abs(share) <= 1):
+        least, most = float(values.min(initial=0)), float(values.max(initial=0))
+        if not (-largest <= least and most <= largest and abs(share) <= 1):
             raise RefusedError("out-of-range")
         words = vector[span].reshape(-1, ring.width)
         for start in range(0, len(values), _CHUNK):

@@ -25,6 +25,8 @@ from nucfl.privacy.secagg.bonawitz.values import (
 
 # With two sites in a sum, each could subtract its own input and read the other's.
 MIN_COHORT = 3
+# That is accepted where the masks are only to keep an update from the server.
+PAIR = 2
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ class IdentityRoster(Value):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not MIN_COHORT <= self.min_cohort <= len(self.keys):
-            raise ValueError(f"the smallest cohort must be from {MIN_COHORT} to all the sites")
+        if not PAIR <= self.min_cohort <= len(self.keys):
+            raise ValueError(f"the smallest cohort must be from {PAIR} to all the sites")
         if len(set(self.keys.values())) < len(self.keys):
             raise ValueError("two sites have the same identity key")
         return self
@@ -78,7 +80,7 @@ class IdentityRoster(Value):
     def verify(self, name: str, signature: bytes, signed: bytes) -> None:
         try:
             Ed25519PublicKey.from_public_bytes(self.keys[name]).verify(signature, signed)
-        except InvalidSignature:
+        except (InvalidSignature, KeyError):
             raise RefusedError("bad-signature") from None
 
 
@@ -100,11 +102,14 @@ class Context(Value):
     # another model could make the others' updates zero, and read that site's from the sum.
     request: Bytes32
     layout: Layout
+    # A majority stops a server that acts alone. Two thirds also stop one that some sites help.
+    takes_majority: bool = False
 
     @property
     def threshold(self) -> int:
         """The fewest sites that any step may go on with, and the shares that give a secret."""
-        return max(self.min_cohort, 2 * len(self.invited) // 3 + 1)
+        invited = len(self.invited)
+        return max(self.min_cohort, (invited // 2 if self.takes_majority else 2 * invited // 3) + 1)
 
     @property
     def digest(self) -> bytes:
@@ -132,7 +137,7 @@ class Context(Value):
 def _digest(context: Context) -> bytes:
     return sha256(
         frame(
-            "context",
+            "context of a majority" if context.takes_majority else "context",
             roster=context.roster,
             run=context.slot.run,
             round=context.slot.round,
@@ -191,6 +196,7 @@ class UnmaskRequest(LaterRequest):
     """It cannot ask for particular shares: the cohort that the site confirmed decides them."""
 
     signatures: dict[str, bytes]
+    roster: IdentityRoster | None = None  # the one that signed, if a key has changed since step 0
 
 
 class RevealedShares(Value):

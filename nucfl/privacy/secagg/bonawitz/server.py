@@ -98,10 +98,11 @@ class Collector:
 
 
 class Unmasker:
-    """Steps 3 and 4."""
+    """Steps 3 and 4. `roster` is today's, in case a site has replaced its key since step 2."""
 
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: Cohort, roster: messages.IdentityRoster | None = None) -> None:
         self.cohort, self.context = cohort, cohort.context
+        self._new_roster = None if roster == cohort.roster else roster
         self.signatures: dict[str, bytes] = {}
         self.shares: dict[str, messages.RevealedShares] = {}
 
@@ -112,13 +113,15 @@ class Unmasker:
     def add_confirmation(self, name: str, confirmation: messages.Confirmation) -> None:
         _require_member(name, self.cohort.sites, self.signatures)
         signed = self.context.signed_cohort(self.cohort.sites)
-        self.cohort.roster.verify(name, confirmation.signature, signed)
+        (self._new_roster or self.cohort.roster).verify(name, confirmation.signature, signed)
         self.signatures[name] = confirmation.signature
 
     def unmask_request(self) -> messages.UnmaskRequest:
         _require_enough(self.context, self.signatures)
         slot, attempt = self.context.slot, self.context.attempt
-        return messages.UnmaskRequest(slot=slot, attempt=attempt, signatures=self.signatures)
+        return messages.UnmaskRequest(
+            slot=slot, attempt=attempt, signatures=self.signatures, roster=self._new_roster
+        )
 
     def add_shares(self, name: str, shares: messages.RevealedShares) -> None:
         _require_member(name, self.signatures, self.shares)

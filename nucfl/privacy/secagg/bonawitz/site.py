@@ -5,132 +5,44 @@ reply that it saved, so its keys never mask two inputs. A slot's state is on dis
 that depends on it leaves.
 """
 
-import json
-import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from dataclasses import dataclass, field
 
-import numpy as np
-from pydantic import Field
-
-from nucfl.errors import InputError
 from nucfl.privacy.secagg.bonawitz import messages, shamir
 from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Vector, encode
 from nucfl.privacy.secagg.bonawitz.primitives import KeyPair, add_self_mask, new_secret
-from nucfl.privacy.secagg.bonawitz.values import RefusedError, Value, sha256
-from nucfl.runtime.files import check_format, replacing, write_atomically
-
-FORMAT = 1
+from nucfl.privacy.secagg.bonawitz.store import Confirmed, Secrets, SlotState, SlotStore, Subject
+from nucfl.privacy.secagg.bonawitz.values import RefusedError
 
 
-class Secrets(Value):
-    sealing: bytes
-    masking: bytes
-    seed: bytes
+@dataclass(frozen=True)
+class Input:
+    arrays: Arrays
+    weights: Mapping[str, float] = field(default_factory=dict)  # of the arrays that have one
+    # These leave beside the vector without masks. They are saved with it, for a repeated step.
+    details: dict[str, float] = field(default_factory=dict)
 
 
-class SlotState(Value):
-    format: int = FORMAT
-    roster: messages.IdentityRoster
-    context: messages.Context
-    # Step 0. The secrets are erased in step 2, which is their last use.
-    secrets: Secrets | None
-    own_keys: messages.PublicKeys
-    # Step 1.
-    keys: dict[str, messages.PublicKeys] | None = None
-    sealed: messages.SealedShares | None = None
-    # From step 1 its own, and from step 2 all of U2's: a seed's share, then a masking key's.
-    # They are erased in step 4.
-    held: dict[str, tuple[bytes, bytes]] = Field(default_factory=dict)
-    senders: tuple[str, ...] | None = None  # step 2
-    confirmed: tuple[str, ...] | None = None  # step 3
-    revealed: messages.RevealedShares | None = None  # step 4
-
-
-class SlotStore(Protocol):
-    def load(self, slot: messages.Slot) -> SlotState | None: ...
-
-    def save(self, state: SlotState) -> None: ...
-
-    def save_vector(self, slot: messages.Slot, masked: Vector) -> None: ...
-
-    def load_vector(self, slot: messages.Slot) -> Vector: ...
-
-
-class DiskSlots:
-    """Files in FOLDER/RUN/masks/ROUND, for a run's last two rounds. Earlier rounds are closed."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def load(self, slot: messages.Slot) -> SlotState | None:
-        if any(later > slot.round + 1 for later in self._rounds(slot)):
-            raise RefusedError("slot-closed")
-        path = self._path(slot)
-        if not path.exists():
-            return None
-        content = path.read_bytes()
-        try:
-            check_format(dict(json.loads(content)).get("format"), FORMAT, path)
-            return SlotState.from_bytes(content)
-        except InputError:
-            raise
-        except (TypeError, ValueError):
-            # To start the slot afresh could confirm a second cohort. The cause quotes secrets.
-            raise InputError(f"{path} is damaged, so this site cannot join that sum.") from None
-
-    def save(self, state: SlotState) -> None:
-        slot = state.context.slot
-        write_atomically(self._path(slot), state.to_bytes(), mode=0o600)
-        if state.senders is None or state.confirmed is not None:
-            self._vector_path(slot).unlink(missing_ok=True)
-        for earlier, folder in self._rounds(slot).items():
-            if earlier < slot.round - 1:
-                shutil.rmtree(folder)
-
-    def save_vector(self, slot: messages.Slot, masked: Vector) -> None:
-        with replacing(self._vector_path(slot), mode=0o600) as scratch:
-            scratch.write_bytes(masked.data)
-
-    def load_vector(self, slot: messages.Slot) -> Vector:
-        if not self._vector_path(slot).exists():
-            raise RefusedError("out-of-order")
-        return np.fromfile(self._vector_path(slot), np.uint8)
-
-    def _rounds(self, slot: messages.Slot) -> dict[int, Path]:
-        folders = (self._folder / slot.run / "masks").glob("*")
-        return {int(folder.name): folder for folder in folders if folder.name.isdecimal()}
-
-    def _path(self, slot: messages.Slot) -> Path:
-        name = sha256(slot.question.encode()).hex()
-        return self._folder / slot.run / "masks" / str(slot.round) / f"{name}.json"
-
-    def _vector_path(self, slot: messages.Slot) -> Path:
-        return self._path(slot).with_suffix(".masked")
-
-
-# Gives the site's arrays, and the weights of those that have one.
-Compute = Callable[[], tuple[Arrays, Mapping[str, float]]]
+# Raises unless the site accepts a roster that it did not pin.
+CheckRoster = Callable[[messages.IdentityRoster], None]
 
 
 @dataclass(frozen=True)
 class Masker:
     identity: messages.Identity
-    pinned: str  # the roster's fingerprint
+    # The fingerprint that the sites compared. Only without one may a majority open a sum.
+    pinned: str | None
     store: SlotStore
     min_cohort: int = messages.MIN_COHORT
+    check_roster: CheckRoster | None = None
 
     def advertise(self, request: messages.AdvertiseRequest) -> messages.PublicKeys:
         """Step 0: accept the context, and sign two fresh public keys for it."""
         name, roster, context = self.identity.name, request.roster, request.context
-        if not self.pinned == roster.fingerprint == context.roster:
+        if roster.fingerprint != context.roster:
             raise RefusedError("other-roster")
-        if roster.keys.get(name) != self.identity.public:
-            raise RefusedError("not-on-roster")
-        if context.min_cohort < max(roster.min_cohort, self.min_cohort):
-            raise RefusedError("small-cohort")
+        self._accept(roster)
+        self._check_terms(roster, context)
         context.check_cohort(context.invited, roster.keys, name)
 
         if earlier := self.store.load(context.slot):
@@ -151,7 +63,7 @@ class Masker:
 
     def share(self, request: messages.ShareRequest) -> messages.SealedShares:
         """Step 1: check everyone's keys, then share the seed and the masking key among them."""
-        state = self._load(request)
+        state = self.load(request)
         name, context, keys = self.identity.name, state.context, request.keys
         if state.sealed is not None:
             _require_same(keys, state.keys)
@@ -181,16 +93,22 @@ class Masker:
         self._save(state, keys=keys, sealed=sealed, held={name: own})
         return sealed
 
-    def mask(self, request: messages.MaskRequest, received: bytes, compute: Compute) -> Vector:
-        """Step 2: mask the input. `received` is the hash of all that `compute` was told."""
-        state = self._load(request)
+    def mask(
+        self,
+        request: messages.MaskRequest,
+        received: bytes,
+        compute: Callable[[], Input],
+        subject: Subject | None = None,
+    ) -> tuple[Vector, dict[str, float]]:
+        """Step 2: the masked input, and its details. `received` hashes all that it is made from."""
+        state = self.load(request)
         name, context = self.identity.name, state.context
         senders = tuple(sorted([name, *request.by_sender]))
         if received != context.request:
             raise RefusedError("other-request")
         if state.senders is not None:
             _require_same(senders, state.senders)
-            return self.store.load_vector(context.slot)
+            return self.store.load_vector(context.slot), state.details
         if state.keys is None or state.secrets is None:
             raise RefusedError("out-of-order")
         context.check_cohort(senders, state.keys, name)
@@ -203,23 +121,28 @@ class Masker:
                 raise RefusedError("bad-share")
             held[peer] = both[: shamir.SHARE_BYTES], both[shamir.SHARE_BYTES :]
 
-        vector = encode(context.layout, *compute(), sites=len(context.invited))
+        own = compute()
+        vector = encode(context.layout, own.arrays, own.weights, sites=len(context.invited))
         add_self_mask(context, vector, name, state.secrets.seed, sign=1)
         masking = KeyPair(context, name, state.secrets.masking)
         for peer in request.by_sender:
             masking.add_pairwise_mask(vector, peer, state.keys[peer].masking)
         self.store.save_vector(context.slot, vector)
-        self._save(state, senders=senders, held=held, secrets=None)
-        return vector
+        self._save(
+            state, senders=senders, held=held, secrets=None, details=own.details, subject=subject
+        )
+        return vector, own.details
 
     def confirm(self, request: messages.ConfirmRequest) -> messages.Confirmation:
         """Step 3: sign the list of sites in the sum. A slot only ever gets one such signature."""
-        state = self._load(request)
+        state = self.load(request)
         cohort = tuple(sorted(request.cohort))
         if state.senders is None:
             raise RefusedError("out-of-order")
         if state.confirmed is None:
             state.context.check_cohort(cohort, state.senders, self.identity.name)
+            if state.subject:
+                self._record(state.subject, state.context, cohort)
             self._save(state, confirmed=cohort)
         else:
             _require_same(cohort, state.confirmed)
@@ -229,16 +152,18 @@ class Masker:
 
     def unmask(self, request: messages.UnmaskRequest) -> messages.RevealedShares:
         """Step 4: if enough sites signed the same list, reveal one kind of share for each peer."""
-        state = self._load(request)
+        state = self.load(request)
         context, cohort = state.context, state.confirmed
         if cohort is None:
             raise RefusedError("out-of-order")
         if state.revealed is not None:
             return state.revealed
         context.check_cohort(list(request.signatures), cohort, self.identity.name)
+        if request.roster:
+            self._accept(request.roster)
         signed = context.signed_cohort(cohort)
         for peer, signature in request.signatures.items():
-            state.roster.verify(peer, signature, signed)
+            (request.roster or state.roster).verify(peer, signature, signed)
 
         revealed = messages.RevealedShares(
             seeds={peer: seed for peer, (seed, _) in state.held.items() if peer in cohort},
@@ -247,18 +172,41 @@ class Masker:
         self._save(state, revealed=revealed, held={})
         return revealed
 
-    def _load(self, request: messages.LaterRequest) -> SlotState:
+    def load(self, request: messages.LaterRequest) -> SlotState:
+        """The state of the attempt that a request names."""
         state = self.store.load(request.slot)
         if state is None or request.attempt > state.context.attempt:
             raise RefusedError("out-of-order")
         if request.attempt < state.context.attempt:
             raise RefusedError("old-attempt")
         # The site may have been restarted on stricter terms since step 0.
-        if state.context.roster != self.pinned:
-            raise RefusedError("other-roster")
-        if state.context.min_cohort < self.min_cohort:
-            raise RefusedError("small-cohort")
+        self._check_terms(state.roster, state.context)
         return state
+
+    def _accept(self, roster: messages.IdentityRoster) -> None:
+        if roster.fingerprint != self.pinned and (self.pinned or not self.check_roster):
+            raise RefusedError("other-roster")
+        if roster.keys.get(self.identity.name) != self.identity.public:
+            raise RefusedError("not-on-roster")
+        if self.check_roster:
+            self.check_roster(roster)
+
+    def _check_terms(self, roster: messages.IdentityRoster, context: messages.Context) -> None:
+        if self.pinned not in (None, context.roster):
+            raise RefusedError("other-roster")
+        is_too_few = context.min_cohort < max(roster.min_cohort, self.min_cohort)
+        if is_too_few or (self.pinned and context.takes_majority):
+            raise RefusedError("small-cohort")
+
+    def _record(self, subject: Subject, context: messages.Context, cohort: tuple[str, ...]) -> None:
+        run, number = context.slot.run, context.slot.round
+        if earlier := self.store.load_confirmed(run, subject.name):
+            if subject.has_one_cohort and earlier.cohort != cohort:
+                raise RefusedError("other-cohort")
+            if subject.has_one_cohort or earlier.round > number:
+                return
+        confirmed = Confirmed(round=number, request=context.request, cohort=cohort)
+        self.store.save_confirmed(run, subject.name, confirmed)
 
     def _save(self, state: SlotState, **changes: object) -> None:
         self.store.save(state.model_copy(update=changes))

@@ -9,6 +9,7 @@ Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 REASONS = {
     "other-roster": "the server's roster is not the one that the site pinned with --roster",
+    "stranger": "the roster holds a site that does not train in this study",
     "not-on-roster": "the roster does not hold the site's own identity key under its name",
     "small-cohort": "the cohort is smaller than the site accepts",
     "bad-cohort": "the cohort repeats a site, lacks this one, or holds one that cannot be in it",
@@ -19,6 +20,9 @@ REASONS = {
     "other-request": "the model or settings are not those that the whole cohort signed",
     "other-layout": "the site's arrays do not have the names and shapes that the server expects",
     "out-of-range": "a value is NaN or too large to be masked, as when training diverges",
+    "diverged": "its update holds NaN or infinity, or its loss shows that training diverged",
+    "other-state": "the state to start from is not that of the site's last confirmed sum",
+    "other-cohort": "a sum over these rows and this model was confirmed for other sites",
     "old-attempt": "the request belongs to an attempt that is over",
     "slot-closed": "the site has already confirmed a cohort for this sum, or the round is over",
     "out-of-order": "the site has not done the step before, or has lost its record of it",
