@@ -66,6 +66,7 @@ class Processes(ExitStack):
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "BENCHMARK_FOLDER": str(folder),
             "OMP_NUM_THREADS": "1",
+            "NUCFL_HOME": str(folder / "home"),
             "FLWR_HOME": str(folder / "flwr"),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -90,7 +91,9 @@ def time_nucfl(folder):
         address = f"127.0.0.1:{free_port()}"
         processes.run(f"nucfl provision --server {address} --sites {','.join(SITES)} --out kits")
         for site in SITES:
-            processes.start(f"nucfl client kits/{site} --data {site}.npz --device cpu")
+            processes.start(
+                f"nucfl client kits/{site} --data {site}.npz --device cpu --approve any"
+            )
         processes.run(
             f"nucfl server kits/server --out run --set rounds={ROUNDS} --set data.holdout=0 "
             f"--set training.epochs={EPOCHS} --set data.test_source=a.npz --set posthoc.method=none"
