@@ -44,17 +44,21 @@ def check(
     path: Annotated[Path, Argument(help="A site's file or folder.")],
     config: ConfigArgument = None,
     assignments: SetOption = None,
-    min_rows: Annotated[int, Option(metavar="N", min=0, help="As for nucfl client.")] = 0,
+    min_rows: Annotated[int, Option(metavar="N", min=0, help="As for nucfl client.")] = 5,
 ) -> None:
-    """Say whether a file is usable, and what would leave the site. It uses no network."""
+    """Say whether a file is usable, and what would leave a real site.
+
+    It uses no network, and writes nothing.
+    """
     from nucfl.config.sections import Config, check_backbone
     from nucfl.config.settings import validate
     from nucfl.config.values import anchor_paths, merge_config, parse_assignments, read_toml
+    from nucfl.privacy.rules import with_real_defaults
 
     # The config is only validated, so that no code that it names is imported.
     written = anchor_paths(read_toml(config), config.parent) if config else {}
     values = merge_config(written, parse_assignments(assignments or []))
-    checked = check_backbone(validate(Config, values))
+    checked = check_backbone(validate(Config, with_real_defaults(values)))
 
     from nucfl.use.check import check_file
 

@@ -12,7 +12,8 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +36,9 @@ FORMAT = 1
 KEY_BYTES = 16
 _LOCK_SECONDS = 600
 _DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+# A cache that has no file keeps this much in memory, and computes the rest whenever it is read.
+_UNWRITTEN_BYTES = 256 * 2**20
+_writes_cache = ContextVar("writes_cache", default=True)
 
 Keys = NDArray[np.uint8]  # KEY_BYTES for each row
 
@@ -149,15 +153,79 @@ def as_keys(keys: Iterable[bytes]) -> Keys:
     return np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES)
 
 
+@contextmanager
+def without_cache() -> Iterator[None]:
+    """The rows that are read in this block leave nothing on the disk, then or later."""
+    before = _writes_cache.set(False)
+    try:
+        yield
+    finally:
+        _writes_cache.reset(before)
+
+
+def open_cache(
+    kind: str, recipe: str, keys: Keys, compute: Callable[[Indices], Sequence[bytes]]
+) -> "Values":
+    if _writes_cache.get():
+        return Cache(cache_path(kind, recipe), keys, compute)
+    return _InMemory(keys, compute)
+
+
 def cache_path(kind: str, recipe: str = "") -> Path:
     """`recipe` holds all that a value depends on, apart from its row."""
     folder = Path(os.environ.get("NUCFL_CACHE") or "~/.cache/nucfl/rows").expanduser()
     return folder.absolute() / f"format-{FORMAT}" / f"{kind}-{hash_key(recipe.encode()).hex()}.db"
 
 
+class Values:
+    """Values that are slow to compute, one for each of `keys`. `compute` makes any rows' values."""
+
+    keys: Keys
+
+    def fill(self, task: str, batch_size: int, order: Indices | None = None) -> int:
+        """Compute what is missing, and return how much that was."""
+        raise NotImplementedError
+
+    def read(self, rows: Indices, batch_size: int = 64) -> list[bytes]:
+        raise NotImplementedError
+
+    def rows(self, shape: tuple[int, ...], dtype: DTypeLike) -> LazyRows:
+        """The values as arrays, all of one shape."""
+        read = partial(self._read_array, shape, np.dtype(dtype))
+        return LazyRows(read, np.arange(len(self.keys)), shape, np.dtype(dtype))
+
+    def _read_array(self, shape: tuple[int, ...], dtype: DTypeLike, rows: Indices) -> NDArray[Any]:
+        return np.frombuffer(bytearray().join(self.read(rows)), dtype).reshape(len(rows), *shape)
+
+
 @dataclass(frozen=True, eq=False)
-class Cache:
-    """Values that are slow to compute, one for each of `keys`. `compute` makes any rows' values.
+class _InMemory(Values):
+    keys: Keys
+    compute: Callable[[Indices], Sequence[bytes]]
+    _kept: dict[int, bytes] = field(default_factory=dict)
+
+    def fill(self, task: str, batch_size: int, order: Indices | None = None) -> int:
+        rows = np.arange(len(self.keys)) if order is None else order
+        with progress_bar(task, len(rows)) as advance:
+            for start in range(0, len(rows), batch_size):
+                advance(len(self.read(rows[start : start + batch_size], batch_size)))
+        return len(rows)
+
+    def read(self, rows: Indices, batch_size: int = 64) -> list[bytes]:
+        values = {row: self._kept[row] for row in rows.tolist() if row in self._kept}
+        lost = np.array([row for row in rows.tolist() if row not in values], np.int64)
+        for start in range(0, len(lost), batch_size):
+            batch = lost[start : start + batch_size]
+            for row, value in zip(batch.tolist(), self.compute(batch), strict=True):
+                values[row] = value
+                if len(self._kept) * len(value) < _UNWRITTEN_BYTES:
+                    self._kept[row] = value
+        return [values[row] for row in rows.tolist()]
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(Values):
+    """Values on the disk.
 
     A cache is one SQLite file of values, each under a hash of what it was computed from. So a
     changed input never gets an old value, and any split or subset of the rows shares one cache.
@@ -198,14 +266,6 @@ class Cache:
             batch = lost[start : start + batch_size]
             values.update(zip(batch.tolist(), self._store(batch), strict=True))
         return [values[row] for row in rows.tolist()]
-
-    def rows(self, shape: tuple[int, ...], dtype: DTypeLike) -> LazyRows:
-        """The values as arrays, all of one shape."""
-        read = partial(self._read_array, shape, np.dtype(dtype))
-        return LazyRows(read, np.arange(len(self.keys)), shape, np.dtype(dtype))
-
-    def _read_array(self, shape: tuple[int, ...], dtype: DTypeLike, rows: Indices) -> NDArray[Any]:
-        return np.frombuffer(bytearray().join(self.read(rows)), dtype).reshape(len(rows), *shape)
 
     def _store(self, rows: Indices) -> Sequence[bytes]:
         values = self.compute(rows)

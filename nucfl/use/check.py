@@ -1,4 +1,8 @@
-"""Whether a site's file is usable, and what would leave the site, with no network."""
+"""Whether a site's file is usable, and what would leave the site, with no network.
+
+An operator runs this before agreeing to anything, so it writes nothing and runs none of the study's
+own code.
+"""
 
 import math
 from dataclasses import replace
@@ -9,6 +13,7 @@ from tabulate import tabulate
 
 from nucfl.client.rows import name_splits
 from nucfl.config.data import SHARES, ReadOptions
+from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
@@ -16,20 +21,27 @@ from nucfl.data.reading import CheckOnly, read_site
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import SiteData, describe, split_site
-from nucfl.data.storage import chunks
-from nucfl.errors import listing
+from nucfl.data.storage import chunks, without_cache
+from nucfl.errors import InputError, listing
 from nucfl.models.backbones.folders import is_on_disk
+from nucfl.privacy.dp.accounting import protects_people
 from nucfl.privacy.dp.scaling import declared_schema
-from nucfl.privacy.rules import declares_schema
+from nucfl.privacy.limits import check_limits
+from nucfl.privacy.rules import check_privacy, declares_schema
 from nucfl.privacy.statement import ERRORS
+from nucfl.strategies.algorithms import choose_algorithm
+from nucfl.study.config import planned_config
 from nucfl.study.parts import preview_rules
 
 _MOST_FEATURES = 20
+_TRIED_ROWS = 8
 
 
+@without_cache()
 def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
-    """The lines of the report, or an InputError."""
+    """The lines of the report, or an InputError. `config` has the defaults of real sites."""
     data, options = config.data, config.read_options()
+    min_rows = SitePolicy(min_rows=min_rows).under(config).min_rows
     backbone = _CheckedBackbone(config) if config.model.backbone else None
     dataset = read_site(path, options, backbone, own=options)
     test = 0 if data.test_source else data.test
@@ -61,7 +73,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     ]
     return [
         f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
-        *_describe_rows(dataset, site),
+        *_describe_rows(dataset, site, protects_people(config)),
         *([others] if dataset.columns or data.image or data.text else []),
         "",
         *(backbone.explain() if backbone else inputs),
@@ -70,13 +82,13 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     ]
 
 
-def _describe_rows(dataset: Dataset, site: SiteData) -> list[str]:
+def _describe_rows(dataset: Dataset, site: SiteData, is_secret: bool) -> list[str]:
     groups = "" if dataset.groups is None else f" in {len(np.unique(dataset.groups)):,} groups"
     counts = np.bincount(dataset.y, minlength=len(dataset.classes))
     classes = (f"{name} ({n:,})" for name, n in zip(dataset.classes, counts, strict=True))
     lines = [
-        f"{len(dataset):,} rows{groups}: {len(site.train):,} to train on, {len(site.holdout):,} "
-        f"held out and {len(site.test):,} to test on.",
+        f"{len(dataset):,} rows{groups}: {'about ' * is_secret}{len(site.train):,} to train on, "
+        f"{len(site.holdout):,} held out and {len(site.test):,} to test on.",
         f"Classes, with their rows: {listing(classes, most=len(counts))}.",
     ]
     if not dataset.columns and not dataset.backbone:
@@ -113,23 +125,23 @@ def _describe_sums(moments: Moments) -> str:
 
 
 class _CheckedBackbone:
-    """A backbone is never downloaded for a check. One that is here fills the cache for the run."""
+    """A backbone is never downloaded for a check. One that is here is tried on a few rows."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._name = config, str(config.model.backbone)
         self._prepared: Dataset | None = None
 
     def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
-        if not is_on_disk(self._name):
-            CheckOnly().prepare(dataset, options)
-            unknown = np.zeros((len(dataset), 1), np.float32)
-            return replace(dataset, x=unknown, kind="array", codes=["0"], backbone="0" * 64)
-        from nucfl.models.backbones.chosen import choose_backbone
+        CheckOnly().prepare(dataset, options)
+        if is_on_disk(self._name):
+            from nucfl.models.backbones.chosen import choose_backbone
 
-        backbone = choose_backbone(self._config)
-        assert backbone
-        self._prepared = backbone.prepare(dataset, options)
-        return self._prepared
+            backbone = choose_backbone(self._config)
+            assert backbone
+            tried = dataset.take(np.arange(min(len(dataset), _TRIED_ROWS)))
+            self._prepared = backbone.prepare(tried, options)
+        unknown = np.zeros((len(dataset), 1), np.float32)
+        return replace(dataset, x=unknown, kind="array", codes=["0"], backbone="0" * 64)
 
     def explain(self) -> list[str]:
         rows = self._prepared
@@ -148,15 +160,23 @@ class _CheckedBackbone:
 
 
 def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
-    """A server chooses its own requests, so this lists all that a policy would answer."""
+    """What the study implies, under each policy of a real site."""
+    config, lines = _without_own_code(config)
+    try:
+        algorithm = choose_algorithm(config.strategy)
+        check_privacy(config, algorithm, chose_loss=True)
+        check_limits(config, algorithm)
+    except InputError as error:  # the file may still be meant for a simulation
+        return [f"Nothing would leave a real site, which refuses this study: {error}"]
+    config = planned_config(config)
     sizes = {split: len(rows) for split, rows in name_splits(site, config).items()}
-    lines, earlier = [], set[str]()
+    earlier = set[str]()
     for number, share in enumerate(SHARES):
         rules, items = preview_rules(config, SitePolicy(share, min_rows)), []
         for request in rules.requests.values():
             if (disclosure := rules.disclose(request)).withheld:
                 continue
-            if request.split is None:
+            if request.split is None or protects_people(config):  # its sizes are not known yet
                 items.append(str(disclosure))
             elif cause := rules.disclose(request, sizes[request.split]).withheld:
                 items.append(f"{disclosure.wording} (withheld with these settings: {cause})")
@@ -164,6 +184,16 @@ def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
                 items.append(f"{disclosure} ({sizes[request.split]:,} rows)")
         before = f", as under {SHARES[number - 1]}, and" if number else ""
         new = (f"  {item}" for item in items if item not in earlier)
-        lines += [f"Under --share {share}, if asked{before}:", *new]
+        lines += [f"Under --share {share}{before}:", *(list(new) or ["  nothing more"])]
         earlier.update(items)
     return [*lines, f"Under any policy: {ERRORS}."]
+
+
+def _without_own_code(config: Config) -> tuple[Config, list[str]]:
+    """The study with built-in methods in place of its own, and a line for each of those."""
+    values, lines = config.model_dump(exclude_unset=True), []
+    for section, key, usual in (("strategy", "name", "fedavg"), ("calibration", "loss", "none")):
+        if is_custom(name := values.get(section, {}).get(key, "")):
+            values[section] = {key: usual}
+            lines.append(f"{name} was not run, so anything that it asks for is not listed.")
+    return Config.model_validate(values) if lines else config, lines

@@ -262,7 +262,7 @@ def test_a_real_backbone_loads_by_name(run):
     assert trained.summary["raw"]["accuracy"] > 0.7
 
 
-def test_check_fills_the_cache_or_says_that_the_backbone_is_not_here(base, manifests):
+def test_check_tries_the_backbone_or_says_that_it_is_not_here(base, manifests):
     lines = check_file(Path(manifests[0]), load_config(base), min_rows=0)
     assert "each of its 16 features" in " ".join(lines)
     base["model"]["backbone"] = "owner/absent"

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import nucfl
 from nucfl.cli import main
@@ -98,9 +99,9 @@ def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):
 
 
 def test_what_a_site_sends_is_listed_under_its_policy(check, base, run, real_sites):
-    path = base["data"]["sites"][0]
+    path, unmasked = base["data"]["sites"][0], "--set=privacy.secure_aggregation=false"
     settings = ["decision.coverage=0.5", "strategy.name=ccvr"]
-    text = check(path, *(f"--set={setting}" for setting in settings))[1]
+    text = check(path, unmasked, *(f"--set={setting}" for setting in settings))[1]
     none, statistics, samples = text.split("Under --share")[1:]
     rules = preview_rules(load_config(None, settings), SitePolicy("samples"))
     assert "FedCal" not in text and "subgroup" not in statistics
@@ -114,6 +115,37 @@ def test_what_a_site_sends_is_listed_under_its_policy(check, base, run, real_sit
     assert len(items) >= 10
     assert not [item for item in items if item not in none + statistics]
     assert "withheld with these settings: --min-rows 20" in check(path, "--min-rows", 20)[1]
+
+
+def test_it_describes_a_real_site_and_only_what_the_study_implies(check, base):
+    path = base["data"]["sites"][0]
+    shown = check(path)[1]
+    assert "a model update, masked" in shown and "conformal" not in shown
+    assert "withheld with these settings" not in shown
+    assert "--min-rows 5" in check(path, "--set=data.holdout=0.05")[1]
+    assert "conformal" in check(path, "--set=decision.coverage=0.9")[1]
+    status, shown = check(path, "--set=training.batch_size=1")
+    assert (status, "Nothing would leave a real site" in shown) == (0, True)
+    status, shown = check(path, "--set=strategy.name=absent:Own", "--set=model.name=absent:own")
+    assert (status, "absent:Own was not run" in shown) == (0, True)
+
+
+@pytest.mark.parametrize("model", ["none", "absent", "frozen", "finetuned"])
+def test_it_writes_nothing(check, tmp_path, monkeypatch, home, request, model):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(30, 8, 8))):
+        (folder := tmp_path / "scans" / ["ill", "well"][number % 2]).mkdir(0o700, True, True)
+        Image.fromarray(pixels.astype("u1")).save(folder / f"{number}.png")
+    name = "owner/absent" if model in ("none", "absent") else request.getfixturevalue("resnet")
+    settings = [f"--set=model.backbone={name}"] * (model != "none")
+    settings += ["--set=model.finetune=true"] * (model == "finetuned")
+    monkeypatch.chdir(tmp_path)
+    for variable in ("NUCFL_CACHE", "HOME"):
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+    monkeypatch.setattr("nucfl.data.storage.RESIDENT_BYTES", 0)
+    monkeypatch.setattr("nucfl.data.storage._UNWRITTEN_BYTES", 500)
+    before = set(tmp_path.rglob("*"))
+    assert check("scans", *settings)[0] == 0
+    assert set(tmp_path.rglob("*")) == before and not any(home.iterdir())
 
 
 def test_codes_train_an_embedding_and_unknown_ones_are_named(run, tmp_path):

@@ -21,7 +21,7 @@ from nucfl.data.images.dicom import Window
 from nucfl.data.images.pictures import decode_picture, read_size
 from nucfl.data.schema.conform import conform_pixels, picture_layout
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage import Cache, Indices, Keys, LazyRows, Rows, as_keys, cache_path, hash_key
+from nucfl.data.storage import Indices, Keys, LazyRows, Rows, Values, as_keys, hash_key, open_cache
 from nucfl.errors import InputError
 from nucfl.runtime.progress import progress_bar
 
@@ -52,7 +52,7 @@ class ImageFiles:
         """Hash the files. The cache spares reading those that have not been touched since."""
         try:
             stamps = as_keys(map(_stamp, self.paths))
-            hashes = Cache(cache_path("hashes"), stamps, partial(_hash_files, self.paths))
+            hashes = open_cache("hashes", "", stamps, partial(_hash_files, self.paths))
             hashes.fill("Reading images", 256)
             return replace(self, keys=as_keys(hashes.read(np.arange(len(self.paths)))))
         except (OSError, UnusableImageError):
@@ -70,8 +70,9 @@ class ImageFiles:
     def verify(self) -> None:
         """Decode each file that has not been decoded without error before."""
         assert self.keys is not None
-        path = cache_path("sound", str(self.window))
-        sound = Cache(path, self.keys, lambda rows: [b"" for _ in self.pictures(rows)])
+        sound = open_cache(
+            "sound", str(self.window), self.keys, lambda rows: [b"" for _ in self.pictures(rows)]
+        )
         sound.fill("Checking images", 64)
 
     def rows(self, resize: Resize, shape: tuple[int, ...]) -> LazyRows:
@@ -79,11 +80,12 @@ class ImageFiles:
         indices = np.arange(len(self.paths))
         return LazyRows(partial(self._read, resize), indices, shape, np.dtype(np.uint8))
 
-    def cache(self, resize: Resize, recipe: str) -> Cache:
+    def cache(self, resize: Resize, recipe: str) -> Values:
         """Decode each file once. `recipe` tells this way to resize from any other."""
         assert self.keys is not None
-        path = cache_path("pixels", f"{recipe} {self.window}")
-        cache = Cache(path, self.keys, partial(self.read_bytes, resize))
+        cache = open_cache(
+            "pixels", f"{recipe} {self.window}", self.keys, partial(self.read_bytes, resize)
+        )
         cache.fill("Decoding images", 64)
         return cache
 

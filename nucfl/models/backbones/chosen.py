@@ -16,7 +16,7 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.images.dicom import Window
 from nucfl.data.schema.declared import declare_inputs
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage import Cache, Indices, LazyRows, cache_path, load_if_small
+from nucfl.data.storage import Indices, LazyRows, load_if_small, open_cache
 from nucfl.models.backbones import module
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
 from nucfl.models.backbones.recipe import ImageInput, TextInput
@@ -69,7 +69,7 @@ class ChosenBackbone:
             order = np.argsort([len(text) for text in np.asarray(dataset.x)], kind="stable")
         recipe = f"{self.digest} {backbone.input_shape}" + (f" {window}" if window else "")
         assert dataset.keys is not None
-        cache = Cache(cache_path("features", recipe), dataset.keys, partial(self._compute, rows))
+        cache = open_cache("features", recipe, dataset.keys, partial(self._compute, rows))
         start = time.perf_counter()
         try:
             backbone.to(choose_device(self.device))
@@ -78,7 +78,7 @@ class ChosenBackbone:
             backbone.cpu()
         if count:
             took = time.perf_counter() - start
-            log.info(f"Computed the features of {count:,} rows in {took:.1f} s, and cached them.")
+            log.info(f"Computed the features of {count:,} rows in {took:.1f} s.")
         return cache.rows((backbone.width,), "<f4")
 
     def _compute(self, rows: LazyRows, indices: Indices) -> list[bytes]:
