@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +112,8 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         self._node_ids = {kit.sites[name]: node_id for node_id, name in self.names.items()}
         self._revoked = kit.revoked
         self._pending = pending
+        # A site uses a signature for several calls. Its age is checked in each of them.
+        self._is_signed = lru_cache(maxsize=4 * len(kit.sites))(is_signed)
 
     def ActivateNode(self, request: Any, context: ServicerContext) -> Any:
         return fleet_pb2.ActivateNodeResponse(node_id=self._authenticate(context))
@@ -141,7 +143,11 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         node_id = self._authenticate(context)
         if len(request.messages_list) != 1 or len(request.message_object_trees) != 1:
             context.abort(StatusCode.INVALID_ARGUMENT, "send one reply at a time")
-        message_id = request.messages_list[0].metadata.reply_to_message_id
+        envelope = flower.message_from_proto(request.messages_list[0])
+        message_id = envelope.metadata.reply_to_message_id
+        if wire.is_whole(envelope):
+            session = self._pending.add_reply(node_id, message_id, wire.serialize(envelope))
+            return fleet_pb2.PushMessagesResponse(session_id=session)
         tree = request.message_object_trees[0]
         session, missing = self._pending.begin_reply(node_id, message_id, tree)
         return fleet_pb2.PushMessagesResponse(objects_to_push=missing, session_id=session)
@@ -166,7 +172,7 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         if key not in self._node_ids:
             log.warning("Refused an unregistered key from %s.", context.peer())
             context.abort(StatusCode.PERMISSION_DENIED, "its key is not registered")
-        if not is_signed(stamp.encode(), headers.get(wire.SIGNATURE_HEADER, b""), key):
+        if not self._is_signed(stamp.encode(), headers.get(wire.SIGNATURE_HEADER, b""), key):
             context.abort(StatusCode.PERMISSION_DENIED, "another key signed the request")
         age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
         if not -_SECONDS_AHEAD < age < _SECONDS_BEHIND:

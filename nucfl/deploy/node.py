@@ -4,6 +4,7 @@ Unlike a stock SuperNode it never fetches an app bundle, starts no process and o
 """
 
 import logging
+import math
 import os
 import secrets
 import socket
@@ -65,6 +66,7 @@ class Connection:
         self._stub = flower.fleet_pb2_grpc.FleetStub(channel)
         self._kit = kit
         self._process = process
+        self._signed = (-math.inf, "", b"")  # when, the time that was signed, and the signature
         request = fleet_pb2.ActivateNodeRequest(
             public_key=public_pem(kit.key), heartbeat_interval=wire.CALL_SECONDS
         )
@@ -84,6 +86,8 @@ class Connection:
         self, envelope: Message, tree: wire.ObjectTree, received: dict[str, bytes]
     ) -> Message:
         """`received` gathers the objects, so that a broken-off download can go on."""
+        if wire.is_whole(envelope):
+            return envelope
         ids, run_id = wire.object_ids(tree), envelope.metadata.run_id
         for stale in received.keys() - ids:
             del received[stale]
@@ -131,11 +135,15 @@ class Connection:
             stop.wait(earliest_next - time.monotonic())
 
     def _call(self, method: Any, request: Any) -> grpc.Future:
-        stamp = datetime.now(UTC).isoformat()
+        signed_at, stamp, signature = self._signed
+        if time.monotonic() - signed_at > wire.SIGNATURE_SECONDS:
+            stamp = datetime.now(UTC).isoformat()
+            signature = sign(stamp.encode(), self._kit.key)
+            self._signed = time.monotonic(), stamp, signature
         headers = (
             (wire.KEY_HEADER, public_pem(self._kit.key)),
             (wire.TIME_HEADER, stamp),
-            (wire.SIGNATURE_HEADER, sign(stamp.encode(), self._kit.key)),
+            (wire.SIGNATURE_HEADER, signature),
             (wire.PROCESS_HEADER, self._process),
         )
         return method.future(request, timeout=wire.CALL_SECONDS, metadata=headers)

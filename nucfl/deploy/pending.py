@@ -171,6 +171,12 @@ class PendingMessages:
                 self.wake_up.set()
             return True
 
+    def add_reply(self, node_id: int, message_id: str, reply: Serialized) -> str:
+        """Take a whole reply at once. Return its session, or none if it was not taken."""
+        session, missing = self.begin_reply(node_id, message_id, reply.tree)
+        stored = (self.add_object(node_id, session, reply.objects[i].deflate()) for i in missing)
+        return session if all(stored) else ""
+
     def _open_for(self, node_id: int) -> list[Exchange]:
         exchanges = self._exchanges.values()
         return [e for e in exchanges if e.envelope.metadata.dst_node_id == node_id and e.open]

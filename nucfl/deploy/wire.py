@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 
 from nucfl.engines import flower
+from nucfl.protocol.records import records_of, size_of
 
 FINISHED = "system.finished"
 HOLD_SECONDS = 5  # the link holds a poll or a heartbeat open for this long
 CALL_SECONDS = 20  # a call that takes longer, or a site silent for longer, counts as lost
 CHUNK_BYTES = 256 * 2**10  # 5 s at 400 kbit/s, so a slow link is never taken for a lost one
 MAX_REQUEST_BYTES = 64 * 2**20
+SIGNATURE_SECONDS = 2  # a signature takes as long as a call, so one serves for this long
+_INLINE_BYTES = 64 * 2**10
 
 # Flower's headers for a signed request, and one of ours that names the site's process.
 KEY_HEADER = "flwr-public-key-bin"
@@ -25,7 +28,11 @@ ObjectTree = flower.message_pb2.ObjectTree
 
 @dataclass(frozen=True)
 class Serialized:
-    """A message as Flower moves it: an empty envelope, and objects named by their hashes."""
+    """A message as Flower moves it: an envelope, and objects named by their hashes.
+
+    Each object costs a call. So a small message without arrays also lies whole in its envelope,
+    which is otherwise empty.
+    """
 
     envelope: Message
     tree: ObjectTree
@@ -33,12 +40,15 @@ class Serialized:
 
 
 def serialize(message: Message) -> Serialized:
+    is_inline = False
     if message.has_content():
+        has_arrays = records_of(message.content, ArrayRecord)
+        is_inline = not has_arrays and size_of(message.content) <= _INLINE_BYTES
         message = with_content(message, _cut_into_chunks(message.content))
     with flower.no_object_id_recompute():
         flower.set_message_id(message, message.object_id)
         return Serialized(
-            flower.remove_content_from_message(message),
+            message if is_inline else flower.remove_content_from_message(message),
             flower.get_object_tree(message),
             flower.get_all_nested_objects(message),
         )
@@ -53,6 +63,10 @@ def deserialize(root: str, contents: dict[str, bytes]) -> Message:
             inner = flower.inflate_object_from_contents(name, {name: record[_WRAPPED].data})
             message.content[name] = inner  # type: ignore[assignment]  # RecordDict checks the type
     return message
+
+
+def is_whole(envelope: Message) -> bool:
+    return envelope.has_content() and bool(envelope.content)
 
 
 def with_content(envelope: Message, content: RecordDict) -> Message:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
+from grpc import RpcError
 from relay import Relay
 
 from nucfl.deploy import certificates, wire
@@ -155,6 +156,35 @@ def test_records_that_are_not_arrays_may_exceed_the_size_of_a_request(kits, link
         reply = answer(link, message_id)
         link.dismiss()
     assert dict(reply.content["large"]) == large and reply.content["small"]["a"] == "b"
+
+
+def test_a_small_message_and_its_reply_take_one_call_each_and_only_from_their_site(
+    kits, link, monkeypatch
+):
+    content = RecordDict({"step": ConfigRecord({"text": "b", "bytes": b"\0", "number": 3})})
+    [message_id] = link.push_messages([Message(content, min(link.names), "query")])
+    with connected(kits, "a") as a, connected(kits, "b") as b:
+        for method in ("PullObject", "PushObject"):
+            monkeypatch.setattr(a._stub, method, None)
+        message = receive(a)
+        reply = serialize(Message(message.content, reply_to=message))
+        with pytest.raises(WithdrawnError):
+            b.upload(reply)
+        a.upload(reply)
+    assert dict(answer(link, message_id).content["step"]) == dict(content["step"])
+
+
+def test_a_signature_that_was_accepted_is_refused_once_it_is_old(kits, link, monkeypatch):
+    class Later(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(minutes=6)
+
+    monkeypatch.setattr(wire, "SIGNATURE_SECONDS", 1000)
+    with connected(kits, "a") as site:
+        monkeypatch.setattr("nucfl.deploy.link.datetime", Later)
+        with pytest.raises(RpcError, match="Invalid timestamp"):
+            site.poll()
 
 
 def test_a_reply_after_the_deadline_is_not_taken(kits, link):
