@@ -1,10 +1,11 @@
 """What secure aggregation costs: in the weights, and in the time of a deployed round.
 
     python benchmarks/masking.py weights
-    python benchmarks/masking.py mlp
-    python benchmarks/masking.py resnet34
+    python benchmarks/masking.py mlp [true]
+    python benchmarks/masking.py resnet34 [true]
 
-`weights` reads Fashion-MNIST's files from the folder that FASHION_MNIST names.
+`weights` reads Fashion-MNIST's files from the folder that FASHION_MNIST names. The others compare
+a plain round with a default one, or with one under `secure_aggregation = true`.
 """
 
 import json
@@ -16,12 +17,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-from deployed import SITES, Processes, free_port
+from deployed import Processes, free_port, stop
 from safetensors.numpy import load_file
 
 STRATEGIES = ("fedavg", "fedprox", "scaffold", "feddyn", "fednova")
-# The shape of a site's rows, then epochs and rounds.
-DEPLOYED = {"mlp": ((600, 28, 28), 5, 8), "resnet34": ((48, 32, 32, 3), 1, 3)}
+# The shape of a site's rows, then epochs, rounds and the numbers of sites.
+DEPLOYED = {"mlp": ((600, 28, 28), 5, 8, (3, 10)), "resnet34": ((48, 32, 32, 3), 1, 3, (3,))}
 
 
 def compare_weights(folder):
@@ -40,76 +41,86 @@ def compare_weights(folder):
     print("Fashion-MNIST, 3,000 rows at 5 sites, MLP with NUCFL, 5 rounds")
     for name in STRATEGIES:
         plain, first = train(name, "plain")
-        masked, second = train(name, "masked", privacy={"secure_aggregation": True})
+        masked, second = train(name, "masked", privacy={"secure_aggregation": "updates"})
+        everything, _ = train(name, "everything", privacy={"secure_aggregation": True})
         # The yardstick: a plain run whose learning rate differs by one part in ten million.
         nudged, _ = train(name, "nudged", **{"training.lr": 0.01 * (1 + 1e-7)})
         print(
-            f"{name}: largest difference {np.abs(masked - plain).max():.1e} masked, "
+            f"{name}: largest difference {np.abs(masked - plain).max():.1e} with masked updates, "
+            f"{np.abs(everything - plain).max():.1e} with all sums masked, "
             f"{np.abs(nudged - plain).max():.1e} nudged; accuracy "
             f"{first['raw']['accuracy']:.4f} plain, {second['raw']['accuracy']:.4f} masked"
         )
 
 
-def time_round(folder, model, masked):
-    (shape, epochs, rounds), rng = DEPLOYED[model], np.random.default_rng(0)
-    folder.mkdir()
-    with Processes(folder) as processes:
+def start_sites(processes, shape, names, is_strict):
+    def output(command):
+        options = {"cwd": processes.folder, "env": processes.environment, "check": True}
+        return subprocess.run(command.split(), capture_output=True, **options).stdout.decode()
 
-        def output(command):
-            done = subprocess.run(
-                command.split(),
-                cwd=folder,
-                env=processes.environment,
-                capture_output=True,
-                check=True,
-            )
-            return done.stdout.decode().strip()
-
-        address = f"127.0.0.1:{free_port()}"
-        output(f"nucfl provision --server {address} --sites {','.join(SITES)} --out kits")
-        lines = " ".join(output(f"nucfl identity kits/{site}") for site in SITES)
-        terms = f"--secure-aggregation --roster {output(f'nucfl roster kits/server {lines}')}"
-        started = []
-        for site in SITES:
-            pixels = rng.integers(256, size=shape, dtype=np.uint8)
-            np.savez(folder / f"{site}.npz", x=pixels, y=np.arange(shape[0]) % 10)
-            client = f"nucfl client kits/{site} --data {site}.npz --device cpu"
-            started.append(processes.start(f"{client} {terms if masked else ''}"))
-        server = processes.start(
-            f"nucfl server kits/server --out run --set rounds={rounds + 1} "
-            f"--set model.name={model} --set training.epochs={epochs} "
-            f"--set privacy.secure_aggregation={str(masked).lower()}"
-        )
-        history, cpu, lines = folder / "run/rounds.jsonl", [], []
-        while len(cpu) < rounds:
-            time.sleep(0.01)
-            if server.poll() is not None:
-                sys.exit(processes.log.read_text())
-            lines = history.read_text().split("\n")[:-1] if history.exists() else []
-            if len(lines) > len(cpu):
-                cpu.append(sum(sum(each.cpu_times()[:2]) for each in (server, *started)))
-    # The first round warms things up.
-    return [json.loads(line) for line in lines[1:rounds]], (cpu[-1] - cpu[0]) / (rounds - 1)
+    terms, rng = "--device cpu --approve any", np.random.default_rng(0)
+    if is_strict:
+        lines = " ".join(output(f"nucfl identity kits/{site}") for site in names)
+        terms += f" --secure-aggregation --roster {output(f'nucfl roster kits/server {lines}')}"
+    for site in names:
+        pixels = rng.integers(256, size=shape, dtype=np.uint8)
+        np.savez(processes.folder / f"{site}.npz", x=pixels, y=np.arange(shape[0]) % 10)
+    return [processes.start(f"nucfl client kits/{s} --data {s}.npz {terms}") for s in names]
 
 
-def compare_rounds(folder, model):
-    print(f"A deployed round, {len(SITES)} sites, {model}. CPU time is that of all processes.")
-    for label, masked in (("plain", False), ("masked", True)):
-        records, cpu = time_round(folder / label, model, masked)
-        assert all(len(record["clients"]) == len(SITES) for record in records)
-        seconds = [record["seconds"] for record in records]
-        print(
-            f"{label}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to "
-            f"{max(seconds):.2f}), {cpu:.2f} s of CPU, "
-            f"{records[-1]['bytes_received'] / len(SITES) / 1e6:.2f} MB from each site"
-        )
+def time_rounds(processes, sites, model, masks):
+    """The server is stopped before its run ends, so the same sites can serve the next one."""
+    _, epochs, rounds, _ = DEPLOYED[model]
+    server = processes.start(
+        f"nucfl server kits/server --out run-{masks} --set rounds={rounds + 100} "
+        f"--set model.name={model} --set training.epochs={epochs} "
+        f"--set privacy.secure_aggregation={masks}"
+    )
+    history, cpu, lines = processes.folder / f"run-{masks}/rounds.jsonl", [], []
+    while len(cpu) < rounds:
+        time.sleep(0.01)
+        if server.poll() is not None:
+            sys.exit(processes.log.read_text())
+        lines = history.read_text().split("\n")[:-1] if history.exists() else []
+        if len(lines) > len(cpu):
+            cpu.append(sum(sum(each.cpu_times()[:2]) for each in (server, *sites)))
+    stop(server)
+    records = [json.loads(line) for line in lines[1:rounds]]  # the first round warms things up
+    assert all(len(record["clients"]) == len(sites) for record in records)
+    seconds = [record["seconds"] for record in records]
+    print(
+        f"{len(sites)} sites, secure_aggregation = {masks}: {statistics.median(seconds):.2f} s "
+        f"({min(seconds):.2f} to {max(seconds):.2f}), {(cpu[-1] - cpu[0]) / (rounds - 1):.2f} s of "
+        f"CPU, {records[-1]['bytes_received'] / len(sites) / 1e6:.2f} MB from each site"
+    )
+    return statistics.median(seconds)
+
+
+def compare_rounds(folder, model, masks="updates"):
+    print(f"A deployed round, {model}. CPU time is that of all processes.")
+    shape, *_, counts = DEPLOYED[model]
+    for count in counts:
+        names = [f"s{index}" for index in range(count)]
+        (folder / str(count)).mkdir()
+        with Processes(folder / str(count)) as processes:
+            processes.environment["NUCFL_HOME"] = str(folder / "home")
+            address = f"127.0.0.1:{free_port()}"
+            processes.run(f"nucfl provision --server {address} --sites {','.join(names)}")
+            sites = start_sites(processes, shape, names, is_strict=False)
+            plain = time_rounds(processes, sites, model, "false")
+            if masks == "true":
+                for site in sites:
+                    stop(site)
+                sites = start_sites(processes, shape, names, is_strict=True)
+            print(f"Masks add {time_rounds(processes, sites, model, masks) - plain:.2f} s.")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in (["weights"], ["mlp"], ["resnet34"]):
-        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        if sys.argv[1] == "weights":
-            compare_weights(Path(scratch))
-        else:
-            compare_rounds(Path(scratch), sys.argv[1])
+        match sys.argv[1:]:
+            case ["weights"]:
+                compare_weights(Path(scratch))
+            case ["mlp" | "resnet34"] | ["mlp" | "resnet34", "true"]:
+                compare_rounds(Path(scratch), *sys.argv[1:])
+            case _:
+                sys.exit(__doc__)
