@@ -40,6 +40,7 @@ FAULTS = {
     "terms-changed": "this private run began there with other settings or other rows",
     "other-reading": "under --epsilon it reads or splits its rows anew only if its operator agrees",
     "ledger": "it cannot use its privacy ledger",
+    "record-lost": "it cannot read the record of its earlier studies",
     "diverged": "the model gives NaN or infinity there, so training diverged",
     "cannot-write": "it cannot write to its --out folder",
     "failed": "it failed",

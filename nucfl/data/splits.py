@@ -49,11 +49,13 @@ def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: flo
 
 def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     """The calibration rows, and the conformal rows on which thresholds are chosen."""
-    if holdout.groups is None:
-        calibrates = np.arange(len(holdout)) % 2 == 0
-    else:
-        calibrates = _draw(holdout.groups, seed, "reserve") < 0.5
-    return holdout.take(np.flatnonzero(calibrates)), holdout.take(np.flatnonzero(~calibrates))
+    is_first = calibrates(len(holdout), holdout.groups, seed)
+    return holdout.take(np.flatnonzero(is_first)), holdout.take(np.flatnonzero(~is_first))
+
+
+def calibrates(rows: int, groups: NDArray[np.int64] | None, seed: int) -> NDArray[np.bool_]:
+    """Which of a holdout's rows are in its first half."""
+    return np.arange(rows) % 2 == 0 if groups is None else _draw(groups, seed, "reserve") < 0.5
 
 
 def people_of(*parts: Dataset) -> NDArray[np.int64]:

@@ -10,6 +10,7 @@ from nucfl.config.sections import Config
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.approval.allowance import Allowance
 from nucfl.privacy.approval.record import Approvals
+from nucfl.privacy.differences import Differences
 from nucfl.privacy.dp.insist import FirstReading, insist_on_noise
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.privacy.dp.server import NoisedAnalysis
@@ -20,6 +21,7 @@ from nucfl.privacy.secagg.aggregator import SecureAggregator
 from nucfl.privacy.secagg.bonawitz.messages import IdentityRoster
 from nucfl.privacy.secagg.mode import masks_everything
 from nucfl.privacy.secagg.site import MaskerFor, Masks
+from nucfl.privacy.update_limits import UpdateLimits
 from nucfl.runs.folder import RunFolder
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.run import Analysis
@@ -40,6 +42,11 @@ class SitePrivacy:
         """In the order in which they are applied. With the policy alone, they only disclose."""
         policy = self.policy.under(config)
         protections: list[Protection] = [Floors(policy)]
+        if not policy.simulated:
+            protections.append(UpdateLimits())
+        # Leaving people out would void a private run's sensitivities.
+        if not (policy.simulated or config.privacy.epsilon) and policy.min_rows > 1:
+            protections.append(Differences(policy))
         # A private run's ledger counts and stores its replies.
         protections.append(
             Allowance(config, policy, None if config.privacy.epsilon else self.state)

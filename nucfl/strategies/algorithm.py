@@ -169,6 +169,10 @@ class Algorithm(Settings):
         """A function of (gradient, weights) that changes the gradient in place at each step."""
         return None
 
+    def pull(self, relative_size: float) -> float:
+        """The factor on the weights in `correction`. A real site limits it, as it does decay."""
+        return 0.0
+
     def conclude(
         self, local: Local, weights: Tensor, effective_steps: float
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.checks import ParsedSource
+from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.findings import Finding, Note, Remedy, Stop
 from nucfl.data.images import dicom, pictures
 from nucfl.data.schema import naming as names
@@ -60,14 +60,18 @@ _ADVICE = {
 def check_label_names(source: ParsedSource) -> Iterator[Finding]:
     if not (label := source.label):
         return
-    # data.label_map must not pick one patient's id out of a column of them.
-    written = Counter[str]()
-    for name, rows in zip(label.written, np.bincount(label.cells.index).tolist(), strict=False):
-        written[name] += rows
-    if identifies_people(label.counts) or identifies_people(written):
+    if identifies_people(label.counts) or identifies_people(_count_written(label)):
         yield identifier_stop(source, label.cells, "data.label")
     elif not source.options.classes:
         yield from _note_rare_names(label.cells, label.counts)
+
+
+def _count_written(label: LabelColumn) -> dict[str, int]:
+    """The rows of each label before data.label_map, which could pick one id out of many."""
+    counts = Counter[str]()
+    for name, rows in zip(label.written, np.bincount(label.cells.index).tolist(), strict=False):
+        counts[name] += rows
+    return counts
 
 
 def check_categories(source: ParsedSource) -> Iterator[Finding]:
@@ -124,8 +128,8 @@ def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
         if names.is_listed(cells.name, options.categorical)
         and not names.is_listed(cells.name, options.categories)
     }
-    if source.label and not options.classes:
-        sent = {source.label.cells: source.label.counts, **sent}
+    if source.label:  # under data.classes too, where an error would show who is a patient
+        sent = {source.label.cells: _count_written(source.label), **sent}
     if refused := [
         cells
         for cells, counts in sent.items()

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,15 @@ from nucfl.data.checks.identifiers import names_person, repeats_like_people
 from nucfl.data.dataset import Dataset, NewDataset
 from nucfl.data.findings import Finding, Note, Stop
 from nucfl.data.images.folders import group_folders, ungrouped_image
+from nucfl.data.schema.floors import count_holders
 from nucfl.data.schema.naming import MISSING, column_key, hash_ids
 from nucfl.data.storage import Rows, chunks
 from nucfl.errors import InputError, suggestion
 
+if TYPE_CHECKING:
+    from nucfl.data.tables.table import Table
+
+_FEW_VALUES = 10  # so few name kinds of thing, and not people
 _OPTIMISTIC = "which makes every metric and guarantee look too good"
 
 
@@ -65,26 +70,38 @@ def check_ungrouped_ids(source: ParsedSource) -> Iterator[Finding]:
 
 
 def find_patients(source: ParsedSource) -> NDArray[np.int64] | None:
-    """Whose each row is, if the file shows it and data.group is not that column.
+    """Whose each row is, if the file shows that, and data.group does not keep their rows together.
 
     The floors count people, and a server must not undo them by naming no group, or another one.
     """
-    group, own, table = source.options.group, source.own.group, source.table
-    if group and names_person(column_key(group)) and own in (None, group):
+    group, own, groups = source.options.group, source.own.group, source.dataset.groups
+    own = None if own == group else own
+    if group and names_person(column_key(group)) and not own:
         return None
-    if source.arrays:
-        rows = len(source.dataset)
-        key = _find_repeated_array(source.arrays, rows, also=own if own != group else None)
-        return np.unique_inverse(source.arrays.load(key).ravel())[1] if key else None
-    if not table:
-        return None
-    many = [c for c in table.columns if len(c.values) > 10 and c.name != column_key(group or "")]
+    ids = None
+    if source.table:
+        ids = _read_patient_column(source, source.table, own)
+    elif source.arrays:
+        if key := _find_repeated_array(source.arrays, len(source.dataset), also=own):
+            ids = np.unique_inverse(source.arrays.load(key).ravel())[1]
+    elif all(folders := group_folders(source.dataset)) and len(set(folders)) > _FEW_VALUES:
+        ids = hash_ids(folders)
+    if ids is None or groups is None:
+        return ids
+    return ids if count_holders(ids, groups)[1].max() > 1 else None
+
+
+def _read_patient_column(
+    source: ParsedSource, table: "Table", own: str | None
+) -> NDArray[np.int64] | None:
+    group = table.find(source.options.group) if source.options.group else None
+    many = [c for c in table.columns if len(c.values) > _FEW_VALUES and c is not group]
     named = [cells for cells in many if names_person(cells.name) or cells.name == "id"]
     # Under any other heading, an input is taken at its word. A file with no header has no words.
-    doubtful = [c for c in many if c not in source.numbers] if table.rows_above is None else []
-    others = [] if group else [c for c in many if c in source.ignored or c in doubtful]
-    found = table.find(own) if own and own != group else None
-    if not (cells := found or next(filter(repeats_like_people, (*named, *others)), None)):
+    unread = {*source.ignored, *(source.categories if table.rows_above is None else ())}
+    others = [c for c in many if c in unread and (not group or len(c.values) < len(group.values))]
+    cells = table.find(own) if own else None
+    if not (cells := cells or next(filter(repeats_like_people, (*named, *others)), None)):
         return None
     is_blank = np.array(cells.spellings.str.lower().isin(MISSING), dtype=bool)[cells.index]
     return np.where(is_blank, np.arange(len(table)), hash_ids(cells.spellings)[cells.index])

@@ -64,9 +64,9 @@ def check_header(source: ParsedSource) -> Iterator[Finding]:
 
 
 def check_hidden_header(source: ParsedSource) -> Iterator[Finding]:
-    """Under a server's data.columns, a header could pass for a row, and hide what columns hold."""
-    table, names = source.table, source.options.columns
-    if not table or table.rows_above is not None or names == source.own.columns:
+    """Under data.columns, a header could pass for a row, and hide what columns hold."""
+    table = source.table
+    if not table or table.rows_above is not None:
         return
     # Each cell of the top rows votes on whether it is a heading. The settings have no say in it.
     votes, top = [], []
@@ -85,11 +85,11 @@ def check_hidden_header(source: ParsedSource) -> Iterator[Finding]:
         # A row that says "refused" throughout is no header.
         if 2 * len({column[row] for column in top}) > len(top):
             problem = (
-                f"has a header in row {table.lines[row]}, which the server's data.columns "
-                "contradicts. Ask the coordinator to remove data.columns, or to use these names."
+                f"has a header in row {table.lines[row]}, which data.columns contradicts. Remove "
+                "data.columns, or give it the same names. If that row is data, add a header."
             )
             prefix = f"{table.origin} "
-            yield Stop(problem, "past-limit", "data.columns", prefix=prefix, is_root_cause=True)
+            yield Stop(problem, "bad-setting", "data.columns", prefix=prefix, is_root_cause=True)
             return
 
 

@@ -40,7 +40,7 @@ def floor_moments(x: Rows, moments: list[Moments], people: Ids, floor: int) -> l
     firsts = np.unique(people, return_index=True)[1]
     # Most features are complete and plainly vary, which a few people's rows are enough to show.
     sample = np.sort(np.asarray(x[firsts[: 4 * floor]]), axis=0)
-    varies = (sample[1:] > sample[:-1]).sum(0) >= floor
+    varies = (sample[1:] > sample[:-1]).sum(0) > floor
     varies &= len(firsts) >= FEWEST_PUBLISHED
     doubtful = ~(varies & [own.count == len(x) for own in moments])
     values = np.concatenate([chunk[:, doubtful] for chunk in chunks(x)]).astype(np.float64)
@@ -63,11 +63,18 @@ def _floor_feature(values: NDArray[np.float64], people: Ids, floor: int, has_sum
     if not has_sums or holding < min(FEWEST_PUBLISHED, len(values)):
         return Moments(withheld=rows)
     distinct, holders = count_holders(values, people[present])
-    commonest = distinct[holders.argmax()]
-    if len(np.unique(people[present][values != commonest])) < floor:
-        # Sending nothing would show that a few differ, so they are sent as if they did not.
-        is_common = holders.max() >= floor
-        return Moments(count=rows, mean=commonest) if is_common else Moments(withheld=rows)
+    ranks = np.argsort(-holders, kind="stable")
+    commonest = distinct[ranks[: np.clip((holders > 1).sum(), 1, 2)]]
+    # Two sums give away a few values beside one common value, or beside two, such as tight bounds.
+    for usual in (commonest, commonest[:1]):
+        is_odd = ~np.isin(values, usual)
+        if len(np.unique(people[present][is_odd])) < floor:
+            if holders.max() < floor:
+                return Moments(withheld=rows)
+            # Sending nothing would show that a few differ, so they are sent as if they did not.
+            values = np.where(is_odd, commonest[0], values)
+    if not np.ptp(values):
+        return Moments(count=rows, mean=commonest[0])
     # With the mean in their place, the sum of whole numbers would show how many are missing.
     values = np.append(values, [np.quantile(values, 0.5, method="lower")] * hidden)
     return Moments(count=rows, mean=values.mean(), squares=values.var() * rows)

@@ -28,12 +28,12 @@ class FedDyn(Algorithm):
         drifts = state.get("drifts", 0.0) - sums.totals["unweighted"]
         return weights - sums.mean("unweighted") + drifts / this.sites, {"drifts": drifts}
 
-    def strength(self, local: Local) -> float:
-        return self.alpha / local.relative_size
+    def pull(self, relative_size: float) -> float:
+        return self.alpha / relative_size
 
     def correction(self, local: Local) -> Callable[[Tensor, Tensor], object]:
-        anchor, strength = local.start - local.state.get("drift", 0.0), self.strength(local)
-        return lambda gradient, weights: gradient.add_(weights - anchor, alpha=strength)
+        anchor, pull = local.start - local.state.get("drift", 0.0), self.pull(local.relative_size)
+        return lambda gradient, weights: gradient.add_(weights - anchor, alpha=pull)
 
     def conclude(
         self, local: Local, weights: Tensor, effective_steps: float

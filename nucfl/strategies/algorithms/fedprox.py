@@ -16,5 +16,8 @@ if TYPE_CHECKING:
 class FedProx(Algorithm):
     mu: float = Field(1.0, ge=0)
 
+    def pull(self, relative_size: float) -> float:
+        return self.mu
+
     def correction(self, local: Local) -> Callable[[Tensor, Tensor], object]:
         return lambda gradient, weights: gradient.add_(weights - local.start, alpha=self.mu)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from nucfl.strategies.algorithm import Algorithm, Local
+from nucfl.strategies.algorithm import Algorithm
 from nucfl.strategies.algorithms.feddyn import FedDyn
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class FedSpeed(FedDyn):
 
     needs_two_gradients = True
 
-    def strength(self, local: Local) -> float:
+    def pull(self, relative_size: float) -> float:
         return self.alpha
 
     def gradient(self, backward: Callable[[], None], weights: Tensor, gradient: Tensor) -> None:

@@ -1,0 +1,85 @@
+"""The record of earlier studies: a file for each run, in a folder that all sites of a home share.
+
+A study is found by its rows, so neither a site's name nor its kit or file's name is in it.
+"""
+
+import hmac
+import json
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from filelock import FileLock
+from pydantic import BaseModel
+from safetensors.numpy import save
+
+from nucfl.errors import Fault, InputError
+from nucfl.privacy.differences.study import LEFT_OUT, Facts, Mask, StoredStudy
+from nucfl.runs.folder import header, read_tensors
+from nucfl.runtime.files import write_atomically, writing
+from nucfl.runtime.home import make_home
+
+FORMAT = 1
+_ARRAYS = ("keys", "parts", "people", "readings")
+
+
+class _Key(BaseModel):
+    """The key's file needs no facts beside its format."""
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: Path
+    key: bytes
+
+    @classmethod
+    @contextmanager
+    def open(cls) -> Iterator[Self]:
+        """It is locked meanwhile, so that two studies that start together see each other."""
+        folder = make_home() / "differences"
+        with writing(folder):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            with FileLock(folder / "lock"):
+                yield cls(folder, _load_key(folder))
+
+    def find_run(self, run: Sequence[str]) -> Mask | None:
+        """The rows that this run kept when it began, or None if it is new here."""
+        path = self._path(run)
+        return np.asarray(_read(path).parts != LEFT_OUT) if path.exists() else None
+
+    def add_run(self, run: Sequence[str], study: StoredStudy) -> None:
+        arrays = {name: np.ascontiguousarray(getattr(study, name)) for name in _ARRAYS}
+        write_atomically(self._path(run), save(arrays, header(FORMAT, study.facts)), mode=0o600)
+
+    def studies(self) -> Iterator[StoredStudy]:
+        return map(_read, sorted(self.folder.glob("*.study")))
+
+    def _path(self, run: Sequence[str]) -> Path:
+        name = hmac.new(self.key, json.dumps(list(run)).encode(), "sha256").hexdigest()
+        return self.folder / f"{name[:32]}.study"
+
+
+def _load_key(folder: Path) -> bytes:
+    path = folder / "key"
+    if not path.exists():
+        if any(folder.glob("*.study")):
+            raise InputError(
+                f"{path} is gone, and without it this site cannot compare a study with its earlier "
+                "ones. Restore it from a copy.",
+                public=Fault("record-lost"),
+            )
+        key = np.frombuffer(secrets.token_bytes(32), np.uint8)
+        write_atomically(path, save({"key": key}, header(FORMAT, _Key())), mode=0o600)
+    return bytes(read_tensors(path, "np", FORMAT, _Key)[0]["key"])
+
+
+def _read(path: Path) -> StoredStudy:
+    try:
+        arrays, facts = read_tensors(path, "np", FORMAT, Facts)
+    except InputError as error:
+        raise InputError(str(error), public=Fault("record-lost")) from error
+    return StoredStudy(facts, *(arrays[name] for name in _ARRAYS))

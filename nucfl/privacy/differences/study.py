@@ -1,0 +1,174 @@
+"""A study's rows at one site, as keyed hashes: who is in which split, and how they were read."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from nucfl.config.sections import Config
+from nucfl.data.identity import scramble
+from nucfl.data.schema.naming import column_key
+from nucfl.data.splits import SiteData, calibrates, people_of
+
+Mask = NDArray[np.bool_]
+Hashes = NDArray[np.uint64]
+Parts = NDArray[np.uint8]
+View = tuple[str, ...]  # the columns by which rows are known
+
+# The part of a study that a row is in. These numbers are stored, and so is the order of SETS.
+TRAIN, CALIBRATION, CONFORMAL, TEST, LEFT_OUT = range(5)
+_HOLDOUT = (CALIBRATION, CONFORMAL)
+# The sets of rows that a server can get a sum over, by asking or by adding. The first two are the
+# holdout's halves, and each set comes before those that hold it.
+_SETS = [(CALIBRATION,), (CONFORMAL,), _HOLDOUT, (TEST,), (TRAIN,), (*_HOLDOUT, TEST)]
+_SETS += [(TRAIN, *_HOLDOUT), (TRAIN, TEST), (TRAIN, *_HOLDOUT, TEST)]
+SETS = np.array([[part in parts for part in range(LEFT_OUT + 1)] for parts in _SETS])
+HALVES = slice(0, 2)
+
+
+class Facts(BaseModel):
+    origin: str  # equal for two studies that split the same rows in the same way
+    views: list[View]
+    readings: list[str]  # what each column of `StoredStudy.readings` is about
+
+
+@dataclass(frozen=True)
+class StoredStudy:
+    facts: Facts
+    keys: Hashes  # for each view, a hash of each row
+    parts: Parts
+    people: NDArray[np.int32]  # numbered from 0
+    readings: Hashes  # for each of SETS, a hash of how each column was read
+
+
+class Study:
+    """The rows of its training split come first, then those of the holdout and the test split."""
+
+    def __init__(self, data: SiteData, config: Config, key: bytes) -> None:
+        self._splits, self._config, self._key = (data.train, data.holdout, data.test), config, key
+        checksums = [rows.checksums for rows in self._splits if rows.checksums]
+        assert len(checksums) == len(self._splits), "a real site reads through read_site"
+        self._names = checksums[0].names
+        cells = np.concatenate([own.cells for own in checksums])
+        self._cells = dict(zip(self._names.values(), cells.T, strict=True))
+        self._keys: dict[View, Hashes] = {}
+        self.people = np.unique_inverse(people_of(*self._splits))[1]
+        self.uses_halves = config.decision.wanted
+
+    def parts(self, kept: Mask) -> Parts:
+        """The holdout is halved even if this study does not ask for that, since a resume may."""
+        parts = np.repeat(np.uint8([TRAIN, CONFORMAL, TEST]), [len(rows) for rows in self._splits])
+        held = np.flatnonzero(kept[parts == CONFORMAL])
+        groups, seed = self._splits[1].groups, self._config.seed
+        is_first = calibrates(len(held), None if groups is None else groups[held], seed)
+        parts[len(self._splits[0]) + held[is_first]] = CALIBRATION
+        parts[~kept] = LEFT_OUT
+        return parts
+
+    def keep(self, kept: Mask) -> SiteData:
+        by_split = np.split(kept, np.cumsum([len(rows) for rows in self._splits])[:-1])
+        pairs = zip(self._splits, by_split, strict=True)
+        return SiteData(*(rows.take(np.flatnonzero(own)) for rows, own in pairs))
+
+    def keys(self, view: View) -> Hashes | None:
+        """A hash of each row's cells in these columns, or None if the file lacks one of them."""
+        if view not in self._keys and set(view) <= self._cells.keys():
+            salted = (_join(self._cells[name], zlib.crc32(name.encode())) for name in view)
+            self._keys[view] = self._hash(sum(salted, np.zeros(len(self.people), np.uint64)))
+        return self._keys.get(view)
+
+    @cached_property
+    def views(self) -> list[View]:
+        """All columns, and two halves. If one column is dropped or rewritten, a half still serves.
+
+        A later file with more columns serves in every view.
+        """
+        distinct = {name: len(np.unique(cells)) for name, cells in self._cells.items()}
+        whole = tuple(sorted(distinct, key=lambda name: (-distinct[name], name)))
+        counts = {v: len(np.unique(self._known(v))) for v in (whole, whole[::2], whole[1::2]) if v}
+        return [view for view, count in counts.items() if count >= 0.9 * counts[whole]]
+
+    @cached_property
+    def origin(self) -> str:
+        parts = self.parts(np.ones(len(self.people), bool))
+        content = self._known(self.views[0]).tobytes() + parts.tobytes() + self.people.tobytes()
+        return hashlib.blake2b(content, key=self._key, digest_size=16).hexdigest()
+
+    def read(self, parts: Parts) -> dict[str, Hashes]:
+        """For each column and each of SETS, a hash of the values that the settings made of it.
+
+        Bounds, missing values or a map of labels can change one person's value and nobody else's.
+        """
+        sums = {name: SETS @ _add(terms, parts, LEFT_OUT + 1) for name, terms in self._inputs()}
+        for name, (column, values) in self._partitions().items():
+            # The sum is over the classes' members, so renaming a class changes nothing.
+            index = np.unique_inverse(values)[1]
+            terms = _join(self._cells[column], zlib.crc32(column.encode()))
+            size = (LEFT_OUT + 1) * (index.max() + 1)
+            members = _add(terms, index * (LEFT_OUT + 1) + parts, size).reshape(-1, LEFT_OUT + 1)
+            sums[name] = scramble(members @ SETS.T).sum(0)
+        return {name: self._hash(own) for name, own in sums.items()}
+
+    def store(self, kept: Mask) -> StoredStudy:
+        readings = self.read(parts := self.parts(kept))
+        return StoredStudy(
+            Facts(origin=self.origin, views=self.views, readings=list(readings)),
+            np.stack([self._known(view) for view in self.views]),
+            parts,
+            self.people.astype(np.int32),
+            np.column_stack(list(readings.values())),
+        )
+
+    def _inputs(self) -> Iterator[tuple[str, Hashes]]:
+        """A term for each row of each input, from its cell and the value that was made of it."""
+        columns = self._splits[0].columns
+        if not columns:  # only these settings change the values of images and arrays
+            data = self._config.data
+            settings = json.dumps([data.bounds, data.image_size], sort_keys=True).encode()
+            yield "inputs", _join(np.zeros(len(self.people), np.uint32), zlib.crc32(settings))
+        for place, column in enumerate(columns):
+            values = np.concatenate([np.asarray(rows.x)[:, place] for rows in self._splits])
+            bits = np.where(np.isnan(values), np.float32(np.inf), values).view(np.uint32)
+            if not column.coded_by_value:  # its codes depend on which categories the file holds
+                sums = [zlib.crc32(name.encode()) for name in column.categories]
+                bits = np.uint32([*sums, 0])[np.searchsorted(column.codes, values)]
+            name = self._names[column.name]
+            yield f"input {name}", _join(self._cells[name], bits)
+
+    def _partitions(self) -> dict[str, tuple[str, NDArray[np.generic]]]:
+        """The label and the subgroups, each with its column in the file and its rows' values."""
+        label = self._names.get(column_key(self._config.data.label), "")
+        found = {"label": (label, np.concatenate([rows.y for rows in self._splits]))}
+        for name in self._splits[0].side_columns:
+            levels = np.concatenate([rows.side_columns[name] for rows in self._splits])
+            column = self._names[column_key(name)]
+            found[f"subgroup {column}"] = column, levels
+        return dict(found)
+
+    def _known(self, view: View) -> Hashes:
+        keys = self.keys(view)
+        assert keys is not None
+        return keys
+
+    def _hash(self, words: Hashes) -> Hashes:
+        keyed, content, digests = hashlib.blake2b(key=self._key, digest_size=8), words.tobytes(), []
+        for start in range(0, len(content), 8):
+            (own := keyed.copy()).update(content[start : start + 8])
+            digests.append(own.digest())
+        return np.frombuffer(b"".join(digests), np.uint64)
+
+
+def _join(high: NDArray[np.uint32], low: NDArray[np.uint32] | int) -> Hashes:
+    return scramble(high.astype(np.uint64) << np.uint64(32) | np.asarray(low, np.uint64))
+
+
+def _add(terms: Hashes, places: NDArray[np.integer], size: int) -> Hashes:
+    sums = np.zeros(size, np.uint64)
+    np.add.at(sums, places, terms)
+    return sums
