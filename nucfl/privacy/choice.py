@@ -21,7 +21,7 @@ from nucfl.privacy.secagg.aggregator import SecureAggregator
 from nucfl.privacy.secagg.bonawitz.messages import IdentityRoster
 from nucfl.privacy.secagg.mode import masks_everything
 from nucfl.privacy.secagg.site import MaskerFor, Masks
-from nucfl.privacy.update_limits import UpdateLimits
+from nucfl.privacy.site_limits import SiteLimits
 from nucfl.runs.folder import RunFolder
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.run import Analysis
@@ -43,7 +43,7 @@ class SitePrivacy:
         policy = self.policy.under(config)
         protections: list[Protection] = [Floors(policy)]
         if not policy.simulated:
-            protections.append(UpdateLimits())
+            protections.append(SiteLimits())
         # Leaving people out would void a private run's sensitivities.
         if not (policy.simulated or config.privacy.epsilon) and policy.min_rows > 1:
             protections.append(Differences(policy))

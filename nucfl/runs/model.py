@@ -25,7 +25,7 @@ from nucfl.runs.migrations import migrate_model_1, migrate_site_summary
 from nucfl.runs.records import PrivacyStatement, Scope
 from nucfl.runtime.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 SITE_FORMAT = 2  # of site.json and sites.json
 
 
@@ -62,6 +62,7 @@ def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None
 
 
 def load_model(path: Path) -> tuple[dict[str, Tensor], Card]:
+    # Format 3 only added fields, whose defaults are right for an older model.
     return read_tensors(path, "pt", FORMAT, Card, [partial(migrate_model_1, path)])
 
 

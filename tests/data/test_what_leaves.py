@@ -175,7 +175,9 @@ def test_one_off_categories_bring_only_a_warning(tmp_path, caplog, values):
     assert "values of extra leave the site" in caplog.text
 
 
-def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeypatch):
+def test_a_site_with_a_budget_takes_any_group_but_one_that_its_operator_ruled_out(
+    tmp_path, monkeypatch
+):
     path = tmp_path / "rows.csv"
     path.write_text("ward,age,label\n" + "".join(f"{i % 2},{i % 7},{i % 3}\n" for i in range(60)))
 
@@ -194,6 +196,6 @@ def test_a_site_with_a_budget_groups_only_as_its_operator_said(tmp_path, monkeyp
         return site.call_args.args[2]
 
     config = load_config({"data.group": "ward", "privacy.epsilon": 1})
-    assert start().admit(config) and start(epsilon=1, pinned={"data.group": "ward"}).admit(config)
+    assert start().admit(config) and start(epsilon=1).admit(config)
     with pytest.raises(InputError, match=r"data\.group is 'ward', but this site's operator"):
-        start(epsilon=1).admit(config)
+        start(epsilon=1, pinned={"data.group": None}).admit(config)

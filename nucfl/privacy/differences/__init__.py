@@ -12,14 +12,14 @@ import numpy as np
 from nucfl.client.gate import Job, Protection, Work
 from nucfl.client.rows import SiteRows, check_people
 from nucfl.config.policy import SitePolicy
-from nucfl.core import Answer, Disclosure, Request
+from nucfl.core import Answer, Request
 from nucfl.data.splits import SiteData
 from nucfl.errors import InputError
 from nucfl.privacy.differences.comparison import choose_rows
 from nucfl.privacy.differences.record import Record
 from nucfl.privacy.differences.study import Mask, Study
 from nucfl.protocol.messages import Plan
-from nucfl.protocol.requests import ROWS_HASH, Describe
+from nucfl.protocol.requests import Describe
 from nucfl.runs.model import SiteSummary
 
 SMALLEST_DIFFERENCE = 10
@@ -33,10 +33,6 @@ class Differences(Protection):
     def __init__(self, policy: SitePolicy) -> None:
         self._floor, self._least = policy.min_rows, max(SMALLEST_DIFFERENCE, policy.min_rows)
         self._key, self._left_out = b"", ""
-
-    def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
-        """The sites share no secret, so a hash that they could compare would test a guess too."""
-        return so_far.keep_details(lambda key, _: key != ROWS_HASH)
 
     def divide(self, data: SiteData, plan: Plan) -> SiteData:
         splits, self._left_out = (data.train, data.holdout, data.test), ""
