@@ -1,17 +1,40 @@
 """The limits that a real site applies as it answers, since no config shows them."""
 
 from nucfl.client.gate import Job, Protection, Work
+from nucfl.client.rows import SiteRows
 from nucfl.core import Answer, Disclosure, Request
-from nucfl.errors import DivergedError
+from nucfl.data.schema.floors import count_holders
+from nucfl.data.splits import people_of
+from nucfl.errors import DivergedError, Fault, InputError, listing
 from nucfl.privacy.limits import HIGHEST_LOSS, check_forgetting
 from nucfl.protocol.messages import Assignment
 from nucfl.protocol.requests import LOSS, ROWS_HASH, LocalTraining
+
+SMALLEST_CLASS = 3
 
 
 class SiteLimits(Protection):
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
         """The sites share no secret, so a hash that they could compare would test a guess too."""
         return so_far.keep_details(lambda key, _: key != ROWS_HASH)
+
+    def admit(self, rows: SiteRows) -> None:
+        """An update's weights for a class are the sum of that class's rows, near enough.
+
+        Some site holds each class for enough people, so a masked sum over all sites is safe.
+        """
+        config, train = rows.plan.config, rows.data.train
+        is_sum_of_all = config.privacy.secure_aggregation and config.strategy.fraction == 1
+        if rows.floor <= 1 or config.privacy.epsilon or is_sum_of_all:
+            return
+        classes, holders = count_holders(train.y, people_of(train))
+        if rare := [train.classes[k] for k in classes[holders < min(rows.floor, SMALLEST_CLASS)]]:
+            raise InputError(
+                f"Fewer than {SMALLEST_CLASS} people here train on the class {listing(rare)}, and "
+                "an update would show their rows unless it is masked in a sum over all sites. Ask "
+                "the coordinator to keep privacy.secure_aggregation on and strategy.fraction at 1.",
+                public=Fault("needs-all-sites"),
+            )
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         if not isinstance(request, LocalTraining):

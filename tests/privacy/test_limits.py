@@ -1,6 +1,7 @@
 """What a real site refuses, whatever its operator has approved."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
 from nucfl.study.config import load_config, load_real_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+MASKED = {"privacy.secure_aggregation": "updates"}
 FORGETFUL = {"training.lr": 0.01, "training.momentum": 0}
 
 
@@ -68,6 +70,18 @@ def test_feddyns_pull_is_limited_at_a_site_that_is_small(run, sites):
     with pytest.raises(RunError, match="a: a setting is past a limit"):
         run(FORGETFUL | {"strategy.name": "feddyn", "strategy.alpha": 9}, engine=sites)
     assert [sites.asked(name, "update")[0][1].has_error() for name in "ab"] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_refused"),
+    [({}, True), (MASKED | {"strategy.fraction": 0.7}, True), (MASKED, False)],
+)
+def test_a_class_of_one_trains_only_in_a_masked_sum_of_all(run, tmp_path, changes, is_refused):
+    a = patients(60, 0).assign(outcome=["ill"] + ["well"] * 59)
+    sites = floored_sites(save(tmp_path, a=a, b=patients(60, 1), c=patients(60, 2)), tmp_path)
+    with pytest.raises(InputError, match=r"a: .*class of so few") if is_refused else nullcontext():
+        run({"data.holdout": 0, "data.test": 0, **changes}, engine=sites)
+    assert bool(sites.asked("a", "update")) != is_refused
 
 
 def test_an_update_that_has_blown_up_stays_at_the_site(run, sites):
