@@ -20,7 +20,11 @@ Arrays = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 # The whole holdout is for "calibration", unless [decision] sets half aside as "conformal".
 Split = Literal["train", "calibration", "conformal", "test"]
+# How a request meets a site's floor. Its sums are each over the "whole" split; or it keeps its own
+# "cells" to `Predictions.floor`; or the floor is "waived" by the policy that allows the request.
+Floored = Literal["whole", "cells", "waived"]
 
+FEWEST_PUBLISHED = 10  # people behind any figure in a run's folder, where the sites have a floor
 _MOST_ROWS, _LARGEST_SUM = 1e12, 1e100
 
 
@@ -70,6 +74,7 @@ class Request(Settings):
     details: ClassVar[Mapping[str, Detail]] = {}
     # An update or a gradient can give rows away, so real sites mask it by default.
     is_update: ClassVar[bool] = False
+    floored: ClassVar[Floored | None] = "whole"  # with None, a site that has a floor withholds it
 
     @classmethod
     def disclose(cls, config: Config) -> Disclosure:
@@ -86,9 +91,9 @@ class Request(Settings):
         """The largest L2 norm of one row's part in the answer, or None if nothing bounds it."""
         return None
 
-    def suppress(self, answer: Arrays, min_rows: int) -> Arrays | None:
-        """The answer without any group of under `min_rows` rows, or None to withhold it all."""
-        return answer
+    def count_people(self, total: Arrays) -> float | None:
+        """The people behind a total, if what is made of it is published."""
+        return None
 
     def is_possible(self, answer: Arrays) -> bool:
         """Whether any rows could give this answer, which is known to have the right shapes."""
@@ -139,6 +144,7 @@ class Federation:
     """Whatever holds rows: the sites of a run, the nodes of a Flower app, or one local pool."""
 
     classes: int
+    floor: int = 1  # the fewest people that a figure made from its sums may describe
 
     def each(self, request: Request) -> Iterator[tuple[str, Arrays]]:
         """Each site's own answer, in the order of their names. Only for what is not a sum."""
@@ -163,6 +169,10 @@ class Federation:
     def note(self, sentence: str) -> None:
         """Tell the user now, and the report's reader later."""
         raise NotImplementedError
+
+
+def published_floor(site_floor: int) -> int:
+    return max(site_floor, FEWEST_PUBLISHED) if site_floor > 1 else 1
 
 
 def permits(policy: Share, needed: Share) -> bool:

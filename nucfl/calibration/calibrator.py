@@ -102,6 +102,7 @@ class Samples(Query):
     name = "samples"
     wording = f"logits and labels of up to {DONATED_ROWS} holdout rows"
     share = "samples"
+    floored = "waived"
 
     def compute(self, predictions: Predictions) -> Arrays:
         rows = min(DONATED_ROWS, len(predictions.labels))
@@ -115,9 +116,6 @@ class Samples(Query):
     def is_possible(self, answer: Arrays) -> bool:
         known = np.isin(answer["labels"], np.arange(answer["logits"].shape[1])).all()
         return are_counts(answer["rows"], least=1) and bool(known)
-
-    def suppress(self, answer: Arrays, min_rows: int) -> Arrays | None:
-        return answer if min_rows <= 1 else None  # each sample is one row
 
 
 def fit_calibrator(federation: Federation, config: Config) -> Fit:

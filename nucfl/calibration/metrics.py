@@ -1,7 +1,7 @@
 """Accuracy, ECE, SCE, NLL and Brier score, as float64 totals that add up across sites."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,14 +76,28 @@ def binned_ece(top: Floats) -> float:
     return float(np.abs(top[1] - top[2]).sum() / top[0].sum())
 
 
-def bin_sums(probs: Floats, labels: Labels, bins: int) -> dict[str, Floats]:
+class Binned(NamedTuple):
+    """The values by which each row is put in bins. Under a floor they are its block's."""
+
+    predicted: Labels
+    confidence: Floats
+    probs: Floats
+
+    @classmethod
+    def of(cls, probs: Floats) -> "Binned":
+        return cls(probs.argmax(1), probs.max(1), probs)
+
+
+def bin_sums(
+    probs: Floats, labels: Labels, bins: int, binned: Binned | None = None
+) -> dict[str, Floats]:
     """The bin totals of the predicted class and of every class, and the summed NLL and Brier."""
     classes = probs.shape[1]
     truth = labels[:, None] == np.arange(classes)
-    confidence = probs.max(1)
-    top = bin_totals(bin_index(confidence, bins), confidence, probs.argmax(1) == labels, bins)
-    cells = bin_index(probs, bins) + bins * np.arange(classes)
-    by_class = bin_totals(cells, probs, truth, classes * bins).reshape(3, classes, bins)
+    predicted, confidence, scores = binned or Binned.of(probs)
+    top = bin_totals(bin_index(confidence, bins), confidence, predicted == labels, bins)
+    cells = bin_index(scores, bins) + bins * np.arange(classes)
+    by_class = bin_totals(cells, scores, truth, classes * bins).reshape(3, classes, bins)
     nll = -np.log(np.maximum(probs[truth], _TINY)).sum()
     losses = np.array([nll, np.square(probs - truth).sum()])
     return {"top": top, "by_class": by_class, "losses": losses}

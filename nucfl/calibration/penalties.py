@@ -58,6 +58,7 @@ LOWEST, HIGHEST = -2.0, 3.0
 class ConfidenceGap(Query):
     name = "gap"
     wording = "the holdout's confidence gap"
+    floored = "whole"
 
     def compute(self, predictions: Predictions) -> Arrays:
         import numpy as np

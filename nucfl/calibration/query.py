@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from nucfl.core import Arrays, Federation, Request, Split
+from nucfl.core import Arrays, Federation, Floored, Request, Split
 
 if TYPE_CHECKING:
     from nucfl.calibration.metrics import Floats, Labels, Mask
@@ -29,8 +29,16 @@ class Predictions(Protocol):
         """Each row's id under data.group."""
 
     @property
+    def people(self) -> Labels | None:
+        """Whose each row is, for the floor. None if each row is another person's."""
+
+    @property
     def side_columns(self) -> Mapping[str, Any]:
         """Each row's value, as text, in the columns of evaluation.subgroups."""
+
+    @property
+    def floor(self) -> int:
+        """The fewest people in any cell that is made of these rows. See calibration/blocks.py."""
 
     def features(self) -> Floats:
         """The inputs of the model's last layer."""
@@ -43,9 +51,15 @@ class Query(Request):
     """A request that brings its own site's half, `compute`."""
 
     split: ClassVar[Split] = "calibration"
+    floored: ClassVar[Floored | None] = None
 
     def compute(self, predictions: Predictions) -> Arrays:
         raise NotImplementedError
+
+    def count_people(self, total: Arrays) -> float | None:
+        """Rows stand in for people where an answer counts only those."""
+        counted = total.get("people", total.get("rows"))
+        return None if counted is None or self.floored == "waived" else float(counted.sum())
 
     def check_parameters(self, classes: int, inputs: int) -> None:
         """A calibrator of the wrong shape could mix rows, or fail on some rows and not others."""
@@ -62,6 +76,11 @@ class StoredPredictions:
     labels: Labels
     groups: Labels | None = None
     side_columns: Mapping[str, Any] = field(default_factory=dict)
+    floor: int = 1
+
+    @property
+    def people(self) -> Labels | None:
+        return self.groups
 
     def features(self) -> Floats:
         raise ValueError("stored predictions hold no features")

@@ -50,7 +50,8 @@ class Job:
     context: Context
     rows: Callable[[], SiteRows]
     model: Callable[[], LocalModel]  # it holds the weights that were sent
-    # A protection may replace these two.
+    # A protection may replace these three.
+    floor: int = 1  # the fewest people in any cell of a query's answer
     screen: Callable[[Floats], Floats] = _refuse_overflow
     train: Callable[[TrainingLoop, Trainer], Trained] = lambda loop, trainer: loop(trainer)
     memo: dict[str, Any] = field(default_factory=dict)  # what the message's requests share
@@ -66,7 +67,7 @@ class Protection:
     splits_rows = False  # `divide` is then given all rows as training rows, and checks no size
 
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
-        """What leaves once this protection is applied. `rows` is None where it is not known."""
+        """What leaves once this protection is applied. `rows` counts people, where it is known."""
         return so_far
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
@@ -148,7 +149,7 @@ class Gate:
         """The reply to `requests`. `answer(request, job)` is the site's unprotected half."""
         answers, disclosures = {}, {}
         for request in requests:
-            rows = job.rows().sizes[request.split] if request.split else None
+            rows = job.rows().people[request.split] if request.split else None
             disclosure = disclosures[request.name] = rules.disclose(type(request), rows)
             work: Work = partial(answer, request)
             for protection in rules.protections:

@@ -84,6 +84,7 @@ class SiteRows:
         self.splits = name_splits(data, plan.config)
         # What the server may be told. A protection may replace them as it admits the rows.
         self.sizes = {split: len(rows) for split, rows in self.splits.items()}
+        self.people = {split: rows.count_people() for split, rows in self.splits.items()}
         self._all = data.train, data.holdout, data.test
         self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
         # A run from before there were floors goes on as it began.
@@ -156,6 +157,7 @@ class SplitPredictions:
     split: Split
     model: LocalModel
     screen: Callable[[Floats], Floats]  # deals with logits that have overflowed
+    floor: int = 1
 
     @cached_property
     def labels(self) -> Labels:
@@ -168,6 +170,10 @@ class SplitPredictions:
     @property
     def groups(self) -> Labels | None:
         return self.rows.splits[self.split].groups
+
+    @property
+    def people(self) -> Labels | None:
+        return self.rows.splits[self.split].people
 
     @property
     def side_columns(self) -> Mapping[str, Any]:

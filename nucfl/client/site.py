@@ -218,4 +218,5 @@ def _predict(job: Job, split: Split) -> SplitPredictions:
     predictions: SplitPredictions = job.memo.setdefault(
         split, SplitPredictions(job.rows(), split, job.model(), job.screen)
     )
+    predictions.floor = job.floor
     return predictions

@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from nucfl.calibration import metrics
+from nucfl.calibration.blocks import Neighbours, weigh_rows
 from nucfl.calibration.query import Predictions, Query
 from nucfl.core import Arrays, Shapes, are_counts
 from nucfl.evaluation.intervals import Grouping, count_pairs, exact_interval
@@ -25,10 +26,14 @@ def _blocks(bins: int) -> metrics.Labels:
 
 
 def count_bin_pairs(
-    confidence: metrics.Floats, correct: metrics.Mask, groups: metrics.Labels, bins: int
+    confidence: metrics.Floats,
+    correct: metrics.Mask,
+    groups: metrics.Labels,
+    bins: int,
+    floor: int = 1,
 ) -> metrics.Floats:
     cells = _blocks(bins)[metrics.bin_index(confidence, bins) + bins * ~correct]
-    return count_pairs(cells, groups, 2 * _PAIR_BINS)
+    return count_pairs(cells, groups, 2 * _PAIR_BINS, floor)
 
 
 def _inflation(top: metrics.Floats, pairs: metrics.Floats | None) -> float:
@@ -83,23 +88,35 @@ class HoldoutBins(Query):
 
     name = "holdout"
     wording = "summed bins of the holdout"
+    floored = "cells"
 
     bins: int = Field(ge=1, le=1000)
     grouped: bool = False  # whether to count the pairs of rows that share a group
 
     def compute(self, predictions: Predictions) -> Arrays:
-        return self._sum_bins(metrics.softmax(predictions.logits), predictions)
+        probs, neighbours = metrics.softmax(predictions.logits), self._neighbours(predictions)
+        return self._sum_bins(probs, neighbours.blur(probs, self.bins), neighbours)
 
-    def _sum_bins(self, probs: metrics.Floats, predictions: Predictions) -> Arrays:
-        sums = metrics.bin_sums(probs, predictions.labels, self.bins)
+    def _neighbours(self, predictions: Predictions) -> Neighbours:
+        return Neighbours(predictions, by_subgroup=self.split == "test")
+
+    def _sum_bins(
+        self, probs: metrics.Floats, binned: metrics.Binned, neighbours: Neighbours
+    ) -> Arrays:
+        """`people` is by the second class's bins if there are two classes, else by confidence."""
+        predictions, bins = neighbours.predictions, self.bins
+        sums: Arrays = metrics.bin_sums(probs, predictions.labels, bins, binned)
+        order = binned.probs[:, 1] if probs.shape[1] == 2 else binned.confidence
+        weights = weigh_rows(neighbours.people)
+        sums["people"] = np.bincount(metrics.bin_index(order, bins), weights, bins)
         if (groups := find_groups(predictions, self.grouped)) is not None:
-            correct = probs.argmax(1) == predictions.labels
-            sums["pairs"] = count_bin_pairs(probs.max(1), correct, groups, self.bins)
+            correct, floor = binned.predicted == predictions.labels, predictions.floor
+            sums["pairs"] = count_bin_pairs(binned.confidence, correct, groups, bins, floor)
         return sums
 
     def shapes(self, classes: int) -> Shapes:
         top, by_class = (3, self.bins), (3, classes, self.bins)
-        shapes: Shapes = {"top": top, "by_class": by_class, "losses": (2,)}
+        shapes: Shapes = {"top": top, "by_class": by_class, "losses": (2,), "people": (self.bins,)}
         return shapes | ({"pairs": (2 * _PAIR_BINS, 2 * _PAIR_BINS)} if self.grouped else {})
 
     def is_possible(self, answer: Arrays) -> bool:
@@ -129,6 +146,7 @@ class HoldoutLoss(Query):
 
     name = "loss"
     wording = "the holdout's summed log loss"
+    floored = "whole"
 
     def compute(self, predictions: Predictions) -> Arrays:
         losses = metrics.log_losses(predictions.logits, predictions.labels)

@@ -5,10 +5,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydantic import BaseModel
 
+from nucfl.calibration.blocks import count_people
+from nucfl.calibration.merging import choose_withheld
 from nucfl.calibration.metrics import Floats, Labels, Mask
+from nucfl.core import Arrays
 from nucfl.evaluation.intervals import Interval, upper_tail, wilson_interval
 
-CLASS_SUMS = ("rows", "pairs", "predicted", "correct", "accepted", "accepted_errors", "covered")
+_BY_TRUTH = ("rows", "people", "pairs", "correct", "accepted", "accepted_errors", "covered")
+_BY_PREDICTION = ("predicted", "predicted_people", "predicted_correct")
+# The last is the number of sites that withheld the class's sums by prediction.
+CLASS_SUMS = (*_BY_TRUTH, *_BY_PREDICTION, "predicted_withheld")
 
 
 class ClassMetrics(BaseModel):
@@ -16,7 +22,7 @@ class ClassMetrics(BaseModel):
 
     name: str
     rows: int
-    predicted: int
+    predicted: int | None  # None where it is too few people to show
     error: float | None = None
     error_interval: Interval | None = None
     precision: float | None = None
@@ -44,28 +50,48 @@ def sum_by_class(
     groups: Labels | None = None,
 ) -> dict[str, Floats]:
     """Return one array for each of CLASS_SUMS. `pairs` counts pairs of rows in one group."""
-    alike = np.ones(len(labels))
-    if groups is not None:
-        key = np.unique(groups, return_inverse=True)[1] * classes + labels
-        _, place, sizes = np.unique(key, return_inverse=True, return_counts=True)
-        alike = sizes[place].astype(np.float64)
+    people = np.arange(len(labels)) if groups is None else np.unique_inverse(groups)[1]
+    _, place, sizes = np.unique(people * classes + labels, return_inverse=True, return_counts=True)
     weights = {
         "rows": None,
-        "pairs": alike,
+        "pairs": sizes[place],
         "correct": predicted == labels,
         "accepted": accepted,
         "accepted_errors": accepted & (predicted != labels),
         "covered": covered,
     }
-    sums = {name: np.bincount(labels, weight, classes) for name, weight in weights.items()}
-    sums["predicted"] = np.bincount(predicted, minlength=classes)
+    sums: Arrays = {name: np.bincount(labels, own, classes) for name, own in weights.items()}
+    sums |= {
+        "people": count_people(people, labels, classes),
+        "predicted": np.bincount(predicted, minlength=classes),
+        "predicted_people": count_people(people, predicted, classes),
+        "predicted_correct": sums["correct"],
+        "predicted_withheld": np.zeros(classes),
+    }
     return {name: value.astype(np.float64) for name, value in sums.items()}
+
+
+def withhold_classes(sums: Mapping[str, Floats], floor: int, rows: float) -> dict[str, Floats]:
+    """Zero the classes of too few people, or predicted for too few, and their complements.
+
+    `rows` is the number of all rows, which is more than the classes' if sites withheld some.
+    """
+    kept = {name: own.copy() for name, own in sums.items()}
+    for names in (_BY_TRUTH, _BY_PREDICTION):
+        counts, people = (sums[name] for name in names[:2])
+        hidden = np.append(people, rows - counts.sum())[:, None]
+        withheld = [place for place in choose_withheld(hidden, floor) if place < len(people)]
+        for name in names:
+            kept[name][withheld] = 0
+    kept["predicted_withheld"] += kept["predicted"] < sums["predicted"]
+    return kept
 
 
 def are_class_sums(sums: Mapping[str, Floats], total: float) -> bool:
     rows = sums["rows"]
-    parts = (sums[name] <= rows for name in ("correct", "accepted", "covered"))
-    return bool(rows.sum() == total and np.all([*parts, rows <= sums["pairs"]]))
+    parts = [sums[name] <= rows for name in ("people", "correct", "accepted", "covered")]
+    parts += [rows <= sums["pairs"], sums["predicted_correct"] <= sums["predicted"]]
+    return bool(rows.sum() <= total and np.all(parts))
 
 
 def describe_classes(
@@ -74,9 +100,11 @@ def describe_classes(
     """`accepts` and `sets` say which thresholds exist. A group's rows count as one in intervals."""
     metrics = []
     for name, *counts in zip(names, *(sums[key].tolist() for key in CLASS_SUMS), strict=True):
-        rows, pairs, predicted, correct, accepted, accepted_errors, covered = counts
-        own = ClassMetrics(name=name, rows=round(rows), predicted=round(predicted))
-        own.precision = correct / predicted if predicted else None
+        rows, _, pairs, correct, accepted, accepted_errors, covered, *by_prediction = counts
+        predicted, _, predicted_correct, withheld = by_prediction
+        times = None if withheld and not predicted else round(predicted)
+        own = ClassMetrics(name=name, rows=round(rows), predicted=times)
+        own.precision = predicted_correct / predicted if predicted else None
         if rows:
             own.error = 1 - correct / rows
             own.error_interval = wilson_interval(rows - correct, rows, pairs / rows)
@@ -90,14 +118,21 @@ def describe_classes(
     return metrics
 
 
-def compare_with_base_rate(sums: Mapping[str, Floats], names: Sequence[str]) -> BaseRate:
-    """Apply McNemar's test to the rows that only one of the two answers rightly."""
-    rows, correct = sums["rows"], sums["correct"]
-    commonest = int(rows.argmax())
-    wins, losses = correct.sum() - correct[commonest], rows[commonest] - correct[commonest]
+def compare_with_base_rate(
+    sums: Mapping[str, Floats], names: Sequence[str], labels: Floats, correct: float
+) -> BaseRate | None:
+    """Apply McNemar's test to the rows that only one of the two answers rightly.
+
+    `labels` and `correct` count all rows, including those of classes that `sums` lacks.
+    """
+    rows, commonest = sums["rows"], int(labels.argmax())
+    if not rows[commonest]:
+        return None
+    both = min(correct, sums["correct"][commonest] * labels[commonest] / rows[commonest])
+    wins, losses = correct - both, labels[commonest] - both
     group_size = sums["pairs"].sum() / rows.sum()
     return BaseRate(
         name=names[commonest],
-        accuracy=rows[commonest] / rows.sum(),
+        accuracy=labels[commonest] / labels.sum(),
         p_value=upper_tail(wins / group_size, (wins + losses) / group_size, 0.5),
     )

@@ -9,8 +9,9 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from nucfl import core
+from nucfl.calibration.blocks import weigh_rows
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats, compute_metrics
+from nucfl.calibration.metrics import compute_metrics
 from nucfl.calibration.query import Predictions
 from nucfl.evaluation import risk_metrics
 from nucfl.evaluation.bins import EvaluationBins, ece_uncertainty
@@ -22,12 +23,21 @@ from nucfl.evaluation.classes import (
     compare_with_base_rate,
     describe_classes,
     sum_by_class,
+    withhold_classes,
 )
-from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks, count_outcomes
-from nucfl.evaluation.thresholds import EDGES, Rule, Thresholds, at_or_above, histograms
+from nucfl.evaluation.publishing import RiskSums, publish_metrics, publish_sites
+from nucfl.evaluation.risk_histogram import (
+    Headcount,
+    HoldoutRisks,
+    Risks,
+    SubgroupRisks,
+    count_outcomes,
+)
+from nucfl.evaluation.scores import EDGES, at_or_above, count_by_confidence
+from nucfl.evaluation.thresholds import Rule, Thresholds
 
 _STAGES = ("raw", "calibrated")
-_COUNTS = ("changed", "members")
+_COUNTS = ("changed", "changed_people", "members", "accepted", "accepted_errors", "covered")
 
 
 class Assessment(EvaluationBins):
@@ -40,29 +50,42 @@ class Assessment(EvaluationBins):
     rule: Rule = Rule()
 
     def compute(self, predictions: Predictions) -> core.Arrays:
-        labels = predictions.labels
+        labels, neighbours = predictions.labels, self._neighbours(predictions)
         raw = self.calibrator.uncalibrated(predictions.logits)
-        probs = self.calibrator(predictions.logits)
-        predicted, members = probs.argmax(1), self.rule.members(probs)
-        covered, groups = members[np.arange(len(labels)), labels], predictions.groups
-        accepted, classes = self.rule.accepts(probs), probs.shape[1]
-        by_class = sum_by_class(predicted, labels, accepted, covered, classes, groups)
-        sums = core.add_prefix("classes", by_class)
-        sums["changed"] = np.array(float((predicted != raw.argmax(1)).sum()))
-        sums["members"] = np.array(float(members.sum()))
-        before = self._sum_stage(raw, predictions)
-        after = before if probs is raw else self._sum_stage(probs, predictions)
-        return sums | core.add_prefix("raw", before) | core.add_prefix("calibrated", after)
+        probs, people = self.calibrator(predictions.logits), neighbours.people
+        before, after = (neighbours.blur(own, self.bins) for own in (raw, probs))
+        changed = after.predicted != before.predicted
+        if len(np.unique(people[changed])) < predictions.floor:
+            # The two stages would differ by what became of these few.
+            after, changed = after._replace(predicted=before.predicted), changed & False
 
-    def _sum_stage(self, probs: Floats, predictions: Predictions) -> core.Arrays:
-        risk = histograms(probs, predictions.labels)[:2]
-        return self._sum_bins(probs, predictions) | {"risk": risk}
+        # Two classes' sums follow from their blocks. With more, each row has its own class and set.
+        is_binary = probs.shape[1] == 2
+        members = self.rule.members(after.probs if is_binary else probs)
+        covered = members[np.arange(len(labels)), labels]
+        accepted = self.rule.accepts(after.confidence[:, None])
+        by_class = sum_by_class(after.predicted, labels, accepted, covered, probs.shape[1], people)
+        counts = {name: by_class[name].sum() for name in ("accepted", "accepted_errors", "covered")}
+        counts |= {"changed": changed.sum(), "members": members.sum()}
+        counts["changed_people"] = len(np.unique(people[changed]))
+        counts["referred_people"] = weigh_rows(people)[~accepted].sum()
+        if not is_binary and predictions.floor > 1:
+            by_class = withhold_classes(by_class, predictions.floor, len(labels))
+
+        sums = {name: np.array(float(count)) for name, count in counts.items()}
+        for stage, own, binned in zip(_STAGES, (raw, probs), (before, after), strict=True):
+            risk = count_by_confidence(binned.confidence, binned.predicted != labels)
+            sums |= core.add_prefix(stage, self._sum_bins(own, binned, neighbours) | {"risk": risk})
+        return sums | core.add_prefix("classes", by_class)
 
     def shapes(self, classes: int) -> core.Shapes:
         stage = super().shapes(classes) | {"risk": (2, len(EDGES))}
         staged = core.add_prefix("raw", stage) | core.add_prefix("calibrated", stage)
         by_class = core.add_prefix("classes", dict.fromkeys(CLASS_SUMS, (classes,)))
-        return staged | by_class | dict.fromkeys(_COUNTS, ())
+        return staged | by_class | dict.fromkeys((*_COUNTS, "referred_people"), ())
+
+    def count_people(self, total: core.Arrays) -> float:
+        return float(total["raw/people"].sum())
 
     def is_possible(self, answer: core.Arrays) -> bool:
         counts = [*_COUNTS, *(f"{stage}/risk" for stage in _STAGES)]
@@ -110,7 +133,7 @@ class Metrics(BaseModel):
     base_rate: BaseRate | None = None
     clinical: risk_metrics.ClinicalMetrics | None = None
     measured: MeasuredDecision | None = None
-    changed_predictions: int = 0
+    changed_predictions: int | None = 0  # None where it may be too few people to show
     sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they are from
 
     @property
@@ -142,57 +165,86 @@ class Evaluator:
         rule, grouped = Rule.model_validate(self.thresholds.thresholds()), self.thresholds.grouped
         query = Assessment(bins=self.bins, grouped=grouped, calibrator=self.calibrator, rule=rule)
         total = federation.sum(query, observe)
-        sums, by_class = total.sums, core.select_prefix("classes", total.sums)
-        accepts, calibrated = rule.accept_threshold is not None, self.calibrator.method != "none"
-        return Metrics(
+        sums, floor = total.sums, federation.floor
+        clinical, risks = self._measure_risks(federation)
+        is_calibrated = self.calibrator.method != "none"
+        metrics = Metrics(
             raw=summarise_bins(core.select_prefix("raw", sums)),
             calibrated=summarise_bins(core.select_prefix("calibrated", sums))
-            if calibrated
+            if is_calibrated
             else None,
-            by_class=describe_classes(by_class, self.classes, accepts, rule.has_sets),
-            base_rate=compare_with_base_rate(by_class, self.classes),
-            clinical=self._measure_risks(federation),
-            measured=_measure_decision(rule, by_class, float(sums["members"])),
+            clinical=clinical,
+            measured=_measure_decision(rule, sums),
             changed_predictions=int(sums["changed"]),
             sites=total.sites,
         )
+        self._add_classes(metrics, sums, rule, federation)
+        if floor > 1:
+            publish_metrics(metrics, sums, risks, self.thresholds, floor, federation.note)
+            keeps_classes = self.calibrator.method in ("none", "temperature")
+            if sums["changed_people"] < floor and not keeps_classes:
+                metrics.changed_predictions = None
+        return metrics
 
     def measure_holdout_risks(
         self, federation: core.Federation
-    ) -> dict[str, risk_metrics.RiskMetrics]:
+    ) -> dict[str, risk_metrics.RiskMetrics | None]:
         """Measure each site's risks on its calibration split, for sites with no test rows."""
         try:
-            return self._sum_risks(federation, HoldoutRisks)[1]
+            risks, sites = self._sum_risks(federation, HoldoutRisks)
         except core.UnansweredError:
             return {}  # the report says that no site shared metrics
+        floor = federation.floor
+        return publish_sites(sites, risks, floor, federation.note) if floor > 1 else sites
+
+    def _add_classes(
+        self, metrics: Metrics, sums: core.Arrays, rule: Rule, federation: core.Federation
+    ) -> None:
+        labels, rows = sums["raw/by_class"][2].sum(1), metrics.raw["count"]
+        shown = withhold_classes(core.select_prefix("classes", sums), federation.floor, rows)
+        accepts, correct = rule.accept_threshold is not None, sums["calibrated/top"][2].sum()
+        by_class = describe_classes(shown, self.classes, accepts, rule.has_sets)
+        metrics.base_rate = compare_with_base_rate(shown, self.classes, labels, correct)
+        if shown["rows"].sum() < rows:
+            # A class with no rows here would be taken for one that nobody has.
+            by_class = [each for each in by_class if each.rows]
+            federation.note(
+                "The metrics by class leave out some rows: a class of too few people, at a site or "
+                "in all, is withheld along with the next smallest."
+            )
+        metrics.by_class = by_class
 
     def _sum_risks(
         self, federation: core.Federation, kind: type[Risks]
-    ) -> tuple[core.Arrays, dict[str, risk_metrics.RiskMetrics]]:
+    ) -> tuple[RiskSums, dict[str, risk_metrics.RiskMetrics | None]]:
         """Return the total, and the metrics of each site whose own sums the server can see."""
-        by_site = {}
+        by_site: dict[str, risk_metrics.RiskMetrics | None] = {}
+        heads = {}
 
         def record(site: str, sums: core.Arrays) -> None:
             by_site[site] = risk_metrics.measure_site_risks(sums, self.sites_in_detail)
+            heads[site] = Headcount.of(sums)
 
-        return federation.sum(kind(**self._risk_fields), record).sums, by_site
+        return RiskSums(federation.sum(kind(**self._risk_fields), record).sums, heads), by_site
 
     @property
     def _risk_fields(self) -> dict[str, Any]:
         grouped = self.thresholds.grouped
         return {"calibrator": self.calibrator, "positive": self.positive, "grouped": grouped}
 
-    def _measure_risks(self, federation: core.Federation) -> risk_metrics.ClinicalMetrics | None:
+    def _measure_risks(
+        self, federation: core.Federation
+    ) -> tuple[risk_metrics.ClinicalMetrics | None, RiskSums | None]:
         if self.positive is None:
-            return None
+            return None, None
         try:
-            sums, by_site = self._sum_risks(federation, Risks)
+            risks, by_site = self._sum_risks(federation, Risks)
         except core.UnansweredError as cause:
             federation.note(f"The risks are not evaluated, because {cause}.")
-            return None
+            return None, None
         name, named = self.classes[self.positive], self.thresholds.positive is not None
         clinical = risk_metrics.measure_overall_risks(
-            sums, name, named, self.thresholds.risk_threshold
+            risks.overall, name, named, self.thresholds.risk_threshold
         )
         clinical.sites = by_site if len(by_site) > 1 else {}
         for column, levels in self.subgroups.items():
@@ -201,18 +253,21 @@ class Evaluator:
             with suppress(core.UnansweredError):  # the note below counts the rows that are missing
                 by_level = query.by_level(federation.sum(query).sums)
             clinical.subgroups[column] = risk_metrics.measure_subgroups(by_level)
-            found = sum(count_outcomes(own).sum() for own in by_level.values())
-            if found < clinical.rows:
+            risks.subgroups[column] = {level: Headcount.of(own) for level, own in by_level.items()}
+            lacking = clinical.rows - sum(count_outcomes(own).sum() for own in by_level.values())
+            if lacking > 0:
+                count = f"{lacking:,.0f}" if lacking >= federation.floor else "a few"
                 federation.note(
-                    f"The metrics by {column} lack {clinical.rows - found:,.0f} of the "
-                    f"{clinical.rows:,} test rows, which their sites withheld (see --min-rows)."
+                    f"The metrics by {column} lack {count} of the {clinical.rows:,} test rows, "
+                    "which their sites withheld (see --min-rows)."
                 )
-        return clinical
+        return clinical, risks
 
 
-def _measure_decision(rule: Rule, by_class: core.Arrays, members: float) -> MeasuredDecision:
-    count, accepted, errors, covered = (
-        float(by_class[name].sum()) for name in ("rows", "accepted", "accepted_errors", "covered")
+def _measure_decision(rule: Rule, sums: core.Arrays) -> MeasuredDecision:
+    count = float(sums["raw/top"][0].sum())
+    accepted, errors, covered, members = (
+        float(sums[name]) for name in ("accepted", "accepted_errors", "covered", "members")
     )
     return MeasuredDecision(
         count=round(count),

@@ -59,13 +59,25 @@ _PRIOR_ROWS = 2
 _FEWEST_GROUPS = 1.5
 
 
-def count_pairs(cells: Labels, groups: Labels, size: int) -> Floats:
-    """Ordered pairs of rows in one group, by their two cells. A row also pairs with itself."""
+def count_pairs(cells: Labels, groups: Labels, size: int, floor: int = 1) -> Floats:
+    """Ordered pairs of rows in one group, by their two cells. A row also pairs with itself.
+
+    Pairs of a kind that fewer than `floor` groups have are spread over the diagonal, as if each
+    were of two rows alike. That tells only their total, and errs towards wider intervals.
+    """
     from scipy.sparse import csr_array
 
     names, group = np.unique(groups, return_inverse=True)
     by_group = csr_array((np.ones(len(cells)), (group, cells)), shape=(len(names), size))
-    return np.asarray((by_group.T @ by_group).toarray())
+    pairs = np.asarray((by_group.T @ by_group).toarray())
+    if floor <= 1 or not len(cells):
+        return pairs
+    present, rows = by_group.sign(), np.bincount(cells, minlength=size)
+    behind = (present.T @ present).toarray()
+    np.fill_diagonal(behind, (by_group > 1).sum(0))
+    others = pairs - np.diag(rows)
+    spread = np.rint(others[behind < floor].sum() * rows / len(cells))
+    return np.asarray(others * (behind >= floor) + np.diag(rows + spread))
 
 
 @dataclass(frozen=True)

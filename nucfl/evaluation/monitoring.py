@@ -18,7 +18,9 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from nucfl.calibration.blocks import identify_people
 from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.merging import Cuts
 from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.calibration.query import Predictions, Query
 from nucfl.core import Arrays, Federation, Shapes, UnansweredError, are_counts
@@ -55,10 +57,52 @@ def unpack_histograms(packed: list[dict[int, int]]) -> Floats:
     return np.array([[row.get(cell, 0) for cell in range(len(EDGES))] for row in packed], float)
 
 
-def measure_drift(held_out: Floats, new: Floats, level: float, classes: Sequence[str]) -> Drift:
-    """Compare two `output_histograms`. Rows from one population alarm with chance under `level`."""
+def bound_histograms(counts: Floats, floor: int) -> tuple[Floats, Floats]:
+    """Two `output_histograms` of blocks: with each moved down to its start, and up to its end.
+
+    The rows' own cumulative shares lie between the two. A block starts where the one below it ends,
+    and the outer ones reach the ends of the scale, so that no site's extreme output is shown.
+    """
+    if floor <= 1:
+        return counts, counts
+    rows, running = round(counts[0].sum()), counts.cumsum(1)
+    blocks = max(1, rows // floor)
+    ends = -(-np.arange(blocks + 1) * rows // blocks)
+    inner = np.array([np.searchsorted(own, ends[1:-1]) for own in running])
+    low = np.pad(inner, ((0, 0), (1, 0)))
+    high = np.pad(inner, ((0, 0), (0, 1)), constant_values=len(EDGES) - 1)
+    lows, highs = ([np.bincount(own, np.diff(ends), len(EDGES)) for own in c] for c in (low, high))
+    return np.array(lows), np.array(highs)
+
+
+def pack_reference(low: Floats, high: Floats, floor: int) -> dict[str, Any]:
+    """The card's two bounds, widened until no cell or difference of them is under `floor` rows."""
+    if floor > 1:
+        most, least = low.cumsum(1), high.cumsum(1)
+        for above, below in zip(most, least, strict=True):
+            cuts = Cuts(below[-1], floor)
+            for place in np.unique([below, above]).tolist():
+                cuts.admit(place)
+            places = np.array(cuts.places)
+            above[:] = places[np.searchsorted(places, above)]
+            below[:] = places[np.searchsorted(places, below, side="right") - 1]
+        low, high = np.diff(most, prepend=0), np.diff(least, prepend=0)
+    lower = None if np.array_equal(low, high) else pack_histograms(low)
+    return {"held_out": pack_histograms(high), "held_out_low": lower}
+
+
+def measure_drift(
+    held_out: Floats, new: Floats, level: float, classes: Sequence[str], low: Floats | None = None
+) -> Drift:
+    """Compare two `output_histograms`. Rows from one population alarm with chance under `level`.
+
+    With `low`, the held-out rows are known to lie between that and `held_out`. The distance is then
+    the least that they can have, so false alarms only become rarer.
+    """
     old_rows, new_rows = held_out[0].sum(), new[0].sum()
-    distances = np.abs(held_out.cumsum(1) / old_rows - new.cumsum(1) / new_rows).max(1)
+    least, shares = held_out.cumsum(1) / old_rows, new.cumsum(1) / new_rows
+    most = least if low is None else low.cumsum(1) / old_rows
+    distances = np.maximum(least - shares, shares - most).max(1)
     tests = 1 if len(new) == 2 else len(new)  # one of two probabilities fixes the other
     effective_rows = old_rows * new_rows / (old_rows + new_rows)
     significant = math.sqrt(math.log(2 * tests / level) / (2 * effective_rows))
@@ -85,20 +129,29 @@ class HoldoutOutputs(Query):
 
     name = "outputs"
     wording = "histograms of the model's outputs on the holdout"
+    floored = "cells"
 
     calibrator: Calibrator
 
     def compute(self, predictions: Predictions) -> Arrays:
-        probs = self.calibrator(predictions.logits[first_of_each_group(predictions)])
-        return {"counts": output_histograms(probs), "mass": probs.sum(0)}
+        rows = first_of_each_group(predictions)
+        if predictions.floor > 1:
+            rows = rows[np.unique(identify_people(predictions)[rows], return_index=True)[1]]
+        probs = self.calibrator(predictions.logits[rows])
+        low, high = bound_histograms(output_histograms(probs), predictions.floor)
+        return {"counts": high, "low": low, "mass": probs.sum(0)}
 
     def shapes(self, classes: int) -> Shapes:
-        return {"counts": (classes, len(EDGES)), "mass": (classes,)}
+        return {"counts": (classes, len(EDGES)), "low": (classes, len(EDGES)), "mass": (classes,)}
+
+    def count_people(self, total: Arrays) -> float:
+        return float(total["counts"][0].sum())
 
     def is_possible(self, answer: Arrays) -> bool:
-        rows, mass = answer["counts"].sum(1), answer["mass"]
+        counts, mass = np.concatenate([answer["counts"], answer["low"]]), answer["mass"]
+        rows = counts.sum(1)
         agree = (rows == rows[0]).all() and abs(mass.sum() - rows[0]) <= 0.001 * rows[0]
-        return are_counts(answer["counts"]) and bool(rows[0] >= 1 and agree and mass.min() >= 0)
+        return are_counts(counts) and bool(rows[0] >= 1 and agree and mass.min() >= 0)
 
 
 def describe_outputs(federation: Federation, calibrator: Calibrator) -> dict[str, Any]:
@@ -111,7 +164,7 @@ def describe_outputs(federation: Federation, calibrator: Calibrator) -> dict[str
     return {
         "class_mix": (mass / mass.sum()).tolist(),
         "class_mix_rows": int(sums["counts"][0].sum()),
-        "held_out": pack_histograms(sums["counts"]),
+        **pack_reference(sums["low"], sums["counts"], federation.floor),
     }
 
 

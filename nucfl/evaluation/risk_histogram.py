@@ -1,6 +1,6 @@
 """The histogram of rows by predicted risk and outcome, and the queries that sum it over sites."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -8,13 +8,14 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
+from nucfl.calibration.blocks import Blocks, Neighbours, count_people, weigh_rows
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.calibration.query import Predictions, Query
 from nucfl.core import Arrays, Shapes, Split, add_prefix, are_counts, select_prefix
 from nucfl.evaluation.bins import are_pair_counts, find_groups
 from nucfl.evaluation.intervals import Grouping, Interval, count_pairs, wilson_interval
-from nucfl.evaluation.thresholds import EDGES
+from nucfl.evaluation.scores import EDGES
 
 ALL_THRESHOLDS = np.arange(1, 100) / 100
 MAIN_THRESHOLDS = np.array([1, 2, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90]) / 100
@@ -28,25 +29,50 @@ _BLOCKS = np.concatenate([_BLOCK_OF_CELL, _BLOCK_OF_CELL + len(_BLOCK_EDGES)])
 
 
 def risk_shapes(grouped: bool) -> Shapes:
-    shapes: Shapes = {"cells": (4, len(RISK_EDGES)), "losses": (2,)}
+    shapes: Shapes = {"cells": (4, len(RISK_EDGES)), "losses": (2,), "lost_ranks": (), "sites": ()}
+    shapes |= {"people": RISK_EDGES.shape, "people_by_outcome": (2,)}
     return shapes | ({"pairs": (2 * len(_BLOCK_EDGES),) * 2} if grouped else {})
 
 
-def sum_risks(risks: Floats, events: Mask, groups: Labels | None = None) -> dict[str, Floats]:
-    """Sum the events, non-events, risks and log-odds in each cell, and the two losses."""
-    cell = np.searchsorted(RISK_EDGES, risks, side="right") - 1
+def sum_risks(
+    risks: Floats,
+    events: Mask,
+    groups: Labels | None = None,
+    blocks: Blocks | None = None,
+    people: Labels | None = None,
+    floor: int = 1,
+) -> dict[str, Floats]:
+    """Sum the events, non-events, risks and log-odds in each cell, and the two losses.
+
+    `lost_ranks` is how much of the events' summed rank, as shares of the rows, the blocks hide.
+    """
     with np.errstate(divide="ignore"):
         logits = (np.log(risks) - np.log1p(-risks)).clip(-_WIDEST_LOGIT, _WIDEST_LOGIT)
+    people = np.arange(len(risks)) if people is None else people
+    means = blocks.mean(risks) if blocks else risks
+    cell = np.searchsorted(RISK_EDGES, means, side="right") - 1
     weights = (events, ~events, risks, logits)
     log_loss = np.logaddexp(0, np.where(events, -logits, logits)).sum()
+    lost = 0.0 if means is risks else (_rank(risks) - _rank(means))[events].sum()
     sums = {
         "cells": np.array([np.bincount(cell, w, len(RISK_EDGES)) for w in weights], np.float64),
         "losses": np.array([np.square(risks - events).sum(), log_loss]),
+        "lost_ranks": np.array(lost),
+        "sites": np.array(float(len(risks) > 0)),
+        "people": np.bincount(cell, weigh_rows(people), len(RISK_EDGES)).astype(np.float64),
+        "people_by_outcome": count_people(people, ~events, 2),
     }
     if groups is not None:
-        blocks = _BLOCKS[cell + len(RISK_EDGES) * ~events]
-        sums["pairs"] = count_pairs(blocks, groups, 2 * len(_BLOCK_EDGES))
+        places = _BLOCKS[cell + len(RISK_EDGES) * ~events]
+        sums["pairs"] = count_pairs(places, groups, 2 * len(_BLOCK_EDGES), floor)
     return sums
+
+
+def _rank(values: Floats) -> Floats:
+    """Each value's mid-rank, as a share of all."""
+    ordered = np.sort(values)
+    ranks = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
+    return np.asarray(ranks / (2 * max(1, len(values))))
 
 
 @dataclass(frozen=True)
@@ -96,32 +122,53 @@ def count_outcomes(sums: Mapping[str, Floats]) -> Floats:
     return np.asarray(sums["cells"][:2].sum(1))
 
 
-def choose_withheld(sizes: Floats, fewest: float) -> list[int]:
-    """Choose the levels to withhold. `sizes` is levels x the counts that must be large.
+@dataclass(frozen=True)
+class Headcount:
+    """The people behind a histogram of risks. Each count is of so many people or more."""
 
-    The withheld levels' sum is the whole less the rest. So the next smallest levels join them,
-    until there are two and their sum is large enough to be shown.
-    """
-    present = [int(at) for at in np.argsort(sizes.min(1), kind="stable") if sizes[at].any()]
-    count = sum(sizes[at].min() < fewest for at in present)
-    while 0 < count < len(present) and (count < 2 or sizes[present[:count]].sum(0).min() < fewest):
-        count += 1
-    return sorted(present[:count])
+    by_outcome: Floats
+    below: Floats  # each of some thresholds, and last in all
+
+    @classmethod
+    def of(cls, sums: Mapping[str, Floats], thresholds: Floats = MAIN_THRESHOLDS) -> "Headcount":
+        running = np.append(0, sums["people"].cumsum())
+        below = running[np.searchsorted(RISK_EDGES, np.append(thresholds, np.inf))]
+        return cls(sums["people_by_outcome"], below)
 
 
 class Risks(Query):
     name = "risks"
     wording = "a histogram of the test rows' risks by outcome"
     split: ClassVar[Split] = "test"
+    floored = "cells"
 
     calibrator: Calibrator
     positive: int = Field(ge=0)
     grouped: bool = False
 
     def compute(self, predictions: Predictions) -> Arrays:
+        return self._sum_over(Neighbours(predictions, by_subgroup=self.split == "test"))(
+            slice(None)
+        )
+
+    def _sum_over(self, neighbours: Neighbours) -> Callable[[Mask | slice], Arrays]:
+        """A function that sums any rows which make up whole blocks."""
+        predictions, index = neighbours.predictions, neighbours.of_class(self.positive).index
         risks = self.calibrator(predictions.logits)[:, self.positive]
-        events = predictions.labels == self.positive
-        return sum_risks(risks, events, find_groups(predictions, self.grouped))
+        events, groups = predictions.labels == self.positive, find_groups(predictions, self.grouped)
+
+        def sum_rows(rows: Mask | slice) -> Arrays:
+            own = None if index is None else Blocks(np.unique(index[rows], return_inverse=True)[1])
+            own_groups = None if groups is None else groups[rows]
+            people, floor = neighbours.people[rows], predictions.floor
+            return sum_risks(risks[rows], events[rows], own_groups, own, people, floor)
+
+        return sum_rows
+
+    def check_parameters(self, classes: int, inputs: int) -> None:
+        super().check_parameters(classes, inputs)
+        if self.positive >= classes:
+            raise ValueError(f"there is no class {self.positive} among {classes}")
 
     def shapes(self, classes: int) -> Shapes:
         return risk_shapes(self.grouped)
@@ -146,15 +193,12 @@ class SubgroupRisks(Risks):
     levels: list[str]
 
     def compute(self, predictions: Predictions) -> Arrays:
-        risks = self.calibrator(predictions.logits)[:, self.positive]
-        events, groups = predictions.labels == self.positive, find_groups(predictions, self.grouped)
-        values = predictions.side_columns[self.column]
-        sums: Arrays = {}
+        """Under a floor, a level is made of the same whole blocks as the overall histogram."""
+        sum_rows = self._sum_over(neighbours := Neighbours(predictions, by_subgroup=True))
+        sums: Arrays = {"rows": np.array(float(len(predictions.labels)))}
         for place, level in enumerate(self.levels):
-            rows = values == level
-            own = sum_risks(risks[rows], events[rows], None if groups is None else groups[rows])
-            sums |= add_prefix(str(place), own)
-        return sums | {"rows": np.array(float(len(events)))}
+            sums |= add_prefix(str(place), sum_rows(neighbours.in_subgroup(self.column, level)))
+        return sums
 
     def by_level(self, sums: Arrays) -> dict[str, Arrays]:
         return {level: select_prefix(str(place), sums) for place, level in enumerate(self.levels)}
@@ -167,13 +211,6 @@ class SubgroupRisks(Risks):
 
     def is_possible(self, answer: Arrays) -> bool:
         return are_counts(answer["rows"]) and all(map(_are_risks, self.by_level(answer).values()))
-
-    def suppress(self, answer: Arrays, min_rows: int) -> Arrays:
-        """Small levels leave as zeros. Rows in none of the levels count as one more level."""
-        sizes = [count_outcomes(sums).sum() for sums in self.by_level(answer).values()]
-        sizes.append(answer["rows"] - sum(sizes))
-        withheld = tuple(f"{p}/" for p in choose_withheld(np.array(sizes)[:, None], min_rows))
-        return {k: np.zeros_like(v) if k.startswith(withheld) else v for k, v in answer.items()}
 
 
 def _are_risks(sums: Arrays) -> bool:

@@ -10,13 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from nucfl.calibration.metrics import Floats, Mask
+from nucfl.calibration.merging import choose_withheld
+from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.evaluation.intervals import Interval, Z, binomial_p_value, wilson_interval
 from nucfl.evaluation.risk_histogram import (
     ALL_THRESHOLDS,
     MAIN_THRESHOLDS,
     RiskHistogram,
-    choose_withheld,
     count_outcomes,
 )
 
@@ -67,7 +67,8 @@ class RiskMetrics(Agreement):
     # All of these are None if the rows hold one outcome.
     auroc: float | None = None
     auroc_interval: Interval | None = None
-    # Rows in one cell count as tied. The AUROC of the rows themselves is at most this far away.
+    # Rows in one cell count as tied. The AUROC of the rows themselves is at most this far away, or
+    # about this far where sites made blocks of them.
     auroc_binning_error: float | None = None
     slope: float | None = None  # also None if the risks separate the two outcomes
     slope_interval: Interval | None = None
@@ -87,7 +88,7 @@ class ClinicalMetrics(RiskMetrics):
     positive: str
     named: bool  # whether evaluation.positive names it; if not, it is the second of two classes
     at_threshold: OperatingPoint | None = None  # the one that decision.sensitivity chose
-    sites: dict[str, RiskMetrics] = Field(default_factory=dict)
+    sites: dict[str, RiskMetrics | None] = Field(default_factory=dict)
     site_rows: Literal["test", "holdout"] = "test"
     subgroups: dict[str, dict[str, RiskMetrics | None]] = Field(default_factory=dict)
 
@@ -129,11 +130,13 @@ def _spread_if_right(histogram: RiskHistogram, cells: Mask) -> float:
     return inflation * (float(variance / binomial) if variance < binomial else 1.0)
 
 
-def _measure_curve(histogram: RiskHistogram) -> list[Agreement]:
-    """Merge neighbouring cells into up to ten bands of about equal size."""
-    total = histogram.rows.sum()
+def measure_curve(histogram: RiskHistogram, merged: Labels | None = None) -> list[Agreement]:
+    """Up to ten bands of about equal size. Cells with one number in `merged` stay together."""
+    merged = np.arange(len(histogram.rows)) if merged is None else merged
+    rows = np.bincount(merged, histogram.rows)
+    total = rows.sum()
     points = np.clip(total // _ROWS_PER_POINT, 1, _MOST_POINTS)
-    band = (np.cumsum(histogram.rows) - histogram.rows / 2) * points // total
+    band = ((np.cumsum(rows) - rows / 2) * points // total)[merged]
     return [measure_agreement(histogram, band == each) for each in np.unique(band)]
 
 
@@ -200,6 +203,21 @@ def _add_discrimination(result: RiskMetrics, histogram: RiskHistogram) -> None:
     result.auroc_interval = max(0.0, min(low, auroc - tied)), min(1.0, max(high, auroc + tied))
 
 
+def _restore_ranks(result: RiskMetrics, lost_ranks: float, sites: float) -> None:
+    """Give the AUROC back what the blocks took from it, which for one site is known exactly.
+
+    Where many sites' blocks interleave, their order recovers up to half of that by itself. The
+    share that is added falls to a half likewise, so that it errs towards too low an AUROC.
+    """
+    assert result.auroc is not None and result.auroc_binning_error is not None
+    shift = lost_ranks * result.rows / (result.observed * (result.rows - result.observed))
+    result.auroc = min(1.0, max(0.0, result.auroc + shift * (1 + 1 / max(sites, 1)) / 2))
+    result.auroc_binning_error += abs(shift)
+    if result.auroc_interval:
+        low, high = result.auroc_interval
+        result.auroc_interval = max(0.0, min(low, low + shift)), min(1.0, max(high, high + shift))
+
+
 def measure_operating_point(histogram: RiskHistogram, threshold: float) -> OperatingPoint:
     """`threshold` is one of RISK_EDGES."""
     event, flagged = histogram.is_event, np.tile(histogram.edges >= threshold, 2)
@@ -241,10 +259,11 @@ def measure_risks(
     histogram = RiskHistogram.from_sums(sums)
     brier, log_loss = sums["losses"] / histogram.rows.sum()
     metrics = RiskMetrics(**dict(measure_agreement(histogram)), brier=brier, log_loss=log_loss)
-    metrics.curve = _measure_curve(histogram)
+    metrics.curve = measure_curve(histogram)
     metrics.thresholds = [measure_operating_point(histogram, float(each)) for each in thresholds]
     if histogram.events.any() and histogram.non_events.any():
         _add_discrimination(metrics, histogram)
+        _restore_ranks(metrics, float(sums["lost_ranks"]), float(sums["sites"]))
         _add_recalibration(metrics, histogram)
     return metrics
 

@@ -11,33 +11,12 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats, Labels, Mask
-from nucfl.calibration.query import Predictions, Query
-from nucfl.core import Arrays, Federation, Shapes, UnansweredError, are_counts
+from nucfl.calibration.metrics import Floats, Mask
+from nucfl.core import Arrays, Federation, UnansweredError
 from nucfl.errors import listing
+from nucfl.evaluation.scores import EDGES, ConformalScores, at_or_above
 
 CONFIDENCE_LEVEL = 0.95
-# Lower edges of the histograms. Even steps in log-odds stay fine near both 0 and 1.
-EDGES = np.concatenate([[0.0], 1 / (1 + np.exp(-np.linspace(-16, 16, 641)))])
-
-
-def histograms(probs: Floats, labels: Labels, per_class: bool = False) -> Floats:
-    """Count rows by confidence, errors by confidence, and rows by the true class's probability.
-
-    With `per_class`, the same three are counted for the rows of each true class.
-    """
-    by_confidence = np.searchsorted(EDGES, probs.max(1), side="right") - 1
-    by_truth = np.searchsorted(EDGES, probs[np.arange(len(labels)), labels], side="right") - 1
-    tables, start = (probs.shape[1], labels * len(EDGES)) if per_class else (1, 0 * labels)
-    wrong = probs.argmax(1) != labels
-    cells = (start + by_confidence, (start + by_confidence)[wrong], start + by_truth)
-    counts = np.array([np.bincount(cell, minlength=tables * len(EDGES)) for cell in cells], float)
-    return counts.reshape(3, tables, -1).swapaxes(0, 1).copy() if per_class else counts
-
-
-def at_or_above(counts: Floats) -> Floats:
-    """For each edge, the count in its cell and all higher ones."""
-    return np.cumsum(counts[..., ::-1], axis=-1)[..., ::-1]
 
 
 def error_bound(errors: float, rows: float) -> float:
@@ -102,34 +81,60 @@ def _first_cell(rows: Floats, max_error: float) -> int:
     return sum(error_bound(spare, count) <= max_error for count in rows) - 1
 
 
-def accept_threshold(counts: Floats, max_error: float) -> float | None:
+def _count_accepted(
+    counts: Floats, straddling: Floats | None, max_error: float
+) -> tuple[Floats, int]:
+    """Each table's rows and errors that count as accepted at each edge, and the first to test."""
+    from scipy.special import betaincinv
+
+    counts = counts.reshape(-1, 3, len(EDGES))
+    above = at_or_above(counts)[:, :2]
+    first = min(_first_cell(rows, max_error) for rows in above[:, 0])
+    if straddling is None or first < 0 or not straddling.any():
+        return above, first
+    # Near the top, blocks that straddle outweigh the whole ones, and would end the walk at once. So
+    # it starts where the confidences alone, taken at their word, promise the lowest bound.
+    straddling = straddling.reshape(-1, 2, len(EDGES))
+    correct = at_or_above(counts[:, 0] * EDGES)
+    errors = above[:, 0] - correct + straddling[:, 0] * (1 - EDGES)
+    bounds = betaincinv(errors + 1, correct, CONFIDENCE_LEVEL)[:, : first + 1].max(0)
+    return above + straddling[:, 1:], int(np.nan_to_num(bounds, nan=1).argmin())
+
+
+def accept_threshold(
+    counts: Floats, max_error: float, straddling: Floats | None = None
+) -> float | None:
     """The lowest confidence at which to accept, or None if the rows support no guarantee.
 
     `counts` are `histograms`, or one for each class. Thresholds are tested from high to low until
     one fails for some class, so the whole walk is one 95% test.
     """
-    above = at_or_above(counts.reshape(-1, 3, len(EDGES)))
-    threshold = None
-    for cell in range(min(_first_cell(rows, max_error) for rows in above[:, 0]), -1, -1):
-        if any(error_bound(errors, rows) > max_error for rows, errors in above[:, :2, cell]):
+    (above, first), threshold = _count_accepted(counts, straddling, max_error), None
+    for cell in range(first, -1, -1):
+        if any(error_bound(errors, rows) > max_error for rows, errors in above[:, :, cell]):
             break
         threshold = float(EDGES[cell])
     return threshold
 
 
 def explain_no_threshold(
-    counts: Floats, max_error: float, classes: Sequence[str] | None, unit: str
+    counts: Floats,
+    max_error: float,
+    classes: Sequence[str] | None,
+    unit: str,
+    straddling: Floats | None = None,
+    floor: int = 1,
 ) -> str:
     """Say why there is no threshold. `classes` name the histograms, and `unit` their rows."""
-    above = at_or_above(counts.reshape(-1, 3, len(EDGES)))
+    above, cell = _count_accepted(counts, straddling, max_error)
     kinds = [f"conformal {unit} of class {name}" for name in classes or ()] or [f"conformal {unit}"]
-    fewest, needed = int(above[:, 0, 0].argmin()), rows_for_threshold(max_error)
+    fewest, needed = int(above[:, 0, 0].argmin()), max(rows_for_threshold(max_error), floor)
     if (found := int(above[fewest, 0, 0])) < needed:
-        return (
-            f"the holdout is too small (it takes {needed} {kinds[fewest]}, and there are {found})"
-        )
+        there_are = f"there are {_word_count(found, floor)}"
+        return f"the holdout is too small (it takes {needed} {kinds[fewest]}, and {there_are})"
+    if floor > 1:  # the counts below would be those of a few blocks
+        return "the model is wrong too often even on its most confident blocks of people"
 
-    cell = min(_first_cell(rows, max_error) for rows in above[:, 0])
     bounds = [error_bound(errors, rows) for rows, errors in above[:, :2, cell]]
     worst = int(np.argmax(bounds))
     rows, errors = above[worst, :2].astype(int)
@@ -145,6 +150,10 @@ def explain_no_threshold(
             "errors would void the 95% confidence"
         )
     return cause
+
+
+def _word_count(count: float, floor: int) -> str:
+    return f"fewer than {floor}" if count < floor and floor > 1 else f"{count:.0f}"
 
 
 class Rule(BaseModel):
@@ -182,27 +191,6 @@ class Rule(BaseModel):
         return probs[:, self.positive] >= (self.risk_threshold or 0.0)
 
 
-class ConformalScores(Query):
-    """The histograms from which the thresholds are chosen."""
-
-    name = "scores"
-    wording = "histograms of the conformal holdout"
-    split = "conformal"
-
-    calibrator: Calibrator
-    per_class: bool = False
-
-    def compute(self, predictions: Predictions) -> Arrays:
-        probs = self.calibrator(predictions.logits)
-        return {"counts": histograms(probs, predictions.labels, self.per_class)}
-
-    def shapes(self, classes: int) -> Shapes:
-        return {"counts": (classes, 3, len(EDGES)) if self.per_class else (3, len(EDGES))}
-
-    def is_possible(self, answer: Arrays) -> bool:
-        return are_counts(answer["counts"])
-
-
 class Guarantees(BaseModel):
     """The guarantees that are asked for: the keys of [decision], and what they depend on."""
 
@@ -229,6 +217,14 @@ class Thresholds(Rule, Guarantees):
     class_rows: list[int] | None = None  # where a guarantee rests on the rows of single classes
     sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they rest on
     lacks_guarantee: bool = Field(default=False, exclude=True)  # one that was asked for
+
+    def hide_counts(self, floor: int) -> None:
+        """A count under `floor` becomes 0, and so does one that subtraction would give."""
+        if self.class_rows:
+            self.class_rows = [count if count >= floor else 0 for count in self.class_rows]
+            if self.rows - sum(self.class_rows) < floor:
+                self.rows = sum(self.class_rows)
+        self.rows = self.rows if self.rows >= floor else 0
 
     def thresholds(self) -> dict[str, object]:
         """Return this class's fields alone, for a model's card or a summary."""
@@ -259,29 +255,35 @@ def fit_thresholds(
     counts, result.sites = total.sums["counts"], total.sites
     result.rows = int(counts[..., 0, :].sum())
     result.class_rows = counts[:, 0].sum(1).astype(int).tolist() if by_class else None
-    for note in _set_thresholds(result, counts, classes, advice):
+    for note in _set_thresholds(result, total.sums, classes, advice, federation.floor):
         federation.note(note)
         result.lacks_guarantee = True
+    result.hide_counts(federation.floor)
     return result
 
 
 def _set_thresholds(
-    result: Thresholds, counts: Floats, classes: Sequence[str], advice: str
+    result: Thresholds, sums: Arrays, classes: Sequence[str], advice: str, floor: int
 ) -> Iterator[str]:
     """Set each threshold that was asked for, and yield a note where the rows cannot support it."""
-    pooled, unit = counts.sum(0) if result.class_rows else counts, result.unit
+    counts, straddling, unit = sums["counts"], sums["straddling"], result.unit
+    pooled = counts.sum(0) if result.class_rows else counts
+    if result.class_rows:  # a threshold from a class of a few people would describe them
+        counts = counts * (np.array(result.class_rows) >= floor)[:, None, None]
     if (max_error := result.max_error) is not None:
         tested, names = (counts, classes) if result.per_class else (pooled, None)
-        result.accept_threshold = accept_threshold(tested, max_error)
+        if result.class_rows and not result.per_class:
+            straddling = straddling.sum(0)
+        result.accept_threshold = accept_threshold(tested, max_error, straddling)
         if result.accept_threshold is None:
+            cause = explain_no_threshold(tested, max_error, names, unit, straddling, floor)
             yield (
                 f"No accept threshold can guarantee an error of at most {100 * max_error:g}%: "
-                f"{explain_no_threshold(tested, max_error, names, unit)}. {advice} or raise "
-                "decision.max_error."
+                f"{cause}. {advice} or raise decision.max_error."
             )
     if (coverage := result.coverage) is not None and result.per_class:
         result.class_thresholds = class_set_thresholds(counts, coverage)
-        needed = rows_for_sets(coverage, 1)
+        needed = max(rows_for_sets(coverage, 1), floor)
         if rare := [name for k, name in enumerate(classes) if counts[k, 0].sum() < needed]:
             yield (
                 f"Every prediction set holds {listing(rare)}: {100 * coverage:g}% coverage of a "
@@ -301,7 +303,7 @@ def _set_thresholds(
         if result.risk_threshold is None:
             yield (
                 f"No risk threshold is guaranteed, so every row is flagged: {100 * sensitivity:g}% "
-                f"sensitivity takes {rows_for_threshold(1 - sensitivity)} conformal {unit} of "
-                f"class {classes[result.positive]}, and there are {cases[0].sum():.0f}. {advice} "
-                "or lower decision.sensitivity."
+                f"sensitivity takes {max(rows_for_threshold(1 - sensitivity), floor)} conformal "
+                f"{unit} of class {classes[result.positive]}, and there are "
+                f"{_word_count(cases[0].sum(), floor)}. {advice} or lower decision.sensitivity."
             )

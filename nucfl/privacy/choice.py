@@ -41,7 +41,7 @@ class SitePrivacy:
     def list_protections(self, config: Config) -> list[Protection]:
         """In the order in which they are applied. With the policy alone, they only disclose."""
         policy = self.policy.under(config)
-        protections: list[Protection] = [Floors(policy)]
+        protections: list[Protection] = [Floors(policy, config)]
         if not policy.simulated:
             protections.append(SiteLimits())
         # Leaving people out would void a private run's sensitivities.

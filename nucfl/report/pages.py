@@ -61,7 +61,7 @@ def write_run_page(run: Path) -> Path:
         model=model,
         comparison=compare_simulated_sites(task, run),
         scopes=_word_scopes(summary.scope),
-        no_sites=_MASKED if is_masked else "No site shared metrics of its own.",
+        no_sites=_MASKED if is_masked else "No site shared metrics that can be shown.",
         marks_worst=marks_worst,
         plots=plots,
         site_stage=stage,

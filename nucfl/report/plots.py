@@ -35,14 +35,16 @@ def plot_model(
     after = (f"After {method}", calibrated, AFTER) if calibrated else None
     stages = [stage for stage in (before, after) if stage]
     has_curve = raw and "risk_curve" in raw  # a private run's sites send none
+    # Under a floor, few people may leave no threshold at which they can be divided.
+    acted_on = clinical if clinical and clinical.named and clinical.thresholds else None
     return {
         "reliability-before": reliability(*before) if before else None,
         "reliability-after": reliability(*after) if after else None,
         "ece": ece_and_noise(stages) if stages else None,
         "error-coverage": error_by_coverage(stages, max_error, measured) if has_curve else None,
         "risk-curve": plot_risk_curve(clinical.curve) if clinical else None,
-        "thresholds": plot_thresholds(clinical) if clinical and clinical.named else None,
-        "net-benefit": plot_net_benefit(clinical) if clinical and clinical.named else None,
+        "thresholds": plot_thresholds(acted_on) if acted_on else None,
+        "net-benefit": plot_net_benefit(acted_on) if acted_on else None,
     }
 
 
@@ -278,9 +280,9 @@ def describe_model(
     """`method` is the post-hoc step's title. With `delivered`, the reader's model includes it."""
     thresholds, external = thresholds or Thresholds(), external or {}
     by_site = metrics.clinical.sites if metrics and metrics.clinical else {}
-    sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value)
+    sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value if pair[1] else 2)
     figures = plot_model(metrics, method, thresholds.max_error)
-    figures["risk-by-site"] = plot_places(dict(sites))
+    figures["risk-by-site"] = plot_places({name: own for name, own in sites if own})
     return {
         "sections": task.report_sections(metrics),
         "metrics": metrics,

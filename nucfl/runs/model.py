@@ -18,6 +18,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, suggestion
 from nucfl.evaluation.evaluator import Metrics
+from nucfl.evaluation.monitoring import bound_histograms, pack_reference, unpack_histograms
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.models.trial import Probe
 from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
@@ -44,6 +45,8 @@ class Card(Thresholds):
     class_mix: list[float] | None = None
     class_mix_rows: int = 0
     held_out: list[dict[int, int]] | None = None
+    # Where those had to be merged they moved each row up, and these moved it down.
+    held_out_low: list[dict[int, int]] | None = None
     is_finished: bool = True  # not in a failed run's last weights
     site: str | None = None  # whose own model this is
     correction: SiteCorrection | None = None
@@ -91,6 +94,10 @@ class SiteSummary(BaseModel):
             migrate_site_summary(content := dict(content))
         return content
 
+    def withhold_metrics(self) -> None:
+        self.federation = self.own = self.gain_interval = None
+        self.rows = {split: count for split, count in self.rows.items() if split == "train"}
+
 
 class SiteModel(BaseModel):
     changes: dict[str, Any]  # to the federation's card
@@ -101,10 +108,20 @@ class SiteModel(BaseModel):
         changed = {name for name, value in own if value != getattr(federation, name)}
         return cls(changes=own.model_dump(mode="json", include=changed), summary=summary)
 
+    def hide_counts(self, floor: int) -> None:
+        """Hide the counts under `floor` among the changes, none of which a prediction reads."""
+        counts = {key: self.changes[key] for key in ("rows", "class_rows") if key in self.changes}
+        (hidden := Thresholds(**counts)).hide_counts(floor)
+        self.changes |= {key: getattr(hidden, key) for key in counts}
+        if packed := self.changes.pop("held_out", None):
+            outputs = unpack_histograms([{int(k): n for k, n in row.items()} for row in packed])
+            if outputs[0].sum() >= floor:
+                self.changes |= pack_reference(*bound_histograms(outputs, floor), floor)
+
     def change(self, federation: Card) -> Card:
         """Rebuild the site's own card from the federation's."""
-        # The site was sent neither of these, so it cannot have listed them as changed.
-        unsent: dict[str, Any] = {"scope": {}, "held_out": None}
+        # The site was sent none of these, so it cannot have listed them as changed.
+        unsent: dict[str, Any] = {"scope": {}, "held_out": None, "held_out_low": None}
         return Card.model_validate({**dict(federation), **unsent, **self.changes})
 
 

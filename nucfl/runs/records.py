@@ -17,8 +17,8 @@ _METRICS = ("raw", "calibrated", "by_class", "base_rate", "clinical")
 
 
 class SiteRound(BaseModel):
-    examples: int
-    beta: float | None  # None under secure aggregation
+    examples: int | None  # None where they are too few to be published
+    beta: float | None  # None then, or under secure aggregation
     loss: float | None = None  # absent where the site's policy withholds it
 
 
@@ -35,7 +35,8 @@ class RoundRecord(BaseModel, frozen=True):
 
     @property
     def betas(self) -> list[float]:
-        return [own.beta or self.mean_beta or 0.0 for own in self.clients.values()]
+        betas = [self.mean_beta if own.beta is None else own.beta for own in self.clients.values()]
+        return [beta for beta in betas if beta is not None] or [0.0] * len(betas)
 
 
 class Scope(BaseModel):
@@ -55,8 +56,9 @@ class DecisionResult(Thresholds):
 
 
 class SiteResult(BaseModel):
-    examples: int
+    examples: int | None  # None where they are too few to be published
     rows: Literal["test", "holdout"] | None = None
+    withheld: bool = False  # its metrics, or those that they would give away, are of too few people
     raw: Measurement | None = None
     calibrated: Measurement | None = None
 
@@ -113,6 +115,7 @@ class Summary(BaseModel):
     privacy: PrivacyStatement | None = None
     undelivered: list[str] = Field(default_factory=list)  # sites that lack the finished model
     notes: list[str] = Field(default_factory=list)
+    floor: int = 1  # the fewest people that a figure from the sites' rows describes
 
     @model_validator(mode="before")
     @classmethod

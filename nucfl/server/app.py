@@ -42,6 +42,7 @@ class Study:
     analysis: Analysis
     disclose: Disclose
     state_privacy: Callable[[ServerState, bool], PrivacyStatement]  # of a simulation, or not
+    floor: int  # the fewest people that a figure in the run's folder may describe
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ def _start(
     backbone = choose_backbone(config, state.data_schema)
     holdout = read_holdout(config, started.test, backbone)
     descriptions = roster.gather(backbone.digest if backbone else None)
-    federation = SiteFederation(started.aggregator, roster, state)
+    federation = SiteFederation(started.aggregator, roster, state, floor=study.floor)
     task = task_of(federation.schema)
     task.check(config)
     scaling = None if state.is_scaled else study.analysis.scaling(federation.schema)

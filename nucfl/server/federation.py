@@ -28,6 +28,7 @@ class SiteFederation(Federation):
     round: int | None = None  # the one under way; otherwise requests belong to the last
     needs_quorum: bool = True  # a round's own evaluation does not
     scores: HeldOutScores = field(default_factory=HeldOutScores)
+    floor: int = 1
 
     def __post_init__(self) -> None:
         self.classes = task_of(self.schema).outputs
@@ -105,7 +106,7 @@ class SiteFederation(Federation):
     ) -> StatisticSum:
         def see(site: str, answer: Arrays) -> None:
             self.state.record_statistic(request.wording)
-            self.scores.observe(site, answer)
+            self.scores.observe(site, answer, self.floor)
             if observe:
                 observe(site, answer)
 
@@ -121,4 +122,9 @@ class SiteFederation(Federation):
         if refused:
             self.note(f"Some sites withheld {request.wording}. {list_reasons(refused)}")
         self.state.record_statistic(request.wording)  # a masked sum shows no single answer
+        people = request.count_people(total.sums)
+        if people is not None and round(people) < self.floor:
+            cause = f"fewer than {self.floor} people are behind {request.wording}"
+            self.note(f"Some results are missing, because {cause}.")
+            raise UnansweredError(cause)
         return Total(total.sums, tuple(sorted(total.counted)))

@@ -25,6 +25,7 @@ from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult,
 from nucfl.runtime.files import write_atomically
 from nucfl.server.federation import SiteFederation
 from nucfl.server.model import ServerModel
+from nucfl.server.publishing import publish_own_metrics, publish_sites
 from nucfl.server.roster import Roster
 from nucfl.server.run import Run
 
@@ -92,7 +93,7 @@ def finish(
     config, state, task, federation = run.config, run.state, run.task, run.federation
     sites = {name: SiteResult(examples=state.sites[name].examples) for name in sorted(state.sites)}
     summary = Summary(rounds=state.round, classes=run.model.schema.classes, sites=sites, **learnt)
-    calibrator, covered = Calibrator(), {}
+    calibrator, covered, summary.floor = Calibrator(), {}, federation.floor
     if fit := _fit_calibrator(run):
         method, source = config.posthoc.method, config.posthoc.source
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
@@ -104,6 +105,7 @@ def finish(
     measure = partial(task.measure, config=config, calibrator=calibrator, thresholds=thresholds)
     summary.external = external.evaluate(federation, measure)
     covered["evaluation"] = run.analysis.evaluate(run, summary, calibrator, thresholds)
+    publish_sites(summary, federation.floor)
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
     for sentence in _word_scope(summary.scope):
         state.note(sentence)
@@ -161,6 +163,8 @@ def deliver(
                 simulated[site] = SiteModel.model_validate_json(str(text))
         except ValueError as error:
             failures[site] = str(error)
+    for site, own in simulated.items():
+        publish_own_metrics(own.summary, summary, site)
     if simulated:
         stored = SimulatedSites(sites=read_simulated_sites(folder.path) | simulated)
         write_atomically(folder.sites_path, stored.model_dump_json() + "\n")

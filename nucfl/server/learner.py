@@ -13,6 +13,7 @@ from nucfl.core import Request
 from nucfl.protocol.records import from_record
 from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
 from nucfl.runs.records import RoundMetrics, RoundRecord
+from nucfl.server.publishing import publish_round
 from nucfl.server.run import Run
 from nucfl.server.scaling import admit_latecomers
 
@@ -97,7 +98,8 @@ def _run_to_end(learner: Learner[State], run: Run, emit: Listener) -> dict[str, 
             "bytes_sent": transport.bytes_sent - sent,
             "bytes_received": transport.bytes_received - received,
         }
-        record, before = step.record.model_copy(update=traffic), shared.latest_records[-1:]
+        record = publish_round(step.record, run.federation.floor).model_copy(update=traffic)
+        before = shared.latest_records[-1:]
         if step.earlier_metrics:
             before = [before[0].model_copy(update={"metrics": step.earlier_metrics})]
         shared.latest_records = [*before, record]

@@ -73,10 +73,12 @@ class HeldOutScores:
     def __init__(self) -> None:
         self._sums: dict[str, Floats] = {}  # rows, scores and squared scores, by class
 
-    def observe(self, site: str, answer: Arrays) -> None:
+    def observe(self, site: str, answer: Arrays, floor: int = 1) -> None:
+        """Under a floor, a rare class shares its blocks with others, and so seems to score low."""
         if (bins := answer.get("by_class", answer.get("raw/by_class"))) is not None:
             middles = (np.arange(bins.shape[2]) + 0.5) / bins.shape[2]
-            self._sums[site] = np.stack([bins[2] @ middles**power for power in range(3)])
+            hits = bins[2] * (bins[2].sum(1, keepdims=True) >= floor)
+            self._sums[site] = np.stack([hits @ middles**power for power in range(3)])
 
     def compare(self, note: Callable[[str], object]) -> None:
         """Judge what has been observed since the last call."""

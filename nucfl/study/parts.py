@@ -14,11 +14,12 @@ from nucfl.client.rows import SiteRows
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core import Disclosure, Request
+from nucfl.core import Disclosure, Request, published_floor
 from nucfl.errors import InputError
 from nucfl.learners.sgd import SGD
 from nucfl.privacy.approval.site import Approval
 from nucfl.privacy.choice import SitePrivacy, choose_analysis
+from nucfl.privacy.floors import expected_floor
 from nucfl.privacy.limits import check_limits
 from nucfl.privacy.statement import state_own_privacy, state_privacy
 from nucfl.protocol.messages import outdated
@@ -97,7 +98,8 @@ def make_gate(privacy: SitePrivacy, write_log: Callable[[str], None] | None = No
 
 def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
     planned = planned_config(config, server_evaluates=started.test is not None)
-    rules = {share: preview_rules(planned, SitePolicy(share)) for share in SHARES}
+    floor = expected_floor(config, started.real_sites)
+    rules = {share: preview_rules(planned, SitePolicy(share, floor)) for share in SHARES}
 
     @cache
     def disclose(request: type[Request], share: Share) -> Disclosure:
@@ -120,6 +122,7 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         analysis=choose_analysis(config),
         disclose=disclose,
         state_privacy=state_run_privacy,
+        floor=published_floor(floor),
     )
 
 

@@ -169,7 +169,7 @@ def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
     except InputError as error:  # the file may still be meant for a simulation
         return [f"Nothing would leave a real site, which refuses this study: {error}"]
     config = planned_config(config)
-    sizes = {split: len(rows) for split, rows in name_splits(site, config).items()}
+    splits = name_splits(site, config)
     earlier = set[str]()
     for number, share in enumerate(SHARES):
         rules, items = preview_rules(config, SitePolicy(share, min_rows)), []
@@ -178,10 +178,10 @@ def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
                 continue
             if request.split is None or protects_people(config):  # its sizes are not known yet
                 items.append(str(disclosure))
-            elif cause := rules.disclose(request, sizes[request.split]).withheld:
+            elif cause := rules.disclose(request, splits[request.split].count_people()).withheld:
                 items.append(f"{disclosure.wording} (withheld with these settings: {cause})")
             else:
-                items.append(f"{disclosure} ({sizes[request.split]:,} rows)")
+                items.append(f"{disclosure} ({len(splits[request.split]):,} rows)")
         before = f", as under {SHARES[number - 1]}, and" if number else ""
         new = (f"  {item}" for item in items if item not in earlier)
         lines += [f"Under --share {share}{before}:", *(list(new) or ["  nothing more"])]

@@ -102,8 +102,9 @@ def test_min_rows_withholds_each_sum_over_fewer(run, real_sites):
     summary = run({"decision.coverage": 0.5}, engine=sites).summary
     assert answered(sites, "a") == {"test", "assessment"}
     assert summary["scope"]["decision"] == {"sites": ["b", "c"], "missing": ["a"]}
+    assert "(--min-rows 12)" in str(sites.logs["a"])
     run({"posthoc.source": "donated"}, engine=sites)
-    assert "samples" not in answered(sites, "a") and "(--min-rows 12)" in str(sites.logs["a"])
+    assert "samples" in answered(sites, "a")  # the operator has consented to those single rows
     sites.start("a", min_rows=37)
     with pytest.raises(InputError, match=r"a: .*too few rows"):
         run(engine=sites)

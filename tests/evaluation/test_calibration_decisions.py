@@ -5,12 +5,10 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import binom, binomtest
 
+from nucfl.evaluation.scores import EDGES, at_or_above, histograms
 from nucfl.evaluation.thresholds import (
-    EDGES,
     accept_threshold,
-    at_or_above,
     error_bound,
-    histograms,
     rows_for_sets,
     rows_for_threshold,
     set_threshold,

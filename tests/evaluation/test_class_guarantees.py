@@ -12,12 +12,11 @@ from sklearn.metrics import precision_recall_fscore_support
 from statsmodels.stats.proportion import proportion_confint
 
 from nucfl.evaluation.classes import compare_with_base_rate, describe_classes, sum_by_class
+from nucfl.evaluation.scores import EDGES, histograms
 from nucfl.evaluation.thresholds import (
-    EDGES,
     accept_threshold,
     class_set_thresholds,
     explain_no_threshold,
-    histograms,
     sensitivity_threshold,
 )
 
@@ -166,6 +165,7 @@ def test_copies_of_a_row_in_one_group_add_no_evidence():
         flags = np.ones(len(rows), bool)
         sums = sum_by_class(predicted[rows], labels[rows], flags, flags, 2, groups=rows)
         interval = describe_classes(sums, "ab", False, False)[1].error_interval
-        found.append([*interval, compare_with_base_rate(sums, "ab").p_value])
+        base_rate = compare_with_base_rate(sums, "ab", sums["rows"], sums["correct"].sum())
+        found.append([*interval, base_rate.p_value])
     assert found[0] == pytest.approx(found[1])
     assert found[0][2] == pytest.approx(binom.sf(26, 46, 0.5) + binom.pmf(26, 46, 0.5) / 2)

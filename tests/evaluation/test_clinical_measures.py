@@ -11,7 +11,8 @@ from scipy.stats import binom
 from sklearn import metrics
 from statsmodels.stats.proportion import proportion_confint
 
-from nucfl.evaluation.risk_histogram import choose_withheld, risk_shapes, sum_risks
+from nucfl.calibration.merging import choose_withheld
+from nucfl.evaluation.risk_histogram import risk_shapes, sum_risks
 from nucfl.evaluation.risk_metrics import measure_risks, measure_site_risks, measure_subgroups
 
 Z = 1.96

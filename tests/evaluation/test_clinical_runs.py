@@ -63,7 +63,7 @@ def predict_test_rows(result):
 
 
 def test_metrics_by_site_and_subgroup_are_those_of_the_pooled_rows(run):
-    result = run({"evaluation.subgroups": ["Sex", "origin"]})
+    result = run({"evaluation.subgroups": ["Sex", "origin"], "privacy.min_rows": 1})
     clinical, rows = result.summary["clinical"], predict_test_rows(result)
     parts = [
         (clinical, rows),

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from nucfl.calibration.blocks import Neighbours, total_people
 from nucfl.calibration.metrics import Floats, Labels, are_bin_totals, bin_sums, softmax
 from nucfl.calibration.posthoc.method import Fit, PooledMethod, PosthocMethod
 from nucfl.calibration.query import Predictions, Query
@@ -42,15 +43,18 @@ class _StepMethod(PosthocMethod):
 class ClassBins(Query):
     name = "class-bins"
     wording = "summed bins of the holdout"
+    floored = "cells"
 
     bins: int = Field(ge=1, le=1000)
 
     def compute(self, predictions: Predictions) -> Arrays:
-        sums = bin_sums(softmax(predictions.logits), predictions.labels, self.bins)
-        return {"by_class": sums["by_class"]}
+        probs = softmax(predictions.logits)
+        binned = Neighbours(predictions).blur(probs, self.bins)
+        sums = bin_sums(probs, predictions.labels, self.bins, binned)
+        return {"by_class": sums["by_class"], "people": total_people(predictions)}
 
     def shapes(self, classes: int) -> Shapes:
-        return {"by_class": (3, classes, self.bins)}
+        return {"by_class": (3, classes, self.bins), "people": ()}
 
     def is_possible(self, answer: Arrays) -> bool:
         return are_bin_totals(answer["by_class"])

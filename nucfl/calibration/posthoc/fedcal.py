@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nucfl.calibration.blocks import count_people, identify_people, total_people
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
@@ -29,17 +30,22 @@ class TrainedScaler(Query):
 
     name = "scaler"
     wording = "a FedCal scaler trained on the holdout"
+    floored = "whole"
 
     start: Calibrator
 
     def compute(self, predictions: Predictions) -> Arrays:
         start = {name: np.array(value) for name, value in self.start.values.items()}
         scaler = train_scaler(start, predictions.logits, predictions.labels)
+        if predictions.floor > 1:
+            _restore_rare_units(scaler, start, predictions)
         rows = np.array(float(len(predictions.labels)))
-        return {"rows": rows, **{name: rows * value for name, value in scaler.items()}}
+        weighted = {name: rows * value for name, value in scaler.items()}
+        return {"rows": rows, "people": total_people(predictions), **weighted}
 
     def shapes(self, classes: int) -> Shapes:
-        return {"rows": (), **{name: np.shape(value) for name, value in self.start.values.items()}}
+        shapes = {name: np.shape(value) for name, value in self.start.values.items()}
+        return {"rows": (), "people": (), **shapes}
 
     def is_possible(self, answer: Arrays) -> bool:
         return are_counts(answer["rows"], least=1)
@@ -115,6 +121,24 @@ def train_scaler(scaler: Scaler, logits: Floats, labels: Labels) -> dict[str, Fl
         for value, slope in zip(values.values(), slopes, strict=True):
             value.data -= _LEARNING_RATE * slope / length
     return align({name: value.detach().numpy() for name, value in values.items()}, scaler)
+
+
+def _restore_rare_units(scaler: dict[str, Floats], start: Scaler, predictions: Predictions) -> None:
+    """Undo the training of hidden units that fire for too few people, before or after it.
+
+    The change in a unit's weights, over that in its bias, is a mean of the inputs that it fired on.
+    """
+    people, rare = identify_people(predictions), np.zeros((2, _HIDDEN), bool)
+    for values in (start, scaler):
+        hidden = predictions.logits
+        for layer in (1, 2):
+            hidden = np.maximum(hidden @ values[f"weight{layer}"].T + values[f"bias{layer}"], 0)
+            rows, units = np.nonzero(hidden)
+            rare[layer - 1] |= count_people(people[rows], units, _HIDDEN) < predictions.floor
+    for layer, units in enumerate(rare, 1):
+        for name in (f"weight{layer}", f"bias{layer}"):
+            scaler[name][units] = start[name][units]
+        scaler[f"weight{layer + 1}"][:, units] = start[f"weight{layer + 1}"][:, units]
 
 
 def align(scaler: Scaler, reference: Scaler) -> dict[str, Floats]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nucfl.calibration.blocks import total_people
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
 from nucfl.calibration.query import Predictions, Query
@@ -29,6 +30,8 @@ LOWEST, HIGHEST = 0.05, 100.0
 LOG_GRID = np.linspace(np.log(LOWEST), np.log(HIGHEST), 257)
 _MOST_EXACT_CLASSES, _GAPS, _CHUNK_ROWS = 200, 4096, 500
 _PRIOR_SCALE, _PRIOR_DEGREES, _EXACT_FROM_ROWS = 0.2, 4, 1000
+# One row moves a slope by about 1, so this rounding is far below the noise of a few rows.
+_COARSE_STRIDE, _COARSE_STEP = 8, 1 / 16
 
 
 def _slope(logits: Floats, labels: Labels) -> Callable[[float], float]:
@@ -67,6 +70,19 @@ def _binned_slopes(logits: Floats, labels: Labels) -> Floats:
     powers = np.exp(-fixed / np.exp(LOG_GRID))
     mean_gaps = (counts @ (fixed * powers)) / (counts @ powers)
     return np.asarray(gaps[np.arange(len(labels)), labels].sum() - mean_gaps.sum(0))
+
+
+def coarsen_slopes(slopes: Floats) -> Floats:
+    """The smooth curve through a few rounded points.
+
+    Exact slopes at more temperatures than there are rows could be solved for each row's logits.
+    """
+    from scipy.interpolate import CubicSpline
+
+    points = np.round(slopes[::_COARSE_STRIDE] / _COARSE_STEP) * _COARSE_STEP
+    curve = np.asarray(CubicSpline(LOG_GRID[::_COARSE_STRIDE], points)(LOG_GRID))
+    curve[::_COARSE_STRIDE] = points
+    return curve
 
 
 def _root(slope: Callable[[float], float]) -> float:
@@ -140,6 +156,7 @@ def fit_temperature(logits: Any, labels: Any) -> float:
 class Slopes(Query):
     name = "slopes"
     wording = "the holdout's summed loss slopes by temperature"
+    floored = "whole"
 
     after: Calibrator | None = None  # a method that the temperature follows
 
@@ -147,10 +164,13 @@ class Slopes(Query):
         logits, labels = predictions.logits, predictions.labels
         if self.after:
             logits = np.log(self.after(logits).clip(np.finfo(np.float64).tiny))
-        return {"slopes": grid_slopes(logits, labels), "rows": np.array(float(len(labels)))}
+        slopes, people = grid_slopes(logits, labels), total_people(predictions)
+        if predictions.floor > 1 and people < len(LOG_GRID):
+            slopes = coarsen_slopes(slopes)
+        return {"slopes": slopes, "rows": np.array(float(len(labels))), "people": people}
 
     def shapes(self, classes: int) -> Shapes:
-        return {"slopes": LOG_GRID.shape, "rows": ()}
+        return {"slopes": LOG_GRID.shape, "rows": (), "people": ()}
 
     def is_possible(self, answer: Arrays) -> bool:
         return are_counts(answer["rows"], least=1)

@@ -113,6 +113,7 @@ class Noise(Protection):
         rows.digest = hmac.new(key, _hash(run.name, terms).encode(), "sha256").hexdigest()
         if self._is_by_person and agreed:
             self._count(rows)
+        rows.people = rows.sizes  # whether the floor withholds an answer must show no exact count
         self._budget = SiteBudget.of(config, rows.sizes["train"])
 
     def _count(self, rows: SiteRows) -> None:

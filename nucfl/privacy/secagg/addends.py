@@ -17,7 +17,7 @@ from nucfl.errors import RunError
 from nucfl.privacy.secagg.bonawitz.encoding import Arrays, Kind, Layout, Section
 from nucfl.privacy.secagg.bonawitz.site import Input
 from nucfl.privacy.secagg.bonawitz.values import RefusedError
-from nucfl.privacy.secagg.mode import WITHOUT_MASKS
+from nucfl.privacy.secagg.mode import WITHOUT_MASKS, masks_everything
 from nucfl.protocol.answers import StatisticSum, Sum
 from nucfl.protocol.messages import Assignment
 from nucfl.protocol.records import (
@@ -132,7 +132,8 @@ class UpdateAddends(Addends):
         fold_update(own := _Terms(), model.algorithm, update, layout, trained)
         arrays: Arrays = {
             _WEIGHTS: np.array([weight for *_, weight in own.terms], np.float64),
-            BETA: np.array(details[BETA]),
+            # Where other sites' betas are open, a total would give away one that is withheld.
+            BETA: np.array(details[BETA] * masks_everything(self.config)),
             KEEPS_STATE: np.array(details[KEEPS_STATE]),
         }
         weights = {}
@@ -151,9 +152,10 @@ class UpdateAddends(Addends):
     def read_details(self, total: Sum, site: str, reply: Message) -> Mapping[str, float]:
         assert isinstance(total, UpdateSum)
         metrics = total.read_metrics(site, reply)
-        steps, norm = (metrics.get(key, math.nan) for key in (EFFECTIVE_STEPS, UPDATE_NORM))
+        # A site of a few people withholds its norm.
+        steps, norm = metrics.get(EFFECTIVE_STEPS, math.nan), metrics.get(UPDATE_NORM, 0.0)
         if not (0 < steps < math.inf and 0 <= norm < math.inf):
-            raise ValueError("its reply lacks its number of steps or its update's norm")
+            raise ValueError("its reply has no usable number of steps, or an impossible norm")
         return metrics
 
     def lay_out(self, total: Sum, sites: Sequence[str], widening: int) -> Layout:

@@ -69,6 +69,8 @@ class Masks(Protection):
             so_far = so_far.withhold("no rows") if rows == 0 else so_far
         if not self._masks_all:
             details = {**so_far.details, **_ADDED.get(request, {})}
+            if BETA not in details:  # the floors withhold a small site's own figures
+                details.pop(UPDATE_NORM, None)
             return replace(so_far, details=details, details_skip=("masked",) * request.is_update)
         if request.split is None:
             return so_far.keep_details(lambda key, _: key != ROWS_HASH)

@@ -21,12 +21,16 @@ _BYTES_PER_ANSWER = 64 << 20
 
 
 class FeatureMoments(Query):
-    """For each class asked about: the count, the sum and the sum of outer products."""
+    """For each class asked about: the count, the sum and the sum of outer products.
+
+    A class of too few people leaves as zeros.
+    """
 
     name = "moments"
     wording = "feature moments by class"
     split = "train"
     share = "samples"
+    floored = "cells"
 
     labels: list[int]
     width: int
@@ -34,8 +38,13 @@ class FeatureMoments(Query):
     def compute(self, predictions: Predictions) -> Arrays:
         import numpy as np
 
-        features = predictions.features()
-        groups = [features[predictions.labels == label] for label in self.labels]
+        from nucfl.calibration.blocks import identify_people
+
+        features, people = predictions.features(), identify_people(predictions)
+        classes = (predictions.labels == label for label in self.labels)
+        groups = [
+            features[rows & (len(np.unique(people[rows])) >= predictions.floor)] for rows in classes
+        ]
         return {
             "count": np.array([len(group) for group in groups], dtype=np.float64),
             "sum": np.stack([group.sum(0) for group in groups]),
@@ -48,10 +57,6 @@ class FeatureMoments(Query):
 
     def is_possible(self, answer: Arrays) -> bool:
         return are_counts(answer["count"])
-
-    def suppress(self, answer: Arrays, min_rows: int) -> Arrays:
-        kept = answer["count"] >= min_rows
-        return {name: (sums.T * kept).T for name, sums in answer.items()}
 
 
 def fit_gaussian(count: float, total: Vector, products: Vector) -> tuple[Vector, Vector]:

@@ -18,7 +18,8 @@ from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
 from nucfl.evaluation.evaluator import Assessment, Evaluator, Metrics
 from nucfl.evaluation.monitoring import HoldoutOutputs, describe_outputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
-from nucfl.evaluation.thresholds import ConformalScores, Guarantees, Thresholds, fit_thresholds
+from nucfl.evaluation.scores import ConformalScores
+from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
 from nucfl.tasks.classification import evaluation, own_model, statements, verdict
 from nucfl.tasks.task import Subgroups, Task
 from nucfl.tasks.wording import quote

@@ -15,7 +15,7 @@ from nucfl.core import Arrays, Federation, UnansweredError, select_prefix
 from nucfl.data.schema.naming import in_order
 from nucfl.evaluation.bins import HoldoutBins
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise_bins
-from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.thresholds import Thresholds, rows_for_sets
 from nucfl.tasks.task import Subgroups
 
 if TYPE_CHECKING:
@@ -48,7 +48,8 @@ def evaluate(
 
     def measure(sums: Arrays) -> Measurement:
         own = {name: value for name, value in sums.items() if name != "risk"}
-        return summarise_bins(own) if in_detail else compute_metrics(own)
+        metrics = summarise_bins(own) if in_detail else compute_metrics(own)
+        return metrics | ({"people": round(own["people"].sum())} if federation.floor > 1 else {})
 
     def record_test(name: str, sums: Arrays) -> None:
         site = summary.sites[name]
@@ -110,7 +111,8 @@ def list_guarantees(
         if card.max_error and card.accept_threshold is not None:
             name, rate = f"Accepted, and wrong{suffix}", card.max_error
             guarantees.append(MonitoredGuarantee(name, rate, rate, each, inside & accepted, wrong))
-        if card.coverage and card.has_sets:
+        # With fewer rows the class is in every set, or their number is too small to be published.
+        if card.coverage and card.has_sets and count >= rows_for_sets(card.coverage, 1):
             # Half of the level allows for an unlucky holdout, and half is left for the bet.
             allowed = plausible_miss_rate(card.coverage, count, each / 2)
             name = f"True class not in the set{suffix}"

@@ -9,7 +9,7 @@ from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
 from nucfl.evaluation.evaluator import Assessment
 from nucfl.evaluation.monitoring import HoldoutOutputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
-from nucfl.evaluation.thresholds import ConformalScores
+from nucfl.evaluation.scores import ConformalScores
 
 
 def classification_queries(config: Config) -> dict[type[Query], int]:

@@ -66,7 +66,8 @@ def fit_own_model(
         [rows.probs[split][first_of_each_group(splits[split])] for split in _HOLDOUT]
     )
     outputs = pack_histograms(output_histograms(held_out)) if len(held_out) else None
-    return own.model_copy(update={**thresholds.thresholds(), "held_out": outputs}), summary
+    changes = {**thresholds.thresholds(), "held_out": outputs, "held_out_low": None}
+    return own.model_copy(update=changes), summary
 
 
 def fit_to_unseen_rows(
@@ -109,6 +110,7 @@ def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card,
             scale=1, bias=site_correction.class_mix_bias(source, mix).tolist()
         ),
         "held_out": pack_histograms(output_histograms(probs)),
+        "held_out_low": None,
         "scope": {},
     }
     summary = SiteSummary(

@@ -130,16 +130,16 @@ def state_faults(metrics: Metrics | None) -> list[str]:
         return []
     by_class, base = metrics.by_class, metrics.base_rate
     present = sorted((each for each in by_class if each.rows), key=lambda each: -each.rows)
-    rows, faults, evidence = sum(each.rows for each in present), [], []
-    if missed := [each for each in present if not each.predicted]:
+    rows, faults, evidence = metrics.final["count"], [], []
+    if missed := [each for each in present if each.predicted == 0]:
         names = listing((quote(each.name) for each in missed), most=_MOST_NAMED)
         faults.append(f"never predicts {names}")
         lost = sum(each.rows for each in missed)
         evidence.append(f"It misses every such row: {lost:,} among the {rows:,} tested.")
-    accuracy = 1 - sum(each.rows * (each.error or 0) for each in present) / rows
+    accuracy = metrics.final["accuracy"]
     is_behind = accuracy <= base.accuracy + 1e-12
     # Where the rows hold one class only, no model could beat the base rate.
-    if len(present) > 1 and (is_behind or (base.p_value >= 0.05 and rows >= _FEWEST_ROWS)):
+    if base.accuracy < 1 and (is_behind or (base.p_value >= 0.05 and rows >= _FEWEST_ROWS)):
         faults.append(f"{'is' if is_behind else 'may be'} no better than the base rate")
         evidence.append(
             f"It is right {accuracy:.1%} of the time; always answering {quote(base.name)} is right "
@@ -177,7 +177,7 @@ def find_miscalibration(
     """Say wherever risks and outcomes differ by more than chance, the clearest first."""
     risk, bands = name_risk(clinical), clinical.curve
     places: list[Mapping[str, Agreement]] = [
-        {f"At {quote(name)}, the": each for name, each in clinical.sites.items()},
+        {f"At {quote(name)}, the": each for name, each in clinical.sites.items() if each},
         {f"At {quote(name)}, a new site, the": each for name, each in external.items()},
         {
             f"Where {quote(column)} is {quote(level)}, the": each

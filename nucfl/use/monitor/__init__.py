@@ -33,7 +33,7 @@ def monitor_file(
     record, card = out / "monitor.json", model.card
     output = Output("monitor", record, ["report.html", "lock"], has_json_keys("format", "labelled"))
     output.check()
-    if card.has_sets and not card.rows:
+    if card.has_sets and not card.rows and card.site is None:
         raise InputError(f"To test this model's sets, its run's summary.json must be in {home}.")
     options = change_options(card.reading, parse_assignments(assignments), LABELLED_KEYS)
     rows = read_new_rows(data, model, options)

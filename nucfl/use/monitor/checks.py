@@ -75,7 +75,8 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
     if card.held_out:
         old = monitoring.unpack_histograms(card.held_out)
         new = monitoring.output_histograms(card.federation_calibrator(rows.independent().logits))
-        findings.outputs = monitoring.measure_drift(old, new, level, card.data_schema.classes)
+        low = monitoring.unpack_histograms(card.held_out_low) if card.held_out_low else None
+        findings.outputs = monitoring.measure_drift(old, new, level, card.data_schema.classes, low)
     if kinds and len(labelled.data):
         predictions = StoredPredictions(labelled.logits, labelled.data.y)
         task = task_of(card.data_schema)
@@ -141,6 +142,14 @@ def _identify(rows: NewRows, card: Card) -> RowKeys:
     return RowKeys.of(x.tobytes() + y.tobytes() for x, y in zip(values, data.y, strict=True))
 
 
+def _measure_slack(card: Card) -> float:
+    """The most by which merging the held-out outputs can shorten a distance from them."""
+    if not (card.held_out and card.held_out_low):
+        return 0.0
+    high, low = map(monitoring.unpack_histograms, (card.held_out, card.held_out_low))
+    return float((low - high).cumsum(1).max(1).min() / high[0].sum())
+
+
 def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
     """Note what was not tested, and what else a reader could take wrongly."""
     notes, outputs = [], findings.outputs
@@ -162,6 +171,8 @@ def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
             f"{findings.rows - labelled:,} rows have no label. The guarantees' tests hold only if "
             "which rows get one does not depend on the model's being wrong."
         )
+    if card.has_sets and not card.rows:
+        notes.append("The prediction sets were not tested, because they rest on so few people.")
     if findings.counted_before:
         unit = "groups" if card.reading.group else "rows"
         notes.append(
@@ -170,7 +181,7 @@ def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
         )
     if outputs is None:
         notes.append(f"The outputs were not tested, because {_NO_HOLDOUT}")
-    elif outputs.limit > 0.5:
+    elif outputs.limit + _measure_slack(card) > 0.5:
         notes.append(
             f"With {outputs.held_out_rows:,} held-out rows and {outputs.rows:,} new ones, "
             f"{'no' if outputs.limit > 1 else 'only a gross'} change in the outputs can be found."
