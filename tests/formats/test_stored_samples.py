@@ -180,3 +180,6 @@ def test_a_masked_run_killed_before_unmasking_resumes_to_the_unbroken_weights(ru
     result = run(MASKED, Path("masked/run"), sites, resume=True)
     assert result.vector == pytest.approx(np.loadtxt("expected/masked.txt"), abs=1e-6)
     assert [sorted(line["clients"]) for line in result.history] == [SITES] * 2
+    longer = run(MASKED | {"rounds": 3}, Path("masked/run"), sites, resume=True)
+    assert sorted(longer.history[2]["clients"]) == SITES
+    assert not any("state" in note for note in longer.summary["notes"])

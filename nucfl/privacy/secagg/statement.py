@@ -34,4 +34,6 @@ def list_limits(config: Config) -> list[str]:
         "compare their keys, so they do not stop one who poses as a site.",
         "In a round of two sites, each can work out the other's update from the new model. A site "
         "that holds most of the rows, or the only rows of some kind, stands out in the sum.",
+        "Two runs that start from the same model with different sites can be subtracted, which "
+        "gives the first updates of the sites that only one of them had.",
     ]

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from masked_sites import MASKED
+from masked_sites import MASKED, UPDATES
 
 from nucfl.cli import main
 from nucfl.data.schema.features import Moments
@@ -161,6 +161,7 @@ def test_nucfl_check_says_what_is_masked(base, capsys):
 
 
 @pytest.mark.slow
-def test_ray_runs_the_protocol_too(run):
-    changes = MASKED | {"strategy.name": "scaffold", "rounds": 2}
+@pytest.mark.parametrize("masks", [MASKED, UPDATES], ids=["true", "updates"])
+def test_ray_runs_the_protocol_too(run, masks):
+    changes = masks | {"strategy.name": "scaffold", "rounds": 2}
     assert np.array_equal(run(changes, engine="ray").vector, run(changes).vector)
