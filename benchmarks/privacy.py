@@ -2,6 +2,7 @@
 
 python benchmarks/privacy.py fashion FOLDER    Fashion-MNIST's idx files
 python benchmarks/privacy.py cifar FOLDER      CIFAR-10 as train.npz and test.npz
+python benchmarks/privacy.py people            protecting people against rows, on a made-up table
 python benchmarks/privacy.py step              a private step of the MLP against a plain one
 """
 
@@ -41,6 +42,42 @@ def measure_accuracy(study, source, seeds, changes):
             f"{calibrated['ece']:.2%} after T = {summary['temperature']:.2f}",
             flush=True,
         )
+
+
+def _write_visits(path, rng, weights, people):
+    """Each person has 1 + Poisson(3) rows, which share half the variance of each input."""
+    who = np.repeat(np.arange(people), 1 + rng.poisson(3, people))
+    x = (rng.normal(size=(people, len(weights)))[who] + rng.normal(size=(len(who), 20))) / 2**0.5
+    y = x @ weights - 1 + rng.normal(0, 0.5, people)[who] + rng.logistic(size=len(who)) > 0
+    np.savez(path, x=x.astype("f4"), y=y.astype(int), person=[f"{path.stem}{n}" for n in who])
+    return str(path)
+
+
+def measure_people(seeds, changes):
+    shared = {k: v for k, v in SHARED.items() if k != "data.partition"}
+    shared |= {"data.classes": [0, 1], "data.bounds": {"*": [-4, 4]}, "training.lr": 0.1}
+    shared |= {"calibration.loss": "none", "evaluation.every": 0}
+    by_person = {"data.group": "person", "training.batch_size": 64}  # about 256 rows
+    studies = {"no noise": {"data.group": "person"}}
+    for epsilon in (3, 1):
+        studies[f"rows, epsilon {epsilon}"] = private = {"privacy.epsilon": epsilon}
+        studies[f"people, epsilon {epsilon}"] = private | by_person
+    for name, study in studies.items():
+        found = []
+        for seed in seeds:
+            rng = np.random.default_rng(seed)
+            weights = rng.normal(0, 0.4, 20)
+            with tempfile.TemporaryDirectory() as folder:
+                *sites, test = (
+                    _write_visits(Path(folder, f"{part}.npz"), rng, weights, people)
+                    for part, people in (("a", 500), ("b", 500), ("test", 5000))
+                )
+                config = shared | study | {"data.sites": sites, "data.test_source": test}
+                summary = nucfl.run(config | {"seed": seed} | changes, Path(folder, "r"), "inline")
+            found.append([summary["calibrated"][key] for key in ("accuracy", "ece")])
+        accuracy, ece = np.mean(found, 0)
+        each = ", ".join(f"{own:.1%}" for own, _ in found)
+        print(f"{name}: accuracy {accuracy:.1%} ({each}), ECE {ece:.1%}", flush=True)
 
 
 def _take_turns(config, pipe):
@@ -91,7 +128,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("study", choices=[*STUDIES, "step"])
+    parser.add_argument("study", choices=[*STUDIES, "people", "step"])
     parser.add_argument("source", nargs="?")
     parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
@@ -99,6 +136,8 @@ if __name__ == "__main__":
     if arguments.study == "step":
         for size in (64, 256):
             measure_step(size)
+    elif arguments.study == "people":
+        measure_people(arguments.seeds, parse_assignments(arguments.set))
     else:
         changes = parse_assignments(arguments.set)
         measure_accuracy(arguments.study, arguments.source, arguments.seeds, changes)
