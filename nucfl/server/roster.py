@@ -218,7 +218,8 @@ class Roster:
             known.identity, known.is_outdated = description.identity, False
         else:
             raise InputError(
-                f"The data of {name} has changed since this run began. Restore it, or start anew."
+                f"The data of {name} has changed since this run began, or in a private run the "
+                "key in its ledger has. Restore it, or start anew."
             )
         for column, levels in self.subgroups.items():
             self.subgroups[column] = in_order([*levels, *description.subgroups.get(column, [])])

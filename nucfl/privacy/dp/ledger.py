@@ -70,11 +70,7 @@ class Ledger:
             return
         marks = read_marks(self._data, options, self._derive("marks"))
         with self._transaction() as db:
-            stored, content = db.execute("SELECT * FROM contents").fetchall(), marks.to_bytes()
-            alike = [cohort for own, cohort in stored if marks.are_alike(Marks.from_bytes(own))]
-            cohort = _merge(db, [self._cohort(db), *alike])
-            if all(own != content for own, _ in stored):
-                db.execute("INSERT INTO contents VALUES (?, ?)", (content, cohort))
+            self._link(db, marks)
         self._marked = options, run
 
     def secret(self) -> bytes:
@@ -94,13 +90,20 @@ class Ledger:
 
     def word_spent(self, options: ReadOptions, cap: float | None) -> str:
         """For a site's log as it starts, when it may still lack the settings to read its file."""
-        unsure = ""
+        is_migrating, marks, unsure = self.awaits_migration, None, ""
         try:
-            self.recognise(options)
+            marks = read_marks(self._data, options, self._derive("marks"))
         except NeedsSettingsError:
             unsure = ", going by its data's path until the server's settings arrive"
-        most = f" of its {cap:g}" if cap else ""
-        return f"has spent epsilon {self.spent()[0]:g}{most}{unsure}, by {self.path}"
+        with self._transaction() as db:
+            db.execute("SAVEPOINT unlinked")
+            if marks:
+                self._link(db, marks)
+            epsilon, _ = self._spent(db)
+            # A link is for good, and without its settings a manifest passes for a table of names.
+            if not is_migrating:
+                db.execute("ROLLBACK TO unlinked")
+        return f"has spent epsilon {epsilon:g}{f' of its {cap:g}' if cap else ''}{unsure}"
 
     def readings(self) -> list[dict[str, Any]]:
         """The ways of reading the data that private studies have had."""
@@ -197,6 +200,13 @@ class Ledger:
         cohort = _merge(db, known or [new])
         db.executemany("INSERT OR IGNORE INTO places VALUES (?, ?)", [(p, cohort) for p in places])
         return cohort
+
+    def _link(self, db: sqlite3.Connection, marks: Marks) -> None:
+        stored, content = db.execute("SELECT * FROM contents").fetchall(), marks.to_bytes()
+        alike = [cohort for own, cohort in stored if marks.are_alike(Marks.from_bytes(own))]
+        cohort = _merge(db, [self._cohort(db), *alike])
+        if all(own != content for own, _ in stored):
+            db.execute("INSERT INTO contents VALUES (?, ?)", (content, cohort))
 
     def _spent(self, db: sqlite3.Connection) -> tuple[float, float]:
         # Two copies of a migrated ledger hold the same runs.

@@ -176,6 +176,13 @@ def test_a_released_ledger_counts_once_and_outlasts_its_kit(kit_with_ledger, tmp
     assert Ledger("north", tmp_path / "north.csv", tmp_path / "new kit").spent()[0] == 2
 
 
+def test_a_site_says_what_was_spent_as_it_starts(kit_with_ledger, tmp_path):
+    saved(patients(0).rename(columns={"label": "outcome"}), tmp_path / "north.csv")
+    assert kit_with_ledger("kit").word_spent(ReadOptions(), None) == "has spent epsilon 2"
+    moved = Ledger("other", (tmp_path / "north.csv").rename(tmp_path / "b.csv"), tmp_path / "new")
+    assert moved.word_spent(ReadOptions(), 6) == "has spent epsilon 2 of its 6"
+
+
 def test_a_ledger_in_a_kit_can_only_add_to_what_is_spent(kit_with_ledger, tmp_path):
     own = Ledger("north", tmp_path / "north.csv", tmp_path / "first")
     own.release(run := PrivateRun("run", 2.0, 1e-6, "terms"), Cap(), "fit", 1, "a", lambda: b"sent")
