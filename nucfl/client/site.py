@@ -162,8 +162,8 @@ class Site:
     def _divide(self, rules: Rules, backbone: ChosenBackbone | None) -> SiteData:
         config, options, policy = rules.config, rules.config.read_options(), rules.policy
         if rules.splits_rows:  # a refusal by the public split could be aimed at one person
-            whole = config.data.model_copy(update={"holdout": 0, "test": 0})
-            config = config.model_copy(update={"data": whole})
+            unsplit = config.data.model_copy(update={"holdout": 0, "test": 0})
+            config = config.model_copy(update={"data": unsplit})
             return divide(self._read(options, backbone), self.name, config)
         data = divide(self._read(options, backbone), self.name, config)
         if not policy.simulated:

@@ -8,7 +8,7 @@ equal rows, but at most 1/e of them equally often, since a Poisson count has no 
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,7 +90,7 @@ def _mark_table(table: "Table", key: bytes) -> Marks:
 
 
 def _mark(columns: list[Hashes], *values: Hashes) -> Marks:
-    rows = np.sum(columns, 0, np.uint64)  # in any order of the columns
+    rows = np.asarray(np.sum(columns, 0, np.uint64))  # in any order of the columns
     # The most varied of several columns may be a serial number, which tells no two sites apart.
     rest = rows - max(columns, key=lambda own: len(np.unique(own))) if columns[1:] else rows
     counts = np.unique_counts(rest).counts
@@ -121,7 +121,7 @@ def _spell(text: str) -> str:
 
 
 def _hash_rows(x: Rows, key: bytes) -> Hashes:
-    rows: Any = (row for chunk in chunks(x) for row in chunk)
+    rows = (row for chunk in chunks(x) for row in chunk)
     return np.array([_hash(key, row.astype("<f4").tobytes()) for row in rows], np.uint64)
 
 
