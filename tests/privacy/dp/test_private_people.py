@@ -168,13 +168,13 @@ def test_a_person_with_many_rows_moves_an_update_by_no_more_than_the_clip(
     monkeypatch.setattr("nucfl.privacy.dp.site.count_people", lambda *_: sizes)
     monkeypatch.setattr("nucfl.privacy.dp.server.scaling_query", lambda _: None)
     study = STUDY | {"data.holdout": 0, "data.test": 0, "posthoc.method": "none"}
-    study |= {"privacy.clip": 0.1, "training.lr": 1.0, "training.momentum": 0}
+    study |= {"privacy.clip": 0.1, "training.lr": 0.1, "training.momentum": 0}
     frequent = pd.DataFrame({"mrn": "X", "age": [119.0] * 40, "label": "well"})
     updates = []
     for frame in (visits(50), pd.concat([visits(50), frequent])):
         run(study, engine=(sites := site_with(frame)))
         updates.append(from_record(sites.asked("a", "update")[0][1].content[ARRAYS])["parameters"])
-    assert 0.99 * 0.1 < 50 * np.linalg.norm(updates[0] - updates[1]) <= 0.1 * 1.001
+    assert 0.99 * 0.1 < 50 / 0.1 * np.linalg.norm(updates[0] - updates[1]) <= 0.1 * 1.001
 
 
 class StopError(Exception):
