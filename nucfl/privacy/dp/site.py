@@ -82,6 +82,14 @@ class Noise(Protection):
             so_far = replace(so_far, details={**so_far.details, EXAMPLES: Detail(_NOISED_COUNT)})
         return replace(so_far, protections=(*so_far.protections, "noised"))
 
+    def approve(self, plan: Plan, read: Callable[[], SiteData]) -> None:
+        """A site refuses rows of a rare class, which would say for free whether it has any."""
+        if plan.data_schema and (plan.data_schema.min_rows or plan.data_schema.rare_classes):
+            raise InputError(
+                "The server's schema has floors, and a private run's is declared without them.",
+                public=Fault("does-not-fit"),
+            )
+
     def divide(self, data: SiteData, plan: Plan) -> SiteData:
         if not self._is_by_person:
             return data

@@ -163,8 +163,15 @@ def test_a_schema_that_lacks_a_class_is_refused_whether_or_not_a_row_has_it(run,
     sites = real_sites()
     run(PRIVATE | {"rounds": 1, "data.classes": ["0", "1", "2", "3"]}, engine=sites)
     message, _ = sites.asked("a", "delivery")[-1]
-    for classes in (["0", "1", "2", "x"], ["x", "1", "2", "3"]):
-        plan = plan_with(message, "data_schema", classes=classes)
+    plans = [
+        plan_with(message, "data_schema", **changes)
+        for name in "03"  # no row has the second
+        for changes in (
+            {"classes": ["x" if own == name else own for own in "0123"]},
+            {"rare_classes": [name], "min_rows": 5},
+        )
+    ]
+    for plan in plans:
         assert "does-not-fit" in sites.send_again("a", message, plan_json=plan).error.reason
 
 
