@@ -170,11 +170,11 @@ class Site:
             parts = data.train, data.holdout, data.test
             held = len(set(people_of(*parts).tolist()))
             if sum(map(len, parts)) == options.limit:  # the limit is the server's choice too
-                whole = self._read(
+                unlimited = self._read(
                     options.model_copy(update={"limit": None}), CheckOnly() if backbone else None
                 )
-                assert isinstance(whole, Dataset)
-                held = whole.count_people()
+                assert isinstance(unlimited, Dataset)
+                held = unlimited.count_people()
             check_people(data, held, policy.min_rows)
         return data
 

@@ -77,7 +77,8 @@ def describe(
     if floor > 1:
         schema = _name_common(schema, site, floor)
         if train.count_people() < floor:
-            moments = [Moments()] * len(moments)
+            # Counts of 0 would give every column of the model a flag for missing values.
+            moments = [Moments(withheld=len(train) if with_moments else 0)] * len(moments)
         elif with_moments and not schema.is_image and not (train.backbone and train.codes):
             moments = floor_moments(train.x, moments, people_of(train), floor)
     # A simulation may cut one table into sites of a few rows each. If they all withheld their sums,

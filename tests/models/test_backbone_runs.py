@@ -66,7 +66,7 @@ def sent_by(sites):
 
 def test_real_sites_train_a_head_as_the_simulation_does(run, real_sites, resnet, tmp_path):
     sites = allowing(real_sites(), shutil.copytree(resnet, tmp_path / "own-copy"))
-    real, simulated = run(engine=sites), run()
+    real, simulated = run(engine=sites), run({"privacy.min_rows": 1})
     np.testing.assert_allclose(real.vector, simulated.vector, atol=1e-6)
     assert real.summary["raw"]["accuracy"] > 0.9
     words, largest = sent_by(sites)
@@ -169,9 +169,8 @@ def test_a_manifest_gives_subgroups(run, tmp_path):
     path = Path(tiny.write_manifest(tmp_path, "c", 60, seed=3))
     table = pd.read_csv(path).assign(sex=np.repeat(["f", "f", "m", "m"] * 15, 3))
     table.to_csv(path, index=False)
-    trained = run(
-        {"data.sites": [str(path)], "evaluation.subgroups": ["sex"], "rounds": 1, "data.test": 0.6}
-    )
+    changes = {"evaluation.subgroups": ["sex"], "rounds": 1, "data.test": 0.6}
+    trained = run({"data.sites": [str(path)], "privacy.min_rows": 1, **changes})
     by_sex = trained.summary["clinical"]["subgroups"]["sex"]
     assert sorted(by_sex) == ["f", "m"]
     assert sum(metrics["rows"] for metrics in by_sex.values()) == trained.summary["raw"]["count"]

@@ -102,18 +102,18 @@ def test_a_class_that_is_rare_at_one_site_is_not_named_there_but_still_trains(st
 
 
 @pytest.mark.parametrize("declared", [{}, {"data.classes": ["ill", "rabies", "well"]}])
-@pytest.mark.parametrize("masks", [False, "updates"])
-def test_a_class_that_no_site_names_stops_the_run_before_any_update(run, tmp_path, declared, masks):
+@pytest.mark.parametrize("is_real", [True, False])
+def test_a_class_that_no_site_names_stops_the_run_at_once(run, tmp_path, declared, is_real):
     a = patients(80, 0)
     a.loc[:1, "outcome"] = "rabies"
     paths = save(tmp_path, a=a, b=patients(80, 1), c=patients(80, 2))
-    if masks:
+    if not is_real:
         with pytest.raises(InputError, match=r"labels rabies, which no site names.*label_map"):
-            run({**declared, "data.sites": paths, "privacy.secure_aggregation": masks})
+            run({**declared, "data.sites": paths})
         return
     sites = floored_sites(paths, tmp_path / "state")
     with pytest.raises(InputError, match="a: it has a class that too few people hold") as caught:
-        run(declared, engine=sites)
+        run({**declared, "privacy.secure_aggregation": "updates"}, engine=sites)
     assert "rabies" not in str(caught.value)
     assert not any(sites.asked(name, "update") for name in "abc")
 
@@ -302,3 +302,11 @@ def test_a_small_site_that_names_no_class_fits_the_rest(told):
     assert merge_schemas({"a": small, "b": told(patients(80, 1))}).classes == ["ill", "well"]
     with pytest.raises(InputError, match="needs two classes"):
         merge_schemas({"a": small})
+
+
+def test_a_site_under_the_floor_changes_no_input(run, tmp_path):
+    paths = save(tmp_path, a=patients(80, 0), b=patients(80, 1), tiny=patients(3, 2))
+    results = run({"data.sites": paths}), run({"data.sites": paths[:2]})
+    found, expected = (nucfl.load(result.path).card.data_schema for result in results)
+    assert found.encoded_shape == expected.encoded_shape == (5,)
+    assert [own.mean for own in found.moments] == [own.mean for own in expected.moments]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -152,7 +152,7 @@ def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
 def check_owner_ignores(source: ParsedSource) -> Iterator[Finding]:
     """A column that its owner keeps out of the model must not be read in another role instead."""
     options, own = source.options, source.own
-    roles = {
+    roles: dict[str, tuple[Sequence[str | None], Sequence[str | None]]] = {
         "data.label": ([options.label], [own.label]),
         "data.group": ([options.group], [own.group]),
         "data.image": ([options.image], [own.image]),

@@ -93,8 +93,8 @@ def coarsen(schema: Schema) -> Schema:
 def _round(moments: Moments, rows: int, is_image: bool) -> Moments:
     present = moments.count + moments.withheld
     if not is_image and 0 < present < rows:
-        step = max(FEWEST_PUBLISHED, rows // _STEPS_PER_DEVIATION)
-        present = max(1, rows - step * max(1, round((rows - present) / step)))
+        unit = max(FEWEST_PUBLISHED, rows // _STEPS_PER_DEVIATION)
+        present = max(1, rows - unit * max(1, round((rows - present) / unit)))
     if moments.count < FEWEST_PUBLISHED:
         return Moments(withheld=present)
     if not moments.varies:

@@ -89,8 +89,9 @@ def choose_rows(
     study: Study, list_earlier: Callable[[], Iterable[StoredStudy]], least: int, floor: int
 ) -> Mask:
     """The rows to keep, so that each set differs from every earlier one by 0 or `least` people."""
-    everyone = np.ones(len(study.people), bool)
-    comparisons, repeats, parts = list[_Comparison](), {}, study.parts(everyone)
+    everyone: Mask = np.ones(len(study.people), bool)
+    comparisons, repeats = list[_Comparison](), dict[bytes, Mask]()
+    parts = study.parts(everyone)
     for earlier in list_earlier():
         comparisons += _line_up(study, parts, earlier)
         if earlier.facts.origin == study.origin:

@@ -63,11 +63,12 @@ class Study:
 
     def parts(self, kept: Mask) -> Parts:
         """The holdout is halved even if this study does not ask for that, since a resume may."""
-        parts = np.repeat(np.uint8([TRAIN, CONFORMAL, TEST]), [len(rows) for rows in self._splits])
+        sizes = [len(rows) for rows in self._splits]
+        parts = np.repeat(np.array([TRAIN, CONFORMAL, TEST], np.uint8), sizes)
         held = np.flatnonzero(kept[parts == CONFORMAL])
         groups, seed = self._splits[1].groups, self._config.seed
         is_first = calibrates(len(held), None if groups is None else groups[held], seed)
-        parts[len(self._splits[0]) + held[is_first]] = CALIBRATION
+        parts[sizes[0] + held[is_first]] = CALIBRATION
         parts[~kept] = LEFT_OUT
         return parts
 
@@ -137,7 +138,7 @@ class Study:
             bits = np.where(np.isnan(values), np.float32(np.inf), values).view(np.uint32)
             if not column.coded_by_value:  # its codes depend on which categories the file holds
                 sums = [zlib.crc32(name.encode()) for name in column.categories]
-                bits = np.uint32([*sums, 0])[np.searchsorted(column.codes, values)]
+                bits = np.array([*sums, 0], np.uint32)[np.searchsorted(column.codes, values)]
             name = self._names[column.name]
             yield f"input {name}", _join(self._cells[name], bits)
 
