@@ -66,7 +66,8 @@ def sent_by(sites):
 
 def test_real_sites_train_a_head_as_the_simulation_does(run, real_sites, resnet, tmp_path):
     sites = allowing(real_sites(), shutil.copytree(resnet, tmp_path / "own-copy"))
-    real, simulated = run(engine=sites), run({"privacy.min_rows": 1})
+    exact = {"privacy.min_rows": 1}  # under 10 patients are tested on
+    real, simulated = run(exact, engine=sites), run(exact)
     np.testing.assert_allclose(real.vector, simulated.vector, atol=1e-6)
     assert real.summary["raw"]["accuracy"] > 0.9
     words, largest = sent_by(sites)
