@@ -49,9 +49,10 @@ def test_a_12_mb_model_arrives_intact_and_a_site_that_shares_nothing_sends_only_
     size = (deployed.run / "model.safetensors").stat().st_size
     second = deployed.history()[1]
     assert size > 12e6
-    # Down: the model, Scaffold's control and half a model of previous update. Up: the first two.
+    # Down: the model, Scaffold's control and half a model of previous update. Up: the first two,
+    # masked in words of 64 and 128 bits.
     assert second["bytes_sent"] / (3 * size) == pytest.approx(2.5, abs=0.02)
-    assert second["bytes_received"] / (3 * size) == pytest.approx(2, abs=0.02)
+    assert second["bytes_received"] / (3 * size) == pytest.approx(2 + 4, abs=0.02)
     assert "summed" in deployed.sent("a")
     assert not any(
         "summed" in line.split("Withheld")[0] for line in deployed.sent("c").splitlines()
