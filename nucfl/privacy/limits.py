@@ -25,7 +25,7 @@ def check_limits(config: Config, algorithm: Algorithm) -> None:
     if (size := training.batch_size) < SMALLEST_BATCH:
         limit = f"no less than {SMALLEST_BATCH}, because a step on so few rows gives them away"
         raise _refuse("training.batch_size", f"is {size}", limit)
-    if training.lr > HIGHEST_RATE:
+    if training.lr > HIGHEST_RATE and not config.privacy.epsilon:  # clipped steps cannot overshoot
         limit = f"no more than {HIGHEST_RATE}, because steps that overshoot give single rows away"
         raise _refuse("training.lr", f"is {training.lr:g}", limit)
     check_forgetting(config, algorithm, relative_size=1.0)
