@@ -149,6 +149,17 @@ class SiteRows:
         return raw, labels
 
 
+def keep_floors(rows: SiteRows, joined_with: str) -> Plan:
+    """The plan, with floors unless this site joined its run before there were any.
+
+    Only then can the server know the digest of the rows, which a site with a floor never sends.
+    """
+    plan, schema = rows.plan, rows.plan.data_schema
+    if not schema or schema.min_rows or joined_with == rows.digest:
+        return plan
+    return plan.model_copy(update={"data_schema": schema.model_copy(update={"min_rows": 1})})
+
+
 @dataclass
 class SplitPredictions:
     """The model's predictions for one split, made when they are first read."""

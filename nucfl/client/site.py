@@ -12,7 +12,7 @@ from nucfl.calibration.query import Query
 from nucfl.client.gate import Gate, Job, Keep, Rules
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
-from nucfl.client.rows import SiteRows, SplitPredictions, check_people, divide
+from nucfl.client.rows import SiteRows, SplitPredictions, check_people, divide, keep_floors
 from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
 from nucfl.core import Answer, Request, Split
@@ -55,7 +55,7 @@ class Site:
         self.name, self.gate, self._keep, self._store_for = name, gate, keep, store_for
         self._read, self._device, self._models = read, device, models or ModelCache()
         self._data: tuple[object, SiteData] | None = None  # with the settings that decided it
-        self._admitted: tuple[Rules, SiteRows] | None = None
+        self._admitted: tuple[Rules, Plan, SiteRows] | None = None
 
     def handle(self, message: Message, context: Context) -> Message:
         """Whatever happens, the reply comes from the gate."""
@@ -130,18 +130,22 @@ class Site:
 
     def _load_rows(self, rules: Rules, instruction: Instruction, is_joining: bool) -> SiteRows:
         plan, last = instruction.plan, self._admitted
-        if last and last[0] is rules and (last[1].plan is plan or last[1].plan == plan):
-            rows = last[1]
+        if last and last[0] is rules and (last[1] is plan or last[1] == plan):
+            rows = last[2]
         else:
             self._admitted = None
             device = choose_device(self._device or plan.config.training.device)
             data = self._load_data(rules, plan)
+            if not rules.policy.simulated:
+                plan = keep_floors(
+                    SiteRows(self.name, data, plan, device, rules.policy), instruction.digest
+                )
             for protection in rules.protections:
                 data = protection.divide(data, plan)
             rows = SiteRows(self.name, data, plan, device, rules.policy)
             for protection in rules.protections:
                 protection.admit(rows)
-            self._admitted = rules, rows
+            self._admitted = rules, instruction.plan, rows
         if not is_joining and instruction.digest != rows.digest:
             raise InputError(
                 "This site's data has changed since it joined the run, so it takes no further "

@@ -76,7 +76,7 @@ class Roster:
         return messages
 
     def envelope(self, site: str, round_number: int, requests: Mapping[str, str]) -> ConfigRecord:
-        digest = self.state.sites[site].digest
+        digest = member.digest if (member := self.state.sites.get(site)) else ""
         return Instruction(self._plan_json, round_number, requests, digest).to_record()
 
     def quorum(self, asked: int) -> int:
@@ -186,10 +186,10 @@ class Roster:
         self, nodes: Mapping[str, int], on_waiting: Callable[[list[str]], None] | None
     ) -> tuple[dict[str, Description], dict[str, str], dict[str, str]]:
         """Descriptions; sites whose input is bad; and sites that failed in another way."""
-        envelope = Instruction(self._plan_json, requests=encode_requests([Describe()])).to_record()
-        asked = [
-            Message(RecordDict({ENVELOPE: envelope}), nodes[s], DESCRIBE) for s in sorted(nodes)
-        ]
+        request, asked = encode_requests([Describe()]), []
+        for site in sorted(nodes):
+            content = RecordDict({ENVELOPE: self.envelope(site, 0, request)})
+            asked.append(Message(content, nodes[site], DESCRIBE))
         described = {}
         bad_input: dict[str, str] = {}
         absent: dict[str, str] = {}

@@ -16,7 +16,9 @@ from nucfl.data import read_site
 from nucfl.data.schema.naming import hash_ids
 from nucfl.data.splits import _draw
 from nucfl.privacy.differences import Differences
-from nucfl.protocol.messages import Plan
+from nucfl.protocol.answers import read_answer
+from nucfl.protocol.messages import Instruction, Plan
+from nucfl.protocol.requests import Description
 from nucfl.study.config import load_config
 
 WHOLE = {"data.holdout": 0, "data.test": 0}
@@ -240,3 +242,15 @@ def test_the_record_holds_no_value_and_is_not_silently_lost(guarded, home):
     study.write_bytes(content[:100])
     with pytest.raises(InputError, match="is damaged"):
         guarded(table)
+
+
+def test_a_server_cannot_lift_the_floors_by_calling_its_run_an_old_one(run, tmp_path):
+    sites = floored_sites(save(tmp_path, a=patients(100, 1), b=patients(100, 2)), tmp_path)
+    run({"data.sites": [str(path) for path in sites.paths.values()]}, engine=sites)
+    message, _ = sites.asked("a", "update")[0]
+    plan = Instruction.read(message).plan
+    old = plan.model_copy(update={"data_schema": plan.agreed.model_copy(update={"min_rows": 0})})
+    described, first = sites.asked("a", "description")[0]
+    again = sites.send_again("a", described, plan_json=old.model_dump_json())
+    digests = [Description.read(read_answer(r, "description")).digest for r in (first, again)]
+    assert digests[0] == digests[1]

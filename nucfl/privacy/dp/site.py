@@ -188,7 +188,7 @@ class Noise(Protection):
             rows = float(job.rows().sizes[query.split])
             return {**sums, "rows": np.array(rows), "variance": np.array(deviation**2 + of_count)}
 
-        schema, arrays = job.rows().plan.agreed, job.model().network.arrays(copy=False)
+        schema, arrays = job.instruction.plan.agreed, job.model().network.arrays(copy=False)
         request = _hash(
             query.name, query.model_dump_json(), schema.model_dump_json(), hash_arrays(arrays)
         )
