@@ -19,7 +19,7 @@ from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
-from nucfl.data.schema.floors import common_values
+from nucfl.data.schema.floors import common_values, fill_rare_blanks
 from nucfl.data.schema.schema import Schema, align_moments
 from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
 from nucfl.errors import Fault, InputError
@@ -140,7 +140,12 @@ class SiteRows:
     def tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
         if split not in self._tensors:
-            self._tensors[split] = self.splits[split].tensors(self.plan.agreed)
+            rows, schema = self.splits[split], self.plan.agreed
+            raw, labels = rows.tensors(schema)
+            if split == "train" and self.floor > 1 and schema.columns and schema.min_rows > 1:
+                filled = fill_rare_blanks(np.asarray(raw), schema, people_of(rows), self.floor)
+                raw = torch.from_numpy(filled)
+            self._tensors[split] = raw, labels
         raw, labels = self._tensors[split]
         if split == "train":
             raw, labels = raw.to(self.device), labels.to(self.device)

@@ -97,10 +97,11 @@ def describe(
 
 def _name_common(schema: Schema, site: SiteData, floor: int) -> Schema:
     """Leave out the names that fewer than `floor` people hold. Their rows stay as they are."""
-    parts, columns = (site.train, site.holdout, site.test), []
-    people = people_of(*parts)
+    # A name's weights come from its training rows, so those are the ones to count.
+    rows, columns = site.train if len(site.train) else site.test, []
+    people = people_of(rows)
     for place, column in enumerate(site.train.columns):
-        values = np.concatenate([np.asarray(rows.x)[:, place] for rows in parts])
+        values = np.asarray(rows.x)[:, place]
         present = ~np.isnan(values)
         if column.kind == "number" and len(np.unique(people[present])) >= floor:
             columns.append(column)
@@ -108,9 +109,7 @@ def _name_common(schema: Schema, site: SiteData, floor: int) -> Schema:
             common = common_values(values[present], people[present], floor)
             named = compress(column.categories, np.isin(column.codes, common))
             columns.append(Column.of(column.name, list(named)))
-    # The weights for a class come from its training rows, so those are the ones to count.
-    rows = site.train if len(site.train) else site.test
-    named_classes = [schema.classes[k] for k in common_values(rows.y, people_of(rows), floor)]
+    named_classes = [schema.classes[k] for k in common_values(rows.y, people, floor)]
     if schema.declared:  # the list is public, and does not show whether a few hold a class or none
         changes = {"rare_classes": sorted(set(schema.classes) - set(named_classes))}
     else:

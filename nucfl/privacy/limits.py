@@ -14,8 +14,10 @@ HIGHEST_RATE = 0.3
 # size, which makes it some ten times as strong.
 MOST_FORGOTTEN = 0.1
 _ADAMW_GAIN = 10
-# These settings of the losses shift a batch's weight onto its one hardest or surest row.
-_HIGHEST = {"gamma": 5, "coefficient": 5}
+# Beyond this, the focal loss shifts a batch's weight onto its one hardest row.
+HIGHEST_GAMMA = 5
+# These treat a row differently past a threshold, so two studies could differ by that one row.
+_SWITCHING_LOSSES = ("mbls", "flsd")
 # A mean training loss above this shows steps that grew until the last ones outweighed the rest.
 HIGHEST_LOSS = 20.0
 
@@ -29,11 +31,13 @@ def check_limits(config: Config, algorithm: Algorithm) -> None:
         limit = f"no more than {HIGHEST_RATE}, because steps that overshoot give single rows away"
         raise _refuse("training.lr", f"is {training.lr:g}", limit)
     check_forgetting(config, algorithm, relative_size=1.0)
-    settings = loss_settings(config.calibration)
-    for name, highest in _HIGHEST.items():
-        if isinstance(value := settings.get(name), int | float) and value > highest:
-            limit = f"no more than {highest}, because a step would then be about one row"
-            raise _refuse(f"calibration.{name}", f"is {value:g}", limit)
+    gamma = loss_settings(config.calibration).get("gamma")
+    if isinstance(gamma, int | float) and gamma > HIGHEST_GAMMA:
+        limit = f"no more than {HIGHEST_GAMMA}, because a step would then be about one row"
+        raise _refuse("calibration.gamma", f"is {gamma:g}", limit)
+    if (loss := config.calibration.loss) in _SWITCHING_LOSSES and not config.privacy.epsilon:
+        limit = "it only in a private run, because its threshold can single out one row"
+        raise _refuse("calibration.loss", f"is {loss}", limit)
 
 
 def check_forgetting(config: Config, algorithm: Algorithm, relative_size: float) -> None:

@@ -7,7 +7,9 @@ from nucfl.config.sections import Config
 from nucfl.core import Disclosure
 from nucfl.privacy.dp import statement as dp
 from nucfl.privacy.secagg import statement as masks
+from nucfl.privacy.secagg.mode import list_weaknesses
 from nucfl.runs.records import PrivacyStatement, Release
+from nucfl.strategies.algorithms import choose_algorithm
 
 ERRORS = "a code for any error, with at most a setting's name, column positions and its type"
 
@@ -87,6 +89,7 @@ def _limits(config: Config, simulated: bool) -> list[str]:
             "A model can memorise rows, so treat it as derived from the data.",
         ]
     if masked:
+        limits += list_weaknesses(config, choose_algorithm(config.strategy))
         limits += masks.list_limits(config)
     if simulated and (epsilon or masked):
         limits.append(

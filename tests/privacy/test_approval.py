@@ -222,3 +222,13 @@ def test_a_repeat_gets_the_stored_reply_and_new_models_run_out(run, real_sites, 
         message.content[ARRAYS] = to_record({name: 2 * array for name, array in arrays.items()})
         answered += sites.send_again("a", message).has_content()
     assert answered == TRIES - 1
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [({"strategy.fraction": 0.99}, "different sites"), ({"strategy.name": "fednova"}, "two sums")],
+)
+def test_a_study_that_weakens_the_masks_says_so_beside_them(run, sites, change, words):
+    masked = QUICK | {"privacy.secure_aggregation": "updates"}
+    assert "BUT" not in waiting(run, sites, masked).words
+    assert words in waiting(run, sites, masked | change).words.splitlines()[2]

@@ -161,11 +161,38 @@ def test_a_key_that_changes_one_persons_value_is_a_difference_too(guarded, chang
     assert len(guarded(table, usual | changes)[0]) == 190
 
 
-def test_keys_that_change_no_value_cost_nobody(guarded):
+def test_keys_that_read_the_rows_alike_cost_nobody(guarded):
     table = table_of(200)
     guarded(table)
-    harmless = {"data.label_map": {"ill": "yes"}, "data.bounds": {"age": [0, 120]}}
-    assert len(set().union(*guarded(table, harmless | {"decision.coverage": 0.9}))) == 200
+    harmless = {"training.lr": 0.1, "decision.coverage": 0.9, "privacy.min_rows": 5}
+    assert len(set().union(*guarded(table, harmless))) == 200
+
+
+@pytest.mark.parametrize("value", [300, 301])
+@pytest.mark.parametrize("key", ["data.missing", "data.bounds"])
+def test_the_number_left_out_does_not_say_whether_somebody_has_a_value(guarded, key, value):
+    table = table_of(200)
+    table.loc[0, "pressure"] = 300
+    guarded(table, WHOLE)
+    probe = [str(value)] if key == "data.missing" else {"pressure": [0, value - 1]}
+    assert len(guarded(table, WHOLE | {key: probe})[0]) == 190
+
+
+def test_a_raised_floor_is_a_difference(guarded):
+    table = table_of(300)
+    first, second = guarded(table), guarded(table, {"privacy.min_rows": 10})
+    assert len(first[2] - second[2]) == 10
+
+
+def test_a_resume_with_other_subgroups_leaves_out_test_rows_alone(run, tmp_path):
+    paths = save(tmp_path, a=patients(300, 1), b=patients(300, 2))
+    sites, changes = floored_sites(paths, tmp_path), {"data.sites": paths}
+    first = run(changes, engine=sites)
+    weights, changes["evaluation.subgroups"] = first.vector, ["ward"]
+    for _ in range(2):
+        resumed = run(changes, first.path, floored_sites(paths, tmp_path), resume=True)
+        assert (first.summary["raw"]["count"], resumed.summary["raw"]["count"]) == (120, 100)
+        assert np.array_equal(resumed.vector, weights)
 
 
 def test_one_split_cannot_stand_in_for_another(guarded):

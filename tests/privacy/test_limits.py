@@ -45,7 +45,8 @@ def sites(tmp_path):
         ({"strategy.name": "fedspeed", "strategy.alpha": 100}, "strategy"),
         ({"training.lr": 3}, "training.lr"),
         ({"calibration.loss": "focal", "calibration.gamma": 50}, "calibration.gamma"),
-        ({"calibration.loss": "mbls", "calibration.coefficient": 1e4}, "calibration.coefficient"),
+        ({"calibration.loss": "mbls", "calibration.margin": 0.3125}, "calibration.loss"),
+        ({"calibration.loss": "flsd"}, "calibration.loss"),
     ],
 )
 def test_a_setting_that_makes_an_update_one_row_is_refused_on_both_sides(run, sites, changes, key):
@@ -74,7 +75,22 @@ def test_feddyns_pull_is_limited_at_a_site_that_is_small(run, sites):
 
 @pytest.mark.parametrize(
     ("changes", "is_refused"),
-    [({}, True), (MASKED | {"strategy.fraction": 0.7}, True), (MASKED, False)],
+    [
+        ({}, True),
+        (MASKED | {"strategy.fraction": 0.7}, True),
+        (MASKED | {"strategy.name": "scaffold", "data.limit": 100}, True),
+        (
+            MASKED
+            | {
+                "strategy.name": "scaffold",
+                "evaluation.external": ["c"],
+                "privacy.secure_aggregation": "updates",
+            },
+            True,
+        ),
+        (MASKED | {"strategy.name": "scaffold"}, False),
+        (MASKED, False),
+    ],
 )
 def test_a_class_of_one_trains_only_in_a_masked_sum_of_all(run, tmp_path, changes, is_refused):
     a = patients(60, 0).assign(outcome=["ill"] + ["well"] * 59)
@@ -82,6 +98,20 @@ def test_a_class_of_one_trains_only_in_a_masked_sum_of_all(run, tmp_path, change
     with pytest.raises(InputError, match=r"a: .*class of so few") if is_refused else nullcontext():
         run({"data.holdout": 0, "data.test": 0, **changes}, engine=sites)
     assert bool(sites.asked("a", "update")) != is_refused
+
+
+def test_a_site_with_a_class_of_one_sits_out_a_round_that_another_misses(run, tmp_path):
+    a = patients(60, 0).assign(outcome=["ill"] + ["well"] * 59)
+    others = {name: patients(60, seed) for seed, name in enumerate("bcde", 1)}
+    sites = floored_sites(paths := save(tmp_path, a=a, **others), tmp_path)
+
+    def on_round(record):
+        sites.offline.symmetric_difference_update("b" if record["round"] < 3 else "")
+
+    changes = {"data.sites": paths, "data.holdout": 0, "data.test": 0, "strategy.timeout": 0.1}
+    changes |= {"rounds": 3, "privacy.secure_aggregation": "updates"}
+    history = run(changes, engine=sites, on_round=on_round).history
+    assert ["".join(line["clients"]) for line in history] == ["abcde", "cde", "abcde"]
 
 
 def test_an_update_that_has_blown_up_stays_at_the_site(run, sites):

@@ -53,7 +53,11 @@ def column(schema, name):
 
 def test_a_measurement_named_as_categorical_sends_only_its_common_values(study):
     a = patients(300, 0)
-    sites, _ = study({"data.categorical": ["pressure"]}, a=a, b=patients(100, 1))
+    sites, _ = study(
+        {"data.categorical": ["pressure"], "data.holdout": 0, "data.test": 0},
+        a=a,
+        b=patients(100, 1),
+    )
     counts = a.pressure.value_counts()
     named = description(sites, "a").data_schema.names_in("pressure")
     assert sorted(map(float, named)) == sorted(counts.index[counts >= 5])
@@ -310,3 +314,15 @@ def test_a_site_under_the_floor_changes_no_input(run, tmp_path):
     found, expected = (nucfl.load(result.path).card.data_schema for result in results)
     assert found.encoded_shape == expected.encoded_shape == (5,)
     assert [own.mean for own in found.moments] == [own.mean for own in expected.moments]
+
+
+def test_a_category_of_one_leaves_no_trace_between_the_bias_and_the_weights(run, tmp_path):
+    """With one-hot columns alone, their weights move by just as much as the bias does."""
+    tables = {name: patients(150, seed) for seed, name in enumerate("ab")}
+    tables["a"].loc[3, "ward"] = "north"
+    changes = {"data.sites": save(tmp_path, **tables), "data.holdout": 0, "data.test": 0}
+    changes |= {"training.weight_decay": 0, "posthoc.method": "none"}
+    weights = run(changes | {"rounds": 3}).weights
+    bias, wards = weights["1.bias"], weights["1.weight"][:, -2:]
+    assert np.abs(bias).max() > 1e-3
+    np.testing.assert_allclose(bias, wards.sum(1), atol=1e-6)

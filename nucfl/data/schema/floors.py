@@ -32,6 +32,21 @@ def common_values(values: NDArray[Any], people: Ids, floor: int) -> NDArray[Any]
     return distinct[holders >= floor]
 
 
+def fill_rare_blanks(x: NDArray[Any], schema: Schema, people: Ids, floor: int) -> NDArray[Any]:
+    """Training rows in which a category that under `floor` people lack is the commonest one.
+
+    A row with no named category adds to a layer's bias and to none of that column's weights, so
+    the difference between the two would be those few people's own.
+    """
+    x = x.copy()
+    for values, column in zip(x.T, schema.columns, strict=True):
+        blank = np.isnan(values)
+        if column.categories and not blank.all() and len(np.unique(people[blank])) < floor:
+            found = np.unique_counts(values[~blank])
+            values[blank] = found.values[found.counts.argmax()]
+    return x
+
+
 def floor_moments(x: Rows, moments: list[Moments], people: Ids, floor: int) -> list[Moments]:
     """Each feature's moments, with nothing in them that is about fewer than `floor` people.
 

@@ -9,12 +9,14 @@ from nucfl.client.gate import Protection
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure
-from nucfl.data.splits import SiteData
+from nucfl.data.splits import SiteData, people_of
 from nucfl.errors import InputError
 from nucfl.privacy.approval.record import Approvals, Proposal, Terms, word_differences
 from nucfl.privacy.dp.accounting import protects_people
+from nucfl.privacy.secagg.mode import list_weaknesses
 from nucfl.privacy.statement import ERRORS
 from nucfl.protocol.messages import Plan
+from nucfl.strategies.algorithms import choose_algorithm
 
 _MASKING = {
     False: "NO MASKS (secure_aggregation = false). The server sees this site's own model updates, "
@@ -42,12 +44,17 @@ class Approval(Protection):
     def _describe(self, plan: Plan, read: Callable[[], SiteData]) -> Iterator[str]:
         config, privacy, floor = self.config, self.config.privacy, self.policy.min_rows
         yield _MASKING[privacy.secure_aggregation or False]
+        yield from (
+            f"BUT: {each}" for each in list_weaknesses(config, choose_algorithm(config.strategy))
+        )
         if privacy.epsilon:
             yield f"It has differential privacy, and costs epsilon {privacy.epsilon:g}."
         elif floor > 1:
             yield f"No statistic is about fewer than {floor} people. No noise is added."
         else:
             yield "A statistic may be about one person (--min-rows), and no noise is added."
+        if self.policy.share == "samples" and config.posthoc.source == "donated":
+            yield "BUT: it donates the outputs and labels of a few single rows (--share samples)."
         yield f"Sites: {', '.join(plan.sites)}."
         if external := config.evaluation.external:
             yield f"These only test the finished model: {', '.join(external)}."
@@ -83,9 +90,9 @@ def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
         yield f"Columns that are not inputs: {', '.join(data.ignore)}."
     if config.evaluation.subgroups:
         yield f"Results are also given by: {', '.join(config.evaluation.subgroups)}."
-    people = "Each row counts as a different person, since data.group is not set."
-    if rows.groups is not None:
-        count = len(np.unique(np.concatenate([split.groups for split in splits])))
+    count = len(np.unique(people_of(*splits)))
+    people = f"The floor takes them to be of {count:,} people. data.group is not set."
+    if data.group:
         people = f"They are of {count:,} people, known by {data.group}, whose values stay here."
     train, holdout, test = (f"{len(split):,}" for split in splits)
     sizes = f"{train} to train on, {holdout} held out and {test} to test on"

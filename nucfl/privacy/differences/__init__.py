@@ -33,20 +33,24 @@ class Differences(Protection):
     def __init__(self, policy: SitePolicy) -> None:
         self._floor, self._least = policy.min_rows, max(SMALLEST_DIFFERENCE, policy.min_rows)
         self._key, self._left_out = b"", ""
+        self._run: tuple[str, ...] = ()  # its name, and its rows before any were left out
 
     def divide(self, data: SiteData, plan: Plan) -> SiteData:
         splits, self._left_out = (data.train, data.holdout, data.test), ""
         with Record.open() as record:
             self._key, study = record.key, Study(data, plan.config, record.key)
-            run = (plan.experiment, *(rows.fingerprint() for rows in splits))
-            if (kept := record.find_run(run)) is None:
-                kept = np.ones(len(study.people), bool)
+            self._run = run = (plan.experiment, *(rows.fingerprint() for rows in splits))
+            # A resume may name other subgroups, which makes it another study of the test rows.
+            subgroups = plan.config.evaluation.subgroups
+            if (kept := record.find_run(run, subgroups)) is None:
+                first = record.find_run(run)
+                kept = np.ones(len(study.people), bool) if first is None else first
                 # A run from before there were floors has sent its sums already.
                 if plan.data_schema is None or plan.data_schema.min_rows:
-                    kept = choose_rows(study, record.studies, self._least, self._floor)
+                    kept = choose_rows(study, record.studies, self._least, self._floor, first)
                 if not kept.all():
                     self._check_enough(study, kept)
-                record.add_run(run, study.store(kept))
+                record.add_run(run, subgroups, study.store(kept))
         if kept.all():
             return data
         self._left_out = self._explain(study, kept)
@@ -56,7 +60,7 @@ class Differences(Protection):
     def admit(self, rows: SiteRows) -> None:
         """Without a key, a server that knew all rows but one could test its guesses at that one."""
         if rows.floor > 1:
-            rows.digest = hmac.new(self._key, rows.digest.encode(), "sha256").hexdigest()
+            rows.digest = hmac.new(self._key, "".join(self._run).encode(), "sha256").hexdigest()
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         answer = work(job)

@@ -86,9 +86,16 @@ class _Comparison:
 
 
 def choose_rows(
-    study: Study, list_earlier: Callable[[], Iterable[StoredStudy]], least: int, floor: int
+    study: Study,
+    list_earlier: Callable[[], Iterable[StoredStudy]],
+    least: int,
+    floor: int,
+    start: Mask | None = None,
 ) -> Mask:
-    """The rows to keep, so that each set differs from every earlier one by 0 or `least` people."""
+    """The rows to keep, so that each set differs from every earlier one by 0 or `least` people.
+
+    `start` holds those that a resumed run has kept so far.
+    """
     everyone: Mask = np.ones(len(study.people), bool)
     comparisons, repeats = list[_Comparison](), dict[bytes, Mask]()
     parts = study.parts(everyone)
@@ -98,12 +105,14 @@ def choose_rows(
             repeats[earlier.parts.tobytes()] = earlier.parts != LEFT_OUT
     find_nearest = partial(_find_nearest, study, comparisons, least, floor)
     # A study that is repeated leaves out the same people, and so tells nothing new.
-    for kept in sorted(repeats.values(), key=lambda kept: (-kept.sum(), kept.tobytes())):
+    choices = repeats.values() if start is None else ()
+    for kept in sorted(choices, key=lambda kept: (-kept.sum(), kept.tobytes())):
         if not find_nearest(kept):
             return kept
     # The origin is keyed, so a server cannot tell who goes. Training rows are the easiest to spare.
     lots = np.random.default_rng(int(study.origin, 16)).random(study.people.max() + 1)
-    order, kept = np.lexsort((lots[study.people], parts != TRAIN)), everyone
+    order = np.lexsort((lots[study.people], parts != TRAIN))
+    kept = everyone if start is None else start
     while near := find_nearest(kept):
         people = study.people[order[near.shared[order]]]
         firsts = np.sort(np.unique(people, return_index=True)[1])

@@ -46,21 +46,24 @@ class Record:
             with FileLock(folder / "lock"):
                 yield cls(folder, _load_key(folder))
 
-    def find_run(self, run: Sequence[str]) -> Mask | None:
-        """The rows that this run kept when it began, or None if it is new here."""
-        path = self._path(run)
-        return np.asarray(_read(path).parts != LEFT_OUT) if path.exists() else None
+    def find_run(self, run: Sequence[str], subgroups: Sequence[str] | None = None) -> Mask | None:
+        """The rows that this run kept with these subgroups, or by default the fewest that it ever
+        kept. None if it is new here."""
+        last = "*" if subgroups is None else self._name(subgroups)
+        paths = self.folder.glob(f"{self._name(run)}-{last}.study")
+        kept = [np.asarray(_read(path).parts != LEFT_OUT) for path in paths]
+        return min(kept, key=np.count_nonzero, default=None)
 
-    def add_run(self, run: Sequence[str], study: StoredStudy) -> None:
+    def add_run(self, run: Sequence[str], subgroups: Sequence[str], study: StoredStudy) -> None:
         arrays = {name: np.ascontiguousarray(getattr(study, name)) for name in _ARRAYS}
-        write_atomically(self._path(run), save(arrays, header(FORMAT, study.facts)), mode=0o600)
+        path = self.folder / f"{self._name(run)}-{self._name(subgroups)}.study"
+        write_atomically(path, save(arrays, header(FORMAT, study.facts)), mode=0o600)
 
     def studies(self) -> Iterator[StoredStudy]:
         return map(_read, sorted(self.folder.glob("*.study")))
 
-    def _path(self, run: Sequence[str]) -> Path:
-        name = hmac.new(self.key, json.dumps(list(run)).encode(), "sha256").hexdigest()
-        return self.folder / f"{name[:32]}.study"
+    def _name(self, words: Sequence[str]) -> str:
+        return hmac.new(self.key, json.dumps(list(words)).encode(), "sha256").hexdigest()[:32]
 
 
 def _load_key(folder: Path) -> bytes:

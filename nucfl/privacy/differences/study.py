@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.config.sections import Config
 from nucfl.data.identity import scramble
 from nucfl.data.schema.naming import column_key
@@ -114,6 +115,14 @@ class Study:
             size = (LEFT_OUT + 1) * (index.max() + 1)
             members = _add(terms, index * (LEFT_OUT + 1) + parts, size).reshape(-1, LEFT_OUT + 1)
             sums[name] = scramble(members @ SETS.T).sum(0)
+        # These count even if they change no value. Otherwise the number of people who are left out
+        # would tell a server whether somebody has a value that it names.
+        config, sizes = self._config, np.bincount(parts, minlength=LEFT_OUT + 1).astype(np.uint64)
+        values = config.data.model_dump(include={"bounds", "missing", "categories", "label_map"})
+        floor = max(FEWEST_PEOPLE, config.privacy.min_rows or 0)
+        sums["settings"] = SETS @ sizes * _checksum([values, floor, config.data.image_size])
+        # Subgroups move the edges of the test rows' blocks, and two sets of edges differ by a few.
+        sums["subgroups"] = SETS[:, TEST] * sizes[TEST] * _checksum(config.evaluation.subgroups)
         return {name: self._hash(own) for name, own in sums.items()}
 
     def store(self, kept: Mask) -> StoredStudy:
@@ -128,12 +137,7 @@ class Study:
 
     def _inputs(self) -> Iterator[tuple[str, Hashes]]:
         """A term for each row of each input, from its cell and the value that was made of it."""
-        columns = self._splits[0].columns
-        if not columns:  # only these settings change the values of images and arrays
-            data = self._config.data
-            settings = json.dumps([data.bounds, data.image_size], sort_keys=True).encode()
-            yield "inputs", _join(np.zeros(len(self.people), np.uint32), zlib.crc32(settings))
-        for place, column in enumerate(columns):
+        for place, column in enumerate(self._splits[0].columns):
             values = np.concatenate([np.asarray(rows.x)[:, place] for rows in self._splits])
             bits = np.where(np.isnan(values), np.float32(np.inf), values).view(np.uint32)
             if not column.coded_by_value:  # its codes depend on which categories the file holds
@@ -163,6 +167,10 @@ class Study:
             (own := keyed.copy()).update(content[start : start + 8])
             digests.append(own.digest())
         return np.frombuffer(b"".join(digests), np.uint64)
+
+
+def _checksum(settings: object) -> np.uint64:
+    return np.uint64(zlib.crc32(json.dumps(settings, sort_keys=True).encode()))
 
 
 def _join(high: NDArray[np.uint32], low: NDArray[np.uint32] | int) -> Hashes:
