@@ -11,12 +11,12 @@ def test_sites_with_manifests_train_a_head_on_the_backbone_that_they_allowed(dep
     settings = "data.image=file", "data.group=patient"
     options = [f"--set={setting}" for setting in settings]
     for seed, name in enumerate("abc"):
-        write_manifest(deployed.folder, name, 16, seed)
+        write_manifest(deployed.folder, name, 50, seed)
     (deployed.folder / "c/4.png").rename(deployed.folder / "away.png")
 
     def start(name):
         arguments = "client", f"kits/{name}", "--data", f"{name}.csv", "--allow", str(resnet)
-        return deployed.nucfl(*arguments, *options)
+        return deployed.nucfl(*arguments, *options, "--approve", "any")
 
     refused = start("c")
     refused.exits_with(2)
@@ -29,4 +29,4 @@ def test_sites_with_manifests_train_a_head_on_the_backbone_that_they_allowed(dep
     assert deployed.summary()["raw"]["accuracy"] > 0.9
     assert (deployed.run / "report.html").exists()
     own = nucfl.load(deployed.kits / "a/state/model")
-    assert own.predict_proba(deployed.folder / "b.csv").shape == (48, 2)
+    assert own.predict_proba(deployed.folder / "b.csv").shape == (150, 2)

@@ -99,14 +99,14 @@ def test_tables_are_read_as_the_server_says_unless_the_site_has_said_otherwise(d
         (deployed.folder / f"{site}.csv").write_text("\n".join(["age,dose,outcome", *lines]))
     own = "--set", "data.label=outcome", "--set", "data.ignore=dose"
     sites = [
-        deployed.nucfl("client", f"kits/{name}", "--data", f"{name}.csv", *options)
+        deployed.nucfl("client", f"kits/{name}", "--data", f"{name}.csv", "--approve=any", *options)
         for name, options in {"a": (), "b": own, "c": ()}.items()
     ]
     server = deployed.server("model.name=mlp", "data.label=outcome")
     server.exits_with(2)
     last_words = server.output.splitlines()[-1]
     assert "b: " in last_words and "differs" in last_words and "data.ignore" in last_words
-    assert "schema" not in deployed.sent("b")
+    assert "row count" not in deployed.sent("b")
 
     for process in (
         deployed.server("model.name=mlp", "data.label=outcome", "data.ignore=dose"),

@@ -257,7 +257,8 @@ def test_onnx_takes_pixels_that_are_framed_as_the_docs_show(changes, run, tmp_pa
 
 @pytest.mark.slow
 def test_a_real_backbone_loads_by_name(run):
-    trained = run({"model.backbone": "timm/resnet18.a1_in1k", "data.image_size": 32})
+    changes = {"model.backbone": "timm/resnet18.a1_in1k", "data.image_size": 32}
+    trained = run(changes | {"privacy.min_rows": 1})  # these sites test under five patients each
     assert trained.weights["frozen_backbone.model.conv1.weight"].shape == (64, 3, 7, 7)
     assert trained.summary["raw"]["accuracy"] > 0.7
 

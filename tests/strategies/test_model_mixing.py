@@ -53,7 +53,7 @@ def test_merged_feature_moments_equal_pooled_ones():
     features, labels = rng.normal(size=(60, 4)), rng.integers(0, 2, 60)
     parts = [
         FeatureMoments(labels=[0, 1], width=4).compute(
-            SimpleNamespace(features=features[p].copy, labels=labels[p])
+            SimpleNamespace(features=features[p].copy, labels=labels[p], people=None, floor=1)
         )
         for p in np.split(np.arange(60), [1, 20])
     ]

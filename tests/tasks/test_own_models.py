@@ -74,7 +74,7 @@ def test_a_real_site_gets_the_simulated_ones_model_and_sends_nothing_for_it(
     assert own.predict_proba(x) == pytest.approx(twin.predict_proba(x), abs=1e-6)
     assert own.card.set_threshold == twin.card.set_threshold is not None
     assert ", for a</h1>" in (out / "report.html").read_text()
-    assert stored_format(out) == 2  # an older nucfl would ignore the correction
+    assert stored_format(out) >= 2  # an older nucfl would ignore the correction
     replies = [reply for name in "abc" for _, reply in sites.asked(name, "delivery")]
     assert [size_of(reply.content) for reply in replies] == [0, 0, 0]
     assert not (real.path / "sites.json").exists()

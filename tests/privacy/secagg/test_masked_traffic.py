@@ -56,7 +56,7 @@ def test_the_recorded_traffic_holds_no_sites_own_values(run, sites, real_sites):
             own = Description.model_validate_json(text).model_dump(exclude_defaults=True)
             assert set(own) == {"data_schema", "examples", "share", "digest"}
             assert own["data_schema"].pop("moments") == [{}] * 4
-            assert set(own["data_schema"]) == {"kind", "shape", "classes", "rows"}
+            assert set(own["data_schema"]) == {"kind", "shape", "classes", "rows", "min_rows"}
         assert set(fields) <= {"masking.text"} and all(n.startswith(wire.MASKED) for n in content)
         vectors += [from_record(record)[wire.VECTOR] for record in content.values()]
     # Unmasked, a fixed-point vector would be mostly the bytes 0 and 255.
