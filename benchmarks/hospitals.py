@@ -19,7 +19,13 @@ SIGNS = ("Column", "Channel", "The held-out results", "sent an update", "the sam
 
 
 def run(values, out, resume=False):
-    return launch(load_config(values), Simulation("inline"), out, resume, with_report=False).summary
+    return launch(
+        load_config(values, ["privacy.min_rows=1"]),
+        Simulation("inline"),
+        out,
+        resume,
+        with_report=False,
+    ).summary
 
 
 def warnings_in(summary):

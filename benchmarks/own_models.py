@@ -32,7 +32,13 @@ FIRST_SEED = 101
 def train(values, out):
     """The federation's model, and each site's card and class mix."""
     if not read_simulated_sites(out):
-        launch(load_config(values), Simulation("inline"), out, out.exists(), with_report=False)
+        launch(
+            load_config(values, ["privacy.min_rows=1"]),
+            Simulation("inline"),
+            out,
+            out.exists(),
+            with_report=False,
+        )
     model, sites = nucfl.load(out), read_simulated_sites(out)
     return model, {n: (s.change(model.card), s.summary.class_mix) for n, s in sites.items()}
 

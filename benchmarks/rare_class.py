@@ -15,7 +15,13 @@ from nucfl.study.config import load_config
 
 
 def run(values, out, resume=False):
-    return launch(load_config(values), Simulation("inline"), out, resume, with_report=False).summary
+    return launch(
+        load_config(values, ["privacy.min_rows=1"]),
+        Simulation("inline"),
+        out,
+        resume,
+        with_report=False,
+    ).summary
 
 
 def main(path, seeds="20"):

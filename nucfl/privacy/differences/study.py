@@ -118,9 +118,9 @@ class Study:
         # These count even if they change no value. Otherwise the number of people who are left out
         # would tell a server whether somebody has a value that it names.
         config, sizes = self._config, np.bincount(parts, minlength=LEFT_OUT + 1).astype(np.uint64)
-        values = config.data.model_dump(include={"bounds", "missing", "categories", "label_map"})
+        keys = config.data.model_dump(include={"bounds", "missing", "categories", "label_map"})
         floor = max(FEWEST_PEOPLE, config.privacy.min_rows or 0)
-        sums["settings"] = SETS @ sizes * _checksum([values, floor, config.data.image_size])
+        sums["settings"] = SETS @ sizes * _checksum([keys, floor, config.data.image_size])
         # Subgroups move the edges of the test rows' blocks, and two sets of edges differ by a few.
         sums["subgroups"] = SETS[:, TEST] * sizes[TEST] * _checksum(config.evaluation.subgroups)
         return {name: self._hash(own) for name, own in sums.items()}
