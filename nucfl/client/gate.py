@@ -50,8 +50,7 @@ class Job:
     context: Context
     rows: Callable[[], SiteRows]
     model: Callable[[], LocalModel]  # it holds the weights that were sent
-    # A protection may replace these four.
-    cohort: int = 1  # the sites whose answers are added before the server sees any
+    # A protection may replace these three.
     floor: int = 1  # the fewest people in any cell of a query's answer
     screen: Callable[[Floats], Floats] = _refuse_overflow
     train: Callable[[TrainingLoop, Trainer], Trained] = lambda loop, trainer: loop(trainer)

@@ -50,7 +50,7 @@ def _make_trainer(
     generator = torch.Generator().manual_seed(seed)
     size, augmented = settings.batch_size, config.data.augment
     return Trainer(
-        Batches(raw, targets, model.encoder, size, augmented, generator, rows.floor),
+        Batches(raw, targets, model.encoder, size, augmented, generator, rows.floor, rows.blanked),
         settings.epochs,
         make_backward(network, objective, settings.mixed_precision),
         OPTIMIZERS[settings.optimizer](network, settings, lr),

@@ -19,17 +19,19 @@ from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
-from nucfl.data.schema.floors import common_values, fill_rare_blanks
+from nucfl.data.schema.floors import common_values, count_holders, hide_rare_values
 from nucfl.data.schema.schema import Schema, align_moments
 from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import infer
-from nucfl.protocol.messages import Plan
+from nucfl.protocol.messages import MANY_SITES, Plan
 from nucfl.runtime.seeds import derive_seed
 
 FEWEST_TRAINING_PEOPLE = 10
 # Two sites may hold fewer rows than this in common by chance.
 _FEWEST_HASHED_ROWS = 10
+# Of a class or a value at one site. The sites that hold more of it may be missing from a sum.
+FEWEST_HOLDERS = 3
 
 
 def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> SiteData:
@@ -90,6 +92,13 @@ class SiteRows:
         # A run from before there were floors goes on as it began.
         has_floors = plan.data_schema is None or plan.data_schema.min_rows > 0
         self.floor = policy.min_rows if has_floors else 1
+        # A private run's schema has none, since its noise covers each person.
+        self._has_floors = self.floor > 1 and bool(
+            plan.data_schema and plan.data_schema.min_rows > 1
+        )
+        training = sum(not plan.config.evaluation.is_external(site) for site in plan.sites)
+        self.is_among_few = training < MANY_SITES and bool(plan.sites or not policy.simulated)
+        self._fewest = min(self.floor, FEWEST_HOLDERS) if self.is_among_few else 1
         if plan.data_schema and plan.data_schema.min_rows > 1:
             for rows in self._all:
                 rows.refuse_rare_labels(plan.data_schema)
@@ -137,14 +146,27 @@ class SiteRows:
         """In the order of the agreed schema."""
         return align_moments(self.plan.agreed, self.schema(), len(self.plan.agreed.moments))
 
+    def find_rare_classes(self) -> Labels:
+        """Those that so few people train on here that the weights for one are their rows."""
+        train = self.data.train
+        classes, holders = count_holders(train.y, people_of(train))
+        return classes[holders < min(self.floor, FEWEST_HOLDERS)]
+
+    @cached_property
+    def blanked(self) -> Tensor | None:
+        """The training rows that give only their label, which keeps the mix of classes right."""
+        if not (self._has_floors and self.is_among_few and len(rare := self.find_rare_classes())):
+            return None
+        return torch.from_numpy(np.isin(self.data.train.y, rare)).to(self.device)
+
     def tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
         if split not in self._tensors:
             rows, schema = self.splits[split], self.plan.agreed
             raw, labels = rows.tensors(schema)
-            if split == "train" and self.floor > 1 and schema.columns and schema.min_rows > 1:
-                filled = fill_rare_blanks(np.asarray(raw), schema, people_of(rows), self.floor)
-                raw = torch.from_numpy(filled)
+            if split == "train" and self._has_floors and schema.columns:
+                floors = people_of(rows), self.floor, self._fewest
+                raw = torch.from_numpy(hide_rare_values(np.asarray(raw), schema, *floors))
             self._tensors[split] = raw, labels
         raw, labels = self._tensors[split]
         if split == "train":

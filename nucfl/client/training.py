@@ -38,6 +38,7 @@ class Batches:
     generator: torch.Generator
     # A last batch of fewer rows joins the one before, since its step would be about those few.
     fewest: int = 1
+    blanked: Tensor | None = None  # the rows whose scaled inputs are taken to be 0
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         order = torch.randperm(len(self.raw), generator=self.generator).to(self.raw.device)
@@ -45,6 +46,8 @@ class Batches:
         batches = max(1, _VALUES_PER_CHUNK // (self.size * self.raw.shape[1:].numel()))
         for rows in self._split(order, batches * self.size):
             inputs = self.encoder(self.raw.index_select(0, rows))
+            if self.blanked is not None:
+                inputs[self.blanked[rows]] = 0
             if self.augmented:
                 inputs = augment(inputs, self.generator)
             parts = self._split(inputs, self.size), self._split(self.labels[rows], self.size)

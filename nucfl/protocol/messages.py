@@ -22,6 +22,8 @@ VERSION = 3
 # a server and a site can always tell each other that their versions differ.
 DESCRIBE, ASK, TRAIN = "query.describe", "query.ask", "train"
 ENVELOPE = "nucfl"
+# Among so many training sites, what is rare at each is usually common in their sum.
+MANY_SITES = 10
 _REQUEST = "request."
 
 # These become file names on a site's disk.
@@ -34,7 +36,7 @@ class Plan(Settings):
 
     experiment: ExperimentId
     settings: dict[str, Any]
-    sites: tuple[str, ...] = ()  # all that the run may have. A simulation leaves them out
+    sites: tuple[str, ...] = ()  # all that the run may have. A simulation of many leaves them out
     data_schema: Schema | None = None  # None until the sites have agreed on one
     # Of the model's frozen tensors. None in a run that sends them every round, as buffers.
     frozen_hash: str | None = None

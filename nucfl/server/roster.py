@@ -14,7 +14,15 @@ from nucfl.data.schema.schema import check_fits, merge_schemas
 from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.faults import BAD_INPUT, read_error
-from nucfl.protocol.messages import ASK, DESCRIBE, ENVELOPE, Instruction, Plan, encode_requests
+from nucfl.protocol.messages import (
+    ASK,
+    DESCRIBE,
+    ENVELOPE,
+    MANY_SITES,
+    Instruction,
+    Plan,
+    encode_requests,
+)
 from nucfl.protocol.requests import Describe, Description
 from nucfl.runs.checkpoint import Member, ServerState
 from nucfl.runs.records import Scope
@@ -49,7 +57,8 @@ class Roster:
         self.subgroups: dict[str, list[str]] = {name: [] for name in config.evaluation.subgroups}
         self.backbone_hash = state.data_schema.backbone if state.data_schema else None
         self._settings = plan_settings(config, state.server_evaluates)
-        self._sites = () if transport.is_simulated else tuple(sorted(transport.names.values()))
+        is_long = transport.is_simulated and len(self.candidates) >= MANY_SITES
+        self._sites = () if is_long else tuple(sorted(transport.names.values()))
         self._plan_json = ""
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []

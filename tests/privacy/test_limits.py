@@ -13,8 +13,11 @@ from nucfl import InputError, RunError
 from nucfl.client.training import Batches
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
+from nucfl.data.schema.encoder import Encoder
 from nucfl.errors import Fault
 from nucfl.privacy.limits import check_limits
+from nucfl.protocol.messages import Instruction
+from nucfl.protocol.records import from_record
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
 from nucfl.study.config import load_config, load_real_config
 
@@ -73,45 +76,81 @@ def test_feddyns_pull_is_limited_at_a_site_that_is_small(run, sites):
     assert [sites.asked(name, "update")[0][1].has_error() for name in "ab"] == [True, False]
 
 
+WHOLE = {"data.holdout": 0, "data.test": 0, "privacy.secure_aggregation": "updates"}
+
+
+def with_one_case(**values):
+    """A site whose first patient alone is ill, and has these values."""
+    table = patients(60, 0).assign(outcome=["ill"] + ["well"] * 59)
+    table.loc[0, list(values)] = list(values.values())
+    return table
+
+
 @pytest.mark.parametrize(
     ("changes", "is_refused"),
     [
-        ({}, True),
-        (MASKED | {"strategy.fraction": 0.7}, True),
-        (MASKED | {"strategy.name": "scaffold", "data.limit": 100}, True),
-        (
-            MASKED
-            | {
-                "strategy.name": "scaffold",
-                "evaluation.external": ["c"],
-                "privacy.secure_aggregation": "updates",
-            },
-            True,
-        ),
-        (MASKED | {"strategy.name": "scaffold"}, False),
-        (MASKED, False),
+        ({"privacy.secure_aggregation": False}, True),
+        ({"strategy.fraction": 0.7}, True),
+        ({}, False),
     ],
 )
-def test_a_class_of_one_trains_only_in_a_masked_sum_of_all(run, tmp_path, changes, is_refused):
-    a = patients(60, 0).assign(outcome=["ill"] + ["well"] * 59)
-    sites = floored_sites(save(tmp_path, a=a, b=patients(60, 1), c=patients(60, 2)), tmp_path)
+def test_among_many_sites_a_class_of_one_needs_a_masked_sum_of_all(
+    run, tmp_path, changes, is_refused
+):
+    others = {name: patients(30, seed) for seed, name in enumerate("bcdefghij", 1)}
+    sites = floored_sites(save(tmp_path, a=with_one_case(age=50), **others), tmp_path)
     with pytest.raises(InputError, match=r"a: .*class of so few") if is_refused else nullcontext():
-        run({"data.holdout": 0, "data.test": 0, **changes}, engine=sites)
+        run(WHOLE | changes, engine=sites)
     assert bool(sites.asked("a", "update")) != is_refused
 
 
-def test_a_site_with_a_class_of_one_sits_out_a_round_that_another_misses(run, tmp_path):
-    a = patients(60, 0).assign(outcome=["ill"] + ["well"] * 59)
-    others = {name: patients(60, seed) for seed, name in enumerate("bcde", 1)}
-    sites = floored_sites(paths := save(tmp_path, a=a, **others), tmp_path)
+def test_among_few_sites_a_class_of_one_gives_its_label_and_none_of_its_inputs(run, tmp_path):
+    """One step from weights of 0 shows the summed gradient, which has a closed form."""
+    table = with_one_case(age=86)
+    sites = floored_sites(save(tmp_path, a=table, b=patients(60, 1)), tmp_path)
+    step = {"training.batch_size": 100, "calibration.loss": "none", "training.lr": 0.3}
+    run(WHOLE | step | {"privacy.secure_aggregation": False}, engine=sites)
+    [(message, reply)] = sites.asked("a", "update")
+    schema = Instruction.read(message).plan.agreed
+    raw, labels = read_site(tmp_path / "a.csv", load_config(STUDY).read_options()).tensors(schema)
+    inputs, residuals = Encoder(schema)(raw), torch.nn.functional.one_hot(labels) - 0.5
+    weights, bias = np.split(from_record(reply.content["arrays"])["parameters"], [-2])
+    expected = 0.3 * residuals[1:].T @ inputs[1:] / 60
+    np.testing.assert_allclose(weights, expected.ravel(), atol=1e-6)
+    np.testing.assert_allclose(bias, 0.3 * residuals.mean(0), atol=1e-6)
 
-    def on_round(record):
-        sites.offline.symmetric_difference_update("b" if record["round"] < 3 else "")
 
-    changes = {"data.sites": paths, "data.holdout": 0, "data.test": 0, "strategy.timeout": 0.1}
-    changes |= {"rounds": 3, "privacy.secure_aggregation": "updates"}
-    history = run(changes, engine=sites, on_round=on_round).history
-    assert ["".join(line["clients"]) for line in history] == ["abcde", "cde", "abcde"]
+def test_a_site_with_a_class_of_one_survives_a_lost_site_and_equals_a_simulation(run, tmp_path):
+    paths = save(tmp_path, a=with_one_case(age=50), b=patients(60, 1), c=patients(60, 2))
+    sites, changes = floored_sites(paths, tmp_path), WHOLE | {"data.sites": paths}
+    assert np.array_equal(run(changes, engine=sites).vector, run(changes).vector)
+    changes |= {"rounds": 2, "strategy.timeout": 0.1}
+    history = run(changes, engine=sites, on_round=lambda _: sites.offline.add("c")).history
+    assert ["".join(line["clients"]) for line in history] == ["abc", "ab"]
+
+
+def training_rows(run, tmp_path, table, other, changes):
+    sites = floored_sites(save(tmp_path, a=table, b=other), tmp_path)
+    run(WHOLE | changes, engine=sites)
+    rows = sites.sites["a"]._admitted[-1]
+    return dict(zip(rows.plan.agreed.input_names, rows.tensors("train")[0].numpy().T, strict=True))
+
+
+def test_narrow_bounds_do_not_single_out_the_people_between_them(run, tmp_path):
+    table = patients(100, 0)
+    table.loc[:5, "pressure"] = 130.25 + np.arange(6) / 100
+    changes = {"data.bounds": {"pressure": [130.2, 130.8]}}
+    trained = training_rows(run, tmp_path, table, patients(100, 1), changes)["pressure"]
+    assert set(trained) == set(np.float32([130.2, 130.8]))
+
+
+def test_what_one_person_has_here_does_not_train_though_another_site_names_it(run, tmp_path):
+    table, other = (patients(100, seed).assign(flag=0.0) for seed in range(2))
+    table.loc[0, ["ward", "flag", "creatinine"]] = "north", 1, np.nan
+    other.loc[:19, ["ward", "flag", "creatinine"]] = "north", 1, np.nan
+    trained = training_rows(run, tmp_path, table, other, {})
+    assert len(set(trained["ward"])) == 2 and set(trained["flag"]) == {0}
+    assert not np.isnan(trained["creatinine"]).any() and len(set(trained["age"])) > 40
 
 
 def test_an_update_that_has_blown_up_stays_at_the_site(run, sites):

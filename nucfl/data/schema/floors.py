@@ -16,6 +16,7 @@ Ids = NDArray[np.int64]
 # The fewest people behind a figure in a model's file.
 FEWEST_PUBLISHED = 10
 _STEPS_PER_DEVIATION = 16
+_FEWEST_INSIDE = 0.2
 
 
 def count_holders(values: NDArray[Any], people: Ids) -> tuple[NDArray[Any], Ids]:
@@ -32,18 +33,38 @@ def common_values(values: NDArray[Any], people: Ids, floor: int) -> NDArray[Any]
     return distinct[holders >= floor]
 
 
-def fill_rare_blanks(x: NDArray[Any], schema: Schema, people: Ids, floor: int) -> NDArray[Any]:
-    """Training rows in which a category that under `floor` people lack is the commonest one.
+def hide_rare_values(
+    x: NDArray[Any], schema: Schema, people: Ids, floor: int, fewest: int
+) -> NDArray[Any]:
+    """A table's training rows, without the values that would give a few people a weight of their
+    own. That weight would show their outcomes.
 
-    A row with no named category adds to a layer's bias and to none of that column's weights, so
-    the difference between the two would be those few people's own.
+    A category, or a missing or odd number, needs `fewest` people, since other sites may have more.
     """
+
+    def count(rows: NDArray[np.bool_]) -> int:
+        return len(np.unique(people[rows]))
+
     x = x.copy()
     for values, column in zip(x.T, schema.columns, strict=True):
         blank = np.isnan(values)
-        if column.categories and not blank.all() and len(np.unique(people[blank])) < floor:
-            found = np.unique_counts(values[~blank])
-            values[blank] = found.values[found.counts.argmax()]
+        distinct, holders = count_holders(values[~blank], people[~blank])
+        if count(~blank) < fewest:
+            values[:] = np.nan
+        elif column.categories:
+            # A blank adds to a layer's bias and to none of these weights, so it shows between them.
+            rare = np.isin(values, distinct[holders < fewest])
+            values[rare | blank & (count(blank) < floor)] = distinct[holders.argmax()]
+        else:
+            usual = distinct[holders >= floor]
+            odd = ~blank & ~np.isin(values, usual)
+            # Narrow bounds put nearly everybody at one end or the other, and single out the rest.
+            ends = np.array(schema.bounds.get(column.name, [np.nan]), np.float32)
+            are_ends = np.array_equal(usual, ends)
+            least = max(floor, _FEWEST_INSIDE * count(~blank)) if are_ends else fewest
+            if 0 < len(usual) <= 2 and count(odd) < least:
+                values[odd] = usual[np.abs(values[odd, None] - usual).argmin(1)]
+            values[blank & (count(blank) < fewest)] = np.median(values[~blank])
     return x
 
 

@@ -19,11 +19,6 @@ def is_masked(config: Config, request: type[Request]) -> bool:
     return request.is_update and config.privacy.secure_aggregation == "updates"
 
 
-def adds_several_sums(algorithm: Algorithm) -> bool:
-    """Its `fold` weights the sites in a second way. It is not declared, since none may deny it."""
-    return type(algorithm).fold is not Algorithm.fold
-
-
 def list_weaknesses(config: Config, algorithm: Algorithm) -> list[str]:
     """The ways in which this study's masked sums could be solved for one site's update."""
     found = []
@@ -32,9 +27,10 @@ def list_weaknesses(config: Config, algorithm: Algorithm) -> list[str]:
             "Its rounds have different sites (strategy.fraction), so the server can compare their "
             "sums and estimate each site's own update."
         )
-    if adds_several_sums(algorithm):
+    if type(algorithm).fold is not Algorithm.fold:  # not declared, so that none can deny it
         found.append(
-            f"{config.strategy.name} opens two sums that weight the sites differently. With two "
-            "sites, or where all but one are of one size, they can be solved for a site's update."
+            f"{config.strategy.name} opens two sums that weight the sites differently, so the "
+            "server can cancel one site's update out of them, or all of one size. That may leave "
+            "this site's alone."
         )
     return found if config.privacy.secure_aggregation else []

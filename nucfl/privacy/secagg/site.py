@@ -119,7 +119,7 @@ class Masks(Protection):
         def compute() -> Input:
             if isinstance(request, LocalTraining):
                 check_state(masker, asked, job.message, step.states)
-            if (answer := work(replace(job, cohort=len(asked.by_sender) + 1))).withheld:
+            if (answer := work(job)).withheld:
                 raise _WithheldError(answer)
             own = addends_of(request, config).encode(answer, job)
             return replace(own, details={}) if self._masks_all else own
