@@ -19,7 +19,12 @@ from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
-from nucfl.data.schema.floors import common_values, count_holders, hide_rare_values
+from nucfl.data.schema.floors import (
+    FEWEST_HOLDERS,
+    common_values,
+    find_rare_classes,
+    hide_rare_values,
+)
 from nucfl.data.schema.schema import Schema, align_moments
 from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
 from nucfl.errors import Fault, InputError
@@ -30,8 +35,6 @@ from nucfl.runtime.seeds import derive_seed
 FEWEST_TRAINING_PEOPLE = 10
 # Two sites may hold fewer rows than this in common by chance.
 _FEWEST_HASHED_ROWS = 10
-# Of a class or a value at one site. The sites that hold more of it may be missing from a sum.
-FEWEST_HOLDERS = 3
 
 
 def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> SiteData:
@@ -147,10 +150,7 @@ class SiteRows:
         return align_moments(self.plan.agreed, self.schema(), len(self.plan.agreed.moments))
 
     def find_rare_classes(self) -> Labels:
-        """Those that so few people train on here that the weights for one are their rows."""
-        train = self.data.train
-        classes, holders = count_holders(train.y, people_of(train))
-        return classes[holders < min(self.floor, FEWEST_HOLDERS)]
+        return find_rare_classes(self.data.train.y, people_of(self.data.train), self.floor)
 
     @cached_property
     def blanked(self) -> Tensor | None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Column, Moments
-from nucfl.data.schema.floors import common_values, floor_moments
+from nucfl.data.schema.floors import common_values, find_rare_classes, floor_moments
 from nucfl.data.schema.naming import tidy
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.data.storage import concatenate
@@ -76,11 +76,17 @@ def describe(
     moments = schema.moments
     if floor > 1:
         schema = _name_common(schema, site, floor)
-        if train.count_people() < floor:
+        # Rows of a rare class may train without their inputs, so sums with them would show them.
+        is_rare = np.isin(train.y, find_rare_classes(train.y, people_of(train), floor))
+        summed = train.take(np.flatnonzero(~is_rare)) if with_moments and is_rare.any() else train
+        moments = moments if summed is train else summed.describe().moments
+        if summed.count_people() < floor:
             # Counts of 0 would give every column of the model a flag for missing values.
             moments = [Moments(withheld=len(train) if with_moments else 0)] * len(moments)
         elif with_moments and not schema.is_image and not (train.backbone and train.codes):
-            moments = floor_moments(train.x, moments, people_of(train), floor)
+            moments = floor_moments(summed.x, moments, people_of(summed), floor)
+        if summed.count_people() >= floor and (absent := len(train) - len(summed)):
+            moments = [_count_in(own, absent) for own in moments]
     # A simulation may cut one table into sites of a few rows each. If they all withheld their sums,
     # its numeric columns could not be scaled and would be left out of the model.
     elif not (simulated and schema.rows < 2 * MIN_VALUES):
@@ -93,6 +99,13 @@ def describe(
         if (sent := [form for form in forms if tidy(form) in schema.names_in(key)])
     }
     return schema.model_copy(update={"moments": moments, "spellings": spellings, "min_rows": floor})
+
+
+def _count_in(moments: Moments, rows: int) -> Moments:
+    """With so many more rows at the mean, which would otherwise look like missing values."""
+    key = "count" if moments.count else "withheld"
+    held = getattr(moments, key)
+    return moments.model_copy(update={key: held + rows}) if held else moments
 
 
 def _name_common(schema: Schema, site: SiteData, floor: int) -> Schema:

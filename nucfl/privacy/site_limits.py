@@ -1,8 +1,9 @@
 """The limits that a real site applies as it answers, since no config shows them."""
 
 from nucfl.client.gate import Job, Protection, Work
-from nucfl.client.rows import FEWEST_HOLDERS, SiteRows
+from nucfl.client.rows import SiteRows
 from nucfl.core import Answer, Disclosure, Request
+from nucfl.data.schema.floors import FEWEST_HOLDERS
 from nucfl.errors import DivergedError, Fault, InputError, listing
 from nucfl.privacy.limits import HIGHEST_LOSS, check_forgetting
 from nucfl.protocol.messages import Assignment
@@ -15,10 +16,19 @@ class SiteLimits(Protection):
         return so_far.keep_details(lambda key, _: key != ROWS_HASH)
 
     def admit(self, rows: SiteRows) -> None:
-        """Among many sites a rare class trains with its inputs, so only a sum over all hides it."""
         config = rows.plan.config
-        is_sum_of_all = config.privacy.secure_aggregation and config.strategy.fraction == 1
-        if rows.is_among_few or config.privacy.epsilon or is_sum_of_all:
+        if config.privacy.epsilon or rows.floor <= 1:
+            return
+        if clipped := rows.data.train.clipped:
+            raise InputError(
+                f"data.bounds moves over half of this site's values of {listing(clipped)}, which "
+                "would single out the people who are left between the bounds. Widen them.",
+                public=Fault("past-limit", "data.bounds"),
+            )
+        # Among many sites a rare class trains with its inputs, so only a sum over all hides it.
+        if rows.is_among_few or (
+            config.privacy.secure_aggregation and config.strategy.fraction == 1
+        ):
             return
         if rare := [rows.data.train.classes[k] for k in rows.find_rare_classes()]:
             raise InputError(

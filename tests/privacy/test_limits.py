@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from patients import STUDY, floored_sites, patients, save
+from patients import STUDY, floored_sites, patients, save, sent_moments
 
 from nucfl import InputError, RunError
 from nucfl.client.training import Batches
@@ -136,12 +136,39 @@ def training_rows(run, tmp_path, table, other, changes):
     return dict(zip(rows.plan.agreed.input_names, rows.tensors("train")[0].numpy().T, strict=True))
 
 
-def test_narrow_bounds_do_not_single_out_the_people_between_them(run, tmp_path):
-    table = patients(100, 0)
-    table.loc[:5, "pressure"] = 130.25 + np.arange(6) / 100
-    changes = {"data.bounds": {"pressure": [130.2, 130.8]}}
-    trained = training_rows(run, tmp_path, table, patients(100, 1), changes)["pressure"]
-    assert set(trained) == set(np.float32([130.2, 130.8]))
+@pytest.mark.parametrize("external", [[], ["a"]])
+def test_bounds_that_single_out_the_people_between_them_are_refused(run, tmp_path, external):
+    tables = {name: patients(100, seed) for seed, name in enumerate("abc")}
+    sites = floored_sites(save(tmp_path, **tables), tmp_path)
+    changes = {"data.bounds": {"pressure": [129.5, 130.5]}, "evaluation.external": external}
+    with pytest.raises(InputError, match=r"no approval lifts \(data.bounds\)"):
+        run(WHOLE | changes, engine=sites)
+    assert all(reply.has_error() for *_, reply in sites.exchanged)
+
+
+def test_a_bound_marks_nobody_and_a_column_of_mostly_zeros_keeps_its_values(run, tmp_path):
+    table, other = (patients(100, seed).assign(troponin=0.0) for seed in range(2))
+    for own in (table, other):
+        own.loc[:17, "troponin"] = [80.0] * 6 + list(np.arange(1.0, 13))
+    table.loc[0, "age"] = 97
+    changes = {"data.bounds": {"age": [0, 95.25], "troponin": [0, 50]}}
+    trained = training_rows(run, tmp_path, table, other, changes)
+    assert trained["age"].max() == table.age[1:].max()
+    assert set(trained["troponin"]) == {*range(13), 50}
+
+
+def test_a_class_of_one_is_not_in_the_scaling_sums_either(run, tmp_path):
+    """Otherwise those sums, less the update's, would be that row."""
+    sent = []
+    for age in (20, 89):
+        paths = save(tmp_path, a=with_one_case(age=age), b=patients(60, 1))
+        sites = floored_sites(paths, tmp_path / str(age))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("NUCFL_HOME", str(tmp_path / f"home{age}"))
+            run(WHOLE, engine=sites)
+        sent.append(sent_moments(sites, "a"))
+    np.testing.assert_array_equal(*sent)
+    assert sent[0][0, [0, 2]] == pytest.approx([60, patients(60, 0).age[1:].mean()])
 
 
 def test_what_one_person_has_here_does_not_train_though_another_site_names_it(run, tmp_path):

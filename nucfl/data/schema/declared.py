@@ -87,16 +87,18 @@ def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
 
 def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
     """Move values into their bounds. Refusing them would let a server search for extremes."""
-    x, moved = np.array(dataset.x, dtype=np.float32), []
+    x, moved, mostly = np.array(dataset.x, dtype=np.float32), [], []
     for name, values in _select(dataset, x, bounds).items():
         low, high = bounds[name]
         if count := ((values < low) | (values > high)).sum():
             moved.append(f"{count:,} in {name}")
+            mostly += [name] if 2 * count > (~np.isnan(values)).sum() else []
             values.clip(low, high, out=values)
     if not moved:
         return replace(dataset, bounds=bounds)
     note = f"Values outside data.bounds are moved to the nearer bound: {listing(moved)}."
-    return replace(dataset, x=x.astype(dataset.x.dtype), bounds=bounds).with_findings(Mend(note))
+    dataset = replace(dataset, x=x.astype(dataset.x.dtype), bounds=bounds, clipped=mostly)
+    return dataset.with_findings(Mend(note))
 
 
 def _find_inputs(dataset: Dataset, keys: Iterable[str], setting: str) -> list[str]:

@@ -16,7 +16,8 @@ Ids = NDArray[np.int64]
 # The fewest people behind a figure in a model's file.
 FEWEST_PUBLISHED = 10
 _STEPS_PER_DEVIATION = 16
-_FEWEST_INSIDE = 0.2
+# Of a class or a value at one site. The sites that hold more of it may be missing from a sum.
+FEWEST_HOLDERS = 3
 
 
 def count_holders(values: NDArray[Any], people: Ids) -> tuple[NDArray[Any], Ids]:
@@ -31,6 +32,12 @@ def common_values(values: NDArray[Any], people: Ids, floor: int) -> NDArray[Any]
     """The values that at least `floor` people have."""
     distinct, holders = count_holders(values, people)
     return distinct[holders >= floor]
+
+
+def find_rare_classes(labels: Ids, people: Ids, floor: int) -> Ids:
+    """Those that so few people train on that a site's weights for one would be their rows."""
+    classes, holders = count_holders(labels, people)
+    return classes[holders < min(floor, FEWEST_HOLDERS)]
 
 
 def hide_rare_values(
@@ -58,12 +65,13 @@ def hide_rare_values(
         else:
             usual = distinct[holders >= floor]
             odd = ~blank & ~np.isin(values, usual)
-            # Narrow bounds put nearly everybody at one end or the other, and single out the rest.
-            ends = np.array(schema.bounds.get(column.name, [np.nan]), np.float32)
-            are_ends = np.array_equal(usual, ends)
-            least = max(floor, _FEWEST_INSIDE * count(~blank)) if are_ends else fewest
-            if 0 < len(usual) <= 2 and count(odd) < least:
+            if 0 < len(usual) <= 2 and count(odd) < fewest:
                 values[odd] = usual[np.abs(values[odd, None] - usual).argmin(1)]
+            # A bound that lies between the column's usual steps would mark those moved onto it.
+            ends = np.array(schema.bounds.get(column.name, []), np.float32)
+            marked = np.isin(values, ends) & ~np.isin(values, usual)
+            if len(others := values[~blank & ~marked]):
+                values[marked] = values[marked].clip(others.min(), others.max())
             values[blank & (count(blank) < fewest)] = np.median(values[~blank])
     return x
 

@@ -86,7 +86,7 @@ def test_the_floor_counts_people_and_the_log_says_it(run, real_sites, clinics):
     sites = start(real_sites, paths := clinics([300, 24], visits=20))
     data = {"sites": paths, "group": "patient", "ignore": ["origin"], "test": 0.08, "holdout": 0.1}
     run({"data": data}, engine=sites)
-    tested = sites.sites["s01"]._admitted[1].data.test
+    tested = sites.sites["s01"]._admitted[-1].data.test
     assert len(tested) >= 5 > len(set(tested.groups))
     assert "assessment" not in dict(sites.answers("s01"))
     assert "test rows (--min-rows 5)" in str(sites.logs["s01"])
