@@ -16,9 +16,11 @@ test-slow: .venv/ready
 	$(BIN)/pytest -q -n 3 --dist worksteal -m slow
 
 # The engines and the federation again, on the oldest Flower and libraries that nucfl allows.
-# The trackers stay at their newest, which cannot load beside the oldest protobuf.
+# The trackers stay at their newest, which cannot load beside the oldest protobuf. Plugins are
+# named, because the newest libraries behind the oldest ones declare some that these lack.
 test-oldest: .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n 3 --dist worksteal -k "not tracks" $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q --disable-plugin-autoload -p xdist \
+		-n 3 --dist worksteal -k "not tracks" $(OLDEST_TESTS)
 
 test-gpu: .venv/ready
 	NUCFL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -s tests/gpu
