@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
@@ -29,7 +30,7 @@ from nucfl.data.schema.schema import Schema, align_moments
 from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import infer
-from nucfl.protocol.messages import MANY_SITES, Plan
+from nucfl.protocol.messages import Plan
 from nucfl.runtime.seeds import derive_seed
 
 FEWEST_TRAINING_PEOPLE = 10
@@ -99,8 +100,7 @@ class SiteRows:
         self._has_floors = self.floor > 1 and bool(
             plan.data_schema and plan.data_schema.min_rows > 1
         )
-        training = sum(not plan.config.evaluation.is_external(site) for site in plan.sites)
-        self.is_among_few = training < MANY_SITES and bool(plan.sites or not policy.simulated)
+        self.is_among_few = plan.has_few_sites and bool(plan.sites or not policy.simulated)
         self._fewest = min(self.floor, FEWEST_HOLDERS) if self.is_among_few else 1
         if plan.data_schema and plan.data_schema.min_rows > 1:
             for rows in self._all:
@@ -143,7 +143,10 @@ class SiteRows:
 
     def schema(self, with_moments: bool = True) -> Schema:
         """The site's own."""
-        return describe(self.data, self._policy.min_rows, self._policy.simulated, with_moments)
+        policy = self._policy
+        return describe(
+            self.data, policy.min_rows, policy.simulated, with_moments, self.is_among_few
+        )
 
     def moments(self) -> list[Moments]:
         """In the order of the agreed schema."""
@@ -159,14 +162,20 @@ class SiteRows:
             return None
         return torch.from_numpy(np.isin(self.data.train.y, rare)).to(self.device)
 
+    def _hide_rare_values(self, x: NDArray[np.float32]) -> Tensor:
+        """Rows whose inputs will not train do not count as holders of a value."""
+        kept = np.ones(len(x), bool) if self.blanked is None else ~self.blanked.cpu().numpy()
+        people = people_of(self.data.train)[kept]
+        x[kept] = hide_rare_values(x[kept], self.plan.agreed, people, self.floor, self._fewest)
+        return torch.from_numpy(x)
+
     def tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
         if split not in self._tensors:
             rows, schema = self.splits[split], self.plan.agreed
             raw, labels = rows.tensors(schema)
             if split == "train" and self._has_floors and schema.columns:
-                floors = people_of(rows), self.floor, self._fewest
-                raw = torch.from_numpy(hide_rare_values(np.asarray(raw), schema, *floors))
+                raw = self._hide_rare_values(np.asarray(raw).copy())
             self._tensors[split] = raw, labels
         raw, labels = self._tensors[split]
         if split == "train":

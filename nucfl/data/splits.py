@@ -65,7 +65,11 @@ def people_of(*parts: Dataset) -> NDArray[np.int64]:
 
 
 def describe(
-    site: SiteData, min_rows: int = 1, simulated: bool = False, with_moments: bool = True
+    site: SiteData,
+    min_rows: int = 1,
+    simulated: bool = False,
+    with_moments: bool = True,
+    blanks_rare: bool = True,
 ) -> Schema:
     """What a site tells the server: the names in all its rows, and moments of its training rows.
 
@@ -76,8 +80,10 @@ def describe(
     moments = schema.moments
     if floor > 1:
         schema = _name_common(schema, site, floor)
-        # Rows of a rare class may train without their inputs, so sums with them would show them.
-        is_rare = np.isin(train.y, find_rare_classes(train.y, people_of(train), floor))
+        # The sums cover just the rows whose inputs train, or the two could be subtracted.
+        is_rare = (
+            np.isin(train.y, find_rare_classes(train.y, people_of(train), floor)) & blanks_rare
+        )
         summed = train.take(np.flatnonzero(~is_rare)) if with_moments and is_rare.any() else train
         moments = moments if summed is train else summed.describe().moments
         if summed.count_people() < floor:

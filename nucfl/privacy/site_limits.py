@@ -21,8 +21,8 @@ class SiteLimits(Protection):
             return
         if clipped := rows.data.train.clipped:
             raise InputError(
-                f"data.bounds moves over half of this site's values of {listing(clipped)}, which "
-                "would single out the people who are left between the bounds. Widen them.",
+                f"data.bounds leaves under a tenth of this site's values of {listing(clipped)} "
+                "between its two ends, which would single those people out. Widen them.",
                 public=Fault("past-limit", "data.bounds"),
             )
         # Among many sites a rare class trains with its inputs, so only a sum over all hides it.

@@ -47,6 +47,10 @@ class Plan(Settings):
         return _parse(Config, self.settings)
 
     @property
+    def has_few_sites(self) -> bool:
+        return sum(not self.config.evaluation.is_external(s) for s in self.sites) < MANY_SITES
+
+    @property
     def agreed(self) -> Schema:
         if self.data_schema is None:
             raise InputError("The server sent work before the sites had agreed on a schema.")

@@ -146,15 +146,31 @@ def test_bounds_that_single_out_the_people_between_them_are_refused(run, tmp_pat
     assert all(reply.has_error() for *_, reply in sites.exchanged)
 
 
-def test_a_bound_marks_nobody_and_a_column_of_mostly_zeros_keeps_its_values(run, tmp_path):
+def test_a_column_of_mostly_zeros_under_a_detection_limit_keeps_its_values(run, tmp_path):
     table, other = (patients(100, seed).assign(troponin=0.0) for seed in range(2))
     for own in (table, other):
         own.loc[:17, "troponin"] = [80.0] * 6 + list(np.arange(1.0, 13))
-    table.loc[0, "age"] = 97
-    changes = {"data.bounds": {"age": [0, 95.25], "troponin": [0, 50]}}
+    changes = {"data.bounds": {"troponin": [0.5, 50]}}
     trained = training_rows(run, tmp_path, table, other, changes)
-    assert trained["age"].max() == table.age[1:].max()
-    assert set(trained["troponin"]) == {*range(13), 50}
+    assert set(trained["troponin"]) == {0.5, *range(1, 13), 50}
+
+
+@pytest.mark.parametrize("others", ["bc", "bcdefghij"])
+def test_the_scaling_sums_less_the_trained_inputs_leave_no_row(run, tmp_path, others):
+    """One patient is of a class of their own, and one has the only troponin at their site."""
+    tables = {name: patients(30, seed) for seed, name in enumerate(others, 1)}
+    tables = {name: own.assign(troponin=own.creatinine * 40) for name, own in tables.items()}
+    table = with_one_case(age=89).assign(troponin=0.0)
+    table.loc[1, "troponin"] = 37.5
+    sites = floored_sites(save(tmp_path, a=table, **tables), tmp_path)
+    run(WHOLE, engine=sites)
+    left = 0
+    for name, site in sites.sites.items():
+        rows, (count, _, mean, _) = site._admitted[-1], sent_moments(sites, name)[[0, 4]].T
+        trained = rows.tensors("train")[0]
+        trained = trained if rows.blanked is None else trained[~rows.blanked]
+        left += count * mean - trained[:, [0, 4]].double().sum(0).numpy()
+    assert abs(abs(left) - [89, 37.5]).min() > 1
 
 
 def test_a_class_of_one_is_not_in_the_scaling_sums_either(run, tmp_path):
@@ -168,7 +184,7 @@ def test_a_class_of_one_is_not_in_the_scaling_sums_either(run, tmp_path):
             run(WHOLE, engine=sites)
         sent.append(sent_moments(sites, "a"))
     np.testing.assert_array_equal(*sent)
-    assert sent[0][0, [0, 2]] == pytest.approx([60, patients(60, 0).age[1:].mean()])
+    assert sent[0][0, [0, 2]] == pytest.approx([60, patients(60, 0).age[1:].mean()], abs=0.5)
 
 
 def test_what_one_person_has_here_does_not_train_though_another_site_names_it(run, tmp_path):

@@ -92,7 +92,8 @@ def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
         low, high = bounds[name]
         if count := ((values < low) | (values > high)).sum():
             moved.append(f"{count:,} in {name}")
-            mostly += [name] if 2 * count > (~np.isnan(values)).sum() else []
+            is_window = (values < low).any() and (values > high).any()
+            mostly += [name] if is_window and count > 0.9 * (~np.isnan(values)).sum() else []
             values.clip(low, high, out=values)
     if not moved:
         return replace(dataset, bounds=bounds)

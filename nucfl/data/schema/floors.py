@@ -46,7 +46,8 @@ def hide_rare_values(
     """A table's training rows, without the values that would give a few people a weight of their
     own. That weight would show their outcomes.
 
-    A category, or a missing or odd number, needs `fewest` people, since other sites may have more.
+    A category needs `fewest` people, since other sites may have more. Unless that is 1, numbers
+    are hidden as in `floor_moments`, or the sums less an update would be the hidden ones.
     """
 
     def count(rows: NDArray[np.bool_]) -> int:
@@ -56,7 +57,8 @@ def hide_rare_values(
     for values, column in zip(x.T, schema.columns, strict=True):
         blank = np.isnan(values)
         distinct, holders = count_holders(values[~blank], people[~blank])
-        if count(~blank) < fewest:
+        least = fewest if column.categories or fewest == 1 else floor
+        if count(~blank) < least:
             values[:] = np.nan
         elif column.categories:
             # A blank adds to a layer's bias and to none of these weights, so it shows between them.
@@ -65,14 +67,9 @@ def hide_rare_values(
         else:
             usual = distinct[holders >= floor]
             odd = ~blank & ~np.isin(values, usual)
-            if 0 < len(usual) <= 2 and count(odd) < fewest:
+            if 0 < len(usual) <= 2 and count(odd) < least:
                 values[odd] = usual[np.abs(values[odd, None] - usual).argmin(1)]
-            # A bound that lies between the column's usual steps would mark those moved onto it.
-            ends = np.array(schema.bounds.get(column.name, []), np.float32)
-            marked = np.isin(values, ends) & ~np.isin(values, usual)
-            if len(others := values[~blank & ~marked]):
-                values[marked] = values[marked].clip(others.min(), others.max())
-            values[blank & (count(blank) < fewest)] = np.median(values[~blank])
+            values[blank & (count(blank) < least)] = np.median(values[~blank])
     return x
 
 
@@ -80,6 +77,7 @@ def floor_moments(x: Rows, moments: list[Moments], people: Ids, floor: int) -> l
     """Each feature's moments, with nothing in them that is about fewer than `floor` people.
 
     `moments` are those of `x`. A feature that has only a count, as categories do, keeps to that.
+    The sums are rounded, or a total from training, less these, would be the values that they hide.
     """
     firsts = np.unique(people, return_index=True)[1]
     # Most features are complete and plainly vary, which a few people's rows are enough to show.
@@ -91,7 +89,7 @@ def floor_moments(x: Rows, moments: list[Moments], people: Ids, floor: int) -> l
     floored = list(moments)
     for place, own in zip(compress(range(len(moments)), doubtful), values.T, strict=True):
         floored[place] = _floor_feature(own, people, floor, has_sums=moments[place].count > 0)
-    return floored
+    return [_round_sums(own, own.count) if own.varies else own for own in floored]
 
 
 def _floor_feature(values: NDArray[np.float64], people: Ids, floor: int, has_sums: bool) -> Moments:
@@ -143,6 +141,10 @@ def _round(moments: Moments, rows: int, is_image: bool) -> Moments:
         return Moments(withheld=present)
     if not moments.varies:
         return Moments(count=present, mean=moments.mean)
+    return _round_sums(moments, present)
+
+
+def _round_sums(moments: Moments, present: int) -> Moments:
     step = 2.0 ** round(math.log2(moments.deviation / _STEPS_PER_DEVIATION))
     mean, deviation = (step * round(value / step) for value in (moments.mean, moments.deviation))
     if (code := moments.lower_code) is not None:

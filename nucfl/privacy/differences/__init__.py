@@ -38,7 +38,7 @@ class Differences(Protection):
     def divide(self, data: SiteData, plan: Plan) -> SiteData:
         splits, self._left_out = (data.train, data.holdout, data.test), ""
         with Record.open() as record:
-            self._key, study = record.key, Study(data, plan.config, record.key)
+            self._key, study = record.key, Study(data, plan, record.key)
             self._run = run = (plan.experiment, *(rows.fingerprint() for rows in splits))
             # A resume may name other subgroups, which makes it another study of the test rows.
             subgroups = plan.config.evaluation.subgroups

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from nucfl.config.policy import FEWEST_PEOPLE
-from nucfl.config.sections import Config
 from nucfl.data.identity import scramble
 from nucfl.data.schema.naming import column_key
 from nucfl.data.splits import SiteData, calibrates, people_of
+from nucfl.protocol.messages import Plan
 
 Mask = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
@@ -51,7 +51,8 @@ class StoredStudy:
 class Study:
     """The rows of its training split come first, then those of the holdout and the test split."""
 
-    def __init__(self, data: SiteData, config: Config, key: bytes) -> None:
+    def __init__(self, data: SiteData, plan: Plan, key: bytes) -> None:
+        config, self._has_few_sites = plan.config, plan.has_few_sites
         self._splits, self._config, self._key = (data.train, data.holdout, data.test), config, key
         checksums = [rows.checksums for rows in self._splits if rows.checksums]
         assert len(checksums) == len(self._splits), "a real site reads through read_site"
@@ -120,7 +121,9 @@ class Study:
         config, sizes = self._config, np.bincount(parts, minlength=LEFT_OUT + 1).astype(np.uint64)
         keys = config.data.model_dump(include={"bounds", "missing", "categories", "label_map"})
         floor = max(FEWEST_PEOPLE, config.privacy.min_rows or 0)
-        sums["settings"] = SETS @ sizes * _checksum([keys, floor, config.data.image_size])
+        sums["settings"] = (
+            SETS @ sizes * _checksum([keys, floor, config.data.image_size, self._has_few_sites])
+        )
         # Subgroups move the edges of the test rows' blocks, and two sets of edges differ by a few.
         sums["subgroups"] = SETS[:, TEST] * sizes[TEST] * _checksum(config.evaluation.subgroups)
         return {name: self._hash(own) for name, own in sums.items()}
