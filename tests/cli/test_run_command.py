@@ -91,6 +91,7 @@ def test_only_a_small_run_does_without_ray(cli, monkeypatch, flag, needs_ray):
 )
 def test_bad_input_gets_one_message_and_status_2(cli, tmp_path, assignment, words):
     status, text = cli(*QUICK, "--set", assignment, "--out", "out")
+    text = text.removeprefix("Device: cpu.\n")  # only a process's first run says so
     assert status == 2 and words in text and len(text.strip().splitlines()) == 1
     assert not (tmp_path / "out").exists()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -88,6 +89,11 @@ class Deployment:
 
     def sent(self, site):
         return (self.kits / site / "state/sent.log").read_text()
+
+    def wait_for_update(self, site, round_number):
+        """A round's first replies are the masking protocol's, and come before any training."""
+        line = re.compile(f"round {round_number}: sent .*a model update")
+        wait_until(lambda: line.search(self.sent(site)), f"{site}'s update in round {round_number}")
 
     def history(self, run="run"):
         lines = (self.folder / run / "rounds.jsonl").read_text().splitlines()

@@ -7,7 +7,6 @@ import signal
 import psutil
 import pytest
 from deployment import ROWS
-from processes import wait_until
 
 from nucfl.client.site import Site
 from nucfl.runs.checkpoint import load_checkpoint
@@ -38,7 +37,7 @@ def test_a_server_that_is_killed_or_stopped_resumes_to_the_same_weights(deployed
     sites = [deployed.site(name) for name in ROWS]
 
     deployed.wait_until_held("a", 2)
-    wait_until(lambda: "round 2" in deployed.sent("b"), "b's update for the round that is lost")
+    deployed.wait_for_update("b", 2)
     server.end()
     deployed.release("a", 2)
     checkpoint = deployed.run / "checkpoint/server.safetensors"
@@ -128,7 +127,7 @@ def test_a_site_whose_state_is_gone_is_noticed(deployed):
     server = deployed.server()
     sites = {name: deployed.site(name) for name in ROWS}
     deployed.wait_until_held("a", 3)
-    wait_until(lambda: "round 3" in deployed.sent("b"), "b's third update")
+    deployed.wait_for_update("b", 3)
     [experiment] = [path for path in (deployed.kits / "b/state").iterdir() if path.is_dir()]
     shutil.rmtree(experiment)
     deployed.release("a", 3)
