@@ -12,7 +12,10 @@ from nucfl.config.settings import Settings
 from nucfl.errors import InputError, suggestion
 
 SIMILARITIES = ("cosine", "linear-cka", "rbf-cka")
-BUILT_IN_MODELS = ("linear", "mlp", "cnn", "alexnet", "resnet34")  # here, to check without torch
+AUTO, REGRESSION, REGRESSION_AND_NETWORK = "auto", "regression", "regression+mlp"
+# These are named here, so that a config can be checked without PyTorch.
+BUILT_IN_MODELS = (AUTO, REGRESSION, "linear", "mlp", "cnn", "alexnet", "resnet34")
+AUTO_CHOICES = (REGRESSION_AND_NETWORK, REGRESSION, "linear", "mlp")
 _HEADS = ("linear", "mlp")
 SITE_SOURCES = ("federated", "donated")
 

@@ -10,9 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from nucfl.config.plugins import is_custom, look_up
+from nucfl.config.sections import REGRESSION, REGRESSION_AND_NETWORK
 from nucfl.errors import Fault, InputError
 from nucfl.models.architectures import ARCHITECTURES, Shape
+from nucfl.models.regression import Regression, RegressionAndNetwork
 from nucfl.runtime.devices import seed_device
+
+_BUILDERS = ARCHITECTURES | {REGRESSION: Regression, REGRESSION_AND_NETWORK: RegressionAndNetwork}
 
 
 def model_error(problem: str) -> InputError:
@@ -63,7 +67,7 @@ def extract_logits(output: Any) -> Tensor:
 
 
 def _build(name: str, shape: Shape, classes: int, seed: int) -> nn.Module:
-    build = look_up("model.name", name, ARCHITECTURES)
+    build = look_up("model.name", name, _BUILDERS)
     if name in ("cnn", "alexnet", "resnet34") and len(shape) != 3:
         raise model_error(f"{name} takes images, which these rows are not. Use mlp.")
     expected = f"{name}({shape}, {classes}) should return a torch.nn.Module for rows of that shape"

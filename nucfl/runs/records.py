@@ -63,6 +63,29 @@ class SiteResult(BaseModel):
     calibrated: Measurement | None = None
 
 
+class Coefficient(BaseModel):
+    """One term of a regression, in its column's own units."""
+
+    term: str  # such as "intercept", "age", "age above 60", "sex = male" or "age is missing"
+    estimate: float
+    se: float | None  # None where a penalty has shrunk the estimate, so that none is exact
+    ratio: float | None  # the odds ratio. None if it is beyond a float's range
+    ratio_interval: tuple[float, float] | None  # 95%
+    outcome: str  # the class whose odds these are, against the reference class
+    column: str | None = None  # None for the intercept
+
+
+class RegressionResult(BaseModel):
+    rows: int
+    terms: int  # for each class but the reference, with the intercept
+    steps: int  # of Newton's method
+    reference_class: str
+    penalty: float | Literal["auto"]
+    reference_levels: dict[str, str] = {}  # by column
+    fills: dict[str, float] = {}  # by column: what a missing number counts as
+    is_clustered: bool = False  # the errors allow for data.group
+
+
 class Release(BaseModel):
     what: str
     protection: str  # "none", "masked", "noised" or "noised and masked"
@@ -96,9 +119,14 @@ class PrivacyStatement(BaseModel):
 class Summary(BaseModel):
     format: int = FORMAT
     rounds: int
-    kept_round: int  # the round whose model this is
+    kept_round: int = 0  # the round whose model this is; 0 if no round of SGD is in it
     classes: list[str]
-    mean_beta: float
+    mean_beta: float = 0.0
+    model: str | None = None  # what model.name came to. None in a run from before it could be auto
+    regression: RegressionResult | None = None
+    coefficients: list[Coefficient] = Field(default_factory=list)  # of model.name = "regression"
+    # The factor on what a network adds to the regression: 0 unless held-out rows favour it.
+    network_share: float | None = None
     temperature: float | None = None
     evaluated_on: Literal["server", "sites"] | None = None
     raw: Measurement | None = None
@@ -146,6 +174,11 @@ class Summary(BaseModel):
         """For the history. It is empty unless the last round's model was kept and evaluated."""
         raw = self.raw if self.raw and self.kept_round == self.rounds else {}
         return {key: raw[key] for key in _ROUND_METRICS if key in raw}
+
+    @property
+    def calibrated_rows(self) -> int:
+        """A regression is calibrated on its training rows, which outweigh a small holdout."""
+        return self.regression.rows if self.regression and not self.network_share else 0
 
     @property
     def coverage(self) -> set[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -62,16 +62,37 @@ class Encoder(nn.Module):
             elif self._channel_axis == 2:
                 raw = raw.permute(0, 3, 1, 2).contiguous()
             return (raw.float() - self.mean) / self.deviation
-        raw = raw.float()
+        raw = raw.to(self.mean.dtype)
         parts = []
         if len(self.scaled):
             numbers = raw.index_select(1, self.scaled)
             parts.append(torch.where(numbers.isnan(), 0.0, (numbers - self.mean) / self.deviation))
         if len(self.hot_columns):
-            parts.append((raw.index_select(1, self.hot_columns) == self.hot_codes).float())
+            parts.append((raw.index_select(1, self.hot_columns) == self.hot_codes).to(raw.dtype))
         if len(self.flagged):
-            parts.append(raw.index_select(1, self.flagged).isnan().float())
+            parts.append(raw.index_select(1, self.flagged).isnan().to(raw.dtype))
         return torch.cat(parts, 1)
+
+
+@dataclass(frozen=True)
+class EncodedInput:
+    place: int  # of its column in the schema
+    kind: Literal["number", "category", "missing"]
+    category: str = ""
+
+
+def list_encoded_inputs(schema: Schema) -> list[EncodedInput]:
+    """What each of the encoder's outputs is, for rows that are not images."""
+    columns = schema.feature_order if schema.columns else []
+    return [
+        *(EncodedInput(place, "number") for place in schema.numeric_features),
+        *(
+            EncodedInput(p, "category", name)
+            for p in columns
+            for name in schema.columns[p].categories
+        ),
+        *(EncodedInput(place, "missing") for place in schema.features_with_missing),
+    ]
 
 
 def check_augment(shape: tuple[int, ...]) -> None:
