@@ -25,6 +25,10 @@ class Predictions(Protocol):
     def logits(self) -> Floats: ...
 
     @property
+    def regression_logits(self) -> Floats | None:
+        """Those of the regression alone, if the model is one or begins with one."""
+
+    @property
     def groups(self) -> Labels | None:
         """Each row's id under data.group."""
 
@@ -77,6 +81,7 @@ class StoredPredictions:
     groups: Labels | None = None
     side_columns: Mapping[str, Any] = field(default_factory=dict)
     floor: int = 1
+    regression_logits: Floats | None = None
 
     @property
     def people(self) -> Labels | None:
@@ -92,7 +97,9 @@ class StoredPredictions:
 def take_rows(rows: Predictions, places: Labels | Mask) -> StoredPredictions:
     groups = None if rows.groups is None else rows.groups[places]
     columns = {name: values[places] for name, values in rows.side_columns.items()}
-    return StoredPredictions(rows.logits[places], rows.labels[places], groups, columns)
+    alone = None if rows.regression_logits is None else rows.regression_logits[places]
+    logits, labels = rows.logits[places], rows.labels[places]
+    return StoredPredictions(logits, labels, groups, columns, regression_logits=alone)
 
 
 class Pool(Federation):

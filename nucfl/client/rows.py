@@ -30,6 +30,7 @@ from nucfl.data.schema.schema import Schema, align_moments
 from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import infer
+from nucfl.models.regression import regression_of
 from nucfl.protocol.messages import Plan
 from nucfl.runtime.seeds import derive_seed
 
@@ -213,6 +214,12 @@ class SplitPredictions:
     @cached_property
     def logits(self) -> Floats:
         return self._infer()
+
+    @cached_property
+    def regression_logits(self) -> Floats | None:
+        if (regression := regression_of(self.model.network.module)) is None:
+            return None
+        return self.screen(infer(regression, self.model.encoder, self.rows.tensors(self.split)[0]))
 
     @property
     def groups(self) -> Labels | None:

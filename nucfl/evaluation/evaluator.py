@@ -11,10 +11,11 @@ from pydantic import BaseModel, Field
 from nucfl import core
 from nucfl.calibration.blocks import weigh_rows
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import compute_metrics
+from nucfl.calibration.metrics import Floats, compute_metrics, softmax
 from nucfl.calibration.query import Predictions
-from nucfl.evaluation import risk_metrics
-from nucfl.evaluation.bins import EvaluationBins, ece_uncertainty
+from nucfl.evaluation import baselines, risk_metrics
+from nucfl.evaluation.baselines import Baseline
+from nucfl.evaluation.bins import EvaluationBins, ece_uncertainty, find_groups
 from nucfl.evaluation.classes import (
     CLASS_SUMS,
     BaseRate,
@@ -37,6 +38,7 @@ from nucfl.evaluation.scores import EDGES, at_or_above, count_by_confidence
 from nucfl.evaluation.thresholds import Rule, Thresholds
 
 _STAGES = ("raw", "calibrated")
+_BASELINES = (baselines.REGRESSION, baselines.UNCALIBRATED)
 _COUNTS = ("changed", "changed_people", "members", "accepted", "accepted_errors", "covered")
 
 
@@ -48,6 +50,7 @@ class Assessment(EvaluationBins):
 
     calibrator: Calibrator
     rule: Rule = Rule()
+    positive: int | None = Field(default=None, ge=0)  # the class of whose risk the gains are
 
     def compute(self, predictions: Predictions) -> core.Arrays:
         labels, neighbours = predictions.labels, self._neighbours(predictions)
@@ -76,13 +79,34 @@ class Assessment(EvaluationBins):
         for stage, own, binned in zip(_STAGES, (raw, probs), (before, after), strict=True):
             risk = count_by_confidence(binned.confidence, binned.predicted != labels)
             sums |= core.add_prefix(stage, self._sum_bins(own, binned, neighbours) | {"risk": risk})
+        sums |= core.add_prefix("gains", self._sum_gains(predictions, raw, probs))
         return sums | core.add_prefix("classes", by_class)
+
+    def _sum_gains(self, predictions: Predictions, raw: Floats, probs: Floats) -> core.Arrays:
+        """A model that has no regression gives zeros for it."""
+        labels, groups = predictions.labels, find_groups(predictions, self.grouped)
+        stages = {baselines.UNCALIBRATED: raw}
+        if predictions.regression_logits is not None:
+            stages[baselines.REGRESSION] = softmax(predictions.regression_logits)
+        final = baselines.row_losses(probs, labels, self.positive)
+        return {baselines.REGRESSION: np.zeros(baselines.GAIN_SUMS)} | {
+            name: baselines.sum_gains(
+                baselines.row_losses(own, labels, self.positive), final, groups
+            )
+            for name, own in stages.items()
+        }
+
+    def check_parameters(self, classes: int, inputs: int) -> None:
+        super().check_parameters(classes, inputs)
+        if (self.positive or 0) >= classes:
+            raise ValueError(f"there is no class {self.positive} among {classes}")
 
     def shapes(self, classes: int) -> core.Shapes:
         stage = super().shapes(classes) | {"risk": (2, len(EDGES))}
         staged = core.add_prefix("raw", stage) | core.add_prefix("calibrated", stage)
         by_class = core.add_prefix("classes", dict.fromkeys(CLASS_SUMS, (classes,)))
-        return staged | by_class | dict.fromkeys((*_COUNTS, "referred_people"), ())
+        gains = core.add_prefix("gains", dict.fromkeys(_BASELINES, (baselines.GAIN_SUMS,)))
+        return staged | by_class | gains | dict.fromkeys((*_COUNTS, "referred_people"), ())
 
     def count_people(self, total: core.Arrays) -> float:
         return float(total["raw/people"].sum())
@@ -94,6 +118,7 @@ class Assessment(EvaluationBins):
             all(map(core.are_counts, [*(answer[name] for name in counts), *by_class.values()]))
             and all(are_bins(core.select_prefix(stage, answer)) for stage in _STAGES)
             and are_class_sums(by_class, answer["raw/top"][0].sum())
+            and all(core.are_counts(answer[f"gains/{name}"][:2]) for name in _BASELINES)
         )
 
 
@@ -132,6 +157,8 @@ class Metrics(BaseModel):
     by_class: list[ClassMetrics] = Field(default_factory=list)
     base_rate: BaseRate | None = None
     clinical: risk_metrics.ClinicalMetrics | None = None
+    risk_of: str | None = None  # the class whose risk is judged, even if `clinical` is withheld
+    baselines: dict[str, Baseline] = Field(default_factory=dict)  # the simplest first
     measured: MeasuredDecision | None = None
     changed_predictions: int | None = 0  # None where it may be too few people to show
     sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they are from
@@ -162,9 +189,8 @@ class Evaluator:
         observe: Callable[[str, core.Arrays], object] | None = None,
     ) -> Metrics:
         """Show `observe` each site's Assessment. Raise UnansweredError if none has test rows."""
-        rule, grouped = Rule.model_validate(self.thresholds.thresholds()), self.thresholds.grouped
-        query = Assessment(bins=self.bins, grouped=grouped, calibrator=self.calibrator, rule=rule)
-        total = federation.sum(query, observe)
+        rule = Rule.model_validate(self.thresholds.thresholds())
+        total = federation.sum(Assessment(**self._risk_fields, bins=self.bins, rule=rule), observe)
         sums, floor = total.sums, federation.floor
         clinical, risks = self._measure_risks(federation)
         is_calibrated = self.calibrator.method != "none"
@@ -174,6 +200,7 @@ class Evaluator:
             if is_calibrated
             else None,
             clinical=clinical,
+            risk_of=None if self.positive is None else self.classes[self.positive],
             measured=_measure_decision(rule, sums),
             changed_predictions=int(sums["changed"]),
             sites=total.sites,
@@ -184,6 +211,7 @@ class Evaluator:
             keeps_classes = self.calibrator.method in ("none", "temperature")
             if sums["changed_people"] < floor and not keeps_classes:
                 metrics.changed_predictions = None
+        self._add_baselines(metrics, sums, risks, floor)
         return metrics
 
     def measure_holdout_risks(
@@ -196,6 +224,25 @@ class Evaluator:
             return {}  # the report says that no site shared metrics
         floor = federation.floor
         return publish_sites(sites, risks, floor, federation.note) if floor > 1 else sites
+
+    def _add_baselines(
+        self, metrics: Metrics, sums: core.Arrays, risks: RiskSums | None, floor: int
+    ) -> None:
+        """The prevalence's log loss shows the classes' counts, so it is withheld along with any."""
+        found, counts = metrics.baselines, np.array([each.rows for each in metrics.by_class], float)
+        if metrics.clinical and risks:
+            # A floor blurs the pairs of rare cases in one group, but the sums by class keep them.
+            rows, pairs = sums["classes/rows"], sums["classes/pairs"]
+            rare = int(rows.argmin()) if len(rows) == 2 else self.positive
+            least = pairs[rare] / max(rows[rare], 1) if floor > 1 else 1.0
+            found[baselines.PREVALENCE] = baselines.compare_with_prevalence(risks.overall, least)
+        elif self.positive is None and counts.sum() == metrics.raw["count"]:
+            found[baselines.PREVALENCE] = baselines.compare_with_class_mix(
+                counts, metrics.final["nll"]
+            )
+        for name in _BASELINES if metrics.calibrated else [baselines.REGRESSION]:
+            if (gains := sums[f"gains/{name}"])[0]:
+                found[name] = baselines.measure_baseline(gains)
 
     def _add_classes(
         self, metrics: Metrics, sums: core.Arrays, rule: Rule, federation: core.Federation

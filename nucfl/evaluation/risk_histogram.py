@@ -21,7 +21,7 @@ ALL_THRESHOLDS = np.arange(1, 100) / 100
 MAIN_THRESHOLDS = np.array([1, 2, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90]) / 100
 # These are lower edges. A measure at a threshold is exact, because every threshold is an edge.
 RISK_EDGES = np.union1d(EDGES, ALL_THRESHOLDS)
-_WIDEST_LOGIT = 16.0
+WIDEST_LOGIT = 16.0
 # Pairs of rows are counted on coarser edges, every 0.5 in log-odds from -7 to 7, to stay small.
 _BLOCK_EDGES = np.union1d(np.append(0.0, EDGES[181:462:10]), MAIN_THRESHOLDS)
 _BLOCK_OF_CELL = np.searchsorted(_BLOCK_EDGES, RISK_EDGES, side="right") - 1
@@ -47,7 +47,7 @@ def sum_risks(
     `lost_ranks` is how much of the events' summed rank, as shares of the rows, the blocks hide.
     """
     with np.errstate(divide="ignore"):
-        logits = (np.log(risks) - np.log1p(-risks)).clip(-_WIDEST_LOGIT, _WIDEST_LOGIT)
+        logits = (np.log(risks) - np.log1p(-risks)).clip(-WIDEST_LOGIT, WIDEST_LOGIT)
     people = np.arange(len(risks)) if people is None else people
     means = blocks.mean(risks) if blocks else risks
     cell = np.searchsorted(RISK_EDGES, means, side="right") - 1

@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -189,7 +190,7 @@ def hash_arrays(arrays: Mapping[str, NDArray[Any]]) -> str:
 
 def infer(module: nn.Module, encoder: nn.Module, raw: Tensor | LazyTensor) -> NDArray[np.float64]:
     """Return the logits of raw rows, in evaluation mode."""
-    device = next(module.parameters()).device
+    device = next(chain(module.parameters(), module.buffers())).device
     module.eval()
     # One array takes all the results. Small ones kept between large batches would fragment the
     # heap, and the process would grow with the rows.

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, model_validator
 
+from nucfl.evaluation.baselines import Baseline
 from nucfl.evaluation.classes import BaseRate, ClassMetrics
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.risk_metrics import ClinicalMetrics
@@ -13,7 +14,7 @@ from nucfl.runs.migrations import migrate_summary
 FORMAT = 1
 RoundMetrics = dict[str, float | int]
 _ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
-_METRICS = ("raw", "calibrated", "by_class", "base_rate", "clinical")
+_METRICS = ("raw", "calibrated", "by_class", "base_rate", "clinical", "risk_of", "baselines")
 
 
 class SiteRound(BaseModel):
@@ -134,6 +135,8 @@ class Summary(BaseModel):
     by_class: list[ClassMetrics] = Field(default_factory=list)
     base_rate: BaseRate | None = None
     clinical: ClinicalMetrics | None = None
+    risk_of: str | None = None
+    baselines: dict[str, Baseline] = Field(default_factory=dict)
     posthoc: PosthocResult | None = None
     decision: DecisionResult | None = None
     sites: dict[str, SiteResult]

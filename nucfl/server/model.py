@@ -17,6 +17,7 @@ from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
 from nucfl.models.network import Network, hash_arrays, infer
+from nucfl.models.regression import regression_of
 from nucfl.models.trial import probe_model, try_model
 from nucfl.protocol.records import FROZEN, from_record, to_record
 from nucfl.runs.checkpoint import ServerState, load_frozen, save_checkpoint, save_frozen
@@ -88,7 +89,11 @@ class ServerModel:
     def predict_test(self) -> StoredPredictions:
         rows = self._test_rows
         assert self.test is not None and rows is not None
-        return StoredPredictions(*self.predict(self.test), rows.groups, rows.side_columns)
+        regression, (logits, labels) = regression_of(self.network.module), self.predict(self.test)
+        alone = infer(regression, self._encoder, self.test[0]) if regression else None
+        return StoredPredictions(
+            logits, labels, rows.groups, rows.side_columns, regression_logits=alone
+        )
 
     def holdout_pool(self, note: Callable[[str], object]) -> Pool | None:
         """The predictions for the server's own holdout file, if it has one."""

@@ -157,6 +157,8 @@ class _Rows:
         """Join these splits, with the federation's calibration folded into the logits."""
         splits = [self.splits[name] for name in names]
         groups = [each.groups for each in splits if each.groups is not None]
+        filled = [each for each in splits if len(each.labels)]
+        alone = [each.regression_logits for each in filled if each.regression_logits is not None]
         return StoredPredictions(
             site_correction.log_probabilities(np.concatenate([self.probs[name] for name in names])),
             np.concatenate([each.labels for each in splits]),
@@ -165,6 +167,7 @@ class _Rows:
                 column: np.concatenate([each.side_columns[column] for each in splits])
                 for column in splits[0].side_columns
             },
+            regression_logits=np.concatenate(alone) if alone else None,
         )
 
 

@@ -85,7 +85,7 @@ def test_with_two_classes_no_view_tells_who_in_a_block_had_the_outcome(seed):
         assert (labels != rows.labels).any()
         one = query.compute(rows)
         other = query.compute(StoredPredictions(rows.logits, labels, None, rows.side_columns, 5))
-        whole = ("losses", "lost_ranks")  # these are sums over all the rows
+        whole = ("losses", "lost_ranks", "gains/uncalibrated")  # these are sums over all the rows
         if query.split == "conformal":  # whether a row is right is an outcome too
             one, other = ({"scores": own["counts"][:, [0, 2]]} for own in (one, other))
         for name in (name for name in one if not name.endswith(whole)):
