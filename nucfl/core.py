@@ -74,6 +74,8 @@ class Request(Settings):
     details: ClassVar[Mapping[str, Detail]] = {}
     # An update or a gradient can give rows away, so real sites mask it by default.
     is_update: ClassVar[bool] = False
+    has_one_cohort: ClassVar[bool] = False  # a run's sums of it are all over the same sites
+    most_answers: ClassVar[int | None] = None  # that a run needs, where no config changes that
     floored: ClassVar[Floored | None] = "whole"  # with None, a site that has a floor withholds it
 
     @classmethod

@@ -50,14 +50,22 @@ class Job:
     context: Context
     rows: Callable[[], SiteRows]
     model: Callable[[], LocalModel]  # it holds the weights that were sent
-    # A protection may replace these three.
+    # A protection may replace these four.
     floor: int = 1  # the fewest people in any cell of a query's answer
+    is_pooled: bool = False  # the server opens this answer only in a sum over all sites
     screen: Callable[[Floats], Floats] = _refuse_overflow
     train: Callable[[TrainingLoop, Trainer], Trained] = lambda loop, trainer: loop(trainer)
     memo: dict[str, Any] = field(default_factory=dict)  # what the message's requests share
 
 
 Work = Callable[[Job], Answer]
+
+
+class SiteRequest(Request):
+    """A request that brings its own site's half, and needs more than the model's predictions."""
+
+    def answer(self, job: Job) -> Answer:
+        raise NotImplementedError
 
 
 class Protection:

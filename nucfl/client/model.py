@@ -23,7 +23,7 @@ class LocalModel:
         self.algorithm, self.task = choose_algorithm(plan.config.strategy), task_of(schema)
         self.base_loss = self.task.base_loss(plan.config.calibration)
         self.network = Network(
-            plan.config.model.name,
+            plan.model,
             schema.encoded_shape,
             self.task.outputs,
             device,

@@ -170,6 +170,15 @@ class SiteRows:
         x[kept] = hide_rare_values(x[kept], self.plan.agreed, people, self.floor, self._fewest)
         return torch.from_numpy(x)
 
+    def pooled_tensors(self) -> tuple[Tensor | LazyTensor, Tensor]:
+        """The training rows for a sum over all sites, in which what any of them named is common."""
+        schema = self.plan.agreed
+        raw, labels = self.data.train.tensors(schema)
+        if self._has_floors and schema.columns:
+            people = people_of(self.data.train)
+            raw = torch.from_numpy(hide_rare_values(np.asarray(raw), schema, people, self.floor, 1))
+        return raw, labels
+
     def tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
         if split not in self._tensors:

@@ -9,7 +9,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from nucfl.calibration.query import Query
-from nucfl.client.gate import Gate, Job, Keep, Rules
+from nucfl.client.gate import Gate, Job, Keep, Rules, SiteRequest
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
 from nucfl.client.rows import SiteRows, SplitPredictions, check_people, divide, keep_floors
@@ -83,6 +83,8 @@ class Site:
         match request:
             case Query():
                 return Answer(request.compute(_predict(job, request.split)))
+            case SiteRequest():
+                return request.answer(job)
             case requests.LocalTraining():
                 if job.memo.keys() & get_args(Split) and job.model().network.buffer_names:
                     job.model().load(job.message)  # a buffer may have changed in evaluation
@@ -214,7 +216,7 @@ def _check_parameters(request: Request, plan: Plan) -> None:
 
 def _read_card(request: requests.Delivery, plan: Plan) -> Card:
     sent = {key: value for key, value in request.card.items() if key not in request.NOT_SENT}
-    planned = {"model": plan.config.model.name, "data_schema": plan.agreed}
+    planned = {"model": plan.model, "data_schema": plan.agreed}
     return Card.model_validate(sent | planned | {"reading": plan.config.read_options()})
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, field_validator, model_validator
 
 from nucfl.config.data import Data, Names, ReadOptions
 from nucfl.config.plugins import is_custom
@@ -21,9 +21,18 @@ SITE_SOURCES = ("federated", "donated")
 
 
 class ModelChoice(Settings):
-    name: str = "mlp"
+    name: str = AUTO
     backbone: str | None = Field(default=None, min_length=1)
     finetune: bool = False
+    penalty: NonNegativeFloat | Literal["auto"] = 0.0
+    splines: Names = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _suits_the_model(self) -> Self:
+        if (self.penalty or self.splines) and self.name != REGRESSION:
+            key = "penalty" if self.penalty else "splines"
+            raise ValueError(f'model.{key} is for model.name = "{REGRESSION}"')
+        return self
 
 
 class Training(Settings):
@@ -194,12 +203,13 @@ def check_backbone(config: Config) -> Config:
             "A frozen backbone sees each image once, so data.augment can do nothing. Remove it, "
             "or set model.finetune = true."
         )
-    if model.name not in _HEADS and not is_custom(model.name):
+    if model.name not in (AUTO, *_HEADS) and not is_custom(model.name):
         raise InputError(
             f"With model.backbone, model.name is the head on its features: {' or '.join(_HEADS)}, "
             f"or your own module:name. It cannot be {model.name}."
         )
-    defaults: dict[str, Any] = {"model": _with_defaults(model, name="linear")}
+    head = "linear" if model.name == AUTO else model.name
+    defaults: dict[str, Any] = {"model": model.model_copy(update={"name": head})}
     if not model.finetune and "optimizer" not in config.training.model_fields_set:
         # A head on strong features overfits under the settings that suit a model from scratch.
         defaults["training"] = _with_defaults(config.training, epochs=1, lr=0.003)

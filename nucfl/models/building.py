@@ -70,6 +70,8 @@ def _build(name: str, shape: Shape, classes: int, seed: int) -> nn.Module:
     build = look_up("model.name", name, _BUILDERS)
     if name in ("cnn", "alexnet", "resnet34") and len(shape) != 3:
         raise model_error(f"{name} takes images, which these rows are not. Use mlp.")
+    if name == REGRESSION and len(shape) != 1:
+        raise model_error(f"{name} takes a table or rows of numbers, and not images. Use linear.")
     expected = f"{name}({shape}, {classes}) should return a torch.nn.Module for rows of that shape"
     with torch.random.fork_rng(devices=[]), torch.no_grad(), blaming_model(f"{expected}, but"):
         seed_device(torch.device("cpu"), seed)

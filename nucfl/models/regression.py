@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nucfl.models.architectures import Shape, mlp
 
 PIECES = 8
+FAR = 1e30  # it stands for infinity, whose differences would be NaN
 
 
 class Terms(nn.Module):
@@ -24,10 +25,15 @@ class Terms(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        for name, value in {"centre": 0.0, "spread": 1.0, "reach": 1e30}.items():
+        for name, value in {"centre": 0.0, "spread": 1.0, "reach": FAR}.items():
             self.register_buffer(name, torch.full((inputs,), value))
         for name in ("starts", "ends", "gains"):
             self.register_buffer(name, torch.zeros(inputs, PIECES))
+
+    @property
+    def used(self) -> Tensor:
+        """By input: its line, and each of its pieces that is in use."""
+        return torch.cat([torch.ones_like(self.gains[:, :1]), self.gains], 1) != 0
 
     def tame(self, encoded: Tensor) -> Tensor:
         scaled = (encoded - self.centre) / self.spread

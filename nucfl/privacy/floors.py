@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nucfl.calibration.query import Query
-from nucfl.client.gate import Job, Protection, Work
+from nucfl.client.gate import Job, Protection, SiteRequest, Work
 from nucfl.client.rows import SiteRows
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
@@ -63,6 +63,8 @@ class Floors(Protection):
             # A simulation from before there were floors goes on with the sums that it began with.
             is_older = self._policy.simulated and job.rows().floor == 1
             return work(job if is_older else replace(job, floor=self._cell_floor))
+        if isinstance(request, SiteRequest):
+            return work(replace(job, floor=self._cell_floor, is_pooled=self._pools_updates))
         answer = work(job)
         if self._floor <= 1 or not (text := answer.details.get(OWN_MODEL)):
             return answer

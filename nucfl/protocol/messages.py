@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Message
 from pydantic import Field, ValidationError
 
 from nucfl import __version__
-from nucfl.config.sections import Config
+from nucfl.config.sections import AUTO, AUTO_CHOICES, Config
 from nucfl.config.settings import Model, Settings
 from nucfl.core import Request
 from nucfl.data.schema.schema import Schema
@@ -38,6 +38,7 @@ class Plan(Settings):
     settings: dict[str, Any]
     sites: tuple[str, ...] = ()  # all that the run may have. A simulation of many leaves them out
     data_schema: Schema | None = None  # None until the sites have agreed on one
+    architecture: str | None = None  # what model.name came to, if that is auto
     # Of the model's frozen tensors. None in a run that sends them every round, as buffers.
     frozen_hash: str | None = None
     backbone_hash: str | None = None  # of the files of model.backbone
@@ -45,6 +46,15 @@ class Plan(Settings):
     @cached_property
     def config(self) -> Config:
         return _parse(Config, self.settings)
+
+    @property
+    def model(self) -> str:
+        """The name of the model to build. Only the config, which is approved, can name code."""
+        if (name := self.config.model.name) != AUTO:
+            return name
+        if self.architecture not in AUTO_CHOICES:
+            raise outdated("the model that the server has chosen")
+        return self.architecture
 
     @property
     def has_few_sites(self) -> bool:

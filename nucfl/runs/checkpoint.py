@@ -5,6 +5,7 @@ import secrets
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, Field
 from safetensors.numpy import save
 
@@ -39,6 +40,7 @@ class ServerState(BaseModel):
     server_evaluates: bool
     round: int = 0
     data_schema: Schema | None = None
+    architecture: str | None = None  # what model.name came to, if that is auto
     probe: Probe | None = None  # of a model that was given as a function
     frozen_hash: str | None = None  # None in a run of format 1, where nothing is frozen
     sites: dict[str, Member] = Field(default_factory=dict)
@@ -85,6 +87,8 @@ class _Frozen(BaseModel):
 
 def save_checkpoint(path: Path, state: ServerState) -> None:
     arrays = add_prefix("model", state.model) | add_prefix("learners", state.learner_arrays)
+    # safetensors takes neither NumPy's scalars nor another order.
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     write_atomically(path, save(arrays, header(FORMAT, state)))
 
 

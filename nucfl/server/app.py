@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nucfl.config.sections import Config
+from nucfl.config.sections import AUTO, Config
 from nucfl.core import Request
 from nucfl.data.dataset import Dataset
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
@@ -38,7 +38,8 @@ class Study:
     values: dict[str, Any]  # as config.toml holds them
     fixed: dict[str, Any]  # the keys that a resume must keep
     changed: Sequence[str]  # the keys that differ from those of the folder's finished results
-    learners: Sequence[Learner[Any]]
+    choose_model: Callable[[SiteFederation, bool], str]  # with a holdout file on the server, or not
+    learners: Callable[[str], Sequence[Learner[Any]]]  # of that model
     analysis: Analysis
     disclose: Disclose
     state_privacy: Callable[[ServerState, bool], PrivacyStatement]  # of a simulation, or not
@@ -74,11 +75,9 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
         on_event(event)
 
     model, options = run.model, config.read_options()
-    card = Card(
-        model=config.model.name, probe=state.probe, data_schema=model.schema, reading=options
-    )
+    card = Card(model=model.name, probe=state.probe, data_schema=model.schema, reading=options)
     try:
-        summary, card = finish(run, external, card, learn(study.learners, run, emit))
+        summary, card = finish(run, external, card, learn(study.learners(model.name), run, emit))
     except RunError as error:
         raise type(error)(f"{error} {_keep_unfinished(run, card, error)}") from error
     earlier = folder.summary() if folder.finished and not study.changed else summary
@@ -155,9 +154,11 @@ def _start(
         for warning in compare_descriptions(schema, descriptions, own):
             state.note(warning)
     external.check()
+    if config.model.name == AUTO and not state.architecture:
+        state.architecture = study.choose_model(federation, holdout is not None)
     model = start_model(config, state, folder, started.test, holdout, backbone)
     run = Run(config, folder, state, task, model, replace(federation, model=model), study.analysis)
-    for learner in study.learners:
+    for learner in study.learners(model.name):
         _check_consent(learner.needs(run), run.federation)
     study.analysis.check(run)
 

@@ -53,6 +53,7 @@ class SiteFederation(Federation):
         content = {ARRAYS: self.model.record} if self.model else {}
         total = self._start_sum(request, sites, observe)
         quorum = min(len(sites), self.roster.quorum(len(sites))) if self.needs_quorum else 0
+        quorum = len(sites) if request.has_one_cohort else quorum
         messages = self.roster.address(sites, self.round or self.state.round, request, content)
         self.aggregator.add_up(messages, [total], quorum)
         if failures := total.failures:

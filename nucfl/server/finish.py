@@ -93,6 +93,7 @@ def finish(
     config, state, task, federation = run.config, run.state, run.task, run.federation
     sites = {name: SiteResult(examples=state.sites[name].examples) for name in sorted(state.sites)}
     summary = Summary(rounds=state.round, classes=run.model.schema.classes, sites=sites, **learnt)
+    summary.model = card.model
     calibrator, covered, summary.floor = Calibrator(), {}, federation.floor
     if fit := _fit_calibrator(run):
         method, source = config.posthoc.method, config.posthoc.source
@@ -192,7 +193,15 @@ def deliver_again(roster: Roster, folder: RunFolder) -> Summary:
         "The run has finished, and keeps its results. Sending its model to %s.", listing(sites)
     )
     backbone = choose_backbone(config, schema)
-    model = ServerModel(config, schema, None, None, bool(state.frozen_hash), backbone)
+    model = ServerModel(
+        config,
+        state.architecture or config.model.name,
+        schema,
+        None,
+        None,
+        bool(state.frozen_hash),
+        backbone,
+    )
     module = model.network.module
     module.load_state_dict({name: weights[name] for name in module.state_dict()})
     roster.transport.attachments.update(model.attachments())

@@ -23,7 +23,7 @@ State = TypeVar("State", bound=BaseModel)
 @dataclass(frozen=True)
 class Step(Generic[State]):
     state: State
-    # None if the round must begin again from the new state. The loop adds the time and the bytes.
+    # None if the step finished no round. The loop adds the time and the bytes.
     record: RoundRecord | None = None
     earlier_metrics: RoundMetrics | None = None  # of the round before, if they came with this one
 
@@ -88,11 +88,13 @@ def _run_to_end(learner: Learner[State], run: Run, emit: Listener) -> dict[str, 
         if saved_sites != shared.sites.keys():
             run.save()
             saved_sites = set(shared.sites)
-        while (step := learner.step(this, state, number)).record is None:
-            shared.store(learner.name, state := step.state)
-            run.save()
+        step = learner.step(this, state, number)
         shared.store(learner.name, state := step.state)
-        shared.round, shared.model = number, from_record(run.model.record)
+        shared.model = from_record(run.model.record)
+        if step.record is None:
+            run.save()
+            continue
+        shared.round = number
         traffic = {
             "seconds": time.monotonic() - started,
             "bytes_sent": transport.bytes_sent - sent,

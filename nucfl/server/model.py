@@ -55,6 +55,7 @@ class ServerModel:
     def __init__(
         self,
         config: Config,
+        name: str,
         schema: Schema,
         test: Dataset | None,
         holdout: Dataset | None,
@@ -64,14 +65,14 @@ class ServerModel:
         if config.data.augment:
             check_augment(schema.shape)
         self.schema, shape, classes = schema, schema.encoded_shape, task_of(schema).outputs
-        self._freezes = freezes
+        self.name, self._freezes = name, freezes
         self._test_rows = test
         self.test = test.tensors(schema) if test is not None else None
         self.holdout = holdout.tensors(schema) if holdout is not None else None
         # Without rows the server computes next to nothing, and need not have the sites' hardware.
         device = choose_device(config.training.device if self.test or self.holdout else "cpu")
         seed = derive_seed(config.seed, "model")
-        self.network = Network(config.model.name, shape, classes, device, seed, freezes, backbone)
+        self.network = Network(name, shape, classes, device, seed, freezes, backbone)
         self._encoder = Encoder(schema).to(device)
         self.record = to_record(self.network.arrays())
 
@@ -123,13 +124,13 @@ def start_model(
     backbone: ChosenBackbone | None,
 ) -> ServerModel:
     """The checkpoint's model, or a new one whose code has been tried."""
-    schema = state.data_schema
+    schema, name = state.data_schema, state.architecture or config.model.name
     assert schema is not None
     if not state.model:
         shape = (backbone.load().width,) if backbone else schema.encoded_shape
         freezes = _try_custom_code(config, schema, shape, state)
-        return ServerModel(config, schema, test, holdout, freezes, backbone)
-    model = ServerModel(config, schema, test, holdout, bool(state.frozen_hash), backbone)
+        return ServerModel(config, name, schema, test, holdout, freezes, backbone)
+    model = ServerModel(config, name, schema, test, holdout, bool(state.frozen_hash), backbone)
     if model.network.frozen_arrays():
         model.network.load(load_frozen(folder.frozen_path))
     model.adopt(to_record(state.model))
@@ -140,11 +141,12 @@ def _try_custom_code(
     config: Config, schema: Schema, shape: tuple[int, ...], state: ServerState
 ) -> bool:
     """Refuse a user's model or loss that cannot work. Return whether its tensors can be frozen."""
-    if not (is_custom(config.model.name) or is_custom(config.calibration.loss)):
+    name = state.architecture or config.model.name
+    if not (is_custom(name) or is_custom(config.calibration.loss)):
         return True
     size, task = config.training.batch_size, task_of(schema)
     trial = try_model(
-        config.model.name,
+        name,
         shape,
         task.outputs,
         task.base_loss(config.calibration),

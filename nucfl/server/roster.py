@@ -70,6 +70,7 @@ class Roster:
             settings=self._settings,
             sites=self._sites,
             data_schema=self.state.data_schema,
+            architecture=self.state.architecture,
             frozen_hash=self.state.frozen_hash,
             backbone_hash=self.backbone_hash,
         ).model_dump_json()

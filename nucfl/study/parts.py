@@ -13,9 +13,11 @@ from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import SitePolicy
-from nucfl.config.sections import Config
+from nucfl.config.sections import AUTO, REGRESSION, REGRESSION_AND_NETWORK, Config
 from nucfl.core import Disclosure, Request, published_floor
 from nucfl.errors import InputError
+from nucfl.learners.regression import Newton
+from nucfl.learners.regression.choice import choose_model
 from nucfl.learners.sgd import SGD
 from nucfl.privacy.approval.site import Approval
 from nucfl.privacy.choice import SitePrivacy, choose_analysis
@@ -23,7 +25,7 @@ from nucfl.privacy.floors import expected_floor
 from nucfl.privacy.limits import check_limits
 from nucfl.privacy.statement import state_own_privacy, state_privacy
 from nucfl.protocol.messages import outdated
-from nucfl.protocol.requests import Delivery, Describe, InputMoments
+from nucfl.protocol.requests import Delivery, Describe, InputMoments, LocalTraining
 from nucfl.runs.checkpoint import ServerState
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import PrivacyStatement
@@ -41,10 +43,16 @@ from nucfl.study.config import (
 )
 from nucfl.tasks import known_queries
 
+_LEARNERS: dict[str, list[type[Learner[Any]]]] = {
+    AUTO: [Newton, SGD],  # all that it may come to
+    REGRESSION_AND_NETWORK: [Newton, SGD],
+    REGRESSION: [Newton],
+}
 
-def choose_learners(config: Config) -> list[type[Learner[Any]]]:
+
+def choose_learners(model: str) -> list[type[Learner[Any]]]:
     """A run takes them in turn."""
-    return [SGD]
+    return _LEARNERS.get(model, [SGD])
 
 
 def make_rules(
@@ -111,14 +119,17 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         allowed = (disclose(request, "samples") for request in rules[widest].requests.values())
         known = {each.wording: each for each in allowed if not each.withheld}
         statistics = [known.get(wording, Disclosure(wording)) for wording in state.statistics]
-        return state_privacy(config, examples, _list_sent(rules[widest], statistics), simulated)
+        return state_privacy(
+            config, examples, _list_sent(rules[widest], statistics, state.round > 0), simulated
+        )
 
     return Study(
         config,
         values=resolve_values(config, started.real_sites),
         fixed=fixed_keys(config),
         changed=changed_keys(config, folder),
-        learners=[kind(config) for kind in choose_learners(config)],
+        choose_model=choose_model,
+        learners=lambda model: [kind(config) for kind in choose_learners(model)],
         analysis=choose_analysis(config),
         disclose=disclose,
         state_privacy=state_run_privacy,
@@ -127,12 +138,14 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
 
 
 def _learners_requests(config: Config) -> list[type[Request]]:
-    return [request for learner in choose_learners(config) for request in learner.requests]
+    return [
+        request for learner in choose_learners(config.model.name) for request in learner.requests
+    ]
 
 
-def _list_sent(rules: Rules, statistics: list[Disclosure]) -> list[Disclosure]:
+def _list_sent(rules: Rules, statistics: list[Disclosure], has_rounds: bool) -> list[Disclosure]:
     """What every run sends, with the `statistics` of this one."""
-    trained = [rules.disclose(request) for request in _learners_requests(rules.config)]
+    trained = [rules.disclose(LocalTraining)] * has_rounds
     others = [rules.disclose(request) for request in rules.requests.values() if not request.split]
     return trained + statistics + others
 

@@ -50,14 +50,15 @@ class Allowance(Protection):
         return so_far if is_implied else so_far.withhold("the study does not imply it")
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
-        if not self._state or type(request) not in self._times:
+        times = self._times.get(type(request), request.most_answers)
+        if not self._state or times is None:
             return work(job)
         self._check_parameters(request, job.instruction.round)
         path = self._path(self._state, request, job)
         if path.exists() and (stored := read_tensors(path, "np", FORMAT, _Stored)[0]):
             return Answer(stored, remark="as it was sent before")
         asked = {*path.parent.glob("*.safetensors"), path}
-        if len(asked) > TRIES * self._times[type(request)]:
+        if len(asked) > TRIES * times:
             raise _refuse(request, "more often")
         answer = work(job)
         # Only sums are kept. An update is large, and its seed makes it repeat anyway.

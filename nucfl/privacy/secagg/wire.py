@@ -96,6 +96,8 @@ def name_rows(request: Request, message: Message, number: int, config: Config) -
     While training goes on, the calibration split has no name. Choosing the best round must compare
     two models on the same sites' rows, and a site that is lost by then must not stop that.
     """
+    if request.has_one_cohort:
+        return str(request.split)
     if request.is_update or (request.split == "calibration" and number < config.rounds):
         return None
     model = records_of(message.content, ArrayRecord).get(ARRAYS, ArrayRecord())

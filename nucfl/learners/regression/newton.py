@@ -1,0 +1,167 @@
+"""Newton's method on summed derivatives, with a ridge penalty that it may choose as it goes."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import linalg
+
+from nucfl.calibration.metrics import Floats, Labels, Mask
+from nucfl.core import Arrays
+
+_TOLERANCE = 1e-8  # of a step, where an exact fit ends
+_NEGLIGIBLE = 1e-4  # twice the gain in mean log loss, where any other fit ends
+_COLLINEAR = 1e-10  # the share of a term's variance that the terms before it leave
+# One event gives a term an information of about 1. Under separation it falls towards 0.
+_LEAST_INFORMATION, _COLLAPSE = 0.1, 10
+_SEPARATION_PENALTY = 1 / 2.5**2  # the weakly informative scale of Gelman and others (2008)
+_LINE_VARIANCE, _PIECE_VARIANCE = 0.25, 0.05  # of a coefficient, before any rows are seen
+_EVIDENCE_STEPS = 10
+UNPENALISED, FIRST_BEND = 0, 3  # groups of terms. Each input's pieces are a group of their own
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What stays the same through a fit."""
+
+    coding: Floats  # the sites' terms, by the fit's terms
+    groups: Labels  # terms of one group share a penalty
+    penalty: float | None  # None if it is to be chosen
+    others: int  # the classes but the reference
+    rows: float
+    independence: float = 1.0  # people over rows
+
+    def read(self, sums: Arrays) -> tuple[Floats, Floats]:
+        """The gradient and the Hessian, for the fit's terms."""
+        coding = np.kron(np.eye(self.others), self.coding)
+        upper = np.zeros((len(coding), len(coding)))
+        upper[np.triu_indices(len(coding))] = sums["hessian"]
+        hessian = upper + np.triu(upper, 1).T
+        # Noise alone gives eigenvalues of about this size, so a much smaller curvature is unknown.
+        if level := math.sqrt(sums["noise"] * len(coding)):
+            values, vectors = linalg.eigh(hessian)
+            hessian = vectors * values.clip(level / 3) @ vectors.T
+        return coding.T @ sums["gradient"], coding.T @ hessian @ coding
+
+    def precision(self, penalties: Floats) -> Floats:
+        """It treats the classes alike, whichever is the reference."""
+        by_class = 2 * (np.eye(self.others) - 1 / (self.others + 1))
+        return np.asarray(np.kron(by_class, np.diag(penalties)), np.float64)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Every field is an array, so that a checkpoint holds it exactly."""
+
+    coefficients: Floats  # by class and term: where the next sums are to be taken
+    accepted: Floats  # the last ones that lowered the objective
+    accepted_loss: Floats
+    penalties: Floats  # by term, like the next three
+    is_collinear: Mask
+    is_separated: Mask
+    first_variances: Floats
+    covariance: Floats
+    has_converged: Mask
+
+    @classmethod
+    def start(cls, problem: Problem, log_odds: Floats) -> "Fit":
+        terms = len(problem.groups)
+        coefficients, none = np.zeros((problem.others, terms)), np.zeros(terms, bool)
+        coefficients[:, 0] = log_odds
+        first = np.where(problem.groups >= FIRST_BEND, 1 / _PIECE_VARIANCE, 1 / _LINE_VARIANCE)
+        penalties = np.where(
+            problem.groups > 0, first if problem.penalty is None else problem.penalty, 0.0
+        )
+        empty, no = np.zeros(0), np.array(False)
+        return cls(
+            coefficients, coefficients, np.array(np.inf), penalties, none, none, empty, empty, no
+        )
+
+
+def take_step(problem: Problem, fit: Fit, sums: Arrays) -> Fit:
+    """`sums` are those at `fit.coefficients`."""
+    now, before, precision = (
+        fit.coefficients.ravel(),
+        fit.accepted.ravel(),
+        problem.precision(fit.penalties),
+    )
+    rise = (
+        sums["loss"] - fit.accepted_loss + (now @ precision @ now - before @ precision @ before) / 2
+    )
+    if rise > 1e-9 * sums["loss"] + math.sqrt(sums["noise"]):
+        return replace(fit, coefficients=(fit.coefficients + fit.accepted) / 2)
+    gradient, hessian = problem.read(sums)
+    if problem.penalty is None:
+        fit = replace(fit, penalties=_choose_penalties(problem, fit, gradient, hessian))
+    elif not problem.penalty:
+        fit = _find_trouble(problem, fit, hessian)
+    covariance = _invert(problem, fit, hessian)
+    slope = gradient + problem.precision(fit.penalties) @ now
+    step = -covariance @ slope
+    has_converged = abs(step).max() < _TOLERANCE
+    if problem.penalty is None or sums["noise"]:  # no exact answer is promised
+        noise = sums["noise"] * np.trace(covariance)
+        has_converged = -slope @ step < 3 * noise + _NEGLIGIBLE * problem.rows
+    return replace(
+        fit,
+        coefficients=(now + step).reshape(problem.others, -1),
+        accepted=fit.coefficients,
+        accepted_loss=sums["loss"],
+        covariance=covariance,
+        has_converged=np.array(has_converged),
+    )
+
+
+def _invert(problem: Problem, fit: Fit, hessian: Floats) -> Floats:
+    """The penalised Hessian's inverse, with zeros for the terms that are left out."""
+    is_kept = np.tile(~fit.is_collinear, problem.others)
+    kept, inverse = np.ix_(is_kept, is_kept), np.zeros_like(hessian)
+    inverse[kept] = np.linalg.inv((hessian + problem.precision(fit.penalties))[kept])
+    return inverse
+
+
+def _choose_penalties(problem: Problem, fit: Fit, gradient: Floats, hessian: Floats) -> Floats:
+    """Those under which the rows are likeliest, by MacKay's (1992) fixed point.
+
+    One person's rows count as one, and each group's variance is drawn towards the usual one.
+    """
+    groups, share = problem.groups, problem.independence
+    target, is_bend = (
+        hessian @ fit.coefficients.ravel() - gradient,
+        np.arange(groups.max() + 1) >= FIRST_BEND,
+    )
+    for _ in range(_EVIDENCE_STEPS):
+        covariance, precision = _invert(problem, fit, hessian), problem.precision(fit.penalties)
+        estimate = covariance @ target
+        spent = 1 - (covariance * precision).sum(1)
+        squares = estimate * (problem.precision(np.ones(len(groups))) @ estimate)
+        freedom, size = (np.bincount(np.tile(groups, problem.others), a) for a in (spent, squares))
+        bends = (size[is_bend].sum() + _PIECE_VARIANCE) / (freedom[is_bend].sum() + 1)
+        variances = (size + np.where(is_bend, bends, _LINE_VARIANCE)) / (freedom + 1)
+        fit = replace(fit, penalties=(groups != UNPENALISED) / variances[groups] / share)
+    return fit.penalties
+
+
+def _find_trouble(problem: Problem, fit: Fit, hessian: Floats) -> Fit:
+    """Leave collinear terms out, and penalise any whose estimate is on its way to infinity."""
+    terms = len(problem.groups)
+    if not fit.first_variances.size:
+        fit = replace(fit, is_collinear=_find_collinear(hessian[:terms, :terms]))
+    variances = np.diag(_invert(problem, fit, hessian))
+    first = fit.first_variances if fit.first_variances.size else variances
+    is_lost = (variances > 1 / _LEAST_INFORMATION) & (variances > _COLLAPSE * first)
+    is_separated = fit.is_separated | is_lost.reshape(-1, terms).any(0) & (problem.groups > 0)
+    penalties = np.where(is_separated, _SEPARATION_PENALTY, 0.0)
+    return replace(
+        fit, first_variances=first.copy(), is_separated=is_separated, penalties=penalties
+    )
+
+
+def _find_collinear(products: Floats) -> Mask:
+    """The terms that follow from those before them."""
+    left, found = products.copy(), np.zeros(len(products), bool)
+    for term, first in enumerate(np.diag(products)):
+        found[term] = left[term, term] <= _COLLINEAR * max(first, 1e-3 * products[0, 0])
+        if not found[term]:
+            left -= np.outer(left[term], left[term]) / left[term, term]
+    return found

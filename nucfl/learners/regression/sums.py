@@ -1,0 +1,197 @@
+"""What a regression asks of the sites, with the sites' half. Real sites mask all of it."""
+
+import math
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt
+from scipy.special import log_softmax
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.client.gate import Job, SiteRequest
+from nucfl.config.sections import REGRESSION, Config
+from nucfl.core import Answer, Arrays, Disclosure, Shapes, Split, are_counts
+from nucfl.data.schema.encoder import Encoder
+from nucfl.data.splits import people_of
+from nucfl.errors import Fault, InputError
+from nucfl.models.regression import Terms, regression_of
+from nucfl.runtime.seeds import derive_rng
+
+LEVELS = np.array([0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97])
+MOST_COEFFICIENTS = 1000
+MOST_STEPS = 40
+# With fewer rows than this for each term, exact sums of products could be solved for the rows.
+ROWS_PER_TERM = 3
+_BLOCK, _MOST_BLOCKS = 5, 50
+_VALUES_PER_CHUNK = 2**21
+
+
+class _RegressionRequest(SiteRequest):
+    split: ClassVar[Split] = "train"
+    is_update = True
+    has_one_cohort = True
+
+
+class InputQuantiles(_RegressionRequest):
+    """Where the pieces of each input should begin, and which class and category are commonest.
+
+    A site's quantile is the mean of a block of neighbours, and never of the first or last block,
+    where an outlier would be. The sum is of each site's quantiles times its people.
+    """
+
+    name = "input-quantiles"
+    wording = "for a table's regression, each input's quantiles and the counts of each category"
+    most_answers = 1
+
+    inputs: NonNegativeInt
+
+    def check_parameters(self, classes: int, inputs: int) -> None:
+        if self.inputs != inputs:
+            raise ValueError(f"it has {inputs} inputs")
+
+    def shapes(self, classes: int) -> Shapes:
+        by_input = {"holders": (self.inputs,), "weights": (self.inputs,)}
+        return {
+            "classes": (classes,),
+            "people": (),
+            "quantiles": (self.inputs, len(LEVELS)),
+        } | by_input
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return all(are_counts(answer[key]) for key in answer.keys() - {"quantiles"})
+
+    def answer(self, job: Job) -> Answer:
+        schema, (raw, encoded, labels) = job.rows().plan.agreed, _read_rows(job)
+        sums = {key: np.zeros(shape) for key, shape in self.shapes(len(schema.classes)).items()}
+        firsts = np.unique(people_of(job.rows().data.train), return_index=True)[1]
+        numbers, block = schema.numeric_features, max(_BLOCK, job.floor)
+        for place, column in enumerate(numbers):
+            values = np.sort(encoded[firsts, place][~np.isnan(raw[firsts, column])])
+            if (count := min(len(values) // block, _MOST_BLOCKS)) >= 3:
+                means = np.array([own.mean() for own in np.array_split(values, count)])
+                sums["quantiles"][place] = (
+                    len(values) * means[(LEVELS * count).astype(int).clip(1, count - 2)]
+                )
+                sums["weights"][place] = len(values)
+        sums["holders"][len(numbers) :] = encoded[:, len(numbers) :].sum(0)
+        sums["classes"] += np.bincount(labels, minlength=len(schema.classes))
+        sums["people"] += len(firsts)
+        return Answer(sums)
+
+
+class NewtonSums(_RegressionRequest):
+    """The log loss at these coefficients, its gradient, and the upper triangle of its Hessian.
+
+    The terms are the intercept, and then those that the model which was sent has in use.
+    """
+
+    name = "newton-sums"
+    wording = "for a table's regression, its loss, gradient and Hessian"
+    most_answers = MOST_STEPS + 1
+
+    coefficients: list[float] = Field(max_length=MOST_COEFFICIENTS)  # by class, and then by term
+    reference: NonNegativeInt  # the class that has none
+    # In place of the Hessian, the products of each person's gradient, for errors by group.
+    by_person: bool = False
+
+    @classmethod
+    def disclose(cls, config: Config) -> Disclosure:
+        if config.model.name == REGRESSION:
+            return Disclosure(
+                "a regression's exact loss, gradient and Hessian, whose total can show the row of "
+                "a person whom no other resembles, as in which values they lack"
+            )
+        return super().disclose(config)
+
+    def check_parameters(self, classes: int, inputs: int) -> None:
+        if self.reference >= classes or len(self.coefficients) % (classes - 1):
+            raise ValueError(f"it has {classes} classes")
+
+    def shapes(self, classes: int) -> Shapes:
+        size = len(self.coefficients)
+        return {"loss": (), "noise": (), "gradient": (size,), "hessian": (size * (size + 1) // 2,)}
+
+    def is_possible(self, answer: Arrays) -> bool:
+        return bool(answer["loss"] >= 0 and answer["noise"] >= 0)
+
+    def answer(self, job: Job) -> Answer:
+        rows, (_, encoded, labels) = job.rows(), _read_rows(job)
+        schema, regression = rows.plan.agreed, regression_of(job.model().network.module)
+        weights = np.reshape(self.coefficients, (len(schema.classes) - 1, -1))
+        if not regression or weights.shape[1] != 1 + int(regression.terms.used.sum()):
+            problem = "The server asks for the sums of a regression that is not the plan's model."
+            raise InputError(problem, public=Fault("bad-request"))
+        people = people_of(rows.data.train) if self.by_person else None
+        design = _list_terms(regression.terms, encoded)
+        sums = sum_derivatives(design, labels, weights, self.reference, people)
+        # The noise is that of `floor` more typical rows, of which each site adds its share.
+        blurs = is_blurred(rows.plan.config, job.floor, schema.rows, weights.shape[1])
+        sums["noise"] = np.array(
+            blurs * job.floor * sums.pop("squares") / max(schema.rows, len(labels))
+        )
+        draw = derive_rng(rows.training_seed(0), self.model_dump_json()).normal
+        for key in ("gradient", "hessian") if blurs else ():
+            sums[key] += draw(0, math.sqrt(sums["noise"]), sums[key].shape)
+        return Answer(sums)
+
+
+def is_blurred(config: Config, floor: int, rows: int, terms: int) -> bool:
+    """A Hessian has a cell for each pair of terms, so an exact one can isolate one person's row.
+
+    Only a regression that was asked for by name needs it exact.
+    """
+    return floor > 1 and (config.model.name != REGRESSION or rows < ROWS_PER_TERM * terms)
+
+
+def sum_derivatives(
+    design: Iterator[Floats], labels: Labels, weights: Floats, reference: int, people: Labels | None
+) -> Arrays:
+    """`design` gives the terms of some rows at a time. "squares" is of the Hessian's weights."""
+    others, terms = weights.shape
+    loss, squares, gradient, start = 0.0, 0.0, np.zeros(weights.shape), 0
+    hessian = np.zeros((others, terms, others, terms))
+    person = None if people is None else np.unique_inverse(people).inverse_indices
+    scores = np.zeros((0 if person is None else person.max() + 1, weights.size))
+    for x in design:
+        chunk, start = slice(start, start + len(x)), start + len(x)
+        logs = log_softmax(np.insert(x @ weights.T, reference, 0.0, axis=1), axis=1)
+        is_label = labels[chunk, None] == np.arange(others + 1)
+        probs, errors = (
+            np.delete(a, reference, 1) for a in (np.exp(logs), np.exp(logs) - is_label)
+        )
+        loss -= logs[is_label].sum()
+        squares += np.square(probs * (1 - probs)).mean(1).sum()
+        gradient += errors.T @ x
+        if person is not None:
+            np.add.at(scores, person[chunk], (errors[:, :, None] * x[:, None]).reshape(len(x), -1))
+            continue
+        for j, k in zip(*np.triu_indices(others), strict=True):
+            hessian[j, :, k] += x.T @ (x * (probs[:, j] * ((j == k) - probs[:, k]))[:, None])
+    square = hessian.reshape(weights.size, -1) if person is None else scores.T @ scores
+    upper = square[np.triu_indices(weights.size)]
+    return {
+        "loss": np.array(loss),
+        "squares": squares,
+        "gradient": gradient.ravel(),
+        "hessian": upper,
+    }
+
+
+def _read_rows(job: Job) -> tuple[Floats, Floats, Labels]:
+    """Raw and encoded, on the CPU, since an exact fit needs float64 and not every device has it."""
+    rows = job.rows()
+    raw, labels = rows.pooled_tensors() if job.is_pooled else rows.tensors("train")
+    values = torch.cat([chunk.cpu() for chunk in raw.split(4096)]).double()
+    encoded = Encoder(rows.plan.agreed).double()(values)
+    if not job.is_pooled and rows.blanked is not None:
+        encoded[rows.blanked.cpu()] = 0
+    return values.numpy(), encoded.numpy(), labels.cpu().numpy()
+
+
+def _list_terms(terms: Terms, encoded: Floats) -> Iterator[Floats]:
+    terms = deepcopy(terms).cpu().double()
+    for chunk in torch.from_numpy(encoded).split(max(1, _VALUES_PER_CHUNK // terms.used.numel())):
+        yield np.insert(terms(terms.tame(chunk))[:, terms.used].numpy(), 0, 1.0, axis=1)
