@@ -18,7 +18,7 @@ from nucfl.core import Arrays, Request, UnansweredError
 from nucfl.errors import InputError, QuorumLostError, RunError, listing
 from nucfl.learners.regression import bending, odds_ratios
 from nucfl.learners.regression.choice import why_too_wide, why_withheld
-from nucfl.learners.regression.newton import Fit, Problem, take_step
+from nucfl.learners.regression.newton import INTERCEPT, NUMBER, Fit, Problem, take_step
 from nucfl.learners.regression.sums import (
     MOST_STEPS,
     ROWS_PER_TERM,
@@ -171,12 +171,19 @@ class Newton(Learner[NewtonState]):
     def _pose(self, run: Run, first: Arrays) -> Problem:
         schema, terms, rows = run.model.schema, _regression(run).terms, first["classes"].sum()
         size = 1 + int(terms.used.sum())
-        coding, groups = np.eye(size), bending.group_terms(terms, schema)
+        coding, spreads, (kinds, groups) = (
+            np.eye(size),
+            np.ones(size),
+            bending.group_terms(terms, schema),
+        )
         if self._is_named:
-            coding = odds_ratios.lay_out(terms, schema, first).coding(size)
-            groups = np.arange(coding.shape[1]).clip(max=1)
+            design = odds_ratios.lay_out(terms, schema, first)
+            coding, spreads = design.coding(size), np.array([term.spread for term in design.terms])
+            kinds = groups = np.where(np.arange(coding.shape[1]), NUMBER, INTERCEPT)
         others = len(schema.classes) - 1
-        return Problem(coding, groups, self._penalty, others, rows, first["people"] / rows)
+        return Problem(
+            coding, kinds, groups, spreads, self._penalty, others, rows, first["people"] / rows
+        )
 
     def _covariance(self, run: Run, state: NewtonState) -> Floats:
         """With groups it is the sandwich, with the usual correction for few of them."""

@@ -1,5 +1,6 @@
 """The regression that auto fits: every number may bend, and the rows choose how far."""
 
+from nucfl.data.schema.encoder import list_encoded_inputs
 import math
 
 import numpy as np
@@ -8,14 +9,13 @@ import torch
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.core import Arrays
 from nucfl.data.schema.schema import Schema
-from nucfl.learners.regression.newton import FIRST_BEND, UNPENALISED
+from nucfl.learners.regression.newton import INDICATOR, INTERCEPT, NUMBER, PIECE
 from nucfl.learners.regression.sums import MOST_COEFFICIENTS
 from nucfl.models.regression import FAR, PIECES, Terms
 
 _REACH, _STEPS_PER_SPREAD = 3.0, 32
 _TAIL_GAIN = 0.5  # an inner piece rises from 0 to 1, and the outer two have no end
 _FLAT = 1e-7  # of a deviation. A narrower range is the rounding of float32
-_NUMBERS, _INDICATORS = 1, 2  # the groups of the straight lines
 
 
 def find_quantiles(schema: Schema, sums: Arrays) -> dict[int, Floats]:
@@ -27,19 +27,19 @@ def find_quantiles(schema: Schema, sums: Arrays) -> dict[int, Floats]:
     }
 
 
+def measure_spread(quantiles: Floats) -> float:
+    """In deviations, as a power of two. It is 1 unless a long tail has inflated the deviation."""
+    widths = 3 * (quantiles[4] - quantiles[2]), (quantiles[6] - quantiles[0]) / 2, 1.0
+    return 2.0 ** round(math.log2(min(width for width in widths if width > _FLAT)))
+
+
 def place_pieces(terms: Terms, schema: Schema, sums: Arrays) -> None:
     """Scale each number by its quantiles, which a long tail does not move, and cut it at them."""
     quantiles = find_quantiles(schema, sums)
     room = MOST_COEFFICIENTS // (len(schema.classes) - 1) - 1 - len(terms.centre)
     for place, exact in quantiles.items():
-        # For a normal input these ranges are 1.35 and 3.76 deviations, and the spread stays 1.
-        spread = min(
-            width
-            for width in (3 * (exact[4] - exact[2]), (exact[6] - exact[0]) / 2, 1.0)
-            if width > _FLAT
-        )
+        spread = measure_spread(exact)
         # A model's file holds these, rounded as its means are.
-        spread = 2.0 ** round(math.log2(spread))
         own = np.round(exact / spread * _STEPS_PER_SPREAD) * spread / _STEPS_PER_SPREAD
         terms.centre[place], terms.spread[place], terms.reach[place] = own[3], spread, _REACH
         if PIECES * len(quantiles) > room:
@@ -52,8 +52,11 @@ def place_pieces(terms: Terms, schema: Schema, sums: Arrays) -> None:
         terms.gains[place, 1:-1] = torch.where(widths > 1e-3, 1 / widths, 0.0)
 
 
-def group_terms(terms: Terms, schema: Schema) -> Labels:
-    inputs, numbers = np.arange(len(terms.centre)), len(schema.numeric_features)
-    groups = np.tile(FIRST_BEND + inputs[:, None], 1 + PIECES)
-    groups[:, 0] = np.where(inputs < numbers, _NUMBERS, _INDICATORS)
-    return np.insert(groups[terms.used.numpy()], 0, UNPENALISED)
+def group_terms(terms: Terms, schema: Schema) -> tuple[Labels, Labels]:
+    """Each term's kind and group. A group is one column's line, its indicators or its pieces."""
+    inputs = list_encoded_inputs(schema)
+    kinds = np.full(terms.used.shape, PIECE)
+    kinds[:, 0] = [NUMBER if own.kind == "number" else INDICATOR for own in inputs]
+    groups = kinds + (PIECE + 1) * np.array([[own.place] for own in inputs])
+    used = terms.used.cpu().numpy()
+    return np.insert(kinds[used], 0, INTERCEPT), np.insert(groups[used], 0, INTERCEPT)

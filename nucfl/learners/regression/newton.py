@@ -15,9 +15,11 @@ _COLLINEAR = 1e-10  # the share of a term's variance that the terms before it le
 # One event gives a term an information of about 1. Under separation it falls towards 0.
 _LEAST_INFORMATION, _COLLAPSE = 0.1, 10
 _SEPARATION_PENALTY = 1 / 2.5**2  # the weakly informative scale of Gelman and others (2008)
-_LINE_VARIANCE, _PIECE_VARIANCE = 0.25, 0.05  # of a coefficient, before any rows are seen
+INTERCEPT, NUMBER, INDICATOR, PIECE = range(4)  # the kinds of term
+_FIRST_VARIANCES = np.array([np.inf, 0.25, 0.25, 0.05])  # of each kind, before any rows are seen
+# A group's variance is drawn towards its kind's, as if by so many more terms.
+_KIND_WEIGHTS = np.array([1.0, 6.0, 20.0, 2.0])
 _EVIDENCE_STEPS = 10
-UNPENALISED, FIRST_BEND = 0, 3  # groups of terms. Each input's pieces are a group of their own
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Problem:
     """What stays the same through a fit."""
 
     coding: Floats  # the sites' terms, by the fit's terms
-    groups: Labels  # terms of one group share a penalty
+    kinds: Labels  # by term, like the next
+    groups: Labels  # the terms of one group share a penalty, and are of one kind
+    spreads: Floats  # of most rows' values, which an outlier leaves far below 1
     penalty: float | None  # None if it is to be chosen
     others: int  # the classes but the reference
     rows: float
@@ -68,10 +72,8 @@ class Fit:
         terms = len(problem.groups)
         coefficients, none = np.zeros((problem.others, terms)), np.zeros(terms, bool)
         coefficients[:, 0] = log_odds
-        first = np.where(problem.groups >= FIRST_BEND, 1 / _PIECE_VARIANCE, 1 / _LINE_VARIANCE)
-        penalties = np.where(
-            problem.groups > 0, first if problem.penalty is None else problem.penalty, 0.0
-        )
+        first = 1 / _FIRST_VARIANCES[problem.kinds] if problem.penalty is None else problem.penalty
+        penalties = np.where(problem.kinds == INTERCEPT, 0.0, first)
         empty, no = np.zeros(0), np.array(False)
         return cls(
             coefficients, coefficients, np.array(np.inf), penalties, none, none, empty, empty, no
@@ -98,7 +100,7 @@ def take_step(problem: Problem, fit: Fit, sums: Arrays) -> Fit:
     covariance = _invert(problem, fit, hessian)
     slope = gradient + problem.precision(fit.penalties) @ now
     step = -covariance @ slope
-    has_converged = abs(step).max() < _TOLERANCE
+    has_converged = abs(step.reshape(problem.others, -1) * problem.spreads).max() < _TOLERANCE
     if problem.penalty is None or sums["noise"]:  # no exact answer is promised
         noise = sums["noise"] * np.trace(covariance)
         has_converged = -slope @ step < 3 * noise + _NEGLIGIBLE * problem.rows
@@ -123,22 +125,22 @@ def _invert(problem: Problem, fit: Fit, hessian: Floats) -> Floats:
 def _choose_penalties(problem: Problem, fit: Fit, gradient: Floats, hessian: Floats) -> Floats:
     """Those under which the rows are likeliest, by MacKay's (1992) fixed point.
 
-    One person's rows count as one, and each group's variance is drawn towards the usual one.
+    One person's rows count as one.
     """
-    groups, share = problem.groups, problem.independence
-    target, is_bend = (
-        hessian @ fit.coefficients.ravel() - gradient,
-        np.arange(groups.max() + 1) >= FIRST_BEND,
-    )
+    kinds, groups, weights = problem.kinds, problem.groups, _KIND_WEIGHTS[problem.kinds]
+    target = hessian @ fit.coefficients.ravel() - gradient
+
+    def pool(values: Floats, by: Labels) -> Floats:
+        return np.bincount(by, values.reshape(problem.others, -1).sum(0))[by].astype(np.float64)
+
     for _ in range(_EVIDENCE_STEPS):
-        covariance, precision = _invert(problem, fit, hessian), problem.precision(fit.penalties)
+        covariance = _invert(problem, fit, hessian)
         estimate = covariance @ target
-        spent = 1 - (covariance * precision).sum(1)
-        squares = estimate * (problem.precision(np.ones(len(groups))) @ estimate)
-        freedom, size = (np.bincount(np.tile(groups, problem.others), a) for a in (spent, squares))
-        bends = (size[is_bend].sum() + _PIECE_VARIANCE) / (freedom[is_bend].sum() + 1)
-        variances = (size + np.where(is_bend, bends, _LINE_VARIANCE)) / (freedom + 1)
-        fit = replace(fit, penalties=(groups != UNPENALISED) / variances[groups] / share)
+        freedom = 1 - (covariance * problem.precision(fit.penalties)).sum(1)
+        squares = estimate * (problem.precision(np.ones(len(kinds))) @ estimate)
+        usual = (pool(squares, kinds) + _FIRST_VARIANCES[kinds]) / (pool(freedom, kinds) + 1)
+        variances = (pool(squares, groups) + weights * usual) / (pool(freedom, groups) + weights)
+        fit = replace(fit, penalties=1 / variances / problem.independence)
     return fit.penalties
 
 
@@ -147,11 +149,15 @@ def _find_trouble(problem: Problem, fit: Fit, hessian: Floats) -> Fit:
     terms = len(problem.groups)
     if not fit.first_variances.size:
         fit = replace(fit, is_collinear=_find_collinear(hessian[:terms, :terms]))
-    variances = np.diag(_invert(problem, fit, hessian))
+    variances = np.diag(_invert(problem, fit, hessian)) * np.tile(
+        problem.spreads**2, problem.others
+    )
     first = fit.first_variances if fit.first_variances.size else variances
     is_lost = (variances > 1 / _LEAST_INFORMATION) & (variances > _COLLAPSE * first)
-    is_separated = fit.is_separated | is_lost.reshape(-1, terms).any(0) & (problem.groups > 0)
-    penalties = np.where(is_separated, _SEPARATION_PENALTY, 0.0)
+    is_separated = fit.is_separated | is_lost.reshape(-1, terms).any(0) & (
+        problem.kinds != INTERCEPT
+    )
+    penalties = np.where(is_separated, _SEPARATION_PENALTY * problem.spreads**2, 0.0)
     return replace(
         fit, first_variances=first.copy(), is_separated=is_separated, penalties=penalties
     )

@@ -13,7 +13,7 @@ from nucfl.data.schema.encoder import Encoder, list_encoded_inputs
 from nucfl.data.schema.naming import column_key
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, suggestion
-from nucfl.learners.regression.bending import find_quantiles
+from nucfl.learners.regression.bending import find_quantiles, measure_spread
 from nucfl.learners.regression.newton import Fit
 from nucfl.models.regression import FAR, Terms
 from nucfl.runs.records import Coefficient
@@ -30,6 +30,7 @@ class Term:
     # It is its value in the column's units times `unit`, plus `shift`.
     unit: float = 1.0
     shift: float = 0.0
+    spread: float = 1.0
 
 
 @dataclass
@@ -75,6 +76,7 @@ def place_knots(terms: Terms, schema: Schema, sums: Arrays, names: list[str]) ->
 def lay_out(terms: Terms, schema: Schema, sums: Arrays) -> Design:
     """Each category is compared with its column's commonest."""
     design, encoder, inputs = Design(), Encoder(schema), list_encoded_inputs(schema)
+    quantiles = find_quantiles(schema, sums)
     lines = (1 + np.cumsum([0, *terms.used.sum(1).tolist()])).tolist()
     for column in schema.feature_order:
         name = schema.input_names[column]
@@ -96,8 +98,9 @@ def lay_out(terms: Terms, schema: Schema, sums: Arrays) -> Design:
             elif column not in schema.unused_features:
                 mean, deviation = float(encoder.mean[place]), float(encoder.deviation[place])
                 design.fills[name] = mean
+                spread = measure_spread(quantiles[place]) if place in quantiles else 1.0
                 design.terms.append(
-                    Term(name, name, {lines[place]: 1}, 1 / deviation, -mean / deviation)
+                    Term(name, name, {lines[place]: 1}, 1 / deviation, -mean / deviation, spread)
                 )
                 for count, start in enumerate(
                     terms.starts[place][terms.gains[place] != 0].tolist(), 1
@@ -107,7 +110,7 @@ def lay_out(terms: Terms, schema: Schema, sums: Arrays) -> Design:
                         round(start * deviation + mean, 5 - math.floor(math.log10(deviation))) + 0
                     )
                     above = f"{name} above {knot:.10g}", name, {lines[place] + count: 1.0}
-                    design.terms.append(Term(*above, 1 / deviation, min(start, 0)))
+                    design.terms.append(Term(*above, 1 / deviation, min(start, 0), spread))
     return design
 
 

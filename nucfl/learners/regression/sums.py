@@ -132,7 +132,9 @@ class NewtonSums(_RegressionRequest):
         sums["noise"] = np.array(
             blurs * job.floor * sums.pop("squares") / max(schema.rows, len(labels))
         )
-        draw = derive_rng(rows.training_seed(0), self.model_dump_json()).normal
+        # Other coefficients get other noise. Masked and plain totals differ in their last digits.
+        asked = np.rint(weights * 1e5).astype(int).tobytes().hex()
+        draw = derive_rng(rows.training_seed(0), asked, self.reference, schema.rows).normal
         for key in ("gradient", "hessian") if blurs else ():
             sums[key] += draw(0, math.sqrt(sums["noise"]), sums[key].shape)
         return Answer(sums)

@@ -1,0 +1,144 @@
+"""A regression at real sites: masked, with one cohort, and resumed."""
+
+import numpy as np
+import pytest
+from masked_sites import STEPS, UPDATES, DefaultSites, Killed, step_of
+from patients import patients, save
+
+from nucfl.errors import InputError, QuorumLostError
+from nucfl.learners.regression import newton
+from nucfl.protocol.messages import Instruction
+
+STUDY = UPDATES | {
+    "rounds": 1,
+    "model.name": "regression",
+    "data": {"label": "outcome", "ignore": ["mrn"]},
+    "privacy.min_rows": 5,
+}
+
+
+@pytest.fixture
+def tables():
+    return {name: patients(150, seed) for seed, name in enumerate("abc")}
+
+
+@pytest.fixture
+def start(tables, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+
+    def go(changes=None):
+        paths = save(tmp_path, **tables)
+        return DefaultSites(paths, tmp_path / "state"), STUDY | {"data.sites": paths} | (
+            changes or {}
+        )
+
+    return go
+
+
+def in_sum(number, step, act):
+    """Calls `act` with each site, from that step of the run's so manyth masked sum on."""
+    seen = []
+
+    def before(name, _, current, message):
+        if current == "advertise" and step_of(message).by_sum.keys() and name == "a":
+            seen.append([])
+        seen[-1].append(current)
+        return (len(seen) > number or (len(seen) == number and step in seen[-1])) and act(name)
+
+    return before
+
+
+@pytest.mark.parametrize("model", ["regression", "auto"])
+def test_real_sites_give_the_simulations_weights_and_no_sum_of_their_own(run, start, model):
+    sites, study = start({"model.name": model})
+    real, simulated = run(study, engine=sites), run(study | {"privacy.secure_aggregation": None})
+    np.testing.assert_allclose(real.vector, simulated.vector, atol=1e-6)
+    assert real.summary["regression"]["steps"] > 1
+    assert not {name for name, _ in sites.answers("a")} & {"newton-sums", "input-quantiles"}
+    assert any("gradient and Hessian" in line and "masked" in line for line in sites.logs["a"])
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_killed_server_resumes_to_the_unbroken_fit(run, start, tmp_path, step):
+    sites, study = start({"model.name": "auto"})
+
+    def kill(name):
+        sites.before = lambda *_: False
+        sites.queued.clear()
+        raise Killed
+
+    sites.before = in_sum(3, step, kill)
+    with pytest.raises(Killed):
+        run(study, tmp_path / "out", sites)
+    resumed = run(study, tmp_path / "out", sites, resume=True)
+    unbroken = run(study | {"privacy.secure_aggregation": None})
+    np.testing.assert_allclose(resumed.vector, unbroken.vector, atol=1e-6)
+
+
+def test_no_sum_is_opened_without_a_site_and_the_fit_goes_on_when_it_is_back(run, start, tmp_path):
+    sites, study = start()
+    sites.before = in_sum(4, "mask", lambda name: name == "c")
+    with pytest.raises(QuorumLostError, match=r"c: not connected.*--resume"):
+        run(study, tmp_path / "out", sites)
+    steps = [step_of(m).step for name, m, _ in sites.exchanged if name == "a" and step_of(m)]
+    assert steps.count("unmask") == 3
+    sites.before = lambda *_: False
+    resumed = run(study, tmp_path / "out", sites, resume=True)
+    np.testing.assert_allclose(resumed.vector, run(study).vector, atol=1e-6)
+
+
+def test_a_site_refuses_a_smaller_cohort_that_an_edited_server_asks_for(run, start, monkeypatch):
+    sites, study = start()
+
+    def ask(run, state, request):
+        return run.federation.ask(request, state.cohort[: 2 if state.steps else 3]).sums
+
+    monkeypatch.setattr("nucfl.learners.regression._ask", ask)
+    monkeypatch.setattr("nucfl.privacy.secagg.journal.Journal.load_cohort", lambda *_: None)
+    with pytest.raises(QuorumLostError):
+        run(study, engine=sites)
+    assert any("another cohort" in line or "other sites" in line for line in sites.logs["a"])
+
+
+def test_a_latecomer_is_named_and_left_out_of_the_regression(run, start):
+    sites, study = start({"strategy.timeout": 0.2})
+    sites.offline.add("c")
+    sites.before = in_sum(3, "mask", lambda _: sites.offline.clear())
+    summary = run(study, engine=sites).summary
+    assert summary["regression"]["rows"] == 180 and "c" in summary["sites"]
+    assert "The regression is not fitted to c, which joined later." in summary["notes"]
+
+
+@pytest.mark.parametrize("model, is_shown", [("regression", True), ("auto", False)])
+def test_the_default_hessian_does_not_isolate_a_row(
+    run, start, tables, monkeypatch, model, is_shown
+):
+    """Two flags for missing values differ in one person, so their rows differ by that person's."""
+    tables["a"].loc[:19, ["pressure", "creatinine"]] = np.nan
+    tables["a"].loc[20, "pressure"] = np.nan
+    seen, take_step = [], newton.take_step
+
+    def record(problem, fit, sums):
+        upper = np.zeros((len(problem.coding),) * 2)
+        upper[np.triu_indices(len(upper))] = sums["hessian"]
+        seen.append((upper + np.triu(upper, 1).T)[-2:])
+        return take_step(problem, fit, sums)
+
+    monkeypatch.setattr("nucfl.learners.regression.take_step", record)
+    sites, study = start({"model.name": model, "data.holdout": 0, "data.test": 0})
+    run(study, engine=sites)
+    row = np.diff(np.mean(seen, 0), axis=0)[0]
+    # The row's weight is the same in the intercept, its ward and its own flag, and 0 in the rest.
+    error = np.abs(np.sort(row[-4:] / row[0]) - [0, 0, 1, 1]).max()
+    assert error < 1e-9 if is_shown else error > 0.3
+
+
+def test_a_site_builds_no_model_that_auto_does_not_stand_for(run, start):
+    sites, study = start({"model.name": "auto"})
+    run(study, engine=sites)
+    message = sites.asked("a", "delivery")[-1][0]
+    plan = Instruction.read(message).plan.model_copy(update={"architecture": "toys:small"})
+    reply = sites.send_again("a", message, plan_json=plan.model_dump_json())
+    assert reply.has_error() and "bad-request" in reply.error.reason
+    with pytest.raises(InputError, match="does not know the model"):
+        _ = plan.model
