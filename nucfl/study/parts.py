@@ -16,8 +16,9 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import AUTO, REGRESSION, REGRESSION_AND_NETWORK, Config
 from nucfl.core import Disclosure, Request, published_floor
 from nucfl.errors import InputError
-from nucfl.learners.regression import Newton
+from nucfl.learners.regression.bending import BendingRegression
 from nucfl.learners.regression.choice import choose_model
+from nucfl.learners.regression.named import NamedRegression
 from nucfl.learners.sgd import SGD
 from nucfl.privacy.approval.site import Approval
 from nucfl.privacy.choice import SitePrivacy, choose_analysis
@@ -43,16 +44,15 @@ from nucfl.study.config import (
 )
 from nucfl.tasks import known_queries
 
-_LEARNERS: dict[str, list[type[Learner[Any]]]] = {
-    AUTO: [Newton, SGD],  # all that it may come to
-    REGRESSION_AND_NETWORK: [Newton, SGD],
-    REGRESSION: [Newton],
-}
+_BEGIN_WITH_REGRESSION = (AUTO, REGRESSION, REGRESSION_AND_NETWORK)
 
 
-def choose_learners(model: str) -> list[type[Learner[Any]]]:
-    """A run takes them in turn."""
-    return _LEARNERS.get(model, [SGD])
+def choose_learners(config: Config, model: str) -> list[Learner[Any]]:
+    """A run takes them in turn. `model` is what model.name came to, or else that name."""
+    if config.model.name == REGRESSION:
+        return [NamedRegression(config)]
+    first: list[Learner[Any]] = [BendingRegression(config)] * (model in _BEGIN_WITH_REGRESSION)
+    return first + [SGD(config)] * (model != REGRESSION)
 
 
 def make_rules(
@@ -129,7 +129,7 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         fixed=fixed_keys(config),
         changed=changed_keys(config, folder),
         choose_model=choose_model,
-        learners=lambda model: [kind(config) for kind in choose_learners(model)],
+        learners=partial(choose_learners, config),
         analysis=choose_analysis(config),
         disclose=disclose,
         state_privacy=state_run_privacy,
@@ -139,7 +139,9 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
 
 def _learners_requests(config: Config) -> list[type[Request]]:
     return [
-        request for learner in choose_learners(config.model.name) for request in learner.requests
+        request
+        for learner in choose_learners(config, config.model.name)
+        for request in learner.requests
     ]
 
 

@@ -66,12 +66,12 @@ def test_where_newton_cannot_serve_it_says_what_it_chose(auto, changes, model, w
     assert any(f"The model is {model}" in note and words in note for note in summary["notes"])
 
 
-@pytest.mark.parametrize("rows, model", [(100, "linear"), (400, "mlp")])
+@pytest.mark.parametrize("count, model", [(100, "linear"), (400, "mlp")])
 def test_a_table_that_is_too_wide_gets_a_network_only_with_enough_rows(
-    auto, monkeypatch, rows, model
+    auto, monkeypatch, count, model
 ):
     monkeypatch.setattr("nucfl.learners.regression.choice.MOST_COEFFICIENTS", 20)
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=(rows, 30))).add_prefix("x")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(count, 30))).add_prefix("x")
     summary = auto(table.assign(label=(table.x0 > 0) * 1)).summary
     assert summary["model"] == model and "31 coefficients" in " ".join(summary["notes"])
 

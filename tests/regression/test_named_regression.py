@@ -68,6 +68,14 @@ def test_the_odds_are_those_of_the_named_outcome(fit, table):
     assert set(done.terms.outcome) == {"ill"}
 
 
+def test_a_resume_that_names_the_outcome_turns_the_odds_round(fit, run, table, tmp_path):
+    done = fit(table)
+    sites = [str(tmp_path / f"{name}.csv") for name in "abc"]
+    study = ALL_ROWS | {"data.sites": sites, "evaluation.positive": "ill"}
+    turned = run(study, done.path, resume=True).summary["coefficients"]
+    assert [-own["estimate"] for own in turned] == pytest.approx(list(done.terms.estimate))
+
+
 def test_what_is_rare_at_one_site_counts_as_it_is(fit, table):
     table["flag"] = (np.arange(450) % 4 == 0) * 1.0
     table.loc[1:89, ["flag", "ward"]] = 0.0, "west"

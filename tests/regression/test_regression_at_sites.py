@@ -93,7 +93,7 @@ def test_a_site_refuses_a_smaller_cohort_that_an_edited_server_asks_for(run, sta
     def ask(run, state, request):
         return run.federation.ask(request, state.cohort[: 2 if state.steps else 3]).sums
 
-    monkeypatch.setattr("nucfl.learners.regression._ask", ask)
+    monkeypatch.setattr("nucfl.learners.regression.learner._ask", ask)
     monkeypatch.setattr("nucfl.privacy.secagg.journal.Journal.load_cohort", lambda *_: None)
     with pytest.raises(QuorumLostError):
         run(study, engine=sites)
@@ -124,7 +124,7 @@ def test_the_default_hessian_does_not_isolate_a_row(
         seen.append((upper + np.triu(upper, 1).T)[-2:])
         return take_step(problem, fit, sums)
 
-    monkeypatch.setattr("nucfl.learners.regression.take_step", record)
+    monkeypatch.setattr("nucfl.learners.regression.learner.take_step", record)
     sites, study = start({"model.name": model, "data.holdout": 0, "data.test": 0})
     run(study, engine=sites)
     row = np.diff(np.mean(seen, 0), axis=0)[0]

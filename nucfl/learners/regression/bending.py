@@ -1,17 +1,20 @@
 """The regression that auto fits: every number may bend, and the rows choose how far."""
 
-from nucfl.data.schema.encoder import list_encoded_inputs
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from nucfl.calibration.metrics import Floats, Labels
-from nucfl.core import Arrays
+from nucfl.calibration.metrics import Floats
+from nucfl.core import Arrays, Request
+from nucfl.data.schema.encoder import list_encoded_inputs
 from nucfl.data.schema.schema import Schema
-from nucfl.learners.regression.newton import INDICATOR, INTERCEPT, NUMBER, PIECE
+from nucfl.learners.regression.learner import Newton
+from nucfl.learners.regression.newton import INDICATOR, INTERCEPT, NUMBER, PIECE, Problem
 from nucfl.learners.regression.sums import MOST_COEFFICIENTS
 from nucfl.models.regression import FAR, PIECES, Terms
+from nucfl.server.run import Run
 
 _REACH, _STEPS_PER_SPREAD = 3.0, 32
 _TAIL_GAIN = 0.5  # an inner piece rises from 0 to 1, and the outer two have no end
@@ -33,30 +36,40 @@ def measure_spread(quantiles: Floats) -> float:
     return 2.0 ** round(math.log2(min(width for width in widths if width > _FLAT)))
 
 
-def place_pieces(terms: Terms, schema: Schema, sums: Arrays) -> None:
-    """Scale each number by its quantiles, which a long tail does not move, and cut it at them."""
-    quantiles = find_quantiles(schema, sums)
-    room = MOST_COEFFICIENTS // (len(schema.classes) - 1) - 1 - len(terms.centre)
-    for place, exact in quantiles.items():
-        spread = measure_spread(exact)
-        # A model's file holds these, rounded as its means are.
-        own = np.round(exact / spread * _STEPS_PER_SPREAD) * spread / _STEPS_PER_SPREAD
-        terms.centre[place], terms.spread[place], terms.reach[place] = own[3], spread, _REACH
-        if PIECES * len(quantiles) > room:
-            continue
-        knots = terms.tame(terms.centre.new_tensor(own[:, None]))[:, place].cpu()
-        widths = knots.diff()
-        terms.starts[place] = torch.cat([torch.tensor([-FAR]), knots])
-        terms.ends[place] = torch.cat([knots, torch.tensor([FAR])])
-        terms.gains[place] = _TAIL_GAIN
-        terms.gains[place, 1:-1] = torch.where(widths > 1e-3, 1 / widths, 0.0)
+class BendingRegression(Newton):
+    def needs(self, run: Run) -> Mapping[str, Sequence[type[Request]]]:
+        return {}  # auto chose it because it can serve
 
+    def place_terms(self, terms: Terms, schema: Schema, first: Arrays) -> None:
+        """Scale each number by its quantiles, which a long tail does not move, and cut it there."""
+        quantiles = find_quantiles(schema, first)
+        room = MOST_COEFFICIENTS // (len(schema.classes) - 1) - 1 - len(terms.centre)
+        for place, exact in quantiles.items():
+            spread = measure_spread(exact)
+            # A model's file holds these, rounded as its means are.
+            own = np.round(exact / spread * _STEPS_PER_SPREAD) * spread / _STEPS_PER_SPREAD
+            terms.centre[place], terms.spread[place], terms.reach[place] = own[3], spread, _REACH
+            if PIECES * len(quantiles) > room:
+                continue
+            knots = terms.tame(terms.centre.new_tensor(own[:, None]))[:, place].cpu()
+            widths = knots.diff()
+            terms.starts[place] = torch.cat([torch.tensor([-FAR]), knots])
+            terms.ends[place] = torch.cat([knots, torch.tensor([FAR])])
+            terms.gains[place] = _TAIL_GAIN
+            terms.gains[place, 1:-1] = torch.where(widths > 1e-3, 1 / widths, 0.0)
 
-def group_terms(terms: Terms, schema: Schema) -> tuple[Labels, Labels]:
-    """Each term's kind and group. A group is one column's line, its indicators or its pieces."""
-    inputs = list_encoded_inputs(schema)
-    kinds = np.full(terms.used.shape, PIECE)
-    kinds[:, 0] = [NUMBER if own.kind == "number" else INDICATOR for own in inputs]
-    groups = kinds + (PIECE + 1) * np.array([[own.place] for own in inputs])
-    used = terms.used.cpu().numpy()
-    return np.insert(kinds[used], 0, INTERCEPT), np.insert(groups[used], 0, INTERCEPT)
+    def pose(self, terms: Terms, schema: Schema, first: Arrays) -> Problem:
+        """A group is one column's line, its indicators or its pieces."""
+        inputs, used = list_encoded_inputs(schema), terms.used.cpu().numpy()
+        kinds = np.full(used.shape, PIECE)
+        kinds[:, 0] = [NUMBER if own.kind == "number" else INDICATOR for own in inputs]
+        groups = kinds + (PIECE + 1) * np.array([[own.place] for own in inputs])
+        return Problem(
+            coding=np.eye(1 + used.sum()),
+            kinds=np.insert(kinds[used], 0, INTERCEPT),
+            groups=np.insert(groups[used], 0, INTERCEPT),
+            spreads=np.ones(1 + used.sum()),
+            penalty=None,
+            counts=first["classes"],
+            people=first["people"],
+        )

@@ -9,7 +9,7 @@ from scipy import linalg
 from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.core import Arrays
 
-_TOLERANCE = 1e-8  # of a step, where an exact fit ends
+_TOLERANCE = 1e-12  # the squared step in standard errors, where an exact fit ends
 _NEGLIGIBLE = 1e-4  # twice the gain in mean log loss, where any other fit ends
 _COLLINEAR = 1e-10  # the share of a term's variance that the terms before it leave
 # One event gives a term an information of about 1. Under separation it falls towards 0.
@@ -18,7 +18,8 @@ _SEPARATION_PENALTY = 1 / 2.5**2  # the weakly informative scale of Gelman and o
 INTERCEPT, NUMBER, INDICATOR, PIECE = range(4)  # the kinds of term
 _FIRST_VARIANCES = np.array([np.inf, 0.25, 0.25, 0.05])  # of each kind, before any rows are seen
 # A group's variance is drawn towards its kind's, as if by so many more terms.
-_KIND_WEIGHTS = np.array([1.0, 6.0, 20.0, 2.0])
+_KIND_WEIGHTS = np.array([1.0, 6.0, 20.0, 3.0])
+_FIRST_WEIGHT = 0.1  # the same, of a kind's variance towards its first
 _EVIDENCE_STEPS = 10
 
 
@@ -27,13 +28,23 @@ class Problem:
     """What stays the same through a fit."""
 
     coding: Floats  # the sites' terms, by the fit's terms
-    kinds: Labels  # by term, like the next
+    kinds: Labels  # by term, like the next two
     groups: Labels  # the terms of one group share a penalty, and are of one kind
     spreads: Floats  # of most rows' values, which an outlier leaves far below 1
     penalty: float | None  # None if it is to be chosen
-    others: int  # the classes but the reference
-    rows: float
-    independence: float = 1.0  # people over rows
+    counts: Floats  # the rows of each class. The first is the reference
+    people: float
+
+    @property
+    def others(self) -> int:
+        return len(self.counts) - 1
+
+    @property
+    def rows(self) -> float:
+        return float(self.counts.sum())
+
+    def is_exact(self, sums: Arrays) -> bool:
+        return self.penalty is not None and not sums["noise"]
 
     def read(self, sums: Arrays) -> tuple[Floats, Floats]:
         """The gradient and the Hessian, for the fit's terms."""
@@ -60,7 +71,7 @@ class Fit:
     coefficients: Floats  # by class and term: where the next sums are to be taken
     accepted: Floats  # the last ones that lowered the objective
     accepted_loss: Floats
-    penalties: Floats  # by term, like the next three
+    penalties: Floats  # by term, like the next two
     is_collinear: Mask
     is_separated: Mask
     first_variances: Floats
@@ -68,10 +79,11 @@ class Fit:
     has_converged: Mask
 
     @classmethod
-    def start(cls, problem: Problem, log_odds: Floats) -> "Fit":
+    def start(cls, problem: Problem) -> "Fit":
         terms = len(problem.groups)
         coefficients, none = np.zeros((problem.others, terms)), np.zeros(terms, bool)
-        coefficients[:, 0] = log_odds
+        logs = np.log(problem.counts.clip(0.5))
+        coefficients[:, 0] = logs[1:] - logs[0]
         first = 1 / _FIRST_VARIANCES[problem.kinds] if problem.penalty is None else problem.penalty
         penalties = np.where(problem.kinds == INTERCEPT, 0.0, first)
         empty, no = np.zeros(0), np.array(False)
@@ -82,15 +94,9 @@ class Fit:
 
 def take_step(problem: Problem, fit: Fit, sums: Arrays) -> Fit:
     """`sums` are those at `fit.coefficients`."""
-    now, before, precision = (
-        fit.coefficients.ravel(),
-        fit.accepted.ravel(),
-        problem.precision(fit.penalties),
-    )
-    rise = (
-        sums["loss"] - fit.accepted_loss + (now @ precision @ now - before @ precision @ before) / 2
-    )
-    if rise > 1e-9 * sums["loss"] + math.sqrt(sums["noise"]):
+    now, before = fit.coefficients.ravel(), fit.accepted.ravel()
+    added = (now + before) @ problem.precision(fit.penalties) @ (now - before) / 2
+    if sums["loss"] + added - fit.accepted_loss > 1e-9 * sums["loss"] + math.sqrt(sums["noise"]):
         return replace(fit, coefficients=(fit.coefficients + fit.accepted) / 2)
     gradient, hessian = problem.read(sums)
     if problem.penalty is None:
@@ -100,17 +106,14 @@ def take_step(problem: Problem, fit: Fit, sums: Arrays) -> Fit:
     covariance = _invert(problem, fit, hessian)
     slope = gradient + problem.precision(fit.penalties) @ now
     step = -covariance @ slope
-    has_converged = abs(step.reshape(problem.others, -1) * problem.spreads).max() < _TOLERANCE
-    if problem.penalty is None or sums["noise"]:  # no exact answer is promised
-        noise = sums["noise"] * np.trace(covariance)
-        has_converged = -slope @ step < 3 * noise + _NEGLIGIBLE * problem.rows
+    enough = 3 * sums["noise"] * np.trace(covariance) + _NEGLIGIBLE * problem.rows
     return replace(
         fit,
         coefficients=(now + step).reshape(problem.others, -1),
         accepted=fit.coefficients,
         accepted_loss=sums["loss"],
         covariance=covariance,
-        has_converged=np.array(has_converged),
+        has_converged=np.array(-slope @ step < (_TOLERANCE if problem.is_exact(sums) else enough)),
     )
 
 
@@ -138,9 +141,10 @@ def _choose_penalties(problem: Problem, fit: Fit, gradient: Floats, hessian: Flo
         estimate = covariance @ target
         freedom = 1 - (covariance * problem.precision(fit.penalties)).sum(1)
         squares = estimate * (problem.precision(np.ones(len(kinds))) @ estimate)
-        usual = (pool(squares, kinds) + _FIRST_VARIANCES[kinds]) / (pool(freedom, kinds) + 1)
+        usual = pool(squares, kinds) + _FIRST_WEIGHT * _FIRST_VARIANCES[kinds]
+        usual /= pool(freedom, kinds) + _FIRST_WEIGHT
         variances = (pool(squares, groups) + weights * usual) / (pool(freedom, groups) + weights)
-        fit = replace(fit, penalties=1 / variances / problem.independence)
+        fit = replace(fit, penalties=1 / variances * problem.rows / problem.people)
     return fit.penalties
 
 
@@ -149,18 +153,12 @@ def _find_trouble(problem: Problem, fit: Fit, hessian: Floats) -> Fit:
     terms = len(problem.groups)
     if not fit.first_variances.size:
         fit = replace(fit, is_collinear=_find_collinear(hessian[:terms, :terms]))
-    variances = np.diag(_invert(problem, fit, hessian)) * np.tile(
-        problem.spreads**2, problem.others
-    )
+    variances = np.diag(_invert(problem, fit, hessian)).reshape(-1, terms) * problem.spreads**2
     first = fit.first_variances if fit.first_variances.size else variances
     is_lost = (variances > 1 / _LEAST_INFORMATION) & (variances > _COLLAPSE * first)
-    is_separated = fit.is_separated | is_lost.reshape(-1, terms).any(0) & (
-        problem.kinds != INTERCEPT
-    )
+    is_separated = fit.is_separated | (is_lost.any(0) & (problem.kinds != INTERCEPT))
     penalties = np.where(is_separated, _SEPARATION_PENALTY * problem.spreads**2, 0.0)
-    return replace(
-        fit, first_variances=first.copy(), is_separated=is_separated, penalties=penalties
-    )
+    return replace(fit, first_variances=first, is_separated=is_separated, penalties=penalties)
 
 
 def _find_collinear(products: Floats) -> Mask:

@@ -85,7 +85,8 @@ class InputQuantiles(_RegressionRequest):
 class NewtonSums(_RegressionRequest):
     """The log loss at these coefficients, its gradient, and the upper triangle of its Hessian.
 
-    The terms are the intercept, and then those that the model which was sent has in use.
+    The terms are the intercept, and then those that the model which was sent has in use. The
+    first class is the reference.
     """
 
     name = "newton-sums"
@@ -93,7 +94,6 @@ class NewtonSums(_RegressionRequest):
     most_answers = MOST_STEPS + 1
 
     coefficients: list[float] = Field(max_length=MOST_COEFFICIENTS)  # by class, and then by term
-    reference: NonNegativeInt  # the class that has none
     # In place of the Hessian, the products of each person's gradient, for errors by group.
     by_person: bool = False
 
@@ -107,7 +107,7 @@ class NewtonSums(_RegressionRequest):
         return super().disclose(config)
 
     def check_parameters(self, classes: int, inputs: int) -> None:
-        if self.reference >= classes or len(self.coefficients) % (classes - 1):
+        if len(self.coefficients) % (classes - 1):
             raise ValueError(f"it has {classes} classes")
 
     def shapes(self, classes: int) -> Shapes:
@@ -126,7 +126,7 @@ class NewtonSums(_RegressionRequest):
             raise InputError(problem, public=Fault("bad-request"))
         people = people_of(rows.data.train) if self.by_person else None
         design = _list_terms(regression.terms, encoded)
-        sums = sum_derivatives(design, labels, weights, self.reference, people)
+        sums = sum_derivatives(design, labels, weights, people)
         # The noise is that of `floor` more typical rows, of which each site adds its share.
         blurs = is_blurred(rows.plan.config, job.floor, schema.rows, weights.shape[1])
         sums["noise"] = np.array(
@@ -134,7 +134,7 @@ class NewtonSums(_RegressionRequest):
         )
         # Other coefficients get other noise. Masked and plain totals differ in their last digits.
         asked = np.rint(weights * 1e5).astype(int).tobytes().hex()
-        draw = derive_rng(rows.training_seed(0), asked, self.reference, schema.rows).normal
+        draw = derive_rng(rows.training_seed(0), asked, schema.rows).normal
         for key in ("gradient", "hessian") if blurs else ():
             sums[key] += draw(0, math.sqrt(sums["noise"]), sums[key].shape)
         return Answer(sums)
@@ -149,7 +149,7 @@ def is_blurred(config: Config, floor: int, rows: int, terms: int) -> bool:
 
 
 def sum_derivatives(
-    design: Iterator[Floats], labels: Labels, weights: Floats, reference: int, people: Labels | None
+    design: Iterator[Floats], labels: Labels, weights: Floats, people: Labels | None
 ) -> Arrays:
     """`design` gives the terms of some rows at a time. "squares" is of the Hessian's weights."""
     others, terms = weights.shape
@@ -159,11 +159,10 @@ def sum_derivatives(
     scores = np.zeros((0 if person is None else person.max() + 1, weights.size))
     for x in design:
         chunk, start = slice(start, start + len(x)), start + len(x)
-        logs = log_softmax(np.insert(x @ weights.T, reference, 0.0, axis=1), axis=1)
+        logs = log_softmax(np.insert(x @ weights.T, 0, 0.0, axis=1), axis=1)
         is_label = labels[chunk, None] == np.arange(others + 1)
-        probs, errors = (
-            np.delete(a, reference, 1) for a in (np.exp(logs), np.exp(logs) - is_label)
-        )
+        probs = np.exp(logs[:, 1:])
+        errors = probs - is_label[:, 1:]
         loss -= logs[is_label].sum()
         squares += np.square(probs * (1 - probs)).mean(1).sum()
         gradient += errors.T @ x

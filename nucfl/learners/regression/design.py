@@ -1,4 +1,4 @@
-"""The regression that model.name names: reference levels, splines, and terms in their own units."""
+"""The terms of a named regression: reference levels, splines, and the columns' own units."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from nucfl.learners.regression.newton import Fit
 from nucfl.models.regression import FAR, Terms
 from nucfl.runs.records import Coefficient
 
-_QUARTILES = slice(2, 5)
+KNOTS, _QUARTILES = 3, slice(2, 5)
 _LARGEST_EXPONENT = 700
 
 
