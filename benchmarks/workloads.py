@@ -34,7 +34,7 @@ class Workload:
                 "holdout": 0,
             },
             "model.name": self.model,
-            "training": {"epochs": self.epochs, "device": "cpu"},
+            "training": {"epochs": self.epochs, "keep": "last", "device": "cpu"},
             "calibration.loss": "none",
             "posthoc.method": "none",
             "evaluation.every": 0,

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 Arrays = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 # The whole holdout is for "calibration", unless [decision] sets half aside as "conformal".
-Split = Literal["train", "calibration", "conformal", "test"]
+# Either way, "selection" is the half that is never set aside.
+Split = Literal["train", "calibration", "conformal", "test", "selection"]
 # How a request meets a site's floor. Its sums are each over the "whole" split; or it keeps its own
 # "cells" to `Predictions.floor`; or the floor is "waived" by the policy that allows the request.
 Floored = Literal["whole", "cells", "waived"]
@@ -76,6 +77,7 @@ class Request(Settings):
     is_update: ClassVar[bool] = False
     has_one_cohort: ClassVar[bool] = False  # a run's sums of it are all over the same sites
     most_answers: ClassVar[int | None] = None  # that a run needs, where no config changes that
+    is_per_round: ClassVar[bool] = False  # it steers training, so it is asked of each round's model
     floored: ClassVar[Floored | None] = "whole"  # with None, a site that has a floor withholds it
 
     @classmethod

@@ -59,6 +59,7 @@ class ConfidenceGap(Query):
     name = "gap"
     wording = "the holdout's confidence gap"
     floored = "whole"
+    is_per_round = True
 
     def compute(self, predictions: Predictions) -> Arrays:
         import numpy as np

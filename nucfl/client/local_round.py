@@ -20,7 +20,7 @@ def train_round(job: Job, store: StateStore) -> Answer:
     message, number, rows, model = job.message, job.instruction.round, job.rows(), job.model()
     plan, network, algorithm = rows.plan, model.network, model.algorithm
     config, examples = plan.config, rows.sizes["train"]
-    lr = config.training.rate_in(number, config.rounds)
+    lr = config.training.rate_in(number, config.rounds, network.is_delicate)
     start = read_vector(message, records.ARRAYS, network)
     local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)
     penalty = WeightedPenalty(message, network, start, model.similarities)

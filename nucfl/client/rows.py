@@ -72,12 +72,24 @@ def check_people(data: SiteData, held: int, min_rows: int = 0) -> None:
 
 
 def name_splits(data: SiteData, config: Config) -> dict[Split, Dataset]:
+    selection, reserved = split_holdout(data.holdout, config.seed)
     calibration, conformal = data.holdout, data.holdout.take([])
     if config.decision.wanted:
-        calibration, conformal = split_holdout(calibration, config.seed)
         # A guarantee takes independent rows, and one patient's are not.
-        conformal = conformal.take(conformal.one_per_group(config.seed))
-    return dict(zip(get_args(Split), (data.train, calibration, conformal, data.test), strict=True))
+        calibration, conformal = selection, reserved.take(reserved.one_per_group(config.seed))
+    parts = data.train, calibration, conformal, data.test, selection
+    return dict(zip(get_args(Split), parts, strict=True))
+
+
+def count_floored_people(splits: Mapping[Split, Dataset]) -> dict[Split, int]:
+    """The people by whom each split must keep the floor.
+
+    A sum over the selection half, taken from one over the whole holdout, leaves the other half.
+    So the smaller half counts.
+    """
+    people = {split: rows.count_people() for split, rows in splits.items()}
+    others = people["conformal"] or people["calibration"] - people["selection"]
+    return people | {"selection": min(people["selection"], others)}
 
 
 class SiteRows:
@@ -91,7 +103,7 @@ class SiteRows:
         self.splits = name_splits(data, plan.config)
         # What the server may be told. A protection may replace them as it admits the rows.
         self.sizes = {split: len(rows) for split, rows in self.splits.items()}
-        self.people = {split: rows.count_people() for split, rows in self.splits.items()}
+        self.people = count_floored_people(self.splits)
         self._all = data.train, data.holdout, data.test
         self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
         # A run from before there were floors goes on as it began.

@@ -113,7 +113,8 @@ class Site:
     def _receive(self, request: requests.Delivery, job: Job, rules: Rules) -> Answer:
         """Fit the site's own model. With nowhere to keep it, answer with it."""
         rows, config, card = job.rows(), rules.config, _read_card(request, job.instruction.plan)
-        task, splits = job.model().task, {split: _predict(job, split) for split in get_args(Split)}
+        disjoint = (split for split in get_args(Split) if split != "selection")
+        task, splits = job.model().task, {split: _predict(job, split) for split in disjoint}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
         in_detail = bool(self._keep or config.evaluation.positive)
         if config.evaluation.is_external(self.name):

@@ -2,9 +2,16 @@
 
 import math
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from nucfl.config.data import Data, Names, ReadOptions
 from nucfl.config.plugins import is_custom
@@ -16,6 +23,10 @@ AUTO, REGRESSION, REGRESSION_AND_NETWORK = "auto", "regression", "regression+mlp
 # These are named here, so that a config can be checked without PyTorch.
 BUILT_IN_MODELS = (AUTO, REGRESSION, "linear", "mlp", "cnn", "alexnet", "resnet34")
 AUTO_CHOICES = (REGRESSION_AND_NETWORK, REGRESSION, "linear", "mlp")
+# By optimiser. Without batch normalisation, as in a transformer, pretrained weights need the lower.
+USUAL_RATES = {"sgd": 0.01, "adamw": 0.001}
+_GENTLE_RATES = {"sgd": 0.001, "adamw": 0.00003}
+_Rate = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
 _HEADS = ("linear", "mlp")
 SITE_SOURCES = ("federated", "donated")
 
@@ -38,12 +49,12 @@ class ModelChoice(Settings):
 class Training(Settings):
     epochs: int = Field(default=5, ge=1)
     batch_size: int = Field(default=64, ge=1)
-    lr: float = Field(default=0.01, gt=0, le=1e30)
+    lr: float | Literal["auto"] = 0.01  # "auto" leaves it until a backbone's kind is known
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=1e-4, ge=0, le=1e30)
     optimizer: Literal["sgd", "adamw"] = "sgd"
     schedule: Literal["constant", "cosine"] = "constant"
-    keep: Literal["last", "best"] = "last"
+    keep: Literal["last", "best"] = "best"
     device: str = "auto"
     mixed_precision: bool = False
 
@@ -54,10 +65,24 @@ class Training(Settings):
             raise ValueError("it should be auto, cpu, mps, cuda or cuda:N")
         return name
 
-    def rate_in(self, number: int, rounds: int) -> float:
+    @field_validator("lr", mode="before")
+    @classmethod
+    def _positive_rate(cls, value: object) -> object:
+        """Checked here, so that an error is about a number and not about each kind of value."""
+        is_number = value != AUTO and not isinstance(value, bool)
+        return TypeAdapter(_Rate).validate_python(value) if is_number else value
+
+    @property
+    def highest_rate(self) -> float:
+        return USUAL_RATES[self.optimizer] if self.lr == "auto" else self.lr
+
+    def rate_in(self, number: int, rounds: int, is_delicate: bool = False) -> float:
+        """`is_delicate` says that the model has pretrained weights that need a gentle rate."""
+        is_gentle = is_delicate and self.lr == "auto"
+        rate = _GENTLE_RATES[self.optimizer] if is_gentle else self.highest_rate
         if self.schedule == "constant":
-            return self.lr
-        return self.lr * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
+            return rate
+        return rate * (1 + math.cos(math.pi * (number - 1) / rounds)) / 2
 
 
 class MethodChoice(Settings):
@@ -130,6 +155,11 @@ class Decision(Settings):
     def wanted(self) -> bool:
         return bool(self.max_error or self.coverage or self.sensitivity)
 
+    @property
+    def as_fixed(self) -> dict[str, str]:
+        """What a resume must keep, once training has read the rows that this would reserve."""
+        return {"decision": "set" if self.wanted else "absent"}
+
 
 class Privacy(Settings):
     """Outside the config, only the privacy package reads these keys."""
@@ -171,6 +201,22 @@ class Config(Settings):
             return {**values, "calibration": {"loss": "none", **chosen}}
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_keep(cls, values: Any) -> Any:
+        """Choosing a round takes exact sums over held-out rows. Without them the last is kept."""
+
+        def given(name: str) -> dict[str, Any]:
+            section = values.get(name)
+            if isinstance(section, Settings):
+                return section.model_dump(exclude_unset=True)
+            return section if isinstance(section, dict) else {}
+
+        lacks_sums = given("privacy").get("epsilon") or given("data").get("holdout") == 0
+        if lacks_sums and isinstance(values.get("training", {}), dict | Training):
+            return {**values, "training": {"keep": "last", **given("training")}}
+        return values
+
     @model_validator(mode="after")
     def _decision_is_complete(self) -> Self:
         decision = self.decision
@@ -181,6 +227,12 @@ class Config(Settings):
         if decision.sensitivity and not self.evaluation.positive:
             raise ValueError("decision.sensitivity needs evaluation.positive, the class to find")
         return self
+
+    @property
+    def reads_selection(self) -> bool:
+        """Whether held-out rows may choose a round, or judge a network beside a regression."""
+        name = self.model.name
+        return name == AUTO or (self.training.keep == "best" and name != REGRESSION)
 
     def read_options(self, only_set: bool = False) -> ReadOptions:
         return self.data.read_options(self.evaluation.subgroups, only_set)
@@ -209,11 +261,19 @@ def check_backbone(config: Config) -> Config:
             f"or your own module:name. It cannot be {model.name}."
         )
     head = "linear" if model.name == AUTO else model.name
-    defaults: dict[str, Any] = {"model": model.model_copy(update={"name": head})}
-    if not model.finetune and "optimizer" not in config.training.model_fields_set:
+    return config.model_copy(update={"model": model.model_copy(update={"name": head})})
+
+
+def choose_rates(config: Config) -> Config:
+    """Fill in the defaults of [training] that depend on the optimiser and the model."""
+    model, optimizer = config.model, config.training.optimizer
+    defaults: dict[str, object] = {"lr": USUAL_RATES[optimizer]}
+    if model.finetune:
+        defaults = {"lr": _GENTLE_RATES[optimizer] if config.data.text else AUTO}
+    elif model.backbone and optimizer == "sgd":
         # A head on strong features overfits under the settings that suit a model from scratch.
-        defaults["training"] = _with_defaults(config.training, epochs=1, lr=0.003)
-    return config.model_copy(update=defaults)
+        defaults = {"epochs": 1, "lr": 0.003}
+    return config.model_copy(update={"training": _with_defaults(config.training, **defaults)})
 
 
 def _with_defaults(section: Settings, **defaults: object) -> Settings:

@@ -139,21 +139,3 @@ def find_groups(predictions: Predictions, grouped: bool) -> metrics.Labels | Non
 
 def are_pair_counts(pairs: metrics.Floats, rows: float) -> bool:
     return are_counts(pairs) and bool(rows <= pairs.sum() <= rows**2)
-
-
-class HoldoutLoss(Query):
-    """The loss by which `training.keep = "best"` chooses a round."""
-
-    name = "loss"
-    wording = "the holdout's summed log loss"
-    floored = "whole"
-
-    def compute(self, predictions: Predictions) -> Arrays:
-        losses = metrics.log_losses(predictions.logits, predictions.labels)
-        return {"rows": np.array(float(len(losses))), "loss": np.array(losses.sum())}
-
-    def shapes(self, classes: int) -> Shapes:
-        return {"rows": (), "loss": ()}
-
-    def is_possible(self, answer: Arrays) -> bool:
-        return are_counts(answer["rows"], least=1) and bool(answer["loss"] >= 0)

@@ -6,18 +6,20 @@ The site's half is client/local_round.py.
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.calibration.query import Query, StoredPredictions
 from nucfl.config.sections import Config
-from nucfl.core import Arrays, Federation, Request, UnansweredError
+from nucfl.core import Arrays, Request, Total, UnansweredError
 from nucfl.errors import DivergedError, RunError, listing
+from nucfl.learners.selection import Selection, choose_selector
 from nucfl.protocol.faults import check_quorum, quorum_error
 from nucfl.protocol.messages import encode_requests
 from nucfl.protocol.records import EXAMPLES, from_record, to_record
@@ -29,22 +31,14 @@ from nucfl.server.run import Run
 from nucfl.strategies.algorithms import choose_algorithm
 from nucfl.strategies.base import AlgorithmStrategy, Setup
 from nucfl.strategies.nucfl import NUCFL
-from nucfl.strategies.updates import UpdateSum
+from nucfl.strategies.updates import ParameterLayout, UpdateSum
 
 
-class BestRound(BaseModel):
-    round: int
-    loss: float
-    sites: list[str]  # whose rows the loss is of
-
-
-class SGDState(BaseModel, frozen=True):
+class SGDState(Selection, frozen=True):
     algorithm: Arrays = Field(default_factory=dict, exclude=True)  # the server's half of its state
     tokens: dict[str, str] = Field(default_factory=dict)  # the names of the sites' halves
     previous_update: Arrays = Field(default_factory=dict, exclude=True)
     penalty: dict[str, float] = Field(default_factory=dict)  # of one that the server steers
-    best: BestRound | None = None  # under training.keep = "best"
-    best_model: Arrays = Field(default_factory=dict, exclude=True)
 
 
 class SGD(Learner[SGDState]):
@@ -62,7 +56,9 @@ class SGD(Learner[SGDState]):
             config.strategy.name: self._algorithm.queries,
             config.calibration.loss: _steering(run),
         }
-        if config.training.keep == "best" and not run.model.holdout:
+        # The default gives way. A resume cannot tell it from a choice, as config.toml holds both.
+        is_chosen = "keep" in config.training.model_fields_set and not run.state.model
+        if is_chosen and config.training.keep == "best" and not run.model.holdout:
             needs['training.keep = "best"'] = [run.task.loss_query]
         return needs
 
@@ -70,9 +66,20 @@ class SGD(Learner[SGDState]):
         return SGDState()
 
     def is_finished(self, run: Run, state: SGDState) -> bool:
-        return run.state.round >= run.config.rounds
+        return state.is_stopped or run.state.round >= run.config.rounds
 
     def step(self, run: Run, state: SGDState, number: int) -> Step[SGDState]:
+        before = run.model.record
+        try:
+            return self._train(run, state, number)
+        except DivergedError as error:
+            state = choose_selector(run).survive(state, error)
+        run.model.adopt(before)
+        # The round is in the history, with no update that counted.
+        empty = UpdateSum(self._algorithm, ParameterLayout(from_record(before), None), {}, "")
+        return Step(state, _record(number, empty, None, None))
+
+    def _train(self, run: Run, state: SGDState, number: int) -> Step[SGDState]:
         if state.tokens.keys() - run.state.sites.keys():
             return _reset(run, state, number)
         config, federation, penalty = run.config, run.federation, _penalty(run)
@@ -81,6 +88,10 @@ class SGD(Learner[SGDState]):
         evaluates_late = config.strategy.fraction == 1 and self._algorithm.sends_one_model
         evaluation = run.task.round_query(config)
         queries = steering + [evaluation] * (evaluates_late and _sites_evaluate(run, number - 1))
+        selector, earlier = choose_selector(run), from_record(run.model.record)
+        judges_late = evaluates_late and not run.model.holdout
+        rider = selector.query if judges_late and selector.is_due(state, number - 1) else None
+        queries += [rider] if rider else []
 
         inner = AlgorithmStrategy(
             self._algorithm,
@@ -97,7 +108,7 @@ class SGD(Learner[SGDState]):
             number, run.model.record, ConfigRecord(), transport.grid, setup
         )
         updates, quorum = inner.updates, roster.quorum(roster.sampled(len(roster.nodes)))
-        sums = federation.run_round(
+        totals = federation.run_round(
             dict(zip(updates.asked, sent, strict=True)), updates, queries, quorum
         )
         if lost := updates.lost_state:
@@ -112,34 +123,43 @@ class SGD(Learner[SGDState]):
             with suppress(UnansweredError):  # the final evaluation says why
                 metrics = run.task.round_metrics(federation.sum(evaluation).sums)
         tokens, steered = state.tokens | updates.tokens(), state.penalty
-        for query in (query for query in steering if query.name in sums):
-            steered = penalty.update(steered, sums[query.name])
+        for query in (query for query in steering if query.name in totals):
+            steered = penalty.update(steered, totals[query.name].sums)
         changes = {
             "algorithm": inner.state,
             "tokens": {site: token for site, token in tokens.items() if token},
             "previous_update": nucfl.previous_update if nucfl else {},
             "penalty": steered,
         }
-        if config.training.keep == "best":
-            changes |= _track_best_round(run, state, number)
-        late = run.task.round_metrics(sums[evaluation.name]) if evaluation.name in sums else None
+        if rider:
+            state = selector.judge(
+                state, number - 1, earlier, partial(_take_rider, run, totals, rider)
+            )
+        if (number == config.rounds or not judges_late) and selector.is_due(state, number):
+            state = selector.judge(state, number, from_record(arrays), selector.measure)
+        late = totals.get(evaluation.name)
         return Step(
-            state.model_copy(update=changes), _record(number, updates, metrics, factor), late
+            state.model_copy(update=changes),
+            _record(number, updates, metrics, factor),
+            run.task.round_metrics(late.sums) if late else None,
         )
 
     def export(self, run: Run, state: SGDState) -> dict[str, Any]:
+        selector, number = choose_selector(run), run.state.round
+        # A resume with fewer rounds may have ended the run before this one had its turn.
+        if selector.is_due(state, number) and not state.compares_raw_losses:
+            state = selector.judge(state, number, from_record(run.model.record), selector.measure)
+        betas = [beta for line in run.folder.history() for beta in line.betas]
+        kept = selector.deliver(state, partial(self._after_training, run))
+        return kept | {"mean_beta": fmean(betas or [0.0])}
+
+    def _after_training(self, run: Run) -> None:
         model = run.model
-        if state.best:
-            model.adopt(to_record(state.best_model))
         try:
             self._algorithm.after_training(run.federation, model.network, run.config.seed)
         except UnansweredError as cause:
             raise RunError(f"{run.config.strategy.name} cannot finish, because {cause}.") from cause
         model.adopt(to_record(model.network.arrays()))
-        return {
-            "kept_round": state.best.round if state.best else run.state.round,
-            "mean_beta": fmean(beta for line in run.folder.history() for beta in line.betas),
-        }
 
 
 def _penalty(run: Run) -> PenaltyMethod:
@@ -224,31 +244,10 @@ def _sites_evaluate(run: Run, number: int) -> bool:
     return can_ask and 0 < number < run.config.rounds and _is_due(run, number)
 
 
-def _track_best_round(run: Run, state: SGDState, number: int) -> dict[str, Any]:
-    """The state's changes, to keep the round with the lowest loss on the calibration split."""
-    model, best = run.model, state.best
-
-    def measure(measured: int) -> BestRound:
-        federation: Federation = model.holdout_pool(run.state.note) or run.federation
-        loss, sites = run.task.holdout_loss(federation)
-        return BestRound(round=measured, loss=loss, sites=sorted(sites))
-
-    try:
-        now = measure(number)
-        if best and best.sites != now.sites:
-            # Losses on different sites' rows do not compare, so the best is measured again.
-            current = model.record
-            model.adopt(to_record(state.best_model))
-            try:
-                best = measure(best.round)
-            finally:
-                model.adopt(current)
-    except UnansweredError as cause:
-        run.state.note(f"Some rounds could not be considered for the best one, because {cause}.")
-        return {}
-    if not best or (best.sites == now.sites and now.loss < best.loss):
-        return {"best": now, "best_model": from_record(model.record)}
-    return {"best": best}
+def _take_rider(run: Run, totals: Mapping[str, Total], query: Query) -> Total:
+    if query.name not in totals:
+        raise UnansweredError(run.federation.explain_silence(query))
+    return totals[query.name]
 
 
 def _record(

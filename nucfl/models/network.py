@@ -53,6 +53,10 @@ class Network:
     ) -> None:
         self._backbone, trained = backbone, backbone.trainable_part() if backbone else None
         self.module = build_module(name, shape, classes, seed, trained).to(device)
+        # Batch normalisation absorbs large steps. They undo any other pretrained backbone.
+        self.is_delicate = trained is not None and not any(
+            isinstance(layer, _BatchNorm) for layer in trained.modules()
+        )
         self.device, self._shape, self._classes = device, shape, classes
         # A user's model may call .view() on a convolution's output, which channels-last breaks.
         self._channels_last = not is_custom(name) and trained is None

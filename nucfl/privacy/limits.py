@@ -27,9 +27,10 @@ def check_limits(config: Config, algorithm: Algorithm) -> None:
     if (size := training.batch_size) < SMALLEST_BATCH:
         limit = f"no less than {SMALLEST_BATCH}, because a step on so few rows gives them away"
         raise _refuse("training.batch_size", f"is {size}", limit)
-    if training.lr > HIGHEST_RATE and not config.privacy.epsilon:  # clipped steps cannot overshoot
+    # Clipped steps cannot overshoot.
+    if (rate := training.highest_rate) > HIGHEST_RATE and not config.privacy.epsilon:
         limit = f"no more than {HIGHEST_RATE}, because steps that overshoot give single rows away"
-        raise _refuse("training.lr", f"is {training.lr:g}", limit)
+        raise _refuse("training.lr", f"is {rate:g}", limit)
     check_forgetting(config, algorithm, relative_size=1.0)
     gamma = loss_settings(config.calibration).get("gamma")
     if isinstance(gamma, int | float) and gamma > HIGHEST_GAMMA:
@@ -45,7 +46,7 @@ def check_forgetting(config: Config, algorithm: Algorithm, relative_size: float)
     training, pull = config.training, algorithm.pull(relative_size)
     pull *= _ADAMW_GAIN if training.optimizer == "adamw" else 1
     # The margin lets round settings reach the limit, with the default decay on top.
-    if (share := training.lr * (training.weight_decay + pull)) > 1.01 * MOST_FORGOTTEN:
+    if (share := training.highest_rate * (training.weight_decay + pull)) > 1.01 * MOST_FORGOTTEN:
         key = "training.weight_decay" if training.weight_decay >= pull else "strategy"
         problem = f"and training.lr make each step undo {share:.2g} of the earlier ones"
         limit = f"no more than {MOST_FORGOTTEN}, because an update would hold only its last rows"

@@ -54,6 +54,7 @@ def migrate_site_summary(content: Content) -> None:
 def migrate_config(values: Content) -> Content:
     """config.toml holds every key, so one that it lacks is from before that key existed."""
     values.setdefault("posthoc", {}).setdefault("shrink", False)
+    values.setdefault("training", {}).setdefault("keep", "last")
     return values
 
 

@@ -175,7 +175,8 @@ class Summary(BaseModel):
     @property
     def last_round_metrics(self) -> RoundMetrics:
         """For the history. It is empty unless the last round's model was kept and evaluated."""
-        raw = self.raw if self.raw and self.kept_round == self.rounds else {}
+        is_whole = self.kept_round == self.rounds and self.network_share in (None, 1)
+        raw = self.raw if self.raw and is_whole else {}
         return {key: raw[key] for key in _ROUND_METRICS if key in raw}
 
     @property

@@ -100,7 +100,8 @@ def _restore_state(study: Study, folder: RunFolder, server_evaluates: bool) -> S
     if not folder.checkpoint_path.exists():
         return ServerState(fixed=study.fixed, server_evaluates=server_evaluates)
     state = load_checkpoint(folder.checkpoint_path)
-    check_resumable(state.fixed, study.fixed)
+    # An earlier release chose its best round on the rows that [decision] reserves, and fixed that.
+    check_resumable(state.fixed, study.config.decision.as_fixed | study.fixed)
     if state.probe:
         state.probe.check(study.config.model.name)
     if state.server_evaluates != server_evaluates and study.config.data.test:

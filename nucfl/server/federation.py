@@ -72,7 +72,7 @@ class SiteFederation(Federation):
 
     def run_round(
         self, messages: Mapping[str, Message], first: Sum, queries: Sequence[Request], quorum: int
-    ) -> dict[str, Arrays]:
+    ) -> dict[str, Total]:
         """Fill in `first`, and return by name the sums of the queries that share its messages."""
         sums, totals = [], {}
         for query in queries:
@@ -85,9 +85,9 @@ class SiteFederation(Federation):
                 self.note(f"Some rounds' statistics lack some sites. {explain_failures(lacking)}")
             try:
                 if total.why_empty and len(total.willing) >= self.aggregator.min_cohort:
-                    totals[query.name] = self.ask(query, total.willing).sums
+                    totals[query.name] = self.ask(query, total.willing)
                 elif total.counted or total.why_empty:
-                    totals[query.name] = self._close_sum(total).sums
+                    totals[query.name] = self._close_sum(total)
             except UnansweredError as cause:
                 self.note(f"Some rounds lack {query.wording}, because {cause}.")
         return totals

@@ -98,7 +98,12 @@ class ServerModel:
 
     def holdout_pool(self, note: Callable[[str], object]) -> Pool | None:
         """The predictions for the server's own holdout file, if it has one."""
-        return Pool.of(*self.predict(self.holdout), note) if self.holdout else None
+        if not self.holdout:
+            return None
+        part = regression_of(self.network.module)
+        alone = infer(part, self._encoder, self.holdout[0]) if part else None
+        rows = StoredPredictions(*self.predict(self.holdout), regression_logits=alone)
+        return Pool(lambda _: rows, rows.logits.shape[1], note)
 
     def attachments(self) -> RecordDict:
         """What is sent only to a site that reports that it lacks it."""

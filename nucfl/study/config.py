@@ -14,7 +14,13 @@ from nucfl.calibration.posthoc import check_posthoc
 from nucfl.config.data import DEFAULT_CLIENTS
 from nucfl.config.plugins import is_local, look_up
 from nucfl.config.policy import SERVER_ONLY, flatten, plan_settings
-from nucfl.config.sections import BUILT_IN_MODELS, SITE_SOURCES, Config, check_backbone
+from nucfl.config.sections import (
+    BUILT_IN_MODELS,
+    SITE_SOURCES,
+    Config,
+    check_backbone,
+    choose_rates,
+)
 from nucfl.config.settings import validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError
@@ -42,6 +48,8 @@ def load_real_config(source: Source = None, assignments: Sequence[str] = ()) -> 
 def read_values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
     if isinstance(source, Config):
         values = anchor_paths(resolve_values(source), Path.cwd())
+        if "keep" not in source.training.model_fields_set:  # only a default gives way
+            del values["training"]["keep"]
     elif source is None or isinstance(source, Mapping):
         values = anchor_paths(nest_keys(source or {}), Path.cwd())
     else:
@@ -54,7 +62,7 @@ def read_values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
 
 def check_config(values: Mapping[str, Any]) -> Config:
     """Every rule that a config can be held to before the data is known."""
-    config = check_backbone(validate(Config, values))
+    config = choose_rates(check_backbone(validate(Config, values)))
     look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
     algorithm = choose_algorithm(config.strategy)
     loss_settings(config.calibration)
@@ -72,10 +80,14 @@ def check_config(values: Mapping[str, Any]) -> Config:
 
 def holdout_users(config: Config) -> list[str]:
     """The choices that read the sites' holdouts while training goes on."""
-    loss = config.calibration.loss
-    users = [loss] if loss in PENALTIES and PENALTIES[loss].queries else []
+    users = [config.calibration.loss] * _is_steered(config)
     has_file = config.posthoc.method != "none" and config.posthoc.source not in SITE_SOURCES
     return users + ['training.keep = "best"'] * (config.training.keep == "best" and not has_file)
+
+
+def _is_steered(config: Config) -> bool:
+    loss = config.calibration.loss
+    return loss in PENALTIES and bool(PENALTIES[loss].queries)
 
 
 def resolve_values(config: Config, real_sites: bool = False) -> dict[str, Any]:
@@ -146,9 +158,9 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     if is_local(config.model.name):  # the name holds for one process, so its outputs are compared
         del fixed["model.name"]
     fixed["evaluation.external"] = sorted(config.evaluation.external)
-    # [decision] reserves rows that nothing may have been fitted to, as a penalty or a round may be.
-    if holdout_users(config) or config.training.keep == "best":
-        fixed["decision"] = "set" if config.decision.wanted else "absent"
+    # [decision] reserves rows that nothing may have been fitted to, as a steered penalty is.
+    if _is_steered(config):
+        fixed |= config.decision.as_fixed
     if config.training.schedule == "cosine":
         fixed["rounds"] = config.rounds
     budgeted = budgeted_keys(config)

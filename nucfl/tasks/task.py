@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nucfl.core import Arrays, Federation, Split
     from nucfl.evaluation.evaluator import Metrics
     from nucfl.evaluation.monitoring import MonitoredGuarantee
+    from nucfl.evaluation.selection_loss import SelectionLoss
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
     from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import RoundMetrics, Summary
@@ -43,7 +44,7 @@ class Task(ABC):
 
     penalties: ClassVar[Mapping[str, PenaltyMethod]]  # by their names in calibration.loss
     queries: ClassVar[tuple[type[Query], ...]]  # beside those of the calibrators and penalties
-    loss_query: ClassVar[type[Query]]  # its sums are the "loss" and "rows" of the calibration split
+    loss_query: ClassVar[type[SelectionLoss]]  # by which a round is chosen
 
     # Labels and training
 
@@ -91,11 +92,6 @@ class Task(ABC):
     @abstractmethod
     def round_metrics(self, sums: Arrays) -> RoundMetrics:
         """A round's metrics, from the summed answers to `round_query`."""
-
-    def holdout_loss(self, federation: Federation) -> tuple[float, tuple[str, ...]]:
-        """The mean loss on the calibration split, and the sites whose rows it covers."""
-        total = federation.sum(self.loss_query())
-        return float(total.sums["loss"] / total.sums["rows"]), total.sites
 
     @abstractmethod
     def fit_calibrator(self, federation: Federation, config: Config) -> Fit:

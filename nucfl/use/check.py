@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from nucfl.client.rows import name_splits
+from nucfl.client.rows import count_floored_people, name_splits
 from nucfl.config.data import SHARES, ReadOptions
 from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
@@ -170,7 +170,7 @@ def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
         return [f"Nothing would leave a real site, which refuses this study: {error}"]
     config = planned_config(config)
     splits = name_splits(site, config)
-    earlier = set[str]()
+    people, earlier = count_floored_people(splits), set[str]()
     for number, share in enumerate(SHARES):
         rules, items = preview_rules(config, SitePolicy(share, min_rows)), []
         for request in rules.requests.values():
@@ -178,7 +178,7 @@ def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
                 continue
             if request.split is None or protects_people(config):  # its sizes are not known yet
                 items.append(str(disclosure))
-            elif cause := rules.disclose(request, splits[request.split].count_people()).withheld:
+            elif cause := rules.disclose(request, people[request.split]).withheld:
                 items.append(f"{disclosure.wording} (withheld with these settings: {cause})")
             else:
                 items.append(f"{disclosure} ({len(splits[request.split]):,} rows)")

@@ -24,7 +24,7 @@ COMMON = {
     "data": {"holdout": 0.4},
     "model": {"name": "linear"},
     "strategy": {"name": "scaffold"},
-    "training": {"epochs": 1, "batch_size": 16, "lr": 0.1, "device": "cpu"},
+    "training": {"epochs": 1, "batch_size": 16, "lr": 0.1, "keep": "last", "device": "cpu"},
     "evaluation": {"bins": 5},
 }
 SIMULATED = {

@@ -45,7 +45,8 @@ def test_the_servers_steps_ask_only_known_queries_and_match_the_pooled_rows():
     metrics = TASK.round_metrics(pool.sum(TASK.round_query(config)).sums)
     assert metrics["accuracy"] == pytest.approx(accuracy_score(LABELS, LOGITS.argmax(1)))
     loss = pytest.approx(log_loss(LABELS, TASK.link(LOGITS)))
-    assert TASK.holdout_loss(pool) == (loss, ("pool",)) and asked[-1] is TASK.loss_query
+    query = TASK.loss_query()
+    assert query.raw_loss(pool.sum(query).sums) == loss and asked[-1] is TASK.loss_query
 
     calibrator = Calibrator.of("temperature", TASK.fit_calibrator(pool, config).values)
     assert calibrator.temperature == pytest.approx(fit_temperature(LOGITS, LABELS), rel=1e-5)

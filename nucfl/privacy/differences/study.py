@@ -61,7 +61,7 @@ class Study:
         self._cells = dict(zip(self._names.values(), cells.T, strict=True))
         self._keys: dict[View, Hashes] = {}
         self.people = np.unique_inverse(people_of(*self._splits))[1]
-        self.uses_halves = config.decision.wanted
+        self.uses_halves = config.decision.wanted or config.reads_selection
 
     def parts(self, kept: Mask) -> Parts:
         """The holdout is halved even if this study does not ask for that, since a resume may."""

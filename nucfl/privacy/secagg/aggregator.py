@@ -114,7 +114,7 @@ class SecureAggregator(Aggregator):
     def _begin(self, total: Sum, steps: Steps) -> MaskedSum:
         request, instruction = total.request, steps.instruction
         slot = name_slot(instruction, request.name, steps.request)
-        rows = name_rows(request, steps.message, instruction.round, self._config)
+        rows = name_rows(request, steps.message)
         cohort = self._journal.load_cohort(rows) if rows else None
         if cohort:
             total.withheld |= {site: "" for site in total.asked if site not in cohort}

@@ -111,7 +111,7 @@ class Masks(Protection):
         if asked.slot != wire.name_slot(job.instruction, request.name, received):
             raise RefusedError("other-request")
         subject = None
-        if rows := wire.name_rows(request, job.message, job.instruction.round, config):
+        if rows := wire.name_rows(request, job.message):
             subject = Subject(name=rows, has_one_cohort=True)
         elif isinstance(request, LocalTraining):
             subject = STATE if choose_algorithm(config.strategy).keeps_site_state else None

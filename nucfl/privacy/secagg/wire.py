@@ -10,7 +10,6 @@ from typing import Literal
 from flwr.app import Array, ArrayRecord, Message
 from pydantic import Field
 
-from nucfl.config.sections import Config
 from nucfl.core import Request
 from nucfl.privacy.secagg.bonawitz.messages import Slot
 from nucfl.privacy.secagg.bonawitz.values import Value, frame_list, sha256
@@ -90,15 +89,15 @@ def name_state(number: int, request: bytes) -> str:
     return f"{number}-{request[:16].hex()}"
 
 
-def name_rows(request: Request, message: Message, number: int, config: Config) -> str | None:
+def name_rows(request: Request, message: Message) -> str | None:
     """The model and split of a statistic. All sums that have one such name share one cohort.
 
-    While training goes on, the calibration split has no name. Choosing the best round must compare
-    two models on the same sites' rows, and a site that is lost by then must not stop that.
+    Those that steer training have no name. Choosing the best round must compare two models on the
+    same sites' rows, and a site that is lost by then must stop neither that nor the calibration.
     """
     if request.has_one_cohort:
         return str(request.split)
-    if request.is_update or (request.split == "calibration" and number < config.rounds):
+    if request.is_update or request.is_per_round:
         return None
     model = records_of(message.content, ArrayRecord).get(ARRAYS, ArrayRecord())
     hashes = (part for key in sorted(model) for part in (key, sha256(model[key].data)))

@@ -14,11 +14,12 @@ from nucfl.config.sections import Config
 from nucfl.core import Federation
 from nucfl.data.schema.naming import find_class
 from nucfl.errors import InputError
-from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
+from nucfl.evaluation.bins import EvaluationBins, HoldoutBins
 from nucfl.evaluation.evaluator import Assessment, Evaluator, Metrics
 from nucfl.evaluation.monitoring import HoldoutOutputs, describe_outputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
+from nucfl.evaluation.selection_loss import SelectionLoss
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
 from nucfl.tasks.classification import evaluation, own_model, statements, verdict
 from nucfl.tasks.task import Subgroups, Task
@@ -31,10 +32,10 @@ if TYPE_CHECKING:
 class Classification(Task):
     penalties = PENALTIES
     queries = (
-        *(EvaluationBins, HoldoutBins, HoldoutLoss, Assessment, ConformalScores),
+        *(EvaluationBins, HoldoutBins, SelectionLoss, Assessment, ConformalScores),
         *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, Samples),
     )
-    loss_query = HoldoutLoss
+    loss_query = SelectionLoss
 
     link = staticmethod(softmax)
     base_loss = staticmethod(choose_base_loss)

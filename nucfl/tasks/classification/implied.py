@@ -5,11 +5,12 @@ from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
-from nucfl.evaluation.bins import EvaluationBins, HoldoutBins, HoldoutLoss
+from nucfl.evaluation.bins import EvaluationBins, HoldoutBins
 from nucfl.evaluation.evaluator import Assessment
 from nucfl.evaluation.monitoring import HoldoutOutputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
+from nucfl.evaluation.selection_loss import SelectionLoss
 
 
 def classification_queries(config: Config) -> dict[type[Query], int]:
@@ -26,8 +27,9 @@ def classification_queries(config: Config) -> dict[type[Query], int]:
     times |= dict.fromkeys(PENALTIES.get(config.calibration.loss, PenaltyMethod()).queries, 1)
     if not data.test:
         times |= {HoldoutBins: 1, HoldoutRisks: 1}
-    if config.training.keep == "best":
-        times[HoldoutLoss] = 2  # the best round is measured again when the sites change
+    if config.reads_selection:
+        # The last round judges two models, and the best one again for each if the sites change.
+        times[SelectionLoss] = 4
     if posthoc.source == "federated":
         method = posthoc_method(posthoc.method)
         times |= dict.fromkeys(method.queries, posthoc.rounds if method.is_iterative else 1)
