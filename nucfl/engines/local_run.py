@@ -12,7 +12,7 @@ import torch
 
 from nucfl.client.update import DiskStore
 from nucfl.config.plugins import export_functions
-from nucfl.config.sections import Config
+from nucfl.config.sections import AUTO, REGRESSION, Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.memory import InMemory
 from nucfl.data.simulation import read_simulated_data
@@ -22,6 +22,7 @@ from nucfl.engines.grid import BaseGrid, InlineGrid
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
 from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
+from nucfl.learners.selection import count_patience
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.privacy.choice import choose_aggregator
 from nucfl.runs.folder import RunFolder
@@ -88,10 +89,15 @@ def is_small(config: Config, sites: Collection[Dataset]) -> bool:
 
     Only the built-in dense models count, since the cost of any other is unknown.
     """
-    if config.model.name not in ("linear", "mlp") or config.model.finetune:
+    name, training, rounds, steps = config.model.name, config.training, config.rounds, 0.0
+    if name not in (AUTO, REGRESSION, "linear", "mlp") or config.model.finetune:
         return False
-    training, steps = config.training, 0.0
+    if name == REGRESSION:
+        return True
+    if name == AUTO and training.keep == "best" and all(rows.kind == "table" for rows in sites):
+        # On most tables a network adds nothing to the regression, and is soon given up.
+        rounds = min(rounds, count_patience(training, [len(rows) for rows in sites]) + 1)
     for rows in sites:
         batches = max(len(rows) / training.batch_size, math.prod(rows.x.shape) / _VALUES_PER_STEP)
         steps += training.epochs * math.ceil(batches) + _STEPS_PER_MESSAGE
-    return steps * config.strategy.fraction * config.rounds <= _MOST_STEPS
+    return steps * config.strategy.fraction * rounds <= _MOST_STEPS

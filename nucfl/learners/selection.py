@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
-from nucfl.config.sections import USUAL_RATES
+from nucfl.config.sections import USUAL_RATES, Training
 from nucfl.core import Arrays, Total, UnansweredError
 from nucfl.errors import DivergedError
 from nucfl.evaluation.selection_loss import SelectionLoss
@@ -46,6 +46,7 @@ class Selection(BaseModel, frozen=True):
     judged: int = 0  # the last round that has had its turn
     gained: int = 0  # the last round whose network made progress
     gain: float = 0.0  # that round's, over the regression
+    is_answered: bool = False  # some round has been measured
     is_stopped: bool = False
 
     @property
@@ -89,7 +90,7 @@ class Selector:
             # An earlier release's run has judged nothing on the selection split.
             if best and (best.sites != now.sites or not state.judged):
                 best = self._score_again(state, best, now.sites)
-            changes = self._choose(state, best, now, model)
+            changes = self._choose(state, best, now, model) | {"is_answered": True}
         except UnansweredError as cause:
             changes = self._pass_over(state, cause)
         return state.model_copy(update={**changes, "judged": number})
@@ -164,9 +165,12 @@ class NetworkSelector(Selector):
 
     def judge(self, state: State, number: int, model: Arrays, losses: Callable[[], Total]) -> State:
         state = super().judge(state, number, model, losses)
-        idle, stops = number - state.gained, self.run.config.training.keep == "best"
-        is_idle = idle >= PATIENCE_ROUNDS and idle * self._steps_per_round() >= PATIENCE_STEPS
-        return state.model_copy(update={"is_stopped": stops and is_idle})
+        training, sites = self.run.config.training, self.run.state.sites.values()
+        # Where no site has ever had enough rows to answer, more rounds would change nothing.
+        sizes = [site.examples for site in sites]
+        wait = count_patience(training, sizes) if state.is_answered else PATIENCE_ROUNDS
+        is_idle = training.keep == "best" and number - state.gained >= wait
+        return state.model_copy(update={"is_stopped": is_idle})
 
     def deliver(self, state: Selection, after_training: Callable[[], None]) -> dict[str, Any]:
         run, best, kept, share = self.run, state.best, 0, 0.0
@@ -227,13 +231,12 @@ class NetworkSelector(Selector):
         )
         return {}
 
-    def _steps_per_round(self) -> float:
-        """Those of the site that a row is at, on average. Steps at a low rate count for less."""
-        training = self.run.config.training
-        sizes = [site.examples for site in self.run.state.sites.values()]
-        batches = sum(rows * math.ceil(rows / training.batch_size) for rows in sizes) / sum(sizes)
-        pace = min(1, training.highest_rate / USUAL_RATES[training.optimizer])
-        return training.epochs * batches * pace
+
+def count_patience(training: Training, sizes: Sequence[int]) -> int:
+    """The rounds without progress after which a network is given up, given the sites' rows."""
+    batches = sum(rows * math.ceil(rows / training.batch_size) for rows in sizes) / sum(sizes)
+    pace = min(1, training.highest_rate / USUAL_RATES[training.optimizer])  # a low rate needs more
+    return max(PATIENCE_ROUNDS, math.ceil(PATIENCE_STEPS / (training.epochs * batches * pace)))
 
 
 def choose_selector(run: Run) -> Selector:

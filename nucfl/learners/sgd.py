@@ -31,7 +31,7 @@ from nucfl.server.run import Run
 from nucfl.strategies.algorithms import choose_algorithm
 from nucfl.strategies.base import AlgorithmStrategy, Setup
 from nucfl.strategies.nucfl import NUCFL
-from nucfl.strategies.updates import ParameterLayout, UpdateSum
+from nucfl.strategies.updates import UpdateSum
 
 
 class SGDState(Selection, frozen=True):
@@ -75,9 +75,7 @@ class SGD(Learner[SGDState]):
         except DivergedError as error:
             state = choose_selector(run).survive(state, error)
         run.model.adopt(before)
-        # The round is in the history, with no update that counted.
-        empty = UpdateSum(self._algorithm, ParameterLayout(from_record(before), None), {}, "")
-        return Step(state, _record(number, empty, None, None))
+        return Step(state)
 
     def _train(self, run: Run, state: SGDState, number: int) -> Step[SGDState]:
         if state.tokens.keys() - run.state.sites.keys():
