@@ -83,6 +83,11 @@ class RegressionAndNetwork(nn.Module):
         super().__init__()
         self.regression = Regression(shape, classes, stands_alone=False)
         self.network = mlp(shape, classes)
+        # A small first layer before a large second one turns quickly to the inputs that matter.
+        # With the usual sizes, a table's other columns hide an interaction for many more steps.
+        first, second, _ = (layer for layer in self.network.children() if hasattr(layer, "weight"))
+        for layer, factor in ((first, 0.3), (second, 4.0)):
+            layer.get_parameter("weight").detach().mul_(factor)
         self.scale_network(0.0)
 
     def forward(self, encoded: Tensor) -> Tensor:

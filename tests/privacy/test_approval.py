@@ -9,10 +9,10 @@ import pytest
 from real_sites import PRIVATE
 
 from nucfl import InputError, RunError
+from nucfl.calibration.penalties import ConfidenceGap
 from nucfl.config.values import merge_config, nest_keys
 from nucfl.errors import UnapprovedError
 from nucfl.evaluation.bins import EvaluationBins
-from nucfl.evaluation.scores import ConformalScores
 from nucfl.privacy.approval.allowance import TRIES
 from nucfl.privacy.approval.record import ApprovalRecord, Approvals, Proposal, approve_waiting
 from nucfl.privacy.dp.ledger import Ledger
@@ -199,11 +199,8 @@ def test_the_servers_text_cannot_rewrite_the_screen(tmp_path):
 def test_a_request_that_the_study_does_not_imply_is_withheld(run, real_sites):
     run(QUICK, engine=(sites := real_sites()))
     message, _ = sites.asked("a", "slopes")[0]
-    reply = sites.send_again("a", message, requests=encode_requests([ConformalScores()]))
-    assert (
-        not read_answer(reply, ConformalScores.name).sums
-        and "does not imply it" in sites.logs["a"][-1]
-    )
+    reply = sites.send_again("a", message, requests=encode_requests([ConfidenceGap()]))
+    assert not read_answer(reply, "gap").sums and "does not imply it" in sites.logs["a"][-1]
     finer = encode_requests([EvaluationBins(bins=999)])
     for changes in ({"round": 2}, {"requests": finer}):
         error = sites.send_again(

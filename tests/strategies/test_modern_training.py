@@ -1,19 +1,14 @@
-"""AdamW, the cosine schedule, and keeping the best round."""
+"""AdamW, the cosine schedule, and the default rates."""
 
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import toys
-from sklearn.metrics import log_loss
 
-import nucfl
 from nucfl import InputError
-from nucfl.config.data import ReadOptions
-from nucfl.data import read_site
-from nucfl.data.splits import split_holdout, split_site
 from nucfl.runtime.seeds import derive_seed
+from nucfl.study.config import load_config, resolve_values
 
 OVERFITS = {
     "rounds": 6,
@@ -56,34 +51,6 @@ def test_an_algorithm_that_needs_sgd_says_so(run, name):
         run({"strategy.name": name, "training.optimizer": "adamw"})
 
 
-def fit_loss(result, base, names="abc"):
-    halves = [
-        split_holdout(
-            split_site(read_site(Path(path), ReadOptions()), name, 0, 0.4, 0.2).holdout, 0
-        )[0]
-        for name, path in zip("abc", base["data"]["sites"], strict=True)
-        if name in names
-    ]
-    x, y = (np.concatenate([getattr(half, key) for half in halves]) for key in "xy")
-    return log_loss(y, nucfl.load(result.path).predict_proba(x))
-
-
-def test_the_kept_round_has_the_lowest_loss_on_the_rows_that_fit(run, base):
-    best = run(OVERFITS)
-    each = [run({**OVERFITS, "rounds": number, "training.keep": "last"}) for number in range(1, 7)]
-    lowest = int(np.argmin([fit_loss(result, base) for result in each]))
-    assert 0 < lowest < 5 and best.summary["kept_round"] == lowest + 1
-    assert np.array_equal(best.vector, each[lowest].vector)
-    assert best.summary["raw"] == each[lowest].summary["raw"]
-    assert best.history[-1]["metrics"] is None
-
-
-def test_rounds_are_compared_on_the_same_sites(run, real_sites):
-    sites, settings = real_sites(), {**OVERFITS, "strategy.timeout": 0.05, "rounds": 3}
-    run(settings, engine=sites, on_round=lambda line: line["round"] == 1 and sites.offline.add("c"))
-    assert sum("summed log loss" in line for line in sites.logs["a"]) == 3 + 1
-
-
 @pytest.mark.parametrize("training", [{"optimizer": "adamw", "lr": 0.003}, {"schedule": "cosine"}])
 def test_they_resume_exactly(run, tmp_path, training):
     def stop(line):
@@ -97,21 +64,34 @@ def test_they_resume_exactly(run, tmp_path, training):
     assert np.array_equal(resumed.vector, unbroken.vector) and resumed.summary == unbroken.summary
 
 
+def test_a_resume_cannot_lengthen_a_cosine_schedule(run):
+    first = {"training.schedule": "cosine"}
+    with pytest.raises(InputError, match="rounds was 3"):
+        run({**first, "rounds": 5}, run(first).path, resume=True)
+
+
+TUNED = {"model.backbone": "any", "model.finetune": True}
+
+
 @pytest.mark.parametrize(
-    "first, then, words",
+    "values, rate, delicate_rate",
     [
-        ({"training.schedule": "cosine"}, {"rounds": 5}, "rounds was 3"),
-        ({"training.keep": "best"}, {"decision.coverage": 0.5}, "decision was 'absent'"),
+        ({}, 0.01, 0.01),
+        ({"training.optimizer": "adamw"}, 0.001, 0.001),
+        ({"model.backbone": "any", "training.optimizer": "sgd"}, 0.003, 0.003),
+        (TUNED, 0.01, 0.001),
+        (TUNED | {"training.optimizer": "adamw"}, 0.001, 0.00003),
+        (TUNED | {"training.optimizer": "adamw", "data.text": "note"}, 0.00003, 0.00003),
+        (TUNED | {"training.optimizer": "adamw", "training.lr": 0.02}, 0.02, 0.02),
     ],
 )
-def test_what_a_resume_then_cannot_change(run, first, then, words):
-    with pytest.raises(InputError, match=words):
-        run({**first, **then}, run(first).path, resume=True)
+def test_the_default_rate_suits_the_optimiser_and_the_backbone(values, rate, delicate_rate):
+    config = load_config(values)
+    for training in (config.training, load_config(resolve_values(config)).training):
+        assert (training.rate_in(1, 1), training.rate_in(1, 1, True)) == (rate, delicate_rate)
 
 
-@pytest.mark.parametrize(
-    "data, words", [({"holdout": 0}, "holdout"), ({"share": "none"}, "consents")]
-)
-def test_keeping_the_best_needs_held_out_rows(run, data, words):
-    with pytest.raises(InputError, match=words):
-        run({"training.keep": "best", "data": data})
+@pytest.mark.parametrize("rate", [0, -1, "fast", True, float("nan")])
+def test_a_rate_is_a_positive_number(rate):
+    with pytest.raises(InputError, match=r"^training\.lr = "):
+        load_config({"training.lr": rate})
