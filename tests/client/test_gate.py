@@ -36,7 +36,10 @@ def test_an_unexpected_error_leaves_as_its_type_alone(run, rows, real_sites, cap
 
 @pytest.mark.parametrize(
     "share, expected",
-    [("none", set()), ("statistics", {"test", "gap", "slopes", "scores", "assessment", "outputs"})],
+    [
+        ("none", set()),
+        ("statistics", {"test", "gap", "selection", "slopes", "scores", "assessment", "outputs"}),
+    ],
 )
 def test_a_server_cannot_widen_a_sites_policy(run, real_sites, monkeypatch, share, expected):
     monkeypatch.setattr("nucfl.server.roster.Roster.consenting", lambda self, _: sorted(self.nodes))

@@ -1,6 +1,5 @@
 """AdamW, the cosine schedule, and the default rates."""
 
-
 import numpy as np
 import pytest
 import torch

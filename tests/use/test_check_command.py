@@ -121,7 +121,8 @@ def test_it_describes_a_real_site_and_only_what_the_study_implies(check, base):
     path = base["data"]["sites"][0]
     shown = check(path)[1]
     assert "a model update, masked" in shown and "conformal" not in shown
-    assert "withheld with these settings" not in shown
+    assert shown.count("withheld with these settings") == 1  # half of six rows is under the floor
+    assert "withheld with these settings" not in check(path, "--set=data.holdout=0.2")[1]
     assert "--min-rows 5" in check(path, "--set=data.holdout=0.05")[1]
     assert "conformal" in check(path, "--set=decision.coverage=0.9")[1]
     status, shown = check(path, "--set=training.batch_size=1")
