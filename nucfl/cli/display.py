@@ -28,6 +28,9 @@ def show_summary(summary: Summary, path: Path) -> None:
 def show_site(card: Card, summary: SiteSummary, out: Path) -> None:
     task = task_of(summary)
     _warn(task.state_faults(summary.own))
+    if summary.own and summary.own.is_risk:
+        verdict = task.judge(summary.own, "")
+        _show([*verdict.findings, *verdict.details, task.tabulate_baselines(summary.own)])
     _show([task.compare_models([summary]), state_gain(summary)])
     _show([*task.state_guarantees(card, summary.own), state_coverage_range(card)])
     for note in summary.notes:

@@ -16,6 +16,7 @@ from nucfl.client.model import LocalModel
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Split
+from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.encoder import LazyTensor
@@ -160,6 +161,13 @@ class SiteRows:
         return describe(
             self.data, policy.min_rows, policy.simulated, with_moments, self.is_among_few
         )
+
+    def compare_test_columns(self) -> list[str]:
+        """For an external site, which sends no scaling sums that the server could compare."""
+        policy, test, agreed = self._policy, self.data.test, self.plan.agreed
+        rows = SiteData(train=test, holdout=test.take([]), test=test.take([]))
+        own = describe(rows, policy.min_rows, policy.simulated, blanks_rare=False)
+        return [*map(str, compare_columns(agreed, {"the federation": agreed, self.name: own}))]
 
     def moments(self) -> list[Moments]:
         """In the order of the agreed schema."""

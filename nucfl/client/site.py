@@ -119,6 +119,7 @@ class Site:
         in_detail = bool(self._keep or config.evaluation.positive)
         if config.evaluation.is_external(self.name):
             own, summary = task.fit_to_unseen_rows(self.name, card, splits["test"], in_detail)
+            summary.unusual_columns = rows.compare_test_columns()
         else:
             own, summary = task.fit_own_model(self.name, card, splits, in_detail)
         summary.privacy = rules.state_privacy(rows)

@@ -24,10 +24,14 @@ from nucfl.tasks.wording import label
 _COLUMNS = ("Accuracy", "ECE", "SCE", "ΔECE", "ΔAccuracy", "Noise floor", "Mean β")
 HEADINGS = ("Method", "Seeds", *_COLUMNS)
 SITE_HEADINGS = ("Method", "Seeds", "Accuracy", "ECE", "Log loss", "ΔLog loss", "AUROC", "Risk gap")
+RISK_HEADINGS = ("Method", "Seeds", "Log loss", "ΔLog loss", "AUROC", "Risk gap", *_COLUMNS)
+_RISK_LEGEND = (
+    " Log loss and AUROC are not percentages. The risk gap is the mean risk less the observed "
+    "share."
+)
 _SITE_LEGEND = (
     " Each table is measured at one site: on its test rows, or on all its rows where it is left "
-    "out. Log loss and AUROC are not percentages. The risk gap is the mean risk less the observed "
-    "share."
+    "out."
 )
 LEGEND = (
     "Values are percentages (β is not): the mean ± the standard deviation over seeds. Δ is the "
@@ -37,7 +41,7 @@ LEGEND = (
     "would show on as many rows."
 )
 _METRICS = ("accuracy", "ece", "sce", "nll", "brier", "noise_floor", "mean_beta", "temperature")
-_SITE_METRICS = ("auroc", "risk_gap")
+_RISK_METRICS = ("log_loss", "auroc", "risk_gap")
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -63,8 +67,10 @@ _LATEX_TABLE = r"""\begin{table*}
 
 def choose_layout(tables: Sequence[SettingTable]) -> tuple[Sequence[str], str]:
     """Return the headings and the legend that suit these tables."""
-    at_sites = any(row.values("site") for table in tables for row in table.rows)
-    return (SITE_HEADINGS, LEGEND + _SITE_LEGEND) if at_sites else (HEADINGS, LEGEND)
+    if any(row.values("site") for table in tables for row in table.rows):
+        return SITE_HEADINGS, LEGEND + _SITE_LEGEND + _RISK_LEGEND
+    has_risks = any(table.has_risks for table in tables)
+    return (RISK_HEADINGS, LEGEND + _RISK_LEGEND) if has_risks else (HEADINGS, LEGEND)
 
 
 def format_row(row: Row, headings: Sequence[str] = HEADINGS) -> list[str]:
@@ -79,8 +85,8 @@ def format_row(row: Row, headings: Sequence[str] = HEADINGS) -> list[str]:
         "ΔAccuracy": _format_change(row.difference("accuracy")),
         "Noise floor": "" if floor is None else f"{100 * floor:.2f}",
         "Mean β": f"{beta:.3f}" if beta else "",
-        "Log loss": _format_spread(row, "nll", 3, scale=1),
-        "ΔLog loss": _format_change(row.difference("nll"), 3, scale=1),
+        "Log loss": _format_spread(row, "log_loss", 3, scale=1),
+        "ΔLog loss": _format_change(row.difference("log_loss"), 3, scale=1),
         "AUROC": _format_spread(row, "auroc", 3, scale=1),
         "Risk gap": _format_spread(row, "risk_gap", 1),
     }
@@ -105,11 +111,12 @@ def _format_change(difference: Difference | None, digits: int = 2, scale: int = 
 
 def to_text(tables: Sequence[SettingTable]) -> str:
     """Return the few columns that fit a terminal."""
-    shown = ("Method", "Accuracy", "ECE", "ΔECE")
-    if choose_layout(tables)[0] != HEADINGS:
-        shown = ("Method", "Log loss", "ΔLog loss", "Risk gap")
     lines = []
     for table in tables:
+        shown = ["Method", "Accuracy", "ECE", "ΔECE"]
+        if (headings := choose_layout([table])[0]) != HEADINGS:
+            shown = ["Method", "Log loss", "ΔLog loss", "AUROC"]
+            shown += ["Risk gap"] if headings == SITE_HEADINGS else []
         rows = [shown, *(format_row(row, shown) for row in table.rows)]
         lines += ["", table.setting, _tabulate(rows, (), "plain")]
     return "\n".join(lines)
@@ -160,6 +167,7 @@ def _tabulate(rows: Iterable[Sequence[str]], headings: Sequence[str], style: str
 
 
 def _summary_record(table: SettingTable, row: Row) -> dict[str, object]:
+    of_risk = _list_risk_metrics(table)
     record: dict[str, object] = {
         "setting": table.setting,
         "method": row.method,
@@ -167,14 +175,18 @@ def _summary_record(table: SettingTable, row: Row) -> dict[str, object]:
         "seeds": len(row.results),
         "against": row.against.name if row.against else "",
     }
-    for metric in (*_METRICS, *(_SITE_METRICS if row.values("site") else ())):
+    for metric in (*_METRICS, *of_risk):
         record |= {metric: row.mean(metric), f"{metric}_sd": row.deviation(metric)}
-    for metric in ("ece", "accuracy"):
+    for metric in ("ece", "accuracy", *of_risk[:2]):
         difference = row.difference(metric)
         low, high = difference.interval if difference and difference.interval else (None, None)
         name, mean = f"delta_{metric}", difference.mean if difference else None
         record |= {name: mean, f"{name}_low": low, f"{name}_high": high}
     return record
+
+
+def _list_risk_metrics(table: SettingTable) -> Sequence[str]:
+    return () if choose_layout([table])[0] == HEADINGS else _RISK_METRICS
 
 
 def _to_csv(records: Sequence[dict[str, object]]) -> str:
@@ -191,10 +203,10 @@ def write_tables(tables: Sequence[SettingTable], problems: Sequence[str], out: P
             "posthoc": each.variant,
             "seed": each.seed,
             **{metric: each.metrics.get(metric) for metric in _METRICS},
-            **{metric: each.metrics[metric] for metric in _SITE_METRICS if metric in each.metrics},
+            **{metric: each.metrics.get(metric) for metric in _list_risk_metrics(table)},
             "folder": each.folder.relative_to(out).as_posix(),
         }
-        for _, row in rows
+        for table, row in rows
         for each in row.results
     ]
     with tables_output(out).replacing() as staged:

@@ -13,6 +13,7 @@ from scipy.special import stdtrit
 from nucfl.compare.sweep import Cell, Role, jobs_of
 from nucfl.config.sections import Evaluation
 from nucfl.errors import InputError, suggestion
+from nucfl.evaluation.risk_metrics import RiskMetrics
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import read_simulated_sites
 from nucfl.runs.records import Summary
@@ -74,6 +75,13 @@ class SettingTable:
     setting: str
     rows: Sequence[Row]
 
+    @property
+    def has_risks(self) -> bool:
+        """A private run's noised sums give a risk no log loss."""
+        return any(
+            any(row.values("is_risk").values()) and row.values("log_loss") for row in self.rows
+        )
+
 
 def results_of(cell: Cell, out: Path) -> list[RunResult]:
     trained, *variants = jobs_of(cell, out)
@@ -85,6 +93,8 @@ def results_of(cell: Cell, out: Path) -> list[RunResult]:
         measured = summary.calibrated if job.variant else summary.raw
         if cell.site:
             measured = measure_at_site(job.folder, summary, cell.site, cell.role)
+        elif measured:
+            measured = measured | _measure_risk(summary, measured, summary.clinical)
         if measured:
             metrics = {**measured, **summary.model_dump(include={"mean_beta", "temperature"})}
             names = cell.setting, cell.method, job.variant or ""
@@ -137,5 +147,17 @@ def measure_at_site(run: Path, summary: Summary, site: str, role: Role) -> dict[
         metrics, risks = (own_metrics.final, own_metrics.clinical) if own_metrics else (None, None)
     if metrics is None:
         return None
+    return {**metrics, "site": name, **_measure_risk(summary, metrics, risks)}
+
+
+def _measure_risk(
+    summary: Summary, metrics: Mapping[str, Any], risks: RiskMetrics | None
+) -> dict[str, float | None]:
+    """Among more than two classes, a named class's risk has another log loss than they have."""
+    is_risk = bool(summary.metrics and summary.metrics.is_risk)
+    log_loss = metrics.get("nll")
+    if is_risk and len(summary.classes) > 2:
+        log_loss = risks.log_loss if risks else None
     gap = risks.mean_risk - risks.prevalence if risks else None
-    return {**metrics, "site": name, "auroc": risks and risks.auroc, "risk_gap": gap}
+    auroc = risks.auroc if risks else None
+    return {"is_risk": is_risk, "log_loss": log_loss, "auroc": auroc, "risk_gap": gap}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -158,6 +158,8 @@ class Metrics(BaseModel):
     base_rate: BaseRate | None = None
     clinical: risk_metrics.ClinicalMetrics | None = None
     risk_of: str | None = None  # the class whose risk is judged, even if `clinical` is withheld
+    # Where it is withheld, how the mean risk is off, if that is by more than chance.
+    withheld_risk: Literal["too low", "too high"] | None = None
     baselines: dict[str, Baseline] = Field(default_factory=dict)  # the simplest first
     measured: MeasuredDecision | None = None
     changed_predictions: int | None = 0  # None where it may be too few people to show
@@ -166,6 +168,10 @@ class Metrics(BaseModel):
     @property
     def final(self) -> Measurement:
         return self.calibrated or self.raw
+
+    @property
+    def is_risk(self) -> bool:
+        return self.risk_of is not None or self.clinical is not None
 
 
 @dataclass(frozen=True)
@@ -182,6 +188,10 @@ class Evaluator:
         """The class whose risk is measured. If none is named, it is the second of two."""
         named = self.thresholds.positive
         return 1 if named is None and len(self.classes) == 2 else named
+
+    @property
+    def risk_of(self) -> str | None:
+        return None if self.positive is None else self.classes[self.positive]
 
     def evaluate(
         self,
@@ -200,7 +210,7 @@ class Evaluator:
             if is_calibrated
             else None,
             clinical=clinical,
-            risk_of=None if self.positive is None else self.classes[self.positive],
+            risk_of=self.risk_of,
             measured=_measure_decision(rule, sums),
             changed_predictions=int(sums["changed"]),
             sites=total.sites,

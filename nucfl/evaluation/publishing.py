@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nucfl.evaluation.evaluator import Metrics
 
 Note = Callable[[str], object]
+_UNLIKELY = 0.05 / 3  # the verdict's level for the mean risk, which is one of its three tests
 
 
 @dataclass
@@ -74,6 +75,10 @@ def publish_metrics(
     if clinical and risks:
         clinical.thresholds = [point for point in clinical.thresholds if admit(point.threshold)]
         metrics.clinical = _publish_risks(clinical, risks, risk_cuts, listed, floor, note)
+        # As for a site that is withheld, a wrong mean risk must still be seen.
+        if not metrics.clinical and clinical.p_value < _UNLIKELY:
+            is_low = clinical.prevalence > clinical.mean_risk
+            metrics.withheld_risk = "too low" if is_low else "too high"
 
 
 def _withhold_accepted(metrics: "Metrics") -> None:

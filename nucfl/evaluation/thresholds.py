@@ -146,8 +146,8 @@ def explain_no_threshold(
     passing = [n for n, e in zip(rows, errors, strict=True) if error_bound(e, n) <= max_error]
     if surest := max((n for n in passing if n < rows[cell]), default=0):
         cause += (
-            f". The {surest} most confident would pass alone, but a start chosen after seeing the "
-            "errors would void the 95% confidence"
+            f". The {surest} most confident would pass alone, but picking them once their errors "
+            "are known would void the 95% confidence"
         )
     return cause
 

@@ -3,11 +3,16 @@
 from pathlib import Path
 
 
-def write_report(run: Path) -> Path:
-    """Write RUN/report.html and RUN/plots, and return the page's path."""
+def write_report(run: Path, shown_as: Path | None = None) -> Path:
+    """Write RUN/report.html and RUN/plots, and return the page's path.
+
+    A site's folder that is being staged gives its final path as `shown_as`, for the commands.
+    """
     from nucfl.report.pages import write_run_page, write_site_page  # Matplotlib is slow to import
     from nucfl.runs.folder import RunFolder
     from nucfl.runtime.files import writing
 
     with writing(run):
-        return (write_site_page if RunFolder(run).site_path.exists() else write_run_page)(Path(run))
+        if RunFolder(run).site_path.exists():
+            return write_site_page(Path(run), Path(shown_as or run))
+        return write_run_page(Path(run))

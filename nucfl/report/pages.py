@@ -12,9 +12,10 @@ from nucfl.calibration.posthoc import posthoc_method
 from nucfl.evaluation.evaluator import Measurement, beyond_noise
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
+from nucfl.report.overview import list_inputs, list_steps
 from nucfl.report.plots import beta_by_site, by_round, describe_model, sites_calibration
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import load_model, read_simulated_sites, read_site_summary
+from nucfl.runs.model import SiteSummary, load_model, read_simulated_sites, read_site_summary
 from nucfl.runs.records import RoundRecord, Scope, SiteResult
 from nucfl.tasks import Task, task_of
 from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
@@ -33,14 +34,18 @@ def write_run_page(run: Path) -> Path:
     history = folder.history()[: summary.rounds]  # a resume may have gone further
     task = task_of(summary)
     method = posthoc_method(summary.posthoc.method).title if summary.posthoc else ""
-    positive = summary.clinical.positive if summary.clinical and summary.clinical.named else None
+    # The results stand without the model's file, which may have been moved to where it is used.
+    card = load_model(folder.model_path)[1] if folder.model_path.exists() else None
+    is_named = "positive" in config["evaluation"]
+    positive = summary.clinical.positive if summary.clinical else summary.risk_of
     stage, sites = _ranked_sites(summary.sites)
-    marks_worst = len(sites) > 1 and _is_beyond_noise(sites[0][1]) is not False
+    is_risk = bool(summary.metrics and summary.metrics.is_risk)
+    marks_worst = len(sites) > 1 and not is_risk and _is_beyond_noise(sites[0][1]) is not False
     is_masked = summary.privacy and summary.privacy.secure_aggregation is True
 
     with Gallery(run / "plots") as gallery:
         model = describe_model(
-            gallery, task, summary.metrics, summary.decision, method, external=summary.external
+            gallery, task, summary.metrics, summary.decision, method, summary=summary
         )
         courses = {"accuracy": "Accuracy", "confidence": "Mean confidence"}
         figures = {
@@ -54,11 +59,14 @@ def write_run_page(run: Path) -> Path:
     return write_html(
         run / "report.html",
         "run.html",
-        title=task.title(positive, config["data"]["label"]),
+        title=task.title(positive if is_named else None, config["data"]["label"]),
         run_name=run.resolve().name,
         summary=summary,
         method=method,
         model=model,
+        is_risk=is_risk,
+        inputs=card and list_inputs(card),
+        steps=card and list_steps(run, card, model["verdict"], next(iter(_members(run)), None)),
         comparison=compare_simulated_sites(task, run),
         scopes=_word_scopes(summary.scope),
         no_sites=_MASKED if is_masked else "No site shared metrics that can be shown.",
@@ -119,7 +127,7 @@ def _left_out(history: Sequence[RoundRecord]) -> list[tuple[str, int, int, str]]
     return [(name, len(each), *each[-1]) for name, each in sorted(events.items())]
 
 
-def write_site_page(out: Path) -> Path:
+def write_site_page(out: Path, shown_as: Path) -> Path:
     summary, (_, card) = read_site_summary(out), load_model(RunFolder(out).model_path)
     task, classes, metrics = task_of(summary), summary.classes, None
     if summary.own and summary.federation:
@@ -135,6 +143,8 @@ def write_site_page(out: Path) -> Path:
         title=f"{task.title(positive, card.reading.label)}, for {summary.site}",
         summary=summary,
         card=card,
+        inputs=list_inputs(card),
+        steps=list_steps(shown_as, card, model["verdict"]),
         model=model,
         gain=state_gain(summary),
         coverage_range=state_coverage_range(card),
@@ -144,4 +154,10 @@ def write_site_page(out: Path) -> Path:
 
 
 def compare_simulated_sites(task: Task, run: Path) -> TextTable | None:
-    return task.compare_models([site.summary for site in read_simulated_sites(run).values()])
+    return task.compare_models(list(_members(run).values()))
+
+
+def _members(run: Path) -> dict[str, SiteSummary]:
+    """The simulated sites that trained. No figure but its own may include an external site."""
+    sites = read_simulated_sites(run)
+    return {name: own.summary for name, own in sites.items() if own.summary.basis == "member"}

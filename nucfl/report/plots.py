@@ -14,7 +14,7 @@ from nucfl.evaluation.intervals import exact_interval
 from nucfl.evaluation.risk_metrics import Agreement, ClinicalMetrics, OperatingPoint
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, WIDTH, Gallery, canvas
-from nucfl.runs.records import RoundRecord
+from nucfl.runs.records import RoundRecord, Summary
 from nucfl.tasks import Task
 from nucfl.tasks.wording import label
 
@@ -275,10 +275,10 @@ def describe_model(
     thresholds: Thresholds | None,
     method: str,
     delivered: bool = True,
-    external: Mapping[str, Metrics] | None = None,
+    summary: Summary | None = None,
 ) -> dict[str, Any]:
     """`method` is the post-hoc step's title. With `delivered`, the reader's model includes it."""
-    thresholds, external = thresholds or Thresholds(), external or {}
+    thresholds, external = thresholds or Thresholds(), summary.external if summary else {}
     by_site = metrics.clinical.sites if metrics and metrics.clinical else {}
     sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value if pair[1] else 2)
     figures = plot_model(metrics, method, thresholds.max_error)
@@ -290,6 +290,7 @@ def describe_model(
         "classes": task.classes,
         "external": external,
         "verdict": metrics and task.judge(metrics, method, delivered, external),
+        "baselines": metrics and task.tabulate_baselines(metrics, summary),
         "shortfalls": task.state_shortfalls(thresholds, metrics),
         "risk_sites": sites,
         "plots": {name: gallery.add(name, figure) for name, figure in figures.items()},

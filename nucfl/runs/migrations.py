@@ -28,6 +28,9 @@ def migrate_summary(content: Content) -> None:
         content["kept_round"] = content.get("rounds")
     if content.get("privacy") is None:
         content["privacy"] = _BEFORE_PRIVACY
+    is_binary = isinstance(classes := content.get("classes"), list) and len(classes) == 2
+    if is_binary and content.get("raw") and not content.get("clinical"):  # as in a private run
+        content.setdefault("risk_of", content["classes"][1])
 
 
 def migrate_model_1(path: Path, content: Content) -> None:

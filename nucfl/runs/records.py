@@ -14,7 +14,16 @@ from nucfl.runs.migrations import migrate_summary
 FORMAT = 1
 RoundMetrics = dict[str, float | int]
 _ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
-_METRICS = ("raw", "calibrated", "by_class", "base_rate", "clinical", "risk_of", "baselines")
+_METRICS = (
+    "raw",
+    "calibrated",
+    "by_class",
+    "base_rate",
+    "clinical",
+    "risk_of",
+    "withheld_risk",
+    "baselines",
+)
 
 
 class SiteRound(BaseModel):
@@ -136,6 +145,7 @@ class Summary(BaseModel):
     base_rate: BaseRate | None = None
     clinical: ClinicalMetrics | None = None
     risk_of: str | None = None
+    withheld_risk: Literal["too low", "too high"] | None = None
     baselines: dict[str, Baseline] = Field(default_factory=dict)
     posthoc: PosthocResult | None = None
     decision: DecisionResult | None = None

@@ -166,6 +166,10 @@ def deliver(
             failures[site] = str(error)
     for site, own in simulated.items():
         publish_own_metrics(own.summary, summary, site)
+        for note in (note for note in own.summary.unusual_columns if note not in summary.notes):
+            log.warning(note)
+            summary.notes.append(note)
+            folder.write_summary(summary)
     if simulated:
         stored = SimulatedSites(sites=read_simulated_sites(folder.path) | simulated)
         write_atomically(folder.sites_path, stored.model_dump_json() + "\n")

@@ -186,6 +186,12 @@ class Task(ABC):
         """Warn of a model that is of no use, however well it is calibrated."""
 
     @abstractmethod
+    def tabulate_baselines(
+        self, metrics: Metrics, summary: Summary | None = None
+    ) -> TextTable | None:
+        """The model beside simpler ones. With a run's `summary`, also what each stage added."""
+
+    @abstractmethod
     def state_shortfalls(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
         """Warn of rows that a guarantee, though it holds overall, does not protect."""
 

@@ -19,8 +19,7 @@ class Verdict:
     details: Sequence[str] = ()
     warns: bool = False
     faults: Sequence[str] = ()  # why the model is of no use; these lead if there are any
-    confidence: Sequence[str] = ()  # the numbers behind a finding on confidence
-    deferred: Sequence[str] = ()  # such numbers that a page tells later, beside the diagrams
+    is_unproven: bool = False  # the rows do not show that it is of use
 
     @property
     def headline(self) -> str:
@@ -31,12 +30,8 @@ class Verdict:
         return [*self.faults, *self.findings][1:]
 
     @property
-    def sentences(self) -> list[str]:
-        return [*self.confidence, *self.details]
-
-    @property
     def lines(self) -> list[str]:
-        return [*self.faults, *self.findings, *self.sentences]
+        return [*self.faults, *self.findings, *self.details]
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ def _describe_round(record: RoundRecord) -> dict[str, object]:
 def _describe_results(summary: Summary) -> dict[str, object]:
     stored, sections = summary.model_dump(), ("raw", "calibrated", "clinical", "privacy")
     metrics = {f"{s}/{key}": value for s in sections for key, value in (stored[s] or {}).items()}
-    return {"temperature": summary.temperature, **metrics}
+    metrics |= {f"baselines/{name}": each.log_loss for name, each in summary.baselines.items()}
+    return {"temperature": summary.temperature, "network_share": summary.network_share, **metrics}
 
 
 class Relay:

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from nucfl.config.sections import Config, Decision
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config, parse_assignments
 from nucfl.errors import Fault, InputError, RunError
+from nucfl.models.regression import regression_of
 from nucfl.report import write_report
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, SiteSummary, read_site_summary, save_model
@@ -65,7 +66,7 @@ def write_site_folder(
             new = RunFolder(staged)
             write_atomically(new.site_path, summary.model_dump_json(indent=1) + "\n")
             save_model(new.model_path, weights, card)
-            write_report(staged)
+            write_report(staged, shown_as=out)
             redrawn = {path.name for path in staged.glob("plots/*")}
             if old.model_path.exists() and not filecmp.cmp(old.model_path, new.model_path, False):
                 earlier = _copy_earlier(old, staged)
@@ -109,11 +110,12 @@ class ModelKeeper:
         except InputError as error:
             self.failure = error
             raise InputError(str(error), public=Fault("cannot-write")) from error
-        for note in summary.notes:
+        for note in (*summary.unusual_columns, *summary.notes):
             log.warning(note)
-        faults = task_of(summary).state_faults(summary.own)
+        verdict = task_of(summary).judge(summary.own, "") if summary.own else None
+        told = (verdict.faults or [verdict.headline]) if verdict else []
         where = f"This site's own model is in {self.out}, with its report.html."
-        log.info(" ".join(filter(None, [where, *faults, state_gain(summary)])))
+        log.info(" ".join(filter(None, [where, *told, state_gain(summary)])))
 
 
 @contextmanager
@@ -147,6 +149,9 @@ def adapt_model(
         usable = usable.take(usable.labelled)
         _check_count(usable, rows, _FEWEST_LABELLED, "labelled rows")
         predictions = StoredPredictions(usable.logits, usable.data.y, usable.data.groups)
+        if regression := regression_of(model.module):
+            alone = replace(model, module=regression).logits(usable.data.x)
+            predictions = replace(predictions, regression_logits=alone)
         card, summary = task_of(card.data_schema).fit_to_unseen_rows(name, card, predictions)
     elif "decision" in asked:
         raise InputError(

@@ -191,14 +191,16 @@ def test_an_external_site_that_is_away_is_named_and_asked_again_on_a_resume(run,
     assert "not evaluated" not in " ".join(again["notes"])
 
 
-def test_a_rare_class_is_warned_of_first_and_then_protected(run, base, tmp_path, capsys):
+def test_a_guarantee_that_fails_a_rare_class_is_warned_of_and_then_protects_it(
+    run, base, tmp_path, capsys
+):
     for seed, path in enumerate(base["data"]["sites"]):
         write_patients(path, 1500, seed, base=-3, strength=0.6)
     guarantees = {"data.holdout": 0.5, "decision.max_error": 0.1, "decision.coverage": 0.9}
     pooled = run(guarantees)
     show_summary(RunFolder(pooled.path).summary(), pooled.path)
     printed = capsys.readouterr().out
-    assert printed.startswith('Warning: The model never predicts "ill", and is no better than the')
+    assert printed.startswith("The model is better than giving everyone the prevalence.")
     assert 'The error guarantee does not protect "ill"' in printed
     assert "Accept every prediction" not in printed
     assert "cover at least 90% of rows, on average over holdouts" in printed

@@ -60,7 +60,7 @@ def test_the_command_reports_risks_by_site_and_subgroup(frame, tmp_path, capsys)
 def test_a_hospital_whose_risks_are_far_too_low_is_told_so(audit, frame, positive):
     verdict = verdict_of(audit(frame[:15], positive=positive))
     assert "is too low: 65% on average, against 93%" in " ".join(verdict.lines)
-    assert "too few rows" not in " ".join(verdict.lines)
+    assert "is too low" in verdict.headline and verdict.warns
 
 
 def test_copies_of_each_patient_do_not_narrow_the_intervals(audit, frame):
@@ -85,7 +85,7 @@ def test_one_class_of_many_is_taken_against_the_rest(tmp_path):
     assert found["clinical"]["subgroups"]["old"]["True"]["auroc"] == pytest.approx(
         expected, abs=3e-3
     )
-    assert "no better than the base rate" in verdict_of(found).headline
+    assert "is worse than giving everyone the prevalence" in verdict_of(found).headline
     with pytest.raises(InputError, match="Give --positive"):
         audit_file(tmp_path / "x.npz", None, None, 20, RiskOptions(subgroups=["old"]))
 

@@ -82,7 +82,7 @@ def test_errors_that_cancel_are_not_called_calibrated(measured):
 
 def test_noise_is_not_read_as_a_gain(measured):
     def change(raw, calibrated):
-        return judge_confidence(raw, calibrated, "scaling").sentences[-1]
+        return judge_confidence(raw, calibrated, "scaling").details[-1]
 
     stages = measured(2)
     assert "a gain larger than noise" in change(stages["raw"], stages["calibrated"])

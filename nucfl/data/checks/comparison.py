@@ -137,7 +137,9 @@ def _is_constant_and_far(mean: Floats, sd: Floats) -> Flags:
     # A flag, such as sex at a maternity hospital, may honestly stay at one value.
     if varies.mean() < 0.5 or (usual_sd := np.median(sd[varies])) <= 0.5:
         return np.zeros(len(mean), bool)
-    return np.asarray(~varies & (np.abs(mean - np.median(mean[varies])) > 3.3 * usual_sd))
+    # Zero is the usual stand-in. Other sites' own zeros widen a pooled SD, so it need be less far.
+    far = np.where(mean == 0, 2, 3.3) * usual_sd
+    return np.asarray(~varies & (np.abs(mean - np.median(mean[varies])) > far))
 
 
 def _median(values: Floats, quantile: float = 0.5) -> float:

@@ -15,6 +15,7 @@ from nucfl.calibration.posthoc.method import Fit
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.data.schema.schema import Schema
+from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.privacy.dp.accounting import SiteBudget, protects_people
 from nucfl.privacy.dp.noise import noise_deviation
@@ -86,6 +87,7 @@ class NoisedAnalysis(Analysis):
     ) -> tuple[str, ...]:
         if run.model.test:
             return super().evaluate(run, summary, calibrator, thresholds)
+        summary.risk_of = Evaluator(calibrator, thresholds, summary.classes).risk_of
         return _evaluate_noised(summary, _AskedOnce(run), run.config, calibrator)
 
 

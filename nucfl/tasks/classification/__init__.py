@@ -21,7 +21,7 @@ from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
-from nucfl.tasks.classification import evaluation, own_model, statements, verdict
+from nucfl.tasks.classification import evaluation, own_model, stages, statements, verdict
 from nucfl.tasks.task import Subgroups, Task
 from nucfl.tasks.wording import quote
 
@@ -49,6 +49,7 @@ class Classification(Task):
     list_guarantees = staticmethod(evaluation.list_guarantees)
     judge = staticmethod(verdict.judge)
     state_faults = staticmethod(verdict.state_faults)
+    tabulate_baselines = staticmethod(stages.tabulate_baselines)
     state_shortfalls = staticmethod(statements.state_shortfalls)
     state_guarantees = staticmethod(statements.state_guarantees)
     describe_run = staticmethod(statements.describe_run)
@@ -105,18 +106,18 @@ class Classification(Task):
         return Evaluator(calibrator, thresholds, self.classes, bins, subgroups).evaluate(federation)
 
     def title(self, positive: str | None, column: str) -> str:
+        outcome = "of" if column == "label" else f"that {column} is"
         if positive is not None:
-            outcome = "of" if column == "label" else f"that {column} is"
             return f"A model of the risk {outcome} {quote(positive)}"
         if self.outputs == 2:
-            return f"A model that tells {quote(self.classes[0])} from {quote(self.classes[1])}"
+            return f"A model of the probability {outcome} {quote(self.classes[1])}"
         return f"A model that tells {self.outputs:,} classes apart"
 
     def report_sections(self, metrics: Metrics | None) -> list[str]:
         if metrics is None:
             return ["external", "guarantees"]
         classes = ["classes"] if metrics.by_class else []
-        if metrics.clinical and metrics.clinical.named:
-            return ["risks", "external", "guarantees", *classes, "reliability", "metrics"]
+        if not metrics.is_risk:
+            return ["reliability", "baselines", "external", "guarantees", *classes, "metrics"]
         risks = ["risks"] if metrics.clinical else []
-        return ["reliability", *risks, "external", "guarantees", *classes, "metrics"]
+        return ["baselines", *risks, "external", "guarantees", *classes, "reliability", "metrics"]

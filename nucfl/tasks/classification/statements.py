@@ -10,7 +10,8 @@ from nucfl.evaluation.classes import ClassMetrics
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.intervals import wilson_interval
 from nucfl.evaluation.thresholds import Thresholds
-from nucfl.tasks.classification.verdict import judge, state_faults
+from nucfl.tasks.classification.stages import tabulate_baselines
+from nucfl.tasks.classification.verdict import judge
 from nucfl.tasks.wording import TextTable, label, percent, quote
 
 if TYPE_CHECKING:
@@ -29,14 +30,22 @@ _COLUMNS = {
 def describe_run(summary: Summary) -> list[str | TextTable]:
     if (metrics := summary.metrics) is None:
         return []
-    blocks: list[str | TextTable] = [_tabulate_stages(summary, metrics)]
-    if metrics.by_class and (state_faults(metrics) or summary.decision or metrics.clinical):
-        blocks.append(_tabulate_classes(metrics.by_class))
-    if metrics.clinical or summary.external:
-        # The faults have been shown first, and the table has the numbers on confidence.
-        verdict = judge(metrics, "calibration", external=summary.external)
-        blocks += [*verdict.findings, *verdict.details]
-    return blocks
+    # The faults have been shown first.
+    verdict = judge(metrics, "calibration", external=summary.external)
+    baselines, blocks = tabulate_baselines(metrics, summary), list[str | TextTable | None]()
+    if metrics.is_risk:
+        blocks += [
+            *verdict.findings,
+            *verdict.details,
+            baselines or _tabulate_stages(summary, metrics),
+        ]
+    else:
+        # The table has the numbers on confidence.
+        blocks += [_tabulate_stages(summary, metrics), baselines]
+        blocks += verdict.findings if summary.external else []
+    if summary.decision or (verdict.faults and not metrics.is_risk):
+        blocks.append(_tabulate_classes(metrics))
+    return list(filter(None, blocks))
 
 
 def _tabulate_stages(summary: Summary, metrics: Metrics) -> TextTable:
@@ -57,11 +66,14 @@ def _tabulate_stages(summary: Summary, metrics: Metrics) -> TextTable:
     )
 
 
-def _tabulate_classes(by_class: Sequence[ClassMetrics]) -> TextTable:
-    """List the classes that are missed most often."""
-    ranked = sorted((each for each in by_class if each.rows), key=lambda each: -(each.error or 0))
+def _tabulate_classes(metrics: Metrics) -> TextTable | None:
+    """List the classes that are missed most often. Nobody acts on a risk by the likeliest class."""
+    present = (each for each in metrics.by_class if each.rows)
+    ranked = sorted(present, key=lambda each: -(each.error or 0))
     names = {"error": "Missed", "covered": "In its set", "accepted_error": "Wrong if accepted"}
     keys = [key for key in names if any(getattr(each, key) is not None for each in ranked)]
+    if not (keys := [key for key in keys if key != "error" or not metrics.is_risk]):
+        return None
     rows = [
         [label(each.name), f"{each.rows:,}", *(percent(getattr(each, key)) for key in keys)]
         for each in ranked[:_MOST_CLASSES]

@@ -52,6 +52,7 @@ def audit_file(
         "by_class": [],
         "base_rate": None,
         "clinical": None,
+        "risk_of": None,
         "baselines": {},
         "grouped": bool(options.group),
     }
@@ -112,7 +113,9 @@ def _fit_and_measure(
 
     all_rows = StoredPredictions(probs[own], rows.labels, groups, columns)
     whole = _evaluate_risks(evaluator, all_rows, saved, options)
-    result |= whole.model_dump(include={"by_class", "base_rate", "clinical", "baselines"})
+    result |= whole.model_dump(
+        include={"by_class", "base_rate", "clinical", "risk_of", "baselines"}
+    )
 
     def measure(scaled: Floats, shown: Floats) -> Measurement:
         test_groups = None if groups is None else groups[cut - len(labels) :]

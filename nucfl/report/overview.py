@@ -1,0 +1,82 @@
+"""What a model needs, and what to do with it next, for the top of its page."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from nucfl.errors import listing
+from nucfl.runs.model import Card
+from nucfl.tasks.wording import Verdict, label
+
+_MOST_CATEGORIES = 12
+_EXAMPLE_FILES = {"table": "{}.csv", "array": "{}.npz", "images": "{}-images"}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    sentence: str
+    columns: list[tuple[str, str]]  # each one's name and values; none unless the rows are a table
+
+
+@dataclass(frozen=True)
+class Step:
+    words: str
+    command: str = ""
+
+
+def list_inputs(card: Card) -> Inputs:
+    """Only the columns that the model reads. A site's file may hold others."""
+    schema, reading = card.data_schema, card.reading
+    unused, with_gaps = set(schema.unused_features), set(schema.features_with_missing)
+    columns = []
+    for place, column in enumerate(schema.columns):
+        if column.kind == "category":
+            columns.append((column.name, listing(column.categories, most=_MOST_CATEGORIES)))
+        elif place in unused and place in with_gaps:
+            columns.append((column.name, "only whether it is missing"))
+        elif column.kind == "number" and place not in unused:
+            columns.append((column.name, "a number" + ", or missing" * (place in with_gaps)))
+    if schema.columns:
+        names = listing((label(name) for name, _ in columns), most=20)
+        needs = f"{len(columns):,} input{'s' * (len(columns) != 1)}: {names}"
+    elif reading.text:
+        needs = f"the text in the column {reading.text}"
+    elif schema.backbone or schema.kind == "images":
+        needs = "an image"
+    else:
+        needs = f"{' × '.join(map(str, schema.shape))} numbers"  # noqa: RUF001
+    row = "A row is one patient or case."
+    if reading.group:
+        row = f"A row is one record of a patient or case, whom {reading.group} names."
+    return Inputs(f"{row} The model needs {needs}.", columns)
+
+
+def list_steps(
+    folder: Path, card: Card, verdict: Verdict | None, simulated_site: str | None = None
+) -> list[Step]:
+    """`simulated_site` is any one site whose own model the run's folder holds."""
+    reading, here = card.reading, shlex.quote(str(folder))
+    example = _EXAMPLE_FILES["table" if reading.text or reading.image else card.data_schema.kind]
+    new, labelled = example.format("new"), example.format("labelled")
+    adapt = f"nucfl adapt {here} {labelled} --out adapted"
+    if verdict and verdict.faults:
+        if card.site:
+            return [Step("Do not use this model. Check that the labels and columns here mean what "
+                         "they do at the other sites.")]  # fmt: skip
+        study = shlex.quote(str(folder / "config.toml"))
+        words = "Do not use this model. Check the label and the inputs in each site's file:"
+        return [Step(words, f"nucfl check {example.format('site')} {study}")]
+    if not verdict or verdict.warns or verdict.is_unproven:
+        work = "correct" if verdict and verdict.warns else "measure"
+        words = f"Before you rely on it, {work} it on new labelled rows from where it will be used:"
+        predict = f"nucfl predict adapted {new} --out predictions.csv"
+        return [Step(words, adapt), Step("If that report is good, use the result:", predict)]
+    steps = [Step("Use it:", f"nucfl predict {here} {new} --out predictions.csv")]
+    if simulated_site:
+        own = f"nucfl predict {here} {new} --site {shlex.quote(simulated_site)}"
+        steps.append(Step("At a site that took part, use its own model:", own))
+    elif not card.site:
+        steps.append(Step("A site that took part has its own model, in its client's --out folder."))
+    if card.site:
+        return [*steps, Step("Watch for a change:", f"nucfl monitor {here} {new}")]
+    return [*steps, Step("At a new site, correct it first:", adapt)]
