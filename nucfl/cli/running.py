@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from nucfl.config.plugins import is_custom
-from nucfl.config.sections import Config
+from nucfl.config.sections import REGRESSION, Config
 from nucfl.engines.launch import Engine, launch, prepare
 from nucfl.runs.folder import RunFolder
 
@@ -60,7 +60,8 @@ def run_and_show(
                 started.append(event.out)
 
         resumed = out if resume else None
-        with track_run(track, resumed) as trackers, show_progress(config.rounds) as progress:
+        rounds = 0 if config.model.name == REGRESSION else config.rounds
+        with track_run(track, resumed) as trackers, show_progress(rounds) as progress:
             listeners: list[Listener] = [note_folder, *trackers, progress]
             finished = launch(config, make_engine(), out, resume, listeners)
     except KeyboardInterrupt:
@@ -98,5 +99,5 @@ def show_progress(rounds: int) -> Iterator["Listener"]:
         yield ProgressText(print_line)
         return
     with make_bar("Round") as bar:
-        task = bar.add_task("", total=rounds)
+        task = bar.add_task("", total=rounds, visible=rounds > 0)
         yield ProgressText(lambda done, text: bar.update(task, completed=done, description=text))

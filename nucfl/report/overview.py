@@ -61,8 +61,8 @@ def list_steps(
     adapt = f"nucfl adapt {here} {labelled} --out adapted"
     if verdict and verdict.faults:
         if card.site:
-            return [Step("Do not use this model. Check that the labels and columns here mean what "
-                         "they do at the other sites.")]  # fmt: skip
+            check = "Check that the label and the inputs mean here what they do at the other sites."
+            return [Step(f"Do not use this model. {check}")]
         study = shlex.quote(str(folder / "config.toml"))
         words = "Do not use this model. Check the label and the inputs in each site's file:"
         return [Step(words, f"nucfl check {example.format('site')} {study}")]

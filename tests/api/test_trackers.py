@@ -68,6 +68,17 @@ def list_problems(caplog):
     return [record.message for record in caplog.records if "Tracking with" in record.message]
 
 
+def test_a_regression_has_no_rounds_and_its_results_are_still_tracked(caplog):
+    config = {"model.name": "regression", "model.penalty": 1, "training.device": "cpu"}
+    summary = nucfl.run(config, "run", "inline", data=DATA, track=["mlflow", "tensorboard"])
+    assert not list_problems(caplog)
+    for read in (read_mlflow, read_tensorboard):
+        assert read("raw/nll") == [(0, pytest.approx(summary["raw"]["nll"]))]
+        alone = summary["baselines"]["regression"]["log_loss"]
+        assert read("baselines/regression") == [(0, pytest.approx(alone))]
+    assert find_only_run().info.status == "FINISHED"
+
+
 def test_a_resume_continues_both_trackers_and_ends_with_the_results(caplog):
     def interrupt(event):
         if event["event"] == "round" and event["round"] == 2:
