@@ -12,6 +12,8 @@ from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import load_model
 from nucfl.tracking import Ending, Scalar
 
+_LARGEST = 1e19  # TensorBoard's bins end near here, and it refuses a histogram that misses them all
+
 
 class TensorBoardTracker:
     def __init__(self, folder: RunFolder) -> None:
@@ -42,8 +44,8 @@ class TensorBoardTracker:
                 self._writer.add_figure(f"report/{stage}", diagram, step, close=False)
         self._log_text("model", str(folder.model_path), step)
         for name, tensor in load_model(folder.model_path)[0].items():
-            if tensor.is_floating_point() and len(finite := tensor[tensor.isfinite()]):
-                self._writer.add_histogram(f"model/{name}", finite, step)
+            if tensor.is_floating_point() and len(shown := tensor[tensor.abs() < _LARGEST]):
+                self._writer.add_histogram(f"model/{name}", shown, step)
 
     def close(self, ending: Ending) -> None:
         self._writer.close()

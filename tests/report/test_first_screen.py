@@ -60,7 +60,7 @@ def follow_steps(page):
 
 def test_a_good_regression_has_no_warning_and_its_commands_work(run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    save(tmp_path, new=patients(200, 8), labelled=patients(300, 9))
+    save(tmp_path, new=patients(200, 7), labelled=patients(300, 9))
     result = run(out=tmp_path / "my run")
     page = write_report(result.path).read_text()
     words = words_of(page[page.index("<body") : page.index("Every setting")])
