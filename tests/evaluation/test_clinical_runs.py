@@ -200,7 +200,8 @@ def test_a_guarantee_that_fails_a_rare_class_is_warned_of_and_then_protects_it(
     pooled = run(guarantees)
     show_summary(RunFolder(pooled.path).summary(), pooled.path)
     printed = capsys.readouterr().out
-    assert printed.startswith("The model is better than giving everyone the prevalence.")
+    assert "The model is better than giving everyone the prevalence." in printed
+    assert "never predicts" not in printed and "base rate" not in printed
     assert 'The error guarantee does not protect "ill"' in printed
     assert "Accept every prediction" not in printed
     assert "cover at least 90% of rows, on average over holdouts" in printed
