@@ -91,7 +91,7 @@ def test_the_stages_add_up_on_the_servers_test_set(run, base, tmp_path):
 
     *base["data"]["sites"], test = save(tmp_path, a=draw(900, 0), b=draw(900, 1), t=draw(500, 2))
     changes = {"model.name": "auto", "rounds": 4, "training.lr": 0.1, "data.holdout": 0.2}
-    result = run(changes | {"data.test_source": test, "training.keep": "best"})
+    result = run(changes | {"data.test_source": test})
     rows, found = pd.read_csv(test), result.summary["baselines"]
     final = log_loss(rows.outcome, nucfl.load(result.path).predict_proba(rows))
     alone = run({**changes, "data.test_source": test, "model.name": "regression"}).summary
