@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from nucfl.report.pages import compare_simulated_sites
+from nucfl.report.regression.table import tabulate_briefly
 from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import Summary
 from nucfl.tasks import task_of
@@ -19,6 +20,7 @@ from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
 def show_summary(summary: Summary, path: Path) -> None:
     task, metrics, decision = task_of(summary), summary.metrics, summary.decision
     _warn(task.state_faults(metrics))
+    _show([tabulate_briefly(summary)])
     _show(task.describe_run(summary))
     _show(task.state_guarantees(decision, metrics) if decision else [])
     _show([compare_simulated_sites(task, path)])

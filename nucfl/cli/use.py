@@ -30,11 +30,14 @@ def predict(
         list[str] | None, set_option("How to read INPUT, as in data.sheet=New.")
     ] = None,
     site: SiteOption = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Add each input's share of each risk. For tables.")
+    ] = False,
 ) -> None:
     """Label new rows or images, with confidence and accept-or-refer."""
     from nucfl.use.predict.output import predict_file
 
-    predict_file(run, source, out, assignments or (), site)
+    predict_file(run, source, out, assignments or (), site, explain)
 
 
 def export(

@@ -34,6 +34,7 @@ from nucfl.models.network import infer
 from nucfl.models.regression import regression_of
 from nucfl.protocol.messages import Plan
 from nucfl.runtime.seeds import derive_seed
+from nucfl.tasks.inputs import InputRows
 
 FEWEST_TRAINING_PEOPLE = 10
 # Two sites may hold fewer rows than this in common by chance.
@@ -107,6 +108,7 @@ class SiteRows:
         self.people = count_floored_people(self.splits)
         self._all = data.train, data.holdout, data.test
         self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
+        self.unhidden: dict[Split, Tensor | LazyTensor] = {}  # a table's, as `tensors` read them
         # A run from before there were floors goes on as it began.
         has_floors = plan.data_schema is None or plan.data_schema.min_rows > 0
         self.floor = policy.min_rows if has_floors else 1
@@ -204,6 +206,8 @@ class SiteRows:
         if split not in self._tensors:
             rows, schema = self.splits[split], self.plan.agreed
             raw, labels = rows.tensors(schema)
+            if schema.columns:
+                self.unhidden[split] = raw
             if split == "train" and self._has_floors and schema.columns:
                 raw = self._hide_rare_values(np.asarray(raw).copy())
             self._tensors[split] = raw, labels
@@ -273,6 +277,22 @@ class SplitPredictions:
         for raw in self.rows.tensors(self.split)[0].split(256):
             yield self.model.encoder(raw.to(self.rows.device)).cpu().numpy().astype(np.float64)
 
+    def table(self) -> InputRows | None:
+        rows = self.rows
+        if not rows.plan.agreed.columns:
+            return None
+        rows.tensors(self.split)
+        blanked = rows.blanked if self.split == "train" else None
+        return InputRows(
+            rows.plan.agreed,
+            np.asarray(rows.unhidden[self.split]),
+            lambda raw: self._run(torch.from_numpy(raw)),
+            self.people,
+            None if blanked is None else blanked.cpu().numpy(),
+        )
+
     def _infer(self) -> Floats:
-        raw = self.rows.tensors(self.split)[0]
+        return self._run(self.rows.tensors(self.split)[0])
+
+    def _run(self, raw: Tensor | LazyTensor) -> Floats:
         return self.screen(infer(self.model.network.module, self.model.encoder, raw))

@@ -117,11 +117,16 @@ class Site:
         task, splits = job.model().task, {split: _predict(job, split) for split in disjoint}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
         in_detail = bool(self._keep or config.evaluation.positive)
-        if config.evaluation.is_external(self.name):
+        if is_external := config.evaluation.is_external(self.name):
             own, summary = task.fit_to_unseen_rows(self.name, card, splits["test"], in_detail)
             summary.unusual_columns = rows.compare_test_columns()
         else:
-            own, summary = task.fit_own_model(self.name, card, splits, in_detail)
+            with_regression = in_detail or bool(job.instruction.plan.sites)  # only a few are listed
+            own, summary = task.fit_own_model(
+                self.name, card, splits, in_detail, with_regression=with_regression
+            )
+        if self._keep and (table := splits["test" if is_external else "train"].table()):
+            summary.importance = task.weigh_own_inputs(own, table)
         summary.privacy = rules.state_privacy(rows)
         for protection in rules.protections:
             protection.annotate(summary, rows)

@@ -82,6 +82,8 @@ def _publish(own: SiteModel, rows: SiteRows, floor: int) -> None:
     summary.class_mix, summary.notes = [], []
     if (people["test"] or people["calibration"] + people["conformal"]) < floor:
         summary.withhold_metrics()
+    if people["train"] < floor:
+        summary.alone = None
     has_outcomes = len(common_values(test.y, people_of(test), floor)) == len(summary.classes)
     summary.federation = _keep_totals(summary.federation, with_risks=False)
     summary.own = _keep_totals(summary.own, with_risks=has_outcomes)

@@ -12,8 +12,10 @@ from nucfl.calibration.posthoc import posthoc_method
 from nucfl.evaluation.evaluator import Measurement, beyond_noise
 from nucfl.report.drawing import Gallery
 from nucfl.report.html import write_html
+from nucfl.report.joining import tabulate_joining
 from nucfl.report.overview import list_inputs, list_steps
 from nucfl.report.plots import beta_by_site, by_round, describe_model, sites_calibration
+from nucfl.report.regression import describe_regression
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import SiteSummary, load_model, read_simulated_sites, read_site_summary
 from nucfl.runs.records import RoundRecord, Scope, SiteResult
@@ -54,6 +56,7 @@ def write_run_page(run: Path) -> Path:
             "beta": beta_by_site(history),
             "sites": sites_calibration(sites, stage == "calibrated", marks_worst),
         }
+        regression = describe_regression(gallery, run, summary)
         plots = {name: gallery.add(name, figure) for name, figure in figures.items()}
 
     return write_html(
@@ -68,6 +71,8 @@ def write_run_page(run: Path) -> Path:
         inputs=card and list_inputs(card),
         steps=card and list_steps(run, card, model["verdict"], next(iter(_members(run)), None)),
         comparison=compare_simulated_sites(task, run),
+        joining=tabulate_joining([site.summary for site in read_simulated_sites(run).values()]),
+        regression=regression,
         scopes=_word_scopes(summary.scope),
         no_sites=_MASKED if is_masked else "No site shared metrics that can be shown.",
         marks_worst=marks_worst,
@@ -149,6 +154,7 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
         gain=state_gain(summary),
         coverage_range=state_coverage_range(card),
         comparison=task.compare_models([summary]),
+        joining=tabulate_joining([summary]),
         mix=sorted(shares, key=lambda row: -row[1])[:_MOST_CLASSES],
     )
 

@@ -23,7 +23,7 @@ from nucfl.evaluation.thresholds import Thresholds
 from nucfl.models.trial import Probe
 from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
 from nucfl.runs.migrations import migrate_model_1, migrate_site_summary
-from nucfl.runs.records import PrivacyStatement, Scope
+from nucfl.runs.records import Importance, PrivacyStatement, Scope, SiteRegression
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 3
@@ -47,6 +47,7 @@ class Card(Thresholds):
     held_out: list[dict[int, int]] | None = None
     # Where those had to be merged they moved each row up, and these moved it down.
     held_out_low: list[dict[int, int]] | None = None
+    commonest: dict[str, str] = Field(default_factory=dict)  # by column, for --explain's baseline
     is_finished: bool = True  # not in a failed run's last weights
     site: str | None = None  # whose own model this is
     correction: SiteCorrection | None = None
@@ -82,6 +83,8 @@ class SiteSummary(BaseModel):
     federation: Metrics | None = None  # the federation's model, on those rows
     own: Metrics | None = None
     gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss
+    alone: SiteRegression | None = None
+    importance: Importance | None = None  # on its own rows. A simulated site has none
     lacks_guarantee: bool = False  # one that was asked for, and that its rows cannot support
     data: str | None = None  # the path of a real site's rows
     privacy: PrivacyStatement | None = None
@@ -96,7 +99,7 @@ class SiteSummary(BaseModel):
         return content
 
     def withhold_metrics(self) -> None:
-        self.federation = self.own = self.gain_interval = None
+        self.federation = self.own = self.gain_interval = self.alone = None
         self.rows = {split: count for split, count in self.rows.items() if split == "train"}
 
 

@@ -96,6 +96,20 @@ class RegressionResult(BaseModel):
     is_clustered: bool = False  # the errors allow for data.group
 
 
+class Importance(BaseModel):
+    outcome: str | None  # the class whose risk is explained. None for each row's predicted class
+    people: int  # in the sample
+    inputs: dict[str, float]  # the mean size of each column's share, in log-odds, largest first
+    baseline: dict[str, float | str | None]  # the row that the shares start from. None is missing
+
+
+class SiteRegression(BaseModel):
+    """A regression on one site's training rows alone, measured where its own model is."""
+
+    nll: float
+    gain_interval: tuple[float, float] | None  # 95%, of how much lower its own model's log loss is
+
+
 class Release(BaseModel):
     what: str
     protection: str  # "none", "masked", "noised" or "noised and masked"
@@ -147,6 +161,7 @@ class Summary(BaseModel):
     risk_of: str | None = None
     withheld_risk: Literal["too low", "too high"] | None = None
     baselines: dict[str, Baseline] = Field(default_factory=dict)
+    importance: Importance | None = None
     posthoc: PosthocResult | None = None
     decision: DecisionResult | None = None
     sites: dict[str, SiteResult]

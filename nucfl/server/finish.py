@@ -115,7 +115,9 @@ def finish(
 
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
     changes = {**fitted, **thresholds.thresholds(), "scope": summary.scope, **outputs}
-    return summary, card.model_copy(update=changes)
+    card = card.model_copy(update=changes)
+    card.commonest, summary.importance = task.weigh_inputs(federation, card)
+    return summary, card
 
 
 def _fit_calibrator(run: Run) -> Fit | None:

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from nucfl.evaluation.selection_loss import SelectionLoss
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
     from nucfl.runs.model import Card, SiteSummary
-    from nucfl.runs.records import RoundMetrics, Summary
+    from nucfl.runs.records import Importance, RoundMetrics, Summary
+    from nucfl.tasks.inputs import Explanation, InputRows
     from nucfl.tasks.wording import TextTable, Verdict
 
 Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
@@ -139,13 +140,28 @@ class Task(ABC):
     def describe_outputs(self, federation: Federation, calibrator: Calibrator) -> dict[str, Any]:
         """The card's fields that `monitor` and `adapt` start from, or none if no site answers."""
 
+    @abstractmethod
+    def weigh_inputs(
+        self, federation: Federation, card: Card
+    ) -> tuple[dict[str, str], Importance | None]:
+        """The card's `commonest`, and the inputs' importance, or none if no site answers."""
+
     # A site's own model. Nothing leaves the site for these.
 
     @abstractmethod
     def fit_own_model(
-        self, name: str, card: Card, splits: Mapping[Split, Predictions], in_detail: bool = True
+        self,
+        name: str,
+        card: Card,
+        splits: Mapping[Split, Predictions],
+        in_detail: bool = True,
+        *,
+        with_regression: bool = False,
     ) -> tuple[Card, SiteSummary]:
-        """Correct the model for a site that trained it. `in_detail` adds the intervals."""
+        """Correct the model for a site that trained it. `in_detail` adds the intervals.
+
+        `with_regression` compares it with a regression on the site's rows alone, if it has a table.
+        """
 
     @abstractmethod
     def fit_to_unseen_rows(
@@ -164,6 +180,14 @@ class Task(ABC):
         self, card: Card, rows: Predictions, referred: Mask, level: float
     ) -> list[MonitoredGuarantee]:
         """How new rows fare under each guarantee. Each kind may raise a false alarm at `level`."""
+
+    @abstractmethod
+    def explain(self, card: Card, rows: InputRows, advance: Callable[[int], None]) -> Explanation:
+        """Each input's share of each row's risk. `advance` is told how many more rows are done."""
+
+    @abstractmethod
+    def weigh_own_inputs(self, card: Card, rows: InputRows) -> Importance | None:
+        """The inputs' importance on these rows, or None unless they are a table of modest width."""
 
     # The words of the report and the terminal
 

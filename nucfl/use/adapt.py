@@ -24,6 +24,7 @@ from nucfl.config.values import merge_config, parse_assignments
 from nucfl.errors import Fault, InputError, RunError
 from nucfl.models.regression import regression_of
 from nucfl.report import write_report
+from nucfl.report.joining import state_joining
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, SiteSummary, read_site_summary, save_model
 from nucfl.runtime.files import Output, has_json_keys, remove_partials, write_atomically, writing
@@ -115,7 +116,8 @@ class ModelKeeper:
         verdict = task_of(summary).judge(summary.own, "") if summary.own else None
         told = (verdict.faults or [verdict.headline]) if verdict else []
         where = f"This site's own model is in {self.out}, with its report.html."
-        log.info(" ".join(filter(None, [where, *told, state_gain(summary)])))
+        gains = state_gain(summary), state_joining(summary)
+        log.info(" ".join(filter(None, [where, *told, *gains])))
 
 
 @contextmanager
@@ -159,6 +161,9 @@ def adapt_model(
         )
     else:
         card, summary = _fit_without_labels(name, card, usable.independent(), rows)
+    if card.data_schema.columns:
+        inputs = model.inputs(usable.independent().data.x)
+        summary.importance = task_of(card.data_schema).weigh_own_inputs(card, inputs)
     if left_out := len(rows.data) - len(usable.data):
         summary.notes.append(f"{left_out:,} rows were left out, as unlabelled or unfit to judge.")
     if card.wanted and rows.repeated:

@@ -22,6 +22,7 @@ from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
 from nucfl.tasks.classification import evaluation, own_model, stages, statements, verdict
+from nucfl.tasks.classification.explanation import importance, shares
 from nucfl.tasks.task import Subgroups, Task
 from nucfl.tasks.wording import quote
 
@@ -34,6 +35,7 @@ class Classification(Task):
     queries = (
         *(EvaluationBins, HoldoutBins, SelectionLoss, Assessment, ConformalScores),
         *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, Samples),
+        *(importance.CommonestCategories, importance.MeanShares),
     )
     loss_query = SelectionLoss
 
@@ -43,6 +45,9 @@ class Classification(Task):
     fit_calibrator = staticmethod(fit_calibrator)
     evaluate = staticmethod(evaluation.evaluate)
     describe_outputs = staticmethod(describe_outputs)
+    weigh_inputs = staticmethod(importance.weigh_inputs)
+    weigh_own_inputs = staticmethod(importance.weigh_own_inputs)
+    explain = staticmethod(shares.explain)
     fit_own_model = staticmethod(own_model.fit_own_model)
     fit_to_unseen_rows = staticmethod(own_model.fit_to_unseen_rows)
     fit_to_unlabelled_rows = staticmethod(own_model.fit_to_unlabelled_rows)

@@ -11,6 +11,7 @@ from nucfl.evaluation.monitoring import HoldoutOutputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
+from nucfl.tasks.classification.explanation.importance import CommonestCategories, MeanShares
 
 
 def classification_queries(config: Config) -> dict[type[Query], int]:
@@ -21,6 +22,8 @@ def classification_queries(config: Config) -> dict[type[Query], int]:
         times[EvaluationBins] = 1
     if data.test or evaluation.external:
         times |= {Assessment: 1, Risks: 1, SubgroupRisks: len(evaluation.subgroups)}
+    if not (data.image or data.text or config.model.backbone):
+        times |= {CommonestCategories: 1, MeanShares: 1}
     if not data.holdout:
         return times
     times |= {HoldoutOutputs: 1, ConformalScores: int(config.decision.wanted)}

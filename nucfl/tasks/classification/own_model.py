@@ -22,6 +22,7 @@ from nucfl.evaluation.monitoring import first_of_each_group, output_histograms, 
 from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
 from nucfl.runtime.seeds import derive_rng
 from nucfl.tasks.classification.evaluation import evaluate_rows
+from nucfl.tasks.classification.site_regression import compare_with_own_regression
 
 if TYPE_CHECKING:
     from nucfl.runs.model import Card, SiteSummary
@@ -38,6 +39,8 @@ def fit_own_model(
     splits: Mapping[Split, Predictions],
     in_detail: bool = True,
     basis: Literal["member", "labelled"] = "member",
+    *,
+    with_regression: bool = False,
 ) -> tuple[Card, SiteSummary]:
     """Training and calibration rows fit the correction, and conformal rows the thresholds.
 
@@ -60,7 +63,7 @@ def fit_own_model(
     advice = "Raise data.holdout" if basis == "member" else "Give more labelled rows"
     thresholds = fit_thresholds(pool, own.calibrator, card, classes, advice)
     summary.lacks_guarantee = thresholds.lacks_guarantee
-    _measure(summary, rows, correction, thresholds, in_detail)
+    _measure(summary, rows, correction, thresholds, in_detail, with_regression)
 
     held_out = np.concatenate(
         [rows.probs[split][first_of_each_group(splits[split])] for split in _HOLDOUT]
@@ -177,6 +180,7 @@ def _measure(
     correction: site_correction.SiteCorrection,
     thresholds: Thresholds,
     in_detail: bool,
+    with_regression: bool,
 ) -> None:
     """Compare the two models, on rows that did not fit the correction that judges them."""
     no_guarantee = Thresholds(positive=thresholds.positive, grouped=thresholds.grouped)
@@ -197,6 +201,11 @@ def _measure(
 
     after = replace(before, logits=site_correction.log_probabilities(own))
     summary.federation, summary.own = evaluate(before, no_guarantee), evaluate(after, thresholds)
+    if with_regression:
+        names: tuple[Split, ...] = ("test",) if summary.measured_on == "test" else _HOLDOUT
+        losses = -after.logits[np.arange(len(own)), after.labels]
+        measured = [rows.splits[name] for name in names]
+        summary.alone = compare_with_own_regression(rows.splits["train"], measured, losses)
     gains = (after.logits - before.logits)[np.arange(len(own)), before.labels]
     gains = gains[first_of_each_group(before)]
     # A few rows may lack the rare, large losses that offset the gains, so they get no interval.

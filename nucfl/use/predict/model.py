@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -32,6 +33,9 @@ from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, find_site_card, load_model
 from nucfl.runtime.progress import progress_bar
+from nucfl.tasks import task_of
+from nucfl.tasks.inputs import Explanation, InputRows
+from nucfl.use.predict.explanation import check_explicable, tabulate_shares
 from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
 
 log = logging.getLogger("nucfl")
@@ -43,7 +47,10 @@ LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
 
 @dataclass(frozen=True, repr=False)
 class Model:
-    """What `nucfl.load` returns. `classes`, `predict_proba` and `reasons_to_refer` are public."""
+    """What `nucfl.load` returns.
+
+    `classes`, `predict_proba`, `explain` and `reasons_to_refer` are public.
+    """
 
     module: nn.Module
     card: Card
@@ -91,6 +98,25 @@ class Model:
     def predict_proba(self, x: Any) -> Floats:
         """Calibrated probabilities of an array, a DataFrame or a path, as in the training files."""
         return self.probabilities(self.read(x, keep="inputs").x)
+
+    def explain(self, x: Any) -> pd.DataFrame:
+        """Each input's share of each row's risk, in the columns of `nucfl predict --explain`.
+
+        The table's `attrs["baseline"]` is the row that the shares start from, and `attrs["exact"]`
+        is False if any of them is approximate.
+        """
+        check_explicable(self.card.data_schema)
+        explanation = self.shares(self.read(x, keep="inputs").x)
+        table = tabulate_shares(explanation, self.classes)
+        table.attrs = {"baseline": explanation.baseline, "exact": bool(explanation.is_exact.all())}
+        return table
+
+    def shares(self, raw: Rows) -> Explanation:
+        with progress_bar("Explaining", len(raw)) as advance:
+            return task_of(self.card.data_schema).explain(self.card, self.inputs(raw), advance)
+
+    def inputs(self, raw: Rows) -> InputRows:
+        return InputRows(self.card.data_schema, np.asarray(raw, np.float32), self.logits)
 
     def state_dict(self) -> dict[str, Tensor]:
         """All the tensors of its file."""

@@ -21,6 +21,8 @@ from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output, escape_formula
+from nucfl.tasks.inputs import Explanation
+from nucfl.use.predict.explanation import check_explicable, state_method, tabulate_shares
 from nucfl.use.predict.model import FILE_KEYS, Model, change_options
 from nucfl.use.predict.referrals import clip_extreme_inputs
 
@@ -35,6 +37,7 @@ def predict_file(
     out: Path | None,
     assignments: Sequence[str] = (),
     site: str | None = None,
+    explain: bool = False,
 ) -> None:
     """Write predictions to `out`, or to standard output."""
     if out is not None:
@@ -43,19 +46,24 @@ def predict_file(
         Output("predict", out, recognises=_resembles_predictions).check()
     model = Model.load(run, site)
     card = model.card
+    if explain:
+        check_explicable(card.data_schema)
     options = change_options(card.reading, parse_assignments(assignments), FILE_KEYS)
     inputs = model.read(source, options)
     if not len(inputs.x):
         raise InputError(f"{source} has no rows to predict.")
-    probs = model.probabilities(clip_extreme_inputs(inputs.x, card.data_schema))
-    table = _tabulate(inputs, probs, card)
+    raw = clip_extreme_inputs(inputs.x, card.data_schema)
+    probs, explanation = model.probabilities(raw), model.shares(raw) if explain else None
+    table = _tabulate(inputs, probs, card, explanation)
     if out is None:
         _print(table)
     else:
         with Output("predict", out).replacing() as staged:
             table.to_csv(staged / out.name, errors="backslashreplace", compression=None, **_CSV)
         log.info(f"Wrote {len(probs):,} predictions to {out}.")
-    _explain(card, table)
+    if explanation:
+        log.info(state_method(explanation, np.array(inputs.reasons) == ""))
+    _state_guarantees(card, table)
 
 
 def _print(table: pd.DataFrame) -> None:
@@ -87,7 +95,9 @@ def _resembles_predictions(path: Path) -> bool:
         return file.readline(1 << 20).startswith((b"row,", b"file,"))
 
 
-def _tabulate(inputs: NewDataset, probs: Floats, card: Card) -> pd.DataFrame:
+def _tabulate(
+    inputs: NewDataset, probs: Floats, card: Card, explanation: Explanation | None
+) -> pd.DataFrame:
     classes, reasons = card.data_schema.classes, np.array(inputs.reasons, dtype=object)
     unusable = reasons != ""
     labels = np.array([escape_formula(name) for name in classes], dtype=object)
@@ -105,6 +115,9 @@ def _tabulate(inputs: NewDataset, probs: Floats, card: Card) -> pd.DataFrame:
         # `nucfl audit` needs this, since it cannot know that a file's 1 is the model's "disease".
         mapped = map_labels(truth[0].spellings, card.reading.label_map)
         own["true_label"] = np.array([escape_formula(name) for name in mapped])[truth[0].index]
+    if explanation:
+        shares = tabulate_shares(explanation, labels.tolist())
+        own |= {str(name): column.to_numpy() for name, column in shares.items()}
     keys = [escape_formula(name) for name in inputs.files] or range(1, len(probs) + 1)
     copied = {"file" if inputs.files else "row": keys}
     for cells in inputs.unused:
@@ -128,7 +141,7 @@ def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[A
     return np.where(reasons == "", "accept", "refer"), reasons
 
 
-def _explain(card: Card, table: pd.DataFrame) -> None:
+def _state_guarantees(card: Card, table: pd.DataFrame) -> None:
     if not (card.max_error or card.coverage or card.sensitivity):
         log.info("For accept-or-refer and prediction sets, train with a [decision] section.")
     if card.max_error is not None and card.accept_threshold is None:
