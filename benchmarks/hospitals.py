@@ -40,14 +40,19 @@ def main(heart, first="0", seeds="20"):
     changes, alarms = [], {"hospitals": Counter(), "digits, Dirichlet 0.1": Counter()}
     for seed in range(int(first), int(first) + int(seeds)):
         with tempfile.TemporaryDirectory() as folder:
-            values, out = {"seed": seed, "data": data}, Path(folder, "hospitals")
+            values, out = (
+                {"seed": seed, "data": data, "model.name": "mlp"},
+                Path(folder, "hospitals"),
+            )
             shrunk = run(values, out)
             exact = run({**values, "posthoc.shrink": False}, out, resume=True)
-            changes.append([s.calibrated["nll"] - s.raw["nll"] for s in (shrunk, exact)])
+            alone = {"posthoc.shrink": True, "posthoc.method": "temperature"}
+            fits = shrunk, exact, run(values | alone, out, resume=True)
+            changes.append([s.calibrated["nll"] - s.raw["nll"] for s in fits])
             alarms["hospitals"].update(warnings_in(shrunk))
             skewed = run({"seed": seed, "rounds": 10, "data.alpha": 0.1}, Path(folder, "digits"))
             alarms["digits, Dirichlet 0.1"].update(warnings_in(skewed))
-    for name, own in zip(("shrunk", "exact"), np.transpose(changes), strict=True):
+    for name, own in zip(("shrunk", "exact", "temperature"), np.transpose(changes), strict=True):
         print(
             f"{name}: test log loss changes by {own.mean():+.4f}, and at worst by {own.max():+.4f}"
         )

@@ -1,12 +1,13 @@
 """A calibrator is a post-hoc method's name and fitted arrays. It turns logits to probabilities."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from pydantic import Field
 
 from nucfl.calibration.metrics import Floats, softmax
-from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
+from nucfl.calibration.posthoc import POSTHOC_METHODS, choose_method, posthoc_method
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.settings import Settings
 from nucfl.core import Arrays
@@ -35,6 +36,11 @@ class Calibrator(Settings):
     @property
     def temperature(self) -> float | None:
         return float(self.values["temperature"][0]) if "temperature" in self.values else None
+
+    @property
+    def intercept(self) -> float | None:
+        """What logistic recalibration adds to the log-odds of its one class."""
+        return float(sum(self.values["bias"])) if self.method == "logistic" else None
 
     def tensors(self) -> dict[str, "Tensor"]:
         import torch  # late, so that a run can start Ray before it loads PyTorch
@@ -118,11 +124,19 @@ class Samples(Query):
         return are_counts(answer["rows"], least=1) and bool(known)
 
 
-def fit_calibrator(federation: Federation, config: Config) -> Fit:
-    """Fit the method of [posthoc] on the calibration split, or on the rows donated from it."""
-    method = posthoc_method(config.posthoc.method)
+def fit_calibrator(
+    federation: Federation, config: Config, positive: int | None = None, is_calibrated: bool = False
+) -> Fit:
+    """Fit the method of [posthoc] on the calibration split, or on the rows donated from it.
+
+    `positive` is the class whose risk is wanted. If none is named, it is the second of two.
+    """
+    if positive is None and federation.classes == 2:
+        positive = 1
+    name = choose_method(config.posthoc, is_risk=positive is not None)
+    method = posthoc_method(name, positive, is_calibrated)
     if config.posthoc.source != "donated":
-        return method.fit(federation, config)
+        return replace(method.fit(federation, config), method=name)
     if not (answers := dict(federation.each(Samples()))):  # donated rows are not a sum
         raise UnansweredError(federation.explain_silence(Samples()))
     logits, labels = (
@@ -130,4 +144,4 @@ def fit_calibrator(federation: Federation, config: Config) -> Fit:
         for name in ("logits", "labels")
     )
     fit = method.fit(Pool.of(logits, labels.astype(np.int64), federation.note), config)
-    return Fit(fit.values, fit.rows, tuple(answers))
+    return Fit(fit.values, fit.rows, tuple(answers), name)

@@ -3,7 +3,7 @@
 This is bias-corrected temperature scaling (Alexandari et al. 2020), pulled toward no change. How
 hard to pull is not a setting: several priors are tried, and each counts as far as it explains the
 site's labels. So a site like the federation keeps almost the federation's model, and one that
-lacks a class all but drops it.
+lacks a class all but drops it. A correction that cross-validation does not favour is not used.
 """
 
 from typing import TYPE_CHECKING
@@ -31,6 +31,9 @@ _LONGEST_STEP = 4.0
 # With more classes only the Hessian's diagonal is used, so that time grows in step with them.
 _MOST_CLASSES_FOR_HESSIAN = 100
 _TURNS = 5  # The scale and the bias are fitted in turn, this many times at most.
+FOLDS = 5
+# Fitting a parameter flatters the summed log loss by about 1. So much for each is no accident.
+_CLEAR_GAIN = 10
 _EM_TOLERANCE, _MOST_EM_STEPS = 1e-8, 5000
 
 
@@ -63,6 +66,38 @@ def class_mix_bias(source: Floats, target: Floats) -> Floats:
 
 def log_probabilities(probs: Floats) -> Floats:
     return np.log(np.maximum(probs, _FLOOR))
+
+
+def choose_correction(
+    probs: Floats,
+    labels: Labels,
+    trained_on: int = 0,
+    source: Floats | None = None,
+    groups: Labels | None = None,
+) -> SiteCorrection | None:
+    """The fit of `fit_correction`, or None unless it lowers the cross-validated log loss."""
+    places = np.arange(len(labels))
+    people = places if groups is None else np.unique_inverse(groups)[1]
+    is_trained = places < trained_on
+
+    def gain(fit: SiteCorrection, rows: Labels) -> float:
+        # Training rows would always favour a sharper scale, so they judge the bias alone.
+        scores, own = log_probabilities(probs[rows]), labels[rows]
+        before = np.where(is_trained[rows, None], fit.scale, 1) * scores
+        return float(
+            (log_losses(before, own) - log_losses(fit.scale * scores + fit.bias, own)).sum()
+        )
+
+    correction = fit_correction(probs, labels, trained_on, source)
+    rows_each = np.bincount(people)[people].mean() if len(people) else 1
+    if gain(correction, places) > _CLEAR_GAIN * probs.shape[1] * rows_each:
+        return correction
+    total = 0.0
+    for fold in np.unique(people % FOLDS):
+        kept = people % FOLDS != fold
+        fit = fit_correction(probs[kept], labels[kept], int(is_trained[kept].sum()), source)
+        total += gain(fit, places[~kept])
+    return correction if total > 0 else None
 
 
 def fit_correction(

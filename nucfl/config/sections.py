@@ -127,7 +127,7 @@ class Calibration(MethodChoice):
 
 
 class Posthoc(Settings):
-    method: str = "temperature"
+    method: str = AUTO
     source: str = "federated"
     shrink: bool = True
     rounds: int = Field(default=20, ge=1)
@@ -215,6 +215,16 @@ class Config(Settings):
         lacks_sums = given("privacy").get("epsilon") or given("data").get("holdout") == 0
         if lacks_sums and isinstance(values.get("training", {}), dict | Training):
             return {**values, "training": {"keep": "last", **given("training")}}
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _private_default_posthoc(cls, values: Any) -> Any:
+        """Only the temperature has a noised form. A file on the server needs none."""
+        privacy, chosen = values.get("privacy"), values.get("posthoc", {})
+        is_private = isinstance(privacy, dict | Privacy) and dict(privacy).get("epsilon")
+        if is_private and isinstance(chosen, dict) and chosen.get("source") in (None, "federated"):
+            return {**values, "posthoc": {"method": "temperature", **chosen}}
         return values
 
     @model_validator(mode="after")

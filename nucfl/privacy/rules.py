@@ -9,7 +9,7 @@ from nucfl.calibration.losses import LOSSES, PER_ROW_LOSSES
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.config.plugins import look_up
 from nucfl.config.policy import FEWEST_PEOPLE
-from nucfl.config.sections import SITE_SOURCES, Config
+from nucfl.config.sections import AUTO, SITE_SOURCES, Config
 from nucfl.config.values import merge_config
 from nucfl.errors import Fault, InputError, missing_extra
 from nucfl.privacy.secagg.mode import WITHOUT_MASKS, masks_everything
@@ -118,7 +118,7 @@ def check_private(config: Config, algorithm: Algorithm) -> None:
     method, source = config.posthoc.method, config.posthoc.source
     if method != "none" and source == "donated":
         raise refusal("posthoc.source", source, "it sends single rows", 'Use "federated"')
-    if method not in ("none", "temperature") and source in SITE_SOURCES:
+    if method not in (AUTO, "none", "temperature") and source in SITE_SOURCES:
         instead = 'Use "temperature", or name a holdout file on the server in posthoc.source'
         raise refusal("posthoc.method", method, "it has no noised form", instead)
 

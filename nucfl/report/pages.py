@@ -136,7 +136,8 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
     summary, (_, card) = read_site_summary(out), load_model(RunFolder(out).model_path)
     task, classes, metrics = task_of(summary), summary.classes, None
     if summary.own and summary.federation:
-        stages = {"raw": summary.federation.raw, "calibrated": summary.own.raw}
+        corrected = summary.own.raw if summary.is_corrected else None
+        stages = {"raw": summary.federation.raw, "calibrated": corrected}
         metrics = summary.own.model_copy(update=stages)
     with Gallery(out / "plots") as gallery:
         model = describe_model(gallery, task, metrics, card, "the site's correction")

@@ -76,6 +76,7 @@ class SiteSummary(BaseModel):
     classes: list[str]
     # What fitted the correction: a site of the run, or a file that was given to `nucfl adapt`.
     basis: Literal["member", "labelled", "unlabelled"]
+    is_corrected: bool = True  # if not, its probabilities are the federation's
     rows: dict[str, int]  # by split
     class_mix: list[float]
     # A site with no test rows is measured on its holdout, each row by a fit that left it out.

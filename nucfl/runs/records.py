@@ -58,6 +58,7 @@ class PosthocResult(BaseModel):
     method: str
     source: str
     rows: int
+    intercept: float | None = None  # of "logistic", whose slope is 1 / the summary's temperature
     changed_predictions: int | None = None
 
 

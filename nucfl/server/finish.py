@@ -95,11 +95,14 @@ def finish(
     summary = Summary(rounds=state.round, classes=run.model.schema.classes, sites=sites, **learnt)
     summary.model = card.model
     calibrator, covered, summary.floor = Calibrator(), {}, federation.floor
-    if fit := _fit_calibrator(run):
-        method, source = config.posthoc.method, config.posthoc.source
+    if fit := _fit_calibrator(run, summary.calibrated_rows):
+        method, source = fit.method, config.posthoc.source
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
         summary.posthoc = PosthocResult(method=method, source=source, rows=fit.rows)
-        summary.temperature = calibrator.temperature
+        summary.temperature, summary.posthoc.intercept = (
+            calibrator.temperature,
+            calibrator.intercept,
+        )
     thresholds = task.fit_thresholds(federation, config, calibrator)
     if config.decision.wanted:
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
@@ -120,14 +123,14 @@ def finish(
     return summary, card
 
 
-def _fit_calibrator(run: Run) -> Fit | None:
+def _fit_calibrator(run: Run, calibrated_rows: int) -> Fit | None:
     """None if no method is asked for or, with a note, if nothing can fit it."""
     if run.config.posthoc.method == "none":
         return None
     try:
         if pool := run.model.holdout_pool(run.state.note):
-            return replace(run.task.fit_calibrator(pool, run.config), sites=())
-        return run.analysis.fit_calibrator(run)
+            return replace(run.task.fit_calibrator(pool, run.config, calibrated_rows), sites=())
+        return run.analysis.fit_calibrator(run, calibrated_rows)
     except UnansweredError as cause:
         run.state.note(f"The model is delivered uncalibrated, because {cause}.")
         return None

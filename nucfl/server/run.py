@@ -54,9 +54,9 @@ class Analysis:
         """How noisy the steps of a site with so many rows are, beside other sites' steps."""
         return 1.0
 
-    def fit_calibrator(self, run: Run) -> Fit:
+    def fit_calibrator(self, run: Run, calibrated_rows: int) -> Fit:
         """From the sites' holdouts."""
-        return run.task.fit_calibrator(run.federation, run.config)
+        return run.task.fit_calibrator(run.federation, run.config, calibrated_rows)
 
     def evaluate(
         self, run: Run, summary: Summary, calibrator: Calibrator, thresholds: Thresholds

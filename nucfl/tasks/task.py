@@ -95,8 +95,13 @@ class Task(ABC):
         """A round's metrics, from the summed answers to `round_query`."""
 
     @abstractmethod
-    def fit_calibrator(self, federation: Federation, config: Config) -> Fit:
-        """Fit the method of [posthoc] on the calibration split, or on the rows donated from it."""
+    def fit_calibrator(
+        self, federation: Federation, config: Config, calibrated_rows: int = 0
+    ) -> Fit:
+        """Fit the method of [posthoc] on the calibration split, or on the rows donated from it.
+
+        `calibrated_rows` are training rows on which the model is known to be calibrated already.
+        """
 
     @abstractmethod
     def guarantees(self, config: Config) -> Guarantees:

@@ -60,6 +60,8 @@ def label(name: str, most: int = 28) -> str:
 
 def state_gain(summary: "SiteSummary") -> str | None:
     """Say whether the correction helps, by the paired difference in log loss."""
+    if not summary.is_corrected:
+        return "The site's rows favour no correction, so its probabilities are the federation's."
     if summary.own is None:
         return None
     low, high = summary.gain_interval or (0, 0)

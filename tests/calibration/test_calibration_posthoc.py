@@ -165,3 +165,10 @@ def test_fedcal_rounds_repair_an_overconfident_model(outputs):
     assert ece(Calibrator.of("fedcal", scaler)(logits), labels) < 0.35 * ece(
         softmax(logits, 1), labels
     )
+
+
+@pytest.mark.parametrize("method", ["vector", "matrix"])
+def test_scaling_on_rows_with_no_error_leaves_room_for_some(outputs, method):
+    logits, _ = outputs(0, 100, classes=2)
+    probs = fit_pooled(method, logits, logits.argmax(1), bins=20)(logits)
+    assert 0.5 < probs.min(1).sum() < 10

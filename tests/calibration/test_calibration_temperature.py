@@ -13,11 +13,14 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.temperature import (
     HIGHEST,
     LOWEST,
+    Temperature,
     grid_slopes,
     pooled_temperature,
     shrink_temperature,
     temperature_from_slopes,
 )
+from nucfl.calibration.query import Pool
+from nucfl.config.sections import Config
 
 
 def federated(logits, labels, parts):
@@ -67,12 +70,43 @@ def test_no_prediction_changes(outputs, temperature):
 
 
 @pytest.mark.parametrize("gap", [1.0, 30.0, 1e4])
-@pytest.mark.parametrize(("label", "bound"), [(0, LOWEST), (1, HIGHEST)])
-def test_no_errors_or_only_errors_stop_at_a_bound_with_a_warning(gap, label, bound):
-    logits, labels = np.tile([gap, 0.0], (6, 1)), np.full(6, label)
+def test_only_errors_stop_at_the_bound_with_a_warning(gap):
+    logits, labels = np.tile([gap, 0.0], (6, 1)), np.full(6, 1)
     with pytest.warns(RuntimeWarning, match="bound"):
-        assert fit_temperature(logits, labels) == bound
-    assert federated(logits, labels, [slice(2), slice(2, 6)]) == bound
+        assert fit_temperature(logits, labels) == HIGHEST
+    assert federated(logits, labels, [slice(2), slice(2, 6)]) == HIGHEST
+
+
+@pytest.mark.parametrize("gap", [1.0, 30.0, 1e4])
+def test_a_few_rows_with_no_error_barely_sharpen_the_model(gap):
+    logits, labels = np.tile([gap, 0.0], (6, 1)), np.full(6, 0)
+    assert federated(logits, labels, [slice(2), slice(2, 6)]) == LOWEST
+    with pytest.warns(RuntimeWarning, match="almost no errors"):
+        assert 0.9 < fit_temperature(logits, labels) <= 1
+
+
+@pytest.mark.parametrize("shrink", [True, False])
+@pytest.mark.parametrize("rows", [100, 1100, 5000])
+def test_many_rows_with_no_error_leave_room_for_about_one(rows, shrink):
+    margins, notes = np.random.default_rng(0).uniform(1, 6, rows), []
+    pool = Pool.of(np.column_stack([0 * margins, margins]), np.ones(rows, int), notes.append)
+    [found] = Temperature().fit(pool, Config(posthoc={"shrink": shrink})).values["temperature"]
+    assert 2 * LOWEST < found < 1 and len(notes) == (not shrink)
+    assert 0.2 < scipy.special.expit(-margins / found).sum() < 4
+
+
+def test_a_calibrated_model_keeps_its_temperature_unless_the_rows_clearly_disagree(outputs):
+    def fit(seed, temperature):
+        pool = Pool.of(*outputs(seed, 300, temperature=temperature), print)
+        return Temperature(is_calibrated=True).fit(pool, Config()).values["temperature"].item()
+
+    assert [fit(seed, 1) for seed in range(20)] == [1] * 20
+    assert fit(0, 0.5) == pytest.approx(0.5, rel=0.15)
+
+
+def test_a_badly_overconfident_model_is_mended_in_full_on_a_few_hundred_rows(outputs):
+    exact, ours = shrunk(*outputs(0, 300, classes=2, temperature=7))
+    assert ours == pytest.approx(exact, rel=0.03) and exact == pytest.approx(7, rel=0.2)
 
 
 def test_equal_logits_leave_the_temperature_at_one():
@@ -81,7 +115,7 @@ def test_equal_logits_leave_the_temperature_at_one():
 
 def shrunk(logits, labels):
     exact = temperature_from_slopes(slopes := grid_slopes(logits, labels))
-    return exact, shrink_temperature(exact, slopes, len(labels))
+    return exact, shrink_temperature(exact, slopes)
 
 
 @pytest.mark.parametrize("temperature", [0.4, 1.2, 3])
@@ -94,7 +128,9 @@ def test_the_shrunk_temperature_is_the_posterior_mode(outputs, rows, temperature
         -scipy.special.log_softmax(logits / np.exp(t), 1)[np.arange(rows), labels].sum()
         for t in points
     ]
-    posterior = nll - (1 - rows / 1000) * scipy.stats.t.logpdf(points, 4, scale=0.2)
+    probs = scipy.special.softmax(scaled := logits / exact, 1)
+    information = ((probs * scaled**2).sum(1) - (probs * scaled).sum(1) ** 2).sum()
+    posterior = nll - max(0, 1 - information / 250) * scipy.stats.t.logpdf(points, 4, scale=0.2)
     assert ours == pytest.approx(np.exp(points[posterior.argmin()]), rel=2e-3)
 
 
@@ -110,9 +146,9 @@ def test_shrinking_lowers_the_loss_on_new_rows_when_few_rows_fit_a_calibrated_mo
 
 
 @pytest.mark.parametrize("rows", [900, 1000, 5000])
-def test_with_many_rows_it_is_the_exact_fit(outputs, rows):
+def test_with_many_errors_it_is_the_exact_fit(outputs, rows):
     exact, ours = shrunk(*outputs(0, rows, temperature=3))
-    assert ours == pytest.approx(exact, rel=0.005 if rows < 1000 else 0)
+    assert ours == exact
 
 
 @pytest.mark.parametrize("temperature", [0.3, 1, 8])

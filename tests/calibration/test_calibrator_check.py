@@ -53,7 +53,7 @@ def test_a_wrong_calibrator_is_refused_with_its_cause(calibrator, cause):
 def test_a_fitted_calibrator_passes_for_its_own_classes_only(name):
     rng = np.random.default_rng(0)
     pool = Pool.of(rng.normal(size=(60, 3)), rng.integers(3, size=60), print)
-    fit = posthoc_method(name).fit(pool, Config(posthoc={"rounds": 1}))
+    fit = posthoc_method(name, positive=1).fit(pool, Config(posthoc={"rounds": 1}))
     assert posthoc_method(name).shapes(3, fit.values) == {k: v.shape for k, v in fit.values.items()}
     calibrator = Calibrator.of(name, fit.values)
     calibrator.check(3)

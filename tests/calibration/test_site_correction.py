@@ -5,6 +5,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 from nucfl.calibration.site_correction import (
+    choose_correction,
     class_mix_bias,
     estimate_class_mix,
     fit_bias,
@@ -97,6 +98,27 @@ def test_thirty_rows_cost_little_where_nothing_differs_and_gain_where_the_mix_do
 
     assert change(EVEN) < 0.02
     assert change(SKEWED) < -0.15
+
+
+def test_a_correction_is_used_where_the_mix_differs_and_seldom_where_nothing_does():
+    def chosen(mix):
+        return [choose_correction(*population(seed, 60, mix), 50, EVEN) for seed in range(20)]
+
+    assert sum(map(bool, chosen(EVEN))) <= 6
+    assert sum(map(bool, chosen(SKEWED))) >= 19
+    probs, labels = population(0, 60, SKEWED)
+    assert choose_correction(probs, labels) == fit_correction(probs, labels)
+
+
+def test_one_persons_rows_do_not_vouch_for_each_other():
+    probs, labels = np.full((400, 2), 0.5), np.repeat([1, 1, 1, 0], 100)
+    assert choose_correction(probs, labels) is not None
+    assert choose_correction(probs, labels, groups=np.arange(400) // 100) is None
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_rows_too_few_to_cross_validate_get_no_correction(rows):
+    assert choose_correction(*population(0, rows, SKEWED), source=EVEN) is None
 
 
 def test_a_class_mix_that_the_inputs_explain_is_not_counted_twice():

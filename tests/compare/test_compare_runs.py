@@ -115,7 +115,7 @@ def test_a_finished_sweep_trains_nothing_and_rewrites_its_tables(out, tmp_path, 
     ("text", "cause"),
     [
         (SWEEP.replace("epochs = 2", "epochs = 3"), r"training\.epochs = 2, and .* says 3"),
-        (SWEEP + 'method = "fedcal"', "with-t.* was run with posthoc.method = 'temperature'"),
+        (SWEEP + 'method = "fedcal"', "with-t.* was run with posthoc.method = 'auto'"),
         (SWEEP.replace("limit = 400", 'source = "gone.npz"'), r"gone\.npz, which does not exist"),
     ],
 )

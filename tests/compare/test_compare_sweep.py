@@ -40,12 +40,12 @@ def test_settings_grid_methods_and_seeds_multiply(cells_of, tmp_path):
 def test_training_has_no_posthoc_step_and_variants_change_nothing_else(cells_of):
     cell = cells_of(f'posthoc.T = {{}}\nposthoc.F.method = "fedcal"\n{METHODS}')[0]
     configs = [cell.trained, *cell.variants.values()]
-    assert [config.posthoc.method for config in configs] == ["none", "temperature", "fedcal"]
+    assert [config.posthoc.method for config in configs] == ["none", "auto", "fedcal"]
     assert len({config.model_dump_json(exclude={"posthoc"}) for config in configs}) == 1
 
 
 def test_without_variants_the_configs_own_step_is_the_variant(cells_of):
-    assert list(cells_of(METHODS)[0].variants) == ["temperature"]
+    assert list(cells_of(METHODS)[0].variants) == ["auto"]
     assert not cells_of(METHODS, "posthoc.method=none")[0].variants
 
 

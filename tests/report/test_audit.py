@@ -12,7 +12,7 @@ from nucfl.calibration import ece, fit_temperature, sce
 from nucfl.cli import main
 from nucfl.errors import InputError
 from nucfl.use.audit import audit_file
-from nucfl.use.audit.page import metric_rows
+from nucfl.use.audit.page import metric_rows, write_audit
 
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(0, 4, (400, 3))
@@ -222,3 +222,16 @@ def test_an_audit_does_not_load_pytorch(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "matplotlib" in imported and "torch" not in imported
+
+
+def test_a_risk_also_gets_a_slope_and_an_intercept(audit, tmp_path):
+    rng = np.random.default_rng(1)
+    truth = rng.normal(-1.5, 1.5, 4000)
+    labels, margins = (truth + rng.logistic(size=4000) > 0).astype(int), 4 * (truth + 1)
+    result = audit({"logits": np.column_stack([0 * margins, margins]), "labels": labels})
+    fit = result["logistic"]
+    assert (fit["slope"], fit["intercept"]) == pytest.approx((0.25, -1), rel=0.1)
+    assert fit["calibrated"]["nll"] < result["calibrated"]["nll"] - 0.03
+    assert f"Slope {fit['slope']:.4f}, intercept {fit['intercept']:+.4f}" in metric_rows(result)[0]
+    assert f"add <strong>{fit['intercept']:.4f}" in write_audit(result, tmp_path / "a").read_text()
+    assert audit({"logits": LOGITS, "labels": LABELS})["logistic"] is None

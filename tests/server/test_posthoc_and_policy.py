@@ -133,9 +133,10 @@ def test_the_saved_model_reproduces_each_methods_summary(run, rows, method):
     assert method != "fedcal" or changed == 0
 
 
-def test_a_temperature_at_its_bound_warns(run, rows):
+def test_a_holdout_with_no_error_sends_no_temperature_to_its_bound(run, rows):
     result = run({"data.sites": [rows(n, 60, k, spread=30) for k, n in enumerate("xy")]})
-    assert result.summary["temperature"] == 0.05 and "bound" in result.summary["notes"][0]
+    assert 0.5 < result.summary["temperature"] < 1
+    assert "almost no errors" in result.summary["notes"][0]
 
 
 def test_evaluation_that_rides_on_the_next_round_is_that_rounds_own(run):

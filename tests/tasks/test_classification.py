@@ -48,8 +48,9 @@ def test_the_servers_steps_ask_only_known_queries_and_match_the_pooled_rows():
     query = TASK.loss_query()
     assert query.raw_loss(pool.sum(query).sums) == loss and asked[-1] is TASK.loss_query
 
-    calibrator = Calibrator.of("temperature", TASK.fit_calibrator(pool, config).values)
-    assert calibrator.temperature == pytest.approx(fit_temperature(LOGITS, LABELS), rel=1e-5)
+    unnamed = TASK.fit_calibrator(pool, Config()).values["temperature"]
+    assert unnamed == pytest.approx([fit_temperature(LOGITS, LABELS)], rel=1e-5)
+    calibrator = Calibrator.of("logistic", TASK.fit_calibrator(pool, config).values)
     thresholds = TASK.fit_thresholds(pool, config, calibrator)
     summary = SUMMARY.model_copy(deep=True)
     assert TASK.evaluate(summary, pool, config, calibrator, thresholds, {}) == ("pool",)

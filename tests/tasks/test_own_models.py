@@ -16,6 +16,7 @@ from nucfl.protocol.records import size_of
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import read_simulated_sites
 from nucfl.tasks.classification.own_model import fit_own_model
+from nucfl.use.adapt import write_site_folder
 
 MIXES = {"a": [0.8, 0.1, 0.1], "b": [0.1, 0.8, 0.1], "c": [0.1, 0.1, 0.8]}
 GUARANTEED = {"decision.coverage": 0.8, "data.holdout": 0.3}
@@ -175,3 +176,20 @@ def test_a_site_that_was_away_gets_its_model_alone_and_nothing_else_changes(
     assert accuracy(late, MIXES["c"]) > accuracy(federation, MIXES["c"]) + 0.05
     for name, tensor in federation.module.state_dict().items():
         assert (late.module.state_dict()[name] == tensor).all()
+
+
+def test_a_site_whose_rows_favour_no_correction_keeps_the_federations_model(run, tmp_path):
+    model = nucfl.load(run({**GUARANTEED, "posthoc.method": "none"}).path)
+    # Every row is as likely to be of any class, just as these logits say.
+    even = StoredPredictions(np.zeros((90, 3)), np.arange(90) % 3)
+    splits = dict.fromkeys(["train", "calibration", "conformal", "test"], even)
+    own, summary = fit_own_model("a", model.card, splits)
+    assert own.correction is None and not summary.is_corrected and own.has_sets
+    assert summary.own.raw["nll"] == summary.federation.raw["nll"] and not summary.gain_interval
+
+    write_site_folder(out := tmp_path / "own", model.module.state_dict(), own, summary)
+    x, _ = draw(MIXES["a"], 20, 5)
+    assert (nucfl.load(out).predict_proba(x) == model.predict_proba(x)).all()
+    assert json.loads((out / "site.json").read_text())["is_corrected"] is False
+    page = (out / "report.html").read_text()
+    assert "favour no correction" in page and "are corrected" not in page

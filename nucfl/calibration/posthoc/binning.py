@@ -64,7 +64,7 @@ class HistogramBinning(_StepMethod):
     title = "histogram binning"
     sources = ("federated", "file")
     queries = (ClassBins,)
-    is_iterative = False
+    most_requests = 1
 
     def fit(self, federation: Federation, config: Config) -> Fit:
         bins = config.evaluation.bins

@@ -23,16 +23,22 @@ class Fit:
     values: Arrays
     rows: int
     sites: tuple[str, ...]
+    method: str = ""  # what posthoc.method came to. A method's own `fit` leaves it empty
 
 
+@dataclass(frozen=True)
 class PosthocMethod:
     """A method fits named arrays to held-out rows, and then applies them to logits."""
 
     title: ClassVar[str] = ""  # as it stands in a sentence
     sources: ClassVar[tuple[FitSource, ...]] = ("federated", "donated", "file")
     queries: ClassVar[tuple[type[Query], ...]] = ()  # a site answers no others for it
-    is_iterative: ClassVar[bool] = True  # `fit` may ask each of them posthoc.rounds times
+    most_requests: ClassVar[int | None] = None  # of each query. None stands for posthoc.rounds
     needs_float64: ClassVar[bool] = False  # in the ONNX file
+
+    # What `fit` may know of the model.
+    positive: int | None = None  # the class whose risk it gives, if it gives one
+    is_calibrated: bool = False  # on its training rows, which outnumber the held-out ones
 
     def fit(self, federation: Federation, config: Config) -> Fit:
         return Fit({}, 0, ())

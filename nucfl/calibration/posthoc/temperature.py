@@ -11,6 +11,7 @@ import numpy as np
 
 from nucfl.calibration.blocks import total_people
 from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.posthoc.evidence import is_beyond_chance
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
 from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
@@ -29,7 +30,8 @@ LOWEST, HIGHEST = 0.05, 100.0
 # The slope is smooth in log T: at this spacing a cubic spline finds its root to about 1e-7.
 LOG_GRID = np.linspace(np.log(LOWEST), np.log(HIGHEST), 257)
 _MOST_EXACT_CLASSES, _GAPS, _CHUNK_ROWS = 200, 4096, 500
-_PRIOR_SCALE, _PRIOR_DEGREES, _EXACT_FROM_ROWS = 0.2, 4, 1000
+_PRIOR_SCALE, _PRIOR_DEGREES = 0.2, 4
+_EXACT_FROM_INFORMATION = 250  # log T then has a standard error of 0.06
 # One row moves a slope by about 1, so this rounding is far below the noise of a few rows.
 _COARSE_STRIDE, _COARSE_STEP = 8, 1 / 16
 
@@ -72,6 +74,10 @@ def _binned_slopes(logits: Floats, labels: Labels) -> Floats:
     return np.asarray(gaps[np.arange(len(labels)), labels].sum() - mean_gaps.sum(0))
 
 
+def round_coarsely(sums: Any) -> Floats:
+    return np.asarray(np.round(np.divide(sums, _COARSE_STEP)) * _COARSE_STEP)
+
+
 def coarsen_slopes(slopes: Floats) -> Floats:
     """The smooth curve through a few rounded points.
 
@@ -79,7 +85,7 @@ def coarsen_slopes(slopes: Floats) -> Floats:
     """
     from scipy.interpolate import CubicSpline
 
-    points = np.round(slopes[::_COARSE_STRIDE] / _COARSE_STEP) * _COARSE_STEP
+    points = round_coarsely(slopes[::_COARSE_STRIDE])
     curve = np.asarray(CubicSpline(LOG_GRID[::_COARSE_STRIDE], points)(LOG_GRID))
     curve[::_COARSE_STRIDE] = points
     return curve
@@ -107,30 +113,36 @@ def temperature_from_slopes(slopes: Floats) -> float:
     return _root(lambda point: float(ends.get(point, spline(point))))
 
 
-def shrink_temperature(exact: float, slopes: Floats, rows: int) -> float:
-    """The most probable T between 1 and the exact fit, under a Student t prior on log T.
-
-    Its heavy tails let strong evidence through. Its weight fades to nothing as the rows grow.
-    """
+def _gains(slopes: Floats, temperature: float) -> tuple[Floats, Floats]:
+    """Points from log 1 to log T, and how far the summed NLL has fallen at each."""
     from scipy.integrate import cumulative_trapezoid
     from scipy.interpolate import CubicSpline
 
-    if rows >= _EXACT_FROM_ROWS:
+    points = np.linspace(0, np.log(temperature), 2001)
+    falls = CubicSpline(LOG_GRID, slopes)(points) / np.exp(points)
+    return points, cumulative_trapezoid(falls, points, initial=0)
+
+
+def shrink_temperature(exact: float, slopes: Floats) -> float:
+    """The most probable T between 1 and the exact fit, under a Student t prior on log T.
+
+    Its heavy tails let strong evidence through. Its weight fades to nothing as the rows'
+    information on log T grows. That comes from their errors: many rows with none hold little.
+    """
+    from scipy.interpolate import CubicSpline
+
+    information = -CubicSpline(LOG_GRID, slopes)(np.log(exact), 1) / exact
+    if (weight := min(1, 1 - information / _EXACT_FROM_INFORMATION)) <= 0:
         return exact
-    points = np.linspace(0, np.log(exact), 2001)
-    by_log_temperature = -CubicSpline(LOG_GRID, slopes)(points) / np.exp(points)
-    nll = cumulative_trapezoid(by_log_temperature, points, initial=0)
+    points, gains = _gains(slopes, exact)
     prior = (_PRIOR_DEGREES + 1) / 2 * np.log1p((points / _PRIOR_SCALE) ** 2 / _PRIOR_DEGREES)
-    return float(np.exp(points[np.argmin(nll + (1 - rows / _EXACT_FROM_ROWS) * prior)]))
-
-
-def pooled_temperature(logits: Floats, labels: Labels) -> float:
-    return _root(_slope(logits, labels))
+    best = points[np.argmax(gains - weight * prior)]
+    return exact if best == points[-1] else float(np.exp(best))
 
 
 def bound_warning(temperature: float) -> str | None:
     if temperature == LOWEST:
-        cause = "the held-out rows hold almost no errors, so the result is likely overconfident"
+        cause = "the model is underconfident even then, so it may need more training"
     elif temperature == HIGHEST:
         cause = "the model is little better than chance on the held-out rows"
     else:
@@ -138,17 +150,38 @@ def bound_warning(temperature: float) -> str | None:
     return f"The temperature stopped at its bound, {temperature:g}: {cause}."
 
 
+def _hold_back(slopes: Floats) -> tuple[float, str]:
+    """Rows with no error would sharpen a model without end, so their fit is always shrunk."""
+    temperature = shrink_temperature(LOWEST, slopes)
+    return temperature, bound_warning(temperature) or (
+        "The temperature is shrunk toward 1, because the held-out rows hold almost no errors. The "
+        f"exact fit would run to its bound, {LOWEST:g}, and be overconfident."
+    )
+
+
+def pooled_temperature(logits: Floats, labels: Labels) -> float:
+    return _root(_slope(logits, labels))
+
+
+def usable_temperature(logits: Floats, labels: Labels) -> tuple[float, str | None]:
+    """The exact fit where there is one, and otherwise with a warning that says why not."""
+    if (exact := pooled_temperature(logits, labels)) == LOWEST:
+        return _hold_back(grid_slopes(logits, labels))
+    return exact, bound_warning(exact)
+
+
 def fit_temperature(logits: Any, labels: Any) -> float:
     """The T in [0.05, 100] that minimises the NLL of softmax(logits / T).
 
     `logits` is an array or tensor of held-out rows x classes, and `labels` holds each row's class
-    from 0. A RuntimeWarning says why if T stops at a bound.
+    from 0. Rows with no error have no minimum, so their T is shrunk toward 1. A RuntimeWarning
+    says so, or why T stops at a bound.
 
     >>> round(fit_temperature([[np.log(9), 0]] * 4, [0, 0, 0, 1]), 6)
     2.0
     """
-    temperature = pooled_temperature(*check_scores(logits, labels, "logits"))
-    if warning := bound_warning(temperature):
+    temperature, warning = usable_temperature(*check_scores(logits, labels, "logits"))
+    if warning:
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return temperature
 
@@ -179,15 +212,20 @@ class Slopes(Query):
 class Temperature(PosthocMethod):
     title = "temperature scaling"
     queries = (Slopes,)
-    is_iterative = False
+    most_requests = 1
 
     def fit(self, federation: Federation, config: Config, after: Calibrator | None = None) -> Fit:
         total = federation.sum(Slopes(after=after))
         slopes, rows = total.sums["slopes"], int(total.sums["rows"])
         temperature = temperature_from_slopes(slopes)
         if config.posthoc.shrink:
-            temperature = shrink_temperature(temperature, slopes, rows)
-        if warning := bound_warning(temperature):
+            gain = _gains(slopes, temperature)[1][-1]
+            is_kept = self.is_calibrated and not is_beyond_chance(gain, 1, total.sums)
+            temperature = 1.0 if is_kept else shrink_temperature(temperature, slopes)
+        warning = bound_warning(temperature)
+        if temperature == LOWEST:
+            temperature, warning = _hold_back(slopes)
+        if warning:
             federation.note(warning)
         return Fit({"temperature": np.array([temperature])}, rows, total.sites)
 

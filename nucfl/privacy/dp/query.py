@@ -116,20 +116,30 @@ def gaps(logits: Floats, labels: Labels) -> Floats:
     return np.array([softmax(logits / t).max(1).sum() - correct for t in TEMPERATURES])
 
 
-def temperature_from_gaps(mean_gaps: Floats, noise: float = 0.0, shrink: bool = True) -> float:
+def temperature_from_gaps(
+    mean_gaps: Floats, noise: float = 0.0, shrink: bool = True, rows: float = math.inf
+) -> float:
     """`noise` is the deviation of each mean gap. With `shrink`, more of it pulls T towards 1."""
+    root, unseen = _find_crossing(mean_gaps), 2 * noise + 0.5 / rows
+    if root < 0 and mean_gaps[0] < unseen:
+        # The rows show no error, so the gap only nears 0 as T falls. Stop where the confidence
+        # leaves room for the errors that so few rows, or the noise, could hide.
+        root = min(0.0, _find_crossing(mean_gaps + unseen))
+    trust = 1 / (1 + (noise / _HALF_TRUST) ** 4) if shrink else 1.0
+    return math.exp(trust * root)
+
+
+def _find_crossing(mean_gaps: Floats) -> float:
+    """The log T at which the gap is 0."""
     # The running sum peaks at the crossing, and one stray sign barely moves its peak.
     above = int(np.argmax(np.concatenate([[0], mean_gaps.cumsum()])))
     if above in (0, len(_LOGS)):
-        root = _LOGS[max(0, above - 1)]
-    else:
-        # A line through the nearest four points averages their noise.
-        near = slice(max(0, above - 2), above + 2)
-        slope, intercept = np.polyfit(_LOGS[near], mean_gaps[near], 1)
-        crossing = -intercept / slope if slope < 0 else _LOGS[above - 1 : above + 1].mean()
-        root = np.clip(crossing, _LOGS[near][0], _LOGS[near][-1])
-    trust = 1 / (1 + (noise / _HALF_TRUST) ** 4) if shrink else 1.0
-    return math.exp(trust * root)
+        return float(_LOGS[max(0, above - 1)])
+    # A line through the nearest four points averages their noise.
+    near = slice(max(0, above - 2), above + 2)
+    slope, intercept = np.polyfit(_LOGS[near], mean_gaps[near], 1)
+    crossing = -intercept / slope if slope < 0 else _LOGS[above - 1 : above + 1].mean()
+    return float(np.clip(crossing, _LOGS[near][0], _LOGS[near][-1]))
 
 
 class TemperatureGaps(NoisedQuery):
@@ -172,8 +182,8 @@ def fit_noised_temperature(federation: Federation, config: Config) -> Fit:
             f"No temperature from {TEMPERATURES[0]:g} to {TEMPERATURES[-1]:g} brings the model's "
             "confidence to its accuracy. Try another training.lr."
         )
-    temperature = temperature_from_gaps(means, noise, config.posthoc.shrink)
-    return Fit({"temperature": np.array([temperature])}, rows, total.sites)
+    temperature = temperature_from_gaps(means, noise, config.posthoc.shrink, rows)
+    return Fit({"temperature": np.array([temperature])}, rows, total.sites, "temperature")
 
 
 STAGES = ("raw", "calibrated")

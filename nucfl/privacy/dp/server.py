@@ -79,7 +79,7 @@ class NoisedAnalysis(Analysis):
     def update_noise(self, config: Config, examples: int) -> float:
         return SiteBudget.of(config, examples).step_noise
 
-    def fit_calibrator(self, run: Run) -> Fit:
+    def fit_calibrator(self, run: Run, calibrated_rows: int) -> Fit:
         return fit_noised_temperature(_AskedOnce(run), run.config)
 
     def evaluate(

@@ -9,6 +9,7 @@ from nucfl.calibration.calibrator import Calibrator, Samples, fit_calibrator
 from nucfl.calibration.metrics import compute_metrics, softmax
 from nucfl.calibration.objective import Loss, Objective, choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
+from nucfl.calibration.posthoc.method import Fit
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.core import Federation
@@ -42,7 +43,6 @@ class Classification(Task):
     link = staticmethod(softmax)
     base_loss = staticmethod(choose_base_loss)
     round_metrics = staticmethod(compute_metrics)
-    fit_calibrator = staticmethod(fit_calibrator)
     evaluate = staticmethod(evaluation.evaluate)
     describe_outputs = staticmethod(describe_outputs)
     weigh_inputs = staticmethod(importance.weigh_inputs)
@@ -85,6 +85,11 @@ class Classification(Task):
                 "evaluation.subgroups reports the risk of one class. Name it in "
                 "evaluation.positive."
             )
+        if config.posthoc.method == "logistic" and not is_named and self.outputs > 2:
+            raise InputError(
+                'posthoc.method = "logistic" calibrates the risk of one class, and there are '
+                f'{self.outputs}. Name it in evaluation.positive, or use "temperature".'
+            )
 
     def round_query(self, config: Config) -> Query:
         return EvaluationBins(bins=config.evaluation.bins)
@@ -93,6 +98,12 @@ class Classification(Task):
         name, grouped = config.evaluation.positive, bool(config.data.group)
         positive = None if name is None else find_class(name, self.classes, "evaluation.positive")
         return Guarantees(**dict(config.decision), positive=positive, grouped=grouped)
+
+    def fit_calibrator(
+        self, federation: Federation, config: Config, calibrated_rows: int = 0
+    ) -> Fit:
+        positive = self.guarantees(config).positive
+        return fit_calibrator(federation, config, positive, is_calibrated=calibrated_rows > 0)
 
     def fit_thresholds(
         self, federation: Federation, config: Config, calibrator: Calibrator

@@ -2,7 +2,7 @@
 
 from nucfl.calibration.calibrator import Samples
 from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
-from nucfl.calibration.posthoc import posthoc_method
+from nucfl.calibration.posthoc import possible_methods, posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.evaluation.bins import EvaluationBins, HoldoutBins
@@ -34,8 +34,8 @@ def classification_queries(config: Config) -> dict[type[Query], int]:
         # The last round judges two models, and the best one again for each if the sites change.
         times[SelectionLoss] = 4
     if posthoc.source == "federated":
-        method = posthoc_method(posthoc.method)
-        times |= dict.fromkeys(method.queries, posthoc.rounds if method.is_iterative else 1)
+        for method in map(posthoc_method, possible_methods(config)):
+            times |= dict.fromkeys(method.queries, method.most_requests or posthoc.rounds)
     elif posthoc.source == "donated" and posthoc.method != "none":
         times[Samples] = 1
     return times

@@ -27,7 +27,6 @@ from nucfl.tasks.classification.site_regression import compare_with_own_regressi
 if TYPE_CHECKING:
     from nucfl.runs.model import Card, SiteSummary
 
-_FOLDS = 5
 _BINS = 20
 _FEWEST_FOR_INTERVAL = 30
 _HOLDOUT: tuple[Split, ...] = ("calibration", "conformal")
@@ -55,6 +54,7 @@ def fit_own_model(
         site=name,
         classes=classes,
         basis=basis,
+        is_corrected=correction is not None,
         rows={split: len(each.labels) for split, each in splits.items()},
         class_mix=(np.bincount(labels, minlength=len(classes)) / len(labels)).tolist(),
     )
@@ -103,15 +103,17 @@ def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card,
         "fitted, and this model gives no guarantee. If these rows differ in another way, such as "
         "their device or population, it can be worse than the federation's."
     ]
-    if not site_correction.mix_differs(probs, source, mix, card.class_mix_rows):
+    correction: site_correction.SiteCorrection | None = None
+    if site_correction.mix_differs(probs, source, mix, card.class_mix_rows):
+        bias = site_correction.class_mix_bias(source, mix).tolist()
+        correction = site_correction.SiteCorrection(scale=1, bias=bias)
+    else:
         mix = source
         notes.append("The mix does not measurably differ, so the probabilities are unchanged.")
     changes = {
         **Thresholds(positive=card.positive, grouped=card.grouped).thresholds(),
         "site": name,
-        "correction": site_correction.SiteCorrection(
-            scale=1, bias=site_correction.class_mix_bias(source, mix).tolist()
-        ),
+        "correction": correction,
         "held_out": pack_histograms(output_histograms(probs)),
         "held_out_low": None,
         "scope": {},
@@ -120,6 +122,7 @@ def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card,
         site=name,
         classes=card.data_schema.classes,
         basis="unlabelled",
+        is_corrected=correction is not None,
         rows={"calibration": len(probs)},
         class_mix=mix.tolist(),
         notes=notes,
@@ -138,22 +141,26 @@ class _Rows:
             for split, each in splits.items()
         }
 
-    def fit(self, kept: Mask) -> site_correction.SiteCorrection:
-        """Fit a correction to the training rows and the calibration rows that are `kept`."""
+    def fit(self, kept: Mask) -> site_correction.SiteCorrection | None:
+        """The correction, if any, that the training rows and `kept` calibration rows favour."""
+        train, held = self.splits["train"], take_rows(self.splits["calibration"], kept)
         probs = np.concatenate([self.probs["train"], self.probs["calibration"][kept]])
-        labels = np.concatenate(
-            [self.splits["train"].labels, self.splits["calibration"].labels[kept]]
+        labels = np.concatenate([train.labels, held.labels])
+        ids = [each.groups for each in (train, held) if each.groups is not None]
+        groups = np.concatenate(ids) if ids else None
+        return site_correction.choose_correction(
+            probs, labels, len(train.labels), self.source, groups
         )
-        return site_correction.fit_correction(probs, labels, len(self.probs["train"]), self.source)
 
     def cross_validate(self) -> Floats:
-        """Correct each calibration row with a fit that saw none of the row's group."""
+        """Correct each calibration row with a fit and a choice that saw none of its group."""
         probs, groups = self.probs["calibration"].copy(), self.splits["calibration"].groups
         # Where training rows are the greater part, little is lost by leaving all the others out.
-        count = 1 if len(self.probs["train"]) >= len(probs) else _FOLDS
+        count = 1 if len(self.probs["train"]) >= len(probs) else site_correction.FOLDS
         folds = (np.arange(len(probs)) if groups is None else groups) % count
         for fold in np.unique(folds):
-            probs[folds == fold] = self.fit(folds != fold)(probs[folds == fold])
+            if correction := self.fit(folds != fold):
+                probs[folds == fold] = correction(probs[folds == fold])
         return probs
 
     def join(self, names: tuple[Split, ...]) -> StoredPredictions:
@@ -177,7 +184,7 @@ class _Rows:
 def _measure(
     summary: SiteSummary,
     rows: _Rows,
-    correction: site_correction.SiteCorrection,
+    correction: site_correction.SiteCorrection | None,
     thresholds: Thresholds,
     in_detail: bool,
     with_regression: bool,
@@ -185,9 +192,14 @@ def _measure(
     """Compare the two models, on rows that did not fit the correction that judges them."""
     no_guarantee = Thresholds(positive=thresholds.positive, grouped=thresholds.grouped)
     if len((before := rows.join(("test",))).labels):
-        summary.measured_on, own = "test", correction(rows.probs["test"])
+        summary.measured_on = "test"
+        own = correction(rows.probs["test"]) if correction else None
     elif len((before := rows.join(_HOLDOUT)).labels):
-        own = np.concatenate([rows.cross_validate(), correction(rows.probs["conformal"])])
+        own = (
+            np.concatenate([rows.cross_validate(), correction(rows.probs["conformal"])])
+            if correction
+            else None
+        )
         # The conformal rows chose the thresholds, so they cannot also check them.
         summary.measured_on, thresholds = "holdout", no_guarantee
     else:
@@ -199,16 +211,18 @@ def _measure(
         evaluator = Evaluator(Calibrator(), guaranteed, summary.classes, _BINS)
         return evaluate_rows(evaluator, each, summary.notes.append)
 
-    after = replace(before, logits=site_correction.log_probabilities(own))
+    after = (
+        before if own is None else replace(before, logits=site_correction.log_probabilities(own))
+    )
     summary.federation, summary.own = evaluate(before, no_guarantee), evaluate(after, thresholds)
     if with_regression:
         names: tuple[Split, ...] = ("test",) if summary.measured_on == "test" else _HOLDOUT
-        losses = -after.logits[np.arange(len(own)), after.labels]
+        losses = -after.logits[np.arange(len(before.labels)), after.labels]
         measured = [rows.splits[name] for name in names]
         summary.alone = compare_with_own_regression(rows.splits["train"], measured, losses)
-    gains = (after.logits - before.logits)[np.arange(len(own)), before.labels]
+    gains = (after.logits - before.logits)[np.arange(len(before.labels)), before.labels]
     gains = gains[first_of_each_group(before)]
     # A few rows may lack the rare, large losses that offset the gains, so they get no interval.
-    if len(gains) >= _FEWEST_FOR_INTERVAL:
+    if correction and len(gains) >= _FEWEST_FOR_INTERVAL:
         margin = Z * gains.std(ddof=1) / np.sqrt(len(gains))
         summary.gain_interval = float(gains.mean() - margin), float(gains.mean() + margin)

@@ -53,8 +53,12 @@ def _tabulate_stages(summary: Summary, metrics: Metrics) -> TextTable:
     shown = {key: column for key, column in _COLUMNS.items() if key in metrics.raw}
     stages = {"As trained": metrics.raw}
     if metrics.calibrated and summary.posthoc:
-        temperature = f" {summary.temperature:.2f}" if summary.temperature else ""
-        stages[summary.posthoc.method.capitalize() + temperature] = metrics.calibrated
+        name, temperature = summary.posthoc.method.capitalize(), summary.temperature
+        if temperature and (intercept := summary.posthoc.intercept) is not None:
+            name = f"Slope {1 / temperature:.2f}, intercept {intercept:+.2f}"
+        elif temperature:
+            name += f" {temperature:.2f}"
+        stages[name] = metrics.calibrated
     return TextTable(
         ["", *(heading for heading, _ in shown.values())],
         [
@@ -95,6 +99,10 @@ def compare_models(summaries: Sequence[SiteSummary]) -> TextTable | None:
             f"On the sites' {count:,} {kind} rows, {better:,} of {len(pairs):,} have a lower log "
             "loss (NLL) with their own model:"
         )
+        if plain := sum(not each.is_corrected for each in summaries):
+            caption = (
+                f"At {plain:,} of {len(summaries):,} sites the rows favour no correction. {caption}"
+            )
 
     def describe(sites: tuple[Metrics, ...]) -> list[str]:
         accuracy, nll = (

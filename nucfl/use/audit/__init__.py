@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from scipy.stats import chi2_contingency
 
-from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.calibrator import Calibrator, fit_calibrator
 from nucfl.calibration.metrics import Floats, Labels, bin_index, bin_totals, binned_ece, log_losses
-from nucfl.calibration.posthoc.temperature import bound_warning, pooled_temperature
+from nucfl.calibration.posthoc.temperature import usable_temperature
 from nucfl.calibration.query import Pool, StoredPredictions, take_rows
 from nucfl.config.data import ReadOptions
+from nucfl.config.sections import Config, Posthoc
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.images.folders import ImageFolder
 from nucfl.data.reading import open_source
@@ -48,6 +49,7 @@ def audit_file(
         "notes": [],
         "temperature": None,
         "calibrated": None,
+        "logistic": None,
         "all_rows": None,
         "by_class": [],
         "base_rate": None,
@@ -134,11 +136,21 @@ def _fit_and_measure(
     if not calibration:
         assumptions.append("Metrics by class and of risk need no fit, and are of all the rows.")
 
-    temperature = result["temperature"] = pooled_temperature(logits[fit], labels[fit])
-    scaled = logits[test] / temperature
+    result["temperature"], warning = usable_temperature(logits[fit], labels[fit])
+    scaled = logits[test] / result["temperature"]
     result["calibrated"] = measure(scaled, task.link(scaled))
-    if warning := bound_warning(temperature):
+    if warning:
         notes.append(warning)
+    if whole.clinical:  # a temperature alone pulls every risk toward 50%
+        positive = list(rows.classes).index(whole.clinical.positive)
+        pool = Pool.of(logits[fit], labels[fit], notes.append)
+        fitted = fit_calibrator(pool, Config(posthoc=Posthoc(method="logistic")), positive).values
+        scaled = logits[test] / fitted["temperature"] + fitted["bias"]
+        result["logistic"] = {
+            "slope": 1 / fitted["temperature"].item(),
+            "intercept": fitted["bias"][positive].item(),
+            "calibrated": measure(scaled, task.link(scaled)),
+        }
     if _mixes_differ(labels[fit], labels[test]):
         notes.append(
             "The rows that fitted the temperature and those measured have different mixes of "

@@ -42,6 +42,9 @@ def metric_rows(audit: Audit) -> list[list[str]]:
     stages = {"As saved": audit["raw"]}
     if audit["calibrated"]:
         stages[f"With T = {audit['temperature']:.4f}"] = audit["calibrated"]
+    if logistic := audit["logistic"]:
+        name = f"Slope {logistic['slope']:.4f}, intercept {logistic['intercept']:+.4f}"
+        stages[name] = logistic["calibrated"]
     if audit["all_rows"]:
         stages["As saved, all rows"] = audit["all_rows"]
     rows = [[f"{len(audit['raw']['bins']['count'])} bins", *stages]]

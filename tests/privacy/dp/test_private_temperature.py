@@ -33,3 +33,14 @@ def test_gaps_that_are_all_noise_leave_the_model_nearly_alone():
 def test_a_gap_that_never_crosses_stops_at_an_end():
     assert temperature_from_gaps(np.full(16, 0.1)) == pytest.approx(8)
     assert temperature_from_gaps(np.full(16, -0.1)) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("noise", [0, 0.002, 0.02])
+def test_rows_with_no_error_do_not_send_it_to_the_end(noise):
+    rng = np.random.default_rng(3)
+    margins = rng.uniform(3, 8, 1100)
+    exact = gaps(np.column_stack([0 * margins, margins]), np.ones(1100, int)) / 1100
+    fits = [
+        temperature_from_gaps(exact + rng.normal(0, noise, 16), noise, rows=1100) for _ in range(50)
+    ]
+    assert np.quantile(fits, 0.1) > 0.45  # where the rows would hold half an error

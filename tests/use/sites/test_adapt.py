@@ -86,7 +86,7 @@ def test_an_earlier_model_is_kept_and_guarantees_can_be_asked_for(
     rows = draw(1, 300).rename(columns={"label": "outcome"})
     command("adapt", run, save(rows), "--out", out)  # the label goes unnoticed, and it says so
     before = (out / "model.safetensors").read_bytes()
-    assert nucfl.load(out).card.correction.bias == [0, 0, 0]
+    assert nucfl.load(out).card.correction is None
     keys = ["data.label=outcome", "evaluation.positive=flu", "decision.sensitivity=0.8"]
     status, said = command("adapt", out, save(rows), "--out", out, *(f"--set={k}" for k in keys))
     assert status == 0 and "at least 80% of the cases" in said
