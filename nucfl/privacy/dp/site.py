@@ -249,6 +249,9 @@ def _accounted_settings(config: Config) -> dict[str, Any]:
     settings = config.model_dump(mode="json", exclude=ignored)
     settings["privacy"]["secure_aggregation"] = config.privacy.secure_aggregation is True
     settings["strategy"] |= {"fraction": 1.0, "timeout": 600.0, "min_clients": None}
+    for key in ("penalty", "splines"):  # an earlier release's ledger was hashed without these
+        if not settings["model"][key]:
+            del settings["model"][key]
     settings["evaluation"] |= {"bins": 20, "every": 1}
     posthoc = {"method": "temperature", "source": "federated", "shrink": True, "rounds": 20}
     return settings | {"posthoc": posthoc}
