@@ -29,7 +29,7 @@ def migrate_summary(content: Content) -> None:
     if content.get("privacy") is None:
         content["privacy"] = _BEFORE_PRIVACY
     is_binary = isinstance(classes := content.get("classes"), list) and len(classes) == 2
-    if is_binary and content.get("raw") and not content.get("clinical"):  # as in a private run
+    if is_binary and isinstance(raw := content.get("raw"), dict) and "privacy_noise" in raw:
         content.setdefault("risk_of", content["classes"][1])
 
 

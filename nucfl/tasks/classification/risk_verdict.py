@@ -50,7 +50,7 @@ def judge_risk(
         details=details,
         warns=bool(faults or grave),
         faults=faults,
-        is_unproven=_lead_of(baseline) <= 0 and bool(baseline or not clinical),
+        is_unproven=_lead_of(baseline) <= 0 if baseline else not _ranks_well(clinical),
     )
 
 
@@ -69,6 +69,11 @@ def _lead_of(baseline: Baseline | None) -> int:
     """1 for a lead, -1 for a lag, and 0 where chance could give either."""
     low, high = (baseline and baseline.gain_interval) or (0, 0)
     return (low > 0) - (high < 0)
+
+
+def _ranks_well(clinical: ClinicalMetrics | None) -> bool:
+    """Results that were stored without baselines can show no more than this."""
+    return bool(clinical and clinical.auroc_interval and clinical.auroc_interval[0] > 0.5)
 
 
 def _state_skill(metrics: Metrics) -> list[str]:
