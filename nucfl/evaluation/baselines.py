@@ -42,7 +42,7 @@ def sum_gains(baseline: Floats, model: Floats, groups: Labels | None) -> Floats:
     """
     gains = baseline - model
     if groups is not None:
-        gains = np.bincount(np.unique_inverse(groups)[1], gains)
+        gains = np.asarray(np.bincount(np.unique_inverse(groups)[1], gains), np.float64)
     return np.array([len(baseline), len(gains), baseline.sum(), gains.sum(), gains @ gains])
 
 
