@@ -15,7 +15,8 @@ FAULTS = {
     "bad-labels": "its labels cannot be used",
     "rare-class": "it has a class that too few people hold at any one site; merge or remove it",
     "needs-all-sites": "it has a class of so few people that its update must be masked in a sum "
-    "over all sites; keep privacy.secure_aggregation on and strategy.fraction at 1",
+    "over many sites; keep privacy.secure_aggregation on, strategy.fraction at 1 and any "
+    "strategy.min_clients at 6 or more",
     "does-not-fit": "its data does not fit the agreed schema",
     "bad-setting": "a setting does not suit its data",
     "setting-differs": "a setting differs from the one that its operator gave to nucfl client",

@@ -117,7 +117,9 @@ class SiteRows:
             plan.data_schema and plan.data_schema.min_rows > 1
         )
         self.is_among_few = plan.has_few_sites and bool(plan.sites or not policy.simulated)
-        self._fewest = min(self.floor, FEWEST_HOLDERS) if self.is_among_few else 1
+        # Hiding a rare value costs little. Hiding a class could cost all the cases of many sites.
+        hides_values = self.is_among_few or plan.has_small_sums
+        self._fewest = min(self.floor, FEWEST_HOLDERS) if hides_values else 1
         if plan.data_schema and plan.data_schema.min_rows > 1:
             for rows in self._all:
                 rows.refuse_rare_labels(plan.data_schema)
@@ -146,6 +148,11 @@ class SiteRows:
     @cached_property
     def _secret(self) -> str:
         return fingerprint_rows([self.data.train], "order")
+
+    @cached_property
+    def secret(self) -> str:
+        """It follows from all the rows, since an external site has none to train on."""
+        return fingerprint_rows(self._all, "secret")
 
     def training_seed(self, round_number: int) -> int:
         """With a floor it depends on the rows, so that a server cannot tell who is in which batch.

@@ -63,7 +63,8 @@ class Dataset:
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     codes: Sequence[str] = ()
     spellings: Mapping[str, list[str]] = field(default_factory=dict)
-    clipped: Sequence[str] = ()  # the inputs whose bounds cut both ends and leave under a tenth
+    # For each input whose bounds leave few people between them: those beyond its emptier end.
+    clipped: Mapping[str, int] = field(default_factory=dict)
     # What the reader and the checks mended or noted.
     findings: tuple[Finding, ...] = ()
     # The hash of the backbone that prepared `x`, and of what each row was made from.

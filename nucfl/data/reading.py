@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from nucfl.config.data import BUILT_IN_DATA, ReadOptions
+from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
 from nucfl.data.checks import ParsedSource, identifiers, repeats, values
@@ -43,6 +44,7 @@ CHECKS: list[Check] = [
     identifiers.check_numbers,
     identifiers.check_subgroups,
     identifiers.check_owner_allows,
+    identifiers.check_owner_allows_label,
     identifiers.check_owner_ignores,
     values.check_ignored_exist,
     repeats.check_groups_found,
@@ -155,7 +157,7 @@ def read_labelled(
 ) -> Dataset:
     """Without `decode`, texts and image files are left for a backbone to prepare."""
     split: SourceSplit = "test" if test and has_test_split(source, options) else "train"
-    parsed = ParsedSource(options, own, decode)
+    parsed = ParsedSource(options, own, decode, FEWEST_PEOPLE if at_site else 1)
     with open_source(source, training_header(options), options) as opened:
         if isinstance(opened, NamedArrays):
             parsed.arrays, parsed.dataset = opened, read_arrays(opened, split, options)

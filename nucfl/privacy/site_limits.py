@@ -3,11 +3,38 @@
 from nucfl.client.gate import Job, Protection, Work
 from nucfl.client.rows import SiteRows
 from nucfl.core import Answer, Disclosure, Request
-from nucfl.data.schema.floors import FEWEST_HOLDERS
+from nucfl.data.dataset import Dataset
+from nucfl.data.schema.floors import FEWEST_HOLDERS, FEWEST_PUBLISHED, find_rare_classes
+from nucfl.data.splits import people_of
 from nucfl.errors import DivergedError, Fault, InputError, listing
 from nucfl.privacy.limits import HIGHEST_LOSS, check_forgetting
-from nucfl.protocol.messages import Assignment
+from nucfl.protocol.messages import SMALLEST_SUM, Assignment, Plan
 from nucfl.protocol.requests import LOSS, ROWS_HASH, LocalTraining
+
+
+def check_rows(train: Dataset, plan: Plan, floor: int) -> None:
+    """The operator is shown these refusals before approving, since the server learns from each."""
+    config = plan.config
+    if config.privacy.epsilon or floor <= 1:
+        return
+    if clipped := [name for name, people in train.clipped.items() if people >= floor]:
+        raise InputError(
+            f"data.bounds leaves under {FEWEST_PUBLISHED} of this site's people between the two "
+            f"ends of {listing(clipped)}, which would single them out. Widen them.",
+            public=Fault("past-limit", "data.bounds"),
+        )
+    # Among many sites a rare class trains with its inputs, so only a sum over many hides it.
+    is_hidden = config.privacy.secure_aggregation and config.strategy.fraction == 1
+    if plan.has_few_sites or (is_hidden and not plan.has_small_sums):
+        return
+    if rare := [train.classes[k] for k in find_rare_classes(train.y, people_of(train), floor)]:
+        raise InputError(
+            f"Fewer than {FEWEST_HOLDERS} people here train on the class {listing(rare)}, and "
+            "an update would show their rows unless it is masked in a sum over many sites. Ask "
+            "the coordinator to keep privacy.secure_aggregation on, strategy.fraction at 1 and "
+            f"any strategy.min_clients at {SMALLEST_SUM} or more.",
+            public=Fault("needs-all-sites"),
+        )
 
 
 class SiteLimits(Protection):
@@ -16,27 +43,7 @@ class SiteLimits(Protection):
         return so_far.keep_details(lambda key, _: key != ROWS_HASH)
 
     def admit(self, rows: SiteRows) -> None:
-        config = rows.plan.config
-        if config.privacy.epsilon or rows.floor <= 1:
-            return
-        if clipped := rows.data.train.clipped:
-            raise InputError(
-                f"data.bounds leaves under a tenth of this site's values of {listing(clipped)} "
-                "between its two ends, which would single those people out. Widen them.",
-                public=Fault("past-limit", "data.bounds"),
-            )
-        # Among many sites a rare class trains with its inputs, so only a sum over all hides it.
-        if rows.is_among_few or (
-            config.privacy.secure_aggregation and config.strategy.fraction == 1
-        ):
-            return
-        if rare := [rows.data.train.classes[k] for k in rows.find_rare_classes()]:
-            raise InputError(
-                f"Fewer than {FEWEST_HOLDERS} people here train on the class {listing(rare)}, and "
-                "an update would show their rows unless it is masked in a sum over all sites. Ask "
-                "the coordinator to keep privacy.secure_aggregation on and strategy.fraction at 1.",
-                public=Fault("needs-all-sites"),
-            )
+        check_rows(rows.data.train, rows.plan, rows.floor)
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         if not isinstance(request, LocalTraining):

@@ -24,6 +24,7 @@ DESCRIBE, ASK, TRAIN = "query.describe", "query.ask", "train"
 ENVELOPE = "nucfl"
 # Among so many training sites, what is rare at each is usually common in their sum.
 MANY_SITES = 10
+SMALLEST_SUM = MANY_SITES // 2 + 1  # of the updates of so many sites, by default
 _REQUEST = "request."
 
 # These become file names on a site's disk.
@@ -58,7 +59,18 @@ class Plan(Settings):
 
     @property
     def has_few_sites(self) -> bool:
-        return sum(not self.config.evaluation.is_external(s) for s in self.sites) < MANY_SITES
+        return self._training_sites < MANY_SITES
+
+    @property
+    def has_small_sums(self) -> bool:
+        """Whether a round may go on with a few sites, however many are listed."""
+        strategy = self.config.strategy
+        sampled = self._training_sites * strategy.fraction if self.sites else MANY_SITES
+        return (strategy.min_clients or int(sampled + 0.5) // 2 + 1) < SMALLEST_SUM
+
+    @cached_property
+    def _training_sites(self) -> int:
+        return sum(not self.config.evaluation.is_external(site) for site in self.sites)
 
     @property
     def agreed(self) -> Schema:

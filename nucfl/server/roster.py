@@ -57,7 +57,7 @@ class Roster:
         self.subgroups: dict[str, list[str]] = {name: [] for name in config.evaluation.subgroups}
         self.backbone_hash = state.data_schema.backbone if state.data_schema else None
         self._settings = plan_settings(config, state.server_evaluates)
-        is_long = transport.is_simulated and len(self.candidates) >= MANY_SITES
+        is_long = transport.is_simulated and self.sampled(len(self.candidates)) >= MANY_SITES
         self._sites = () if is_long else tuple(sorted(transport.names.values()))
         self._plan_json = ""
         self._refused: dict[str, str] = {}

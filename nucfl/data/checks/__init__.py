@@ -35,6 +35,7 @@ class ParsedSource:
     options: ReadOptions
     own: ReadOptions  # what the data's owner has set, where `options` came from a server
     decode: bool  # false if a backbone is to prepare the texts or images
+    floor: int = 1  # above 1 at a real site, whose errors the server sees
     # Images are still paths, and a table lacks the columns that could not be read.
     dataset: Dataset = field(init=False)
     findings: list[Finding] = field(default_factory=list)  # the reader's, and then each check's
@@ -55,4 +56,4 @@ class ParsedSource:
         if self.decode and dataset.kind == "images":
             pixels = decode_thumbnails(dataset.image_files(options), options.image_size)
             dataset = replace(dataset, x=pixels)
-        return apply_declarations(dataset, options, has_inputs=self.decode and not options.text)
+        return apply_declarations(dataset, options, self.decode and not options.text, self.floor)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MAX_UNDECLARED = 50
 _MAX_LENGTH = 200
+_MAX_NUMBERED, _MANY_RARE = 20, 10  # past both, a label's numbers may be a measurement
 _PERSON_ID = (
     r"(^|[_.])(mrn|ssn|uuid|guid)$|"
     r"^(patient|subject|participant|record|case|sample|customer|user|row)_?(id|no|nr|num|number)\.?$"
@@ -146,6 +147,30 @@ def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
             "data.ignore",
             tuple(cells.position for cells in refused),
             prefix=f"{source.dataset.origin} ",
+        )
+
+
+def check_owner_allows_label(source: ParsedSource) -> Iterator[Finding]:
+    """Whether a list of labels fits a measurement would show each value that one person has.
+
+    So this stop does not depend on what the list holds, and it hides any stop that does.
+    """
+    label, options = source.label, source.options
+    if not label or not (options.label_map or options.classes):
+        return
+    if identifies_people(counts := _count_written(label)):  # no setting allows those
+        return
+    numbers = [rows for name, rows in counts.items() if names.is_number(name)]
+    is_fine = len(numbers) > _MAX_NUMBERED and sum(n < source.floor for n in numbers) >= _MANY_RARE
+    if is_fine and label.cells.name != names.column_key(source.own.label):
+        yield Stop(
+            f"has many rare numbers in {label.cells.heading}, which the server names as the label, "
+            "so its list of labels could search for one person's value. To allow that, give nucfl "
+            "client the same data.label with --config or --set.",
+            "setting-differs",
+            "data.label",
+            prefix=f"{source.dataset.origin} ",
+            is_root_cause=True,
         )
 
 

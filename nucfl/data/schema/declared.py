@@ -11,12 +11,18 @@ from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Mend, data_error
 from nucfl.data.schema.features import Column, inputs_last
+from nucfl.data.schema.floors import FEWEST_PUBLISHED
 from nucfl.data.schema.naming import column_key, in_order, match_classes, normalize_value, tidy
 from nucfl.errors import listing, suggestion
 
 
-def apply_declarations(dataset: Dataset, options: ReadOptions, has_inputs: bool = True) -> Dataset:
-    """Without `has_inputs`, a backbone has yet to compute them, and it calls `declare_inputs`."""
+def apply_declarations(
+    dataset: Dataset, options: ReadOptions, has_inputs: bool = True, floor: int = 1
+) -> Dataset:
+    """Without `has_inputs`, a backbone has yet to compute them, and it calls `declare_inputs`.
+
+    The inputs of fewer than `floor` people are mended and not refused.
+    """
     if options.subgroups and not dataset.side_columns:
         problem = f"evaluation.subgroups needs a table or a manifest, and {dataset.origin} is none."
         raise data_error("bad-setting", problem, "evaluation.subgroups")
@@ -26,13 +32,15 @@ def apply_declarations(dataset: Dataset, options: ReadOptions, has_inputs: bool 
         dataset = _declare_categories(dataset, options.categories)
     if not has_inputs:
         return dataset.identify_rows()
-    return declare_inputs(dataset, options, PIXELS if dataset.kind == "images" else None)
+    return declare_inputs(dataset, options, PIXELS if dataset.kind == "images" else None, floor)
 
 
-def declare_inputs(dataset: Dataset, options: ReadOptions, window: str | None) -> Dataset:
+def declare_inputs(
+    dataset: Dataset, options: ReadOptions, window: str | None, floor: int = 1
+) -> Dataset:
     """The bounds named `window` are those of image files, and were applied as they were read."""
     if options.codes:
-        dataset = _declare_codes(dataset, options.codes)
+        dataset = _declare_codes(dataset, options.codes, floor)
     bounds = {
         name: (low, high)
         for key, (low, high) in sorted(options.bounds.items(), key=lambda i: i[0] != EVERY_INPUT)
@@ -74,32 +82,50 @@ def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dat
     return dataset.with_findings(Mend(note)) if dropped else dataset
 
 
-def _declare_codes(dataset: Dataset, keys: list[str]) -> Dataset:
-    names = _find_inputs(dataset, keys, "data.codes")
-    for name, values in _select(dataset, np.asarray(dataset.x), names).items():
+def _declare_codes(dataset: Dataset, keys: list[str], floor: int) -> Dataset:
+    """Refusing one person's value would let a server search for it, with data.missing."""
+    names, x = _find_inputs(dataset, keys, "data.codes"), np.asarray(dataset.x)
+    wrong = {}
+    for name, values in _select(dataset, x, names).items():
         # Past 2**24, float32 no longer keeps whole numbers apart.
-        if ((values % 1 > 0) | (values < 0) | (values.astype(np.float32) >= 2**24)).any():
+        is_wrong = (values % 1 > 0) | (values < 0) | (values.astype(np.float32) >= 2**24)
+        if not (people := _count_people(dataset, is_wrong)):
+            continue
+        if people >= floor or x.ndim > 2:  # only a feature can be missing
             problem = f"has values in input {name} that are not whole numbers from 0 to 16,777,215."
             advice = "Number its codes from 0, or take it out of data.codes."
             raise data_error("bad-values", f"{dataset.origin} {problem} {advice}", "data.codes")
-    return replace(dataset, codes=names)
+        wrong[name] = is_wrong
+    if not wrong:
+        return replace(dataset, codes=names)
+    for name, values in _select(dataset, x := x.copy(), wrong).items():
+        values[wrong[name]] = np.nan
+    counts = listing(f"{rows.sum():,} in {name}" for name, rows in wrong.items())
+    note = f"Values in data.codes that are not whole numbers from 0 count as missing: {counts}."
+    return replace(dataset, x=x, codes=names).with_findings(Mend(note))
 
 
 def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
     """Move values into their bounds. Refusing them would let a server search for extremes."""
-    x, moved, mostly = np.array(dataset.x, dtype=np.float32), [], []
+    x, moved, narrow = np.array(dataset.x, dtype=np.float32), [], {}
     for name, values in _select(dataset, x, bounds).items():
         low, high = bounds[name]
-        if count := ((values < low) | (values > high)).sum():
+        below, above, inside = values < low, values > high, (values >= low) & (values <= high)
+        if count := (below | above).sum():
             moved.append(f"{count:,} in {name}")
-            is_window = (values < low).any() and (values > high).any()
-            mostly += [name] if is_window and count > 0.9 * (~np.isnan(values)).sum() else []
+            if count > 9 * inside.sum() and _count_people(dataset, inside) < FEWEST_PUBLISHED:
+                narrow[name] = min(_count_people(dataset, end) for end in (below, above))
             values.clip(low, high, out=values)
     if not moved:
         return replace(dataset, bounds=bounds)
     note = f"Values outside data.bounds are moved to the nearer bound: {listing(moved)}."
-    dataset = replace(dataset, x=x.astype(dataset.x.dtype), bounds=bounds, clipped=mostly)
+    dataset = replace(dataset, x=x.astype(dataset.x.dtype), bounds=bounds, clipped=narrow)
     return dataset.with_findings(Mend(note))
+
+
+def _count_people(dataset: Dataset, cells: NDArray[np.bool_]) -> int:
+    rows = cells.any(tuple(range(1, cells.ndim)))
+    return int(rows.sum()) if dataset.people is None else len(np.unique(dataset.people[rows]))
 
 
 def _find_inputs(dataset: Dataset, keys: Iterable[str], setting: str) -> list[str]:

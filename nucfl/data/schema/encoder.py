@@ -21,6 +21,7 @@ class Encoder(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    constant: Tensor
     scaled: Tensor
     flagged: Tensor
     hot_columns: Tensor
@@ -41,17 +42,23 @@ class Encoder(nn.Module):
             math.inf if i in unused else own.deviation
             for i, own in zip(inputs, moments, strict=True)
         ]
+        # A code that is not used keeps its one value, which may mean something to the model.
+        constants = [
+            round(schema.moments[i].mean) * (i in unused and names[i] in codes) for i in inputs
+        ]
         layout = (-1, 1, 1) if schema.is_image else (len(moments),)
         columns = schema.feature_order if schema.columns else []
         hot = [(i, float(code)) for i in columns for code in schema.columns[i].codes]
         tables = {
             "mean": torch.tensor([m.mean for m in moments], dtype=torch.float32).view(layout),
             "deviation": torch.tensor(deviations).float().view(layout),
+            "constant": torch.tensor(constants, dtype=torch.float32),
             "scaled": torch.tensor(scaled, dtype=torch.int64),
             "flagged": torch.tensor(flagged, dtype=torch.int64),
             "hot_columns": torch.tensor([column for column, _ in hot], dtype=torch.int64),
             "hot_codes": torch.tensor([code for _, code in hot], dtype=torch.float32),
         }
+        self._has_constants = any(constants)
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
@@ -66,7 +73,8 @@ class Encoder(nn.Module):
         parts = []
         if len(self.scaled):
             numbers = raw.index_select(1, self.scaled)
-            parts.append(torch.where(numbers.isnan(), 0.0, (numbers - self.mean) / self.deviation))
+            scaled = torch.where(numbers.isnan(), 0.0, (numbers - self.mean) / self.deviation)
+            parts.append(scaled + self.constant if self._has_constants else scaled)
         if len(self.hot_columns):
             parts.append((raw.index_select(1, self.hot_columns) == self.hot_codes).to(raw.dtype))
         if len(self.flagged):

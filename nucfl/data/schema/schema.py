@@ -125,7 +125,8 @@ class Schema(StrictModel):
         """Numbers that vary for too few people. A weight on one would be about those few."""
         if self.min_rows <= 1 or self.is_image:
             return []
-        codes, names = set(self.codes), self.input_names
+        # A backbone's own inputs send no sums that could show whether they vary.
+        codes, names = set(self.codes if self.backbone else ()), self.input_names
         numbers = (i for i in self.numeric_features if names[i] not in codes)
         return [i for i in numbers if not self.moments[i].varies]
 

@@ -52,7 +52,11 @@ class Study:
     """The rows of its training split come first, then those of the holdout and the test split."""
 
     def __init__(self, data: SiteData, plan: Plan, key: bytes) -> None:
-        config, self._has_few_sites = plan.config, plan.has_few_sites
+        # These decide whether what few people hold is trained on.
+        config, self._few = (
+            plan.config,
+            [plan.has_few_sites, plan.has_few_sites or plan.has_small_sums],
+        )
         self._splits, self._config, self._key = (data.train, data.holdout, data.test), config, key
         checksums = [rows.checksums for rows in self._splits if rows.checksums]
         assert len(checksums) == len(self._splits), "a real site reads through read_site"
@@ -122,7 +126,7 @@ class Study:
         keys = config.data.model_dump(include={"bounds", "missing", "categories", "label_map"})
         floor = max(FEWEST_PEOPLE, config.privacy.min_rows or 0)
         sums["settings"] = (
-            SETS @ sizes * _checksum([keys, floor, config.data.image_size, self._has_few_sites])
+            SETS @ sizes * _checksum([keys, floor, config.data.image_size, *self._few])
         )
         # Subgroups move the edges of the test rows' blocks, and two sets of edges differ by a few.
         sums["subgroups"] = SETS[:, TEST] * sizes[TEST] * _checksum(config.evaluation.subgroups)
