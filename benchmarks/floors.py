@@ -8,6 +8,7 @@ The heart data is small and noisy, and gets ten times the splits. IST by hospita
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.core import Federation, published_floor
 from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
+from nucfl.privacy.blur import blur_logits
+from nucfl.runtime.seeds import derive_rng
 
 COVERAGE, SENSITIVITY = 0.9, 0.8
 
@@ -47,7 +50,7 @@ def read_gusto(folder):
 
 
 class Sites(Federation):
-    """Each site answers as behind its floor: in blocks, and not at all for too few people."""
+    """Each site answers as behind its floor: blurred, in blocks, and not for too few people."""
 
     classes = 2
 
@@ -61,7 +64,17 @@ class Sites(Federation):
         self.answering = np.isin(sites, list(self._sites))
 
     def each(self, request):
-        return ((name, request.compute(rows)) for name, rows in self._sites.items())
+        for name, rows in self._sites.items():
+            if request.blurred and rows.floor > 1:
+                rng, people = (
+                    derive_rng(0, rows.logits.tobytes().hex()),
+                    np.arange(len(rows.labels)),
+                )
+                logits = blur_logits(
+                    rows.logits, rows.labels, people, rows.floor, request.blurred, rng
+                )
+                rows = replace(rows, logits=logits)
+            yield name, request.compute(rows)
 
     def note(self, sentence):
         pass

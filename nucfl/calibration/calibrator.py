@@ -109,6 +109,7 @@ class Samples(Query):
     wording = f"logits and labels of up to {DONATED_ROWS} holdout rows"
     share = "samples"
     floored = "waived"
+    blurred = None
 
     def compute(self, predictions: Predictions) -> Arrays:
         rows = min(DONATED_ROWS, len(predictions.labels))

@@ -60,6 +60,7 @@ class ConfidenceGap(Query):
     wording = "the holdout's confidence gap"
     floored = "whole"
     is_per_round = True
+    blurred = "fully"
 
     def compute(self, predictions: Predictions) -> Arrays:
         import numpy as np

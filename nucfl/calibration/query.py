@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from nucfl.core import Arrays, Federation, Floored, Request, Split
 
@@ -56,6 +56,8 @@ class Query(Request):
 
     split: ClassVar[Split] = "calibration"
     floored: ClassVar[Floored | None] = None
+    # Under a floor it is given blurred logits: "fully" if it is asked about model after model.
+    blurred: ClassVar[Literal["fully", "lightly"] | None] = "lightly"
 
     def compute(self, predictions: Predictions) -> Arrays:
         raise NotImplementedError
@@ -92,6 +94,21 @@ class StoredPredictions:
 
     def inputs(self) -> Iterator[Floats]:
         raise ValueError("stored predictions hold no inputs")
+
+
+class BlurredPredictions:
+    """The same rows with other logits. `blur` is given each part of the model's, and its name."""
+
+    def __init__(self, exact: Predictions, blur: Callable[[Floats, str], Floats]) -> None:
+        self.labels, self.groups, self.people = exact.labels, exact.groups, exact.people
+        self.side_columns, self.floor = exact.side_columns, exact.floor
+        self.features, self.inputs = exact.features, exact.inputs
+        # What a network adds gets noise of its own size, so that a small gain can still be seen.
+        if (alone := exact.regression_logits) is None:
+            self.regression_logits, self.logits = None, blur(exact.logits, "model")
+        else:
+            self.regression_logits = blur(alone, "regression")
+            self.logits = self.regression_logits + blur(exact.logits - alone, "network")
 
 
 def take_rows(rows: Predictions, places: Labels | Mask) -> StoredPredictions:

@@ -50,10 +50,11 @@ class Job:
     context: Context
     rows: Callable[[], SiteRows]
     model: Callable[[], LocalModel]  # it holds the weights that were sent
-    # A protection may replace these four.
+    # A protection may replace these five.
     floor: int = 1  # the fewest people in any cell of a query's answer
     is_pooled: bool = False  # the server opens this answer only in a sum over all sites
     screen: Callable[[Floats], Floats] = _refuse_overflow
+    blur: Callable[[Floats, str], Floats] | None = None  # given logits, and whose they are
     train: Callable[[TrainingLoop, Trainer], Trained] = lambda loop, trainer: loop(trainer)
     memo: dict[str, Any] = field(default_factory=dict)  # what the message's requests share
 

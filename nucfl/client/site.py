@@ -8,7 +8,7 @@ from typing import get_args
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from nucfl.calibration.query import Query
+from nucfl.calibration.query import BlurredPredictions, Predictions, Query
 from nucfl.client.gate import Gate, Job, Keep, Rules, SiteRequest
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
@@ -227,9 +227,9 @@ def _read_card(request: requests.Delivery, plan: Plan) -> Card:
     return Card.model_validate(sent | planned | {"reading": plan.config.read_options()})
 
 
-def _predict(job: Job, split: Split) -> SplitPredictions:
+def _predict(job: Job, split: Split) -> Predictions:
     predictions: SplitPredictions = job.memo.setdefault(
         split, SplitPredictions(job.rows(), split, job.model(), job.screen)
     )
     predictions.floor = job.floor
-    return predictions
+    return BlurredPredictions(predictions, job.blur) if job.blur else predictions

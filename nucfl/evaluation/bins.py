@@ -1,6 +1,6 @@
 """The queries behind accuracy, ECE, SCE and log loss, and the sampling noise of an ECE."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -128,6 +128,7 @@ class EvaluationBins(HoldoutBins):
     name = "test"
     wording = "summed bins of the test rows"
     split = "test"
+    blurred: ClassVar[Literal["fully", "lightly"]] = "fully"
 
 
 def find_groups(predictions: Predictions, grouped: bool) -> metrics.Labels | None:

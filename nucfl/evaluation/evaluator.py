@@ -47,6 +47,7 @@ class Assessment(EvaluationBins):
 
     name = "assessment"
     wording = "summed bins and histograms of the test rows"
+    blurred = "lightly"
 
     calibrator: Calibrator
     rule: Rule = Rule()

@@ -57,6 +57,7 @@ class ConformalScores(Query):
     wording = "histograms of the conformal holdout"
     split = "conformal"
     floored = "cells"
+    blurred = None  # it holds only counts, and a guarantee must be about the model itself
 
     calibrator: Calibrator
     per_class: bool = False

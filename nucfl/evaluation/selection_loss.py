@@ -26,6 +26,7 @@ class SelectionLoss(Query):
     split: ClassVar[Split] = "selection"
     floored = "whole"
     is_per_round = True
+    blurred = "fully"
 
     of_network: bool = False
 

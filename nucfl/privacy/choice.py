@@ -10,6 +10,7 @@ from nucfl.config.sections import Config
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.approval.allowance import Allowance
 from nucfl.privacy.approval.record import Approvals
+from nucfl.privacy.blur import Blur
 from nucfl.privacy.differences import Differences
 from nucfl.privacy.dp.insist import FirstReading, insist_on_noise
 from nucfl.privacy.dp.ledger import Ledger
@@ -42,6 +43,8 @@ class SitePrivacy:
         """In the order in which they are applied. With the policy alone, they only disclose."""
         policy = self.policy.under(config)
         protections: list[Protection] = [Floors(policy, config)]
+        if policy.min_rows > 1 and not config.privacy.epsilon:
+            protections.append(Blur())
         if not policy.simulated:
             protections.append(SiteLimits())
         # Leaving people out would void a private run's sensitivities.

@@ -71,7 +71,7 @@ def _headline(config: Config, delta: float | None, simulated: bool) -> str:
     else:
         sentences.append(
             "There was no secure aggregation and no differential privacy: the server saw each "
-            "site's own update and sums, without noise."
+            "site's own update and sums."
         )
     return " ".join(sentences)
 
@@ -81,7 +81,7 @@ def _limits(config: Config, simulated: bool) -> list[str]:
     if epsilon:
         limits += dp.list_limits(config)
     elif masked:
-        limits.append("The sums and the model carry no noise, and can still give rows away.")
+        limits.append("Nothing bounds what the sums and the model give away, which can be rows.")
     else:
         limits += [
             "A server can reconstruct rows from a site's updates, and a sum over few rows hides "

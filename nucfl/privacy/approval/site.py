@@ -9,11 +9,13 @@ from nucfl.client.gate import Protection
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure
+from nucfl.data.schema.floors import common_values
 from nucfl.data.splits import SiteData, people_of
-from nucfl.errors import InputError
+from nucfl.errors import InputError, listing
 from nucfl.privacy.approval.record import Approvals, Proposal, Terms, word_differences
 from nucfl.privacy.dp.accounting import protects_people
 from nucfl.privacy.secagg.mode import list_weaknesses
+from nucfl.privacy.site_limits import check_rows
 from nucfl.privacy.statement import ERRORS
 from nucfl.protocol.messages import Plan
 from nucfl.strategies.algorithms import choose_algorithm
@@ -50,7 +52,11 @@ class Approval(Protection):
         if privacy.epsilon:
             yield f"It has differential privacy, and costs epsilon {privacy.epsilon:g}."
         elif floor > 1:
-            yield f"No statistic is about fewer than {floor} people. No noise is added."
+            yield (
+                f"No statistic is about fewer than {floor} people. Statistics of the model's "
+                "outputs, and the updates of a model with hidden layers, are blurred by a few "
+                "rows' worth of noise. That is not differential privacy, and bounds nothing."
+            )
         else:
             yield "A statistic may be about one person (--min-rows), and no noise is added."
         if self.policy.share == "samples" and config.posthoc.source == "donated":
@@ -64,15 +70,29 @@ class Approval(Protection):
             f"{config.rounds} rounds. The coordinator and every site get that model."
         )
         try:
-            yield from _describe_rows(read(), config)
+            yield from _describe_rows(data := read(), config)
+            check_rows(data.train, plan, floor)
+            yield from _describe_rare_classes(data, 1 if privacy.epsilon else floor)
         except InputError as error:
             yield f"THIS SITE'S DATA DOES NOT SUIT THE STUDY, whose outcome is {config.data.label}:"
             yield from (f"  {line}" for line in str(error).splitlines())
             yield "  The server has not been told. After mending the file, start the site again."
+            yield "  Approving tells the server the kind of fault, even if one patient causes it."
         yield "What will leave this site:"
         yield from (f"  - {each}" for each in (*self.leaving(), ERRORS))
         if changed := word_differences(self.usual, self.terms):
             yield from ("Its settings, where they are not the defaults:", *changed)
+
+
+def _describe_rare_classes(site: SiteData, floor: int) -> Iterator[str]:
+    rows = site.train if len(site.train) else site.test
+    held = np.concatenate([site.train.y, site.holdout.y, site.test.y])
+    if len(rare := np.setdiff1d(held, common_values(rows.y, people_of(rows), floor))) and floor > 1:
+        yield (
+            f"BUT: too few people here are of the class {listing(rows.classes[k] for k in rare)} "
+            "to name it. If no other site names it, the run stops, and the server learns that this "
+            "site has such a class."
+        )
 
 
 def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:

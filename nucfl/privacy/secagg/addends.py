@@ -147,7 +147,7 @@ class UpdateAddends(Addends):
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise RefusedError("diverged")
         norm = math.sqrt(np.einsum("i,i", update.change, update.change, dtype=np.float64))
-        return Input(arrays, weights, details | {UPDATE_NORM: norm})
+        return Input(arrays, weights, {UPDATE_NORM: norm} | details)
 
     def read_details(self, total: Sum, site: str, reply: Message) -> Mapping[str, float]:
         assert isinstance(total, UpdateSum)

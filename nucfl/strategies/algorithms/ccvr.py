@@ -31,6 +31,7 @@ class FeatureMoments(Query):
     split = "train"
     share = "samples"
     floored = "cells"
+    blurred = None  # it reads no logits
 
     labels: list[int]
     width: int

@@ -73,6 +73,7 @@ class CommonestCategories(Query):
     wording = "the commonest category in each of a table's columns"
     split: ClassVar[Split] = "train"
     floored = "whole"
+    blurred = None  # it reads the table, and not its logits
 
     categories: NonNegativeInt  # of all columns together
 
@@ -104,6 +105,7 @@ class MeanShares(Query):
     wording = "each of a table's columns' mean share of the risk"
     split: ClassVar[Split] = "train"
     floored = "whole"
+    blurred = None  # it reads the table, and not its logits
 
     calibrator: Calibrator
     columns: int = Field(ge=1, le=_MOST_COLUMNS)
