@@ -33,6 +33,7 @@ def compare_weights(folder):
     def train(name, label, **changes):
         data = {"source": str(DATA), "limit": 3000, "clients": 5}
         config = {"rounds": 5, "data": data, "strategy.name": name, **changes}
+        config |= {"training.keep": "last"}
         config |= {"training.device": "cpu", "posthoc.method": "none", "evaluation.every": 0}
         summary = nucfl.run(config, folder / f"{name}-{label}", "inline")
         weights = load_file(folder / f"{name}-{label}/model.safetensors")
@@ -73,7 +74,7 @@ def time_rounds(processes, sites, model, masks):
     _, epochs, rounds, _ = DEPLOYED[model]
     server = processes.start(
         f"nucfl server kits/server --out run-{masks} --set rounds={rounds + 100} "
-        f"--set model.name={model} --set training.epochs={epochs} "
+        f"--set model.name={model} --set training.epochs={epochs} --set training.keep=last "
         f"--set privacy.secure_aggregation={masks}"
     )
     history, cpu, lines = processes.folder / f"run-{masks}/rounds.jsonl", [], []

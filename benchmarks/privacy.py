@@ -21,7 +21,7 @@ import nucfl
 from nucfl.config.values import parse_assignments
 
 CLASSES = {"data.classes": list(range(10))}
-SHARED = {"data.partition": "iid", "model.name": "linear", "rounds": 20}
+SHARED = {"data.partition": "iid", "model.name": "linear", "rounds": 20, "training.keep": "last"}
 SHARED |= {"training.epochs": 1, "training.batch_size": 256, "training.device": "cpu"}
 STUDIES = {
     "fashion": {**CLASSES, "data.clients": 10, "privacy.epsilon": 1}

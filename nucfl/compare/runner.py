@@ -18,7 +18,7 @@ from pebble import ProcessExpired, ProcessPool
 
 from nucfl.compare.formats import tables_output, write_tables
 from nucfl.compare.results import SettingTable, build_tables, results_of
-from nucfl.compare.sweep import Cell, SweepRun, jobs_of, read_sweep
+from nucfl.compare.sweep import Cell, SweepRun, is_older_sweep, jobs_of, read_sweep
 from nucfl.config.data import BUILT_IN_DATA
 from nucfl.config.sections import SITE_SOURCES
 from nucfl.engines.launch import Simulation, launch
@@ -40,7 +40,7 @@ def compare(
     sweep: Path, out: Path, jobs: int = 1, assignments: Sequence[str] = ()
 ) -> tuple[list[SettingTable], list[str]]:
     """Run the sweep, and return its tables and a sentence for each failure, as written in `out`."""
-    cells = read_sweep(sweep, assignments)
+    cells = read_sweep(sweep, assignments, is_older_sweep(out))
     out = out.absolute()
     _check_paths(cells, out)
     with writing(out):

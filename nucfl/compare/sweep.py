@@ -16,6 +16,7 @@ from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_ass
 from nucfl.errors import InputError, listing, suggestion
 from nucfl.report.html import file_name
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.migrations import with_earlier_defaults
 from nucfl.runtime.files import check_format, write_atomically
 from nucfl.study.config import flatten_config, load_config
 
@@ -81,7 +82,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Values:
     return flat
 
 
-def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
+def read_sweep(path: Path, assignments: Sequence[str] = (), is_older: bool = False) -> list[Cell]:
     """Return every cell, a seed at a time, so that a sweep cut short still fills each table."""
     values = read_toml(path)
     forced = anchor_paths(parse_assignments(assignments), Path.cwd())
@@ -93,7 +94,7 @@ def read_sweep(path: Path, assignments: Sequence[str] = ()) -> list[Cell]:
         _check_names(sweep, forced)
         settings = list(_settings(sweep, forced))
         cells = [
-            _cell(sweep, path.parent, setting, changes, method, seed, forced, site)
+            _cell(sweep, path.parent, setting, changes, method, seed, forced, site, is_older)
             for seed in sweep.seeds
             for setting, changes in settings
             for site in [*sweep.sites] or (None,)
@@ -176,6 +177,7 @@ def _cell(
     seed: int,
     forced: Values,
     site: str | None,
+    is_older: bool,
 ) -> Cell:
     changes = dict(sweep.methods[method])
     role = changes.pop(_ROLE, "member")
@@ -191,7 +193,8 @@ def _cell(
     def config(variant: str, posthoc: Values) -> Config:
         chosen = anchor_paths(merge_config(values, {"seed": seed, "posthoc": posthoc}), folder)
         try:
-            return load_config(merge_config(chosen, forced))
+            chosen = merge_config(chosen, forced)
+            return load_config(with_earlier_defaults(chosen) if is_older else chosen)
         except InputError as error:
             places = [setting, f"methods.{method}", variant and f"posthoc.{variant}"]
             raise InputError(f"in {', '.join(filter(None, places))}: {error}") from error
@@ -254,7 +257,7 @@ class SweepRun:
                 )
             return
         # A key that a later nucfl added counts as having had its default.
-        before = flatten_config(validate(Config, {})) | record["config"]
+        before = flatten_config(validate(Config, with_earlier_defaults({}))) | record["config"]
         now = flatten_config(self.config)
         if self.variant and _SHRINK not in record["config"]:
             # This run is older than shrinking. It can be read, but no run that shrinks may join it.
@@ -268,6 +271,15 @@ class SweepRun:
                     f"{now.get(key)!r}. Give it the earlier value, choose another --out, or "
                     "delete that folder to run it again."
                 )
+
+
+def is_older_sweep(out: Path) -> bool:
+    """Tell whether a release from before there was a regression began the sweep in this folder."""
+    records = out.glob("runs/*/*/seed-*/trained.json")
+    return any(
+        b'"config"' in text and b'"model.splines"' not in text
+        for text in map(Path.read_bytes, records)
+    )
 
 
 def is_in_sweep(path: Path) -> bool:

@@ -3,6 +3,7 @@
 Only the selection split is read, which no guarantee rests on.
 """
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ CHANCE = 2.0
 PROGRESS = 1.0
 # Small sites take few steps in a round, and an interaction shows only after some hundreds.
 PATIENCE_ROUNDS, PATIENCE_STEPS = 4, 700
+
+log = logging.getLogger("nucfl")
 
 
 class KeptRound(BaseModel, frozen=True):
@@ -97,10 +100,14 @@ class Selector:
 
     def deliver(self, state: Selection, after_training: Callable[[], None]) -> dict[str, Any]:
         """Leave the chosen model in the run, and return its fields of the summary."""
+        kept = last = self.run.state.round
         if state.best:
             self.run.model.adopt(to_record(state.best_model))
+            kept = state.best.round
+        if kept < last:
+            log.info("Keeping round %d, since the later ones did worse on held-out rows.", kept)
         after_training()
-        return {"kept_round": state.best.round if state.best else self.run.state.round}
+        return {"kept_round": kept}
 
     def _score(self, state: Selection, number: int, total: Total) -> KeptRound:
         sites = sorted(total.sites)
@@ -176,7 +183,9 @@ class NetworkSelector(Selector):
         run, best, kept, share = self.run, state.best, 0, 0.0
         network, takes_any = run.model.network, run.config.training.keep == "best"
         assert isinstance(network.module, RegressionAndNetwork)
-        if best and (takes_any or best.round == run.state.round):
+        if (last := run.state.round) < run.config.rounds:
+            log.info("Stopping after round %d, since the network is gaining nothing more.", last)
+        if best and (takes_any or best.round == last):
             run.model.adopt(to_record(state.best_model))
             kept, share = best.round, self._judge_retrained(state, best, after_training)
             network.module.scale_network(share)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nucfl.config.values import merge_config
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 
@@ -59,6 +60,20 @@ def migrate_config(values: Content) -> Content:
     values.setdefault("posthoc", {}).setdefault("shrink", False)
     values.setdefault("training", {}).setdefault("keep", "last")
     return values
+
+
+def with_earlier_defaults(values: Content) -> Content:
+    """A sweep that an earlier release began keeps that release's defaults, or its runs would differ
+    in more than the sweep says."""
+    model, training = values.get("model", {}), values.get("training", {})
+    is_frozen = model.get("backbone") and not model.get("finetune")
+    rates = {} if is_frozen and "optimizer" not in training else {"epochs": 5, "lr": 0.01}
+    earlier = {
+        "model": {"name": "linear" if model.get("backbone") else "mlp"},
+        "training": {"keep": "last", **rates},
+        "posthoc": {"method": "temperature"},
+    }
+    return merge_config(earlier, values)
 
 
 def migrate_checkpoint_1(content: Content) -> None:

@@ -144,6 +144,21 @@ def test_a_sweep_from_before_shrinking_goes_on_only_with_the_exact_fit(out, tmp_
         compare(written(tmp_path, SWEEP), out)
 
 
+def test_a_sweep_that_an_earlier_release_began_keeps_its_defaults(tmp_path):
+    sweep = written(tmp_path, f"{BASE}[methods]\nplain = {{}}")
+    earlier = ["model.name=mlp", "training.keep=last", "posthoc.method=temperature", "rounds=1"]
+    compare(sweep, out := tmp_path / "out", assignments=earlier)
+    for path in out.glob("runs/*/*/*/*.json"):
+        record = json.loads(path.read_text())
+        del record["config"]["model.splines"], record["config"]["training.keep"]
+        path.write_text(json.dumps(record))
+    before = model_times(out)
+    compare(sweep, out, assignments=["rounds=1", "seeds=[0, 1]"])
+    added = model_times(out).keys() - before.keys()
+    assert added and before.items() <= model_times(out).items()
+    assert all(RunFolder(p.parent).config_values()["training"]["keep"] == "last" for p in added)
+
+
 def test_a_newer_format_and_a_busy_folder_are_refused(out, tmp_path):
     with FileLock(out / ".lock"), pytest.raises(InputError, match="Another nucfl compare"):
         compare(written(tmp_path, SWEEP), out)
