@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from nucfl.report.pages import compare_simulated_sites
+from nucfl.report.pages import compare_simulated_sites, compare_with_regressions
 from nucfl.report.regression.table import tabulate_briefly
 from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import Summary
@@ -23,7 +23,8 @@ def show_summary(summary: Summary, path: Path) -> None:
     _show([tabulate_briefly(summary)])
     _show(task.describe_run(summary))
     _show(task.state_guarantees(decision, metrics) if decision else [])
-    _show([compare_simulated_sites(task, path)])
+    joining = compare_with_regressions(path)
+    _show([compare_simulated_sites(task, path), joining.caption if joining else None])
     print(f"Run folder: {path}\nReport:     {path / 'report.html'}")
 
 

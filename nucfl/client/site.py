@@ -27,6 +27,8 @@ from nucfl.runs.model import Card, SiteModel
 from nucfl.runtime.devices import choose_device
 from nucfl.tasks import task_of
 
+_MOST_REGRESSIONS = 100
+
 Read = Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]]
 
 
@@ -121,7 +123,9 @@ class Site:
             own, summary = task.fit_to_unseen_rows(self.name, card, splits["test"], in_detail)
             summary.unusual_columns = rows.compare_test_columns()
         else:
-            with_regression = in_detail or bool(job.instruction.plan.sites)  # only a few are listed
+            # Sites are listed unless a simulation has many. Of those, only the larger fit one.
+            is_large = _MOST_REGRESSIONS * rows.sizes["train"] >= rows.plan.agreed.rows
+            with_regression = bool(self._keep or rows.plan.sites) or (in_detail and is_large)
             own, summary = task.fit_own_model(
                 self.name, card, splits, in_detail, with_regression=with_regression
             )

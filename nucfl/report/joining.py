@@ -47,12 +47,20 @@ def tabulate_joining(summaries: Sequence[SiteSummary]) -> TextTable | None:
         f"{directions.count(1):,} of {len(rows):,} sites and worse at {directions.count(-1):,}, by "
         "more than chance."
     )
-    models = ["Regression alone", "The federation's model", "Its own model"]
+    models = ["On its rows alone", "The federation's model", "Its own model"]
+    footnote = (
+        "These are log losses on the same rows, so lower is better. The first is of a logistic "
+        "regression on the site's training rows alone, with a ridge penalty that cross-validation "
+        "chose. The gain is how much lower the site's own model's is."
+    )
+    if any(each.measured_on == "holdout" for each in compared):
+        footnote += (
+            " Held-out rows may have helped to choose and calibrate the federation's model, which "
+            "flatters it a little."
+        )
     return TextTable(
         ["Site", "Rows measured", *models, "Gain", "95% interval"],
         rows,
         caption if len(summaries) > 1 else state_joining(compared[0]) or "",
-        "These are log losses on the same rows, so lower is better. The gain is the regression's "
-        "less that of the site's own model. The regression is logistic, on the site's training "
-        "rows, with a ridge penalty that cross-validation chose.",
+        footnote,
     )

@@ -56,7 +56,7 @@ def write_run_page(run: Path) -> Path:
             "beta": beta_by_site(history),
             "sites": sites_calibration(sites, stage == "calibrated", marks_worst),
         }
-        regression = describe_regression(gallery, run, summary)
+        regression = describe_regression(gallery, summary, card)
         plots = {name: gallery.add(name, figure) for name, figure in figures.items()}
 
     return write_html(
@@ -71,7 +71,7 @@ def write_run_page(run: Path) -> Path:
         inputs=card and list_inputs(card),
         steps=card and list_steps(run, card, model["verdict"], next(iter(_members(run)), None)),
         comparison=compare_simulated_sites(task, run),
-        joining=tabulate_joining([site.summary for site in read_simulated_sites(run).values()]),
+        joining=compare_with_regressions(run),
         regression=regression,
         scopes=_word_scopes(summary.scope),
         no_sites=_MASKED if is_masked else "No site shared metrics that can be shown.",
@@ -162,6 +162,10 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
 
 def compare_simulated_sites(task: Task, run: Path) -> TextTable | None:
     return task.compare_models(list(_members(run).values()))
+
+
+def compare_with_regressions(run: Path) -> TextTable | None:
+    return tabulate_joining(list(_members(run).values()))
 
 
 def _members(run: Path) -> dict[str, SiteSummary]:

@@ -135,6 +135,18 @@ def test_many_terms_are_cut_to_the_clearest_and_extreme_ones_stay_legible():
     assert "beyond the axis" in draw_forest(list_lines(summary), "no")[1]
 
 
+def test_a_spline_is_shown_whole_or_not_at_all():
+    summary = summarise([0, 0.001, 9, *np.linspace(1, 2, 40)], 0.1)
+    summary.coefficients[2].term, summary.coefficients[2].column = "x1 above 5", "x1"
+    assert [row[0] for row in tabulate_briefly(summary).rows[:2]] == ["x1", "x1 above 5"]
+
+
+def test_without_the_models_file_the_equation_says_what_it_lacks(make_run):
+    summary = summarise([-1.0, 0.5], 0.1, ("a", "b", "c", "north"))
+    run = make_run(regression=summary.regression, coefficients=summary.coefficients)
+    assert "the risk before any calibration" in write_report(run).read_text()
+
+
 def test_the_bending_regression_shows_no_ratios(make_run):
     regression = summarise([0.0], None, penalty="auto").regression
     page = write_report(make_run(regression=regression)).read_text()

@@ -91,7 +91,7 @@ def test_it_is_measured_on_the_own_models_rows_and_a_tiny_site_is_not_published(
         assert f"<td>{own['small'].alone.nll:.3f}</td>" in write_report(done.path).read_text()
 
 
-def test_a_simulation_of_many_sites_fits_none(run, tmp_path):
+def test_a_simulation_of_many_sites_fits_none_by_default(run, tmp_path):
     [source] = save(tmp_path, all=patients(600, 1))
     data = STUDY["data"] | {"sites": [], "source": source, "clients": 12, "partition": "iid"}
     sites = read_simulated_sites(run({**STUDY, "data": data}).path).values()

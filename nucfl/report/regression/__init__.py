@@ -1,14 +1,12 @@
 """A regression's section of the run's page: its odds ratios, their plot, and its equation."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from nucfl.report.drawing import Gallery
 from nucfl.report.regression.equation import explain_terms, write_equation
 from nucfl.report.regression.forest import draw_forest
 from nucfl.report.regression.table import list_lines, tabulate_coefficients
-from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import load_model
+from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
 from nucfl.tasks.wording import TextTable
 
@@ -22,12 +20,13 @@ class RegressionSection:
     key: list[str]  # how to read the equation's terms
 
 
-def describe_regression(gallery: Gallery, run: Path, summary: Summary) -> RegressionSection | None:
-    """None unless the run has coefficients."""
+def describe_regression(
+    gallery: Gallery, summary: Summary, card: Card | None
+) -> RegressionSection | None:
+    """None unless the run has coefficients. There is no card if the model's file was moved."""
     if not (summary.regression and (table := tabulate_coefficients(summary))):
         return None
-    _, card = load_model(RunFolder(run).model_path)
     figure, caption = draw_forest(list_lines(summary), summary.regression.reference_class)
-    equation = write_equation(summary, card.calibrator)
+    equation = write_equation(summary, card.calibrator if card else None)
     plot = gallery.add("odds-ratios", figure)
     return RegressionSection(table, plot, caption, equation, explain_terms(summary, card))

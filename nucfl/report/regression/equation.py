@@ -14,7 +14,8 @@ from nucfl.tasks.wording import quote
 _NEGLIGIBLE = 1e-9
 
 
-def write_equation(summary: Summary, calibrator: Calibrator) -> str:
+def write_equation(summary: Summary, calibrator: Calibrator | None) -> str:
+    """With no calibrator, it is the equation before any calibration."""
     assert summary.regression
     reference = summary.regression.reference_class
     outcomes = [name for name in summary.classes if name != reference]
@@ -26,9 +27,11 @@ def write_equation(summary: Summary, calibrator: Calibrator) -> str:
         heading = f"The log-odds of {quote(outcome)} against {quote(reference)}:"
         blocks.append(f"{heading}\n{score} = " + _add(terms, "\n    "))
 
-    method = posthoc_method(calibrator.method).title
-    affine = _find_affine(calibrator, len(summary.classes), summary.classes.index(reference))
-    if affine is not None and not np.allclose(affine, np.eye(*affine.shape, 1), 0, _NEGLIGIBLE):
+    method, affine = "any calibration", None
+    if calibrator:
+        method = posthoc_method(calibrator.method).title
+        affine = _find_affine(calibrator, len(summary.classes), summary.classes.index(reference))
+    if affine is not None and not np.allclose(affine, np.eye(len(affine) + 1)[1:], 0, _NEGLIGIBLE):
         raw, scores = scores, [f"c{number}" for number in numbers]
         lines = []
         for score, row in zip(scores, affine.tolist(), strict=True):
@@ -47,9 +50,10 @@ def write_equation(summary: Summary, calibrator: Calibrator) -> str:
         risks += [f"risk of {quote(outcome)} = exp({score}) / total" for outcome, score in pairs]
     blocks.append("\n".join(risks))
     if affine is None:
+        why = ", which has no short formula" if calibrator else ""
         blocks.append(
-            f"That is the risk before {method}, which has no short formula. The model's file "
-            "holds it, and nucfl predict applies it."
+            f"That is the risk before {method}{why}. The model's file holds that step, and nucfl "
+            "predict applies it."
         )
     return "\n\n".join(blocks)
 
@@ -79,7 +83,7 @@ def _find_affine(calibrator: Calibrator, classes: int, reference: int) -> Floats
     return np.column_stack([constant, factors.T]) if is_affine else None
 
 
-def explain_terms(summary: Summary, card: Card) -> list[str]:
+def explain_terms(summary: Summary, card: Card | None) -> list[str]:
     """What each kind of term in the equation stands for."""
     assert summary.regression
     levels, fills = summary.regression.reference_levels, summary.regression.fills
@@ -98,7 +102,7 @@ def explain_terms(summary: Summary, card: Card) -> list[str]:
     if fills:
         named = "; ".join(f"{column} = {value:.9g}" for column, value in fills.items())
         key.append(f"A missing number counts as its training mean: {named}.")
-    if bounds := card.data_schema.bounds:
+    if card and (bounds := card.data_schema.bounds):
         named = "; ".join(f"{name}, {low:g} to {high:g}" for name, (low, high) in bounds.items())
         key.append(f"It was fitted to numbers within these bounds: {named}.")
     return key

@@ -12,7 +12,7 @@ from nucfl.report.drawing import COLOURS, GREY, canvas
 from nucfl.report.regression.table import Line, shorten, word_shortening
 from nucfl.tasks.wording import label, quote
 
-_MOST_TERMS = 40
+_MOST_TERMS = 60
 # One term of a rare level must not squeeze the others into a line.
 _WIDEST = math.log(100)
 # The ticks above 1, for ever narrower axes. Their reciprocals lie below it.

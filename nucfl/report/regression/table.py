@@ -32,18 +32,22 @@ def list_lines(summary: Summary) -> list[Line]:
 
 
 def shorten(lines: Sequence[Line], most: int) -> list[Line]:
-    """At most so many terms but the intercept, in their order, with their reference levels.
+    """About so many terms but the intercept, in their order, with their reference levels.
 
     They are those farthest from 0 in standard errors. Estimates in different units cannot be
     ranked, so where there are no errors they are simply the first.
     """
     terms = [own for line in lines if (own := line.coefficient) and line.column is not None]
-    terms.sort(key=lambda own: -abs(own.estimate / own.se) if own.se else 0.0)
-    columns = {(own.outcome, own.column) for own in terms[:most]}
+    kept = sorted(terms, key=lambda own: -abs(own.estimate / own.se) if own.se else 0.0)[:most]
+    columns = {(own.outcome, own.column) for own in kept}
+    # One piece of a spline would mislead without the others.
+    pieces = [own for own in terms if own.term == own.column or is_bend(own)]
+    numbers = {(own.outcome, own.column) for own in kept if own in pieces}
+    kept += [own for own in pieces if (own.outcome, own.column) in numbers]
     return [
         line
         for line in lines
-        if (line.outcome, line.column) in columns and line.coefficient in (None, *terms[:most])
+        if (line.outcome, line.column) in columns and line.coefficient in (None, *kept)
     ]
 
 
@@ -55,7 +59,7 @@ def word_shortening(shown: Sequence[Line], lines: Sequence[Line]) -> str:
     if len(kept) == len(every):
         return ""
     if any(own.se for own in every):
-        return f"These are the {len(kept)} of {len(every):,} terms that are most clearly not 1."
+        return f"These are {len(kept)} of {len(every):,} terms, chosen as most clearly not 1."
     return f"These are the first {len(kept)} of {len(every):,} terms."
 
 
@@ -144,7 +148,10 @@ def _footnote(summary: Summary) -> str:
     assert summary.regression
     regression, sentences = summary.regression, []
     if any(map(is_bend, summary.coefficients)):
-        sentences.append('A term with "above" is the further factor for each unit past that value.')
+        sentences.append(
+            'Where a number has terms with "above", its own ratio holds below the first, and each '
+            "multiplies it from that value on."
+        )
     if any(map(is_missing_flag, summary.coefficients)):
         sentences.append("A missing number is compared with one that is at the mean.")
     if regression.penalty:

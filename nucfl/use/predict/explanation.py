@@ -39,7 +39,7 @@ def state_method(explanation: Explanation, usable: NDArray[np.bool_]) -> str:
     quality = (
         "The shares are exact."
         if is_exact.all()
-        else "This model's inputs interact, so the shares are approximate: sampled Shapley values."
+        else "The shares are approximate (sampled Shapley values), as this model is not additive."
     )
     values = (
         label(f"{name} = {word_value(own)}", 80) for name, own in explanation.baseline.items()

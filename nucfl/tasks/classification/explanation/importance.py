@@ -57,7 +57,7 @@ def _measure_sizes(
     """One walk for each row is enough for a mean, if each has an order of its own."""
     walks = Walks(rows, calibrator, baseline, outcome)
     orders = derive_rng(0, "orders").random(rows.raw.shape).argsort(1)
-    return np.abs(np.concatenate([walks.walk(own, orders[own]) for own in walks.batches()]))
+    return np.concatenate([np.abs(walks.walk(own, orders[own])) for own in walks.batches()])
 
 
 def _read_table(predictions: Predictions) -> InputRows:
