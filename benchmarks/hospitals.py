@@ -40,10 +40,7 @@ def main(heart, first="0", seeds="20"):
     changes, alarms = [], {"hospitals": Counter(), "digits, Dirichlet 0.1": Counter()}
     for seed in range(int(first), int(first) + int(seeds)):
         with tempfile.TemporaryDirectory() as folder:
-            values, out = (
-                {"seed": seed, "data": data, "model.name": "mlp"},
-                Path(folder, "hospitals"),
-            )
+            values, out = {"seed": seed, "data": data, "model.name": "mlp"}, Path(folder, "heart")
             shrunk = run(values, out)
             exact = run({**values, "posthoc.shrink": False}, out, resume=True)
             alone = {"posthoc.shrink": True, "posthoc.method": "temperature"}

@@ -8,6 +8,7 @@ on seeds 0 to 11, and these are from 101.
 
 import logging
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,15 @@ def hospitals(data, runs):
     for name, splits in rows.items():
         observed, federation, own = 100 * np.hstack(splits).mean(1)
         print(f"{name}: observed {observed:.1f}, federation {federation:.1f}, own {own:.1f}")
+    summaries = [
+        site.summary
+        for run in runs.glob("hospitals-*")
+        for site in read_simulated_sites(run).values()
+    ]
+    print("corrected:", dict(Counter(each.site for each in summaries if each.is_corrected)))
+    rises = sorted(each.own.raw["nll"] - each.federation.raw["nll"] for each in summaries)
+    clear = sum(each.gain_interval[1] < 0 for each in summaries if each.gain_interval)
+    print(f"worse in {sum(rise > 0 for rise in rises)}, clearly in {clear}, by up to {rises[-2:]}")
     losses = np.array(
         [
             -np.log(np.where(split[0], split[1:], 1 - split[1:])).mean(1)

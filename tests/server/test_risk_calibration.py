@@ -36,23 +36,29 @@ def holdouts(base):
     return [np.concatenate([getattr(each.holdout, part) for each in splits]) for part in "xy"]
 
 
-def assert_is_the_pooled_fit(result, x, y):
+def assert_is_the_pooled_fit(result, x, y, errors=1e-4):
+    """To within so many of its standard errors."""
     margins = np.diff(nucfl.load(result.path).logits(x))
     expected = sm.Logit(y, sm.add_constant(margins)).fit(disp=0)
     posthoc = result.summary["posthoc"]
     assert (posthoc["method"], posthoc["rows"]) == ("logistic", len(y))
     found = [posthoc["intercept"], 1 / result.summary["temperature"]]
-    assert found == pytest.approx(expected.params, rel=1e-5)
+    assert (np.abs(found - expected.params) < errors * expected.bse).all()
     risks = nucfl.load(result.path).predict_proba(x)[:, 1]
-    assert risks == pytest.approx(expected.predict(), abs=1e-5)
+    assert risks == pytest.approx(expected.predict(), abs=errors / 10)
 
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_real_sites_and_masked_ones_give_the_pooled_fit(run, base, real_sites, masked):
-    changes = {**EXACT, "model.name": "linear", "training.lr": 0.05}
+    changes = {**EXACT, "model.name": "linear", "training.lr": 0.05, "privacy.min_rows": 1}
     engine = "inline" if masked else real_sites()
     result = run(changes | {"privacy.secure_aggregation": masked}, engine=engine)
     assert_is_the_pooled_fit(result, *holdouts(base))
+
+
+def test_the_floors_move_it_by_a_fraction_of_its_error(run, base):
+    result = run({**EXACT, "model.name": "linear", "training.lr": 0.05})
+    assert_is_the_pooled_fit(result, *holdouts(base), errors=0.2)
 
 
 def test_a_file_on_the_server_gives_it_too(run, tmp_path):
