@@ -40,6 +40,17 @@ def test_it_bends_and_a_long_tail_does_not_wreck_it(auto, outlier):
     assert (done.summary["model"], done.summary["coefficients"]) == ("regression+mlp", [])
 
 
+def test_a_rare_outcome_with_a_few_very_ill_patients_does_not_throw_the_steps_off(auto, caplog):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"pressure": rng.normal(130, 20, 8000), "shock": rng.random(8000) < 0.02})
+    risk = expit(-4.5 + 4 * table.shock + 0.15 * (100 - table.pressure).clip(lower=0))
+    caplog.set_level("INFO", "nucfl")
+    done = auto(table.assign(label=(rng.random(8000) < risk) * 1), {"data.holdout": 0})
+    losses = [float(line.split()[-1]) for line in caplog.messages if "Regression, step" in line]
+    assert 3 < len(losses) < 10 and max(np.diff(losses)) < 1e-3
+    assert abs(nucfl.load(done.path).predict_proba(table)[:, 1] - risk).mean() < 0.005
+
+
 def test_columns_of_noise_are_shrunk_away(auto):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(1400, 25))).add_prefix("x")

@@ -24,7 +24,7 @@ from nucfl.server.run import Run
 log = logging.getLogger("nucfl")
 
 # Each blurred sum that the server sees lets it average a little of the noise away.
-_MOST_INEXACT_STEPS = 12
+_MOST_INEXACT_STEPS = 15
 
 
 class NewtonState(BaseModel, frozen=True):
@@ -97,6 +97,7 @@ class Newton(Learner[NewtonState]):
         fit, steps = take_step(problem, fit, sums), state.steps + 1
         log.info("Regression, step %d: log loss %.4f", steps, sums["loss"] / problem.rows)
         if not (fit.has_converged or problem.is_exact(sums)) and steps == _MOST_INEXACT_STEPS:
+            run.state.note(f"The regression is its best of {steps} steps, and had not settled.")
             fit = replace(fit, coefficients=fit.accepted, has_converged=np.array(True))
         if not fit.has_converged and steps == MOST_STEPS:
             raise RunError(

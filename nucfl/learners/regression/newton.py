@@ -80,10 +80,9 @@ class Fit:
 
     @classmethod
     def start(cls, problem: Problem) -> "Fit":
+        """At zero the curvature is greatest. From a rare outcome's base rate, steps overshoot."""
         terms = len(problem.groups)
         coefficients, none = np.zeros((problem.others, terms)), np.zeros(terms, bool)
-        logs = np.log(problem.counts.clip(0.5))
-        coefficients[:, 0] = logs[1:] - logs[0]
         first = 1 / _FIRST_VARIANCES[problem.kinds] if problem.penalty is None else problem.penalty
         penalties = np.where(problem.kinds == INTERCEPT, 0.0, first)
         empty, no = np.zeros(0), np.array(False)
