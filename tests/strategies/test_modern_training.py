@@ -6,6 +6,8 @@ import torch
 import toys
 
 from nucfl import InputError
+from nucfl.models.backbones.chosen import choose_backbone
+from nucfl.models.network import Network
 from nucfl.runtime.seeds import derive_seed
 from nucfl.study.config import load_config, resolve_values
 
@@ -94,3 +96,11 @@ def test_the_default_rate_suits_the_optimiser_and_the_backbone(values, rate, del
 def test_a_rate_is_a_positive_number(rate):
     with pytest.raises(InputError, match=r"^training\.lr = "):
         load_config({"training.lr": rate})
+
+
+@pytest.mark.parametrize("fixture, is_delicate", [("resnet", False), ("bert", True)])
+def test_a_backbone_without_batch_normalisation_is_delicate(request, fixture, is_delicate):
+    config = load_config(TUNED | {"model.backbone": str(request.getfixturevalue(fixture))})
+    backbone = choose_backbone(config)
+    shape, cpu = backbone.load().input_shape, torch.device("cpu")
+    assert Network("linear", shape, 2, cpu, backbone=backbone).is_delicate == is_delicate
