@@ -26,6 +26,7 @@ from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Instruction, Plan
 from nucfl.runs.model import Card, SiteModel
 from nucfl.runtime.devices import choose_device
 from nucfl.tasks import task_of
+from nucfl.tasks.inputs import table_of
 
 _MOST_REGRESSIONS = 100
 
@@ -129,7 +130,7 @@ class Site:
             own, summary = task.fit_own_model(
                 self.name, card, splits, in_detail, with_regression=with_regression
             )
-        if self._keep and (table := splits["test" if is_external else "train"].table()):
+        if self._keep and (table := table_of(splits["test" if is_external else "train"])):
             summary.importance = task.weigh_own_inputs(own, table)
         summary.privacy = rules.state_privacy(rows)
         for protection in rules.protections:
