@@ -113,7 +113,7 @@ class _Trial:
         both = np.clip(both, -(most := np.sqrt(slope * intercept)), most)  # rounding can pass it
         # The prior is on the slope's log, so it bends more sharply as the slope nears 0.
         bends = prior * [max(1, 1 - self.point[0]), 1]
-        return np.array([[slope, both], [both, intercept]]) + np.diag(bends)
+        return np.array([[slope + bends[0], both], [both, intercept + bends[1]]])
 
     def newton(self, prior: Floats) -> tuple[Floats, float]:
         """The next step, and the square of its whole length in standard errors."""
