@@ -87,7 +87,7 @@ def test_a_sound_model_is_seldom_said_to_be_wrong():
 
 def test_a_gap_that_only_very_many_rows_can_show_is_told_without_a_warning():
     verdict = verdict_on(only=predictions(0, 100_000, lambda truth: truth + 0.07))
-    assert "is too high" in verdict.other_findings[0]
+    assert "is slightly too high" in verdict.other_findings[0]
     assert not verdict.warns
 
 

@@ -82,7 +82,8 @@ def find_miscalibration(
     marked = [(each, True) for each in uncured] + [(each, not sites_correct) for each in of_sites]
     found = [
         Miscalibration(
-            f"{test.subject} {'is' if test.p_value < certain else 'may be'} {test.fault}.",
+            f"{test.subject} {'is' if test.p_value < certain else 'may be'} "
+            f"{'slightly ' * (test.size < _MATERIAL)}{test.fault}.",
             is_overall=test is overall,
             is_grave=is_uncured and test.p_value < certain and test.size >= _MATERIAL,
         )

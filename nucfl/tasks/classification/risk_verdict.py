@@ -90,7 +90,8 @@ def _state_skill(metrics: Metrics) -> list[str]:
 
 
 def _state_lead(baseline: Baseline) -> str:
-    digits = 3 if abs(baseline.gain) >= 0.005 else 4
+    nearest = min(map(abs, (baseline.gain, *(baseline.gain_interval or ()))))
+    digits = 3 if nearest >= 0.001 else 4
     losses = (
         f"Its log loss (lower is better) is {baseline.log_loss - baseline.gain:z.{digits}f}, "
         f"against {baseline.log_loss:.{digits}f} for the prevalence alone"
