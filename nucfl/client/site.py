@@ -124,9 +124,9 @@ class Site:
             own, summary = task.fit_to_unseen_rows(self.name, card, splits["test"], in_detail)
             summary.unusual_columns = rows.compare_test_columns()
         else:
-            # Sites are listed unless a simulation has many. Of those, only the larger fit one.
+            # Where a simulation has many sites, only the larger fit one.
             is_large = _MOST_REGRESSIONS * rows.sizes["train"] >= rows.plan.agreed.rows
-            with_regression = bool(self._keep or rows.plan.sites) or (in_detail and is_large)
+            with_regression = bool(self._keep or rows.is_among_few) or (in_detail and is_large)
             own, summary = task.fit_own_model(
                 self.name, card, splits, in_detail, with_regression=with_regression
             )

@@ -29,6 +29,7 @@ from nucfl.runtime.seeds import derive_rng
 
 # The noise in a split's summed logits, as a multiple of one row's usual distance from the middle.
 ROWS_WORTH = {"fully": 1.0, "lightly": 0.2}
+_MODEL_HASH = "blur"
 
 
 class Blur(Protection):
@@ -91,8 +92,10 @@ def _pair(person: Labels, values: Labels) -> tuple[Labels, Labels]:
 def _blur_split(job: Job, query: Query, logits: Floats, part: str) -> Floats:
     """Two strengths never share their noise, or it could be subtracted."""
     assert query.blurred
-    rows, model = job.rows(), from_record(records_of(job.message.content, ArrayRecord)[ARRAYS])
-    rng = derive_rng(0, rows.secret, hash_arrays(model), query.split, query.blurred, part)
+    rows, sent = job.rows(), records_of(job.message.content, ArrayRecord)[ARRAYS]
+    if _MODEL_HASH not in job.memo:
+        job.memo[_MODEL_HASH] = hash_arrays(from_record(sent))
+    rng = derive_rng(0, rows.secret, job.memo[_MODEL_HASH], query.split, query.blurred, part)
     labels, people = rows.tensors(query.split)[1].cpu().numpy(), people_of(rows.splits[query.split])
     return blur_logits(logits, labels, people, rows.floor, query.blurred, rng)
 
