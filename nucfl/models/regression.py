@@ -71,10 +71,6 @@ class Regression(nn.Module):
         terms: Tensor = self.terms(tamed)
         return terms.flatten(1) @ self.slopes.flatten(0, 1) + self.intercept
 
-    def contributions(self, encoded: Tensor) -> Tensor:
-        """By row, input and class. With the intercept they add up to the logits."""
-        return torch.einsum("nit,itc->nic", self.terms(self.terms.tame(encoded)), self.slopes)
-
 
 class RegressionAndNetwork(nn.Module):
     """SGD trains the network alone. It starts at zero, so the model starts as the regression."""

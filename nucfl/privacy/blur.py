@@ -4,32 +4,36 @@ Exact sums over the same rows under several known models are equations with the 
 A site therefore works out every statistic from blurred logits. Whatever is made of them is then a
 possible answer, all views of one model agree, and a curve along a grid stays smooth.
 
-The noise follows from the site's rows and the model, so a repeat or a resume gets the same answer,
-and another model gets other noise. It is not differential privacy, and bounds nothing.
+The noise follows from the site's rows and the round, so a repeat or a resume gets the same answer.
+A hash of the weights would not do, since their last digits differ between machines. The blur is not
+differential privacy, and bounds nothing.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.calibration.query import Query
 from nucfl.client.gate import Job, Protection, Trained, TrainingLoop, Work
 from nucfl.client.training import Trainer
 from nucfl.core import Answer, Disclosure, Request
+from nucfl.data.schema.floors import count_holders
 from nucfl.data.splits import people_of
-from nucfl.models.network import PARAMETERS, Network, hash_arrays
-from nucfl.protocol.records import ARRAYS, UPDATE_NORM, from_record, records_of
+from nucfl.models.network import Network
+from nucfl.protocol.messages import TRAIN
+from nucfl.protocol.records import UPDATE_NORM
 from nucfl.protocol.requests import BETA, LOSS, LocalTraining
 from nucfl.runtime.seeds import derive_rng
 
 # The noise in a split's summed logits, as a multiple of one row's usual distance from the middle.
 ROWS_WORTH = {"fully": 1.0, "lightly": 0.2}
-_MODEL_HASH = "blur"
+_CROWD = 30
 
 
 class Blur(Protection):
@@ -92,12 +96,24 @@ def _pair(person: Labels, values: Labels) -> tuple[Labels, Labels]:
 def _blur_split(job: Job, query: Query, logits: Floats, part: str) -> Floats:
     """Two strengths never share their noise, or it could be subtracted."""
     assert query.blurred
-    rows, sent = job.rows(), records_of(job.message.content, ArrayRecord)[ARRAYS]
-    if _MODEL_HASH not in job.memo:
-        job.memo[_MODEL_HASH] = hash_arrays(from_record(sent))
-    rng = derive_rng(0, rows.secret, job.memo[_MODEL_HASH], query.split, query.blurred, part)
-    labels, people = rows.tensors(query.split)[1].cpu().numpy(), people_of(rows.splits[query.split])
+    rows = job.rows()
+    split = rows.splits[query.split]
+    labels, people = rows.tensors(query.split)[1].cpu().numpy(), people_of(split)
+    subgroups = split.side_columns.values() if query.split == "test" else ()
+    if query.blurred == "lightly" and _is_crowd(labels, people, subgroups, rows.floor):
+        return logits
+    # A training message brings the model of the round before.
+    number = job.instruction.round - (job.message.metadata.message_type == TRAIN)
+    rng = derive_rng(0, rows.secret, number, query.split, query.blurred, part)
     return blur_logits(logits, labels, people, rows.floor, query.blurred, rng)
+
+
+def _is_crowd(labels: Labels, people: Labels, subgroups: Iterable[Any], floor: int) -> bool:
+    """One model's sums give no logit away if of many people, with enough in each class."""
+    levels = (np.unique_inverse(column).inverse_indices for column in subgroups)
+    cells = [labels, *(own * (labels.max() + 1) + labels for own in levels)]
+    is_common = all(count_holders(own, people)[1].min() >= floor for own in cells)
+    return is_common and len(np.unique(people)) >= _CROWD
 
 
 def _train(job: Job, loop: TrainingLoop, trainer: Trainer) -> Trained:
@@ -106,9 +122,7 @@ def _train(job: Job, loop: TrainingLoop, trainer: Trainer) -> Trained:
     start, people = network.weights.clone(), rows.people["train"]
     steps, measured = job.train(loop, trainer)
     change = network.weights - start
-    # Two studies that train differently from one model must not get the same noise.
-    trained = hash_arrays({PARAMETERS: change.cpu().numpy()})
-    rng = derive_rng(rows.training_seed(job.instruction.round), trained)
+    rng = derive_rng(rows.training_seed(job.instruction.round), "blur")
     # A site of one batch has no secret order, so these are exact functions of its rows.
     measured[UPDATE_NORM] = float(change.norm())
     is_beta_measured = isinstance(rows.plan.config.calibration.weight, str)

@@ -160,7 +160,8 @@ def test_an_interrupt_loses_no_finished_round_and_a_resume_needs_the_same_rows(
 
 def test_events_are_the_stored_records_and_nothing_is_printed(tmp_path, capfd):
     events, out = [], tmp_path / "run"
-    summary = train(out, data={7: FRAME, 8: (X + 1, Y)}, on_event=events.append)
+    changes = {"model.name": "mlp", "training.keep": "last"}
+    summary = train(out, changes, data={7: FRAME, 8: (X + 1, Y)}, on_event=events.append)
 
     kinds = [event.pop("event") for event in events]
     assert kinds == ["started", "round", "evaluated", "round", "evaluated", "finished"]

@@ -199,7 +199,7 @@ def test_a_learner_that_has_finished_is_not_run_again_by_a_resume(run, monkeypat
         pass
 
     plain = run({"rounds": 3})
-    monkeypatch.setattr("nucfl.study.parts.choose_learners", lambda _: [Halving, SGD])
+    monkeypatch.setattr("nucfl.study.parts.choose_learners", lambda c, _: [Halving(c), SGD(c)])
     resumed = run({"rounds": 3}, run({"rounds": 1}).path, resume=True)
     assert np.array_equal(resumed.vector, run({"rounds": 3}).vector)
     assert not np.allclose(resumed.vector, plain.vector)

@@ -189,7 +189,7 @@ def test_every_algorithm_lowers_the_loss_with_every_penalty_and_batch_norm(run, 
 
 @pytest.mark.parametrize("loss", sorted(set(LOSSES) - {"none"}))
 def test_other_losses_train_with_no_beta_and_no_broadcast(run, loss):
-    result = run({"calibration.loss": loss, "evaluation.every": 0})
+    result = run({"calibration.loss": loss, "evaluation.every": 0, "training.keep": "last"})
     assert result.summary["raw"]["accuracy"] > 0.5 and result.summary["mean_beta"] == 0
     assert result.history[0]["bytes_sent"] == result.history[2]["bytes_sent"]
 

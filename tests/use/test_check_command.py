@@ -49,7 +49,8 @@ def test_one_check_gives_a_config_that_runs(check, swabs, tmp_path):
     config.write_text(f'rounds = 1\n{shown[shown.index("[data]") :]}source = "{swabs.name}"\n')
     status, shown = check(swabs, config, "--set", "data.holdout=0", "--set", "data.test=0")
     assert status == 0
-    assert f"count 200; mean {pd.read_csv(swabs)['age'].mean():.4g}" in shown
+    mean = float(re.search(r"age .*count 200; mean ([\d.]+)", shown)[1])
+    assert mean == pytest.approx(pd.read_csv(swabs).age.mean(), abs=0.5)  # a site rounds it
     assert re.search(r"clinic +category +0 +count 200; 'east'; 'west'", shown)
     assert "Group: subject_id. Ignored: taken." in shown
     assert check(swabs, config, "--set", "data.holdout=0.79")[0] == 2

@@ -136,6 +136,28 @@ def test_whatever_is_asked_of_model_after_model_is_blurred_fully_and_repeats(run
     assert "test rows, in cells of at least 5 people and blurred" in str(sites.logs["a"])
 
 
+def test_a_large_splits_final_loss_is_exact(run, tmp_path):
+    sites = start(tmp_path)
+    run({"data.test": 0.4, "posthoc.method": "none"}, engine=sites)
+    (x, labels), [(message, reply)] = own_rows(sites, "a", "test"), sites.asked("a", "assessment")
+    logits = np.c_[x, np.ones(40)] @ linear_margin(message)
+    loss = read_answer(reply, "assessment").sums["raw/losses"][0]
+    assert loss == pytest.approx((np.logaddexp(0, logits) - logits * (labels == 0)).sum(), rel=1e-6)
+    assert sites.sites["a"]._admitted[-1].floor == 5
+
+
+def test_a_last_digit_of_the_rate_changes_no_noise(run, tmp_path):
+    """Machines round differently, and a simulation must still give a real run's weights."""
+    changes = {
+        "model.name": "mlp",
+        "rounds": 2,
+        "data.sites": list(map(str, start(tmp_path).paths.values())),
+    }
+    first, second = (run(changes | {"training.lr": rate}) for rate in (0.05, 0.0500001))
+    assert 0 < abs(first.vector - second.vector).max() < 1e-5
+    assert first.summary["temperature"] == pytest.approx(second.summary["temperature"], rel=1e-3)
+
+
 def test_each_class_gets_the_same_noise_in_all_however_few_hold_it():
     margins, labels = np.random.default_rng(0).normal(size=200), np.arange(200) < 1
     noise = np.array([blur(margins, 1 * labels, "fully", seed) - margins for seed in range(300)])
