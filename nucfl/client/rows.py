@@ -23,6 +23,7 @@ from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.floors import (
     FEWEST_HOLDERS,
+    cap_extremes,
     common_values,
     find_rare_classes,
     hide_rare_values,
@@ -196,7 +197,8 @@ class SiteRows:
         """Rows whose inputs will not train do not count as holders of a value."""
         kept = np.ones(len(x), bool) if self.blanked is None else ~self.blanked.cpu().numpy()
         people = people_of(self.data.train)[kept]
-        x[kept] = hide_rare_values(x[kept], self.plan.agreed, people, self.floor, self._fewest)
+        capped = cap_extremes(x[kept], self.plan.agreed, people, self.floor)
+        x[kept] = hide_rare_values(capped, self.plan.agreed, people, self.floor, self._fewest)
         return torch.from_numpy(x)
 
     def pooled_tensors(self) -> tuple[Tensor | LazyTensor, Tensor]:

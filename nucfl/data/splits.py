@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error
-from nucfl.data.schema.features import Column, Moments
-from nucfl.data.schema.floors import common_values, find_rare_classes, floor_moments
+from nucfl.data.schema.features import Column, Moments, measure
+from nucfl.data.schema.floors import cap_extremes, common_values, find_rare_classes, floor_moments
 from nucfl.data.schema.naming import tidy
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.data.storage import concatenate
@@ -90,7 +90,14 @@ def describe(
             # Counts of 0 would give every column of the model a flag for missing values.
             moments = [Moments(withheld=len(train) if with_moments else 0)] * len(moments)
         elif with_moments and not schema.is_image and not (train.backbone and train.codes):
-            moments = floor_moments(summed.x, moments, people_of(summed), floor)
+            x, people = summed.x, people_of(summed)
+            if schema.columns:
+                x = cap_extremes(np.asarray(x), schema, people, floor)
+                moments = [
+                    own if own.count == 0 else capped
+                    for own, capped in zip(moments, measure(x), strict=True)
+                ]
+            moments = floor_moments(x, moments, people, floor)
         if summed.count_people() >= floor and (absent := len(train) - len(summed)):
             moments = [_count_in(own, absent) for own in moments]
     # A simulation may cut one table into sites of a few rows each. If they all withheld their sums,

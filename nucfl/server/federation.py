@@ -93,6 +93,8 @@ class SiteFederation(Federation):
         return totals
 
     def explain_silence(self, request: Request) -> str:
+        if request.split not in (None, "train", "test") and not self.roster.config.data.holdout:
+            return "the sites hold no rows out (data.holdout is 0)"
         if reason := self.roster.disclose(type(request), "samples").withheld:
             return f"this run keeps {request.wording} at the sites, for their own models ({reason})"
         if self.roster.consenting(type(request)):

@@ -99,10 +99,8 @@ def finish(
         method, source = fit.method, config.posthoc.source
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
         summary.posthoc = PosthocResult(method=method, source=source, rows=fit.rows)
-        summary.temperature, summary.posthoc.intercept = (
-            calibrator.temperature,
-            calibrator.intercept,
-        )
+        summary.temperature = calibrator.temperature
+        summary.posthoc.intercept = calibrator.intercept
     thresholds = task.fit_thresholds(federation, config, calibrator)
     if config.decision.wanted:
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
@@ -132,7 +130,8 @@ def _fit_calibrator(run: Run, calibrated_rows: int) -> Fit | None:
             return replace(run.task.fit_calibrator(pool, run.config, calibrated_rows), sites=())
         return run.analysis.fit_calibrator(run, calibrated_rows)
     except UnansweredError as cause:
-        run.state.note(f"The model is delivered uncalibrated, because {cause}.")
+        if not calibrated_rows:  # a regression is calibrated as it is
+            run.state.note(f"The model is delivered uncalibrated, because {cause}.")
         return None
 
 

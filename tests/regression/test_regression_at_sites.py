@@ -1,10 +1,12 @@
 """A regression at real sites: masked, with one cohort, and resumed."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from masked_sites import STEPS, UPDATES, DefaultSites, Killed, step_of
 from patients import patients, save
 
+import nucfl
 from nucfl.errors import InputError, QuorumLostError
 from nucfl.learners.regression import newton
 from nucfl.protocol.messages import Instruction
@@ -131,6 +133,46 @@ def test_the_default_hessian_does_not_isolate_a_row(
     # The row's weight is the same in the intercept, its ward and its own flag, and 0 in the rest.
     error = np.abs(np.sort(row[-4:] / row[0]) - [0, 0, 1, 1]).max()
     assert error < 1e-9 if is_shown else error > 0.3
+
+
+def test_a_rare_outcomes_gradient_is_blurred_by_a_whole_case(run, start, tables, monkeypatch):
+    for own in tables.values():
+        own["outcome"] = "well"
+    tables["a"].loc[:5, "outcome"] = "ill"
+    seen = []
+
+    def record(problem, fit, sums):
+        seen.append(sums["noise"][0])
+        return newton.take_step(problem, fit, sums)
+
+    monkeypatch.setattr("nucfl.learners.regression.learner.take_step", record)
+    run(start({"model.name": "auto", "data.holdout": 0, "data.test": 0})[1])
+    assert seen[0] == pytest.approx(2 * 0.5**2) and min(seen) > 0.45 and seen[-1] > 0.8
+
+
+def test_in_blurred_sums_a_patient_counts_as_ten_visits_at_most(run, start, tables):
+    """With no inputs to go by, the model's risk is the share of the rows that count."""
+    tables["a"] = pd.concat([tables["a"], *[tables["a"].iloc[[0]]] * 299], ignore_index=True)
+    for own in tables.values():
+        own["outcome"] = np.where((own.mrn == own.mrn[0]) | (own.index % 2 == 0), "ill", "well")
+    changes = {
+        "model.name": "auto",
+        "data": {"label": "outcome", "group": "mrn", "holdout": 0, "test": 0},
+    }
+    done = run(start(changes)[1])
+    # The rows as they stand are 70% ill.
+    assert nucfl.load(done.path).predict_proba(tables["b"])[:, 0].mean() == pytest.approx(
+        0.51, abs=0.02
+    )
+
+
+def test_one_wild_value_is_not_the_published_deviation(run, start, tables):
+    deviations = []
+    for value in (9_000, 170_000):
+        tables["a"].loc[0, "pressure"] = value
+        done = run(start({"data.holdout": 0, "data.test": 0})[1])
+        deviations.append(nucfl.load(done.path).card.data_schema.moments[1].deviation)
+    assert deviations[0] == deviations[1] < 1.5 * tables["b"].pressure.std()
 
 
 def test_a_site_builds_no_model_that_auto_does_not_stand_for(run, start):

@@ -16,6 +16,7 @@ Ids = NDArray[np.int64]
 # The fewest people behind a figure in a model's file.
 FEWEST_PUBLISHED = 10
 _STEPS_PER_DEVIATION = 16
+_CAP_RANGES = 3  # how far beyond the fifth person a value may lie, in ranges between the two fifths
 # Of a class or a value at one site. The sites that hold more of it may be missing from a sum.
 FEWEST_HOLDERS = 3
 
@@ -70,6 +71,25 @@ def hide_rare_values(
             if 0 < len(usual) <= 2 and count(odd) < least:
                 values[odd] = usual[np.abs(values[odd, None] - usual).argmin(1)]
             values[blank & (count(blank) < least)] = np.median(values[~blank])
+    return x
+
+
+def cap_extremes(x: NDArray[Any], schema: Schema, people: Ids, floor: int) -> NDArray[Any]:
+    """A table's rows, with no number much further out than several people's are.
+
+    One wild value would otherwise be the column's deviation, and most of an update.
+    """
+    x, order = x.copy(), np.argsort(people, kind="stable")
+    starts = np.unique(people[order], return_index=True)[1]
+    for values, column in zip(x.T, schema.columns, strict=True):
+        highs, lows = (np.sort(end.reduceat(values[order], starts)) for end in (np.fmax, np.fmin))
+        present = int((~np.isnan(highs)).sum())
+        if column.kind != "number" or column.name in schema.codes or present < 8:
+            continue
+        rank = min(floor, present // 4)
+        high, low = float(highs[present - rank]), float(lows[rank - 1])
+        if (reach := _CAP_RANGES * (high - low)) > 0:
+            values[:] = np.clip(values.astype(np.float64), low - reach, high + reach)
     return x
 
 

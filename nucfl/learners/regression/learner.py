@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,10 +91,11 @@ class Newton(Learner[NewtonState]):
         regression, fit = regression_in(run), Fit(**state.fit)
         problem = self.pose(regression.terms, run.model.schema, state.first)
         weights = (fit.coefficients @ problem.coding.T).ravel().tolist()
+        request = partial(NewtonSums, coefficients=weights, class_rows=problem.counts.tolist())
         if fit.has_converged:
-            sums = _ask(run, state, NewtonSums(coefficients=weights, by_person=True))
+            sums = _ask(run, state, request(by_person=True))
             return {"by_person": sums, "is_finished": True}
-        sums = _ask(run, state, NewtonSums(coefficients=weights))
+        sums = _ask(run, state, request())
         fit, steps = take_step(problem, fit, sums), state.steps + 1
         log.info("Regression, step %d: log loss %.4f", steps, sums["loss"] / problem.rows)
         if not (fit.has_converged or problem.is_exact(sums)) and steps == _MOST_INEXACT_STEPS:

@@ -8,6 +8,7 @@ from scipy import linalg
 
 from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.core import Arrays
+from nucfl.learners.regression.sums import MOST_VISITS
 
 _TOLERANCE = 1e-12  # the squared step in standard errors, where an exact fit ends
 _NEGLIGIBLE = 1e-4  # twice the gain in mean log loss, where any other fit ends
@@ -18,7 +19,7 @@ _SEPARATION_PENALTY = 1 / 2.5**2  # the weakly informative scale of Gelman and o
 INTERCEPT, NUMBER, INDICATOR, PIECE = range(4)  # the kinds of term
 _FIRST_VARIANCES = np.array([np.inf, 0.25, 0.25, 0.05])  # of each kind, before any rows are seen
 # A group's variance is drawn towards its kind's, as if by so many more terms.
-_KIND_WEIGHTS = np.array([1.0, 6.0, 20.0, 3.0])
+_KIND_WEIGHTS = np.array([1.0, 12.0, 20.0, 1.5])
 _FIRST_WEIGHT = 0.1  # the same, of a kind's variance towards its first
 _EVIDENCE_STEPS = 10
 
@@ -44,7 +45,7 @@ class Problem:
         return float(self.counts.sum())
 
     def is_exact(self, sums: Arrays) -> bool:
-        return self.penalty is not None and not sums["noise"]
+        return self.penalty is not None and not sums["noise"].any()
 
     def read(self, sums: Arrays) -> tuple[Floats, Floats]:
         """The gradient and the Hessian, for the fit's terms."""
@@ -53,7 +54,7 @@ class Problem:
         upper[np.triu_indices(len(coding))] = sums["hessian"]
         hessian = upper + np.triu(upper, 1).T
         # Noise alone gives eigenvalues of about this size, so a much smaller curvature is unknown.
-        if level := math.sqrt(sums["noise"] * len(coding)):
+        if level := math.sqrt(sums["noise"][1] * len(coding)):
             values, vectors = linalg.eigh(hessian)
             hessian = vectors * values.clip(level / 3) @ vectors.T
         return coding.T @ sums["gradient"], coding.T @ hessian @ coding
@@ -94,18 +95,21 @@ class Fit:
 def take_step(problem: Problem, fit: Fit, sums: Arrays) -> Fit:
     """`sums` are those at `fit.coefficients`."""
     now, before = fit.coefficients.ravel(), fit.accepted.ravel()
+    noise = float(sums["noise"][0])  # the variance in each cell of the gradient
+    # That alone can take a good step uphill by about this much.
+    slack = noise * np.trace(fit.covariance) if fit.covariance.size else 0.0
     added = (now + before) @ problem.precision(fit.penalties) @ (now - before) / 2
-    if sums["loss"] + added - fit.accepted_loss > 1e-9 * sums["loss"] + math.sqrt(sums["noise"]):
+    if sums["loss"] + added - fit.accepted_loss > 1e-9 * sums["loss"] + slack:
         return replace(fit, coefficients=(fit.coefficients + fit.accepted) / 2)
     gradient, hessian = problem.read(sums)
     if problem.penalty is None:
-        fit = replace(fit, penalties=_choose_penalties(problem, fit, gradient, hessian))
+        fit = replace(fit, penalties=_choose_penalties(problem, fit, gradient, hessian, noise))
     elif not problem.penalty:
         fit = _find_trouble(problem, fit, hessian)
     covariance = _invert(problem, fit, hessian)
     slope = gradient + problem.precision(fit.penalties) @ now
     step = -covariance @ slope
-    enough = 3 * sums["noise"] * np.trace(covariance) + _NEGLIGIBLE * problem.rows
+    enough = 3 * noise * np.trace(covariance) + _NEGLIGIBLE * problem.rows
     return replace(
         fit,
         coefficients=(now + step).reshape(problem.others, -1),
@@ -124,10 +128,12 @@ def _invert(problem: Problem, fit: Fit, hessian: Floats) -> Floats:
     return inverse
 
 
-def _choose_penalties(problem: Problem, fit: Fit, gradient: Floats, hessian: Floats) -> Floats:
+def _choose_penalties(
+    problem: Problem, fit: Fit, gradient: Floats, hessian: Floats, noise: float
+) -> Floats:
     """Those under which the rows are likeliest, by MacKay's (1992) fixed point.
 
-    One person's rows count as one.
+    One person's rows count as one, and what the gradient's `noise` adds to an estimate is no sign.
     """
     kinds, groups, weights = problem.kinds, problem.groups, _KIND_WEIGHTS[problem.kinds]
     target = hessian @ fit.coefficients.ravel() - gradient
@@ -140,10 +146,12 @@ def _choose_penalties(problem: Problem, fit: Fit, gradient: Floats, hessian: Flo
         estimate = covariance @ target
         freedom = 1 - (covariance * problem.precision(fit.penalties)).sum(1)
         squares = estimate * (problem.precision(np.ones(len(kinds))) @ estimate)
+        squares = np.maximum(squares - noise * np.square(covariance).sum(1), squares / 10)
         usual = pool(squares, kinds) + _FIRST_WEIGHT * _FIRST_VARIANCES[kinds]
         usual /= pool(freedom, kinds) + _FIRST_WEIGHT
         variances = (pool(squares, groups) + weights * usual) / (pool(freedom, groups) + weights)
-        fit = replace(fit, penalties=1 / variances * problem.rows / problem.people)
+        visits = min(problem.rows / problem.people, MOST_VISITS if noise else np.inf)
+        fit = replace(fit, penalties=visits / variances)
     return fit.penalties
 
 

@@ -25,6 +25,8 @@ MOST_COEFFICIENTS = 1000
 MOST_STEPS = 40
 # With fewer rows than this for each term, exact sums of products could be solved for the rows.
 ROWS_PER_TERM = 3
+# In blurred sums a person counts as no more rows than this, or they would stand out of the noise.
+MOST_VISITS = 10
 _BLOCK, _MOST_BLOCKS = 5, 50
 _VALUES_PER_CHUNK = 2**21
 
@@ -94,6 +96,7 @@ class NewtonSums(_RegressionRequest):
     most_answers = MOST_STEPS + 1
 
     coefficients: list[float] = Field(max_length=MOST_COEFFICIENTS)  # by class, and then by term
+    class_rows: list[NonNegativeInt]  # at all the sites, which says what this one's share is
     # In place of the Hessian, the products of each person's gradient, for errors by group.
     by_person: bool = False
 
@@ -107,15 +110,16 @@ class NewtonSums(_RegressionRequest):
         return super().disclose(config)
 
     def check_parameters(self, classes: int, inputs: int) -> None:
-        if len(self.coefficients) % (classes - 1):
+        if len(self.coefficients) % (classes - 1) or len(self.class_rows) != classes:
             raise ValueError(f"it has {classes} classes")
 
     def shapes(self, classes: int) -> Shapes:
         size = len(self.coefficients)
-        return {"loss": (), "noise": (), "gradient": (size,), "hessian": (size * (size + 1) // 2,)}
+        pairs = size * (size + 1) // 2
+        return {"loss": (), "noise": (2,), "gradient": (size,), "hessian": (pairs,)}
 
     def is_possible(self, answer: Arrays) -> bool:
-        return bool(answer["loss"] >= 0 and answer["noise"] >= 0)
+        return bool(answer["loss"] >= 0 and (answer["noise"] >= 0).all())
 
     def answer(self, job: Job) -> Answer:
         rows, (_, encoded, labels) = job.rows(), _read_rows(job)
@@ -124,19 +128,24 @@ class NewtonSums(_RegressionRequest):
         if not regression or weights.shape[1] != 1 + int(regression.terms.used.sum()):
             problem = "The server asks for the sums of a regression that is not the plan's model."
             raise InputError(problem, public=Fault("bad-request"))
-        people = people_of(rows.data.train) if self.by_person else None
-        design = _list_terms(regression.terms, encoded)
-        sums = sum_derivatives(design, labels, weights, people)
-        # The noise is that of `floor` more typical rows, of which each site adds its share.
+        person = np.unique_inverse(people_of(rows.data.train)).inverse_indices
         blurs = is_blurred(rows.plan.config, job.floor, schema.rows, weights.shape[1])
-        sums["noise"] = np.array(
-            blurs * job.floor * sums.pop("squares") / max(schema.rows, len(labels))
-        )
+        counts = np.minimum(1, (MOST_VISITS if blurs else np.inf) / np.bincount(person))[person]
+        design = _list_terms(regression.terms, encoded)
+        sums = sum_derivatives(design, labels, weights, counts, person if self.by_person else None)
+        # The gradient's noise is one typical row's of each class, since a rare case adds far more
+        # than any other row. The Hessian's is `floor` typical rows'. Each site adds its share.
+        totals = np.maximum(self.class_rows, np.bincount(labels, minlength=len(self.class_rows)))
+        errors, curvatures = sums.pop("squares")
+        variances = (errors / totals.clip(1)).sum(), job.floor * curvatures.sum() / totals.sum()
+        sums["noise"] = blurs * np.array(variances)
         # Other coefficients get other noise. Masked and plain totals differ in their last digits.
         asked = np.rint(weights * 1e5).astype(int).tobytes().hex()
         draw = derive_rng(rows.training_seed(0), asked, schema.rows).normal
-        for key in ("gradient", "hessian") if blurs else ():
-            sums[key] += draw(0, math.sqrt(sums["noise"]), sums[key].shape)
+        # The intercept's gradient tells nothing that the counts of the classes do not.
+        blurred = sums["gradient"].reshape(weights.shape)[:, 1:], sums["hessian"]
+        for own, variance in zip(blurred, sums["noise"], strict=True):
+            own += draw(0, math.sqrt(variance), own.shape)
         return Answer(sums)
 
 
@@ -149,28 +158,31 @@ def is_blurred(config: Config, floor: int, rows: int, terms: int) -> bool:
 
 
 def sum_derivatives(
-    design: Iterator[Floats], labels: Labels, weights: Floats, people: Labels | None
+    design: Iterator[Floats], labels: Labels, weights: Floats, counts: Floats, person: Labels | None
 ) -> Arrays:
-    """`design` gives the terms of some rows at a time. "squares" is of the Hessian's weights."""
+    """`design` gives the terms of some rows at a time, and `counts` how much each row counts.
+
+    "squares" has the rows' squared errors and their squared curvatures, summed by class.
+    """
     others, terms = weights.shape
-    loss, squares, gradient, start = 0.0, 0.0, np.zeros(weights.shape), 0
+    loss, squares, gradient, start = 0.0, np.zeros((2, others + 1)), np.zeros(weights.shape), 0
     hessian = np.zeros((others, terms, others, terms))
-    person = None if people is None else np.unique_inverse(people).inverse_indices
     scores = np.zeros((0 if person is None else person.max() + 1, weights.size))
     for x in design:
         chunk, start = slice(start, start + len(x)), start + len(x)
         logs = log_softmax(np.insert(x @ weights.T, 0, 0.0, axis=1), axis=1)
         is_label = labels[chunk, None] == np.arange(others + 1)
         probs = np.exp(logs[:, 1:])
-        errors = probs - is_label[:, 1:]
-        loss -= logs[is_label].sum()
-        squares += np.square(probs * (1 - probs)).mean(1).sum()
+        errors = (probs - is_label[:, 1:]) * counts[chunk, None]
+        loss -= logs[is_label] @ counts[chunk]
+        squares += np.square([probs - is_label[:, 1:], probs * (1 - probs)]).mean(2) @ is_label
         gradient += errors.T @ x
         if person is not None:
             np.add.at(scores, person[chunk], (errors[:, :, None] * x[:, None]).reshape(len(x), -1))
             continue
         for j, k in zip(*np.triu_indices(others), strict=True):
-            hessian[j, :, k] += x.T @ (x * (probs[:, j] * ((j == k) - probs[:, k]))[:, None])
+            curvature = counts[chunk] * probs[:, j] * ((j == k) - probs[:, k])
+            hessian[j, :, k] += x.T @ (x * curvature[:, None])
     square = hessian.reshape(weights.size, -1) if person is None else scores.T @ scores
     upper = square[np.triu_indices(weights.size)]
     return {
