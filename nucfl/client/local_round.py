@@ -1,6 +1,9 @@
 """One round at a site: from a training message to its update."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.client.gate import Job, Trained
@@ -9,6 +12,7 @@ from nucfl.client.rows import SiteRows
 from nucfl.client.training import OPTIMIZERS, Batches, Trainer, make_backward, train
 from nucfl.client.update import LocalUpdate, StateStore, WeightedPenalty, read_vector
 from nucfl.core import Answer
+from nucfl.models.regression import RegressionAndNetwork
 from nucfl.protocol import records, requests
 from nucfl.runtime.devices import deterministic, seed_device
 from nucfl.runtime.seeds import derive_seed
@@ -49,10 +53,16 @@ def _make_trainer(
     seed_device(network.device, derive_seed(seed, "dropout"))
     generator = torch.Generator().manual_seed(seed)
     size, augmented = settings.batch_size, config.data.augment
+    batches = Batches(
+        raw, targets, model.encoder, size, augmented, generator, rows.floor, rows.blanked
+    )
+    forward: Callable[[Tensor], Tensor] = network.module
+    if isinstance(network.module, RegressionAndNetwork):
+        batches, forward = batches.prepared(network.module.prepare), network.module.finish
     return Trainer(
-        Batches(raw, targets, model.encoder, size, augmented, generator, rows.floor, rows.blanked),
+        batches,
         settings.epochs,
-        make_backward(network, objective, settings.mixed_precision),
+        make_backward(network, forward, objective, settings.mixed_precision),
         OPTIMIZERS[settings.optimizer](network, settings, lr),
         objective,
         penalty,

@@ -5,7 +5,7 @@ classes would import the compiler, which takes an edge device many seconds.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -23,7 +23,7 @@ from nucfl.strategies.algorithm import Algorithm
 
 Objective = Callable[[Tensor, Tensor, float], Tensor]  # of logits, targets and a penalty's weight
 
-_VALUES_PER_CHUNK = 1 << 22
+_VALUES_PER_CHUNK, _ROWS_PER_CHUNK = 1 << 22, 512
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,14 @@ class Batches:
                 inputs = augment(inputs, self.generator)
             parts = self._split(inputs, self.size), self._split(self.labels[rows], self.size)
             yield from zip(*parts, strict=True)
+
+    def prepared(self, prepare: Callable[[Tensor], Tensor]) -> "Batches":
+        """The same batches after the model's fixed first part, which then runs once a round."""
+        inputs = torch.cat([self.encoder(chunk) for chunk in self.raw.split(_ROWS_PER_CHUNK)])
+        if self.blanked is not None:
+            inputs[self.blanked] = 0
+        raw = torch.cat([prepare(chunk) for chunk in inputs.split(_ROWS_PER_CHUNK)])
+        return replace(self, raw=raw, encoder=nn.Identity(), blanked=None)
 
     def _split(self, rows: Tensor, size: int) -> tuple[Tensor, ...]:
         last_start = len(rows) - min(self.fewest, self.size)
@@ -107,12 +115,15 @@ def train(
 
 
 def make_backward(
-    network: Network, objective: Objective, mixed_precision: bool
+    network: Network,
+    forward: Callable[[Tensor], Tensor],
+    objective: Objective,
+    mixed_precision: bool,
 ) -> Callable[[Tensor, Tensor, float], Tensor]:
     def backward(inputs: Tensor, labels: Tensor, weight: float) -> Tensor:
         network.gradient.zero_()
         with precision(network.device, mixed_precision):
-            logits = network.module(inputs)
+            logits = forward(inputs)
         loss = objective(logits.float(), labels, weight)
         loss.backward()
         network.reattach()

@@ -25,10 +25,12 @@ from nucfl.server.run import Run
 NOISE = 3.0
 # The best of a useless network's rounds and shares gains this much in about 1 run of 20.
 CHANCE = 2.0
+# More rows let the blur and many rounds gain more by chance, so each adds this much to the bar.
+CHANCE_PER_ROW = 0.001
 # A network that is ahead of another by less than this is no better than it.
 PROGRESS = 1.0
 # Small sites take few steps in a round, and an interaction shows only after some hundreds.
-PATIENCE_ROUNDS, PATIENCE_STEPS = 4, 700
+PATIENCE_ROUNDS, PATIENCE_STEPS = 3, 600
 
 log = logging.getLogger("nucfl")
 
@@ -217,6 +219,9 @@ class NetworkSelector(Selector):
     def _score(self, state: Selection, number: int, total: Total) -> KeptRound:
         losses, sites = self.query.losses(total.sums), sorted(total.sites)
         loss, share = float(losses.min() - losses[0]), float(self.query.scales[losses.argmin()])
+        # The share fades as the gain nears chance, so that a lucky network does little harm.
+        bar = CHANCE + CHANCE_PER_ROW * float(total.sums["people"])
+        share *= 1 - (bar / max(bar, -loss)) ** 2
         return KeptRound(round=number, sites=sites, loss=loss, lowest=loss, share=share)
 
     def _choose(
@@ -225,10 +230,10 @@ class NetworkSelector(Selector):
         # Gains on other sites' rows do not compare, so then the best round's is the one to pass.
         gain = -best.loss if best and best != state.best else state.gain
         changes: dict[str, Any] = {"best": best, "gain": gain}
-        if -now.loss > gain + PROGRESS:
+        if now.share and -now.loss > gain + PROGRESS:
             changes |= {"gain": -now.loss, "gained": now.round}
         lowest = (best.lowest or 0.0) if best and self.run.config.training.keep == "best" else 0.0
-        if now.loss < min(-CHANCE, lowest + PROGRESS):
+        if now.share and now.loss < lowest + PROGRESS:
             now = now.model_copy(update={"lowest": min(now.loss, lowest)})
             changes |= {"best": now, "best_model": model}
         return changes

@@ -87,9 +87,17 @@ class RegressionAndNetwork(nn.Module):
         self.scale_network(0.0)
 
     def forward(self, encoded: Tensor) -> Tensor:
+        return self.finish(self.prepare(encoded))
+
+    def prepare(self, encoded: Tensor) -> Tensor:
+        """The network's inputs and the regression's logits, which no step of SGD changes."""
         tamed = self.regression.terms.tame(encoded)
-        added: Tensor = self.network(tamed)
-        return self.regression.predict(tamed) + added
+        return torch.cat([tamed, self.regression.predict(tamed)], 1)
+
+    def finish(self, prepared: Tensor) -> Tensor:
+        inputs = self.regression.slopes.shape[0]
+        added: Tensor = self.network(prepared[:, :inputs])
+        return prepared[:, inputs:] + added
 
     def scale_network(self, factor: float) -> None:
         """Multiply what the network adds."""

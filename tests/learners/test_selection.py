@@ -237,7 +237,7 @@ def test_a_network_that_diverges_does_not_lose_the_regression(run, table):
 
 def test_a_network_that_no_site_has_the_rows_to_judge_is_soon_given_up(run, table):
     summary = run(table(3, rounds=30, **{"data.holdout": 0.02, "privacy.min_rows": 5})).summary
-    assert (summary["rounds"], summary["network_share"]) == (5, 0)
+    assert (summary["rounds"], summary["network_share"]) == (4, 0)
     assert any("could be checked" in note for note in summary["notes"])
 
 
