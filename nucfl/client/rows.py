@@ -1,7 +1,7 @@
 """A site's rows, divided by purpose and held as tensors."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
@@ -201,14 +201,21 @@ class SiteRows:
         x[kept] = hide_rare_values(capped, self.plan.agreed, people, self.floor, self._fewest)
         return torch.from_numpy(x)
 
-    def pooled_tensors(self) -> tuple[Tensor | LazyTensor, Tensor]:
-        """The training rows for a sum over all sites, in which what any of them named is common."""
-        schema = self.plan.agreed
-        raw, labels = self.data.train.tensors(schema)
-        if self._has_floors and schema.columns:
-            people = people_of(self.data.train)
-            raw = torch.from_numpy(hide_rare_values(np.asarray(raw), schema, people, self.floor, 1))
+    def pooled_tensors(self, hidden: Sequence[int] = ()) -> tuple[Tensor | LazyTensor, Tensor]:
+        """The training rows for a sum over all sites, in which what is rare here may be common.
+
+        In the `hidden` columns, a few blank categories count as the commonest.
+        """
+        raw, labels = self._exact_training_rows
+        if hidden:
+            x, people = np.asarray(raw).copy(), people_of(self.data.train)
+            x[:, hidden] = hide_rare_values(x, self.plan.agreed, people, self.floor, 1)[:, hidden]
+            raw = torch.from_numpy(x)
         return raw, labels
+
+    @cached_property
+    def _exact_training_rows(self) -> tuple[Tensor | LazyTensor, Tensor]:
+        return self.data.train.tensors(self.plan.agreed)
 
     def tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""

@@ -98,7 +98,8 @@ class SiteFederation(Federation):
         if reason := self.roster.disclose(type(request), "samples").withheld:
             return f"this run keeps {request.wording} at the sites, for their own models ({reason})"
         if self.roster.consenting(type(request)):
-            return "no consenting site answered with held-out rows (see data.holdout)"
+            key = "data.test" if request.split == "test" else "data.holdout"
+            return f"no site has enough held-out rows to answer (see {key})"
         return f"no site consents to send {request.wording} (that takes share = {request.share})"
 
     def note(self, sentence: str) -> None:

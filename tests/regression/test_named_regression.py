@@ -92,6 +92,36 @@ def test_missing_values_have_terms_of_their_own(fit, table):
     assert_equal(done.terms, sm.Logit(table.outcome == "well", x).fit(disp=0))
 
 
+def test_a_few_blanks_at_each_site_are_fitted_as_blanks(fit, table):
+    table.loc[[0, 1, 2, 100, 101, 300, 301, 302], "ward"] = None
+    x = design(table, **{"ward is missing or other": table.ward.isna() * 1.0})
+    assert_equal(fit(table).terms, sm.Logit(table.outcome == "well", x).fit(disp=0))
+
+
+def test_one_blank_in_all_gets_no_term_of_its_own_and_a_note_says_so(fit, table):
+    done = fit(table.assign(ward=table.ward.mask(table.index == 0)))
+    table.loc[0, "ward"] = "west"
+    assert_equal(done.terms, sm.Logit(table.outcome == "well", design(table)).fit(disp=0))
+    assert "lack a named category in ward" in done.notes
+
+
+def test_separation_by_the_reference_level_names_it(fit, table):
+    table.loc[table.ward == "west", "outcome"] = "ill"
+    done = fit(table)
+    assert "separation by the reference ward = west" in done.notes
+    assert set(done.terms.index[done.terms.se.notna()]) == {"age", "creatinine", "pressure"}
+
+
+def test_a_penalty_on_three_classes_equals_scikit_learns(fit, table):
+    table = table.drop(columns="ward")
+    table.loc[table.index[table.pressure > 125][::2], "outcome"] = "worse"
+    done = fit(table, {"model.penalty": 30, "privacy.min_rows": 1})
+    x = table[["age", "creatinine", "pressure"]].pipe(lambda own: own / own.std(ddof=0))
+    pooled = LogisticRegression(C=1 / 30, tol=1e-12, solver="newton-cg").fit(x, table.outcome)
+    risks = nucfl.load(done.path).predict_proba(table)
+    np.testing.assert_allclose(risks, pooled.predict_proba(x), atol=1e-5)
+
+
 def test_a_spline_changes_its_slope_at_knots_that_its_terms_name(fit, table):
     done = fit(table, {"model.splines": ["Age"]})
     knots = {term: float(term.split()[-1]) for term in done.terms.index if " above " in term}

@@ -262,7 +262,8 @@ def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
     if len(classes) < 2 and (floor := max(site.min_rows for site in sites.values())) > 1:
         raise InputError(
             f"A classifier needs two classes, and only {listing(classes) or 'none'} is the label "
-            f"of {floor} people in one site's training rows. Check data.label and data.label_map."
+            f"of {floor} people in one site's training rows. Check data.label and data.label_map, "
+            "and that any data.group names a person and not a site."
         )
     if len(classes) < 2:
         raise InputError(f"Every row has the label {classes[0]}. A classifier needs two classes.")

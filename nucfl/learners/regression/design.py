@@ -38,6 +38,7 @@ class Design:
     terms: list[Term] = field(default_factory=lambda: [Term("intercept", None, {0: 1})])
     reference_levels: dict[str, str] = field(default_factory=dict)
     fills: dict[str, float] = field(default_factory=dict)
+    hidden: list[int] = field(default_factory=list)  # as in `NewtonSums`
 
     def coding(self, size: int) -> Floats:
         coding = np.zeros((size, len(self.terms)))
@@ -88,7 +89,13 @@ def lay_out(terms: Terms, schema: Schema, sums: Arrays) -> Design:
                 design.terms.append(
                     Term(f"{name} = {inputs[place].category}", name, {lines[place]: 1})
                 )
-            if sums["holders"][own].sum() < sums["classes"].sum():
+            if (
+                0
+                < (lacking := sums["classes"].sum() - sums["holders"][own].sum())
+                < schema.min_rows
+            ):
+                design.hidden.append(column)
+            elif lacking:
                 parts = {0: 1.0} | {lines[place]: -1.0 for place in own}
                 design.terms.append(Term(f"{name} is missing or other", name, parts))
             continue

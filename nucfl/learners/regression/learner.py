@@ -91,7 +91,8 @@ class Newton(Learner[NewtonState]):
         regression, fit = regression_in(run), Fit(**state.fit)
         problem = self.pose(regression.terms, run.model.schema, state.first)
         weights = (fit.coefficients @ problem.coding.T).ravel().tolist()
-        request = partial(NewtonSums, coefficients=weights, class_rows=problem.counts.tolist())
+        counts, hidden = problem.counts.tolist(), list(problem.hidden)
+        request = partial(NewtonSums, coefficients=weights, class_rows=counts, hidden=hidden)
         if fit.has_converged:
             sums = _ask(run, state, request(by_person=True))
             return {"by_person": sums, "is_finished": True}

@@ -59,6 +59,7 @@ class NamedRegression(Newton):
             penalty=None if penalty == "auto" else penalty,
             counts=first["classes"],
             people=first["people"],
+            hidden=laid_out.hidden,
         )
 
     def explain(self, run: Run, state: NewtonState, result: RegressionResult) -> list[Coefficient]:
@@ -74,6 +75,11 @@ class NamedRegression(Newton):
             bool(state.by_person),
         )
         result.reference_levels, result.fills = laid_out.reference_levels, laid_out.fills
+        if hidden := [schema.input_names[place] for place in laid_out.hidden]:
+            run.state.note(
+                f"Under {schema.min_rows} rows in all lack a named category in {listing(hidden)}. "
+                "They count as their site's commonest, so the fit differs a little from pooling."
+            )
         covariance = None
         if problem.penalty == 0:
             _note_trouble(run, laid_out, problem, fit)
@@ -100,11 +106,16 @@ def _note_trouble(run: Run, laid_out: design.Design, problem: Problem, fit: Fit)
             f"The regression leaves out {listing(names[fit.is_collinear].tolist())}, which is "
             "constant or collinear: it follows from the terms before it."
         )
-    if fit.is_separated.any():
+    if separated := names[1:][fit.is_separated[1:]].tolist():
+        # The intercept is the reference levels' own odds.
+        pairs = zip(laid_out.terms, fit.is_separated, strict=True)
+        sound = {term.column for term, is_separated in pairs if not is_separated}
+        levels = laid_out.reference_levels.items() if fit.is_separated[0] else ()
+        causes = [f"the reference {name} = {level}" for name, level in levels if name not in sound]
         note(
-            f"There is separation by {listing(names[fit.is_separated].tolist())}: some rows' "
-            "outcomes follow from it, so that its plain estimate is infinite. It has a weak "
-            "penalty instead, and no interval."
+            f"There is separation by {listing(causes + separated)}: some rows' outcomes follow "
+            "from it, so that a plain estimate is infinite. Those terms have a weak penalty "
+            "instead, and no interval."
         )
     if problem.counts.min() < _EVENTS_PER_TERM * (terms := (~fit.is_collinear).sum() - 1):
         note(

@@ -1,6 +1,7 @@
 """Newton's method on summed derivatives, with a ridge penalty that it may choose as it goes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +36,7 @@ class Problem:
     penalty: float | None  # None if it is to be chosen
     counts: Floats  # the rows of each class. The first is the reference
     people: float
+    hidden: Sequence[int] = ()  # as in `NewtonSums`
 
     @property
     def others(self) -> int:
@@ -61,7 +63,7 @@ class Problem:
 
     def precision(self, penalties: Floats) -> Floats:
         """It treats the classes alike, whichever is the reference."""
-        by_class = 2 * (np.eye(self.others) - 1 / (self.others + 1))
+        by_class = np.eye(self.others) - (self.others > 1) / (self.others + 1)
         return np.asarray(np.kron(by_class, np.diag(penalties)), np.float64)
 
 
@@ -163,8 +165,9 @@ def _find_trouble(problem: Problem, fit: Fit, hessian: Floats) -> Fit:
     variances = np.diag(_invert(problem, fit, hessian)).reshape(-1, terms) * problem.spreads**2
     first = fit.first_variances if fit.first_variances.size else variances
     is_lost = (variances > 1 / _LEAST_INFORMATION) & (variances > _COLLAPSE * first)
-    is_separated = fit.is_separated | (is_lost.any(0) & (problem.kinds != INTERCEPT))
-    penalties = np.where(is_separated, _SEPARATION_PENALTY * problem.spreads**2, 0.0)
+    is_separated = fit.is_separated | is_lost.any(0)
+    is_penalised = is_separated & (problem.kinds != INTERCEPT)
+    penalties = np.where(is_penalised, _SEPARATION_PENALTY * problem.spreads**2, 0.0)
     return replace(fit, first_variances=first, is_separated=is_separated, penalties=penalties)
 
 

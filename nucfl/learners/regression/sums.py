@@ -1,7 +1,7 @@
 """What a regression asks of the sites, with the sites' half. Real sites mask all of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import ClassVar
 
@@ -55,12 +55,9 @@ class InputQuantiles(_RegressionRequest):
             raise ValueError(f"it has {inputs} inputs")
 
     def shapes(self, classes: int) -> Shapes:
-        by_input = {"holders": (self.inputs,), "weights": (self.inputs,)}
-        return {
-            "classes": (classes,),
-            "people": (),
-            "quantiles": (self.inputs, len(LEVELS)),
-        } | by_input
+        by_input: Shapes = {"holders": (self.inputs,), "weights": (self.inputs,)}
+        by_input["quantiles"] = (self.inputs, len(LEVELS))
+        return {"classes": (classes,), "people": (), **by_input}
 
     def is_possible(self, answer: Arrays) -> bool:
         return all(are_counts(answer[key]) for key in answer.keys() - {"quantiles"})
@@ -78,7 +75,8 @@ class InputQuantiles(_RegressionRequest):
                     len(values) * means[(LEVELS * count).astype(int).clip(1, count - 2)]
                 )
                 sums["weights"][place] = len(values)
-        sums["holders"][len(numbers) :] = encoded[:, len(numbers) :].sum(0)
+        if job.rows().plan.config.model.name == REGRESSION:  # only it has reference levels
+            sums["holders"][len(numbers) :] = encoded[:, len(numbers) :].sum(0)
         sums["classes"] += np.bincount(labels, minlength=len(schema.classes))
         sums["people"] += len(firsts)
         return Answer(sums)
@@ -97,6 +95,8 @@ class NewtonSums(_RegressionRequest):
 
     coefficients: list[float] = Field(max_length=MOST_COEFFICIENTS)  # by class, and then by term
     class_rows: list[NonNegativeInt]  # at all the sites, which says what this one's share is
+    # The columns whose category so few people lack, at all the sites, that a term would be theirs.
+    hidden: list[NonNegativeInt] = Field(default_factory=list)
     # In place of the Hessian, the products of each person's gradient, for errors by group.
     by_person: bool = False
 
@@ -122,12 +122,14 @@ class NewtonSums(_RegressionRequest):
         return bool(answer["loss"] >= 0 and (answer["noise"] >= 0).all())
 
     def answer(self, job: Job) -> Answer:
-        rows, (_, encoded, labels) = job.rows(), _read_rows(job)
-        schema, regression = rows.plan.agreed, regression_of(job.model().network.module)
+        rows, regression = job.rows(), regression_of(job.model().network.module)
+        schema = rows.plan.agreed
         weights = np.reshape(self.coefficients, (len(schema.classes) - 1, -1))
-        if not regression or weights.shape[1] != 1 + int(regression.terms.used.sum()):
+        has_columns = all(place < len(schema.columns) for place in self.hidden)
+        if not (regression and has_columns) or weights.shape[1] != 1 + regression.terms.used.sum():
             problem = "The server asks for the sums of a regression that is not the plan's model."
             raise InputError(problem, public=Fault("bad-request"))
+        _, encoded, labels = _read_rows(job, self.hidden)
         person = np.unique_inverse(people_of(rows.data.train)).inverse_indices
         blurs = is_blurred(rows.plan.config, job.floor, schema.rows, weights.shape[1])
         counts = np.minimum(1, (MOST_VISITS if blurs else np.inf) / np.bincount(person))[person]
@@ -193,10 +195,10 @@ def sum_derivatives(
     }
 
 
-def _read_rows(job: Job) -> tuple[Floats, Floats, Labels]:
+def _read_rows(job: Job, hidden: Sequence[int] = ()) -> tuple[Floats, Floats, Labels]:
     """Raw and encoded, on the CPU, since an exact fit needs float64 and not every device has it."""
     rows = job.rows()
-    raw, labels = rows.pooled_tensors() if job.is_pooled else rows.tensors("train")
+    raw, labels = rows.pooled_tensors(hidden) if job.is_pooled else rows.tensors("train")
     values = torch.cat([chunk.cpu() for chunk in raw.split(4096)]).double()
     encoded = Encoder(rows.plan.agreed).double()(values)
     if not job.is_pooled and rows.blanked is not None:

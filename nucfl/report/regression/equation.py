@@ -101,7 +101,7 @@ def explain_terms(summary: Summary, card: Card | None) -> list[str]:
         )
     if fills:
         named = "; ".join(f"{column} = {value:.9g}" for column, value in fills.items())
-        key.append(f"A missing number counts as its training mean: {named}.")
+        key.append(f"A missing number counts as about its training mean: {named}.")
     if card and (bounds := card.data_schema.bounds):
         named = "; ".join(f"{name}, {low:g} to {high:g}" for name, (low, high) in bounds.items())
         key.append(f"It was fitted to numbers within these bounds: {named}.")

@@ -76,8 +76,8 @@ def evaluate(
                 metrics.clinical.site_rows = "holdout"
     if metrics is None:
         federation.note(
-            "Nothing was evaluated: the server has no test set, and no site sent sums over test "
-            "rows. Set data.test_source, or data.test and the sites' share."
+            "Nothing was evaluated: the server has no test set, and the sites sent sums over too "
+            "few test rows. Set data.test_source, or raise data.test and check the sites' share."
         )
         return ()
     summary.evaluated_on = "server" if server_rows else "sites"
