@@ -208,7 +208,7 @@ def _cell(
         variants = {"": config("", {"method": "none"})}
     elif not variants:
         only = config("", {})
-        variants = {only.posthoc.method: only}
+        variants = {"calibration" if only.posthoc.method == "auto" else only.posthoc.method: only}
     first = next(iter(variants.values()))
     trained = first.model_copy(update={"posthoc": validate(Posthoc, {"method": "none"})})
     variants = {name: each for name, each in variants.items() if each.posthoc.method != "none"}

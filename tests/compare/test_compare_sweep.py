@@ -45,7 +45,7 @@ def test_training_has_no_posthoc_step_and_variants_change_nothing_else(cells_of)
 
 
 def test_without_variants_the_configs_own_step_is_the_variant(cells_of):
-    assert list(cells_of(METHODS)[0].variants) == ["auto"]
+    assert list(cells_of(METHODS)[0].variants) == ["calibration"]
     assert not cells_of(METHODS, "posthoc.method=none")[0].variants
 
 

@@ -39,6 +39,7 @@ def test_three_sites_end_with_the_weights_of_a_simulation(deployed):
 def test_a_12_mb_model_arrives_intact_and_a_site_that_shares_nothing_sends_only_updates(deployed):
     model = "held_model:twelve_megabytes"
     settings = f"model.name={model}", "rounds=2", "training.epochs=1", "training.batch_size=64"
+    settings += ("training.keep=last",)  # judging the last round would send the model once more
     server = deployed.server(*settings)
     sites = [deployed.site(name, allow=model) for name in "ab"]
     sites.append(deployed.site("c", "--share", "none", allow=model))

@@ -234,6 +234,7 @@ def test_the_sweep_measures_each_site_alone_left_out_and_joined(base, run, tmp_p
     roles = ("alone", "external", "member", "own")
     sweep = {"sites": ["a", "b"], "base": base, "methods": {r: {"role": r} for r in roles}}
     base["data"]["sites"].pop()
+    write_patients(tmp_path / "a.csv", 400, 0, base=1.0)  # so that its rows favour a correction
     base["posthoc"] = {"method": "none"}
     (tmp_path / "sweep.toml").write_text(tomli_w.dumps(sweep))
     tables, problems = compare(tmp_path / "sweep.toml", tmp_path / "out")

@@ -158,7 +158,7 @@ def test_a_few_odd_or_missing_values_leave_no_trace(told, few):
 
 def test_five_odd_or_missing_values_are_counted(told):
     table = patients(100, 0).assign(dose=0.0)
-    table.loc[:4, "dose"], table.loc[:4, "age"] = [1, 2, 3, 4, 5], np.nan
+    table.loc[:4, "dose"], table.loc[:4, "age"] = [2, 2.5, 3, 3.5, 4], np.nan
     schema = told(table)
     # The mean of 0.15 is rounded to a step of 1/16, the nearest to a sixteenth of the deviation.
     assert (column(schema, "dose")[1].mean, column(schema, "age")[1].count) == (0.125, 95)
