@@ -160,8 +160,8 @@ def test_five_odd_or_missing_values_are_counted(told):
     table = patients(100, 0).assign(dose=0.0)
     table.loc[:4, "dose"], table.loc[:4, "age"] = [2, 2.5, 3, 3.5, 4], np.nan
     schema = told(table)
-    # The mean of 0.15 is rounded to a step of 1/16, the nearest to a sixteenth of the deviation.
-    assert (column(schema, "dose")[1].mean, column(schema, "age")[1].count) == (0.125, 95)
+    # The mean of 0.15 is rounded to a step of 1/32, the nearest to a sixteenth of the deviation.
+    assert (column(schema, "dose")[1].mean, column(schema, "age")[1].count) == (5 / 32, 95)
 
 
 def test_bounds_that_leave_one_patient_unclipped_show_nothing(told):
