@@ -10,22 +10,11 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from product import run_without_floors
 
 from nucfl.config.values import read_toml
-from nucfl.engines.launch import Simulation, launch
-from nucfl.study.config import load_config
 
 SIGNS = ("Column", "Channel", "The held-out results", "sent an update", "the same rows", "claims")
-
-
-def run(values, out, resume=False):
-    return launch(
-        load_config(values, ["privacy.min_rows=1"]),
-        Simulation("inline"),
-        out,
-        resume,
-        with_report=False,
-    ).summary
 
 
 def warnings_in(summary):
@@ -41,13 +30,15 @@ def main(heart, first="0", seeds="20"):
     for seed in range(int(first), int(first) + int(seeds)):
         with tempfile.TemporaryDirectory() as folder:
             values, out = {"seed": seed, "data": data, "model.name": "mlp"}, Path(folder, "heart")
-            shrunk = run(values, out)
-            exact = run({**values, "posthoc.shrink": False}, out, resume=True)
+            shrunk = run_without_floors(values, out)
+            exact = run_without_floors({**values, "posthoc.shrink": False}, out, resume=True)
             alone = {"posthoc.shrink": True, "posthoc.method": "temperature"}
-            fits = shrunk, exact, run(values | alone, out, resume=True)
+            fits = shrunk, exact, run_without_floors(values | alone, out, resume=True)
             changes.append([s.calibrated["nll"] - s.raw["nll"] for s in fits])
             alarms["hospitals"].update(warnings_in(shrunk))
-            skewed = run({"seed": seed, "rounds": 10, "data.alpha": 0.1}, Path(folder, "digits"))
+            skewed = run_without_floors(
+                {"seed": seed, "rounds": 10, "data.alpha": 0.1}, Path(folder, "digits")
+            )
             alarms["digits, Dirichlet 0.1"].update(warnings_in(skewed))
     for name, own in zip(("shrunk", "exact", "temperature"), np.transpose(changes), strict=True):
         print(

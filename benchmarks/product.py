@@ -1,4 +1,4 @@
-"""Timing nucfl's own rounds, from its events."""
+"""Running nucfl for the benchmarks: timing its rounds from its events, or without floors."""
 
 import statistics
 import tempfile
@@ -36,3 +36,8 @@ def median_rounds(configs):
             run_rounds(config, (seconds := []).append)
             medians.append(statistics.median(seconds[1:]))
     return medians
+
+
+def run_without_floors(values, out, resume=False):
+    config = load_config(values, ["privacy.min_rows=1"])
+    return launch(config, Simulation("inline"), out, resume, with_report=False).summary

@@ -9,19 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-
-from nucfl.engines.launch import Simulation, launch
-from nucfl.study.config import load_config
-
-
-def run(values, out, resume=False):
-    return launch(
-        load_config(values, ["privacy.min_rows=1"]),
-        Simulation("inline"),
-        out,
-        resume,
-        with_report=False,
-    ).summary
+from product import run_without_floors
 
 
 def main(path, seeds="20"):
@@ -33,9 +21,9 @@ def main(path, seeds="20"):
     for seed in range(int(seeds)):
         with tempfile.TemporaryDirectory() as folder:
             values, out = {**base, "seed": seed}, Path(folder, "run")
-            pooled = run(values, out)
+            pooled = run_without_floors(values, out)
             values |= {"decision.per_class": True, "decision.sensitivity": 0.9}
-            each = run(values, out, resume=True)
+            each = run_without_floors(values, out, resume=True)
         point = each.clinical.at_threshold
         found = (point.sensitivity, point.flagged) if point else (np.nan, np.nan)
         results.append([pooled.by_class[1].covered, each.by_class[1].covered, *found])
