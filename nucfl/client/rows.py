@@ -1,18 +1,15 @@
 """A site's rows, divided by purpose and held as tensors."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nucfl.calibration.metrics import Floats, Labels
-from nucfl.client.model import LocalModel
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Split
@@ -31,11 +28,8 @@ from nucfl.data.schema.floors import (
 from nucfl.data.schema.schema import Schema, align_moments
 from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
 from nucfl.errors import Fault, InputError
-from nucfl.models.network import infer
-from nucfl.models.regression import regression_of
 from nucfl.protocol.messages import Plan
 from nucfl.runtime.seeds import derive_seed
-from nucfl.tasks.inputs import InputRows
 
 FEWEST_TRAINING_PEOPLE = 10
 # Two sites may hold fewer rows than this in common by chance.
@@ -109,7 +103,7 @@ class SiteRows:
         self.people = count_floored_people(self.splits)
         self._all = data.train, data.holdout, data.test
         self._tensors: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
-        self.unhidden: dict[Split, Tensor | LazyTensor] = {}  # a table's, as `tensors` read them
+        self._exact: dict[Split, tuple[Tensor | LazyTensor, Tensor]] = {}
         # A run from before there were floors goes on as it began.
         has_floors = plan.data_schema is None or plan.data_schema.min_rows > 0
         self.floor = policy.min_rows if has_floors else 1
@@ -183,15 +177,14 @@ class SiteRows:
         """In the order of the agreed schema."""
         return align_moments(self.plan.agreed, self.schema(), len(self.plan.agreed.moments))
 
-    def find_rare_classes(self) -> Labels:
-        return find_rare_classes(self.data.train.y, people_of(self.data.train), self.floor)
-
     @cached_property
     def blanked(self) -> Tensor | None:
         """The training rows that give only their label, which keeps the mix of classes right."""
-        if not (self._has_floors and self.is_among_few and len(rare := self.find_rare_classes())):
+        if not (self._has_floors and self.is_among_few):
             return None
-        return torch.from_numpy(np.isin(self.data.train.y, rare)).to(self.device)
+        labels = self.data.train.y
+        rare = find_rare_classes(labels, people_of(self.data.train), self.floor)
+        return torch.from_numpy(np.isin(labels, rare)).to(self.device) if len(rare) else None
 
     def _hide_rare_values(self, x: NDArray[np.float32]) -> Tensor:
         """Rows whose inputs will not train do not count as holders of a value."""
@@ -206,24 +199,25 @@ class SiteRows:
 
         In the `hidden` columns, a few blank categories count as the commonest.
         """
-        raw, labels = self._exact_training_rows
+        raw, labels = self.exact_tensors("train")
         if hidden:
             x, people = np.asarray(raw).copy(), people_of(self.data.train)
             x[:, hidden] = hide_rare_values(x, self.plan.agreed, people, self.floor, 1)[:, hidden]
             raw = torch.from_numpy(x)
         return raw, labels
 
-    @cached_property
-    def _exact_training_rows(self) -> tuple[Tensor | LazyTensor, Tensor]:
-        return self.data.train.tensors(self.plan.agreed)
+    def exact_tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
+        """Raw rows and labels on the CPU, with nothing hidden."""
+        if split not in self._exact:
+            self._exact[split] = self.splits[split].tensors(self.plan.agreed)
+        return self._exact[split]
 
     def tensors(self, split: Split) -> tuple[Tensor | LazyTensor, Tensor]:
         """Raw rows and labels. Those that train are on the device."""
         if split not in self._tensors:
             rows, schema = self.splits[split], self.plan.agreed
-            raw, labels = rows.tensors(schema)
-            if schema.columns:
-                self.unhidden[split] = raw
+            # Only a table's exact rows are read again, and a copy of images would be large.
+            raw, labels = self.exact_tensors(split) if schema.columns else rows.tensors(schema)
             if split == "train" and self._has_floors and schema.columns:
                 raw = self._hide_rare_values(np.asarray(raw).copy())
             self._tensors[split] = raw, labels
@@ -244,71 +238,3 @@ def keep_floors(rows: SiteRows, joined_with: str) -> Plan:
     if not schema or schema.min_rows or joined_with == rows.digest:
         return plan
     return plan.model_copy(update={"data_schema": schema.model_copy(update={"min_rows": 1})})
-
-
-@dataclass
-class SplitPredictions:
-    """The model's predictions for one split, made when they are first read."""
-
-    rows: SiteRows
-    split: Split
-    model: LocalModel
-    screen: Callable[[Floats], Floats]  # deals with logits that have overflowed
-    floor: int = 1
-
-    @cached_property
-    def labels(self) -> Labels:
-        return self.rows.tensors(self.split)[1].cpu().numpy()
-
-    @cached_property
-    def logits(self) -> Floats:
-        return self._infer()
-
-    @cached_property
-    def regression_logits(self) -> Floats | None:
-        if (regression := regression_of(self.model.network.module)) is None:
-            return None
-        return self.screen(infer(regression, self.model.encoder, self.rows.tensors(self.split)[0]))
-
-    @property
-    def groups(self) -> Labels | None:
-        return self.rows.splits[self.split].groups
-
-    @property
-    def people(self) -> Labels | None:
-        return self.rows.splits[self.split].people
-
-    @property
-    def side_columns(self) -> Mapping[str, Any]:
-        return self.rows.splits[self.split].side_columns
-
-    def features(self) -> Floats:
-        batches = []
-        head = self.model.network.last_linear()
-        with head.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].cpu())):
-            self._infer()
-        return torch.cat(batches).numpy().astype(np.float64)
-
-    def inputs(self) -> Iterator[Floats]:
-        for raw in self.rows.tensors(self.split)[0].split(256):
-            yield self.model.encoder(raw.to(self.rows.device)).cpu().numpy().astype(np.float64)
-
-    def table(self) -> InputRows | None:
-        rows = self.rows
-        if not rows.plan.agreed.columns:
-            return None
-        rows.tensors(self.split)
-        blanked = rows.blanked if self.split == "train" else None
-        return InputRows(
-            rows.plan.agreed,
-            np.asarray(rows.unhidden[self.split]),
-            lambda raw: self._run(torch.from_numpy(raw)),
-            self.people,
-            None if blanked is None else blanked.cpu().numpy(),
-        )
-
-    def _infer(self) -> Floats:
-        return self._run(self.rows.tensors(self.split)[0])
-
-    def _run(self, raw: Tensor | LazyTensor) -> Floats:
-        return self.screen(infer(self.model.network.module, self.model.encoder, raw))

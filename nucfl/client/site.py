@@ -12,7 +12,8 @@ from nucfl.calibration.query import BlurredPredictions, Predictions, Query
 from nucfl.client.gate import Gate, Job, Keep, Rules, SiteRequest
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
-from nucfl.client.rows import SiteRows, SplitPredictions, check_people, divide, keep_floors
+from nucfl.client.predictions import SplitPredictions
+from nucfl.client.rows import SiteRows, check_people, divide, keep_floors
 from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
 from nucfl.core import Answer, Request, Split

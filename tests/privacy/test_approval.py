@@ -214,7 +214,7 @@ def test_a_repeat_gets_the_stored_reply_and_new_models_run_out(run, real_sites, 
     message, first = sites.asked("a", "slopes")[0]
     sites.start("a")
     with monkeypatch.context() as patch:
-        patch.setattr("nucfl.client.rows.infer", None)
+        patch.setattr("nucfl.client.predictions.infer", None)
         again = read_answer(sites.send_again("a", message), "slopes").sums
     np.testing.assert_equal(again, read_answer(first, "slopes").sums)
     answered = 0

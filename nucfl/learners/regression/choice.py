@@ -23,7 +23,7 @@ def choose_model(sites: SiteFederation, has_holdout_file: bool) -> str:
     can_judge = has_holdout_file or (
         len(judges) >= sites.aggregator.min_cohort and sites.roster.config.data.holdout > 0
     )
-    if reason := _why_no_regression(sites):
+    if reason := why_withheld(sites) or why_too_wide(schema):
         has_rows = schema.rows >= _NETWORK_ROWS_PER_INPUT * schema.encoded_shape[0]
         name = "mlp" if can_judge and has_rows else "linear"
         sites.note(
@@ -51,7 +51,3 @@ def why_withheld(sites: SiteFederation) -> str:
             f"it needs share = {NewtonSums.share}, which is not the policy of {listing(unwilling)}"
         )
     return ""
-
-
-def _why_no_regression(sites: SiteFederation) -> str:
-    return why_withheld(sites) or why_too_wide(sites.schema)

@@ -151,7 +151,10 @@ def test_a_calibrator_of_another_shape_is_refused_before_any_row_is_read(
     ask_about_test_rows, monkeypatch, calibrator
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("nucfl.client.rows.SiteRows.tensors", lambda *_: pytest.fail("it read rows"))
+        for read in ("tensors", "exact_tensors"):
+            patch.setattr(
+                f"nucfl.client.rows.SiteRows.{read}", lambda *_: pytest.fail("it read rows")
+            )
         reply = ask_about_test_rows(Calibrator.model_validate(calibrator))
     assert reply.error.reason == '{"fault":{"code":"bad-request"}}'
     assert read_answer(ask_about_test_rows(temperature(1.0)), "noised-bins").sums

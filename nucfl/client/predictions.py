@@ -1,0 +1,86 @@
+"""What a query reads at a site: the model's outputs on one split of its rows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.client.model import LocalModel
+from nucfl.client.rows import SiteRows
+from nucfl.core import Split
+from nucfl.data.schema.encoder import LazyTensor
+from nucfl.models.network import infer
+from nucfl.models.regression import regression_of
+from nucfl.tasks.inputs import InputRows
+
+
+@dataclass
+class SplitPredictions:
+    """The model's predictions for one split, made when they are first read."""
+
+    rows: SiteRows
+    split: Split
+    model: LocalModel
+    screen: Callable[[Floats], Floats]  # deals with logits that have overflowed
+    floor: int = 1
+
+    @cached_property
+    def labels(self) -> Labels:
+        return self.rows.tensors(self.split)[1].cpu().numpy()
+
+    @cached_property
+    def logits(self) -> Floats:
+        return self._infer()
+
+    @cached_property
+    def regression_logits(self) -> Floats | None:
+        if (regression := regression_of(self.model.network.module)) is None:
+            return None
+        return self.screen(infer(regression, self.model.encoder, self.rows.tensors(self.split)[0]))
+
+    @property
+    def groups(self) -> Labels | None:
+        return self.rows.splits[self.split].groups
+
+    @property
+    def people(self) -> Labels | None:
+        return self.rows.splits[self.split].people
+
+    @property
+    def side_columns(self) -> Mapping[str, Any]:
+        return self.rows.splits[self.split].side_columns
+
+    def features(self) -> Floats:
+        batches = []
+        head = self.model.network.last_linear()
+        with head.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].cpu())):
+            self._infer()
+        return torch.cat(batches).numpy().astype(np.float64)
+
+    def inputs(self) -> Iterator[Floats]:
+        for raw in self.rows.tensors(self.split)[0].split(256):
+            yield self.model.encoder(raw.to(self.rows.device)).cpu().numpy().astype(np.float64)
+
+    def table(self) -> InputRows | None:
+        rows = self.rows
+        if not rows.plan.agreed.columns:
+            return None
+        blanked = rows.blanked if self.split == "train" else None
+        return InputRows(
+            rows.plan.agreed,
+            np.asarray(rows.exact_tensors(self.split)[0]),
+            lambda raw: self._run(torch.from_numpy(raw)),
+            self.people,
+            None if blanked is None else blanked.cpu().numpy(),
+        )
+
+    def _infer(self) -> Floats:
+        return self._run(self.rows.tensors(self.split)[0])
+
+    def _run(self, raw: Tensor | LazyTensor) -> Floats:
+        return self.screen(infer(self.model.network.module, self.model.encoder, raw))
