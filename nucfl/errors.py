@@ -76,6 +76,14 @@ class NeedsSettingsError(InputError):
     """A file cannot be read with these [data] keys, but other values of them may fix that."""
 
 
+class SitesError(InputError):
+    """The server cannot take some sites' data. Each may be told its own entry in `by_site`."""
+
+    def __init__(self, message: str, by_site: Mapping[str, str]) -> None:
+        super().__init__(message)
+        self.by_site = by_site
+
+
 class UnapprovedError(InputError):
     """A site's operator has yet to approve the study, or has declined it."""
 

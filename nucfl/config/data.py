@@ -14,9 +14,10 @@ EmnistSplit = Literal["balanced", "byclass", "bymerge", "digits", "letters", "mn
 DEFAULT_CLIENTS = 10
 # In place of a path, for rows that were given to `nucfl.run`. A site's name may follow it.
 IN_MEMORY = "<in memory>"
-# Stand-ins for a column's name in data.bounds and data.codes.
+# Stand-ins for a column's name in data.bounds, data.codes and data.confirm.
 EVERY_INPUT = "*"
 PIXELS = "pixels"
+NO_GROUP = "none"  # as data.group: the rows are independent, whatever they look like
 
 
 def as_list(value: object) -> object:
@@ -34,6 +35,7 @@ class _FileKeys(Settings):
     label: str = "label"
     columns: Names = Field(default_factory=list)
     ignore: Names = Field(default_factory=list)
+    confirm: Names = Field(default_factory=list)
     categorical: Names = Field(default_factory=list)
     numeric: Names = Field(default_factory=list)
     missing: Names = Field(default_factory=list)

@@ -4,22 +4,26 @@ A finding's type is its ending: `Mend`, `Stop` or `Note`. All three have the sam
 changes its ending by changing the type. Messages stay at the site, and only a `Fault` may leave.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tomli_w
 
-from nucfl.config.data import ReadOptions
+from nucfl.config.data import EVERY_INPUT, ReadOptions
+from nucfl.data.schema.naming import column_key, is_listed
 from nucfl.errors import Fault, InputError, NeedsSettingsError
 
 
 class Remedy(NamedTuple):
-    """A key of [data], and the values to give it or to add to its list."""
+    """A key of [data], or the path to one inside a table, and its value.
 
-    key: str
-    values: Sequence[str]
+    A list or a table is added to what the config has there.
+    """
+
+    key: str | tuple[str, ...]
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Finding:
     prefix: str = ""
     # Whether it causes the source's other findings, which are then not worth listing.
     is_root_cause: bool = False
+    # The name that settles it in data.confirm. A rule that guards privacy has none.
+    subject: str | None = None
 
     def __str__(self) -> str:
         return self.prefix + self.message
@@ -43,7 +49,7 @@ class Mend(Finding):
 
 
 class Note(Finding):
-    """The run goes on unchanged. The message names columns and counts, but quotes no cell."""
+    """The result is still right. The message names columns and counts, but quotes no cell."""
 
 
 class Stop(Finding):
@@ -100,6 +106,14 @@ def collecting(findings: list[Finding]) -> Iterator[None]:
         findings.append(error.stop)
 
 
+def is_confirmed(name: str, options: ReadOptions) -> bool:
+    return EVERY_INPUT in options.confirm or is_listed(column_key(name), options.confirm)
+
+
+def unconfirmed(findings: Iterable[Finding], options: ReadOptions) -> list[Finding]:
+    return [f for f in findings if f.subject is None or not is_confirmed(f.subject, options)]
+
+
 def raise_stops(
     findings: Iterable[Finding], origin: str, options: ReadOptions | None = None
 ) -> None:
@@ -117,32 +131,60 @@ def raise_stops(
         lines = [f"{stops[0].prefix or f'{origin}: '}{stops[0].message}"]
     else:
         lines = [f"{origin} has {len(stops)} problems:", *(f"- {stop.message}" for stop in stops)]
-    if settings := _choose_remedies(stops, options or ReadOptions()):
-        lines += ["If these settings say what you mean, put them in the config:", ""]
-        lines += ["[data]", *(f"{key} = {_as_toml(value)}" for key, value in settings.items())]
+    lines += word_remedies(stops, options or ReadOptions())
     # Settings can settle the source only if they can settle every stop.
     first = next((stop for stop in stops if stop.key is None), stops[0])
     columns = tuple(sorted({column for stop in stops for column in stop.columns}))
     raise Stop("\n".join(lines), first.code, first.key, columns).error()
 
 
-def _choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[str, str | list[str]]:
+def word_remedies(stops: Sequence[Stop], options: ReadOptions) -> list[str]:
+    """The lines to paste. They never confirm a column, since that must be a person's own choice."""
+    lines = []
+    if settings := _choose_remedies(stops, options):
+        lines += ["If these settings say what you mean, put them in the config:", "", "[data]"]
+        lines += [f"{'.'.join(map(_as_key, key))} = {_as_toml(v)}" for key, v in settings.items()]
+    if subjects := [stop.subject for stop in stops if stop.subject]:
+        names = _as_toml(list(dict.fromkeys([*options.confirm, *subjects])))
+        # As a comment, it does nothing if it is pasted with the rest.
+        if settings:
+            return [*lines, f"# Or, if they are right as they are: confirm = {names}"]
+        lines.append(f"If they are right as they are, say so under [data]: confirm = {names}")
+    return lines
+
+
+def _choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[tuple[str, ...], Any]:
     """Each stop's first remedy whose key is free. A list is given whole, to replace the old one."""
-    settings: dict[str, str | list[str]] = {}
+    settings: dict[tuple[str, ...], Any] = {}
+    given = options.model_dump(by_alias=True, exclude_defaults=True)
     for stop in stops:
-        for key, values in stop.remedies:
-            rivals = {"image", "text"} if key in ("image", "text") else {key}
-            if isinstance(held := settings.get(key, getattr(options, key)), list):
-                settings[key] = list(dict.fromkeys([*held, *values]))
-                break
-            if not rivals & settings.keys():
-                settings[key] = values[0]
-                break
+        for key, value in stop.remedies:
+            path = (key,) if isinstance(key, str) else key
+            rivals = {("image",), ("text",)} if key in ("image", "text") else {path}
+            held = settings.get(path, _look_up(given, path))
+            if isinstance(value, list):
+                value = list(dict.fromkeys([*(held or []), *value]))
+            elif isinstance(value, Mapping):
+                value = {**(held or {}), **value}
+            elif rivals & settings.keys():
+                continue
+            settings[path] = value
+            break
     return settings
 
 
-def _as_toml(value: str | list[str]) -> str:
-    """A list stays on one line, where tomli-w would give each item its own."""
+def _look_up(values: Any, path: Sequence[str]) -> Any:
+    return _look_up(values.get(path[0]), path[1:]) if path and values else values
+
+
+def _as_key(name: str) -> str:
+    return tomli_w.dumps({name: 0}).rpartition(" = ")[0]
+
+
+def _as_toml(value: Any) -> str:
+    """A list or a table stays on one line, where tomli-w would give each item its own."""
     if isinstance(value, list):
         return f"[{', '.join(map(_as_toml, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(f'{_as_key(k)} = {_as_toml(v)}' for k, v in value.items())} }}"
     return tomli_w.dumps({"": value}).partition(" = ")[2].strip()

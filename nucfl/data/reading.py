@@ -17,7 +17,14 @@ from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_a
 from nucfl.data.checks import ParsedSource, identifiers, repeats, values
 from nucfl.data.checks.repeats import find_repeated_id
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
-from nucfl.data.findings import Finding, data_error, does_not_fit, malformed, raise_stops
+from nucfl.data.findings import (
+    Finding,
+    data_error,
+    does_not_fit,
+    malformed,
+    raise_stops,
+    unconfirmed,
+)
 from nucfl.data.identity import Checksums
 from nucfl.data.images.files import conform_files
 from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
@@ -168,7 +175,7 @@ def read_labelled(
 
             read_table(opened, parsed)
         for check in TEST_SET_CHECKS if test else CHECKS:
-            parsed.findings += list(check(parsed))
+            parsed.findings += unconfirmed(check(parsed), options)
         raise_stops(parsed.findings, parsed.dataset.origin, options)
         dataset = replace(parsed.finished, findings=(*parsed.findings, *parsed.finished.findings))
         if not test:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nucfl.config.data import EVERY_INPUT
 from nucfl.config.values import merge_config
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
@@ -59,6 +60,7 @@ def migrate_config(values: Content) -> Content:
     """config.toml holds every key, so one that it lacks is from before that key existed."""
     values.setdefault("posthoc", {}).setdefault("shrink", False)
     values.setdefault("training", {}).setdefault("keep", "last")
+    values.setdefault("data", {}).setdefault("confirm", [EVERY_INPUT])
     return values
 
 
@@ -72,6 +74,7 @@ def with_earlier_defaults(values: Content) -> Content:
         "model": {"name": "linear" if model.get("backbone") else "mlp"},
         "training": {"keep": "last", **rates},
         "posthoc": {"method": "temperature"},
+        "data": {"confirm": [EVERY_INPUT]},
     }
     return merge_config(earlier, values)
 

@@ -47,6 +47,7 @@ _PLACE = re.compile(
     rf"({_NUMBERED}|_name$|$)"
 )
 _SERIAL = r"[a-z]+[-_ ]?\d{3,}|[0-9a-f-]{16,}"
+_LISTS = ("categorical", "ignore")
 _EMAIL = re.compile(r"\S@\S+\.\S")
 _ADVICE = {
     "data.label": "Set data.label to the column of classes.",
@@ -238,7 +239,7 @@ def identifier_stop(source: ParsedSource, cells: "Cells", key: str) -> Stop:
         is_code = _names_id(cells.name) and not names_person(cells.name)
         is_code &= cells.has_few_values and key != "data.ignore"
         keys.append("categorical" if is_code else "ignore")
-    remedies = [Remedy(each, [cells.heading]) for each in keys]
+    remedies = [Remedy(k, [cells.heading] if k in _LISTS else cells.heading) for k in keys]
     return Stop(
         message, "identifier", key, (cells.position,), remedies, f"{source.dataset.origin} "
     )

@@ -118,7 +118,7 @@ def _find_remedy(reader: ColumnReader, cells: Cells, stop: Stop) -> Remedy:
     if 0 < len(words) <= 3 and not re.search(r"[<>]|[1-9]", "".join(words)):
         return Remedy("missing", words)
     if stop.key == "data.decimal":
-        return Remedy("decimal", ["," if reader.table.delimiter == ";" else "."])
+        return Remedy("decimal", "," if reader.table.delimiter == ";" else ".")
     is_mixed = stop.key == "data.categorical" and cells.has_few_values
     return Remedy("categorical" if is_mixed else "ignore", [cells.heading])
 
@@ -132,7 +132,7 @@ def _choose_inputs(
         label = _guess_label(table, options)
         headings = [cells.heading for cells in table.columns]
         stop = training_header(options).not_found(table.origin, headings).stop
-        findings.append(replace(stop, remedies=[Remedy("label", [label.heading])] if label else []))
+        findings.append(replace(stop, remedies=[Remedy("label", label.heading)] if label else []))
     names = {cells.name for cells in table.columns}
     for key in ("image", "text", "categorical", "categories", "numeric"):
         absent = (name for name in _named(options, key) if column_key(name) not in names)
