@@ -59,6 +59,7 @@ _OUTSIDE_EPSILON = (
     "This model and its metrics are outside the run's epsilon: they were fitted to the site's rows "
     "without noise. Keep them at the site, and share the federation's model instead."
 )
+_UNHASHED_DATA = ("confirm", "inputs", "units", "map", "site_map", "image_path")
 
 
 class Noise(Protection):
@@ -252,6 +253,8 @@ def _accounted_settings(config: Config) -> dict[str, Any]:
     for key in ("penalty", "splines"):  # an earlier release's ledger was hashed without these
         if not settings["model"][key]:
             del settings["model"][key]
+    # The hash covers the rows too, so these keys, which only choose and read them, can stay out.
+    settings["data"] = {k: v for k, v in settings["data"].items() if k not in _UNHASHED_DATA}
     settings["evaluation"] |= {"bins": 20, "every": 1}
     posthoc = {"method": "temperature", "source": "federated", "shrink": True, "rounds": 20}
     return settings | {"posthoc": posthoc}
