@@ -14,7 +14,7 @@ from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
-from nucfl.data.checks import ParsedSource, identifiers, repeats, values
+from nucfl.data.checks import ParsedSource, identifiers, images, repeats, values
 from nucfl.data.checks.repeats import find_repeated_id
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
 from nucfl.data.findings import (
@@ -57,7 +57,7 @@ CHECKS: list[Check] = [
     repeats.check_groups_found,
     repeats.check_ungrouped_ids,
     values.check_array_scales,
-    values.check_scan_contrast,
+    images.check_scan_contrast,
     identifiers.check_class_names,
     # Checks that use `ParsedSource.finished` come last, so that every stop above is listed.
     repeats.check_duplicates,
