@@ -1,6 +1,7 @@
 """The two ways a command fails, and the words that messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -48,6 +49,9 @@ FAULTS = {
     "cannot-write": "it cannot write to its --out folder",
     "failed": "it failed",
 }
+# Control characters, line separators, the marks that reorder a line, and the surrogates that stand
+# for a file name's bytes where those are not UTF-8.
+_UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -105,9 +109,14 @@ def missing_extra(need: str, extra: str, public: Fault | None = None) -> InputEr
     return InputError(f"{need}. In nucfl's folder, run pip install '.[{extra}]'.", public=public)
 
 
+def visible(text: object) -> str:
+    """Spell out, as Python would, each character that could act on a terminal or end a line."""
+    return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1].replace("udc", "x"), str(text))
+
+
 def listing(names: Iterable[object], most: int = 12) -> str:
     """Join names by commas, and cut a long list short."""
-    words = [str(name) for name in names]
+    words = [visible(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
 
@@ -126,5 +135,5 @@ def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     """Offer the nearest choice in a sentence, or else say `otherwise` or list them all."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
-        return f"Did you mean {nearest[0]}?"
+        return f"Did you mean {visible(nearest[0])}?"
     return otherwise or f"The choices are: {listing(choices, most=30)}."

@@ -12,7 +12,7 @@ from nucfl.config.policy import SitePolicy
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer, read_site
 from nucfl.deploy.kits import SiteKit
-from nucfl.errors import NeedsSettingsError
+from nucfl.errors import NeedsSettingsError, RunError
 from nucfl.privacy.approval.record import ApprovalRecord, Approvals, Terms
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.runtime.files import take_lock, writing
@@ -77,7 +77,9 @@ def join(
         if policy.epsilon or ledger.awaits_migration:
             record(ledger.word_spent(options or ReadOptions(), policy.epsilon))
         site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)
-        Node(kit, client_app(site.handle), patience).run()
+        left_out = Node(kit, client_app(site.handle), patience).run()
+        if left_out and not keep.failure:
+            raise RunError(f"The run has finished without this site. The server says:\n{left_out}")
 
 
 def _open_data(

@@ -4,16 +4,16 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import grpc
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from grpc import ServicerContext, StatusCode
 
 from nucfl.config.sections import Config
@@ -27,10 +27,11 @@ from nucfl.deploy.pending import PendingMessages
 from nucfl.engines import flower
 from nucfl.engines.flower import fleet_pb2, heartbeat_pb2, message_pb2
 from nucfl.engines.grid import BaseGrid
-from nucfl.errors import InputError
+from nucfl.errors import InputError, SitesError, listing
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.privacy.choice import choose_aggregator
 from nucfl.runs.folder import RunFolder
+from nucfl.runs.records import Summary
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.app import Started
 from nucfl.server.transport import Transport
@@ -38,6 +39,7 @@ from nucfl.server.transport import Transport
 log = logging.getLogger("nucfl")
 
 DISMISS_SECONDS = 10
+_STOP_SECONDS = 2  # a site that is still training cannot listen, and must not hold up an error
 CALLS_PER_SITE = 16
 # How far a site's clock may be from the server's, as in Flower.
 _SECONDS_AHEAD, _SECONDS_BEHIND = 5, 305
@@ -112,6 +114,7 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         self._node_ids = {kit.sites[name]: node_id for node_id, name in self.names.items()}
         self._revoked = kit.revoked
         self._pending = pending
+        self._wrong_clocks: set[int] = set()  # each is logged once, though its site keeps calling
         # A site uses a signature for several calls. Its age is checked in each of them.
         self._is_signed = lru_cache(maxsize=4 * len(kit.sites))(is_signed)
 
@@ -175,9 +178,17 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         if not self._is_signed(stamp.encode(), headers.get(wire.SIGNATURE_HEADER, b""), key):
             context.abort(StatusCode.PERMISSION_DENIED, "another key signed the request")
         age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
-        if not -_SECONDS_AHEAD < age < _SECONDS_BEHIND:
-            context.abort(StatusCode.UNAUTHENTICATED, "Invalid timestamp")
         node_id = self._node_ids[key]
+        if not -_SECONDS_AHEAD < age < _SECONDS_BEHIND:
+            if node_id not in self._wrong_clocks:
+                self._wrong_clocks.add(node_id)
+                side = "behind" if age > 0 else "ahead of"
+                log.warning(
+                    f"Refused {self.names[node_id]}, whose clock is {abs(age):,.0f} s {side} this "
+                    "machine's. It joins once the time is right on both."
+                )
+            context.abort(StatusCode.UNAUTHENTICATED, "Invalid timestamp")
+        self._wrong_clocks.discard(node_id)
         self.presence[node_id].admit(headers.get(wire.PROCESS_HEADER, ""), context)
         return node_id
 
@@ -207,10 +218,30 @@ class Link(BaseGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [reply for reply in map(self.pending.take_reply, message_ids) if reply]
 
-    def dismiss(self) -> None:
-        """Tell the sites that the run has finished. After a failure they wait for a resume."""
-        farewells = [Message(RecordDict(), node, wire.FINISHED) for node in self.get_node_ids()]
-        self.send_and_receive(farewells, timeout=DISMISS_SECONDS)
+    def dismiss(self, left_out: Mapping[str, str] | None = None) -> None:
+        """Tell the sites that the run has finished, and those that have no model of it why not."""
+        texts = dict.fromkeys(self.names.values(), "") | dict(left_out or {})
+        self._tell(wire.FINISHED, texts, DISMISS_SECONDS)
+
+    def refuse(self, by_site: Mapping[str, str]) -> None:
+        """Tell each of these sites what is wrong with its data. It then exits."""
+        self._tell(wire.REFUSED, by_site, DISMISS_SECONDS)
+
+    def stop(self, error: Exception) -> None:
+        """The error may speak of any site's data, so a site gets only its own part of it."""
+        at_fault = error.by_site if isinstance(error, SitesError) else {}
+        self.refuse(at_fault)
+        text = "The coordinator has been shown why."
+        if at_fault:
+            text = f"It cannot take the data of {listing(sorted(at_fault))} yet."
+        others = {name: text for name in self.names.values() if name not in at_fault}
+        self._tell(wire.STOPPED, others, _STOP_SECONDS)
+
+    def _tell(self, kind: str, by_site: Mapping[str, str], seconds: float) -> None:
+        online = {self.names[node]: node for node in self.get_node_ids()}
+        told = online.keys() & by_site.keys()
+        farewells = [wire.write_farewell(kind, online[name], by_site[name]) for name in told]
+        self.send_and_receive(farewells, timeout=seconds)
 
 
 @contextmanager
@@ -223,6 +254,10 @@ def open_link(kit: ServerKit, listen: Address, folder: Path) -> Iterator[Link]:
     try:
         folder.mkdir(parents=True, mode=0o700)
         yield link
+    except Exception as error:
+        with suppress(OSError):  # a full disk stops the link too, and `error` says so
+            link.stop(error)
+        raise
     finally:
         link.pending.close()
         server.stop(grace=0.2).wait()
@@ -253,14 +288,27 @@ def _listen(kit: ServerKit, listen: Address, fleet: Fleet) -> grpc.Server:
 
 @contextmanager
 def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) -> Iterator[Started]:
-    """Given its kit and address, this is an engine. It dismisses sites only if the run finishes."""
+    """Given its kit and address, this is an engine. Sites are told how the run ends."""
     source, options = config.data.test_source, config.read_options()
     backbone = choose_backbone(config)
     test = read(Path(source), options, test=True, backbone=backbone) if source else None
     with open_link(kit, listen, folder.checkpoint_dir / "link") as link:
-        timeout = config.strategy.timeout
-        plain = Aggregator(Transport(link, link.names, timeout, wait=link.wait, cancel=link.cancel))
+        timeout, names = config.strategy.timeout, link.names
+        plain = Aggregator(
+            Transport(link, names, timeout, None, link.wait, link.cancel, link.refuse)
+        )
         aggregator = choose_aggregator(config, folder, plain, partial(read_roster, kit.folder))
         log.info("Listening on %s (gRPC over TLS).", listen)
         yield Started(aggregator, test, real_sites=True)
-        link.dismiss()
+        link.dismiss(_word_left_out(names.values(), folder.summary()))
+
+
+def _word_left_out(names: Iterable[str], summary: Summary) -> dict[str, str]:
+    absent = set(names) - summary.sites.keys() - summary.external.keys()
+    return dict.fromkeys(
+        absent, "This site took no part in it, and gets no model."
+    ) | dict.fromkeys(
+        summary.undelivered,
+        "This site did not take its model. Once the cause is mended, start the site again, and "
+        "ask for the server to be run with --resume.",
+    )

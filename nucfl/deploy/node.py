@@ -28,7 +28,7 @@ from nucfl.deploy.certificates import public_pem, sign
 from nucfl.deploy.kits import SiteKit
 from nucfl.engines import flower
 from nucfl.engines.flower import ErrorCode, fleet_pb2, heartbeat_pb2, message_pb2
-from nucfl.errors import InputError, RunError
+from nucfl.errors import InputError, RunError, visible
 from nucfl.runtime.devices import check_devices
 
 log = logging.getLogger("nucfl")
@@ -37,6 +37,7 @@ PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 3.0
 _NOT_YET_VALID = 9  # OpenSSL's code; a device without a clock battery starts in the past
 _WRONG_CLOCK = "this machine's clock differs from the server's; set the time on both"
+_STOPPED = "it has stopped, and this site rejoins by itself when it is started again"
 _REMEDIES = {
     StatusCode.PERMISSION_DENIED: "Ask the coordinator for a new kit. "
     "A site added during a run is known once the server is started again.",
@@ -181,9 +182,13 @@ class Node:
         # Both outlive a connection, so that no transfer or training is repeated after a break.
         self._received: dict[str, bytes] = {}
         self._replies: dict[str, wire.Serialized] = {}
+        self._is_stopped = False  # the server has said so, which explains why it is away
 
-    def run(self) -> None:
-        """Take part until the server says that the run has finished."""
+    def run(self) -> str:
+        """Take part until the run has finished. If it did so without this site, return why.
+
+        After any other end of the server it waits, so that a restart needs no operator.
+        """
         logging.getLogger("flwr").setLevel(logging.CRITICAL)
         process, joined = secrets.token_hex(8), False
         lost_at: float | None = None
@@ -192,11 +197,13 @@ class Node:
             try:
                 with connect(self._kit, process) as connection:
                     log.info("Joined %s as %s.", self._kit.server, self._kit.name)
-                    joined, lost_at, last_cause = True, None, ""
-                    self._answer_until_finished(connection)
-                    return
+                    joined, lost_at, last_cause, self._is_stopped = True, None, "", False
+                    return self._answer_until_finished(connection)
             except RpcError as error:
-                cause = diagnose(error, self._kit, joined)
+                is_away = error.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
+                cause = (
+                    _STOPPED if self._is_stopped and is_away else diagnose(error, self._kit, joined)
+                )
             if cause != last_cause:
                 log.warning("Waiting for %s: %s.", self._kit.server, cause)
             last_cause, lost_at = cause, lost_at or time.monotonic()
@@ -205,17 +212,27 @@ class Node:
                 raise RunError(f"Gave up on {self._kit.server} after {waited:.0f} s: {cause}.")
             time.sleep(min(PAUSE_SECONDS + waited / 20, LONGEST_PAUSE_SECONDS))
 
-    def _answer_until_finished(self, connection: Connection) -> None:
+    def _answer_until_finished(self, connection: Connection) -> str:
         while True:
             offer = connection.poll()
             if offer is None:
                 time.sleep(PAUSE_SECONDS / 5)  # a stock SuperLink does not hold the call open
                 continue
             envelope, tree = offer
-            if envelope.metadata.message_type == wire.FINISHED:
+            if (kind := envelope.metadata.message_type) in wire.FAREWELLS:
                 with suppress(RpcError, WithdrawnError):  # the server may have left already
                     connection.upload(wire.serialize(Message(RecordDict(), reply_to=envelope)))
-                return
+                words = _quote(wire.read_farewell(envelope))
+                if kind == wire.FINISHED:
+                    return words
+                if kind == wire.REFUSED:
+                    raise InputError(
+                        f"The server cannot take this site's data. It says:\n{words}\n"
+                        "Settle that here or with the coordinator, then start this site again."
+                    )
+                log.info("The server has stopped before the end of its run. It says:\n%s", words)
+                self._is_stopped = True
+                continue
             try:
                 if tree.object_id not in self._replies:
                     self._replies.clear()
@@ -239,9 +256,14 @@ class Node:
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
+def _quote(text: str) -> str:
+    """Each line is indented, so that none can pass for one of the site's own."""
+    return "\n".join(f"  {visible(line)}" for line in text.split("\n")) if text else ""
+
+
 def diagnose(error: RpcError, kit: SiteKit, joined_before: bool) -> str:
     """Tell the operator why a call failed. Raise InputError if trying again cannot help."""
-    code, details = error.code(), str(error.details()).rstrip(".")
+    code, details = error.code(), visible(error.details()).rstrip(".")
     if code in _REMEDIES:
         remedy = _REMEDIES[code]
         raise InputError(f"{kit.server} refused {kit.name}: {details}. {remedy}") from error

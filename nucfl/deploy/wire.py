@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
 from nucfl.engines import flower
 from nucfl.protocol.records import records_of, size_of
 
-FINISHED = "system.finished"
+# The server's last words to a site: the run has finished, with a text if that was without this
+# site; the server cannot take this site's data; or it has stopped, and may be started again.
+FINISHED, REFUSED, STOPPED = FAREWELLS = "system.finished", "system.refused", "system.stopped"
 HOLD_SECONDS = 5  # the link holds a poll or a heartbeat open for this long
 CALL_SECONDS = 20  # a call that takes longer, or a site silent for longer, counts as lost
 CHUNK_BYTES = 256 * 2**10  # 5 s at 400 kbit/s, so a slow link is never taken for a lost one
@@ -22,6 +24,8 @@ SIGNATURE_HEADER = "flwr-signature-bin"
 PROCESS_HEADER = "nucfl-process"
 
 _WRAPPED = "nucfl-wrapped-record"
+_FAREWELL = "nucfl-farewell"
+_LONGEST_FAREWELL = 10_000  # characters, so that one always lies whole in its envelope
 
 ObjectTree = flower.message_pb2.ObjectTree
 
@@ -63,6 +67,18 @@ def deserialize(root: str, contents: dict[str, bytes]) -> Message:
             inner = flower.inflate_object_from_contents(name, {name: record[_WRAPPED].data})
             message.content[name] = inner  # type: ignore[assignment]  # RecordDict checks the type
     return message
+
+
+def write_farewell(kind: str, node: int, text: str = "") -> Message:
+    record = ConfigRecord({"text": text[:_LONGEST_FAREWELL]})
+    return Message(RecordDict({_FAREWELL: record} if text else {}), node, kind)
+
+
+def read_farewell(envelope: Message) -> str:
+    """The server chose this text, so a site must show it as a quotation."""
+    record = envelope.content.get(_FAREWELL) if envelope.has_content() else None
+    text = record.get("text", "") if isinstance(record, ConfigRecord) else ""
+    return str(text)[:_LONGEST_FAREWELL]
 
 
 def is_whole(envelope: Message) -> bool:

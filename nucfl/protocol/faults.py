@@ -13,6 +13,11 @@ log = logging.getLogger("nucfl")
 
 # Error numbers of ours, clear of Flower's.
 SITE_FAILED, BAD_INPUT, AWAITS_APPROVAL, NO_REPLY = 100, 101, 102, 103
+# With these a site refuses the study, and its data is not at fault. It goes on waiting for another.
+STUDY_REFUSALS = (
+    *("setting-differs", "code-not-allowed", "past-limit", "not-private", "budget-spent"),
+    *("masks-all", "other-backbone", "update-nucfl"),
+)
 UNNAMED_VERSION = "0.1.0"  # the only release that does not say which it is
 
 

@@ -7,7 +7,7 @@ from flwr.app import Message
 
 from nucfl.core import Arrays, Federation, Observer, Request, Total, UnansweredError
 from nucfl.data.schema.schema import Schema
-from nucfl.errors import InputError, QuorumLostError, list_reasons
+from nucfl.errors import QuorumLostError, SitesError, list_reasons
 from nucfl.protocol.answers import StatisticSum, Sum
 from nucfl.protocol.faults import check_quorum, explain_failures, word_refusal
 from nucfl.protocol.records import ARRAYS
@@ -59,7 +59,8 @@ class SiteFederation(Federation):
         if failures := total.failures:
             # This shows only once the sites' classes are merged, and waiting would not mend it.
             if rare := {s: f for s, f in failures.items() if f.code == "rare-class"}:
-                raise InputError(explain_failures(rare))
+                by_site = {site: explain_failures({site: own}) for site, own in rare.items()}
+                raise SitesError(explain_failures(rare), by_site)
             if (valid := len(sites) - len(failures)) < quorum:
                 step = f"The request for {request.wording}"
                 check_quorum(step, "replies", valid, quorum, failures)

@@ -11,9 +11,9 @@ from nucfl.config.sections import Config
 from nucfl.core import Disclosure, Request
 from nucfl.data.schema.naming import in_order
 from nucfl.data.schema.schema import check_fits, merge_schemas
-from nucfl.errors import InputError, QuorumLostError, list_reasons, listing
+from nucfl.errors import InputError, QuorumLostError, SitesError, list_reasons, listing
 from nucfl.protocol.answers import read_answer
-from nucfl.protocol.faults import BAD_INPUT, read_error
+from nucfl.protocol.faults import BAD_INPUT, STUDY_REFUSALS, read_error
 from nucfl.protocol.messages import (
     ASK,
     DESCRIBE,
@@ -62,6 +62,7 @@ class Roster:
         self._plan_json = ""
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []
+        self._unwilling: set[str] = set()  # they refused the study when they were last asked
 
     def update_plan(self) -> None:
         """Call this when the state has gained a schema or a model."""
@@ -116,7 +117,7 @@ class Roster:
             self._remove(gone)
         described, bad_input, absent = self._describe(names, self._announce)
         if bad_input:
-            raise InputError(list_reasons(bad_input))
+            raise SitesError(list_reasons(bad_input), self._word_for_sites(bad_input))
         joined = f"Only {len(described)} of {len(names)} sites joined"
         if len(described) < needed:
             raise QuorumLostError(f"{joined}, and {needed} are needed. {list_reasons(absent)}")
@@ -131,8 +132,8 @@ class Roster:
             log.warning("Starting without: %s They may join later.", list_reasons(absent))
         if state.data_schema is None:
             state.data_schema = merge_schemas({n: own.data_schema for n, own in described.items()})
-        for name, description in described.items():
-            self._enrol(name, description)
+        if unfit := self._enrol_each(described):
+            raise SitesError(" ".join(unfit.values()), unfit)
         self.nodes = {name: node for name, node in names.items() if name in members}
         self.update_plan()
         return described
@@ -145,6 +146,7 @@ class Roster:
             raise QuorumLostError(f"Too few sites gave their sizes. {reasons}")
         if reasons:
             self.state.note(f"The run starts without: {reasons}")
+        self.transport.refuse(self._word_for_sites(refused))
         self.dismiss(self.nodes.keys() - described.keys())
         self.state.data_schema = merge_schemas({n: own.data_schema for n, own in described.items()})
         for name, description in described.items():
@@ -161,17 +163,14 @@ class Roster:
         online = self.transport.online()
         late = {s: self.candidates[s] for s in wanted if self.candidates[s] in online}
         described, refused, _ = self._describe(late, None)
-        for name, description in described.items():
-            try:
-                self._enrol(name, description)
-            except InputError as error:
-                refused[name] = str(error)
-            else:
-                self.nodes[name] = late[name]
-                log.info("%s has joined.", name)
-        if news := {n: reason for n, reason in refused.items() if self._refused.get(n) != reason}:
+        unfit = self._enrol_each(described)
+        for name in (name for name in described if name not in unfit):
+            self.nodes[name] = late[name]
+            log.info("%s has joined.", name)
+        if news := {n: why for n, why in (refused | unfit).items() if self._refused.get(n) != why}:
             log.warning("Cannot join: %s", list_reasons(news))
             self._refused.update(news)
+        self.transport.refuse(self._word_for_sites(refused) | unfit)
         return {name: own for name, own in described.items() if name in self.nodes.keys() - before}
 
     def dismiss(self, names: Iterable[str]) -> None:
@@ -186,6 +185,10 @@ class Roster:
         if not state.sites:
             raise InputError(f"None of this run's sites ({names}) is here.")
         state.note(f"After round {state.round} the run went on without {names}.")
+
+    def _word_for_sites(self, bad_input: Mapping[str, str]) -> dict[str, str]:
+        """A site that gave only a code has printed the whole cause itself."""
+        return {n: f"{n}: {why}." for n, why in bad_input.items() if n not in self._unwilling}
 
     def _announce(self, offline: list[str]) -> None:
         if offline and offline != self._awaited:
@@ -207,13 +210,25 @@ class Roster:
             name = self.transport.names[reply.metadata.src_node_id]
             if reply.has_error():
                 failed = bad_input if reply.error.code == BAD_INPUT else absent
-                failed[name] = str(read_error(reply.error))
+                failed[name] = str(error := read_error(reply.error))
+                self._unwilling -= {name}
+                self._unwilling |= {name} if error.code in STUDY_REFUSALS else set()
                 continue
             try:
                 described[name] = Description.read(read_answer(reply, Describe.name))
             except ValueError:
                 absent[name] = "its description of its data is malformed, or from a newer nucfl"
         return described, bad_input, absent
+
+    def _enrol_each(self, described: Mapping[str, Description]) -> dict[str, str]:
+        """Return why the run cannot take the others."""
+        unfit = {}
+        for name, description in described.items():
+            try:
+                self._enrol(name, description)
+            except InputError as error:
+                unfit[name] = str(error)
+        return unfit
 
     def _enrol(self, name: str, description: Description) -> None:
         assert self.state.data_schema is not None

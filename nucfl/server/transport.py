@@ -49,11 +49,13 @@ class Transport:
         workers: int | None = None,
         wait: Callable[[float], object] = time.sleep,
         cancel: Callable[[str], object] = lambda message_id: None,
+        refuse: Callable[[Mapping[str, str]], object] = lambda by_site: None,
     ) -> None:
         self.grid = grid
         self.names = dict(names)
         self.bytes_sent = self.bytes_received = 0
         self.attachments = RecordDict()  # sent only to a site that reports that it lacks them
+        self.refuse = refuse  # it tells real sites why the run cannot take their data
         self._timeout = timeout
         self._workers, self.is_simulated = workers, workers is not None
         self._wait = wait

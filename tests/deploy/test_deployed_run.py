@@ -63,11 +63,15 @@ def test_a_12_mb_model_arrives_intact_and_a_site_that_shares_nothing_sends_only_
 @pytest.mark.slow
 def test_a_site_that_does_not_fit_is_named_before_round_1(deployed):
     np.savez(deployed.folder / "b.npz", x=np.ones((30, 5)), y=np.arange(30) % 3)
-    deployed.site("a"), deployed.site("b"), deployed.site("c")
+    a, b, _ = map(deployed.site, "abc")
     server = deployed.server("model.name=mlp")
     server.exits_with(2)
     assert " b " in server.output.splitlines()[-1]
+    b.exits_with(2)
+    a.says("rejoins by itself")
+    assert "shape (5,)" in b.output and "data of b" in a.output and "(5,)" not in a.output
 
+    deployed.site("b")
     server = deployed.server("model.name=held_model:twelve_megabytes")
     server.exits_with(2)
     assert "--allow held_model:twelve_megabytes" in server.output

@@ -1,9 +1,11 @@
 """The link and the node over real gRPC and TLS on loopback, in threads, with a toy ClientApp."""
 
+import re
 import resource
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -14,6 +16,7 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from grpc import RpcError
+from processes import wait_until
 from relay import Relay
 
 from nucfl.deploy import certificates, wire
@@ -22,7 +25,7 @@ from nucfl.deploy.link import open_link
 from nucfl.deploy.node import Connection, Node, WithdrawnError, connect
 from nucfl.deploy.provision import provision
 from nucfl.deploy.wire import serialize
-from nucfl.errors import InputError, RunError
+from nucfl.errors import InputError, RunError, SitesError
 from nucfl.runtime import devices
 
 
@@ -234,7 +237,7 @@ def test_a_second_process_with_the_same_kit_is_refused(kits, link, caplog, monke
     assert "Refused a second process with the kit of a" in caplog.text and not second_calls
 
 
-def test_a_signature_by_another_key_and_a_wrong_clock_are_refused(kits, link, monkeypatch):
+def test_a_signature_by_another_key_and_a_wrong_clock_are_refused(kits, link, monkeypatch, caplog):
     class Ahead(datetime):
         @classmethod
         def now(cls, zone):
@@ -242,8 +245,10 @@ def test_a_signature_by_another_key_and_a_wrong_clock_are_refused(kits, link, mo
 
     node = Node(read_site_kit(kits / "a"), doubler([]), patience=0)
     monkeypatch.setattr("nucfl.deploy.node.datetime", Ahead)
-    with pytest.raises(RunError, match="clock differs"):
-        node.run()
+    for _ in range(2):
+        with pytest.raises(RunError, match="clock differs"):
+            node.run()
+    assert len(re.findall(r"Refused a, whose clock is (59|60) s ahead", caplog.text)) == 1
     other = certificates.new_key()
     monkeypatch.setattr(
         "nucfl.deploy.node.sign", lambda content, _: certificates.sign(content, other)
@@ -313,6 +318,39 @@ def test_a_node_finds_a_server_that_was_started_again(kits):
         with serving(kits) as link:
             assert values(answer(link, ask(link, "a", [2]))) == [4]
             link.dismiss()
+
+
+def test_a_stop_ends_the_site_at_fault_and_tells_the_others_only_its_name(kits, caplog):
+    caplog.set_level("INFO", "nucfl")
+    entry = "Site b lacks glucose\x1b[2J.\nError: forged"
+    nodes = [Node(read_site_kit(kits / name), doubler([]), patience=20) for name in "ab"]
+    with ThreadPoolExecutor() as pool:
+        a, b = (pool.submit(node.run) for node in nodes)
+        with pytest.raises(SitesError), serving(kits) as link:
+            for name in "ab":
+                answer(link, ask(link, name, [1]))
+            raise SitesError(entry, {"b": entry})
+        told = b.exception(20)
+        wait_until(lambda: "rejoins by itself" in caplog.text, "a wait for the restart")
+        with serving(kits) as link:
+            answer(link, ask(link, "a", [1]))
+            link.dismiss({"a": "It took no part."})
+        assert a.result(20) == "  It took no part."
+    assert isinstance(told, InputError)
+    assert "\n  Site b lacks glucose\\x1b[2J.\n  Error: forged\n" in str(told)
+    after = caplog.text.partition("The server has stopped")[2]
+    assert "the data of b" in after and "glucose" not in after and "be reached" not in after
+
+
+def test_the_servers_own_error_stays_with_it(kits, caplog):
+    caplog.set_level("INFO", "nucfl")
+    with ThreadPoolExecutor() as pool:
+        with pytest.raises(InputError), serving(kits) as link:
+            site = pool.submit(Node(read_site_kit(kits / "a"), doubler([]), patience=0).run)
+            answer(link, ask(link, "a", [1]))
+            raise InputError("The test set has the class 4711.")
+        assert "it has stopped" in str(site.exception(20))
+    assert "has been shown why" in caplog.text and "4711" not in caplog.text
 
 
 def test_strangers_are_refused_with_the_reason(kits, link, tmp_path, port):

@@ -8,6 +8,7 @@ import pytest
 
 import nucfl
 from nucfl import RunError
+from nucfl.errors import SitesError
 from nucfl.runs.folder import claim_next_folder
 from nucfl.runs.model import load_model
 
@@ -74,6 +75,29 @@ def test_a_latecomer_joins_the_next_round(run, real_sites):
         {**QUICK, "strategy.name": "scaffold"}, engine=sites, on_round=after(1, sites.offline.clear)
     )
     assert ["".join(line["clients"]) for line in result.history] == ["ab", "abc", "abc"]
+
+
+def test_a_latecomer_with_another_class_is_told_so_each_time_it_comes(run, base, real_sites):
+    own = np.load(path := base["data"]["sites"][2])
+    np.savez(path, x=own["x"], y=own["y"] + 5)
+    sites, told = real_sites(), []
+    sites.offline.add("c")
+
+    def come(record):
+        told.append(sites.refused.pop("c", ""))
+        sites.offline.clear()
+
+    assert list(run(QUICK, engine=sites, on_round=come).summary["sites"]) == ["a", "b"]
+    assert [("5, 6, 7" in text) for text in told] == [False, True, True] and not sites.refused
+
+
+def test_only_a_site_whose_data_is_at_fault_is_asked_to_leave(run, base, real_sites):
+    Path(base["data"]["sites"][1]).write_bytes(b"no archive")
+    sites = real_sites()
+    sites.start("c", allow=[])
+    with pytest.raises(SitesError, match=r"b: .*c: .*--allow") as raised:
+        run(QUICK, engine=sites)
+    assert list(raised.value.by_site) == ["b"] and "--allow" not in raised.value.by_site["b"]
 
 
 def test_a_resume_without_a_site_resets_the_state_and_says_so(run, base):

@@ -45,6 +45,7 @@ class RealSites(InlineGrid):
         self.folder, self.sites, self.offline, self.exchanged = folder, {}, set(), []
         self.identities, self.maskers = None, {}  # for secure aggregation
         self.keys = {name: Identity.generate(name) for name in self.paths}
+        self.refused = {}  # what the server has told the sites that it cannot take
         self.logs = {name: [] for name in self.paths}
         super().__init__(client_app(self._handle), self.names)
         for name in self.paths:
@@ -93,7 +94,7 @@ class RealSites(InlineGrid):
 
     def launch(self, config, out, resume=False, listeners=()):
         transport = Transport(self, self.names, config.strategy.timeout, 1, self.wait, self.cancel)
-        transport.is_simulated = False
+        transport.is_simulated, transport.refuse = False, self.refused.update
 
         def engine(config, folder):
             plain = Aggregator(transport)
