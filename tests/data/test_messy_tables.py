@@ -1,6 +1,8 @@
 """A table as people save it gives the clean file's rows, or an error that points at the cause."""
 
 import io
+import warnings
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -50,6 +52,16 @@ def workbook(edit):
     book = openpyxl.load_workbook(io.BytesIO(saved("to_excel", index=False)))
     edit(book)
     book.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def open_document():
+    """The least that calamine opens as an ODS workbook, for which it knows no merged cells."""
+    sheet = '<table:table table:name="Sheet1"></table:table>'
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f"<office:spreadsheet>{sheet}</office:spreadsheet>")
     return buffer.getvalue()
 
 
@@ -163,6 +175,7 @@ REFUSED = [
     (CLEAN.encode() + BODY.encode("cp1252"), "only partly UTF-8"),
     (CLEAN.encode("utf-8-sig") + b"1,2,\xe9,0\n", "only partly UTF-8"),
     (b"PK\x03\x04 and so on", "not an xlsx workbook"),
+    (open_document(), "not an xlsx workbook.*save it as xlsx"),
     (b"PAR1 and so on", "not a Parquet file"),
     (HEADER, "no rows"),
     ("", "is empty"),
@@ -292,3 +305,10 @@ def test_size_limits(read, monkeypatch, form, module, limit):
     monkeypatch.setattr(module, limit, 10)
     with pytest.raises(InputError, match="limit"):
         read(SAME[form])
+
+
+@pytest.mark.parametrize("kind", [DeprecationWarning, PendingDeprecationWarning, FutureWarning])
+def test_a_librarys_notice_about_a_call_of_ours_fails_a_test(read, monkeypatch, kind):
+    monkeypatch.setattr(formats, "read_workbook", lambda *_: warnings.warn("", kind, stacklevel=2))
+    with pytest.raises(kind):
+        read(SAME["xlsx"])

@@ -105,7 +105,7 @@ class _Sheet:
         if rows * columns > 10**7 + 20 * filled:
             problem = f"has stray values as far out as row {rows} and column {columns}."
             raise malformed(path, f"{problem} Remove them from the sheet {title}.", "data.sheet")
-        self._sheet = book.get_sheet_by_name(title)
+        self._sheet = book.get_sheet_by_name(title, load_merged_cells=True)
 
     def lines(self) -> Iterator[Line]:
         for row, values in enumerate(self._sheet.to_python(skip_empty_area=False), start=1):
