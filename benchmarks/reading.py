@@ -7,9 +7,9 @@ from pathlib import Path
 
 WRITE = """
 import sys, numpy as np, pandas as pd
-path, rows, rng = sys.argv[1], int(sys.argv[2]), np.random.default_rng(0)
-frame = pd.DataFrame(rng.normal(50, 20, (rows, 10)).round(3)).add_prefix("number")
-frame = frame.mask(rng.random(frame.shape) < 0.05)
+path, rows, columns, rng = sys.argv[1], *map(int, sys.argv[2:]), np.random.default_rng(0)
+x = rng.normal(50, 20, (rows, columns - 4)).round(3)
+frame = pd.DataFrame(np.where(rng.random(x.shape) < 0.05, np.nan, x)).add_prefix("number")
 for name in ("ward", "sex", "insurer", "label"):
     frame[name] = rng.choice(["north", "south", "east"], rows)
 getattr(frame, "to_" + path.rpartition(".")[2].replace("xlsx", "excel"))(path, index=False)
@@ -23,13 +23,19 @@ read_site(pathlib.Path(sys.argv[1]), ReadOptions()).describe()
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 print(f"{time.process_time() - start:.1f} s | {peak:.0f} MiB |")
 """
-CASES = [("csv", 10**5), ("csv", 10**6), ("parquet", 10**6), ("xlsx", 10**5)]
+CASES = [
+    ("csv", 10**5, 14),
+    ("csv", 10**6, 14),
+    ("parquet", 10**6, 14),
+    ("xlsx", 10**5, 14),
+    ("csv", 60, 5000),
+]
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for suffix, rows in CASES:
+        for suffix, rows, columns in CASES:
             path = Path(folder, f"table.{suffix}")
-            subprocess.run([sys.executable, "-c", WRITE, path, str(rows)], check=True)
+            subprocess.run([sys.executable, "-c", WRITE, path, str(rows), str(columns)], check=True)
             size = path.stat().st_size / 2**20
-            print(f"| {suffix} | {rows:,} | {size:.0f} MiB | ", end="", flush=True)
+            print(f"| {suffix} | {rows:,} | {columns:,} | {size:.0f} MiB | ", end="", flush=True)
             subprocess.run([sys.executable, "-c", READ, path], check=True)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from nucfl.data.storage import Rows, chunks
 
 if TYPE_CHECKING:
-    from nucfl.data.tables.table import Cells, Table
+    from nucfl.data.tables.pool import Pool
+    from nucfl.data.tables.table import Table
 
 _NUMBER = r"-?[0-9]{1,40}(\.[0-9]{0,40})?(e[-+]?[0-9]{1,2})?"
 _HEAD_BYTES = 2**16
@@ -33,7 +34,8 @@ class Checksums:
         named = {cells.name: cells for cells in table.columns if cells.name}
         has_header = table.rows_above is not None
         names = {name: name if has_header else str(c.position) for name, c in named.items()}
-        return cls(np.column_stack([_check_cells(cells) for cells in named.values()]), names)
+        sums = [cells.each(_check_values)[cells.index] for cells in named.values()]
+        return cls(np.column_stack(sums), names)
 
     @classmethod
     def of_rows(cls, x: Rows) -> Self:
@@ -43,11 +45,11 @@ class Checksums:
         return cls(np.array(sums, np.uint32)[:, None], {"": ""})
 
 
-def _check_cells(cells: "Cells") -> NDArray[np.uint32]:
+def _check_values(pool: "Pool") -> NDArray[np.uint32]:
     """Saving a table anew, or reading it in another encoding, leaves these as they were."""
     import pyarrow as pa
 
-    texts = cells.spellings.str.lower().str.replace(",", ".")
+    texts = pool.spellings.str.lower().str.replace(",", ".")
     is_number = np.array(texts.str.fullmatch(_NUMBER), dtype=bool)
     sums = np.empty(len(texts), np.uint32)
     if is_number.any():
@@ -55,7 +57,7 @@ def _check_cells(cells: "Cells") -> NDArray[np.uint32]:
         sums[is_number] = scramble(bits) >> np.uint64(32)
     words = texts[~is_number].str.replace(r"[^ -~]+", "?", regex=True)
     sums[~is_number] = [zlib.crc32(word.encode()) for word in words.tolist()]
-    return sums[cells.index]
+    return sums
 
 
 def _check_file(path: str) -> int:

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -141,22 +141,19 @@ def _read_delimited(content: bytes, origin: str, header: Header, encoding: str |
 
 def _find_delimiter(text: str, header: Header, origin: str) -> tuple[str, HeaderMatch]:
     """The delimiter is the one that shows the header. csv.Sniffer is misled by titles above it."""
-    heads: list[Line] = []
+    heads: list[list[Line]] = []
     found: dict[str, HeaderMatch] = {}
-    guess = None
     for delimiter in ",;\t| ":
         # Spaces would split any title too, so they are tried only where nothing else separates.
-        if delimiter == " " and len(widest(heads)) > 1:
+        if delimiter == " " and len(widest([*chain(*heads)])) > 1:
             break
-        head = list(islice(_split(text, delimiter, origin, checked=False), HEAD_ROWS))
-        heads += head
-        guess = guess or header.guess(head)
-        if layout := match_header(head, header):
+        heads.append(list(islice(_split(text, delimiter, origin, checked=False), HEAD_ROWS)))
+        if layout := match_header(heads[-1], header):
             found[delimiter] = layout
-    if not found and guess:
+    if not found and (guess := next(filter(None, map(header.guess, heads)), None)):
         return _find_delimiter(text, guess, origin)
     if not found:
-        raise header.not_found(origin, widest(heads))
+        raise header.not_found(origin, widest([*chain(*heads)]))
     return max(found.items(), key=lambda item: item[1].score)
 
 

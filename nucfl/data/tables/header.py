@@ -133,4 +133,4 @@ def _match_by_width(rows: Sequence[Line], header: Header) -> HeaderMatch | None:
 
 
 def _count_filled(cells: Sequence[Any]) -> int:
-    return sum(1 for cell in cells if str(cell).strip())
+    return len([*filter(str.strip, map(str, cells))])

@@ -1,20 +1,25 @@
 """A table as its file held it, and errors that point into it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
+from itertools import chain
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
+from pandas.arrays import ArrowStringArray
+from pyarrow import compute
 
 from nucfl.data.findings import DataError, Stop, data_error, malformed, too_large
 from nucfl.data.schema.naming import column_key
 from nucfl.data.tables.header import HeaderMatch, Line, filled_width
+from nucfl.data.tables.pool import Pool, texts_match
 from nucfl.errors import suggestion
 
 MAX_FILE_BYTES = 4 * 2**30
@@ -23,7 +28,8 @@ MAX_CELLS = 300_000_000
 
 Mask = NDArray[np.bool_]
 _BLANKS = " \t\r\n\xa0\u2009\u202f\u3000\u200b\ufeff\x1a"
-_FULL_WIDTH_NUMBER = "[-.,\uff0b-\uff0e\uff10-\uff19]+"
+_TEXT = pd.StringDtype("pyarrow", np.nan)
+_POOL_BYTES = 2**20
 _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
@@ -37,13 +43,22 @@ class Cells:
     index: NDArray[np.int32]
 
     @classmethod
-    def of(cls, heading: object, position: int, column: pd.Series) -> "Cells":
-        if column.dtype == "str":
-            column = column.fillna("").str.strip(_BLANKS)
-        elif column.dtype.kind not in "iuf":
+    def of(cls, heading: object, position: int, column: pd.Series | pa.ChunkedArray) -> "Cells":
+        if isinstance(column, pd.Series) and column.dtype == "str":
+            column = pa.chunked_array(pa.array(column, pa.large_string())).fill_null("")
+        if isinstance(column, pa.ChunkedArray):
+            coded = compute.utf8_trim(column.combine_chunks(), _BLANKS).dictionary_encode()
+            index, values = (
+                coded.indices.to_numpy(),
+                ArrowStringArray(coded.dictionary, dtype=_TEXT),
+            )
+        elif column.dtype.kind in "iuf":
+            index, values = pd.factorize(column, use_na_sentinel=False)
+        else:
             column = pd.Series([_text_or_number(value) for value in column], dtype=object)
-        index, values = pd.factorize(column, use_na_sentinel=False)
-        return cls(str(heading).strip(_BLANKS), position, pd.Series(values), index.astype(np.int32))
+            index, values = pd.factorize(column, use_na_sentinel=False)
+        distinct = pd.Series(values, copy=False)
+        return cls(str(heading).strip(_BLANKS), position, distinct, index.astype(np.int32))
 
     @cached_property
     def name(self) -> str:
@@ -52,23 +67,37 @@ class Cells:
     @cached_property
     def typed(self) -> NDArray[np.float64]:
         """The values that the file stores as numbers, with NaN for the others."""
-        if self.values.dtype.kind in "iuf":
-            return np.asarray(self.values.to_numpy(np.float64, na_value=np.nan))
-        return np.array([np.nan if isinstance(v, str) else v for v in self.values.tolist()], float)
+        pool, part = self._pooled
+        return pool.typed[part]
 
     @cached_property
     def texts(self) -> pd.Series:
         """The values that the file stores as text, with "" for the others."""
-        if self.values.dtype.kind in "iuf":
-            return pd.Series("", self.values.index, dtype="str")
-        texts = self.spellings.where(np.isnan(self.typed), "")
-        wide = texts.str.fullmatch(_FULL_WIDTH_NUMBER)
-        return texts.mask(wide, texts.str.normalize("NFKC")) if wide.any() else texts
+        pool, part = self._pooled
+        return pd.Series(pool.texts.array[part], copy=False)
 
     @cached_property
     def spellings(self) -> pd.Series:
         """Every value as text, for names and messages."""
-        return self.values.astype("str").fillna("")
+        pool, part = self._pooled
+        return pd.Series(pool.spellings.array[part], copy=False)
+
+    def each(self, function: Callable[..., NDArray[Any]], *arguments: Hashable) -> NDArray[Any]:
+        """This column's part of `function(pool, *arguments)`, which gives an item for each value.
+
+        The function runs once for many columns, so use this for whatever is asked of every column.
+        """
+        pool, part = self._pooled
+        return pool.each(function, *arguments)[part]
+
+    def matches(self, pattern: str) -> Mask:
+        """Whether each of `texts` is the pattern, when in lower case."""
+        return self.each(texts_match, pattern)
+
+    @cached_property
+    def _pooled(self) -> tuple[Pool, slice]:
+        """A column has a pool of its own, unless a table has put it in one with its neighbours."""
+        return Pool(self.values), slice(None)
 
     @property
     def has_few_values(self) -> bool:
@@ -77,6 +106,20 @@ class Cells:
     def first_row(self, among: Mask) -> int:
         """The first row whose value is one of `values[among]`."""
         return int(among[self.index].argmax())
+
+
+def _pool_columns(columns: Iterable[Cells]) -> None:
+    """A column with many values stays alone, so that nothing is done to it unless it is read."""
+    groups: defaultdict[object, list[Cells]] = defaultdict(list)
+    total = 0
+    for cells in columns:
+        if "_pooled" not in vars(cells) and (size := cells.values.nbytes) < _POOL_BYTES / 8:
+            total += size
+            groups[cells.values.dtype, total // _POOL_BYTES].append(cells)
+    for group in groups.values():
+        pool, start = Pool(pd.concat([cells.values for cells in group], ignore_index=True)), 0
+        for cells in group:
+            vars(cells)["_pooled"] = pool, slice(start, start := start + len(cells.values))
 
 
 def _text_or_number(value: object) -> object:
@@ -95,8 +138,11 @@ class Table:
     rows_above: int | None = 0  # as in HeaderMatch
     encoding: str | None = None  # of a text file
 
+    def __post_init__(self) -> None:
+        _pool_columns(self.columns)
+
     @classmethod
-    def of(cls, origin: str, columns: Iterable[tuple[object, pd.Series]], rows: int) -> "Table":
+    def of(cls, origin: str, columns: Iterable[tuple[object, Any]], rows: int) -> "Table":
         cells = [Cells.of(name, n, column) for n, (name, column) in enumerate(columns, start=1)]
         return cls(origin, cells, np.arange(1, rows + 1))
 
@@ -146,15 +192,22 @@ def collect(
     """The rows under the header. They are packed in chunks, which takes far less memory."""
     width, keys = len(layout.headings), [column_key(heading) for heading in layout.headings]
     first_heading = layout.headings[0].strip()
-    dtype = "str" if delimiter else object
-    chunks: list[pd.DataFrame] = []
+    chunks: list[tuple[Any, int]] = []  # the cells, one column after another, and the rows' count
     numbers: list[int] = []
     rows: list[list[Any]] = []
 
     def pack() -> None:
         check_size(origin, len(numbers), width)
-        chunks.append(pd.DataFrame(rows, columns=range(width), dtype=dtype))
+        flat = list(chain.from_iterable(rows))
+        packed = pa.array(flat, pa.large_string()) if delimiter else np.array(flat, dtype=object)
+        chunks.append((packed.take(np.arange(len(flat)).reshape(-1, width).T.ravel()), len(rows)))
         rows.clear()
+
+    def join(place: int) -> pd.Series | pa.ChunkedArray:
+        parts = [chunk[place * count : (place + 1) * count] for chunk, count in chunks]
+        if delimiter:
+            return pa.chunked_array(parts)
+        return pd.Series(np.concatenate(parts), dtype=object)
 
     for number, cells in lines:
         if number <= layout.after_line:
@@ -167,10 +220,10 @@ def collect(
                 raise _ragged_row(origin, number, cells, width)
         rows.append(cells[:width])
         numbers.append(number)
-        if len(rows) >= max(256, 200_000 // width):
+        if len(rows) >= max(32, 200_000 // width):
             pack()
     pack()
-    columns = zip(layout.headings, (c for _, c in pd.concat(chunks).items()), strict=True)
+    columns = zip(layout.headings, map(join, range(width)), strict=True)
     table = replace(Table.of(origin, columns, 0), lines=np.array(numbers, dtype=np.int64))
     _refuse_totals(table)
     return replace(table, delimiter=delimiter, rows_above=layout.rows_above)

@@ -1,14 +1,11 @@
 """A column's cells as numbers, categories and missing values, or as groups, paths and texts."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
@@ -25,21 +22,18 @@ from nucfl.data.schema.naming import (
     hash_ids,
     in_order,
     is_number,
-    matches,
     normalize_value,
     tidy,
 )
 from nucfl.data.schema.schema import MAX_CATEGORIES
+from nucfl.data.tables import numbers as written_numbers
+from nucfl.data.tables.pool import Pool
 from nucfl.data.tables.table import Cells, Mask, Table
 
 Values = NDArray[np.float32]
 T = TypeVar("T")
 
-log = logging.getLogger("nucfl")
-
 _MOST_LEVELS = 20
-_SPACES = "[ '\u2019\xa0\u2009\u202f]"
-_OTHER = {".": ",", ",": "."}
 _AMOUNT = "[-+(]?([$\u20ac\xa3\xa5]|usd|eur|gbp|chf)?[ \xa0]?[-+]?[0-9][0-9.,' \xa0\u202f]*"
 _WITH_UNIT = f"{_AMOUNT}[a-z%$\u20ac\xa3\xa5\xb0\xb5/)]{{0,8}}"
 _ADVICE = {
@@ -57,23 +51,22 @@ _ADVICE = {
 class ColumnReader:
     def __init__(self, table: Table, columns: Iterable[Cells], options: ReadOptions) -> None:
         self.table = table
-        self._numbers = _NumberReader(table, columns, options.decimal)
-        self.is_number = self._numbers.is_number
-        self._missing = [*MISSING, *(word.strip().lower() for word in options.missing)]
-        self._missing_numbers = [float(w) for w in map(tidy, options.missing) if is_number(w)]
+        self._numbers = written_numbers.NumberReader(table, columns, options.decimal)
+        self.is_number = written_numbers.is_number
+        self._missing = (*MISSING, *(word.strip().lower() for word in options.missing))
+        self._missing_numbers = tuple(float(w) for w in map(tidy, options.missing) if is_number(w))
 
     def holds_text(self, cells: Cells) -> bool:
         """Whether an undeclared column is text. One that is not plainly one thing is refused."""
         filled = ~self.is_missing(cells, MISSING_NUMBER)
         numbers, words = filled & self.is_number(cells), filled & ~self.is_number(cells)
         if not filled.any():
-            return bool((~self.is_missing(cells) & matches(cells.texts, "[A-Za-z]+")).any())
+            return bool((~self.is_missing(cells) & cells.matches("[a-z]+")).any())
         if not words.any():
             return False
-        lower = cells.texts.str.lower()
-        if 2 * (dates := words & matches(lower, DATE)).sum() > filled.sum():
+        if 2 * (dates := words & cells.matches(DATE)).sum() > filled.sum():
             raise self.table.bad_cell(cells, dates, _ADVICE["date"], "data.ignore")
-        amounts = words & matches(lower, _WITH_UNIT) & ~matches(lower, r"\d+(st|nd|rd|th)")
+        amounts = words & cells.matches(_WITH_UNIT) & ~cells.matches(r"\d+(st|nd|rd|th)")
         if (amounts == words).all():
             raise self.table.bad_cell(cells, words, _ADVICE["unit"], "data.ignore")
         if numbers.any() and words[cells.index].sum() > numbers[cells.index].sum():
@@ -90,11 +83,12 @@ class ColumnReader:
             raise self.table.bad_cell(cells, words, _ADVICE["word"], "data.missing")
         values = np.where(filled, cells.typed, np.nan)
         if (written := filled & np.isnan(cells.typed)).any():
-            values[written] = pa.array(self._numbers.rewrite(cells, written)).cast(pa.float64())
+            values[written] = self._numbers.parse(cells, written)
         if (huge := np.abs(values) > FLOAT32_MAX).any():
             problem = f"is past the limit of {FLOAT32_MAX:.0e}."
             raise self.table.bad_cell(cells, huge, problem, "data.ignore")
-        values[np.isin(values, self._missing_numbers)] = np.nan
+        for number in self._missing_numbers:
+            values[values == number] = np.nan
         return values
 
     def names(self, cells: Cells) -> list[str]:
@@ -118,9 +112,9 @@ class ColumnReader:
 
     def _as_written(self, cells: Cells) -> list[str]:
         numbers = self.is_number(cells) & np.isnan(cells.typed)
-        texts = np.array(cells.spellings, dtype=object)
+        texts = cells.each(_spell).copy()
         if numbers.any():
-            texts[numbers] = np.array(self._numbers.rewrite(cells, numbers), dtype=object)
+            texts[numbers] = self._numbers.rewrite(cells, numbers)
         return list(texts)
 
     def labels(self, cells: Cells, allowed_missing: Sequence[str] = ()) -> list[str]:
@@ -149,10 +143,7 @@ class ColumnReader:
         return column, values.astype(np.float32)[cells.index]
 
     def is_missing(self, cells: Cells, also: Sequence[str] = ()) -> Mask:
-        written = np.array(cells.texts.str.lower().isin([*self._missing, *also]), dtype=bool)
-        # The tolerance lets -9.9 match its float32 form.
-        typed = np.isclose(cells.typed[:, None], self._missing_numbers, 1e-7, 0).any(1)
-        return np.where(np.isnan(cells.typed), written, typed)
+        return cells.each(_is_missing, (*self._missing, *also), self._missing_numbers).copy()
 
 
 def read_each(columns: Iterable[Cells], read: Callable[[Cells], T], origin: str) -> list[T]:
@@ -166,74 +157,15 @@ def read_each(columns: Iterable[Cells], read: Callable[[Cells], T], origin: str)
     return results
 
 
-def _number_pattern(mark: str) -> str:
-    grouped = rf"[1-9][0-9]{{0,2}}(([{_OTHER[mark]}][0-9]{{3}})+|({_SPACES}[0-9]{{3}})+)"
-    body = rf"([0-9]+|{grouped})([{mark}][0-9]*)?|[{mark}][0-9]+"
-    return f"[+\u2212-]?({body})([eE][+-]?[0-9]+)?"
+def _is_missing(pool: Pool, words: tuple[str, ...], numbers: tuple[float, ...]) -> Mask:
+    written = np.array(pool.texts.str.lower().isin(words), dtype=bool)
+    # The tolerance lets -9.9 match its float32 form.
+    typed = np.isclose(pool.typed[:, None], numbers, 1e-7, 0).any(1)
+    return np.where(np.isnan(pool.typed), written, typed)
 
 
-class _NumberReader:
-    """Reads numbers with either decimal mark, with or without thousands marks.
-
-    1,234 is settled by its column's other values, then by the file's, then by `data.decimal`.
-    """
-
-    def __init__(self, table: Table, columns: Iterable[Cells], decimal: str | None) -> None:
-        self._table, self._decimal = table, decimal
-        self._valid = {
-            c: {m: matches(c.texts, _number_pattern(m)) for m in _OTHER} for c in columns
-        }
-        self._file_marks: set[str] = set()
-        for cells in self._valid:
-            # A column of codes such as 1.2 and 1.2b says nothing about the file's numbers.
-            marks = self._evidence(cells)
-            if marks and not cells.texts[~self.is_number(cells)].str.contains("[0-9]").any():
-                self._file_marks |= set(marks)
-
-    def is_number(self, cells: Cells) -> Mask:
-        return self._valid[cells]["."] | self._valid[cells][","] | ~np.isnan(cells.typed)
-
-    def rewrite(self, cells: Cells, among: Mask) -> pd.Series:
-        """The chosen texts as numbers with a decimal point and no other mark."""
-        thousands = _OTHER[self._decimal_mark(cells, among)]
-        texts = cells.texts[among].str.replace(rf"{_SPACES}|[{thousands}]|^\+", "", regex=True)
-        return texts.str.replace(",", ".").str.replace("\u2212", "-")
-
-    def _evidence(self, cells: Cells) -> dict[str, Mask]:
-        """For each decimal mark that the column shows, the texts that are numbers under it only."""
-        valid = self._valid[cells]
-        only = {mark: valid[mark] & ~valid[other] for mark, other in _OTHER.items()}
-        return {mark: among for mark, among in only.items() if among.any()}
-
-    def _decimal_mark(self, cells: Cells, among: Mask) -> str:
-        table, evidence = self._table, self._evidence(cells)
-        if len(evidence) == 2:
-            usual, odd = sorted(evidence, key=lambda mark: -evidence[mark][cells.index].sum())
-            line = table.lines[cells.first_row(evidence[usual])]
-            problem = f"has the decimal mark '{odd}', but row {line} has '{usual}'. Use one."
-            raise table.bad_cell(cells, evidence[odd], problem, "data.ignore")
-        if evidence:
-            return next(iter(evidence))
-        doubtful = {mark: among & matches(cells.texts, f".*[{mark}].*") for mark in _OTHER}
-        only_points = not doubtful[","].any()
-        if only_points and not doubtful["."].any():
-            return "."
-        if len(self._file_marks) == 1:
-            [mark] = self._file_marks
-            if doubtful[_OTHER[mark]].any():
-                log.info(
-                    f"{table.origin}, column {cells.heading}: '{_OTHER[mark]}' is read as a "
-                    f"thousands mark, because other columns have the decimal mark '{mark}'."
-                )
-            return mark
-        if only_points and table.delimiter == ",":
-            return "."
-        if self._decimal:
-            return self._decimal
-        if only_points and table.delimiter != ";" and not self._file_marks:
-            return "."
-        problem = 'may have a decimal mark or a thousands mark. Set data.decimal to "." or ",".'
-        raise table.bad_cell(cells, doubtful["."] | doubtful[","], problem, "data.decimal")
+def _spell(pool: Pool) -> NDArray[np.object_]:
+    return np.array(pool.spellings, dtype=object)
 
 
 def refuse_missing(table: Table, cells: Cells, missing: Sequence[str], problem: str) -> None:
