@@ -27,7 +27,9 @@ class ParameterLayout:
         if unknown := set(buffers) - set(arrays):
             raise InputError(f"buffers names arrays that the model lacks: {listing(unknown)}.")
         self.arrays = arrays
-        self.parameters = [n for n, a in arrays.items() if n not in buffers and a.dtype.kind == "f"]
+        floats = [n for n, a in arrays.items() if n not in buffers and a.dtype.kind == "f"]
+        # An array that holds infinity, such as an attention mask, has no change to measure.
+        self.parameters = [n for n in floats if len(floats) == 1 or np.isfinite(arrays[n]).all()]
         self.buffers = [name for name in arrays if name not in self.parameters]
         if not self.parameters:
             raise InputError("The model has no floating-point arrays to train.")
