@@ -145,9 +145,11 @@ def _why_algorithm_unsupported(algorithm: Algorithm) -> str | None:
 
 
 def check_private_model(name: str, network: "Network", shape: tuple[int, ...]) -> None:
-    from nucfl.privacy.dp.clipping import why_dp_unsupported
+    from nucfl.privacy.dp.clipping import has_fused_recurrence, why_dp_unsupported
 
     network.start_training(batch_rows=2)
     if reason := why_dp_unsupported(network.module, shape):
         instead = "Use linear, mlp, cnn, a frozen backbone, or a model with GroupNorm or LayerNorm"
+        if has_fused_recurrence(network.module):
+            instead = "Use DPLSTM, DPGRU or DPRNN from opacus.layers, which take the same arguments"
         raise refusal("model.name", name, reason, instead)

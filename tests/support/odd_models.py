@@ -30,6 +30,17 @@ TrainsOnSoftmax = with_forward(
     lambda self, x: self.net(x).softmax(1) if self.training else self.net(x)
 )
 EndsInTanh = with_forward(lambda self, x: self.net(x)[..., None].tanh().flatten(1))
+PredictsWithSigmoid = with_forward(
+    lambda self, x: self.net(x) if self.training else self.net(x).sigmoid()
+)
+SpellsOutASigmoid = with_forward(lambda self, x: 1 / (1 + (-self.net(x)).exp()))
+NormalisesTwice = with_forward(lambda self, x: self.net(x).softmax(1).log_softmax(1))
+LogsItsSoftmax = with_forward(lambda self, x: (self.net(x).softmax(1) + 1e-8).log())
+ShrinksItsLogits = with_forward(lambda self, x: self.net(x) / 100)
+ScalesACosine = with_forward(lambda self, x: 16 * F.normalize(self.net(x)))
+StartsFromAFreshState = with_forward(
+    lambda self, x: self.net(x + torch.zeros(4, requires_grad=True))
+)
 TakesARoot = with_forward(lambda self, x: self.net(x.sqrt()))
 RunsAlongItsBatch = with_forward(lambda self, x: self.net(x.cumsum(0)))
 EndsInLogSoftmax = with_forward(lambda self, x: self.net(x).log_softmax(1))
@@ -58,6 +69,33 @@ class ListsALayer(Wrapped):
 
     def forward(self, x):
         return self.net(self.layers[0](x))
+
+
+class KeepsAPlainWeight(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.scale = torch.ones(4, requires_grad=True)
+
+    def forward(self, x):
+        return self.net(x * self.scale)
+
+
+class MixesRowsBehindAZero(Wrapped):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.gate = nn.Parameter(torch.zeros(4))
+
+    def forward(self, x):
+        return self.net(x + self.gate * x.sum(0))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, shape, classes, layer=nn.LSTM):
+        super().__init__()
+        self.layer, self.out = layer(1, 4, batch_first=True), nn.Linear(4, classes)
+
+    def forward(self, x):
+        return self.out(self.layer(x[..., None])[0][:, -1])
 
 
 class HasExtraState(Squeezes):

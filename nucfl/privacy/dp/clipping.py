@@ -163,11 +163,18 @@ def clipping(module: nn.Module, clip: float) -> Iterator[Clipper]:
             hook.remove()
 
 
+def has_fused_recurrence(module: nn.Module) -> bool:
+    layers = (layer for layer in module.modules() if isinstance(layer, nn.RNNBase))
+    return any(p.requires_grad for layer in layers for p in layer.parameters())
+
+
 def why_dp_unsupported(module: nn.Module, shape: tuple[int, ...]) -> str | None:
     """Why this model's rows cannot be clipped one by one, if so.
 
     It is tried on made-up rows, in the mode that it trains in.
     """
+    if has_fused_recurrence(module):
+        return "PyTorch's own LSTM, GRU and RNN layers give no gradient for each row"
     module = copy.deepcopy(module).cpu()
     for layer in module.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:
@@ -188,7 +195,7 @@ def why_dp_unsupported(module: nn.Module, shape: tuple[int, ...]) -> str | None:
         module.zero_grad()
         with clipping(module, clip) as clipper:
             clipper.accumulate(inputs, labels, nn.functional.cross_entropy)
-    except (RuntimeError, NotImplementedError, AttributeError, ValueError) as error:
+    except (RuntimeError, AttributeError, ValueError, TypeError, IndexError) as error:
         return f"Opacus cannot find its gradient for each row ({str(error).splitlines()[0][:200]})"
     if not all(map(torch.equal, buffers, module.buffers())):
         return "it keeps statistics of its inputs in buffers"

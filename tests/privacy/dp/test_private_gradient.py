@@ -1,11 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from odd_models import Recurrent
 from torch import nn
 
 from nucfl.calibration.penalties import PENALTIES
+from nucfl.errors import InputError
 from nucfl.models.network import Network
 from nucfl.privacy.dp.clipping import clipping, why_dp_unsupported
+from nucfl.privacy.rules import check_private_model
 
 SHAPE = (1, 6, 6)
 
@@ -179,3 +182,19 @@ def test_a_model_that_mixes_rows_is_found(layer, reason):
 @pytest.mark.parametrize("name", ["mlp", "cnn", "alexnet"])
 def test_built_in_models_without_batch_norm_are_accepted(name):
     assert why_dp_unsupported(batch(1, name)[0].module, SHAPE) is None
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_a_recurrent_layer_is_refused_with_a_replacement_that_works(kind):
+    import opacus.layers
+
+    network = Network("odd_models:Recurrent", (5,), 2, torch.device("cpu"))
+    network.module.layer = getattr(nn, kind)(1, 4, batch_first=True)
+    with pytest.raises(InputError, match=f"DP{kind}"):
+        check_private_model("own", network, (5,))
+    module = Recurrent((5,), 2, getattr(opacus.layers, f"DP{kind}"))
+    assert why_dp_unsupported(module, (5,)) is None
+    with clipping(module, 1e-3) as clipper:  # three rows of one person
+        zeros = torch.zeros(3, dtype=torch.int64)
+        clipper.accumulate(torch.ones(3, 5), zeros, F.cross_entropy, zeros)
+    assert 0 < torch.cat([p.grad.flatten() for p in module.parameters()]).norm() <= 1.001e-3
