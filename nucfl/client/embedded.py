@@ -1,7 +1,6 @@
 """nucfl inside a ClientApp that has its own model, data and loop. See docs/flower-app.md."""
 
 import re
-import warnings
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from nucfl.core import Answer
 from nucfl.errors import InputError
 from nucfl.evaluation.evaluator import Assessment
 from nucfl.models.building import extract_logits
+from nucfl.models.graph import find_leaves, find_squash
 from nucfl.protocol import records
 from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction
@@ -28,7 +28,7 @@ from nucfl.strategies.algorithms import ALGORITHMS
 # What DistributedDataParallel, Opacus and torch.compile put into a parameter's name.
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_module|_orig_mod)\.")
 _IGNORED = -100  # cross_entropy's ignore_index
-_NOT_LOGITS = "these are probabilities, and it needs logits. Remove the softmax."
+_NOT_LOGITS = "these are probabilities, and it needs logits. Remove the softmax or sigmoid."
 
 
 class _NamedParameters:
@@ -80,7 +80,8 @@ class Penalty:
     def __init__(self, message: Message, model: nn.Module) -> None:
         if records.PENALTY not in message.content:
             raise InputError("This message did not come from nucfl.strategies.NUCFL.")
-        parameters, self._is_first = _NamedParameters(message, model), True
+        parameters = _NamedParameters(message, model)
+        self._unchecked: nn.Module | None = model
         if isinstance(message.content[records.PENALTY]["weight"], str) and not parameters.are_named:
             parameters.to_vector({})  # say now what round 2 would
         self._penalty = WeightedPenalty(message, parameters, parameters.weights)
@@ -89,10 +90,11 @@ class Penalty:
         self._penalty.beta.start_epoch()
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        logits, labels = to_rows(logits, labels)
-        if self._is_first and len(labels) and are_probabilities(logits):
-            warnings.warn(f"Penalty: {_NOT_LOGITS}", RuntimeWarning, stacklevel=2)
-        self._is_first, weight = False, self._penalty.next_weight()
+        output, (logits, labels) = logits, to_rows(logits, labels)
+        if self._unchecked is not None:
+            _check_output(self._unchecked, extract_logits(output), logits)
+            self._unchecked = None if len(labels) > 1 else self._unchecked
+        weight = self._penalty.next_weight()
         if not len(labels):  # every label was the one to ignore
             return logits.sum()
         with torch.autocast(logits.device.type, enabled=False):
@@ -102,6 +104,24 @@ class Penalty:
     def beta(self) -> float:
         """The mean weight over the steps so far."""
         return self._penalty.beta.mean
+
+
+def _check_output(model: nn.Module, output: Tensor, rows: Tensor) -> None:
+    """Refuse what one batch proves to be wrong. One row's logits may add up to 1 by chance."""
+    # After a tanh the outputs are still the logits that the app's own loss trains.
+    if find_squash(output) not in (None, "tanh") or (len(rows) > 1 and are_probabilities(rows)):
+        raise InputError(f"Penalty: {_NOT_LOGITS}")
+    # An app may train other modules beside `model`, so only layers that this one holds count.
+    unregistered = find_leaves(output).keys() - set(map(id, model.parameters()))
+    for name, held in (item for layer in model.modules() for item in vars(layer).items()):
+        items = held.values() if isinstance(held, dict) else held
+        layers = items if isinstance(held, dict | list | tuple) else ()
+        own = (p for layer in layers if isinstance(layer, nn.Module) for p in layer.parameters())
+        if unregistered.intersection(map(id, own)):
+            raise InputError(
+                f"Penalty: the model's {name} holds layers that it has not registered, so they are "
+                "neither sent nor averaged. Use nn.ModuleList or nn.ModuleDict."
+            )
 
 
 class Correction:

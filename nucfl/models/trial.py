@@ -15,14 +15,17 @@ from torch import Tensor, nn
 from nucfl.errors import InputError
 from nucfl.models.architectures import Shape
 from nucfl.models.building import blaming_model, build_module, model_error
+from nucfl.models.graph import find_leaves, find_squash
 from nucfl.models.network import Network, hash_arrays
 from nucfl.runtime.devices import seed_device
 from nucfl.runtime.seeds import derive_rng
 
 _ROWS = 6
-# The names of autograd's operations begin with these.
-_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
-_SQUASHES = ("Softmax", "Sigmoid", "Tanh")
+# In data.confirm, this name accepts a model whose results the trial doubts.
+SUBJECT = "model"
+# Logits that never differ by more than this, as after a tanh, cannot give a confidence over 88%.
+_BOUNDED_GAP = 2.001
+_DRAWS = 4
 _PROBE_ROWS = 4
 # Both are shares of the largest logit. The first is far above what rounding on another CPU changes.
 _TOLERANCE = 1e-3
@@ -35,7 +38,8 @@ log = logging.getLogger("nucfl")
 
 @dataclass
 class Trial:
-    warnings: list[str] = field(default_factory=list)
+    # Why its results would be wrong, although it runs.
+    problems: list[str] = field(default_factory=list)
     can_freeze: bool = True  # false if training changes a tensor that has no gradient
 
 
@@ -54,21 +58,16 @@ def try_model(
         torch.manual_seed(0)
         rows = torch.rand(_ROWS, *shape)  # in [0, 1), which is a valid code for an embedding too
         with blaming_model(f"{name} fails in evaluation mode"), torch.no_grad():
-            logits = network.module.eval()(rows)
-            trial.warnings = _check_predictions(name, network.module, rows, logits)
             twin = build_module(name, shape, classes)
-            twin.load_state_dict(network.module.state_dict())
-            if not trial.warnings and not _are_close(twin(rows), logits):
-                raise model_error(
-                    f"two copies of {name} with the same state dict give different outputs, so "
-                    "the sites would train different models. Register what it draws as a buffer."
-                )
+            problems = _check_predictions(name, network.module.eval(), twin, rows)
             if not has_codes:
-                trial.warnings += _try_scaled_rows(name, network.module, rows)
+                problems += _try_scaled_rows(name, network.module, rows)
         frozen = hash_arrays(network.frozen_arrays())
         with blaming_model(f"{name} fails in training mode"):
-            found = _train_step(name, network, rows, loss)
-        trial.warnings += [warning for warning in found if warning not in trial.warnings]
+            _train_step(name, network, rows, loss)
+            problems += _check_registered(name, network.module, rows)
+            problems += _check_range(name, twin, rows)
+        trial.problems = problems
         if trains_on_one_row:
             remedy = "a site's last batch has one row; another training.batch_size avoids that"
             with blaming_model(f"{name} fails in training mode on one row ({remedy})"):
@@ -94,60 +93,82 @@ def _try_scaled_rows(name: str, module: nn.Module, rows: Tensor) -> list[str]:
     ]
 
 
-def _check_predictions(name: str, module: nn.Module, rows: Tensor, logits: Tensor) -> list[str]:
-    if not logits.isfinite().all():
+def _check_predictions(name: str, module: nn.Module, twin: nn.Module, rows: Tensor) -> list[str]:
+    """A row must get the same logits each time, in any batch and from any copy of the model."""
+    if not module(rows).isfinite().all():
         raise model_error(f"{name} gives NaN or infinity before any training.")
+    for parameter in module.parameters():
+        if parameter.requires_grad and not parameter.any():  # it would hide what lies before it
+            parameter.normal_(std=0.1)
+    logits = module(rows)
     with blaming_model(f"{name} fails in evaluation mode on one row"):
         # Try both ends, since a recurrent layer that runs along the batch leaves one unchanged.
         alone = torch.cat([module(rows[:1]), module(rows[-1:])])
-    warnings = []
     if not _are_close(module(rows), logits):
-        warnings.append(
+        return [
             f"{name} gives different outputs for the same rows in evaluation mode, so its "
-            "predictions and metrics are partly random. Is a dropout always on?"
-        )
-    elif not _are_close(alone, logits[[0, -1]]):
-        warnings.append(
-            f"{name}'s output for a row depends on the other rows in its batch, so `predict` may "
+            "predictions and metrics would be partly random. Is a dropout always on?"
+        ]
+    if not _are_close(alone, logits[[0, -1]]):
+        return [
+            f"{name}'s output for a row depends on the other rows in its batch, so `predict` would "
             "not match the metrics measured here. Does it normalise over the batch, or lack "
             "batch_first=True?"
+        ]
+    twin.load_state_dict(module.state_dict())
+    if not _are_close(twin(rows), logits):
+        raise model_error(
+            f"two copies of {name} with the same state dict give different outputs, so "
+            "the sites would train different models. Register what it draws as a buffer."
         )
-    if (logits >= 0).all() and _are_close(logits.sum(1), torch.ones(len(logits))):
-        warnings.append(_explain_squash(name, "softmax"))
-    return warnings
+    return []
 
 
-def _check_graph(name: str, module: nn.Module, logits: Tensor) -> list[str]:
-    """Return warnings about the operations that autograd has recorded."""
-    last, warnings = logits.grad_fn, []
-    while last and last.name().startswith(_RESHAPES):
-        last = last.next_functions[0][0]
-    if last and last.name().startswith(_SQUASHES):
-        warnings.append(_explain_squash(name, last.name().partition("Backward")[0].lower()))
-    steps, waiting = set(), [logits.grad_fn]
-    while waiting:
-        if (step := waiting.pop()) and step not in steps:
-            steps.add(step)
-            waiting += [earlier for earlier, _ in step.next_functions]
-    used = [getattr(step, "variable", None) for step in steps]
-    if {id(p) for p in used if isinstance(p, nn.Parameter)} - set(map(id, module.parameters())):
-        warnings.append(
-            f"{name} uses parameters that it has not registered, so they are neither trained nor "
-            "saved. Are its layers in a plain list or dict? Use nn.ModuleList or nn.ModuleDict."
-        )
-    return warnings
+def _check_registered(name: str, module: nn.Module, rows: Tensor) -> list[str]:
+    first, second = find_leaves(module(rows)), find_leaves(module(rows))
+    # A plain tensor that is made anew in each pass, such as a first hidden state, is no weight.
+    used = {key for key, leaf in first.items() if key in second or isinstance(leaf, nn.Parameter)}
+    if used <= set(map(id, module.parameters())):
+        return []
+    return [
+        f"{name} uses parameters that it has not registered, so they would be neither trained nor "
+        "saved. Are its layers in a plain list or dict? Use nn.ModuleList, nn.ModuleDict or "
+        "nn.Parameter."
+    ]
 
 
-def _explain_squash(name: str, squash: str) -> str:
-    return (
-        f"{name} ends in a {squash}, but nucfl takes its outputs for logits. Training is then "
-        "slow, and the confidences are wrong. Remove that last step."
-    )
+def _check_range(name: str, module: nn.Module, rows: Tensor) -> list[str]:
+    """With large enough weights, logits lie far apart. Probabilities never do."""
+    for training in (False, True):
+        squash = find_squash(module.train(training)(rows))
+        if squash or _is_bounded(module, rows):
+            return [
+                f"{name} ends in a {squash or 'softmax, a sigmoid or the like'}, but nucfl takes "
+                "its outputs for logits. It would train badly, and its confidences would be wrong. "
+                "Remove that last step."
+            ]
+    return []
+
+
+@torch.no_grad()
+def _is_bounded(module: nn.Module, rows: Tensor) -> bool:
+    """Whether wild weights give only values from -1 to 1, or a log-softmax of such values."""
+    wild, draws = {key: p.clone() for key, p in module.named_parameters()}, []
+    for _ in range(_DRAWS):
+        for parameter in wild.values():
+            parameter.uniform_(-100, 100)
+        try:
+            draws.append(torch.func.functional_call(module, wild, (rows,)))
+        except (ValueError, RuntimeError):  # such as a matrix that must be positive definite
+            return False
+    logits = torch.cat(draws)
+    is_small = logits.abs().max() <= 1.001 or _are_close(logits.logsumexp(1), torch.zeros(1))
+    return bool(is_small and 0 < (logits.amax(1) - logits.amin(1)).max() <= _BOUNDED_GAP)
 
 
 def _train_step(
     name: str, network: Network, rows: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
-) -> list[str]:
+) -> None:
     before = [id(parameter) for parameter in network.module.parameters()]
     shapes = {key: tensor.shape for key, tensor in network.module.state_dict().items()}
     network.start_training(len(rows))
@@ -162,7 +183,6 @@ def _train_step(
         raise InputError(
             "calibration.loss must return the batch's mean, as a tensor with a gradient."
         )
-    warnings = _check_graph(name, network.module, logits)
     value.backward()
     if [id(parameter) for parameter in network.module.parameters()] != before:
         raise model_error(f"{name} replaces a parameter while it runs, which then cannot train.")
@@ -172,11 +192,10 @@ def _train_step(
             f"{name} changes the shape of its buffer {resized[0]} while it runs, so it cannot be "
             "averaged. If it is a cache, register it with persistent=False."
         )
-    return warnings
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(first, second, rtol=1e-3, atol=1e-4)
+    return torch.allclose(first, second, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 class Probe(BaseModel):

@@ -12,13 +12,14 @@ from nucfl.config.plugins import is_custom, is_local
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data import read_site
 from nucfl.data.dataset import Dataset
+from nucfl.data.findings import Stop, raise_stops, unconfirmed
 from nucfl.data.schema.encoder import Encoder, LazyTensor, check_augment
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
 from nucfl.models.network import Network, hash_arrays, infer
 from nucfl.models.regression import regression_of
-from nucfl.models.trial import probe_model, try_model
+from nucfl.models.trial import SUBJECT, probe_model, try_model
 from nucfl.protocol.records import FROZEN, from_record, to_record
 from nucfl.runs.checkpoint import ServerState, load_frozen, save_checkpoint, save_frozen
 from nucfl.runs.folder import RunFolder
@@ -158,8 +159,9 @@ def _try_custom_code(
         trains_on_one_row=any((site.examples - 1) % size == 0 for site in state.sites.values()),
         has_codes=bool(schema.codes),
     )
-    for warning in trial.warnings:
-        state.note(warning)
+    stops = [Stop(problem, "bad-model", subject=SUBJECT) for problem in trial.problems]
+    options = config.read_options()
+    raise_stops(unconfirmed(stops, options), "model.name", options)
     if is_local(config.model.name):
         state.probe = probe_model(config.model.name, shape, task.outputs)
     return trial.can_freeze

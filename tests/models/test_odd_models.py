@@ -28,12 +28,28 @@ def test_it_trains_as_the_plain_model_does_and_predicts_one_row(run, model):
         ("EndsInSigmoid", "ends in a sigmoid"),
         ("AlwaysDrops", "partly random"),
         ("CentresItsBatch", "other rows in its batch"),
-        ("EndsInLogSoftmax", None),
     ],
 )
-def test_odd_outputs_bring_a_warning(run, model, words):
-    notes = run({"model.name": f"odd_models:{model}", "rounds": 1}).summary["notes"]
-    assert words in notes[0] if words else not notes
+def test_odd_outputs_stop_the_run_until_they_are_confirmed(run, tmp_path, model, words):
+    changes = {"model.name": f"odd_models:{model}", "rounds": 1}
+    with pytest.raises(InputError, match=rf'(?s){words}.*confirm = \["model"\]'):
+        run(changes, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert run({**changes, "data.confirm": ["model"]}).summary["rounds"] == 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "EndsInLogSoftmax",
+        "LogsItsSoftmax",
+        "ShrinksItsLogits",
+        "ScalesACosine",
+        "StartsFromAFreshState",
+    ],
+)
+def test_sound_logits_pass_the_trial(model):
+    assert not try_model(f"odd_models:{model}", (4,), 3, None, False, False).problems
 
 
 @pytest.mark.parametrize(
@@ -41,14 +57,19 @@ def test_odd_outputs_bring_a_warning(run, model, words):
     [
         ("TrainsOnSoftmax", "ends in a softmax"),
         ("EndsInTanh", "ends in a tanh"),
+        ("PredictsWithSigmoid", "ends in a sigmoid"),
+        ("SpellsOutASigmoid", "a sigmoid or the like"),
+        ("NormalisesTwice", "a softmax, a sigmoid or the like"),
+        ("MixesRowsBehindAZero", "other rows in its batch"),
+        ("KeepsAPlainWeight", "not registered"),
         ("TakesARoot", "negative inputs"),
         ("RunsAlongItsBatch", "batch_first"),
         ("ListsALayer", "nn.ModuleList"),
     ],
 )
 def test_the_trial_notices_quieter_mistakes(model, words):
-    [warning] = try_model(f"odd_models:{model}", (4,), 3, None, False, False).warnings
-    assert words in warning
+    [problem] = try_model(f"odd_models:{model}", (4,), 3, None, False, False).problems
+    assert words in problem
 
 
 @pytest.mark.parametrize(

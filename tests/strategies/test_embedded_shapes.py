@@ -7,6 +7,7 @@ import pytest
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from rig import configure, record, run_temperature
 from torch import nn
 
@@ -61,9 +62,26 @@ def test_other_labels_are_refused_at_once(loss, labels, words):
         penalty(loss)(PAIRS, labels)
 
 
-def test_probabilities_bring_a_warning():
-    with pytest.warns(RuntimeWarning, match="softmax"):
-        penalty()(PAIRS.softmax(1), Y)
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda z: PAIRS.softmax(1),
+        lambda z: z[:, None].sigmoid().squeeze(),
+        lambda z: torch.stack([-z, 2 * z], 1).sigmoid(),
+    ],
+)
+def test_probabilities_are_refused(output):
+    with pytest.raises(InputError, match="Remove the softmax or sigmoid"):
+        penalty()(output(Z.clone().requires_grad_()), Y)
+
+
+def test_layers_in_a_plain_list_are_refused_but_a_separate_head_is_not():
+    message = configure(NUCFL(FedAvg(), weight=1.0), record(w=[0.0]), 2)[0]
+    model, head = nn.Linear(2, 2), nn.Linear(2, 2)
+    assert Penalty(message, model)(head(model(PAIRS)).log_softmax(1), Y) > 0
+    model.layers = [head]
+    with pytest.raises(InputError, match=r"nn\.ModuleList"):
+        Penalty(message, model)(head(model(PAIRS)), Y)
 
 
 def test_unnamed_arrays_are_refused_in_round_1():
@@ -150,3 +168,40 @@ def test_answer_takes_one_logit_for_two_classes():
 def test_answer_refuses_probabilities():
     with pytest.raises(InputError, match="softmax"):
         calibrated(PAIRS.softmax(1), Y)
+
+
+@pytest.mark.parametrize("inner", [FedAvg, FlowerFedAvg])
+def test_a_mask_of_minus_infinity_changes_nothing_about_training(inner):
+    def train(with_mask):
+        def build():
+            torch.manual_seed(0)
+            model = nn.Linear(1, 2)
+            if with_mask:
+                model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+            return model
+
+        app, betas = ClientApp(), []
+
+        @app.train()
+        def _(message, context):
+            (model := build()).load_state_dict(message.content["arrays"].to_torch_state_dict())
+            optimizer, penalty = torch.optim.SGD(model.parameters(), 0.1), Penalty(message, model)
+            for _ in range(3):
+                optimizer.zero_grad()
+                penalty.start_epoch()
+                logits = model(Z[:, None])
+                (nn.functional.cross_entropy(logits, Y) + penalty(logits, Y)).backward()
+                optimizer.step()
+            betas.append(penalty.beta)
+            metrics = MetricRecord({"num-examples": 2})
+            content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+            return Message(content, reply_to=message)
+
+        strategy = NUCFL(inner(fraction_evaluate=0.0), weight="cosine")
+        result = strategy.start(InlineGrid(app, [2, 3]), ArrayRecord(build().state_dict()), 2)
+        return result.arrays.to_torch_state_dict(), betas
+
+    (masked, betas), (plain, expected) = train(True), train(False)
+    assert betas == expected and betas[-1] > 0
+    assert torch.equal(masked["weight"], plain["weight"])
+    assert masked["mask"].tolist() == [0, -np.inf]
