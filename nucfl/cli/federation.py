@@ -143,7 +143,7 @@ def client(
 ) -> None:
     """Take part as a site, with its own data and its own policy."""
     from nucfl.config.data import SHARES
-    from nucfl.config.policy import SitePolicy, flatten
+    from nucfl.config.policy import SitePolicy, flatten, read_own_options
     from nucfl.config.sections import Config
     from nucfl.config.settings import validate
     from nucfl.config.values import merge_config, parse_assignments, read_toml
@@ -163,21 +163,24 @@ def client(
             )
     site_kit = read_site_kit(kit)
     state = state or kit / "state"
-    policy, options = SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon), None
+    policy = SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon)
+    layers = []
     approved: Any = approve
     if approve not in (None, "any"):
         from nucfl.study.config import load_real_config, planned_config, study_terms
 
         study = load_real_config(approve, assignments or [])
-        approved, options = study_terms(planned_config(study)), study.read_options(only_set=True)
+        approved = study_terms(planned_config(study))
+        layers.append(read_toml(Path(approve)))
         # Another study may be approved later, but these limits are the operator's own words.
-        limits = {"data.share"} & flatten(read_toml(Path(approve))).keys()
+        limits = {"data.share"} & flatten(layers[0]).keys()
         policy = policy.bind(study, limits, (), site_kit.name)
     if config or assignments:
         written, flags = read_toml(config) if config else {}, parse_assignments(assignments or [])
         own = validate(Config, merge_config(written, flags))
         policy = policy.bind(own, flatten(written), flatten(flags), site_kit.name)
-        options = own.read_options(only_set=True)
+        layers += [written, flags]
+    options = read_own_options(layers, site_kit.name) if layers else None
     masker = make_masker(kit, state, policy.secure_aggregation, roster, min_cohort)
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -18,6 +18,7 @@ from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
 from nucfl.core import Answer, Request, Split
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.names import for_model
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData, people_of
 from nucfl.errors import Fault, InputError
@@ -117,6 +118,11 @@ class Site:
     def _receive(self, request: requests.Delivery, job: Job, rules: Rules) -> Answer:
         """Fit the site's own model. With nowhere to keep it, answer with it."""
         rows, config, card = job.rows(), rules.config, _read_card(request, job.instruction.plan)
+        reading = rules.policy.read_options(config)
+        # The federation's card is the published one, which has the study's data.map and no site's.
+        published = for_model(reading.model_copy(update={"site": None}))
+        federation = card.model_copy(update={"reading": published})
+        card = card.model_copy(update={"reading": for_model(reading)})
         disjoint = (split for split in get_args(Split) if split != "selection")
         task, splits = job.model().task, {split: _predict(job, split) for split in disjoint}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
@@ -137,9 +143,8 @@ class Site:
         for protection in rules.protections:
             protection.annotate(summary, rows)
         if self._keep is None:
-            return Answer(
-                details={requests.OWN_MODEL: SiteModel.of(card, own, summary).model_dump_json()}
-            )
+            changes = SiteModel.of(federation, own, summary)
+            return Answer(details={requests.OWN_MODEL: changes.model_dump_json()})
         self._keep(job.model().network.state_dict(), own, summary)
         return Answer()
 
@@ -179,7 +184,8 @@ class Site:
         return self._data[1]
 
     def _divide(self, rules: Rules, backbone: ChosenBackbone | None) -> SiteData:
-        config, options, policy = rules.config, rules.config.read_options(), rules.policy
+        config, policy = rules.config, rules.policy
+        options = policy.read_options(config)
         if rules.splits_rows:  # a refusal by the public split could be aimed at one person
             unsplit = config.data.model_copy(update={"holdout": 0, "test": 0})
             config = config.model_copy(update={"data": unsplit})

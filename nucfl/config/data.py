@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from nucfl.config.settings import Settings
+from nucfl.config.mapping import ColumnMap
+from nucfl.config.settings import Names, Settings
 
 Share = Literal["none", "statistics", "samples"]
 SHARES: tuple[Share, ...] = get_args(Share)
@@ -18,15 +19,8 @@ IN_MEMORY = "<in memory>"
 EVERY_INPUT = "*"
 PIXELS = "pixels"
 NO_GROUP = "none"  # as data.group: the rows are independent, whatever they look like
-
-
-def as_list(value: object) -> object:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int | float) else value
-
-
-Names = Annotated[list[str], BeforeValidator(as_list)]
+# A site's own values of these hold there, and it holds no server to them.
+OWN_KEYS = ("map", "site_map", "confirm")
 
 
 class _FileKeys(Settings):
@@ -34,6 +28,10 @@ class _FileKeys(Settings):
 
     label: str = "label"
     columns: Names = Field(default_factory=list)
+    inputs: Names = Field(default_factory=list)
+    units: dict[str, str] = Field(default_factory=dict)
+    map: dict[str, ColumnMap] = Field(default_factory=dict)
+    site_map: dict[str, dict[str, ColumnMap]] = Field(default_factory=dict)
     ignore: Names = Field(default_factory=list)
     confirm: Names = Field(default_factory=list)
     categorical: Names = Field(default_factory=list)
@@ -68,6 +66,26 @@ class ReadOptions(_FileKeys):
 
     # The columns of evaluation.subgroups. They are no inputs, so a model does not store them.
     subgroups: tuple[str, ...] = Field(default=(), exclude=True)
+    # The site whose file this is, which chooses the entry of data.site_map.
+    site: str | None = Field(default=None, exclude=True)
+
+    def for_site(self, name: str | None) -> Self:
+        """For a file that holds this one site's rows."""
+        if name is None:
+            return self
+        own = {name: self.site_map[name]} if name in self.site_map else {}
+        return self.model_copy(update={"site": name, "site_map": own})
+
+    def with_own(self, own: "ReadOptions") -> Self:
+        """A server's options at a site. A mapping from a server could search for values."""
+        confirm = list(dict.fromkeys([*self.confirm, *own.confirm]))
+        kept = {"map": own.map, "site_map": own.site_map, "site": own.site, "confirm": confirm}
+        return self.model_copy(update=kept)
+
+    def locate(self, path: tuple[str, ...]) -> tuple[str, ...]:
+        """Where a key that is about this file goes. One of data.map would be about all sites'."""
+        is_own = path[0] == "map" and self.site is not None
+        return ("site_map", str(self.site), *path[1:]) if is_own else path
 
 
 class Data(_FileKeys):

@@ -1,19 +1,22 @@
 """What a site's operator agreed to. No message from the server widens it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import reduce
+from typing import Any, Self, cast
 
-from nucfl.config.data import SHARES, Share
+from nucfl.config.data import OWN_KEYS, SHARES, ReadOptions, Share
 from nucfl.config.sections import SITE_SOURCES, Config
+from nucfl.config.settings import as_list, validate
+from nucfl.config.values import Values, merge_config
 from nucfl.errors import Fault, InputError
 
 FEWEST_PEOPLE = 5  # behind anything that leaves a site, unless its operator says otherwise
-# The server does not send these keys. They say where a simulation's data lies, or change nothing
-# about what leaves a site.
+# The server does not send these keys. They say where a simulation's data lies, change nothing
+# about what leaves a site, or are each site's own to set.
 SERVER_ONLY: dict[str, Any] = {
     "data": {"source", "sites", "test_source", "emnist_split", "clients", "partition", "alpha"}
-    | {"share"},
+    | {"share", "map", "site_map"},
     "strategy": {"timeout"},
 }
 _SERVERS_FILE = "a file on the server"
@@ -32,6 +35,10 @@ class SitePolicy:
     epsilon: float | None = None  # only private runs, which together cost no more than this
     pinned: Mapping[str, Any] = field(default_factory=dict)  # the values that a run must have
     simulated: bool = False  # the data and the code are the user's own
+    own: ReadOptions = field(default_factory=ReadOptions)  # how its operator reads the file
+
+    def read_options(self, config: Config) -> ReadOptions:
+        return config.read_options().with_own(self.own)
 
     def bind(
         self, own: Config, written: Collection[str], flags: Collection[str], site: str
@@ -42,8 +49,10 @@ class SitePolicy:
         the site cannot enforce is an error.
         """
         sent = flatten(plan_settings(own, server_evaluates=bool(own.data.test_source)))
-        pinned = {k: sent[k] for k in (*written, *flags) if k in sent and k not in _OWN_OPTIONS}
-        if loose := sorted(set(flags) - pinned.keys() - {"data.share"}):
+        kept = {f"data.{key}" for key in OWN_KEYS}
+        free = {*kept, *_OWN_OPTIONS}
+        pinned = {k: sent[k] for k in (*written, *flags) if k in sent and k not in free}
+        if loose := sorted(set(flags) - pinned.keys() - kept - {"data.share"}):
             raise InputError(
                 f"--set {loose[0]} would do nothing, because a site cannot hold the server to it. "
                 "Remove it. A site chooses its device with --device, and backbones with --allow."
@@ -79,6 +88,18 @@ class SitePolicy:
                     + _HINTS.get(key, ""),
                     public=Fault("setting-differs", key),
                 )
+
+
+def read_own_options(layers: Sequence[Values], site: str) -> ReadOptions:
+    """How a real site's operator reads its file, by each of their files and flags in turn."""
+    values = reduce(merge_config, layers, dict[str, Any]())
+    options = validate(Config, values).read_options(only_set=True)
+    lists = (as_list(layer.get("data", {}).get("confirm", [])) for layer in layers)
+    if confirm := [str(name) for names in lists for name in cast(list[object], names)]:
+        options = options.model_copy(update={"confirm": list(dict.fromkeys(confirm))})
+    if site in options.site_map:
+        return options.for_site(site)
+    return options.model_copy(update={"site_map": {}}) if options.site_map else options
 
 
 def plan_settings(config: Config, server_evaluates: bool) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from nucfl.config.data import Data, Names, ReadOptions
+from nucfl.config.data import Data, ReadOptions
 from nucfl.config.plugins import is_custom
-from nucfl.config.settings import Settings
+from nucfl.config.settings import Names, Settings
 from nucfl.errors import InputError, suggestion
 
 SIMILARITIES = ("cosine", "linear-cka", "rbf-cka")

@@ -1,11 +1,27 @@
 """Validated settings, and errors that name the key."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from nucfl.errors import InputError, suggestion
+
+
+def as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+Names = Annotated[list[str], BeforeValidator(as_list)]
 
 
 class Settings(BaseModel):
@@ -28,6 +44,7 @@ class Settings(BaseModel):
 
 
 Model = TypeVar("Model", bound=BaseModel)
+_KEYS_OF_A_MAPPING = ("from", "missing", "values", "factor", "offset")
 
 
 def validate(
@@ -42,6 +59,8 @@ def validate(
         key = prefix + ".".join(str(part) for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
             known = [prefix + name for name in (*beside, *_keys(model))]
+            if key.startswith(("data.map.", "data.site_map.")):
+                known = [f"{key.rpartition('.')[0]}.{name}" for name in _KEYS_OF_A_MAPPING]
             leaf = key.rpartition(".")[2]
             elsewhere = [name for name in known if name.rpartition(".")[2] == leaf]
             hint = f"Did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, known)

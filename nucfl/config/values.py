@@ -8,8 +8,10 @@ from typing import Any
 
 from charset_normalizer import CharsetMatch, from_bytes
 
-from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, as_list
+from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY
+from nucfl.config.mapping import split_map_key
 from nucfl.config.sections import SITE_SOURCES
+from nucfl.config.settings import as_list
 from nucfl.errors import InputError
 
 Values = Mapping[str, Any]
@@ -63,6 +65,8 @@ def nest_keys(values: Values) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for key, value in values.items():
         *sections, leaf = key.split(".", 2)
+        if sections in (["data", "map"], ["data", "site_map"]):
+            *sections, leaf = *sections, *(split_map_key(sections[1], leaf) or [leaf])
         entry = {leaf: value}
         for section in reversed(sections):
             entry = {section: entry}

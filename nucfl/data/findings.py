@@ -159,7 +159,7 @@ def _choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[tuple[
     given = options.model_dump(by_alias=True, exclude_defaults=True)
     for stop in stops:
         for key, value in stop.remedies:
-            path = (key,) if isinstance(key, str) else key
+            path = options.locate((key,) if isinstance(key, str) else key)
             rivals = {("image",), ("text",)} if key in ("image", "text") else {path}
             held = settings.get(path, _look_up(given, path))
             if isinstance(value, list):

@@ -1,7 +1,7 @@
 """Knowing a row, and whose it is, from the file alone, whatever settings it is read with."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -25,6 +25,13 @@ class Checksums:
     cells: NDArray[np.uint32]  # rows by columns. An image or a row of an array is one cell
     # The columns' names as they were read, each with its own: its heading, or else its position.
     names: dict[str, str]
+    # The file's name for each column that its mapping renamed, and that mapping as JSON.
+    renamed: dict[str, str] = field(default_factory=dict)
+    mapping: str = ""
+
+    def own_name(self, name: str) -> str | None:
+        """That of the study's column `name`, if the file has it."""
+        return self.names.get(self.renamed.get(name, name))
 
     def __getitem__(self, rows: NDArray[np.int64]) -> Self:
         return replace(self, cells=self.cells[rows])

@@ -17,6 +17,7 @@ from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_a
 from nucfl.data.checks import ParsedSource, identifiers, images, repeats, values
 from nucfl.data.checks.repeats import find_repeated_id
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
+from nucfl.data.dictionary.names import dump_mapping
 from nucfl.data.findings import (
     Finding,
     data_error,
@@ -141,7 +142,8 @@ def read_site(
     own: ReadOptions | None = None,
 ) -> Dataset:
     """`read` at a real site. It logs the findings, and without `own` the owner allows nothing."""
-    dataset = read(path, options, backbone=backbone, own=own or ReadOptions(), at_site=True)
+    own = own or ReadOptions()
+    dataset = read(path, options.with_own(own), backbone=backbone, own=own, at_site=True)
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
     return dataset
@@ -181,8 +183,11 @@ def read_labelled(
         if not test:
             dataset = replace(dataset, patients=repeats.find_patients(parsed))
         if at_site:
-            table, raw = parsed.table, parsed.dataset.x
-            checksums = Checksums.of_table(table) if table else Checksums.of_rows(raw)
+            if isinstance(opened, NamedArrays | ImageFolder):
+                checksums = Checksums.of_rows(parsed.dataset.x)
+            else:  # a row is known by the file's own cells, whatever is made of them
+                known = Checksums.of_table(opened)
+                checksums = replace(known, renamed=parsed.renamed, mapping=dump_mapping(options))
             dataset = replace(dataset, checksums=checksums)
     # The limit takes no run's seed, so that a site holds the same rows in every run.
     return dataset if test else dataset.limit(options.limit, seed=0)

@@ -1,10 +1,8 @@
 """The rows of each simulated site and the server's test set, from files or built-in data sets."""
 
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +14,7 @@ from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, Data
 from nucfl.data.arrays import from_arrays
 from nucfl.data.checks.repeats import compare_sites, compare_with_test
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.names import name_file, own_site
 from nucfl.data.findings import Finding, Note, raise_stops
 from nucfl.data.memory import InMemory
 from nucfl.data.partitions import partition
@@ -30,7 +29,16 @@ _TORCHVISION = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
 }
-_COLUMN_KEYS = ("label", "columns", "ignore", "categorical", "numeric", "missing", "image")
+_COLUMN_KEYS: tuple[str, ...] = (
+    "label",
+    "columns",
+    "ignore",
+    "categorical",
+    "numeric",
+    "missing",
+    "image",
+)
+_COLUMN_KEYS += ("inputs", "units", "map", "site_map")
 _OWN_FILES = "To train on your own files, name them in data.source or data.sites."
 
 
@@ -57,7 +65,10 @@ def read_simulated_data(
         )
     # The files are compared as they are, so data.limit and the backbone are applied afterwards.
     options = data.read_options(subgroups).model_copy(update={"limit": None})
-    read_whole = partial(read_labelled, options=options, own=options, decode=not backbone)
+
+    def read_whole(path: Path | InMemory, site: str | None = None, test: bool = False) -> Dataset:
+        own = options.for_site(site)
+        return read_labelled(path, own, own, not backbone, test)
 
     def prepare(rows: Dataset) -> Dataset:
         return backbone.prepare(rows, options) if backbone else rows
@@ -65,7 +76,8 @@ def read_simulated_data(
     test, is_built_in = None, not data.sites and data.source in BUILT_IN_DATA
     if data.sites:
         in_memory = {str(rows.site): rows for rows in given}
-        files = _read_sites(in_memory or _name_sites([Path(s) for s in data.sites]), read_whole)
+        paths = in_memory or name_sites([Path(s) for s in data.sites])
+        files = _read_sites(paths, read_whole)
         sites = {name: prepare(rows.limit(data.limit, seed=0)) for name, rows in files.items()}
     else:
         path = given[0] if given else Path(data.source)
@@ -82,7 +94,7 @@ def read_simulated_data(
         files = {path.name: source}
         sites = partition(prepare(source.limit(data.limit, seed)), data, seed)
     if data.test_source:
-        test = read_whole(Path(data.test_source), test=True)
+        test = read_whole(Path(data.test_source), own_site(data.test_source, options), test=True)
     test = test and prepare(test)
 
     findings = list(compare_sites(files)) if data.sites else []
@@ -102,13 +114,13 @@ def _check_column_keys(data: Data) -> list[Finding]:
 
 
 def _read_sites(
-    paths: Mapping[str, Path | InMemory], read_one: Callable[[Path | InMemory], Dataset]
+    paths: Mapping[str, Path | InMemory], read_one: Callable[[Path | InMemory, str], Dataset]
 ) -> dict[str, Dataset]:
     """Every file is read before any error is raised, so that one run shows them all."""
     sites, errors = {}, []
     for name, path in paths.items():
         try:
-            sites[name] = read_one(path)
+            sites[name] = read_one(path, name)
         except InputError as error:
             errors.append(error)
     if messages := list(dict.fromkeys(str(error) for error in errors)):
@@ -117,11 +129,9 @@ def _read_sites(
     return sites
 
 
-def _name_sites(paths: Sequence[Path]) -> dict[str, Path]:
+def name_sites(paths: Sequence[Path]) -> dict[str, Path]:
     """Name each site by its path's stem, or by its folder and stem where stems clash."""
-    stems = [
-        p.name if p.is_dir() else Path(re.sub(r"\.(gz|bz2|xz)$", "", p.name)).stem for p in paths
-    ]
+    stems = [name_file(path) for path in paths]
     names = [
         stem if stems.count(stem) == 1 else f"{path.absolute().parent.name}-{stem}"
         for path, stem in zip(paths, stems, strict=True)

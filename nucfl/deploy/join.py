@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from nucfl.config.data import ReadOptions
+from nucfl.config.data import OWN_KEYS, ReadOptions
 from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer, read_site
 from nucfl.deploy.kits import SiteKit
 from nucfl.errors import NeedsSettingsError, RunError
-from nucfl.privacy.approval.record import ApprovalRecord, Approvals, Terms
+from nucfl.privacy.approval.record import CONFIRM, ApprovalRecord, Approvals, Terms
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.runtime.files import take_lock, writing
 from nucfl.runtime.home import make_home
@@ -36,6 +37,9 @@ def join(
     approve_command: str = "nucfl approve",
 ) -> None:
     """Check the data, then answer the server until its run has finished."""
+    policy = replace(policy, own=options or ReadOptions())
+    if isinstance(approved, dict):
+        approved = approved | {CONFIRM: policy.own.confirm}
     expects_backbone = any(not is_custom(name) for name in policy.allow)
     read = _open_data(data, options, expects_backbone)
 
@@ -82,6 +86,12 @@ def join(
             raise RunError(f"The run has finished without this site. The server says:\n{left_out}")
 
 
+def _has_only_own_keys(options: ReadOptions) -> bool:
+    """A file with a site's mapping alone does not claim to say how the study reads the rest."""
+    keys = options.model_fields_set - {"site"}
+    return any(getattr(options, key) for key in OWN_KEYS) and keys <= set(OWN_KEYS)
+
+
 def _open_data(
     path: Path, options: ReadOptions | None, expects_backbone: bool
 ) -> Callable[[ReadOptions, Preparer | None], Dataset]:
@@ -95,7 +105,7 @@ def _open_data(
         ready.append(read_site(path, tried, CheckOnly() if expects_backbone else None, tried))
         log.info("%s holds %s rows.", path, f"{len(ready[0]):,}")
     except NeedsSettingsError:
-        if options is not None:
+        if options is not None and not _has_only_own_keys(options):
             raise
         log.info(
             "%s needs the server's settings, and is checked in full when they arrive. "
@@ -104,6 +114,7 @@ def _open_data(
         )
 
     def read(asked: ReadOptions, backbone: Preparer | None) -> Dataset:
+        asked = asked.with_own(tried)
         is_same = (asked.model_dump(), asked.subgroups) == (tried.model_dump(), tried.subgroups)
         if ready and is_same and not (backbone or expects_backbone):
             return ready.pop()

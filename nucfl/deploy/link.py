@@ -18,6 +18,7 @@ from grpc import ServicerContext, StatusCode
 
 from nucfl.config.sections import Config
 from nucfl.data import read
+from nucfl.data.dictionary.names import own_site
 from nucfl.deploy import wire
 from nucfl.deploy.address import Address
 from nucfl.deploy.certificates import is_signed
@@ -291,6 +292,7 @@ def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) ->
     """Given its kit and address, this is an engine. Sites are told how the run ends."""
     source, options = config.data.test_source, config.read_options()
     backbone = choose_backbone(config)
+    options = options.for_site(own_site(source, options)) if source else options
     test = read(Path(source), options, test=True, backbone=backbone) if source else None
     with open_link(kit, listen, folder.checkpoint_dir / "link") as link:
         timeout, names = config.strategy.timeout, link.names

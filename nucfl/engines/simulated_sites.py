@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from flwr.app import Context, Message
@@ -12,10 +12,11 @@ from nucfl.client.model import ModelCache
 from nucfl.client.rows import check_people, divide
 from nucfl.client.site import Site, client_app
 from nucfl.client.update import StateStore
-from nucfl.config.data import SHARES, Share
+from nucfl.config.data import SHARES, ReadOptions, Share
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.names import site_key
 from nucfl.data.simulation import SimulatedData, declare_digits
 from nucfl.data.splits import people_of
 from nucfl.errors import InputError, list_reasons, suggestion
@@ -34,6 +35,7 @@ class SimulatedSite:
     data: Dataset | Mapping[str, Dataset]
     share: Share
     min_rows: int
+    own: ReadOptions = field(default_factory=ReadOptions)  # its mapping, for its own model
 
 
 def simulated_sites(config: Config, federation: SimulatedData) -> list[SimulatedSite]:
@@ -44,7 +46,12 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
         raise InputError(f"data.share: there is no site {name}. {hint}")
     shares: dict[str, Share] = {**dict.fromkeys(federation.sites, "statistics"), **by_name}
     floor = simulated_floor(config)
-    sites = [SimulatedSite(n, data, shares[n], floor) for n, data in federation.sites.items()]
+    shared = ReadOptions().model_copy(update={"map": config.data.map})
+    mapped = {site_key(name): entries for name, entries in config.data.site_map.items()}
+    sites = []
+    for name, data in federation.sites.items():
+        own = shared.model_copy(update={"site_map": {name: mapped.get(site_key(name), {})}})
+        sites.append(SimulatedSite(name, data, shares[name], floor, own.for_site(name)))
     if declares_schema(config) and config.data.source == "digits" and not config.data.sites:
         sites = [replace(site, data=declare_digits(federation.sites[site.name])) for site in sites]
     if config.strategy.name in CENTRALISED:
@@ -65,7 +72,7 @@ def simulated_app(
     def start_site(index: int) -> Site:
         site = sites[index]
         masker_for = partial(simulated_masker, site.name, names)
-        policy = SitePolicy(site.share, site.min_rows, simulated=True)
+        policy = SitePolicy(site.share, site.min_rows, simulated=True, own=site.own)
         gate = make_gate(SitePrivacy(policy, masker_for=masker_for))
         return Site(site.name, lambda *_: site.data, gate, store_for, models=models)
 

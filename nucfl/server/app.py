@@ -8,6 +8,7 @@ from typing import Any
 from nucfl.config.sections import AUTO, Config
 from nucfl.core import Request
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.names import for_model
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.runs.checkpoint import ServerState, load_checkpoint
@@ -74,7 +75,7 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
         history(event)
         on_event(event)
 
-    model, options = run.model, config.read_options()
+    model, options = run.model, for_model(config.read_options())
     card = Card(model=model.name, probe=state.probe, data_schema=model.schema, reading=options)
     try:
         summary, card = finish(run, external, card, learn(study.learners(model.name), run, emit))

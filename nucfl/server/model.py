@@ -12,6 +12,7 @@ from nucfl.config.plugins import is_custom, is_local
 from nucfl.config.sections import SITE_SOURCES, Config
 from nucfl.data import read_site
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.names import own_site
 from nucfl.data.findings import Stop, raise_stops, unconfirmed
 from nucfl.data.schema.encoder import Encoder, LazyTensor, check_augment
 from nucfl.data.schema.schema import Schema
@@ -42,6 +43,7 @@ def read_holdout(
             f"posthoc.source is federated, donated or a path, and there is no {source}."
         )
     reading = config.read_options().model_copy(update={"limit": None})
+    reading = reading.for_site(own_site(source, reading))
     holdout = read_site(Path(source), reading, backbone, own=reading)
     is_test = test is not None and holdout.fingerprint() == test.fingerprint()
     if is_test or source in (config.data.source, config.data.test_source, *config.data.sites):

@@ -63,7 +63,7 @@ class RealSites(InlineGrid):
         privacy.approvals = Approvals(record, self.logs[name].append, approve)
         gate = make_gate(privacy, self.logs[name].append)
         keep = ModelKeeper(out) if out else None
-        read = partial(read_site, self.paths[name])
+        read = partial(read_site, self.paths[name], own=policy.own)
         self.sites[name] = Site(name, read, gate, lambda _: store, "cpu", keep=keep)
 
     def ledger(self, name):

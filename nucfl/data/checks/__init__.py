@@ -42,6 +42,7 @@ class ParsedSource:
     arrays: NamedArrays | None = None
     table: "Table | None" = None
     # The rest describes a table's columns, and is empty for other sources.
+    renamed: dict[str, str] = field(default_factory=dict)  # the file's names, by the study's
     inputs: list["Cells"] = field(default_factory=list)
     ignored: list["Cells"] = field(default_factory=list)
     label: LabelColumn | None = None

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from nucfl.config.data import ReadOptions
+from nucfl.data.dictionary.names import headings_of
 from nucfl.data.findings import DataError, data_error
 from nucfl.data.schema.naming import column_key, tidy
 from nucfl.data.schema.schema import Schema
@@ -30,6 +31,8 @@ class Header:
     may_guess: bool = False
     # Whether a cell may hold prose, whose lines can look like rows of the table.
     prose: bool = False
+    # How many of `names` a whole header has, where some are two headings of one column.
+    columns: int | None = None
 
     def guess(self, head: Sequence[Line]) -> "Header | None":
         rows = [cells for _, cells in head if self.may_guess and _count_filled(cells)]
@@ -54,28 +57,32 @@ def training_header(options: ReadOptions) -> Header:
         problem = f"does not have the {len(options.columns)} columns that data.columns names."
         return Header(options.columns, problem, [options.columns], prose=bool(options.text))
     advice = "Set data.label to the column of classes, and data.columns if there is no header."
-    problem = f"has no column named {options.label}. {advice}"
-    return Header([options.label], problem, may_guess=True, prose=bool(options.text))
+    names = headings_of([options.label], options)
+    problem = f"has no column named {names[0]}. {advice}"
+    return Header(names, problem, may_guess=True, prose=bool(options.text))
 
 
 def model_header(schema: Schema, options: ReadOptions) -> Header:
     """The header of a table of new rows for a finished model."""
+    label = column_key(headings_of([options.label], options)[0])
     # A file with no header is laid out like the training files, with or without their label.
-    inputs = [name for name in options.columns if column_key(name) != column_key(options.label)]
+    inputs = [name for name in options.columns if column_key(name) != label]
     layouts = [options.columns, inputs] if options.columns else ()
     if options.image or options.text or schema.backbone:
         key, name = ("text", options.text) if options.text else ("image", options.image)
         problem = f"has no column named {name}." if name else "is a table."
         advice = f"Name the column of {'texts' if options.text else 'image files'} with --set"
         problem = f"{problem} {advice} data.{key}=NAME."
-        return Header([name or key], problem, layouts, prose=bool(options.text))
+        return Header(
+            headings_of([name or key], options), problem, layouts, prose=bool(options.text)
+        )
     if schema.kind != "table":
         numbering = [str(place) for place in range(math.prod(schema.shape))]
         problem = f"does not have the {len(numbering)} columns that the model takes."
         return Header([options.label], problem, [numbering])
     names = [column.name for column in schema.columns]
     problem = f"has no header with the model's columns ({listing(names)}). Add one."
-    return Header(names, problem, layouts)
+    return Header(headings_of(names, options), problem, layouts, columns=len(names))
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,7 @@ def match_header(head: Sequence[Line], header: Header) -> HeaderMatch | None:
     widths = [_count_filled(cells) for _, cells in rows]
     usual = median(widths[len(rows) // 2 :])
     names = {column_key(name) for name in header.names}
-    best = None
+    best, whole = None, header.columns or len(names)
     for place, (line, cells) in enumerate(rows):
         hits = len(names.intersection(column_key(cell) for cell in cells if not cell.isdigit()))
         # A title may mention a name too, but it is narrower than the table.
@@ -115,7 +122,7 @@ def match_header(head: Sequence[Line], header: Header) -> HeaderMatch | None:
             best = HeaderMatch(cells[: filled_width(cells)], line, (*score, widths[place]), above)
         if best and best.score[:2] == (len(names), 1):
             break
-    if not header.layouts or (best and 2 * best.score[0] > len(names) and best.score[1]):
+    if not header.layouts or (best and 2 * best.score[0] > whole and best.score[1]):
         return best
     return _match_by_width(rows, header)
 

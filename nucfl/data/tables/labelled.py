@@ -10,6 +10,8 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.checks.identifiers import identifier_stop
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.mapping import map_table
+from nucfl.data.dictionary.names import headings_of
 from nucfl.data.findings import DataError, Remedy, Stop, collecting, data_error, malformed
 from nucfl.data.schema.features import Column
 from nucfl.data.schema.naming import column_key, is_listed, map_labels, matches, merge_spellings
@@ -39,6 +41,8 @@ def read_table(table: Table, source: ParsedSource) -> None:
         raise data_error("too-few-rows", f"{table.origin} has a header but no rows.", "data.label")
     options, findings = source.options, source.findings
     _check_settings(options)
+    mapped = map_table(table, options)
+    table, source.renamed = mapped.table, mapped.sources
     named = (options.label, options.site_column, options.group, options.image or options.text)
     label, site, group, content = (table.find(name) if name else None for name in named)
     source.table = table
@@ -134,7 +138,7 @@ def _choose_inputs(
         stop = training_header(options).not_found(table.origin, headings).stop
         findings.append(replace(stop, remedies=[Remedy("label", label.heading)] if label else []))
     names = {cells.name for cells in table.columns}
-    for key in ("image", "text", "categorical", "categories", "numeric"):
+    for key in ("image", "text", "categorical", "categories", "numeric", "inputs"):
         absent = (name for name in _named(options, key) if column_key(name) not in names)
         findings += [table.lacks_column(name, f"data.{key}").stop for name in absent]
     others = [cells for cells in table.columns if cells not in (label, *taken)]
@@ -142,6 +146,9 @@ def _choose_inputs(
         source.ignored = others
         return
     left_out = {column_key(name) for name in options.ignore}
+    if places := {column_key(name): place for place, name in enumerate(options.inputs)}:
+        left_out |= names - places.keys()
+        others = sorted((c for c in others if c.name), key=lambda c: places.get(c.name, 0))
     for cells in others:
         if cells.name and cells.name in left_out:
             source.ignored.append(cells)
@@ -170,7 +177,15 @@ def _check_settings(options: ReadOptions) -> None:
             if other != key and not any({other, key} <= pair for pair in _COMPATIBLE):
                 message = f"{name} is in both data.{other} and data.{key}. Keep one."
                 raise data_error("bad-setting", message, f"data.{key}")
-    if options.columns and column_key(options.label) not in map(column_key, options.columns):
+    for name in options.inputs:
+        if (other := roles.get(column_key(name))) in (*_KEYS_OF_ONE_COLUMN, "ignore"):
+            message = f"{name} is in both data.{other} and data.inputs. Keep one."
+            raise data_error("bad-setting", message, "data.inputs")
+    if options.inputs and (options.image or options.text):
+        message = "With data.image or data.text, that column is the only input. Remove data.inputs."
+        raise data_error("bad-setting", message, "data.inputs")
+    labels = map(column_key, headings_of([options.label], options))
+    if options.columns and not any(is_listed(name, options.columns) for name in labels):
         problem = f"data.label = {options.label!r} is not among data.columns."
         hint = suggestion(options.label, options.columns)
         raise data_error("bad-setting", f"{problem} {hint}", "data.label")

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Keep, NewDataset
+from nucfl.data.dictionary.mapping import map_table
 from nucfl.data.findings import Finding, collecting, does_not_fit, raise_stops
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import compact, conform_columns
 from nucfl.data.schema.features import FLOAT32_MAX, Column
-from nucfl.data.schema.naming import MISSING, column_key, is_number, normalize_value
+from nucfl.data.schema.naming import MISSING, column_key, is_listed, is_number, normalize_value
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.header import model_header
@@ -36,6 +37,7 @@ def read_new_table(
     table: Table, options: ReadOptions, schema: Schema, labelled: bool
 ) -> NewDataset:
     """Columns that the model does not use are kept as they are, so they cannot cause an error."""
+    table = map_table(table, options).table
     if options.image or options.text or schema.backbone:
         rows = _read_content(table, options, schema)
     elif schema.kind == "table":
@@ -87,11 +89,17 @@ def read_new_array(
             f"{origin} has the shape {x.shape}, but the model takes (rows, {len(names)}), with "
             f"the columns {listing(names, most=30)}. A DataFrame is matched by name."
         )
-    worded = [column.name for column in schema.columns if not column.coded_by_value]
+    recoded = [name for name, entry in options.map.items() if entry.values]
+    worded = [
+        c.name for c in schema.columns if not (c.coded_by_value or is_listed(c.name, recoded))
+    ]
     if worded and x.dtype.kind in "biuf":
         raise InputError(
             f"{origin} holds only numbers, but {listing(worded)} should be text. Pass a DataFrame."
         )
+    # An array has no headings, but its values are as this site's files have them.
+    entries = {name: e.model_copy(update={"source": None}) for name, e in options.map.items()}
+    options = options.model_copy(update={"map": entries})
     rows = read_new_frame(pd.DataFrame(x, columns=names), options, schema, "inputs")
     return replace(rows, origin=origin)
 
@@ -160,6 +168,8 @@ def read_few_rows(frame: pd.DataFrame, options: ReadOptions, schema: Schema) -> 
         return None
     # Numbers in data.missing are matched with a tolerance, which only `ColumnReader` applies.
     if any(is_number(normalize_value(word)) for word in options.missing):
+        return None
+    if options.map or options.site_map:
         return None
     cells = frame.to_numpy(object)
     try:

@@ -19,6 +19,7 @@ from nucfl.runtime.files import write_atomically, writing
 
 FORMAT = 1
 ANY = "any"
+CONFIRM = "data.confirm"
 QUESTION = "Approve this study? [y/N] "
 Terms = dict[str, Any]  # a study's resolved values, by dotted key
 
@@ -144,16 +145,24 @@ class Approvals:
 
     def _is_approved_beforehand(self, study: Proposal) -> bool:
         """A file names no sites, so the first list that comes with its values is the one."""
-        if study.terms != self._beforehand:
+        if study.terms != self._as_approved(study):
             return False
         pinned = [one.sites for one in self._record.studies() if one.terms == study.terms]
         return not pinned or study.sites in pinned
 
+    def _as_approved(self, study: Proposal) -> Terms | None:
+        """The operator's copy of a study may confirm more columns than the server's does."""
+        if not isinstance(terms := self._beforehand, dict):
+            return None
+        asked = study.terms.get(CONFIRM)
+        is_covered = asked is not None and set(asked) <= set(terms.get(CONFIRM, ()))
+        return terms | {CONFIRM: asked} if is_covered else terms
+
     def _word_changes(self, study: Proposal) -> list[str]:
         lines = []
-        if isinstance(self._beforehand, dict) and self._beforehand != study.terms:
+        if (approved := self._as_approved(study)) and approved != study.terms:
             lines += ["It differs from the file given to --approve:"]
-            lines += word_differences(self._beforehand, study.terms)
+            lines += word_differences(approved, study.terms)
         if earlier := self._record.studies()[-1:]:
             before, now = ({**one.terms, "sites": one.sites} for one in (earlier[0], study))
             lines += [f"It differs from the study approved on {earlier[0].approved:%Y-%m-%d}:"]

@@ -60,9 +60,9 @@ class Study:
         self._splits, self._config, self._key = (data.train, data.holdout, data.test), config, key
         checksums = [rows.checksums for rows in self._splits if rows.checksums]
         assert len(checksums) == len(self._splits), "a real site reads through read_site"
-        self._names = checksums[0].names
+        self._own_name, self._mapping = checksums[0].own_name, checksums[0].mapping
         cells = np.concatenate([own.cells for own in checksums])
-        self._cells = dict(zip(self._names.values(), cells.T, strict=True))
+        self._cells = dict(zip(checksums[0].names.values(), cells.T, strict=True))
         self._keys: dict[View, Hashes] = {}
         self.people = np.unique_inverse(people_of(*self._splits))[1]
         self.uses_halves = config.decision.wanted or config.reads_selection
@@ -124,6 +124,7 @@ class Study:
         # would tell a server whether somebody has a value that it names.
         config, sizes = self._config, np.bincount(parts, minlength=LEFT_OUT + 1).astype(np.uint64)
         keys = config.data.model_dump(include={"bounds", "missing", "categories", "label_map"})
+        keys |= {"map": self._mapping} if self._mapping else {}
         floor = max(FEWEST_PEOPLE, config.privacy.min_rows or 0)
         sums["settings"] = (
             SETS @ sizes * _checksum([keys, floor, config.data.image_size, *self._few])
@@ -150,16 +151,16 @@ class Study:
             if not column.coded_by_value:  # its codes depend on which categories the file holds
                 sums = [zlib.crc32(name.encode()) for name in column.categories]
                 bits = np.array([*sums, 0], np.uint32)[np.searchsorted(column.codes, values)]
-            name = self._names[column.name]
-            yield f"input {name}", _join(self._cells[name], bits)
+            if name := self._own_name(column.name):
+                yield f"input {name}", _join(self._cells[name], bits)
 
     def _partitions(self) -> dict[str, tuple[str, NDArray[np.generic]]]:
         """The label and the subgroups, each with its column in the file and its rows' values."""
-        label = self._names.get(column_key(self._config.data.label), "")
+        label = self._own_name(column_key(self._config.data.label)) or ""
         found = {"label": (label, np.concatenate([rows.y for rows in self._splits]))}
         for name in self._splits[0].side_columns:
             levels = np.concatenate([rows.side_columns[name] for rows in self._splits])
-            column = self._names[column_key(name)]
+            column = str(self._own_name(column_key(name)))
             found[f"subgroup {column}"] = column, levels
         return dict(found)
 

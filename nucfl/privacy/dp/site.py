@@ -19,6 +19,7 @@ from nucfl.client.training import Trainer
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Arrays, Detail, Disclosure, Request
+from nucfl.data.dictionary.names import dump_mapping
 from nucfl.data.splits import SiteData
 from nucfl.errors import Fault, InputError
 from nucfl.models.network import PARAMETERS, Network, hash_arrays
@@ -110,11 +111,12 @@ class Noise(Protection):
         most_delta = max(_DELTAS * usual_delta, self._policy.pinned.get("privacy.delta") or 0)
         self._cap = Cap(self._policy.epsilon, most_delta) if self._policy.epsilon else Cap()
         # A row is in one split for the whole run only while the rows and the settings stand still.
-        terms = _hash(json.dumps(_accounted_settings(config), sort_keys=True), *rows.fingerprints)
+        settings = json.dumps(_accounted_settings(config), sort_keys=True)
+        terms = _hash(settings + dump_mapping(self._policy.own), *rows.fingerprints)
         epsilon, delta = config.privacy.epsilon or 0, config.privacy.delta or usual_delta
         self._run = run = PrivateRun(rows.plan.experiment, epsilon, delta, terms)
         if ledger:
-            ledger.recognise(config.read_options(), run.name)
+            ledger.recognise(self._policy.read_options(config), run.name)
             ledger.admit(run, self._cap)
         # The digest has a key, or a server that knew all rows but one could test its guesses. It
         # covers the settings too, or equal digests would show that a new bound moved no value.

@@ -16,6 +16,7 @@ from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.data import ReadOptions
 from nucfl.config.settings import validate
 from nucfl.data.dataset import UNLABELLED, Dataset, Keep, NewDataset
+from nucfl.data.dictionary.names import merge_entries
 from nucfl.data.reading import read
 from nucfl.data.schema.encoder import Encoder, as_tensor
 from nucfl.data.schema.schema import Schema
@@ -41,7 +42,7 @@ from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
 log = logging.getLogger("nucfl")
 
 # The keys that `--set` may change: for any new file, and for one whose labels are used.
-FILE_KEYS = ("columns", "decimal", "encoding", "image", "missing", "sheet", "text")
+FILE_KEYS = ("columns", "decimal", "encoding", "image", "map", "missing", "sheet", "text")
 LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
 
 
@@ -249,4 +250,5 @@ def change_options(
     if values.keys() - {"data"} or not isinstance(changes, dict) or changes.keys() - set(keys):
         names = listing(f"data.{key}" for key in keys)
         raise InputError(f"Here --set only says how to read the input: {names}.")
-    return validate(ReadOptions, {**trained.model_dump(), **changes}, "data")
+    options = validate(ReadOptions, {**trained.model_dump(), **changes}, "data")
+    return options.model_copy(update={"map": merge_entries(trained.map, options.map)})

@@ -1,0 +1,1 @@
+"""A study's dictionary of columns, units and values, and each file's mapping to it."""
