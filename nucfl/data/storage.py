@@ -53,6 +53,9 @@ class LazyRows:
     indices: Indices
     row_shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    # With this, a row may be longer than `row_shape`. Rows that are read together are then filled
+    # up with it to the longest.
+    padding: int | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -92,7 +95,16 @@ def is_small(nbytes: int) -> bool:
 
 
 def load_if_small(rows: Rows) -> Rows:
-    return np.asarray(rows) if is_small(rows.nbytes) else rows
+    return load(rows) if is_small(rows.nbytes) else rows
+
+
+def load(rows: Rows) -> Rows:
+    """The rows in memory. Those of unequal lengths are made from memory, and stay as they are."""
+    return rows if _padding(rows) is not None else np.asarray(rows)
+
+
+def _padding(rows: Rows) -> int | None:
+    return rows.padding if isinstance(rows, LazyRows) else None
 
 
 def transform(rows: Rows, function: RowFunction) -> Rows:
@@ -124,7 +136,8 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     if not any(isinstance(part, LazyRows) for part in parts):
         return np.concatenate(parts)
     indices = np.arange(sum(len(part) for part in parts))
-    return LazyRows(partial(_read_parts, parts), indices, parts[0].shape[1:], parts[0].dtype)
+    read, first = partial(_read_parts, parts), parts[0]
+    return LazyRows(read, indices, first.shape[1:], first.dtype, _padding(first))
 
 
 def _read_transformed(read: Read, function: RowFunction, indices: Indices) -> NDArray[Any]:
@@ -132,12 +145,15 @@ def _read_transformed(read: Read, function: RowFunction, indices: Indices) -> ND
 
 
 def _read_parts(parts: Sequence[Rows], indices: Indices) -> NDArray[Any]:
-    rows = np.empty((len(indices), *parts[0].shape[1:]), parts[0].dtype)
-    start = 0
+    found, start = [], 0
     for part in parts:
         inside = (indices >= start) & (indices < start + len(part))
-        rows[inside] = np.asarray(part[indices[inside] - start])
+        found.append((inside, np.asarray(part[indices[inside] - start])))
         start += len(part)
+    shape = max(own.shape[1:] for _, own in found)
+    rows = np.full((len(indices), *shape), _padding(parts[0]) or 0, parts[0].dtype)
+    for inside, own in found:
+        rows[(inside, *map(slice, own.shape[1:]))] = own
     return rows
 
 

@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import torch
 
 from nucfl.client.update import DiskStore
@@ -16,6 +15,7 @@ from nucfl.config.sections import AUTO, REGRESSION, Config
 from nucfl.data.dataset import Dataset
 from nucfl.data.memory import InMemory
 from nucfl.data.simulation import read_simulated_data
+from nucfl.data.storage import load
 from nucfl.engines.blocks import BlockAggregator
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.grid import BaseGrid, InlineGrid
@@ -49,7 +49,7 @@ def start_sites(
     backbone, subgroups = choose_backbone(config), config.evaluation.subgroups
     data = read_simulated_data(config.data, config.seed, backbone, given=given, subgroups=subgroups)
     if not is_local:  # a cluster's workers may not share this machine's disk
-        loaded = {name: replace(rows, x=np.asarray(rows.x)) for name, rows in data.sites.items()}
+        loaded = {name: replace(rows, x=load(rows.x)) for name, rows in data.sites.items()}
         data = replace(data, sites=loaded)
     sites = simulated_sites(config, data)
     check_plan(config, sites, data.test is not None)

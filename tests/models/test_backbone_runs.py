@@ -229,7 +229,12 @@ def test_onnx_takes_token_ids_as_the_docs_show(changes, notes, run, tmp_path):
     tokenizer = json.loads(session.get_modelmeta().custom_metadata_map["tokenizer"])
     tokenizer = Tokenizer.from_str(tokenizer)
     tokenizer.enable_padding()
-    for texts in (["rash"], ["well", "cough today " * 30, "patient walks"]):
+    for texts in (
+        ["rash"],
+        ["rash " * 10],
+        ["well " * 10 + "rash"],
+        ["well", "cough today " * 30, "patient walks"],
+    ):
         encoded = tokenizer.encode_batch(texts)
         inputs = {"input_ids": [e.ids for e in encoded]}
         inputs["attention_mask"] = [e.attention_mask for e in encoded]

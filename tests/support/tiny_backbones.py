@@ -24,13 +24,13 @@ def timm_resnet(folder, seed=0, channels=3):
     return _save_timm(folder, model, "test_resnet", arguments, settings)
 
 
-def timm_vit(folder):
+def timm_vit(folder, crop_mode="squash"):
     import timm
 
     arguments = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
     torch.manual_seed(0)
     model = timm.create_model("test_vit", num_classes=5, **arguments)
-    settings = {**model.pretrained_cfg, "input_size": [3, 32, 32], "crop_mode": "squash"}
+    settings = {**model.pretrained_cfg, "input_size": [3, 32, 32], "crop_mode": crop_mode}
     return _save_timm(folder, model, "test_vit", arguments, settings)
 
 
@@ -51,6 +51,9 @@ def transformers_images(folder, family):
     vision = {**sizes, "image_size": 32, "patch_size": 8}
     if family == "vit":
         model = hf.ViTForImageClassification(hf.ViTConfig(**vision))
+        processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
+    elif family == "mae":
+        model = hf.ViTMAEModel(hf.ViTMAEConfig(**vision))
         processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
     elif family == "clip":
         model = hf.CLIPModel(hf.CLIPConfig(vision_config=vision, text_config=sizes))

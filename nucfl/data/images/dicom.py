@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nucfl.data.findings import UnusableImageError
+from nucfl.config.data import PIXELS, ReadOptions
+from nucfl.data.findings import UnusableImageError, is_confirmed
 from nucfl.errors import Fault, missing_extra
 
 SUFFIXES = {".dcm", ".dicom", ".ima"}
@@ -21,6 +22,19 @@ _GREY = ("MONOCHROME1", "MONOCHROME2")
 
 Levels = NDArray[np.float64]
 Window = Sequence[float] | None  # the values that become black and white
+# In data.confirm, this name has a VOI table scaled by the bits that it declares.
+VOI_TABLE = "voi_table"
+
+
+class Display(NamedTuple):
+    """All that decides how a file's values become 8 bits, and so what a cache's entry holds."""
+
+    window: Window = None  # in rescaled units. It replaces the file's own
+    trusts_table: bool = False
+
+    @classmethod
+    def of(cls, options: ReadOptions) -> Self:
+        return cls(options.bounds.get(PIXELS), is_confirmed(VOI_TABLE, options))
 
 
 def is_dicom(content: bytes) -> bool:

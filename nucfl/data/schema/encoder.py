@@ -30,6 +30,8 @@ class Encoder(nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self._is_image = schema.is_image
+        # A text backbone takes its token ids as they are, however many a row has.
+        self._is_text = bool(schema.backbone and schema.codes) and not schema.is_image
         self._channel_axis = channel_axis(schema.shape)
         scaled = [] if schema.is_image else schema.numeric_features
         flagged = [] if schema.is_image else schema.features_with_missing
@@ -70,6 +72,8 @@ class Encoder(nn.Module):
                 raw = raw.permute(0, 3, 1, 2).contiguous()
             return (raw.float() - self.mean) / self.deviation
         raw = raw.to(self.mean.dtype)
+        if self._is_text:
+            return raw
         parts = []
         if len(self.scaled):
             numbers = raw.index_select(1, self.scaled)

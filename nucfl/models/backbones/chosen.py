@@ -10,16 +10,17 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from nucfl.config.data import PIXELS, ReadOptions
+from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.images.dicom import Window
+from nucfl.data.images.dicom import Display
 from nucfl.data.schema.declared import declare_inputs
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import Indices, LazyRows, load_if_small, open_cache
 from nucfl.models.backbones import module
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
-from nucfl.models.backbones.recipe import ImageInput, TextInput
+from nucfl.models.backbones.recipe import ImageInput
+from nucfl.models.backbones.texts import TextInput
 from nucfl.runtime.devices import choose_device
 
 log = logging.getLogger("nucfl")
@@ -35,6 +36,7 @@ class ChosenBackbone:
     side: int | None
     device: str
     allowed: Collection[str] | None = None
+    as_released: bool = False  # the run began under an earlier release, and keeps its reading
 
     @cached_property
     def folder(self) -> Path:
@@ -42,7 +44,7 @@ class ChosenBackbone:
 
     def load(self) -> module.Backbone:
         """One module that the process shares, so do not train it."""
-        return _load_shared(self.name, self.folder, self.digest, self.side)
+        return _load_shared(self.name, self.folder, self.digest, self.side, self.as_released)
 
     def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
         """A frozen backbone's features, or else the inputs of one that trains."""
@@ -50,7 +52,7 @@ class ChosenBackbone:
         rows = module.input_rows(dataset, options, recipe)
         prepared = replace(dataset, kind="array", backbone=self.digest)
         if not self.finetune:
-            features = self._cache_features(dataset, rows, options.bounds.get(PIXELS))
+            features = self._cache_features(dataset, rows, Display.of(options))
             return declare_inputs(replace(prepared, x=load_if_small(features)), options, PIXELS)
         if isinstance(recipe.input, ImageInput):
             framing, prepared = recipe.input.framing, replace(prepared, kind="images")
@@ -61,13 +63,13 @@ class ChosenBackbone:
         codes = [str(place) for place in range(rows.shape[-1])]
         return replace(prepared, x=load_if_small(rows), codes=codes)
 
-    def _cache_features(self, dataset: Dataset, rows: LazyRows, window: Window) -> LazyRows:
+    def _cache_features(self, dataset: Dataset, rows: LazyRows, display: Display) -> LazyRows:
         """Compute the features of each of `rows` once, under the hash of what it was made from."""
         backbone, order = self.load(), None
         if isinstance(backbone.recipe.input, TextInput):
             # Texts of like length share a batch, so that little of it is padding.
             order = np.argsort([len(text) for text in np.asarray(dataset.x)], kind="stable")
-        recipe = f"{self.digest} {backbone.input_shape}" + (f" {window}" if window else "")
+        recipe = f"{backbone.recipe.model_dump_json(exclude={'name'})} {display}"
         assert dataset.keys is not None
         cache = open_cache("features", recipe, dataset.keys, partial(self._compute, rows))
         start = time.perf_counter()
@@ -88,7 +90,8 @@ class ChosenBackbone:
     def trainable_part(self) -> module.Backbone | None:
         if not self.finetune:
             return None
-        backbone = module.load_backbone(self.name, self.folder, self.side).requires_grad_()
+        backbone = module.load_backbone(self.name, self.folder, self.side, self.as_released)
+        backbone.requires_grad_()
         if isinstance(backbone.recipe.input, TextInput):
             # An update to this table would move exactly the rows of the words that a site holds.
             backbone.model.get_input_embeddings().requires_grad_(False)
@@ -102,7 +105,7 @@ def choose_backbone(config: Config, agreed: Schema | None = None) -> ChosenBackb
     """The backbone of a server or a simulation. A resumed run must have the `agreed` one."""
     if not (name := config.model.backbone):
         return None
-    digest = hash_folder(find_folder(name))
+    digest = hash_folder(find_folder(name, as_released=EVERY_INPUT in config.data.confirm))
     if agreed and agreed.backbone != digest:
         raise bad_backbone(name, "has changed since this run began. Restore it, or start anew.")
     backbone = allow_backbone(config, digest, None)
@@ -119,10 +122,13 @@ def allow_backbone(
         return None
     finetune, side = config.model.finetune, config.data.image_size
     device = device or config.training.device
-    return ChosenBackbone(name, digest or "", finetune, side, device, allowed)
+    as_released = EVERY_INPUT in config.data.confirm
+    return ChosenBackbone(name, digest or "", finetune, side, device, allowed, as_released)
 
 
 @lru_cache(maxsize=1)
-def _load_shared(name: str, folder: Path, digest: str, side: int | None) -> module.Backbone:
+def _load_shared(
+    name: str, folder: Path, digest: str, side: int | None, as_released: bool
+) -> module.Backbone:
     """`digest` is only part of the cache's key, so that files that have changed are read again."""
-    return module.load_backbone(name, folder, side)
+    return module.load_backbone(name, folder, side, as_released)

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,8 @@ _TEXT_SETTINGS = ("sentence_bert_config.json", "tokenizer_config.json", "special
 _WORDS = ("tokenizer.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "*.model")
 # Nothing else is downloaded or hashed: no code, and no pickled weights.
 _FILES = [*WEIGHTS, *_SETTINGS, *_TEXT_SETTINGS, *_WORDS]
+# A processor that was saved whole keeps its image settings here, beside others.
+_PROCESSOR = "processor_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 log = logging.getLogger("nucfl")
@@ -34,16 +37,17 @@ def require_extra(name: str, *packages: str) -> None:
         raise missing_extra(need, "models", Fault("bad-model", KEY))
 
 
-def find_folder(name: str, digest: str | None = None) -> Path:
+def find_folder(name: str, digest: str | None = None, as_released: bool = False) -> Path:
     """Return the folder `name`, or else the hub's model of that name, downloaded if need be.
 
-    A copy that was downloaded earlier is used without asking the hub, unless it lacks `digest`.
+    A copy that was downloaded earlier is used without asking the hub, unless it lacks `digest` or
+    some of the files. A run that an earlier release began keeps the files that it had.
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if folder.exists() or not _HUB_NAME.fullmatch(name):
             raise bad_backbone(name, "is neither a folder nor a name such as owner/model.")
-        folder = _download(name, digest)
+        folder = _download(name, digest, as_released)
     if not (folder / "config.json").is_file():
         raise bad_backbone(
             name, "has no config.json. Name the folder that holds the model's files."
@@ -61,7 +65,7 @@ def is_on_disk(name: str) -> bool:
     """Tell whether `find_folder` would need no network."""
     if Path(name).expanduser().is_dir():
         return True
-    return bool(_HUB_NAME.fullmatch(name) and find_spec("huggingface_hub") and _downloaded(name))
+    return bool(_HUB_NAME.fullmatch(name) and find_spec("huggingface_hub") and _cached(name)[1])
 
 
 def find_allowed(name: str, digest: str, allowed: Collection[str] | None) -> Path:
@@ -97,14 +101,24 @@ def matching(folder: Path, patterns: Collection[str]) -> list[Path]:
 
 def hash_folder(folder: Path) -> str:
     """Hash the weights, and the settings and vocabulary, which change the features as much."""
-    files = {path: path.stat() for path in matching(folder, _FILES) if path.is_file()}
-    return _hash_files(folder, *((path, s.st_size, s.st_ctime_ns) for path, s in files.items()))
+    names = {*_FILES, image_settings(folder) or "config.json"}
+    files = {path: path.stat() for path in matching(folder, names) if path.is_file()}
+    stamps = ((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in files.items())
+    return _hash_files(folder, *stamps)
+
+
+def image_settings(folder: Path) -> str | None:
+    """The name of the file that says how to prepare images, if the model takes any."""
+    if (folder / "preprocessor_config.json").exists():
+        return "preprocessor_config.json"
+    path = folder / _PROCESSOR
+    return _PROCESSOR if path.is_file() and b'"image_processor"' in path.read_bytes() else None
 
 
 @lru_cache(maxsize=8)
-def _hash_files(folder: Path, *files: tuple[Path, int, int]) -> str:
+def _hash_files(folder: Path, *files: tuple[Path, int, int, int]) -> str:
     digest = hashlib.sha256()
-    for path, _, _ in files:
+    for path, *_ in files:
         try:
             with path.open("rb") as file:
                 content = hashlib.file_digest(file, "sha256").hexdigest()
@@ -120,25 +134,39 @@ def read_settings(folder: Path, name: str) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
-def _downloaded(name: str) -> Path | None:
-    from huggingface_hub import errors, snapshot_download
+def _cached(name: str) -> tuple[Path | None, bool]:
+    """The copy in the hub's cache, and whether it is known to hold every file that is read.
 
+    Other libraries fetch only the files that they need. A download of the model as a whole also
+    keeps the list of its files, to which the hub's client then holds the copy.
+    """
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+
+    patterns, is_whole = [*_FILES, _PROCESSOR], False
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            is_whole = bool(get_cached_repo_tree(name))
+    except errors.IncompleteSnapshotError as error:
+        folder = Path(error.snapshot_path)
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
-        return None
-    return folder if matching(folder, WEIGHTS) else None
+        return None, False
+    return (folder, is_whole) if matching(folder, WEIGHTS) else (None, False)
 
 
-def _download(name: str, digest: str | None) -> Path:
+def _download(name: str, digest: str | None, as_released: bool) -> Path:
     require_extra(name, "huggingface_hub")
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
-    if (folder := _downloaded(name)) and digest in (None, hash_folder(folder)):
+    folder, is_whole = _cached(name)
+    if folder and (hash_folder(folder) == digest if digest else is_whole or as_released):
         return folder
     log.info(f"Downloading {name} from Hugging Face.")
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES))
+        folder = Path(snapshot_download(name, allow_patterns=[*_FILES, _PROCESSOR]))
+        # With no network the client returns whatever is cached, and then there is no such list.
+        get_cached_repo_tree(name)
+        return folder
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise bad_backbone(
             name,
@@ -146,10 +174,11 @@ def _download(name: str, digest: str | None) -> Path:
             "name; for a private or gated model, set HF_TOKEN.",
         ) from error
     except Exception as error:  # the hub's client passes on the errors of its HTTP library
+        held = "is only partly in Hugging Face's cache" if folder else "is not a folder here"
         folder_name = name.rpartition("/")[2]
         raise bad_backbone(
             name,
-            f"is not a folder here, and could not be downloaded ({type(error).__name__}). On a "
+            f"{held}, and could not be downloaded ({type(error).__name__}). On a "
             f"machine with a network, run: hf download {name} --local-dir {folder_name}\n"
             f"Copy that folder here. Then set {KEY} to its path or, at a site, start "
             "nucfl client with --allow and its path.",

@@ -5,9 +5,10 @@ without a hub.
 """
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +27,16 @@ from nucfl.data.schema.features import inputs_last
 from nucfl.data.storage import Indices, LazyRows, chunks
 from nucfl.errors import InputError
 from nucfl.models.backbones.folders import KEY, WEIGHTS, bad_backbone, matching, require_extra
+from nucfl.models.backbones.framing import Framing
 from nucfl.models.backbones.recipe import (
-    Framing,
     ImageInput,
     Recipe,
-    TextInput,
     build_timm,
     build_transformers,
     read_recipe,
 )
+from nucfl.models.backbones.texts import NO_TOKEN, TextInput, average_windows, pool, token_rows
 
-# This value fills a row of token ids after its text has ended.
-NO_TOKEN = -1
 BATCH_SIZE = 16
 _RECIPE = "backbone_recipe"
 _UNLOADABLE = "cannot be loaded as an image or text backbone"
@@ -51,6 +50,7 @@ class Backbone(nn.Module):
     mean: Tensor
     deviation: Tensor
     width: int  # the number of features
+    one_pass_a_row = False  # private training sets this, as in `average_windows`
 
     def __init__(self, recipe: Recipe, weights: dict[str, Tensor] | None = None) -> None:
         """Without `weights`, the caller must load a state dict."""
@@ -66,7 +66,7 @@ class Backbone(nn.Module):
         self.recipe = recipe
         # This lets a vision transformer take another size than the one that it was trained on.
         resizable = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        self._options = {"interpolate_pos_encoding": True} if resizable else {}
+        self._options: dict[str, Any] = {"interpolate_pos_encoding": True} if resizable else {}
         if isinstance(recipe.input, ImageInput):
             for name in ("mean", "deviation"):
                 values = torch.tensor(getattr(recipe.input, name)).view(-1, 1, 1)
@@ -89,7 +89,8 @@ class Backbone(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         if isinstance(self.recipe.input, TextInput):
-            return self._text_features(rows.long(), self.recipe.input.padding_id)
+            encode = partial(self._text_features, padding_id=self.recipe.input.padding_id)
+            return average_windows(encode, rows.long(), self.recipe.input, self.one_pass_a_row)
         pixels = rows.float()
         key = "in_chans" if self.recipe.library == "timm" else "num_channels"
         if self.recipe.config.get("model_args", self.recipe.config).get(key) == 1:
@@ -98,7 +99,13 @@ class Backbone(nn.Module):
         if self.recipe.library == "timm":
             features: Tensor = self.model(pixels)
             return features
-        outputs = self.model(pixel_values=pixels, **self._options)
+        options = self._options
+        if self.recipe.config.get("model_type") == "vit_mae":
+            # It sorts the patches by this noise, and would draw its own.
+            height, width = (side // self.model.config.patch_size for side in pixels.shape[2:])
+            order = torch.arange(height * width, dtype=pixels.dtype, device=pixels.device)
+            options = {**options, "noise": order.expand(pixels.shape[0], -1)}
+        outputs = self.model(pixel_values=pixels, **options)
         pooled: Tensor | None = getattr(outputs, "pooler_output", None)
         if pooled is not None:
             return pooled.flatten(1)
@@ -112,13 +119,9 @@ class Backbone(nn.Module):
             ids, present = ids[:, :longest], present[:, :longest]
         ids = torch.where(present, ids, padding_id)
         states: Tensor = self.model(input_ids=ids, attention_mask=present.long()).last_hidden_state
-        if self.recipe.pooling == "first":
-            return states[:, 0]
-        if self.recipe.pooling == "last":
-            present = present & (present.long().cumsum(1) == present.sum(1, keepdim=True))
-        weights = present.unsqueeze(2).to(states.dtype)
-        mean: Tensor = (states * weights).sum(1) / weights.sum(1).clamp(min=1)
-        return mean
+        modes = self.recipe.pooling
+        pooled = [pool(states, present, m) for m in ([modes] if isinstance(modes, str) else modes)]
+        return torch.cat(pooled, 1)
 
 
 def extract(backbone: Backbone, rows: NDArray[Any]) -> NDArray[np.float32]:
@@ -133,12 +136,18 @@ def extract(backbone: Backbone, rows: NDArray[Any]) -> NDArray[np.float32]:
     return np.concatenate(features)
 
 
-def load_backbone(name: str, folder: Path, side: int | None) -> Backbone:
+def load_backbone(name: str, folder: Path, side: int | None, as_released: bool = False) -> Backbone:
     """`side` replaces the size of image that the model was trained on."""
     with _blaming(name):
-        recipe = read_recipe(name, folder, side)
+        recipe = read_recipe(name, folder, side, as_released)
         weights = {k: v for path in matching(folder, WEIGHTS) for k, v in load_file(path).items()}
-    return Backbone(recipe, weights)
+    backbone = Backbone(recipe, weights)
+    # Levels from 0 to 4 are token ids too.
+    row = (torch.arange(math.prod(backbone.input_shape)) % 5).view(1, *backbone.input_shape)
+    with _blaming(name), torch.random.fork_rng(devices=[]), torch.no_grad():
+        if not torch.allclose(backbone(row), backbone(row), rtol=1e-3, atol=1e-4):
+            raise bad_backbone(name, "gives the same row other features each time. Choose another.")
+    return backbone
 
 
 @contextmanager
@@ -179,8 +188,7 @@ def input_rows(dataset: Dataset, options: ReadOptions, recipe: Recipe) -> LazyRo
         if dataset.kind == "images" or x.dtype != object:
             problem = f"{recipe.name} takes text. Name the column of {origin} in data.text."
             raise data_error("bad-setting", f"{KEY}: {problem}", "data.text")
-        read = partial(_tokenize, x, takes)
-        return LazyRows(read, np.arange(len(x)), (takes.max_tokens,), np.dtype(np.int32))
+        return token_rows(x, takes)
     framing = takes.framing
     if dataset.kind == "images":
         return dataset.image_files(options).rows(framing.apply, framing.shape)
@@ -201,21 +209,6 @@ def _find_white(pixels: NDArray[Any], origin: str) -> int:
         problem = f"{origin} has pixels that run neither from 0 to 1 nor from 0 to 255."
         raise data_error("bad-values", f"{problem} A backbone scales them itself, so rescale them.")
     return 255
-
-
-@lru_cache(maxsize=1)
-def _tokenizer(definition: str) -> Any:
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_str(definition)
-
-
-def _tokenize(texts: NDArray[np.object_], text: TextInput, rows: Indices) -> NDArray[np.int32]:
-    ids = np.full((len(rows), text.max_tokens), NO_TOKEN, np.int32)
-    for row, words in zip(ids, texts[rows], strict=True):
-        tokens = _tokenizer(text.tokenizer).encode(words).ids
-        row[: len(tokens)] = tokens
-    return ids
 
 
 def _frame(x: NDArray[Any], white: int, framing: Framing, rows: Indices) -> NDArray[np.uint8]:

@@ -3,62 +3,37 @@
 A finished model stores its recipe, and so needs no hub.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
-from pydantic import Field
 from torch import Tensor, nn
 
 from nucfl.data.schema.features import StrictModel
-from nucfl.models.backbones.folders import hash_folder, read_settings, require_extra
+from nucfl.models.backbones.folders import hash_folder, image_settings, read_settings, require_extra
+from nucfl.models.backbones.framing import LONGEST, Framing
+from nucfl.models.backbones.texts import TextInput, TextPooling
 
-Resampling = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
-Pooling = Literal["own", "first", "mean", "last"]
+Pooling = Literal["own"] | TextPooling | list[TextPooling]
 # The other keys describe the input, or say where timm itself should fetch weights or files from.
 _KEPT = ("input_size", "fixed_input_size", "first_conv", "classifier", "label_offset")
 _LOADERS = ("pretrained", "checkpoint", "cache_dir")
 _MOST_TOKENS = 512
-_POOLING: dict[str, Pooling] = {"cls": "first", "lasttoken": "last"}
-
-
-class Framing(StrictModel):
-    """Resize to `resized`, then cut `size` from the centre. Both are (width, height)."""
-
-    size: tuple[int, int]
-    # One number is the length of the shorter side, and keeps the picture's proportions.
-    resized: tuple[int, int] | int
-    resampling: Resampling = "bicubic"
-    # The share of the resized picture that the cut keeps, which holds at any other size too.
-    kept: float = Field(default=1, gt=0)
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.size[1], self.size[0], 3
-
-    def at_side(self, side: int | None) -> Self:
-        if not side or self.size == (side, side):
-            return self
-        outer = int(side / self.kept)
-        resized = outer if isinstance(self.resized, int) else (outer, outer)
-        return self.model_copy(update={"size": (side, side), "resized": resized})
-
-    def apply(self, picture: Image.Image) -> NDArray[np.uint8]:
-        """The picture as RGB, with channels last."""
-        resized = self.resized
-        if isinstance(resized, int):
-            width, height = (resized * side // min(picture.size) for side in picture.size)
-            resized = width, height
-        picture = picture.resize(resized, Image.Resampling[self.resampling.upper()])
-        left, top = (round((o - i) / 2) for o, i in zip(resized, self.size, strict=True))
-        cut = picture.crop((left, top, left + self.size[0], top + self.size[1]))
-        return np.asarray(cut.convert("RGB"))
+# The names in 1_Pooling/config.json, in the order in which several are joined.
+_POOLING: dict[str, TextPooling] = {
+    "cls": "first",
+    "max": "max",
+    "mean": "mean",
+    "mean_sqrt_len": "mean_sqrt_len",
+    "weightedmean": "weightedmean",
+    "lasttoken": "last",
+}
 
 
 class ImageInput(StrictModel):
@@ -66,12 +41,6 @@ class ImageInput(StrictModel):
     # For each channel, in levels from 0 to 255.
     mean: list[float]
     deviation: list[float]
-
-
-class TextInput(StrictModel):
-    tokenizer: str  # the JSON of a tokenizers.Tokenizer, set to cut a text at max_tokens
-    max_tokens: int
-    padding_id: int
 
 
 class Recipe(StrictModel):
@@ -84,32 +53,40 @@ class Recipe(StrictModel):
     pooling: Pooling = "own"
 
 
-def read_recipe(name: str, folder: Path, side: int | None) -> Recipe:
+def read_recipe(name: str, folder: Path, side: int | None, as_released: bool = False) -> Recipe:
+    """With `as_released`, rows are prepared as they were in a run that an earlier release began."""
     stored = read_settings(folder, "config.json")
     recipe = partial(Recipe, name=name, digest=hash_folder(folder))
     if "architecture" in stored:
-        config, images = _describe_timm(stored, side)
+        config, images = _describe_timm(stored, side, as_released)
         return recipe(library="timm", config=config, input=images)
     require_extra(name, "transformers")
     recipe = partial(recipe, library="transformers", config=_plain_config(stored))
-    if (folder / "preprocessor_config.json").exists():
-        return recipe(input=_describe_images(folder, side))
-    text, pooling = _describe_text(folder, stored)
-    return recipe(input=text, pooling=pooling)
+    if image_settings(folder):
+        return recipe(input=_describe_images(folder, side, as_released))
+    text = _describe_text(folder, stored, as_released)
+    return recipe(input=text, pooling=_read_pooling(folder, as_released))
 
 
-def _describe_timm(stored: dict[str, Any], side: int | None) -> tuple[dict[str, Any], ImageInput]:
+def _describe_timm(
+    stored: dict[str, Any], side: int | None, as_released: bool
+) -> tuple[dict[str, Any], ImageInput]:
     """Return what `build_timm` needs from config.json, and the preprocessing for evaluation."""
     own = stored.get("pretrained_cfg", stored)
     channels, height, width = own["input_size"]
     kept = own.get("crop_pct") or 0.875
     resized = int(width / kept), int(height / kept)
+    has_border = own.get("crop_mode") == "border" and not as_released
     squashes = own.get("crop_mode") == "squash" or width != height
+    mean = [255 * value for value in own["mean"][:channels]]
+    red, green, blue = map(round, (3 * mean)[:3])
     framing = Framing(
         size=(width, height),
-        resized=resized if squashes else resized[0],
+        resized=resized if squashes or has_border else resized[0],
         resampling=own.get("interpolation", "bicubic"),
         kept=kept,
+        longest=None if as_released else LONGEST,
+        border=(red, green, blue) if has_border else None,
     )
     config = {
         "architecture": stored["architecture"],
@@ -120,7 +97,7 @@ def _describe_timm(stored: dict[str, Any], side: int | None) -> tuple[dict[str, 
     }
     return config, ImageInput(
         framing=framing.at_side(side),
-        mean=[255 * value for value in own["mean"][:channels]],
+        mean=mean,
         deviation=[255 * value for value in own["std"][:channels]],
     )
 
@@ -167,7 +144,7 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _describe_images(folder: Path, side: int | None) -> ImageInput:
+def _describe_images(folder: Path, side: int | None, as_released: bool) -> ImageInput:
     from transformers import AutoImageProcessor
 
     with _quietly():
@@ -185,7 +162,8 @@ def _describe_images(folder: Path, side: int | None) -> ImageInput:
         resized = int(resized / own["crop_pct"]) if resized < 384 else cut
     resampling: Any = Image.Resampling(own["resample"]).name.lower()
     kept = cut[0] / (resized if isinstance(resized, int) else resized[0])
-    framing = Framing(size=cut, resized=resized, resampling=resampling, kept=kept)
+    longest = None if as_released else LONGEST
+    framing = Framing(size=cut, resized=resized, resampling=resampling, kept=kept, longest=longest)
     scale = own["rescale_factor"] if own.get("do_rescale") else 1
     mean, deviation = (own["image_mean"], own["image_std"]) if own["do_normalize"] else ([0], [1])
     # EfficientNet's processor has two more steps of the same kind.
@@ -198,29 +176,44 @@ def _describe_images(folder: Path, side: int | None) -> ImageInput:
     )
 
 
-def _describe_text(folder: Path, config: dict[str, Any]) -> tuple[TextInput, Pooling]:
+def _describe_text(folder: Path, config: dict[str, Any], as_released: bool) -> TextInput:
     from transformers import AutoTokenizer
 
     with _quietly():
         own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     # With no files to read, transformers makes a tokenizer that knows only its special tokens.
     if len(own) <= len(own.all_special_tokens):
-        raise ValueError("it has neither a tokenizer nor a preprocessor_config.json")
+        raise ValueError("it has neither a tokenizer nor the settings of an image processor")
     positions = config.get("max_position_embeddings", config.get("n_positions", _MOST_TOKENS))
     tokens = read_settings(folder, "sentence_bert_config.json").get("max_seq_length")
     tokens = tokens or min(own.model_max_length, positions, _MOST_TOKENS)
     tokenizer = own.backend_tokenizer
     tokenizer.no_padding()
-    tokenizer.enable_truncation(tokens)
-    text = TextInput(
-        tokenizer=tokenizer.to_str(), max_tokens=tokens, padding_id=own.pad_token_id or 0
+    tokenizer.no_truncation()
+    is_word = [part is not None for part in tokenizer.encode("a").sequence_ids]
+    added = is_word.index(True), is_word[::-1].index(True)
+    if as_released:
+        tokenizer.enable_truncation(tokens)
+    return TextInput(
+        tokenizer=tokenizer.to_str(),
+        max_tokens=tokens,
+        padding_id=own.pad_token_id or 0,
+        added=None if as_released else added,
     )
-    modes = read_settings(folder, "1_Pooling/config.json")
-    for mode, pooling in _POOLING.items():
-        flagged = modes.get(f"pooling_mode_{mode}") or modes.get(f"pooling_mode_{mode}_token")
-        if flagged or modes.get("pooling_mode") == mode:
-            return text, pooling
-    return text, "mean"
+
+
+def _read_pooling(folder: Path, as_released: bool) -> Pooling:
+    """sentence-transformers has written its modes as flags, and as one key of names."""
+    stored = read_settings(folder, "1_Pooling/config.json")
+    flags = (key for key, is_on in stored.items() if is_on and key.startswith("pooling_mode_"))
+    named = {re.sub("^pooling_mode_|_tokens?$", "", key) for key in flags}
+    named.update(np.ravel(stored.get("pooling_mode") or []).tolist())
+    modes = [mode for name, mode in _POOLING.items() if name in named]
+    if as_released:
+        return next((mode for mode in modes if mode in ("first", "last")), "mean")
+    if unknown := named - _POOLING.keys():
+        raise ValueError(f"nucfl does not know its pooling, {min(unknown)}")
+    return modes or "mean"
 
 
 def _plain_config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -249,6 +242,8 @@ def build_transformers(
         config = AutoConfig.for_model(**stored)
         if pooling == "own" or "vision_config" in stored:
             config = getattr(config, "vision_config", config)
+        if hasattr(config, "mask_ratio"):  # a masked autoencoder hides random patches in any mode
+            config.mask_ratio = 0.0
         architecture = MODEL_MAPPING[type(config)]
         if weights is None:
             model, missing = architecture(config).float(), set[str]()

@@ -150,6 +150,8 @@ def clipping(module: nn.Module, clip: float) -> Iterator[Clipper]:
     for layer in module.modules():
         if getattr(layer, "inplace", False):  # the same function, in a form that hooks allow
             layer.inplace = False  # type: ignore[assignment]
+        if hasattr(layer, "one_pass_a_row"):  # or each window of a long text would count as a row
+            layer.one_pass_a_row = True  # type: ignore[assignment]
     convolutions = (layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
     contiguous = [layer.register_forward_pre_hook(_contiguous_input) for layer in convolutions]
     clipper = Clipper(module, clip)

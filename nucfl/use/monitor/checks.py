@@ -139,6 +139,9 @@ def _identify(rows: NewRows, card: Card) -> RowKeys:
     if card.data_schema.backbone and data.x.ndim == 2 and data.x.dtype.kind == "f":
         # A backbone's features change in their last digits with the other rows of the batch.
         values = (x > x.mean() for x in values)
+    elif card.data_schema.backbone and data.x.ndim == 2:
+        # Token ids are filled up to the longest text of the batch.
+        values = (x[: max(data.x.shape[1], (x >= 0).sum())] for x in values)
     return RowKeys.of(x.tobytes() + y.tobytes() for x, y in zip(values, data.y, strict=True))
 
 

@@ -19,8 +19,9 @@ from nucfl.data.schema.encoder import Encoder
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import RunError, listing, missing_extra
 from nucfl.evaluation.thresholds import Guarantees, Rule
-from nucfl.models.backbones.module import NO_TOKEN, Backbone
+from nucfl.models.backbones.module import Backbone
 from nucfl.models.backbones.recipe import ImageInput
+from nucfl.models.backbones.texts import NO_TOKEN
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output
 from nucfl.use.predict.model import Model, feature_bounds
@@ -51,7 +52,6 @@ class _BackboneInputs(nn.Module):
     def __init__(self, backbone: Backbone, schema: Schema) -> None:
         super().__init__()
         self.frozen = backbone if backbone.frozen else None
-        self._tokens = backbone.input_shape[0]
         self.register_buffer("bounds", torch.tensor(feature_bounds(schema)))
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -60,10 +60,7 @@ class _BackboneInputs(nn.Module):
         if self.frozen:
             features = self.frozen(values.permute(0, 3, 1, 2) if mask is None else values)
             return torch.clamp(features, self.bounds[0], self.bounds[1])
-        if mask is None:
-            return values
-        # The Encoder takes rows of one length.
-        return nn.functional.pad(values, (0, self._tokens - values.shape[1]), value=NO_TOKEN)
+        return values
 
 
 def _choose_signature(backbone: Backbone | None, schema: Schema) -> Signature:
@@ -76,11 +73,13 @@ def _choose_signature(backbone: Backbone | None, schema: Schema) -> Signature:
         pixels = rng.uniform(0, 255, (_ROWS, *takes.framing.shape)).astype(np.float32)
         shape = ", ".join(map(str, ("batch", *takes.framing.shape)))
         wording = f"float32 ({shape}), resized and cut as its `image` metadata says"
-        image = takes.framing.model_dump(exclude={"kept"})
+        image = takes.framing.model_dump(exclude={"kept"}, exclude_none=True)
         return Signature({"input": pixels}, to_raw, wording, {"image": image})
-    length = min(takes.max_tokens - 1, 16)
+    # Where a text counts whole, the graph must be traced on one that takes several windows.
+    length = takes.max_tokens + 2 if takes.added else min(takes.max_tokens - 1, 16)
     ids = rng.integers(backbone.model.get_input_embeddings().num_embeddings, size=(_ROWS, length))
     mask = (np.arange(length) < rng.integers(2, length + 1, (_ROWS, 1))).astype(np.int64)
+    mask[-1] = 1
     probe = {"input_ids": ids, "attention_mask": mask}
     wording = "int64 input_ids and attention_mask (batch, tokens), from its `tokenizer` metadata"
     return Signature(probe, to_raw, wording, {"tokenizer": takes.tokenizer})
@@ -211,6 +210,8 @@ def _verify(path: Path, model: Model, signature: Signature) -> None:
 
     probe = signature.probe
     batches = [{name: x[rows] for name, x in probe.items()} for rows in (slice(1), slice(1, None))]
+    if (mask := batches[0].get("attention_mask")) is not None:  # a text needs no padding
+        batches[0] = {name: x[:, : int(mask.sum())] for name, x in batches[0].items()}
     try:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         exported = [session.run(None, batch)[0] for batch in batches]

@@ -29,6 +29,7 @@ from nucfl.models.backbones.module import (
     restore_backbone,
     store_backbone,
 )
+from nucfl.models.backbones.texts import TextInput, find_cut
 from nucfl.models.building import build_module
 from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
@@ -184,12 +185,13 @@ class FinishedBackbone:
         backbone = self.backbone
         rows: Rows = input_rows(dataset, options, backbone.recipe)
         # Tokens and features no longer show which rows are blank, so that is found here.
-        blank = np.zeros(len(rows), bool)
-        if rows.ndim == 2:
+        blank, cut = np.zeros((2, len(rows)), bool)
+        if isinstance(takes := backbone.recipe.input, TextInput):
             blank[:] = [not text.strip() for text in np.asarray(dataset.x)]
+            cut = find_cut(np.asarray(dataset.x), takes)
         if backbone.frozen:
             rows = spool(self._features(rows, blank), (len(rows), backbone.width), np.float32)
-        reasons = ["blank" if is_blank else "" for is_blank in blank]
+        reasons = np.select([blank, cut], ["blank", "longer than this model reads"], "").tolist()
         return replace(dataset, x=load_if_small(rows), kind=self.schema.kind, reasons=reasons)
 
     def _features(self, rows: Rows, blank: NDArray[np.bool_]) -> Iterator[NDArray[Any]]:

@@ -132,7 +132,7 @@ def _find_reasons(raw: Rows, schema: Schema) -> list[str]:
 
 def clip_extreme_inputs(raw: Rows, schema: Schema) -> Rows:
     """Clip values that would overflow the model. Their rows are referred in any case."""
-    if raw.dtype == np.uint8:
+    if raw.dtype == np.uint8 or (schema.backbone and schema.codes):  # pixels, or token ids
         return raw
     raw, ranges = np.array(raw, dtype=np.float32), find_ranges(schema)
     for place in (schema.input_names.index(name) for name in schema.codes):
