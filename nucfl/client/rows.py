@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import get_args
 
@@ -13,7 +14,6 @@ from torch import Tensor
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Split
-from nucfl.data.checks.comparison import compare_columns
 from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.encoder import LazyTensor
@@ -161,17 +161,12 @@ class SiteRows:
 
     def schema(self, with_moments: bool = True) -> Schema:
         """The site's own."""
-        policy = self._policy
-        return describe(
-            self.data, policy.min_rows, policy.simulated, with_moments, self.is_among_few
-        )
-
-    def compare_test_columns(self) -> list[str]:
-        """For an external site, which sends no scaling sums that the server could compare."""
-        policy, test, agreed = self._policy, self.data.test, self.plan.agreed
-        rows = SiteData(train=test, holdout=test.take([]), test=test.take([]))
-        own = describe(rows, policy.min_rows, policy.simulated, blanks_rare=False)
-        return [*map(str, compare_columns(agreed, {"the federation": agreed, self.name: own}))]
+        policy, data, agreed = self._policy, self.data, self.plan.data_schema
+        if with_moments and agreed and agreed.missing_zeros:
+            x = np.array(data.train.x)
+            x[(x == 0) & [c.name in agreed.missing_zeros for c in data.train.columns]] = np.nan
+            data = replace(data, train=replace(data.train, x=x))
+        return describe(data, policy.min_rows, policy.simulated, with_moments, self.is_among_few)
 
     def moments(self) -> list[Moments]:
         """In the order of the agreed schema."""

@@ -129,7 +129,6 @@ class Site:
         in_detail = bool(self._keep or config.evaluation.positive)
         if is_external := config.evaluation.is_external(self.name):
             own, summary = task.fit_to_unseen_rows(self.name, card, splits["test"], in_detail)
-            summary.unusual_columns = rows.compare_test_columns()
         else:
             # Where a simulation has many sites, only the larger fit one.
             is_large = _MOST_REGRESSIONS * rows.sizes["train"] >= rows.plan.agreed.rows

@@ -124,6 +124,11 @@ class Data(_FileKeys):
             raise ValueError('data.site_column needs data.partition = "natural", or none')
         return self
 
+    @property
+    def has_own_files(self) -> bool:
+        """Whether a simulation's sites are real ones, and not a partition of one source."""
+        return bool(self.sites or self.site_column)
+
     def read_options(self, subgroups: Sequence[str] = (), only_set: bool = False) -> ReadOptions:
         """With `only_set`, a key that was left at its default does not count as set."""
         keys = self.model_dump(include=set(_FileKeys.model_fields), exclude_unset=only_set)

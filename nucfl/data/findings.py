@@ -118,24 +118,35 @@ def raise_stops(
     findings: Iterable[Finding], origin: str, options: ReadOptions | None = None
 ) -> None:
     """Raise one error that lists the stops, with the config lines that would settle them."""
-    stops = [finding for finding in findings if isinstance(finding, Stop)]
-    if not stops:
+    if not (stops := _choose_stops(findings)):
         return
+    # Settings can settle the source only if they can settle every stop.
+    first = next((stop for stop in stops if stop.key is None), stops[0])
+    columns = tuple(sorted({column for stop in stops for column in stop.columns}))
+    message = list_stops(stops, origin, options or ReadOptions())
+    raise Stop(message, first.code, first.key, columns).error()
+
+
+def list_stops(
+    findings: Iterable[Finding], origin: str, options: ReadOptions, most: int | None = None
+) -> str:
+    stops = _choose_stops(findings)
+    if len(stops) == 1:
+        lines = [f"{stops[0].prefix or f'{origin}: '}{stops[0].message}"]
+    else:
+        lines = [f"{origin} has {len(stops)} problems:", *(f"- {s.message}" for s in stops[:most])]
+        lines += [f"- {len(stops) - most} more."] if most and len(stops) > most else []
+    return "\n".join([*lines, *word_remedies(stops, options)])
+
+
+def _choose_stops(findings: Iterable[Finding]) -> list[Stop]:
+    stops = [finding for finding in findings if isinstance(finding, Stop)]
     stops = [stop for stop in stops if stop.is_root_cause] or stops
     # A column's later stops mostly follow from its first, so only that one is told.
     first_of: dict[object, Stop] = {}
     for stop in sorted(stops, key=lambda stop: stop.columns):
         first_of.setdefault(stop.columns or stop.message, stop)
-    stops = list(first_of.values())
-    if len(stops) == 1:
-        lines = [f"{stops[0].prefix or f'{origin}: '}{stops[0].message}"]
-    else:
-        lines = [f"{origin} has {len(stops)} problems:", *(f"- {stop.message}" for stop in stops)]
-    lines += word_remedies(stops, options or ReadOptions())
-    # Settings can settle the source only if they can settle every stop.
-    first = next((stop for stop in stops if stop.key is None), stops[0])
-    columns = tuple(sorted({column for stop in stops for column in stop.columns}))
-    raise Stop("\n".join(lines), first.code, first.key, columns).error()
+    return list(first_of.values())
 
 
 def word_remedies(stops: Sequence[Stop], options: ReadOptions) -> list[str]:
@@ -143,7 +154,7 @@ def word_remedies(stops: Sequence[Stop], options: ReadOptions) -> list[str]:
     lines = []
     if settings := _choose_remedies(stops, options):
         lines += ["If these settings say what you mean, put them in the config:", "", "[data]"]
-        lines += [f"{'.'.join(map(_as_key, key))} = {_as_toml(v)}" for key, v in settings.items()]
+        lines += [f"{as_key(key)} = {_as_toml(v)}" for key, v in settings.items()]
     if subjects := [stop.subject for stop in stops if stop.subject]:
         names = _as_toml(list(dict.fromkeys([*options.confirm, *subjects])))
         # As a comment, it does nothing if it is pasted with the rest.
@@ -177,8 +188,8 @@ def _look_up(values: Any, path: Sequence[str]) -> Any:
     return _look_up(values.get(path[0]), path[1:]) if path and values else values
 
 
-def _as_key(name: str) -> str:
-    return tomli_w.dumps({name: 0}).rpartition(" = ")[0]
+def as_key(path: Sequence[str]) -> str:
+    return ".".join(tomli_w.dumps({name: 0}).rpartition(" = ")[0] for name in path)
 
 
 def _as_toml(value: Any) -> str:
@@ -186,5 +197,5 @@ def _as_toml(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_as_toml, value))}]"
     if isinstance(value, Mapping):
-        return f"{{ {', '.join(f'{_as_key(k)} = {_as_toml(v)}' for k, v in value.items())} }}"
+        return f"{{ {', '.join(f'{as_key([k])} = {_as_toml(v)}' for k, v in value.items())} }}"
     return tomli_w.dumps({"": value}).partition(" = ")[2].strip()

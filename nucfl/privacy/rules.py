@@ -55,8 +55,7 @@ def with_real_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def simulated_floor(config: Config) -> int:
     """Sites' own files get a real site's floor. A partition of one source keeps exact results."""
-    has_own_files = config.data.sites or config.data.site_column
-    return config.privacy.min_rows or (FEWEST_PEOPLE if has_own_files else 1)
+    return config.privacy.min_rows or (FEWEST_PEOPLE if config.data.has_own_files else 1)
 
 
 def budgeted_keys(config: Config) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ class ServerState(BaseModel):
     round: int = 0
     data_schema: Schema | None = None
     architecture: str | None = None  # what model.name came to, if that is auto
+    reference: dict[str, Any] | None = None  # what a site that joins later is compared with
     probe: Probe | None = None  # of a model that was given as a function
     frozen_hash: str | None = None  # None in a run of format 1, where nothing is frozen
     sites: dict[str, Member] = Field(default_factory=dict)

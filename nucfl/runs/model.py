@@ -89,7 +89,6 @@ class SiteSummary(BaseModel):
     lacks_guarantee: bool = False  # one that was asked for, and that its rows cannot support
     data: str | None = None  # the path of a real site's rows
     privacy: PrivacyStatement | None = None
-    unusual_columns: list[str] = Field(default_factory=list)  # as an external site found them
     notes: list[str] = Field(default_factory=list)
 
     @model_validator(mode="before")

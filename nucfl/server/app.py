@@ -24,7 +24,8 @@ from nucfl.server.model import read_holdout, start_model
 from nucfl.server.outliers import compare_descriptions
 from nucfl.server.roster import Disclose, Roster
 from nucfl.server.run import Analysis, Run
-from nucfl.server.scaling import scale_inputs, with_moments
+from nucfl.server.scaling import scale_inputs
+from nucfl.server.screening import Screening
 from nucfl.tasks import task_of
 
 log = logging.getLogger("nucfl")
@@ -42,6 +43,7 @@ class Study:
     choose_model: Callable[[SiteFederation, bool], str]  # with a holdout file on the server, or not
     learners: Callable[[str], Sequence[Learner[Any]]]  # of that model
     analysis: Analysis
+    screening: Screening
     disclose: Disclose
     state_privacy: Callable[[ServerState, bool], PrivacyStatement]  # of a simulation, or not
     floor: int  # the fewest people that a figure in the run's folder may describe
@@ -65,7 +67,7 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
         state.note(note)
     started.aggregator.follow(state.sites)
     roster = Roster(transport, config, state, study.disclose)
-    external = ExternalSites(roster)
+    external = ExternalSites(roster, study.screening)
     if _keeps_results(study, state, folder):
         return deliver_again(roster, folder)
     run = _start(study, started, folder, roster, external)
@@ -145,21 +147,23 @@ def _start(
     federation = SiteFederation(started.aggregator, roster, state, floor=study.floor)
     task = task_of(federation.schema)
     task.check(config)
+    if not state.model:
+        for warning in compare_descriptions(descriptions):
+            state.note(warning)
+        files = [started.test if config.data.test_source else None, holdout]
+        schemas = {name: own.data_schema for name, own in descriptions.items()}
+        study.screening.begin(federation, schemas, [rows for rows in files if rows])
+    external.check()
+    roster.update_plan()
     scaling = None if state.is_scaled else study.analysis.scaling(federation.schema)
     # Exact sums decide how many inputs the model has. Noised ones cost budget, so they come last.
-    answers = scale_inputs(federation, scaling) if scaling and scaling.is_exact else {}
-    if not state.model:
-        schema = federation.schema
-        own = {
-            n: with_moments(d.data_schema, schema, answers.get(n)) for n, d in descriptions.items()
-        }
-        for warning in compare_descriptions(schema, descriptions, own):
-            state.note(warning)
-    external.check()
+    if scaling and scaling.is_exact:
+        scale_inputs(federation, scaling)
     if config.model.name == AUTO and not state.architecture:
         state.architecture = study.choose_model(federation, holdout is not None)
     model = start_model(config, state, folder, started.test, holdout, backbone)
-    run = Run(config, folder, state, task, model, replace(federation, model=model), study.analysis)
+    federation = replace(federation, model=model)
+    run = Run(config, folder, state, task, model, federation, study.analysis, study.screening)
     for learner in study.learners(model.name):
         _check_consent(learner.needs(run), run.federation)
     study.analysis.check(run)

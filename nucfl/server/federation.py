@@ -1,7 +1,7 @@
 """The run's sites, as a federation that can be asked about the server's current model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from flwr.app import Message
 
@@ -14,7 +14,6 @@ from nucfl.protocol.records import ARRAYS
 from nucfl.runs.checkpoint import ServerState
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.model import ServerModel
-from nucfl.server.outliers import HeldOutScores
 from nucfl.server.roster import Roster
 from nucfl.tasks import task_of
 
@@ -27,7 +26,6 @@ class SiteFederation(Federation):
     model: ServerModel | None = None  # None until the inputs' number is known
     round: int | None = None  # the one under way; otherwise requests belong to the last
     needs_quorum: bool = True  # a round's own evaluation does not
-    scores: HeldOutScores = field(default_factory=HeldOutScores)
     floor: int = 1
 
     def __post_init__(self) -> None:
@@ -111,7 +109,6 @@ class SiteFederation(Federation):
     ) -> StatisticSum:
         def see(site: str, answer: Arrays) -> None:
             self.state.record_statistic(request.wording)
-            self.scores.observe(site, answer, self.floor)
             if observe:
                 observe(site, answer)
 
@@ -119,7 +116,6 @@ class SiteFederation(Federation):
 
     def _close_sum(self, total: StatisticSum) -> Total:
         request = total.request
-        self.scores.compare(self.note)
         refused = {site: word_refusal(word) for site, word in total.withheld.items() if word}
         if not total.counted:
             cause = f"the sites withheld it. {list_reasons(refused)[:-1]}" if refused else ""

@@ -28,6 +28,7 @@ from nucfl.server.model import ServerModel
 from nucfl.server.publishing import publish_own_metrics, publish_sites
 from nucfl.server.roster import Roster
 from nucfl.server.run import Run
+from nucfl.server.screening import Screening
 
 log = logging.getLogger("nucfl")
 
@@ -41,7 +42,7 @@ _SCOPE_WORDS = {
 class ExternalSites:
     """Each is a federation of one with its own roster, so that no other step can count it in."""
 
-    def __init__(self, members: Roster) -> None:
+    def __init__(self, members: Roster, screening: Screening) -> None:
         names, evaluation = members.transport.names.values(), members.config.evaluation
         for wanted in evaluation.external:
             if not any(map(Evaluation(external=[wanted]).is_external, names)):
@@ -50,10 +51,12 @@ class ExternalSites:
         if not members.candidates:
             raise InputError("evaluation.external names every site, so none is left to train.")
         self._members, self._names = members, sorted(filter(evaluation.is_external, names))
+        self._screening = screening
         self.present: dict[str, Roster] = {}  # those that came to be evaluated
 
     def check(self) -> None:
-        """Refuse, before any training, a site whose data the agreed schema cannot hold."""
+        """Refuse, before any training, a site whose data the agreed schema cannot hold, or
+        is at odds with the members'."""
         transport = self._members.transport
         for name in {transport.names[node] for node in transport.online()} & set(self._names):
             with suppress(QuorumLostError):  # it is asked again at the end, with a note
@@ -83,6 +86,9 @@ class ExternalSites:
         state = members.state.model_copy(update={"sites": {}, "notes": []})
         roster = Roster(members.transport, config, state, members.disclose, only=name)
         roster.gather(members.backbone_hash)
+        if not self._screening.admit(members.state, roster, name):
+            raise QuorumLostError("it did not compare its rows with the other sites'")
+        state.data_schema = members.state.data_schema
         return roster
 
 
@@ -170,10 +176,6 @@ def deliver(
             failures[site] = str(error)
     for site, own in simulated.items():
         publish_own_metrics(own.summary, summary, site)
-        for note in (note for note in own.summary.unusual_columns if note not in summary.notes):
-            log.warning(note)
-            summary.notes.append(note)
-            folder.write_summary(summary)
     if simulated:
         stored = SimulatedSites(sites=read_simulated_sites(folder.path) | simulated)
         write_atomically(folder.sites_path, stored.model_dump_json() + "\n")

@@ -15,7 +15,7 @@ from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
 from nucfl.runs.records import RoundMetrics, RoundRecord
 from nucfl.server.publishing import publish_round
 from nucfl.server.run import Run
-from nucfl.server.scaling import admit_latecomers
+from nucfl.server.screening import admit_latecomers
 
 State = TypeVar("State", bound=BaseModel)
 
@@ -82,7 +82,7 @@ def _run_to_end(learner: Learner[State], run: Run, emit: Listener) -> dict[str, 
         started, sent, received = time.monotonic(), transport.bytes_sent, transport.bytes_received
         number = shared.round + 1
         this = replace(run, federation=replace(run.federation, round=number, needs_quorum=False))
-        admit_latecomers(this.federation)
+        admit_latecomers(this.federation, run.screening)
         # A resume may finish this round from sums that an aggregator has stored, so it must find
         # the same sites and the same state that the round began with.
         if saved_sites != shared.sites.keys():

@@ -4,24 +4,15 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from nucfl.calibration.metrics import Floats
-from nucfl.core import Arrays
-from nucfl.data.checks.comparison import compare_columns
-from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
 from nucfl.protocol.requests import Description
 
 _ROWS_RATIO = 200
 _NORM_RATIO = 8
-# In standard deviations of one row's score, and in standard errors of the site's mean.
-_SCORE_GAP, _SCORE_ERRORS = 1.0, 5.0
 
 
-def compare_descriptions(
-    schema: Schema, descriptions: Mapping[str, Description], schemas: Mapping[str, Schema]
-) -> list[str]:
-    """`schemas` are the sites' own, with any moments that the server has seen."""
+def compare_descriptions(descriptions: Mapping[str, Description]) -> list[str]:
     warnings, copies = [], dict[str, list[str]]()
     rows = {site: own.examples for site, own in sorted(descriptions.items())}
     largest = max(rows, key=rows.__getitem__)
@@ -39,7 +30,7 @@ def compare_descriptions(
         for sites in copies.values()
         if len(sites) > 1
     ]
-    return [*warnings, *map(str, compare_columns(schema, schemas))]
+    return warnings
 
 
 def compare_updates(
@@ -62,47 +53,3 @@ def compare_updates(
                 "sites'. Check its data and its software."
             )
     return warnings
-
-
-class HeldOutScores:
-    """The probability that the model gives each site's true classes, from the bins that it sends.
-
-    Each class is compared with the same class at the other sites, since their mixes differ.
-    """
-
-    def __init__(self) -> None:
-        self._sums: dict[str, Floats] = {}  # rows, scores and squared scores, by class
-
-    def observe(self, site: str, answer: Arrays, floor: int = 1) -> None:
-        """Under a floor, a rare class shares its blocks with others, and so seems to score low."""
-        if (bins := answer.get("by_class", answer.get("raw/by_class"))) is not None:
-            middles = (np.arange(bins.shape[2]) + 0.5) / bins.shape[2]
-            hits = bins[2] * (bins[2].sum(1, keepdims=True) >= floor)
-            self._sums[site] = np.stack([hits @ middles**power for power in range(3)])
-
-    def compare(self, note: Callable[[str], object]) -> None:
-        """Judge what has been observed since the last call."""
-        sums, self._sums = self._sums, {}
-        total = sum(sums.values())
-        poor = [site for site, own in sums.items() if _scores_far_lower(own, total - own)]
-        if 2 * len(poor) > len(sums) > len(poor):  # one large site has pulled the model its way
-            poor = [site for site in sums if site not in poor]
-        for site in poor:
-            note(
-                f"The held-out results of {site} stand far apart from the other sites', class for "
-                "class. Check that its labels and columns mean the same as theirs."
-            )
-
-
-def _scores_far_lower(own: Floats, rest: Floats) -> bool:
-    shared = (own[0] > 0) & (rest[0] >= 10)
-    if own[0, shared].sum() < 10:
-        return False
-    (rows, scores, _), (other_rows, other_scores, other_squares) = own[:, shared], rest[:, shared]
-    means = other_scores / other_rows
-    # The floor stands for the width of a bin, and keeps a model that is always sure from alarming.
-    variances = np.maximum(other_squares / other_rows - means**2, 0.1**2)
-    shortfall = rows @ means - scores.sum()
-    error = np.sqrt((rows * (1 + rows / other_rows)) @ variances)
-    deviation = np.sqrt(rows @ variances / rows.sum())
-    return bool(shortfall > max(_SCORE_ERRORS * error, _SCORE_GAP * deviation * rows.sum()))

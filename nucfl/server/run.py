@@ -15,6 +15,7 @@ from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Summary
 from nucfl.server.federation import SiteFederation
 from nucfl.server.model import ServerModel
+from nucfl.server.screening import Screening
 from nucfl.tasks import Task
 
 
@@ -27,6 +28,7 @@ class Run:
     model: ServerModel
     federation: SiteFederation
     analysis: "Analysis"
+    screening: Screening
 
     def save(self) -> None:
         save_checkpoint(self.folder.checkpoint_path, self.state)

@@ -1,20 +1,19 @@
-"""Scaling the inputs by the sites' sums, and comparing the sites while those sums are at hand."""
+"""Scaling the inputs by the sites' sums."""
 
 from collections.abc import Callable
 
-from nucfl.core import Arrays, UnansweredError
-from nucfl.data.checks.comparison import compare_columns
+from nucfl.core import UnansweredError
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import QuorumLostError, listing
-from nucfl.protocol.requests import InputMoments, Scaling
+from nucfl.protocol.requests import Scaling
 from nucfl.server.federation import SiteFederation
 
 
-def scale_inputs(federation: SiteFederation, request: Scaling) -> dict[str, Arrays]:
-    """Put the scaling into the agreed schema. Return the answers that the server could see."""
-    state, answers = federation.state, dict[str, Arrays]()
+def scale_inputs(federation: SiteFederation, request: Scaling) -> None:
+    """Put the scaling into the agreed schema."""
+    state = federation.state
     try:
-        total = federation.sum(request, answers.__setitem__)
+        total = federation.sum(request)
         state.data_schema = request.scale(federation.schema, total.sums)
         if request.is_exact:
             federation.roster.dismiss(state.sites.keys() - total.sites)
@@ -26,7 +25,6 @@ def scale_inputs(federation: SiteFederation, request: Scaling) -> dict[str, Arra
         _note_unused(schema, state.note)
     state.is_scaled = True
     federation.roster.update_plan()
-    return answers
 
 
 def _note_unused(schema: Schema, note: Callable[[str], None]) -> None:
@@ -40,28 +38,3 @@ def _note_unused(schema: Schema, note: Callable[[str], None]) -> None:
             f"The model does not use the values of {listing(constant)}, which are the same for "
             "all but a few people at each site."
         )
-
-
-def with_moments(own: Schema, agreed: Schema, answer: Arrays | None) -> Schema:
-    """A site's own schema with its answer to `InputMoments`, which is in the agreed order."""
-    if answer is None:
-        return own
-    by_name = {column.name: column for column in own.columns}
-    columns = [by_name[column.name] for column in agreed.columns]
-    return own.model_copy(update={"columns": columns, "moments": InputMoments.decode(answer)})
-
-
-def admit_latecomers(federation: SiteFederation) -> None:
-    """The scaling stays as it is, but each new site's columns are compared with it."""
-    roster, schema = federation.roster, federation.schema
-    for name, description in roster.admit_latecomers().items():
-        answer = None
-        if federation.aggregator.min_cohort == 1 and name in roster.consenting(InputMoments):
-            try:
-                answer = federation.ask(InputMoments(inputs=len(schema.moments)), [name]).sums
-            except UnansweredError:  # the federation has noted why
-                roster.dismiss([name])
-                continue
-        own = with_moments(description.data_schema, schema, answer)
-        for finding in compare_columns(schema, {"the federation": schema, name: own}):
-            federation.note(str(finding))

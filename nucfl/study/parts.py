@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from nucfl.agreement.server import Agreement
 from nucfl.calibration.objective import loss_settings
 from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows
@@ -63,7 +64,7 @@ def make_rules(
 ) -> Rules:
     """`more` are the requests of the user's own code, which is not imported here."""
     requests: list[type[Request]] = [Describe, InputMoments, *_learners_requests(config), Delivery]
-    requests += [*known_queries(), *more]
+    requests += [*Agreement.requests, *known_queries(), *more]
     requests += [query for algorithm in ALGORITHMS.values() for query in algorithm.queries]
     requests += [request for protection in protections for request in protection.requests]
     return Rules(config, policy, {request.name: request for request in requests}, protections)
@@ -131,6 +132,7 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         choose_model=choose_model,
         learners=partial(choose_learners, config),
         analysis=choose_analysis(config),
+        screening=Agreement(config.read_options(), started.real_sites or config.data.has_own_files),
         disclose=disclose,
         state_privacy=state_run_privacy,
         floor=published_floor(floor),

@@ -111,7 +111,7 @@ class ModelKeeper:
         except InputError as error:
             self.failure = error
             raise InputError(str(error), public=Fault("cannot-write")) from error
-        for note in (*summary.unusual_columns, *summary.notes):
+        for note in summary.notes:
             log.warning(note)
         verdict = task_of(summary).judge(summary.own, "") if summary.own else None
         told = (verdict.faults or [verdict.headline]) if verdict else []

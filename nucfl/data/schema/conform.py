@@ -98,6 +98,8 @@ def conform_columns(
     conformed = x[:, [places[column.name] for column in schema.columns]]
     for values, wanted in zip(conformed.T, schema.columns, strict=True):
         own = columns[places[wanted.name]]
+        if wanted.name in schema.missing_zeros:
+            values[values == 0] = np.nan
         if wanted.kind == "empty" or np.isnan(values).all():
             values[:] = np.nan
         elif own.kind != wanted.kind:

@@ -24,6 +24,7 @@ class Encoder(nn.Module):
     constant: Tensor
     scaled: Tensor
     flagged: Tensor
+    missing_codes: Tensor
     hot_columns: Tensor
     hot_codes: Tensor
 
@@ -57,10 +58,13 @@ class Encoder(nn.Module):
             "constant": torch.tensor(constants, dtype=torch.float32),
             "scaled": torch.tensor(scaled, dtype=torch.int64),
             "flagged": torch.tensor(flagged, dtype=torch.int64),
+            "missing_codes": torch.tensor(
+                [0 if n in schema.missing_zeros else math.nan for n in names]
+            ),
             "hot_columns": torch.tensor([column for column, _ in hot], dtype=torch.int64),
             "hot_codes": torch.tensor([code for _, code in hot], dtype=torch.float32),
         }
-        self._has_constants = any(constants)
+        self._has_constants, self._has_missing_codes = any(constants), bool(schema.missing_zeros)
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
@@ -74,6 +78,8 @@ class Encoder(nn.Module):
         raw = raw.to(self.mean.dtype)
         if self._is_text:
             return raw
+        if self._has_missing_codes:  # a reader has done this already, but an ONNX file has none
+            raw = torch.where(raw == self.missing_codes, math.nan, raw)
         parts = []
         if len(self.scaled):
             numbers = raw.index_select(1, self.scaled)

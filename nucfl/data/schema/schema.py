@@ -46,6 +46,8 @@ class Schema(StrictModel):
     codes: list[str] = Field(default_factory=list)
     # Categories that a site writes with more zeros than their number needs, such as 038.9.
     spellings: dict[str, list[str]] = Field(default_factory=dict)
+    # Measurements that are always 0 at some site and never near it at others, so 0 is missing.
+    missing_zeros: list[str] = Field(default_factory=list)
     # The hash of the backbone whose features, or whose inputs, the rows are.
     backbone: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
     # The floor under which it was made: 0 if it was declared, or is from before there were floors.
@@ -54,7 +56,7 @@ class Schema(StrictModel):
     @model_serializer(mode="wrap")
     def _omit_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Privacy ledgers hold hashes of schemas that lack these fields."""
-        optional = ("rare_classes", "min_rows")
+        optional = ("rare_classes", "min_rows", "missing_zeros")
         return {k: value for k, value in serialize(self).items() if value or k not in optional}
 
     @model_validator(mode="after")
@@ -160,6 +162,7 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
         moments=moments,
         bounds=reference.bounds,
         codes=reference.codes,
+        missing_zeros=reference.missing_zeros,
         backbone=reference.backbone,
         min_rows=max(site.min_rows for site in sites.values()),
     )

@@ -167,7 +167,7 @@ def read_few_rows(frame: pd.DataFrame, options: ReadOptions, schema: Schema) -> 
     if schema.kind != "table" or not 0 < len(frame) <= _FEW_ROWS or len(places) < frame.shape[1]:
         return None
     # Numbers in data.missing are matched with a tolerance, which only `ColumnReader` applies.
-    if any(is_number(normalize_value(word)) for word in options.missing):
+    if schema.missing_zeros or any(is_number(normalize_value(w)) for w in options.missing):
         return None
     if options.map or options.site_map:
         return None

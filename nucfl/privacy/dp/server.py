@@ -60,8 +60,7 @@ class NoisedAnalysis(Analysis):
             return
         if not run.state.is_counted:
             described = run.federation.roster.describe_again()
-            schemas = {name: own.data_schema for name, own in described.items()}
-            for warning in compare_descriptions(run.federation.schema, described, schemas):
+            for warning in compare_descriptions(described):
                 run.state.note(warning)
             run.model.use_schema(run.federation.schema)
             run.state.is_counted = True

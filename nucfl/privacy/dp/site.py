@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from nucfl.calibration.metrics import Floats
-from nucfl.client.gate import Job, Protection, Trained, TrainingLoop, Work
+from nucfl.client.gate import Job, Protection, SiteRequest, Trained, TrainingLoop, Work
 from nucfl.client.rows import SiteRows
 from nucfl.client.training import Trainer
 from nucfl.config.policy import SitePolicy
@@ -75,7 +75,7 @@ class Noise(Protection):
             return Disclosure(
                 _DECLARED.format(_NOISED_COUNT if self._is_by_person else "its row count")
             )
-        if request.split is None:
+        if request.split is None and not issubclass(request, SiteRequest):
             return so_far
         if not issubclass(request, NoisedQuery | LocalTraining):
             return so_far.withhold("it has no noised form")

@@ -1,6 +1,5 @@
 """A site's last protection: its updates, or all of its sums, leave only under masks."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,13 +7,9 @@ from functools import partial
 from flwr.app import Context
 
 from nucfl.client.gate import Job, Protection, Work
-from nucfl.client.rows import SiteRows
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Detail, Disclosure, Request
-from nucfl.data.checks.comparison import compare_columns
-from nucfl.data.schema.features import Moments
-from nucfl.data.schema.schema import align_moments
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.secagg import wire
 from nucfl.privacy.secagg.addends import addends_of
@@ -27,7 +22,6 @@ from nucfl.privacy.secagg.state import STATE, check_state
 from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import KEEPS_STATE, UPDATE_NORM
 from nucfl.protocol.requests import BETA, IDENTITY, ROWS_HASH, Describe, LocalTraining
-from nucfl.runs.model import SiteSummary
 from nucfl.strategies.algorithms import choose_algorithm
 
 MaskerFor = Callable[[Context], Masker]
@@ -39,8 +33,6 @@ _ADDED: dict[type[Request], dict[str, Detail]] = {
     Describe: {IDENTITY: Detail("its public identity key", is_public=True)},
     LocalTraining: {UPDATE_NORM: Detail("the update's norm")},
 }
-
-log = logging.getLogger("nucfl")
 
 
 class _WithheldError(Exception):
@@ -59,8 +51,6 @@ class Masks(Protection):
     ) -> None:
         self._config, self._policy, self._masks_all = config, policy, masks_everything(config)
         self._masker_for, self._check_peers = masker_for, check_peers
-        self._warnings: list[str] = []  # for the site's operator alone
-        self._compared: str | None = None  # the last run whose total was compared with this site
 
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
         if is_masked(self._config, request):
@@ -148,25 +138,6 @@ class Masks(Protection):
         if self._check_peers:
             self._check_peers({name: key for name, key in roster.keys.items() if name != own})
 
-    def admit(self, rows: SiteRows) -> None:
-        """Where the server cannot compare the sites' columns, each compares its own to the sum."""
-        total, run = rows.plan.data_schema, rows.plan.experiment
-        # A noised total would mislead.
-        if not total or not any(m.count for m in total.moments) or self._config.privacy.epsilon:
-            return
-        if self._compared == run or not self._masks_all:
-            return
-        own = rows.schema()
-        pairs = zip(total.moments, align_moments(total, own, len(total.moments)), strict=True)
-        rest = total.model_copy(update={"moments": [_subtract(*pair) for pair in pairs]})
-        found = compare_columns(total, {rows.name: own, "the other sites": rest})
-        self._warnings, self._compared = [str(finding) for finding in found], run
-        for warning in self._warnings:
-            log.warning("%s", warning)
-
-    def annotate(self, summary: SiteSummary, rows: SiteRows) -> None:
-        summary.notes[:0] = self._warnings
-
 
 def _answer_step(requests: wire.StepRequests, masker: Masker) -> Answer:
     values, refusals = {}, {}
@@ -193,17 +164,3 @@ def _take_step(masker: Masker, step: wire.StepName, request: str) -> Value:
         case "unmask":
             return masker.unmask(messages.UnmaskRequest.model_validate_json(request))
     raise RefusedError("out-of-order")
-
-
-def _subtract(total: Moments, part: Moments) -> Moments:
-    """The total itself if it cannot hold the part, as when the site joined late."""
-    if (count := total.count - part.count) <= 0:
-        return total
-    mean = total.mean + (total.mean - part.mean) * part.count / count
-    between = (mean - part.mean) ** 2 * count * part.count / total.count
-    if (squares := total.squares - part.squares - between) < -1e-9 * total.squares:
-        return total
-    # Where the others' values are all alike, only rounding is left.
-    squares = squares if squares > 1e-9 * total.squares else 0.0
-    mean = mean if abs(mean) > 1e-9 * abs(part.mean) else 0.0
-    return total.model_copy(update={"count": count, "mean": mean, "squares": squares})

@@ -1,0 +1,120 @@
+"""Whether the sites' labels mean the same: by their names, and by how the classes differ.
+
+The second is an analysis of variance by site and class. Each site centres its own rows, so that a
+difference between the sites is never taken for one between the classes.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy.special import ndtri
+
+from nucfl.calibration.metrics import Floats, Labels
+from nucfl.core import Arrays
+
+_FALSE_STOPS = 1e-3  # at a site whose inputs say nothing of its labels. Elsewhere it is far lower
+_FEWEST_PEOPLE = 5  # in a class that is compared
+
+
+def sum_classes(x: Floats, labels: Labels, classes: int, floor: int) -> Arrays:
+    """Each class's summed distance from the site's mean, and how many pairs compare two classes.
+
+    The inputs lie within 1 of 0, so the rounding is coarser than any one person's part.
+    """
+    is_label = labels[:, None] == np.arange(classes)
+    is_label &= is_label.sum(0) >= max(floor, _FEWEST_PEOPLE)
+    counts, sums = is_label.sum(0), is_label.T @ x
+    distances = sums - np.outer(counts / max(counts.sum(), 1), sums.sum(0))
+    sizes = counts // floor * floor
+    shares, steps = sizes / max(sizes.sum(), 1), np.sqrt(sizes.clip(4))[:, None]
+    rounded = np.rint(distances / steps) * steps
+    rounded -= np.outer(shares, rounded.sum(0))  # distances from a mean must still add up to 0
+    return {"distances": rounded, "pairs": np.rint(np.outer(sizes, shares))}
+
+
+def _solve(sums: Arrays) -> tuple[Floats, Floats]:
+    """Each class's effect, and their covariance as a multiple of one row's."""
+    # The ridge leaves two classes that no site compares with an error too wide to judge by.
+    covariance = np.linalg.inv(np.diag(sums["pairs"].sum(1) + 1e-3) - sums["pairs"])
+    return covariance @ sums["distances"], covariance
+
+
+def _between(products: Floats) -> Floats:
+    """From products of the classes' vectors, those of each pair's difference."""
+    return np.asarray(np.add.outer(*[products.diagonal()] * 2) - products - products.T)
+
+
+def measure_agreement(x: Floats, labels: Labels, others: Arrays) -> Floats:
+    """For each pair of classes, how far they differ here as elsewhere, in standard errors."""
+    effects, covariance = _solve(others)
+    is_label = labels[:, None] == np.arange(len(effects))
+    counts = is_label.sum(0)
+    means = is_label.T @ x / counts.clip(1)[:, None]
+    residuals = x - means[labels]
+    along_effects, along_means = (
+        _between(scores.T @ scores / len(x))
+        for scores in (residuals @ effects.T, residuals @ means.T)
+    )
+    variance = along_effects * np.add.outer(*[1 / counts.clip(1)] * 2)
+    variance += along_means * _between(covariance)
+    is_known = np.outer(*[counts >= _FEWEST_PEOPLE] * 2) & (variance > 1e-12)
+    return np.where(is_known, _between(means @ effects.T) / np.sqrt(variance.clip(1e-12)), 0.0)
+
+
+def find_swapped(x: Floats, labels: Labels, others: Arrays) -> tuple[int, int] | None:
+    """Two classes that differ here in the opposite way, beyond chance."""
+    scores = measure_agreement(x, labels, others)
+    if scores.min() < ndtri(_FALSE_STOPS / math.comb(len(scores), 2)):
+        first, second = sorted(divmod(int(scores.argmin()), len(scores)))
+        return first, second
+    if len(scores) == 2 and scores[0, 1] < 2 and _is_mirrored(labels, others["class_sizes"]):
+        return 0, 1
+    return None
+
+
+def _is_mirrored(labels: Labels, others: Floats) -> bool:
+    """Where inputs say little, a rare outcome that is swapped shows only in how common it is."""
+    sizes = np.array([np.bincount(labels, minlength=2), others])
+    if sizes.min() < 2 * _FEWEST_PEOPLE:
+        return False
+    own, usual = np.log(sizes[:, 1] / sizes[:, 0])
+    return bool(abs(usual) > 2 and abs(own + usual) < 0.7)
+
+
+def list_dissenters(by_site: Mapping[str, Arrays]) -> list[str]:
+    """The sites that oppose most others, however slightly, on the two most disputed classes."""
+    if not by_site:
+        return []
+    distances, pairs = (
+        np.array([own[k] for own in by_site.values()]) for k in ("distances", "pairs")
+    )
+    sizes = pairs.sum(2, keepdims=True)
+    means = distances / sizes.clip(1)
+    others = (distances.sum(0) - distances) / (sizes.sum(0) - sizes).clip(1)
+    agreement = np.min(pairs * [_between(own) for own in means @ others.mT], axis=0)
+    first, second = divmod(int(agreement.argmin()), len(agreement))
+    people = pairs[:, first, second]
+    directions = (means[:, first] - means[:, second]) * (people[:, None] > 0)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True).clip(1e-9)
+    sides = np.sign(np.linalg.eigh(directions @ directions.T).eigenvectors[:, -1].round(9))
+    usual = np.sign(sides.sum() or sides @ people)
+    return [site for site, side in zip(by_site, sides, strict=True) if side * usual < 0]
+
+
+def find_other_names(by_site: Mapping[str, Sequence[str]]) -> tuple[list[str], list[str]]:
+    """The classes that most sites have, and the sites that seem to call them something else."""
+    held = {site: tuple(own) for site, own in sorted(by_site.items()) if own}
+    counts = Counter(own for own in held.values() if len(own) > 1)
+    if not counts:
+        return [], []
+    [(usual, times)] = counts.most_common(1)
+    odd = [site for site, own in held.items() if set(own) - set(usual)]
+    are_as_many = all(len(held[site]) == len(usual) for site in odd)
+    # Sites may honestly hold different classes out of many, but then few hold just the same ones.
+    if len(usual) == 2:
+        is_usual = 2 * times > len(held) or (are_as_many and 2 * times == len(held))
+    else:
+        is_usual = are_as_many and times > 1 and 2 * times >= len(held)
+    return list(usual), odd * is_usual
