@@ -18,7 +18,7 @@ _IS_CODE = np.isin(np.insert(_EDGES, 0, np.nan), _CODES)
 _POSITIONS = np.cumsum(np.isin(np.insert(_EDGES, 0, np.nan), [*-_STEPS, *_STEPS]))  # on that scale
 
 # Among real hospitals, the chance that one's value exceeds the others' has not passed this.
-_HONEST_CHANCE = 0.87
+_HONEST_CHANCE = 0.91
 _ERRORS = 3.5
 _CHANCE_DEVIATION = 0.28  # of one person's part in that chance, on the arcsine scale
 _EXPECTED_PEOPLE = 15  # so many would not all be absent by chance, or be hidden by a floor

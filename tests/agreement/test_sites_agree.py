@@ -143,7 +143,7 @@ def test_a_measurement_that_is_always_zero_at_a_site_is_missing_there(study, run
     assert model.predict_proba(rows) == pytest.approx(expected, abs=0.02)
     assert model.predict_proba(rows[:3]) == pytest.approx(expected[:3], abs=0.02)
 
-    export_onnx(model, tmp_path / "model.onnx")
+    export_onnx(mended.path, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     raw = rows.assign(smoker=rows["smoker"] == "never").to_numpy(np.float32)
     [name] = (each.name for each in session.get_inputs())
