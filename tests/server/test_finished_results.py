@@ -156,18 +156,18 @@ def test_a_bare_resume_never_replaces_results_with_those_of_fewer_sites(run, rea
     assert results_in(path) == before and done.history[-1]["metrics"] == metrics
 
 
-def test_a_site_that_misses_the_scaling_sums_is_checked_before_it_trains(run, real_sites, base):
+def test_a_site_that_misses_the_comparison_is_checked_before_it_trains(run, real_sites, base):
     with np.load(path := base["data"]["sites"][2]) as rows:
         np.savez(
             path, x=rows["x"] * np.float32([180, 1, 1, 1]) + np.float32([900, 0, 0, 0]), y=rows["y"]
         )
-    keep_away(sites := real_sites(), "c", ["input-moments"])
+    keep_away(sites := real_sites(), "c", ["profile", "reference"])
 
     def come_back(record):
         sites.__dict__.pop("push_messages", None)
 
     result = run(QUICK | {"rounds": 2}, engine=sites, on_round=come_back)
-    assert [sorted(line["clients"]) for line in result.history] == [["a", "b"], ["a", "b", "c"]]
+    assert [sorted(line["clients"]) for line in result.history] == [["a", "b"]] * 2
     assert "unit" in " ".join(result.summary["notes"])
 
 
