@@ -1,4 +1,4 @@
-"""What `posthoc.shrink` does on the four hospitals, and how often honest sites raise a warning.
+"""What `posthoc.shrink` does on the four hospitals.
 
 Usage: python benchmarks/hospitals.py HEART_FOLDER [FIRST_SEED] [SEEDS]
 """
@@ -6,7 +6,6 @@ Usage: python benchmarks/hospitals.py HEART_FOLDER [FIRST_SEED] [SEEDS]
 import logging
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +13,13 @@ from product import run_without_floors
 
 from nucfl.config.values import read_toml
 
-SIGNS = ("Column", "Channel", "The held-out results", "sent an update", "the same rows", "claims")
-
-
-def warnings_in(summary):
-    return [note.partition(":")[0] for note in summary.notes if any(s in note for s in SIGNS)]
-
 
 def main(heart, first="0", seeds="20"):
     logging.disable(logging.WARNING)
     data = read_toml(Path(__file__).parents[1] / "examples/heart-disease.toml")["data"]
-    data = {key: data[key] for key in ("columns", "categorical", "label", "label_map")}
+    data = {key: data[key] for key in ("columns", "categorical", "label", "label_map", "map")}
     data["sites"] = [str(path) for path in sorted(Path(heart).glob("processed.*.data"))]
-    changes, alarms = [], {"hospitals": Counter(), "digits, Dirichlet 0.1": Counter()}
+    changes = []
     for seed in range(int(first), int(first) + int(seeds)):
         with tempfile.TemporaryDirectory() as folder:
             values, out = {"seed": seed, "data": data, "model.name": "mlp"}, Path(folder, "heart")
@@ -35,17 +28,10 @@ def main(heart, first="0", seeds="20"):
             alone = {"posthoc.shrink": True, "posthoc.method": "temperature"}
             fits = shrunk, exact, run_without_floors(values | alone, out, resume=True)
             changes.append([s.calibrated["nll"] - s.raw["nll"] for s in fits])
-            alarms["hospitals"].update(warnings_in(shrunk))
-            skewed = run_without_floors(
-                {"seed": seed, "rounds": 10, "data.alpha": 0.1}, Path(folder, "digits")
-            )
-            alarms["digits, Dirichlet 0.1"].update(warnings_in(skewed))
     for name, own in zip(("shrunk", "exact", "temperature"), np.transpose(changes), strict=True):
         print(
             f"{name}: test log loss changes by {own.mean():+.4f}, and at worst by {own.max():+.4f}"
         )
-    for name, counts in alarms.items():
-        print(f"{name}, {seeds} runs: {dict(counts) or 'no warning'}")
 
 
 if __name__ == "__main__":
