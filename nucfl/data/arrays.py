@@ -61,7 +61,8 @@ def open_npz(path: Path) -> NamedArrays:
     if sum(member.file_size for member in members) > MAX_ARRAY_BYTES:
         raise too_large(path, f"{MAX_ARRAY_BYTES // 2**30} GiB, unpacked")
     keys = [member.filename.removesuffix(".npy") for member in members]
-    return NamedArrays(path, {key: partial(load_array, path, key) for key in keys})
+    sizes = zip(keys, (member.file_size for member in members), strict=True)
+    return NamedArrays(path, {key: partial(load_array, path, key, size) for key, size in sizes})
 
 
 def open_folder(folder: Path) -> NamedArrays | None:
@@ -206,8 +207,17 @@ def _decode(values: NDArray[Any]) -> list[str]:
     return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in items]
 
 
-def load_array(path: Path, key: str | None = None) -> NDArray[Any]:
-    """One array of an .npz file, or without `key` the array of an .npy file."""
+def require_memory(size: int) -> None:
+    """Raise MemoryError unless this many bytes can be had. None is touched, so it costs nothing."""
+    np.empty(size + 2**24, np.uint8)
+
+
+def load_array(path: Path, key: str | None = None, size: int | None = None) -> NDArray[Any]:
+    """One array of an .npz file, of `size` bytes, or without `key` the array of an .npy file."""
+    if (size := path.stat().st_size if size is None else size) > MAX_ARRAY_BYTES:
+        raise too_large(path, f"{MAX_ARRAY_BYTES // 2**30} GiB")
+    # With room for all that the file holds, only a damaged header can ask for too much.
+    require_memory(size)
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)

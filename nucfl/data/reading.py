@@ -14,7 +14,7 @@ from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
-from nucfl.data.checks import ParsedSource, identifiers, images, repeats, values
+from nucfl.data.checks import ParsedSource, identifiers, images, reader, repeats, values
 from nucfl.data.checks.repeats import find_repeated_id
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
 from nucfl.data.dictionary.names import dump_mapping
@@ -43,7 +43,7 @@ _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
 Check = Callable[[ParsedSource], Iterable[Finding]]
 
 CHECKS: list[Check] = [
-    values.check_garbled_text,
+    reader.check_table,
     values.check_header,
     values.check_hidden_header,
     identifiers.check_label_names,
@@ -64,7 +64,7 @@ CHECKS: list[Check] = [
     repeats.check_duplicates,
 ]
 # A server's test set is not split, and nothing of it is sent, so most checks do not concern it.
-TEST_SET_CHECKS: list[Check] = [values.check_garbled_text, values.check_labels]
+TEST_SET_CHECKS: list[Check] = [reader.check_table, values.check_labels]
 
 log = logging.getLogger("nucfl")
 
@@ -203,7 +203,8 @@ def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> 
         return read_new_frame(source, options, schema, keep)
     if not isinstance(source, str | os.PathLike):
         return read_new_array(as_array(source, NEW_INPUT), NEW_INPUT, options, schema)
-    with open_source(Path(source).expanduser(), model_header(schema, options), options) as opened:
+    path = Path(source).expanduser()
+    with open_source(path, model_header(schema, options), options, schema) as opened:
         if isinstance(opened, NamedArrays):
             x, split = load_inputs(opened)
             rows = read_new_array(x, str(opened.path), options, schema)
@@ -212,6 +213,7 @@ def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> 
             rows = read_new_images(opened, options, schema, labelled)
         else:
             rows = read_new_table(opened, options, schema, labelled)
+            reader.check_new_table(opened, rows, options, schema)
         if labelled and rows.groups is None:
             others = opened if isinstance(opened, NamedArrays) else None
             rows = replace(rows, repeated_id=find_repeated_id(rows, others, options))
@@ -234,7 +236,7 @@ def _conform(rows: Dataset, options: ReadOptions, schema: Schema) -> Dataset:
 
 @contextmanager
 def open_source(
-    source: Path | InMemory, header: Header, options: ReadOptions
+    source: Path | InMemory, header: Header, options: ReadOptions, schema: Schema | None = None
 ) -> Iterator["NamedArrays | ImageFolder | Table"]:
     """What the source holds. Arrays and images are read later, so use them inside the block."""
     if isinstance(source, InMemory):
@@ -245,13 +247,18 @@ def open_source(
             beside = [p.name for p in source.parent.iterdir()] if source.parent.is_dir() else []
             hint = suggestion(source.name, [*beside, *BUILT_IN_DATA], otherwise="Check the path.")
             raise data_error("unreadable", f"{source} does not exist. {hint}")
-        yield _open(source, header, options)
+        yield _open(source, header, options, schema)
+    except MemoryError as error:
+        problem = "needs more memory than this process can get. Give it more, or use a part of it."
+        raise data_error("unusable", problem, origin=source) from error
     except OSError as error:
         message = f"Cannot read {error.filename or source}: {error.strerror or error}."
         raise data_error("unreadable", message) from error
 
 
-def _open(path: Path, header: Header, options: ReadOptions) -> "NamedArrays | ImageFolder | Table":
+def _open(
+    path: Path, header: Header, options: ReadOptions, schema: Schema | None
+) -> "NamedArrays | ImageFolder | Table":
     suffix = path.suffix.lower()
     if path.is_dir():
         return arrays.open_folder(path) or ImageFolder(path)
@@ -268,4 +275,4 @@ def _open(path: Path, header: Header, options: ReadOptions) -> "NamedArrays | Im
     # pandas is slow to load and only tables need it, so the table modules are imported late.
     from nucfl.data.tables.formats import open_table
 
-    return open_table(path, header, options)
+    return open_table(path, header, options, schema)

@@ -73,7 +73,7 @@ def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
 
 
 def test_the_lines_to_paste_make_no_gap_of_a_measurement_and_no_patient_of_a_code(read):
-    frame = BASE.assign(crp=np.where(ROWS < 9, "<5", ROWS % 70), drg_id=ROWS % 20)
+    frame = BASE.assign(crp=np.where(ROWS < 9, "7O", ROWS % 70), drg_id=ROWS % 20)
     with pytest.raises(NeedsSettingsError) as caught:
         read(frame)
     assert pasted(caught) == {"ignore": ["crp"], "categorical": ["drg_id"]}

@@ -13,20 +13,6 @@ from nucfl.data.tables.header import HEAD_ROWS
 from nucfl.errors import listing
 
 
-def check_garbled_text(source: ParsedSource) -> Iterator[Finding]:
-    """Rows of UTF-8 that were appended to a Windows-1252 file would give their own categories."""
-    table = source.table
-    if not table or table.encoding != "cp1252" or source.options.encoding:
-        return
-    for cells in table.columns:
-        texts = (text.encode("cp1252", "ignore") for text in (cells.heading, *cells.texts))
-        if not all(text.decode(errors="ignore").isascii() for text in texts):
-            problem = "is only partly UTF-8 text. Save it as UTF-8, or set data.encoding."
-            prefix = f"{table.origin} "
-            yield Stop(problem, "malformed", "data.encoding", prefix=prefix, is_root_cause=True)
-            return
-
-
 def check_header(source: ParsedSource) -> Iterator[Finding]:
     """If `data.label` names a class, a patient's row is taken for the header, and would leave."""
     table = source.table

@@ -13,18 +13,27 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
 from nucfl.config.data import ReadOptions
-from nucfl.config.values import decode_text
 from nucfl.data.findings import malformed, too_large
+from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.header import HEAD_ROWS, Header, HeaderMatch, Line, match_header, widest
-from nucfl.data.tables.table import MAX_FILE_BYTES, Table, check_size, collect
+from nucfl.data.tables.packages import FORMATS, read_package
+from nucfl.data.tables.table import (
+    MAX_CELLS,
+    MAX_FILE_BYTES,
+    SOUND_FORMATS,
+    Table,
+    check_size,
+    collect,
+    decode_table_text,
+)
 from nucfl.data.tables.workbooks import read_workbook
 
-_FORMATS = "CSV in UTF-8, as xlsx or as Parquet, without a password"
 _PACKED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
@@ -32,57 +41,76 @@ _PACKED: dict[bytes, Callable[..., Any]] = {
 }
 # These formats are known by their first bytes only so that the error can name them.
 _FOREIGN = {
-    b"\xd0\xcf\x11\xe0": "an old Excel workbook or one with a password",
-    b"$FL2": "an SPSS file",
-    b"<stata_dta>": "a Stata file",
-    b"HEADER RECORD*": "a SAS transport file",
-    b"ARROW1": "a Feather file",
-    b"SQLite format": "an SQLite database",
-    b"%PDF-": "a PDF",
-    b"\x28\xb5\x2f\xfd": "packed with zstd",
-    **dict.fromkeys((b'{"', b'[{"', b"[\n ", b"{\n "), "a JSON file"),
+    rb"\xd0\xcf\x11\xe0": "an old Excel workbook or one with a password",
+    rb"(?s).{8}ENCRYPTED": "an SPSS file with a password",
+    rb"\*\*COMPRESSED\*\* ": "a SAS file of PROC CPORT",
+    rb"\0{12}\xc2\xea\x81\x63": "a SAS catalog of labels, with no data",
+    rb"RD[ABX][1-3]\r?\n[ABX]\r?\n": "an R workspace (.RData or .rda)",
+    rb"[BX]\n(\0{3}[\2\3]|[\2\3]\0{3})|A\r?\n[23](\r?\n\d{6}){2}": "an R object (.rds)",
+    rb"ARROW1": "a Feather file",
+    rb"SQLite format": "an SQLite database",
+    rb"%PDF-": "a PDF",
+    rb"\x28\xb5\x2f\xfd": "packed with zstd",
+    rb'\[?\{"|[\[{]\n ': "a JSON file",
 }
+_BLOCK = 2**22
 
 
-def open_table(path: Path, header: Header, options: ReadOptions) -> Table:
+def open_table(
+    path: Path, header: Header, options: ReadOptions, schema: Schema | None = None
+) -> Table:
     """The format is told from the content, since names such as .data and .txt say nothing."""
     if not path.is_file():
         raise malformed(path, "is not a regular file. Give the path of a saved table.")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table")
     with path.open("rb") as file:
-        return _read_content(_unpack(file, path), path, header, options)
-
-
-def _unpack(file: BinaryIO, path: Path) -> BinaryIO:
-    start = file.read(8)
-    file.seek(0)
+        start = file.read(8)
     unpack = next((opener for magic, opener in _PACKED.items() if start.startswith(magic)), None)
-    if unpack is None:
-        return file
-    content = io.BytesIO()
+    if unpack:
+        size = _measure_unpacked(path, unpack)
+    with (unpack or open)(path, "rb") as file:
+        start = file.read(512)
+        file.seek(0)
+        for magic, kind in _FOREIGN.items():
+            if re.match(magic, start):
+                raise malformed(path, f"is {kind}, which nucfl does not read. Save it as CSV.")
+        if form := next((form for form in FORMATS if re.match(form.start, start)), None):
+            return read_package(file.read(), path, form, options, schema)
+        is_parquet = start.startswith(b"PAR1") or path.suffix.lower() == ".parquet"
+        if not is_parquet and not start.startswith(b"PK\x03\x04"):
+            if size > MAX_CELLS:  # each cell takes a byte at the least
+                _count_cells(file, path)
+            return _read_delimited(file.read(), str(path), header, options.encoding)
+        # These are read out of order, for which a packed file would be unpacked many times.
+        whole = io.BytesIO(file.read()) if unpack else file
+        if is_parquet:
+            return _read_parquet(whole, path)
+        return read_workbook(whole, path, header, options.sheet)
+
+
+def _measure_unpacked(path: Path, unpack: Callable[..., Any]) -> int:
+    """A first pass that keeps nothing, since a small file can unpack to more than memory holds."""
+    size = 0
     try:
-        with unpack(file) as stream:
-            while block := stream.read(2**22):
-                if content.write(block) and content.tell() > MAX_FILE_BYTES:
+        with unpack(path) as stream:
+            while block := stream.read(_BLOCK):
+                if (size := size + len(block)) > MAX_FILE_BYTES:
                     raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table, unpacked")
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise malformed(path, "is packed, but damaged or cut short. Fetch it again.") from error
-    content.seek(0)
-    return content
+    return size
 
 
-def _read_content(file: BinaryIO, path: Path, header: Header, options: ReadOptions) -> Table:
-    start = file.read(20)
+def _count_cells(file: BinaryIO, path: Path) -> None:
+    """Refuse too many cells by their separators, before any is built."""
+    cells = 0
+    while block := file.read(_BLOCK):
+        counts = np.bincount(np.frombuffer(block, np.uint8), minlength=256)
+        between = int(counts[list(b",;\t|")].max())
+        cells += between + int(counts[ord("\n")]) if between else len(block.split())
+        check_size(str(path), cells, 1)
     file.seek(0)
-    for magic, kind in _FOREIGN.items():
-        if start.startswith(magic):
-            raise malformed(path, f"is {kind}, which nucfl does not read. Save it as CSV.")
-    if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-        return _read_parquet(file, path)
-    if start.startswith(b"PK\x03\x04"):
-        return read_workbook(file, path, header, options.sheet)
-    return _read_delimited(file.read(), str(path), header, options.encoding)
 
 
 def from_frame(frame: pd.DataFrame, origin: str) -> Table:
@@ -97,7 +125,11 @@ def _read_parquet(source: BinaryIO, path: Path) -> Table:
             check_size(str(path), rows, len(schema))
             # pandas stores a frame's unnamed index as a column.
             names = [name for name in schema.names if not name.startswith("__index_level_")]
-            return Table.of(str(path), ((n, _series(file.read([n])[0])) for n in names), rows)
+            # With little memory, Arrow aborts the process if it cannot start a thread.
+            columns = ((name, _series(file.read([name], use_threads=False)[0])) for name in names)
+            return Table.of(str(path), columns, rows)
+    except MemoryError:  # Arrow's own is also an ArrowException, but the file may be sound
+        raise
     except (pa.ArrowException, UnicodeError, OverflowError) as error:
         raise malformed(path, "is not a Parquet file, or is damaged. Save it again.") from error
 
@@ -120,16 +152,13 @@ def _series(values: Any) -> pd.Series:
 
 def _read_delimited(content: bytes, origin: str, header: Header, encoding: str | None) -> Table:
     """CSV, TSV and their relatives."""
-    legacy = encoding or "cp1252"  # what Excel saves as CSV on a Western Windows
-    if (decoded := decode_text(content, legacy)) is None:
-        problem = f"is neither Unicode nor {legacy} text. Name its encoding in data.encoding."
-        raise malformed(origin, f"{problem} Or save it as {_FORMATS}.", "data.encoding")
+    decoded = decode_table_text(content, origin, encoding)
     text = str(decoded)
     if (nul := text.find("\0")) >= 0:
         row = text.count("\n", 0, nul) + 1
         causes = "so it is damaged, is not text, or is UTF-16 with no byte-order mark"
         problem = f"has a NUL character in row {row}, {causes}."
-        raise malformed(origin, f"{problem} Save it as {_FORMATS}.")
+        raise malformed(origin, f"{problem} Save it as {SOUND_FORMATS}.")
     if not re.search(r"\S", text):
         raise malformed(origin, "is empty.")
     if re.match(r"(?:\s|%.*\n)*+@relation\b", text[: 2**16], re.IGNORECASE):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nucfl.data.schema.naming import matches
 
-_FULL_WIDTH_NUMBER = "[-.,\uff0b-\uff0e\uff10-\uff19]+"
+_FULL_WIDTH_NUMBER = "[<>\uff1c-\uff1e\u2264-\u2267]*[-.,\uff0b-\uff0e\uff10-\uff19]+"
 
 
 class Pool:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain
@@ -12,19 +12,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from charset_normalizer import CharsetMatch
 from numpy.typing import NDArray
 from pandas.arrays import ArrowStringArray
 from pyarrow import compute
 
-from nucfl.data.findings import DataError, Stop, data_error, malformed, too_large
+from nucfl.config.values import decode_text
+from nucfl.data.findings import DataError, Finding, Stop, data_error, malformed, too_large
 from nucfl.data.schema.naming import column_key
 from nucfl.data.tables.header import HeaderMatch, Line, filled_width
 from nucfl.data.tables.pool import Pool, texts_match
-from nucfl.errors import suggestion
+from nucfl.errors import listing, suggestion
 
 MAX_FILE_BYTES = 4 * 2**30
 MAX_COLUMNS = 20_000
 MAX_CELLS = 300_000_000
+SOUND_FORMATS = "CSV in UTF-8, as xlsx or as Parquet, without a password"
 
 Mask = NDArray[np.bool_]
 _BLANKS = " \t\r\n\xa0\u2009\u202f\u3000\u200b\ufeff\x1a"
@@ -136,7 +139,9 @@ class Table:
     lines: NDArray[np.int64]  # each row's number in the file
     delimiter: str | None = None
     rows_above: int | None = 0  # as in HeaderMatch
-    encoding: str | None = None  # of a text file
+    encoding: str | None = None  # of text that does not name its own
+    # What reading has found in single columns. It matters only if the column is used.
+    findings: list[Finding] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         _pool_columns(self.columns)
@@ -173,12 +178,37 @@ class Table:
         code: str = "bad-labels" if key == "data.label_map" else "bad-values"
         return Stop(message, code, key, (cells.position,), prefix=f"{self.origin}, ").error()
 
+    def findings_in(self, columns: Iterable[Cells]) -> list[Finding]:
+        """The findings about these columns. A mend that was made in several is told once."""
+        headings = {cells.position: cells.heading for cells in columns}
+        alike: dict[str, list[Finding]] = defaultdict(list)
+        for finding in self.findings:
+            if finding.columns[0] in headings:
+                alike[finding.message].append(finding)
+        told = []
+        for first, *others in alike.values():
+            places = tuple(dict.fromkeys(finding.columns[0] for finding in (first, *others)))
+            if isinstance(first, Stop):
+                told.append(replace(first, prefix=f"{self.origin}, "))
+            else:
+                message = f"In {listing(headings[place] for place in places)}, {first.message}"
+                told.append(replace(first, message=message, columns=places))
+        return told
+
     @cached_property
     def _by_name(self) -> dict[str, list[Cells]]:
         columns = defaultdict(list)
         for cells in self.columns:
             columns[cells.name].append(cells)
         return columns
+
+
+def decode_table_text(content: bytes, origin: object, encoding: str | None) -> CharsetMatch:
+    legacy = encoding or "cp1252"  # what Excel saves as CSV on a Western Windows
+    if (decoded := decode_text(content, legacy)) is None:
+        problem = f"is neither Unicode nor {legacy} text. Name its encoding in data.encoding."
+        raise malformed(origin, f"{problem} Or save it as {SOUND_FORMATS}.", "data.encoding")
+    return decoded
 
 
 def check_size(origin: str, rows: int, columns: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.findings import Finding, collecting, data_error, raise_stops
+from nucfl.data.findings import Finding, Mend, collecting, data_error, is_confirmed, raise_stops
 from nucfl.data.schema.features import FLOAT32_MAX, Column
 from nucfl.data.schema.naming import (
     DATE,
@@ -26,7 +26,7 @@ from nucfl.data.schema.naming import (
     tidy,
 )
 from nucfl.data.schema.schema import MAX_CATEGORIES
-from nucfl.data.tables import numbers as written_numbers
+from nucfl.data.tables import numbers as written
 from nucfl.data.tables.pool import Pool
 from nucfl.data.tables.table import Cells, Mask, Table
 
@@ -34,6 +34,7 @@ Values = NDArray[np.float32]
 T = TypeVar("T")
 
 _MOST_LEVELS = 20
+_MOST_BANDS = 10
 _AMOUNT = "[-+(]?([$\u20ac\xa3\xa5]|usd|eur|gbp|chf)?[ \xa0]?[-+]?[0-9][0-9.,' \xa0\u202f]*"
 _WITH_UNIT = f"{_AMOUNT}[a-z%$\u20ac\xa3\xa5\xb0\xb5/)]{{0,8}}"
 _ADVICE = {
@@ -43,6 +44,8 @@ _ADVICE = {
     "the column in data.categorical.",
     "number": "is a number in a column of text. Mend it, or list the column in data.categorical "
     "or data.ignore.",
+    "band": "is a band among a few whole numbers, and its limit is another of the answers. List "
+    "the column in data.categorical, or give the band a number in data.map.",
     "word": "is not a number. Mend it, add it to data.missing if it marks a missing value, or "
     "list the column in data.categorical or data.ignore.",
 }
@@ -50,9 +53,9 @@ _ADVICE = {
 
 class ColumnReader:
     def __init__(self, table: Table, columns: Iterable[Cells], options: ReadOptions) -> None:
-        self.table = table
-        self._numbers = written_numbers.NumberReader(table, columns, options.decimal)
-        self.is_number = written_numbers.is_number
+        self.table, self._options = table, options
+        self._numbers = written.NumberReader(table, columns, options.decimal)
+        self.is_number = written.is_number
         self._missing = (*MISSING, *(word.strip().lower() for word in options.missing))
         self._missing_numbers = tuple(float(w) for w in map(tidy, options.missing) if is_number(w))
 
@@ -62,6 +65,10 @@ class ColumnReader:
         numbers, words = filled & self.is_number(cells), filled & ~self.is_number(cells)
         if not filled.any():
             return bool((~self.is_missing(cells) & cells.matches("[a-z]+")).any())
+        limits = words & written.is_limit(cells)
+        if limits.any() and (numbers.any() or self._is_one_limit(cells, filled)):
+            self._refuse_bands(cells, numbers, limits)
+            numbers, words = numbers | limits, words & ~limits
         if not words.any():
             return False
         if 2 * (dates := words & cells.matches(DATE)).sum() > filled.sum():
@@ -73,17 +80,33 @@ class ColumnReader:
             raise self.table.bad_cell(cells, numbers, _ADVICE["number"], "data.categorical")
         return not numbers.any()
 
+    def _is_one_limit(self, cells: Cells, filled: Mask) -> bool:
+        """Whether all of a site's results are under a limit such as <0.01, where no band ends."""
+        is_fine = filled.sum() == 1 and cells.matches(r".*[.,][0-9]{1,2}|.*0[.,].*")[filled].all()
+        return bool(is_fine) and not is_confirmed(cells.name, self._options)
+
+    def _refuse_bands(self, cells: Cells, numbers: Mask, limits: Mask) -> None:
+        """In a count of 0, 1, 2 and >2, the limit's own number would make one answer of two."""
+        if (among := numbers | limits).sum() > _MOST_BANDS or not cells.has_few_values:
+            return
+        values = self._parse(cells, among)
+        same = np.array([(values == value).sum() > 1 for value in values])
+        if (same & limits).any() and not (values[among] % 1).any():
+            raise self.table.bad_cell(cells, same & limits, _ADVICE["band"], "data.categorical")
+
     def numbers(self, cells: Cells) -> NDArray[np.float64]:
         """Each row's number, or NaN."""
         return self.distinct_numbers(cells)[cells.index]
 
     def distinct_numbers(self, cells: Cells) -> NDArray[np.float64]:
         filled = ~self.is_missing(cells, MISSING_NUMBER)
-        if (words := filled & ~self.is_number(cells)).any():
+        limits = filled & written.is_limit(cells)
+        if (words := filled & ~limits & ~self.is_number(cells)).any():
             raise self.table.bad_cell(cells, words, _ADVICE["word"], "data.missing")
-        values = np.where(filled, cells.typed, np.nan)
-        if (written := filled & np.isnan(cells.typed)).any():
-            values[written] = self._numbers.parse(cells, written)
+        values = self._parse(cells, filled)
+        if limits.any():
+            message = "a number after < or > is read as that number."
+            self.table.findings.append(Mend(message, columns=(cells.position,)))
         if (huge := np.abs(values) > FLOAT32_MAX).any():
             problem = f"is past the limit of {FLOAT32_MAX:.0e}."
             raise self.table.bad_cell(cells, huge, problem, "data.ignore")
@@ -91,24 +114,31 @@ class ColumnReader:
             values[values == number] = np.nan
         return values
 
+    def _parse(self, cells: Cells, among: Mask) -> NDArray[np.float64]:
+        values = np.where(among, cells.typed, np.nan)
+        if (texts := among & np.isnan(cells.typed)).any():
+            values[texts] = self._numbers.parse(cells, texts)
+        return values
+
     def names(self, cells: Cells) -> list[str]:
         """The column's distinct values as tidy text, so that 1, 1.0 and 1,0 are one."""
-        written = self._as_written(cells)
+        forms = self._as_written(cells)
         # A typed number has no spelling of its own to differ in.
-        texts = [text if np.isnan(n) else "" for text, n in zip(written, cells.typed, strict=True)]
+        texts = [text if np.isnan(n) else "" for text, n in zip(forms, cells.typed, strict=True)]
         if pair := find_merged_codes(texts):
             line = self.table.lines[cells.first_row(np.arange(len(texts)) == pair[0])]
-            problem = f"is the same number as {written[pair[0]]!r} in row {line}. {MERGED_CODES}"
+            problem = f"is the same number as {forms[pair[0]]!r} in row {line}. {MERGED_CODES}"
             among = np.arange(len(texts)) == pair[1]
             raise self.table.bad_cell(cells, among, problem, "data.ignore")
-        return [tidy(text) for text in written]
+        return [tidy(text) for text in forms]
 
     def padded_codes(self, cells: Cells) -> list[str]:
         """The values that are written with more zeros than their number needs."""
         return sorted({form for form in code_forms(self._as_written(cells)) if form != tidy(form)})
 
     def stray_words(self, cells: Cells) -> list[str]:
-        return list(cells.texts[~self.is_missing(cells, MISSING_NUMBER) & ~self.is_number(cells)])
+        numbers = self.is_number(cells) | written.is_limit(cells)
+        return list(cells.texts[~self.is_missing(cells, MISSING_NUMBER) & ~numbers])
 
     def _as_written(self, cells: Cells) -> list[str]:
         numbers = self.is_number(cells) & np.isnan(cells.typed)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from datetime import date, datetime, time
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 from xml.etree import ElementTree as Xml
@@ -11,14 +10,15 @@ from zipfile import ZipFile
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from nucfl.data.arrays import BAD_ARCHIVE
+from nucfl.data.arrays import BAD_ARCHIVE, require_memory
 from nucfl.data.findings import malformed, too_large
 from nucfl.data.schema.naming import normalize_value
 from nucfl.data.tables.header import HEAD_ROWS, Header, HeaderMatch, Line, match_header, widest
-from nucfl.data.tables.table import MAX_FILE_BYTES, Table, collect
+from nucfl.data.tables.table import MAX_FILE_BYTES, Table, check_size, collect
 from nucfl.errors import InputError, listing
 
 _BLOCK = 2**20
+_CELL_BYTES = 150  # the most that calamine takes for a cell, its text aside
 _Heads = dict["_Sheet", list[Line]]  # the top rows of each sheet
 
 
@@ -28,13 +28,14 @@ def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None)
             _check_sizes(archive, path)
             file.seek(0)
             book = CalamineWorkbook.from_filelike(file)
-            sheets = [_Sheet(path, archive, book, title) for title in _titles(path, book, sheet)]
+            titles, lengths = _titles(path, book, sheet), _measure_shared_texts(archive)
+            sheets = [_Sheet(path, archive, book, title, lengths) for title in titles]
     except InputError:
         raise
     except (*BAD_ARCHIVE, CalamineError, LookupError, SyntaxError) as error:
         problem = "is not an xlsx workbook, or is damaged. Unpack it, or save it as xlsx or CSV."
         raise malformed(path, problem) from error
-    heads = {sheet: list(islice(sheet.lines(), HEAD_ROWS)) for sheet in sheets}
+    heads = {sheet: list(sheet.lines(HEAD_ROWS)) for sheet in sheets}
     lines = [line for head in heads.values() for line in head]
     if not _match_headers(heads, header):
         header = header.guess(lines) or header
@@ -44,8 +45,8 @@ def read_workbook(file: BinaryIO, path: Path, header: Header, sheet: str | None)
     best = max(layout.score[:2] for layout in found.values())
     chosen, *rivals = [sheet for sheet, layout in found.items() if layout.score[:2] == best]
     if rivals:
-        titles = listing(sheet.title for sheet in (chosen, *rivals))
-        problem = f"has the table on several sheets: {titles}. Choose one with data.sheet."
+        names = listing(sheet.title for sheet in (chosen, *rivals))
+        problem = f"has the table on several sheets: {names}. Choose one with data.sheet."
         raise malformed(path, problem, "data.sheet")
     chosen.refuse_hidden_blanks(found[chosen].after_line)
     return collect(chosen.lines(), found[chosen], str(path), delimiter=None)
@@ -56,8 +57,12 @@ def _match_headers(heads: _Heads, header: Header) -> dict["_Sheet", HeaderMatch]
 
 
 def _check_sizes(archive: ZipFile, path: Path) -> None:
-    if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-        raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table, unpacked")
+    members = archive.infolist()
+    _check_unpacked(sum(member.file_size for member in members), path)
+    # calamine aborts the process if it runs out of memory. On opening, it takes in the file, and
+    # all its parts but the sheets, at up to four times their size.
+    parts = (m for m in members if m.filename.endswith(".xml") and "worksheets/" not in m.filename)
+    require_memory(sum(m.compress_size for m in members) + 4 * sum(m.file_size for m in parts))
     for name in archive.namelist():
         if name.endswith(".xml"):
             with archive.open(name) as source:
@@ -65,6 +70,24 @@ def _check_sizes(archive: ZipFile, path: Path) -> None:
                 while len(block := source.read(_BLOCK)) == _BLOCK:
                     if b"<" not in block:
                         raise malformed(path, "has a cell of over a megabyte. Remove it.")
+
+
+def _check_unpacked(size: int, path: Path) -> None:
+    if size > MAX_FILE_BYTES:
+        raise too_large(path, f"{MAX_FILE_BYTES // 2**30} GiB for a table, unpacked")
+
+
+def _measure_shared_texts(archive: ZipFile) -> list[int]:
+    """The length of each text that the workbook holds once, and that calamine copies to cells."""
+    lengths = []
+    for name in archive.namelist():
+        if name.lower() == "xl/sharedstrings.xml":
+            with archive.open(name) as source:
+                for _, element in Xml.iterparse(source):
+                    if element.tag.endswith("}si"):
+                        lengths.append(sum(map(len, element.itertext())))
+                        element.clear()
+    return lengths
 
 
 def _titles(path: Path, book: CalamineWorkbook, sheet: str | None) -> list[str]:
@@ -78,18 +101,24 @@ def _titles(path: Path, book: CalamineWorkbook, sheet: str | None) -> list[str]:
 
 
 class _Sheet:
-    def __init__(self, path: Path, archive: ZipFile, book: CalamineWorkbook, title: str) -> None:
+    def __init__(
+        self, path: Path, archive: ZipFile, book: CalamineWorkbook, title: str, lengths: list[int]
+    ) -> None:
         self.path, self.title = path, title
         # calamine gives a formula with no result, and an error such as #DIV/0!, as an empty cell.
         self._unsaved: list[str] = []
         self._errors: dict[tuple[int, int], str] = {}
         zeros: dict[int, str] = {}
         results: set[int] = set()
-        rows = columns = filled = 0
+        rows = columns = filled = text = 0
         for cell in _cells(archive, title):
             parts = {part.tag.rpartition("}")[2]: part.text for part in cell}
             row, column = _place(cell.get("r", "A1"))
             rows, columns, filled = max(rows, row), max(columns, column), filled + 1
+            if cell.get("t") == "s" and (shared := parts.get("v")):
+                text += lengths[int(shared)]
+            else:
+                text += sum(map(len, cell.itertext()))
             if "f" in parts and not parts.get("v") and cell.get("t", "n") == "n":
                 self._unsaved.append(cell.get("r", ""))
             elif cell.get("t") == "e":
@@ -105,10 +134,17 @@ class _Sheet:
         if rows * columns > 10**7 + 20 * filled:
             problem = f"has stray values as far out as row {rows} and column {columns}."
             raise malformed(path, f"{problem} Remove them from the sheet {title}.", "data.sheet")
+        check_size(str(path), filled, 1)
+        _check_unpacked(text, path)
+        # The texts are held by calamine, and again as Python's.
+        self._bytes = _CELL_BYTES * rows * columns + 3 * text
+        require_memory(self._bytes)
         self._sheet = book.get_sheet_by_name(title, load_merged_cells=True)
 
-    def lines(self) -> Iterator[Line]:
-        for row, values in enumerate(self._sheet.to_python(skip_empty_area=False), start=1):
+    def lines(self, most: int | None = None) -> Iterator[Line]:
+        require_memory(self._bytes)
+        rows = self._sheet.to_python(skip_empty_area=False, nrows=most)
+        for row, values in enumerate(rows, start=1):
             cells = [self._errors.get((row, n), value) for n, value in enumerate(values, start=1)]
             yield row, [_restore_type(value) for value in cells]
 

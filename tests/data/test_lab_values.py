@@ -1,0 +1,81 @@
+"""A laboratory's values keep their column, and bands stay categories."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nucfl.config.data import ReadOptions
+from nucfl.data import read, read_site
+from nucfl.data.findings import Mend
+from nucfl.errors import InputError
+
+NUMBERS = [f"{n}.25" for n in range(1, 41)]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(values, sep=","):
+        frame = pd.DataFrame({"crp": np.resize(values, 120), "label": np.arange(120) // 7 % 2})
+        frame.to_csv(tmp_path / "lab.csv", index=False, sep=sep)
+        return tmp_path / "lab.csv"
+
+    return save
+
+
+LIMITS = {
+    **dict.fromkeys(["<0.5", "< 0.5", "<.5", "<=0.5", "=<0.5", "\u2264\xa00.5", "&lt;0.5"], 0.5),
+    **dict.fromkeys(["\uff1c0.5", "\uff1c\uff10.\uff15", "\u2a7d0.5", "\u22660.5", "<5e-1"], 0.5),
+    **dict.fromkeys([">1000", ">= 1000", "\u22651000", "\uff1e1000", ">1 000", ">1,000"], 1000),
+    "<-3": -3,
+}
+
+
+@pytest.mark.parametrize(("text", "number"), LIMITS.items())
+def test_a_limit_is_read_as_its_number(save, text, number):
+    found = read_site(save([text, *NUMBERS]), ReadOptions())
+    np.testing.assert_array_equal(found.x[:, 0], np.resize([number, *map(float, NUMBERS)], 120))
+    [mend] = found.findings
+    assert isinstance(mend, Mend) and str(mend).startswith("In crp, a number after <")
+
+
+@pytest.mark.parametrize(
+    ("values", "numbers"),
+    [
+        (["<0,5", "1,25", "3"], [0.5, 1.25, 3]),
+        (["<0,5", "1,250", ">1.000"], [0.5, 1.25, 1000]),
+        (["<5"] * 9 + ["12"], [5] * 9 + [12]),
+        (["<0.01", ""], [0.01, np.nan]),
+    ],
+)
+def test_limits_follow_the_decimal_mark_and_may_be_most_of_a_column(save, values, numbers):
+    found = read_site(save(values, ";"), ReadOptions())
+    np.testing.assert_array_equal(found.x[: len(values), 0], np.float32(numbers))
+
+
+@pytest.mark.parametrize(
+    "bands",
+    [["<18", "18-65", ">65"], ["<65", ">=65"], [">7", ">8", "norm"], ["<0.5", ">0.5"], [">65"]],
+)
+def test_bands_stay_categories(save, bands):
+    found = read_site(save(bands), ReadOptions())
+    assert (set(found.columns[0].categories), found.findings) == (set(bands), ())
+
+
+@pytest.mark.parametrize("bands", [["0", "1", "2", ">2"], ["0", "<5", ">5"]])
+def test_a_band_is_not_merged_with_another_answer(save, bands):
+    with pytest.raises(InputError, match=r'(?s)is a band.*categorical = \["crp"\]'):
+        read_site(save(bands), ReadOptions())
+
+
+def test_settings_go_before_the_limit(save):
+    path = save(["<0.5", *NUMBERS])
+    assert np.isnan(read_site(path, ReadOptions(missing=["<0.5"])).x[0, 0])
+    # A run that began when such a column was a category resumes with that.
+    assert read_site(save(["<0.01"]), ReadOptions(confirm=["*"])).columns[0].categories == ["<0.01"]
+
+
+def test_new_rows_may_hold_limits(save, caplog):
+    schema = read_site(save(NUMBERS), ReadOptions()).describe()
+    assert read(pd.DataFrame({"crp": ["<0.5"]}), ReadOptions(), schema, keep="inputs").x == 0.5
+    assert read(save(["<0.5", ">90"]), ReadOptions(), schema).x[:2, 0].tolist() == [0.5, 90]
+    assert "In crp, a number after < or >" in caplog.text
