@@ -36,7 +36,8 @@ def read(tmp_path):
         if isinstance(content, pd.DataFrame):
             content = content.to_csv(index=False).encode()
         (tmp_path / "site.csv").write_bytes(content)
-        return read_site(tmp_path / "site.csv", ReadOptions(**options))
+        own = ReadOptions(map=options.get("map", {}))  # a site takes no mapping from a server
+        return read_site(tmp_path / "site.csv", ReadOptions(**options), own=own)
 
     return read
 
@@ -60,7 +61,8 @@ def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
     assert caught.value.public.columns == (3, 4, 5, 6, 7, 8, 9)
     assert pasted(caught) == {
         "label": "outcome",
-        "ignore": ["spare", "nr", "admitted", "height", 'Who "else"'],
+        "ignore": ["spare", "nr", "admitted", 'Who "else"'],
+        "map": {"height": {"values": {"170 cm": 170}}},
         "group": "subject_id",
         "categorical": ["clinic_id"],
         "missing": ["not taken"],
@@ -68,15 +70,16 @@ def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
     assert [c.name for c in read(frame, **pasted(caught)).columns] == [
         "weight",
         "clinic_id",
+        "height",
         "pulse",
     ]
 
 
 def test_the_lines_to_paste_make_no_gap_of_a_measurement_and_no_patient_of_a_code(read):
-    frame = BASE.assign(crp=np.where(ROWS < 9, "7O", ROWS % 70), drg_id=ROWS % 20)
+    frame = BASE.assign(crp=np.where(ROWS < 9, "<LOD", ROWS % 70), drg_id=ROWS % 20)
     with pytest.raises(NeedsSettingsError) as caught:
         read(frame)
-    assert pasted(caught) == {"ignore": ["crp"], "categorical": ["drg_id"]}
+    assert pasted(caught) == {"map": {"crp": {"values": {"<LOD": 0}}}, "categorical": ["drg_id"]}
 
 
 def test_every_sites_file_is_reported_at_once(tmp_path):

@@ -1,5 +1,7 @@
 """A laboratory's values keep their column, and bands stay categories."""
 
+import tomllib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -79,3 +81,42 @@ def test_new_rows_may_hold_limits(save, caplog):
     assert read(pd.DataFrame({"crp": ["<0.5"]}), ReadOptions(), schema, keep="inputs").x == 0.5
     assert read(save(["<0.5", ">90"]), ReadOptions(), schema).x[:2, 0].tolist() == [0.5, 90]
     assert "In crp, a number after < or >" in caplog.text
+
+
+def test_a_limit_is_converted_with_its_column(save):
+    path = save(["\u2264 0,5", "&gt;2", "1,5"], ";")
+    found = read_site(path, own := ReadOptions(map={"crp": {"factor": 2.002}}), own=own)
+    np.testing.assert_array_equal(found.x[:3, 0], np.float32([1.001, 4.004, 3.003]))
+
+
+WORDS = [
+    {"<LOD": 1.25, "n.d.": 1.25, ">ULOQ": 40.25},
+    {"negative": 0, "trace": 1.25, "haemolysed": np.nan},
+    {"55.5 H": 55.5, "0.2 (L)": 0.2, "61*": 61, "70\u2191": 70, "~12": 12, "<0.5": 0.5},
+    {"7O": 70, "5-10": 7.5},
+    {"7.5 mg/L": 7.5, "<0.5 mg/L": 0.5, "88 mg/L H": 88},
+]
+
+
+@pytest.mark.parametrize("words", WORDS)
+@pytest.mark.parametrize("repeats", [1, 30], ids=["a few", "most"])
+@pytest.mark.parametrize("factor", [1, 10])
+def test_the_mapping_to_paste_keeps_every_result(save, words, repeats, factor):
+    path = save([*words, *NUMBERS, *[*words] * repeats])
+    entry = {"factor": factor} if factor != 1 else {}
+    with pytest.raises(InputError, match=r"data\.map") as caught:
+        read_site(path, own := ReadOptions(map={"crp": entry}), own=own)
+    pasted = tomllib.loads(str(caught.value).partition("\n[data]")[2])
+    assert set(pasted) == {"map"}
+    found = read_site(path, own := ReadOptions(map={"crp": entry | pasted["map"]["crp"]}), own=own)
+    expected = np.array([*words.values(), *map(float, NUMBERS)]) * factor
+    np.testing.assert_allclose(found.x[: len(expected), 0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [["0", "1", "1", "2-5", ">5"], ["1", "2", "2a"], ["1:80", "1:160"], ["0", "0", "0", "+", "2+"]],
+)
+def test_bands_stages_titres_and_grades_are_offered_as_categories(save, levels):
+    with pytest.raises(InputError, match=r'categorical = \["crp"\]'):
+        read_site(save(levels), ReadOptions())

@@ -108,6 +108,14 @@ def test_settings_that_speak_of_codes_get_the_codes(save, options):
     assert_as_csv(path, FRAME, label_map={0: "no", 1: "yes"}, **options)
 
 
+@pytest.mark.parametrize("values", [{1: "m", 2: "f"}, {"Male": "m", "Female": "f"}])
+def test_a_mapping_may_speak_of_codes_or_of_labels(save, values):
+    options = ReadOptions(map={"gender": {"from": "sex", "values": values}})
+    found = read(save("sav", labels={"sex": SEX}), options)
+    assert found.columns[3].categories == ["f", "m"]
+    np.testing.assert_array_equal(found.x[:, 3], FRAME["sex"] == 1)
+
+
 @pytest.mark.parametrize("trained", [FRAME, WORDED], ids=["codes", "labels"])
 def test_new_rows_are_read_as_the_model_knows_them(save, tmp_path, trained):
     trained.to_csv(tmp_path / "old.csv", index=False)
@@ -160,6 +168,9 @@ def test_labels_that_only_a_person_can_read_stop_a_column_that_is_used(save):
         read_site(path, ReadOptions())
     pasted = tomllib.loads(str(caught.value).partition("[data]")[2])
     assert pasted == {"map": {"age": {"missing": ["99"]}}, "categorical": ["race"]}
+    found = read(path, ReadOptions(**pasted))
+    np.testing.assert_array_equal(found.x[:, 0], frame["age"].replace(99, np.nan))
+    assert found.columns[-1].categories == ["4", "a", "b", "c"]
     assert_as_csv(path, frame, ignore=["age", "race"])
     assert_as_csv(path, frame, confirm=["age", "race"])
 

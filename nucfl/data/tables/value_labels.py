@@ -8,6 +8,8 @@ from typing import Any
 import pandas as pd
 
 from nucfl.config.data import ReadOptions
+from nucfl.config.mapping import ColumnMap
+from nucfl.data.dictionary.names import mapping_of
 from nucfl.data.findings import Finding, Mend, Remedy, Stop, is_confirmed
 from nucfl.data.schema.naming import column_key, is_listed, is_number, normalize_value
 from nucfl.data.schema.schema import Schema
@@ -41,12 +43,12 @@ def apply_labels(
         if label.strip() and isinstance(code, str) == is_text
     }
     codes = [normalize_value(spelling) for spelling in cells.spellings.tolist()]
-    present, name = set(codes) - {""}, cells.name
+    present, (name, entry) = set(codes) - {""}, _find_entry(cells, options)
     if not present & labels.keys() or is_listed(name, filter(None, [options.group])):
         return cells
-    named, is_numeric = _expected(name, options, schema)
+    named, is_numeric = _expected(name, entry, options, schema)
     is_label = name == column_key(options.label)
-    words = set() if is_label else set(map(normalize_value, options.missing))
+    words = set(map(normalize_value, [*entry.missing, *(() if is_label else options.missing)]))
     blank = {code for code, label in labels.items() if {code, normalize_value(label)} & words}
     unanswered = {code for code in labels if _NO_ANSWER.fullmatch(normalize_value(labels[code]))}
     answers = labels.keys() - unanswered - blank
@@ -67,12 +69,24 @@ def apply_labels(
             findings.append(Mend(message, columns=(cells.position,)))
             blank |= gaps
         answered = {code: labels[code] for code in answers - named}
-        findings += _doubt(cells, answered, present - blank, set() if is_numeric else unlabelled)
+        doubted = set() if is_numeric else unlabelled - named
+        findings += _doubt(cells, name, answered, present - blank, doubted)
     return _relabel(cells, codes, dict.fromkeys(blank, ""))
 
 
-def _expected(name: str, options: ReadOptions, schema: Schema | None) -> tuple[set[str], bool]:
+def _find_entry(cells: Cells, options: ReadOptions) -> tuple[str, ColumnMap]:
+    """The study's name for this column, and its mapping."""
+    entries = mapping_of(options).items()
+    own = (pair for pair in entries if column_key(pair[1].source or pair[0]) == cells.name)
+    return next(own, (cells.name, ColumnMap()))
+
+
+def _expected(
+    name: str, entry: ColumnMap, options: ReadOptions, schema: Schema | None
+) -> tuple[set[str], bool]:
     """The values that the settings or the model name for a column, and whether it is a number."""
+    if entry.values or entry.converts:  # the rest speak of the values that the mapping gives
+        return set(map(normalize_value, entry.values)), entry.converts or bool(entry.intervals)
     named = [v for key, own in options.categories.items() if column_key(key) == name for v in own]
     is_numeric = is_listed(name, options.numeric, options.codes, options.bounds)
     if name == column_key(options.label):
@@ -84,7 +98,9 @@ def _expected(name: str, options: ReadOptions, schema: Schema | None) -> tuple[s
     return set(map(normalize_value, named)), is_numeric
 
 
-def _doubt(cells: Cells, answers: Labels, present: set[str], unlabelled: set[str]) -> list[Stop]:
+def _doubt(
+    cells: Cells, name: str, answers: Labels, present: set[str], unlabelled: set[str]
+) -> list[Stop]:
     """Stop at a column of numbers whose labels suggest that some or all are no measurement."""
     known = {float(code) for code in present | answers.keys() if is_number(code)}
     special = {
@@ -92,7 +108,7 @@ def _doubt(cells: Cells, answers: Labels, present: set[str], unlabelled: set[str
         for code, label in answers.items()
         if code in present and _SPECIAL.fullmatch(code) and not _is_on_scale(code, label, known)
     }
-    heading, place = cells.heading, (cells.position,)
+    heading, place = cells.heading if name == cells.name else name, (cells.position,)
     scale = [float(code) for code in answers if is_number(code) and code not in special]
     outside = [c for c in unlabelled if scale and not min(scale) < float(c) < max(scale)]
     if outside and len(present & answers.keys()) > max(1, len(unlabelled)):

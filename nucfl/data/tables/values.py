@@ -1,6 +1,7 @@
 """A column's cells as numbers, categories and missing values, or as groups, paths and texts."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import TypeVar
@@ -9,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.findings import Finding, Mend, collecting, data_error, is_confirmed, raise_stops
+from nucfl.data.findings import (
+    DataError,
+    Finding,
+    Mend,
+    collecting,
+    data_error,
+    is_confirmed,
+    raise_stops,
+)
 from nucfl.data.schema.features import FLOAT32_MAX, Column
 from nucfl.data.schema.naming import (
     DATE,
@@ -27,6 +36,7 @@ from nucfl.data.schema.naming import (
 )
 from nucfl.data.schema.schema import MAX_CATEGORIES
 from nucfl.data.tables import numbers as written
+from nucfl.data.tables.lab_words import propose_remedies
 from nucfl.data.tables.pool import Pool
 from nucfl.data.tables.table import Cells, Mask, Table
 
@@ -40,14 +50,16 @@ _WITH_UNIT = f"{_AMOUNT}[a-z%$\u20ac\xa3\xa5\xb0\xb5/)]{{0,8}}"
 _ADVICE = {
     "date": "is a date, a time or a duration, which a model cannot use as it is. List the "
     "column in data.ignore, or turn it into a number such as an age in years.",
-    "unit": "is a number with a unit or other text. Keep only the number, in one unit, or list "
-    "the column in data.categorical.",
-    "number": "is a number in a column of text. Mend it, or list the column in data.categorical "
-    "or data.ignore.",
+    "unit": "is a number with a unit or other text. Give each such value its number in data.map, "
+    "in one unit, or keep only the numbers in the file. List codes in data.categorical.",
+    "number": "is a number in a column of text. In data.map, give the numbers their words or the "
+    "words their numbers. Or list the column in data.categorical.",
+    "titre": "is a titre or a time. List the column in data.categorical, or give each value its "
+    "number in data.map.",
     "band": "is a band among a few whole numbers, and its limit is another of the answers. List "
     "the column in data.categorical, or give the band a number in data.map.",
-    "word": "is not a number. Mend it, add it to data.missing if it marks a missing value, or "
-    "list the column in data.categorical or data.ignore.",
+    "word": "is not a number. Give it one in data.map, or list the column in data.categorical. "
+    "Only if it marks a missing value, add it to data.missing.",
 }
 
 
@@ -72,13 +84,24 @@ class ColumnReader:
         if not words.any():
             return False
         if 2 * (dates := words & cells.matches(DATE)).sum() > filled.sum():
+            if cells.has_few_values and cells.matches("1 ?: ?[0-9]+")[dates].all():
+                raise self._refuse_words(cells, dates, "titre", "data.categorical")
             raise self.table.bad_cell(cells, dates, _ADVICE["date"], "data.ignore")
         amounts = words & cells.matches(_WITH_UNIT) & ~cells.matches(r"\d+(st|nd|rd|th)")
         if (amounts == words).all():
-            raise self.table.bad_cell(cells, words, _ADVICE["unit"], "data.ignore")
+            raise self._refuse_words(cells, words, "unit", "data.ignore")
         if numbers.any() and words[cells.index].sum() > numbers[cells.index].sum():
-            raise self.table.bad_cell(cells, numbers, _ADVICE["number"], "data.categorical")
+            raise self._refuse_words(cells, numbers, "number", "data.categorical")
         return not numbers.any()
+
+    def _refuse_words(self, cells: Cells, shown: Mask, advice: str, key: str) -> DataError:
+        """An error about the first of `shown`, with a mapping if the words are results."""
+        words = self.stray_words(cells)
+        others = ~self.is_missing(cells, MISSING_NUMBER) & ~np.array(cells.texts.isin(words), bool)
+        numbers = self._parse(cells, others).tolist()
+        remedies = propose_remedies(cells, words, [*compress(numbers, others)], self._options)
+        stop = self.table.bad_cell(cells, shown, _ADVICE[advice], key).stop
+        return replace(stop, remedies=remedies).error()
 
     def _is_one_limit(self, cells: Cells, filled: Mask) -> bool:
         """Whether all of a site's results are under a limit such as <0.01, where no band ends."""
@@ -102,7 +125,7 @@ class ColumnReader:
         filled = ~self.is_missing(cells, MISSING_NUMBER)
         limits = filled & written.is_limit(cells)
         if (words := filled & ~limits & ~self.is_number(cells)).any():
-            raise self.table.bad_cell(cells, words, _ADVICE["word"], "data.missing")
+            raise self._refuse_words(cells, words, "word", "data.missing")
         values = self._parse(cells, filled)
         if limits.any():
             message = "a number after < or > is read as that number."
