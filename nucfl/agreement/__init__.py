@@ -1,1 +1,1 @@
-"""Whether the sites' columns and labels mean the same. docs/dictionary.md says what is stopped."""
+"""Whether the sites' columns and labels mean the same. docs/checks.md says what is stopped."""

@@ -16,6 +16,7 @@ from nucfl.core import Arrays
 
 _FALSE_STOPS = 1e-3  # at a site whose inputs say nothing of its labels. Elsewhere it is far lower
 _FEWEST_PEOPLE = 5  # in a class that is compared
+_RARE_ODDS, _ALIKE_ODDS = 2.0, 0.7  # log odds: under 12%, and within a factor of two
 
 
 def sum_classes(x: Floats, labels: Labels, classes: int, floor: int) -> Arrays:
@@ -69,18 +70,21 @@ def find_swapped(x: Floats, labels: Labels, others: Arrays) -> tuple[int, int] |
     if scores.min() < ndtri(_FALSE_STOPS / math.comb(len(scores), 2)):
         first, second = sorted(divmod(int(scores.argmin()), len(scores)))
         return first, second
-    if len(scores) == 2 and scores[0, 1] < 2 and _is_mirrored(labels, others["class_sizes"]):
-        return 0, 1
+    counts = np.bincount(labels, minlength=2)
+    # Where the inputs say little, a swapped rare outcome shows only in being the rule.
+    if others["rare_odds"] and scores[0, 1] < 2 and counts.min() >= 2 * _FEWEST_PEOPLE:
+        is_mirrored = abs(math.log(counts[1] / counts[0]) + others["rare_odds"]) < _ALIKE_ODDS
+        return (0, 1) if is_mirrored else None
     return None
 
 
-def _is_mirrored(labels: Labels, others: Floats) -> bool:
-    """Where inputs say little, a rare outcome that is swapped shows only in how common it is."""
-    sizes = np.array([np.bincount(labels, minlength=2), others])
-    if sizes.min() < 2 * _FEWEST_PEOPLE:
-        return False
-    own, usual = np.log(sizes[:, 1] / sizes[:, 0])
-    return bool(abs(usual) > 2 and abs(own + usual) < 0.7)
+def find_rare_odds(by_site: Mapping[str, Arrays]) -> float:
+    """The log odds of two classes, if half of the sites agree that one is rare, or else 0."""
+    sizes = sorted((own["pairs"].sum(1) for own in by_site.values()), key=sum, reverse=True)
+    odds = np.array([math.log(own[1] / own[0]) for own in sizes if len(own) == 2 and own.all()])
+    agreeing = (abs(odds - odds[:, None]) < _ALIKE_ODDS).sum(1) * (abs(odds) > _RARE_ODDS)
+    is_shared = len(odds) and 2 * agreeing.max() >= len(by_site)
+    return round(float(odds[agreeing.argmax()]), 1) if is_shared else 0.0
 
 
 def list_dissenters(by_site: Mapping[str, Arrays]) -> list[str]:

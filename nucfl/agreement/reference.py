@@ -1,5 +1,6 @@
 """The sites' summed profile, by which a site or a file on the server judges its own rows."""
 
+from collections.abc import Collection
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from nucfl.calibration.metrics import Floats
 from nucfl.client.gate import Job, SiteRequest
 from nucfl.config.settings import Settings
 from nucfl.core import Answer, Arrays
-from nucfl.data.schema.schema import Schema
+from nucfl.data.schema.schema import LABELS, Schema
 from nucfl.data.splits import pool
 from nucfl.errors import Fault, InputError
 
@@ -24,6 +25,14 @@ class Verdict(Settings):
     zero: list[NonNegativeInt] = Field(default_factory=list)  # likewise, a measurement that is 0
     swapped: tuple[NonNegativeInt, NonNegativeInt] | None = None
 
+    def unconfirmed(self, schema: Schema, confirmed: Collection[str]) -> "Verdict":
+        """A site's own data.confirm may hold more than the study's."""
+        kept = {
+            key: [place for place in places if schema.input_names[place] not in confirmed]
+            for key, places in self.model_dump(exclude={"swapped"}).items()
+        }
+        return Verdict(**kept, swapped=None if LABELS in confirmed else self.swapped)
+
 
 class Reference(SiteRequest):
     name = "reference"
@@ -34,7 +43,7 @@ class Reference(SiteRequest):
     histograms: dict[NonNegativeInt, NonNegativeInt]  # the filled cells, by their flat index
     distances: list[list[float]]
     pairs: list[list[float]]
-    class_sizes: list[float]
+    rare_odds: float = 0.0
     sites: list[str]  # those in the profile
     dissenters: list[str] = Field(default_factory=list)  # left out of `distances` and `pairs`
     # Where the server has seen each profile: the inputs that divide the sites. Those histograms
@@ -57,7 +66,7 @@ class Reference(SiteRequest):
             histograms=dict(zip(filled.tolist(), histograms.flat[filled].tolist(), strict=True)),
             distances=majority["distances"].tolist(),
             pairs=majority["pairs"].tolist(),
-            class_sizes=total["pairs"].sum(1).tolist(),
+            rare_odds=labels.find_rare_odds(seen),
             sites=sites,
             dissenters=dissenters,
             divided=divided if seen else None,
@@ -71,15 +80,13 @@ class Reference(SiteRequest):
             arrays = {
                 key: np.reshape(getattr(self, key), shapes[key]) for key in ("distances", "pairs")
             }
-            sizes = np.reshape(self.class_sizes, shapes["pairs"][:1])
         except (IndexError, ValueError) as error:
             problem = "The server sent a profile that is not of the plan's schema."
             raise InputError(problem, public=Fault("bad-request")) from error
-        return {"histograms": histograms, "class_sizes": sizes, **arrays}
+        return {"histograms": histograms, "rare_odds": self.rare_odds, **arrays}
 
     def without(self, site: str, own: Arrays, schema: Schema) -> Arrays:
-        others, own = self.unpack(schema), own | {"class_sizes": own["pairs"].sum(1)}
-        parts = ["class_sizes"] + ["distances", "pairs"] * (site not in self.dissenters)
+        others, parts = self.unpack(schema), ["distances", "pairs"] * (site not in self.dissenters)
         parts += ["histograms"] * (self.divided is None)
         return others | {key: others[key] - own[key] for key in parts}
 
@@ -91,7 +98,8 @@ class Reference(SiteRequest):
             own = Sample.of(rows.data.train, schema).summarise(job.floor)
             others, places = self.without(rows.name, own, schema), self.divided
         whole = pool([rows.data.train, rows.data.holdout, rows.data.test])
-        return Answer(text=judge(Sample.of(whole, schema), others, places).model_dump_json())
+        verdict = judge(Sample.of(whole, schema), others, places)
+        return Answer(text=verdict.unconfirmed(schema, whole.confirmed).model_dump_json())
 
 
 def judge(sample: Sample, others: Arrays, divided: list[int] | None = None) -> Verdict:

@@ -1,7 +1,7 @@
 """Labelled rows as their file held them, and their translation to an agreed schema."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, compress
@@ -67,6 +67,7 @@ class Dataset:
     clipped: Mapping[str, int] = field(default_factory=dict)
     # What the reader and the checks mended or noted.
     findings: tuple[Finding, ...] = ()
+    confirmed: Collection[str] = ()  # the names in data.confirm, with LABELS for the label's
     # The hash of the backbone that prepared `x`, and of what each row was made from.
     backbone: str | None = None
     keys: Keys | None = None

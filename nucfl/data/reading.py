@@ -22,6 +22,7 @@ from nucfl.data.findings import (
     Finding,
     data_error,
     does_not_fit,
+    is_confirmed,
     malformed,
     raise_stops,
     unconfirmed,
@@ -32,7 +33,8 @@ from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
 from nucfl.data.images.pictures import is_image_file
 from nucfl.data.memory import NEW_INPUT, InMemory, as_array
 from nucfl.data.schema.conform import conform_pixels, conform_shape
-from nucfl.data.schema.schema import Schema
+from nucfl.data.schema.naming import column_key
+from nucfl.data.schema.schema import LABELS, Schema
 from nucfl.data.tables.header import Header, model_header, training_header
 from nucfl.errors import suggestion
 
@@ -183,6 +185,9 @@ def read_labelled(
         if not test:
             dataset = replace(dataset, patients=repeats.find_patients(parsed))
         if at_site:
+            names = {column_key(name) for name in options.confirm}
+            names |= {LABELS} if is_confirmed(options.label, options) else set()
+            dataset = replace(dataset, confirmed=names)
             if isinstance(opened, NamedArrays | ImageFolder):
                 checksums = Checksums.of_rows(parsed.dataset.x)
             else:  # a row is known by the file's own cells, whatever is made of them

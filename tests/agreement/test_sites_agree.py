@@ -9,6 +9,7 @@ import pytest
 from real_sites import RealSites
 
 import nucfl
+from nucfl.config.data import ReadOptions
 from nucfl.errors import SitesError
 from nucfl.use.predict.export import export_onnx
 
@@ -168,6 +169,14 @@ def test_sites_judge_themselves_where_the_server_sees_only_a_total(study, stop_o
 def test_a_site_that_shares_no_statistics_still_judges_itself(study, stop_of):
     settings = study(MILLIGRAMS, **{"data.share": {"y": "none"}, "model.name": "linear"})
     assert "it has" not in str(stop := stop_of(settings)) and list(stop.by_site) == ["y"]
+
+
+def test_a_real_sites_operator_may_confirm_its_own_column(study, stop_of, run, tmp_path):
+    settings = study(MILLIGRAMS)
+    sites = RealSites(settings.pop("data.sites"), tmp_path / "state")
+    assert list(stop_of(settings, engine=sites).by_site) == ["y"]
+    sites.start("y", own=ReadOptions(confirm=["Glucose"]))
+    assert sorted(run(settings, engine=sites).summary["sites"]) == [*"xyz"]
 
 
 def test_a_late_site_in_another_unit_is_left_out_and_told(study, run, tmp_path):
