@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import struct
 import tomllib
 from functools import partial
 
@@ -15,7 +16,7 @@ from sas_files import sas7bcat, sas7bdat
 from nucfl.config.data import ReadOptions
 from nucfl.data import read, read_site
 from nucfl.data.findings import Mend
-from nucfl.data.tables import table
+from nucfl.data.tables import packages, table
 from nucfl.errors import InputError
 
 RNG, ROWS = np.random.default_rng(0), np.arange(60)
@@ -28,6 +29,7 @@ FRAME = pd.DataFrame(
         "label": RNG.integers(0, 2, 60).astype(float),
     }
 )
+CRASHES = packages._crashes
 SEX = {1: "male", 2: "female"}
 WORDED = FRAME.assign(sex=FRAME["sex"].map(SEX))
 WRITERS = {
@@ -44,6 +46,12 @@ WRITERS = {
         sas7bdat(frame, variable_format)
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_trial(monkeypatch):
+    """The trial in another process takes longer than a test, so only its own test has it."""
+    monkeypatch.setattr(packages, "_crashes", lambda form, content: False)
 
 
 @pytest.fixture
@@ -248,6 +256,17 @@ def test_a_file_that_is_cut_short_says_so(save, form):
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match=r"site\.data is an? S.* damaged or cut short"):
             read_site(path, ReadOptions())
+
+
+def test_damage_that_crashes_the_library_is_an_error_too(save, monkeypatch):
+    path = save("sav", labels={"sex": SEX})
+    monkeypatch.setattr(packages, "_crashes", CRASHES)
+    assert_as_csv(path, WORDED)
+    # The labels now belong to a column that is not there.
+    owner = struct.pack("<3i", 4, 1, 4)
+    path.write_bytes(path.read_bytes().replace(owner, struct.pack("<3i", 4, 1, 99)))
+    with pytest.raises(InputError, match="an SPSS file, but is damaged"):
+        read_site(path, ReadOptions())
 
 
 @pytest.mark.parametrize("form", ["dta 15", "por", "xpt 8"])

@@ -2,6 +2,8 @@
 
 import io
 import re
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -142,6 +144,8 @@ def _load(content: bytes, path: Path, form: Format, arguments: dict[str, Any]) -
 def _call(form: Format, content: bytes, path: Path, **arguments: Any) -> tuple[Any, Any]:
     import pyreadstat
 
+    if arguments.get("metadataonly", form is _CATALOG) and _crashes(form, content):
+        raise _damaged(path, form)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "column .* is duplicated")
@@ -153,10 +157,24 @@ def _call(form: Format, content: bytes, path: Path, **arguments: Any) -> tuple[A
             problem = f"is {form.name} whose text is damaged, or not in the encoding that it names."
             advice = "Name the true one in data.encoding."
             raise malformed(path, f"{problem} {advice}", "data.encoding") from error
-        if "allocate memory" in str(error):
-            raise MemoryError from error
         raise _damaged(path, form) from error
     return frame, meta
+
+
+def _crashes(form: Format, content: bytes) -> bool:
+    """Some damaged descriptions of columns crash pyreadstat, so another process tries them first.
+
+    An ordinary error there ends it with status 1, and is met again by the real call.
+    """
+    only = "" if form is _CATALOG else ", metadataonly=True"
+    call = (
+        f"pyreadstat.{form.reader}(io.BytesIO(sys.stdin.buffer.read()), output_format='dict'{only})"
+    )
+    command = [sys.executable, "-P", "-c", f"import io, sys, pyreadstat; {call}"]
+    status = subprocess.run(command, input=content, capture_output=True, check=False).returncode
+    if status == -9:  # the system's way to end a process when memory runs out
+        raise MemoryError
+    return status not in (0, 1)
 
 
 def _damaged(path: Path, form: Format) -> DataError:
