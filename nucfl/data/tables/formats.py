@@ -53,7 +53,7 @@ _FOREIGN = {
     rb"\x28\xb5\x2f\xfd": "packed with zstd",
     rb'\[?\{"|[\[{]\n ': "a JSON file",
 }
-_BLOCK = 2**22
+_BLOCK = 2**18
 
 
 def open_table(
