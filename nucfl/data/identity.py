@@ -38,7 +38,7 @@ class Checksums:
 
     @classmethod
     def of_table(cls, table: "Table") -> Self:
-        named = {cells.name: cells for cells in table.columns if cells.name}
+        named = {cells.name: cells for cells in table.coded or table.columns if cells.name}
         has_header = table.rows_above is not None
         names = {name: name if has_header else str(c.position) for name, c in named.items()}
         sums = [cells.each(_check_values)[cells.index] for cells in named.values()]

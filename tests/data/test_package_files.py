@@ -18,6 +18,7 @@ from nucfl.data import read, read_site
 from nucfl.data.findings import Mend
 from nucfl.data.tables import packages, table
 from nucfl.errors import InputError
+from nucfl.privacy.dp.marks import read_marks
 
 RNG, ROWS = np.random.default_rng(0), np.arange(60)
 FRAME = pd.DataFrame(
@@ -122,6 +123,13 @@ def test_a_mapping_may_speak_of_codes_or_of_labels(save, values):
     found = read(save("sav", labels={"sex": SEX}), options)
     assert found.columns[3].categories == ["f", "m"]
     np.testing.assert_array_equal(found.x[:, 3], FRAME["sex"] == 1)
+
+
+def test_no_setting_makes_the_rows_look_like_other_peoples(save):
+    path = save("sav", labels={"sex": SEX, "label": {0: "well", 1: "ill"}})
+    both = ReadOptions(), ReadOptions(numeric=["sex"], classes=[0, 1])
+    np.testing.assert_array_equal(*(read_site(path, each).checksums.cells for each in both))
+    np.testing.assert_array_equal(*(read_marks(path, each, b"key").rows for each in both))
 
 
 @pytest.mark.parametrize("trained", [FRAME, WORDED], ids=["codes", "labels"])

@@ -100,7 +100,7 @@ def read_package(
     named = [text for labels in sets.values() for pair in labels.items() for text in pair]
     texts = chain(frame.columns, named, *words.values()) if as_bytes else ()
     decoded, encoding = _decode(texts, path, options.encoding)
-    columns, findings = [], list[Finding]()
+    coded, columns, findings = [], [], list[Finding]()
     for position, (name, values) in enumerate(frame.items(), start=1):
         if name in words:
             values = values.map(lambda text: decoded.get(text, text)).astype("str")
@@ -108,13 +108,13 @@ def read_package(
             values = _write_times(values.to_numpy(np.float64), *clock)
         else:
             values = _as_written(values.to_numpy(np.float64), types[name] == "float")
-        cells = Cells.of(decoded.get(name, name), position, values)
+        coded.append(cells := Cells.of(decoded.get(name, name), position, values))
         if own := sets.get(set_names.get(name)):
             labels = {decoded.get(code, code): decoded.get(t, t) for code, t in own.items()}
             cells = apply_labels(cells, labels, options, schema, findings)
         columns.append(cells)
     lines = np.arange(1, len(frame) + 1)
-    return Table(str(path), columns, lines, encoding=encoding, findings=findings)
+    return Table(str(path), columns, lines, encoding=encoding, findings=findings, coded=coded)
 
 
 def _load(content: bytes, path: Path, form: Format, arguments: dict[str, Any]) -> tuple[Any, Any]:

@@ -115,7 +115,7 @@ def _pool_columns(columns: Iterable[Cells]) -> None:
     """A column with many values stays alone, so that nothing is done to it unless it is read."""
     groups: defaultdict[object, list[Cells]] = defaultdict(list)
     total = 0
-    for cells in columns:
+    for cells in dict.fromkeys(columns):
         if "_pooled" not in vars(cells) and (size := cells.values.nbytes) < _POOL_BYTES / 8:
             total += size
             groups[cells.values.dtype, total // _POOL_BYTES].append(cells)
@@ -142,9 +142,12 @@ class Table:
     encoding: str | None = None  # of text that does not name its own
     # What reading has found in single columns. It matters only if the column is used.
     findings: list[Finding] = field(default_factory=list)
+    # The columns before value labels, where there are any. Settings choose between labels and
+    # codes, so whatever must know a row from study to study goes by these.
+    coded: Sequence[Cells] = ()
 
     def __post_init__(self) -> None:
-        _pool_columns(self.columns)
+        _pool_columns([*self.columns, *self.coded])
 
     @classmethod
     def of(cls, origin: str, columns: Iterable[tuple[object, Any]], rows: int) -> "Table":

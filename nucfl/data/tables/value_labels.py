@@ -53,7 +53,7 @@ def apply_labels(
     unanswered = {code for code in labels if _NO_ANSWER.fullmatch(normalize_value(labels[code]))}
     answers = labels.keys() - unanswered - blank
     by_label = len(named & set(map(normalize_value, labels.values())))
-    by_code = len(named & present) > by_label
+    by_code = len(named & labels.keys()) > by_label
     is_declared = bool(by_label) or is_listed(name, options.categorical) or is_text
     unlabelled = present - labels.keys() - words
     # A label that repeats its code, as on a scale of "no pain", 1, 2 and so on, names no category.
@@ -61,9 +61,8 @@ def apply_labels(
     is_whole = len(answers) > 1 and not unlabelled and not is_scale
     if not is_numeric and not by_code and (is_declared or is_whole):
         return _relabel(cells, codes, {**labels, **dict.fromkeys(blank, "")})
-    if is_label or is_text or is_confirmed(name, options):
-        return cells
-    if not (by_code and is_listed(name, options.categorical, options.categories)):
+    is_category = is_label or is_text or is_listed(name, options.categorical, options.categories)
+    if not is_category and not is_confirmed(name, options):
         if gaps := (unanswered & present) - blank - named:
             message = 'codes with a label such as "refused" or "unknown" are read as missing.'
             findings.append(Mend(message, columns=(cells.position,)))

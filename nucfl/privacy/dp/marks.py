@@ -82,7 +82,8 @@ def read_marks(path: Path, options: ReadOptions, key: bytes) -> Marks:
 
 def _mark_table(table: "Table", key: bytes) -> Marks:
     # pandas and R write a column of row numbers with no name.
-    named = [c for c in table.columns if c.name and not c.name.startswith("unnamed: ")]
+    stored = table.coded or table.columns
+    named = [c for c in stored if c.name and not c.name.startswith("unnamed: ")]
     columns = [_hash_cells(cells, key) for cells in named]
     salted = (own + _hash(key, c.name.encode()) for c, own in zip(named, columns, strict=True))
     values = [_sample(own, _VALUES_PER_COLUMN) for own in salted]
