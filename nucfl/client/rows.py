@@ -14,8 +14,8 @@ from torch import Tensor
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Split
-from nucfl.data.checks.repeats import fingerprint_rows
 from nucfl.data.dataset import Dataset
+from nucfl.data.people.copies import fingerprint_rows
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.floors import (

@@ -16,7 +16,7 @@ from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_ass
 from nucfl.errors import InputError, listing, suggestion
 from nucfl.report.html import file_name
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.migrations import with_earlier_defaults
+from nucfl.runs.migrations import migrate_sweep_config, with_earlier_defaults
 from nucfl.runtime.files import check_format, write_atomically
 from nucfl.study.config import flatten_config, load_config
 
@@ -257,7 +257,8 @@ class SweepRun:
                 )
             return
         # A key that a later nucfl added counts as having had its default.
-        before = flatten_config(validate(Config, with_earlier_defaults({}))) | record["config"]
+        before = flatten_config(validate(Config, with_earlier_defaults({})))
+        before |= migrate_sweep_config(dict(record["config"]))
         now = flatten_config(self.config)
         if self.variant and _SHRINK not in record["config"]:
             # This run is older than shrinking. It can be read, but no run that shrinks may join it.

@@ -60,12 +60,24 @@ class _FileKeys(Settings):
                 raise ValueError(f"data.bounds.{name} should be [low, high], with low under high")
         return bounds
 
+    @field_validator("group")
+    @classmethod
+    def _one_spelling_of_none(cls, group: str | None) -> str | None:
+        return NO_GROUP if group and group.lower() == NO_GROUP else group
+
+    @property
+    def named_group(self) -> str | None:
+        """The column, array or folder that data.group names. Rows may be grouped without one."""
+        return None if self.group == NO_GROUP else self.group
+
 
 class ReadOptions(_FileKeys):
     """How a source is read. A finished model stores these, to read new files in the same way."""
 
     # The columns of evaluation.subgroups. They are no inputs, so a model does not store them.
     subgroups: tuple[str, ...] = Field(default=(), exclude=True)
+    # Whether an epsilon is for the unit that data.group names, which the rows then cannot change.
+    is_private: bool = Field(default=False, exclude=True)
     # The site whose file this is, which chooses the entry of data.site_map.
     site: str | None = Field(default=None, exclude=True)
 

@@ -245,7 +245,8 @@ class Config(Settings):
         return name == AUTO or (self.training.keep == "best" and name != REGRESSION)
 
     def read_options(self, only_set: bool = False) -> ReadOptions:
-        return self.data.read_options(self.evaluation.subgroups, only_set)
+        options = self.data.read_options(self.evaluation.subgroups, only_set)
+        return options.model_copy(update={"is_private": True}) if self.privacy.epsilon else options
 
 
 def check_backbone(config: Config) -> Config:

@@ -31,6 +31,7 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 # The keys of each split are ours, then MedMNIST's, then Keras's.
 _INPUTS = {"train": ("x", "X", "train_images", "x_train"), "test": ("test_images", "x_test")}
 _LABELS = {"train": ("y", "Y", "train_labels", "y_train"), "test": ("test_labels", "y_test")}
+_INPUTS["val"], _LABELS["val"] = ("val_images", "x_val"), ("val_labels", "y_val")
 
 log = logging.getLogger("nucfl")
 
@@ -79,11 +80,11 @@ def open_folder(folder: Path) -> NamedArrays | None:
     for name in ("writers.npz", "train.npz"):
         if (folder / name).exists():
             loaders |= open_npz(folder / name).loaders
-    if (folder / "test.npz").exists():
-        test = open_npz(folder / "test.npz")
-        roles = dict.fromkeys(_INPUTS["train"], "images")
-        roles |= dict.fromkeys(_LABELS["train"], "labels")
-        loaders |= {f"test_{roles.get(key, key)}": load for key, load in test.loaders.items()}
+    roles = dict.fromkeys(_INPUTS["train"], "images") | dict.fromkeys(_LABELS["train"], "labels")
+    for split in ("test", "val"):
+        if (path := folder / f"{split}.npz").exists():
+            own = open_npz(path).loaders
+            loaders |= {f"{split}_{roles.get(key, key)}": load for key, load in own.items()}
     return NamedArrays(folder, loaders) if loaders else None
 
 
@@ -99,10 +100,10 @@ def read_arrays(arrays: NamedArrays, split: SourceSplit, options: ReadOptions) -
     listed = arrays.find(f"{split}_classes", "classes")
     classes = [naming.tidy(text) for text in _decode(arrays.load(listed))] if listed else None
     dataset = from_arrays(arrays.load(x), arrays.load(y), str(arrays.path), classes)
-    has_plain_names = x in ("x", "X") or (split, options.group) == ("train", "writer")
+    has_plain_names = x in ("x", "X") or (split, options.named_group) == ("train", "writer")
     if writers := _read_per_row(arrays, "writer", split, len(dataset), has_plain_names):
         dataset = replace(dataset, site_ids=writers[0], site_names=writers[1])
-    groups = _read_groups(arrays, options.group, split, len(dataset), split == "train")
+    groups = _read_groups(arrays, options.named_group, split, len(dataset), split == "train")
     return replace(dataset, groups=groups).relabel(options.label_map)
 
 
@@ -122,7 +123,9 @@ def label_new_arrays(
 ) -> NewDataset:
     """Add whatever labels and groups lie beside the inputs."""
     if not arrays.find(*_LABELS[split]):
-        return replace(rows, groups=_read_groups(arrays, options.group, split, len(rows), True))
+        return replace(
+            rows, groups=_read_groups(arrays, options.named_group, split, len(rows), True)
+        )
     labelled = read_arrays(arrays, split, options)
     places = naming.match_classes(labelled.classes, [str(k) for k in range(len(schema.classes))])
     named = naming.match_classes(labelled.classes, schema.classes)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from nucfl.data.tables.table import Cells
 
 # The splits that a source itself may hold, as MNIST does.
-SourceSplit = Literal["train", "test"]
+SourceSplit = Literal["train", "test", "val"]
 # What to read of new rows: their inputs, also a table's unused columns, or also labels and groups.
 Keep = Literal["inputs", "columns", "labels"]
 # The label of a new row whose outcome is not known.
@@ -53,8 +53,11 @@ class Dataset:
     # Each row's writer, or its value of data.site_column, as an index into `site_names`.
     site_ids: NDArray[np.int64] | None = None
     site_names: Sequence[str] = ()
-    # Each row's id under data.group. It is a hash of a patient's identifier, and never leaves.
+    # Each row's group, named by data.group or shown by the rows. It is a hash, and never leaves.
     groups: NDArray[np.int64] | None = None
+    grouped_by: tuple[str, ...] = ()  # what a group's rows share, as in "a value of mrn"
+    # Each row's patient as any site would know them, even if none has two rows here. -1 if blank.
+    ids: NDArray[np.int64] | None = None
     # Whose each row is, where the file shows that better than `groups` do. See `people`.
     patients: NDArray[np.int64] | None = None
     # Other values that go with each row and are not inputs, by name.
@@ -84,6 +87,7 @@ class Dataset:
             y=self.y[rows],
             site_ids=None if self.site_ids is None else self.site_ids[rows],
             groups=None if self.groups is None else self.groups[rows],
+            ids=None if self.ids is None else self.ids[rows],
             patients=None if self.patients is None else self.patients[rows],
             keys=None if self.keys is None else self.keys[rows],
             checksums=self.checksums and self.checksums[rows],
@@ -228,6 +232,7 @@ class Dataset:
             bounds=dict(self.bounds),
             codes=list(self.codes),
             backbone=self.backbone,
+            is_grouped=self.groups is not None,
         )
 
 
@@ -238,7 +243,7 @@ class NewDataset(Dataset):
     unused: Sequence["Cells"] = ()  # a table's columns that are not inputs
     files: Sequence[str] = ()  # each image's path inside its folder
     reasons: Sequence[str] = ()  # why each row is referred whatever its confidence, or ""
-    repeated_id: str | None = None  # a column that seems to name groups, where none is set
+    has_named_groups: bool = False  # and not ones that were found, whose ids other files may reuse
 
     @classmethod
     def of(

@@ -14,8 +14,7 @@ from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
-from nucfl.data.checks import ParsedSource, identifiers, images, reader, repeats, values
-from nucfl.data.checks.repeats import find_repeated_id
+from nucfl.data.checks import ParsedSource, identifiers, images, owner, reader, values
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
 from nucfl.data.dictionary.names import dump_mapping
 from nucfl.data.findings import (
@@ -32,6 +31,7 @@ from nucfl.data.images.files import conform_files
 from nucfl.data.images.folders import ImageFolder, read_images, read_new_images
 from nucfl.data.images.pictures import is_image_file
 from nucfl.data.memory import NEW_INPUT, InMemory, as_array
+from nucfl.data.people import grouping
 from nucfl.data.schema.conform import conform_pixels, conform_shape
 from nucfl.data.schema.naming import column_key
 from nucfl.data.schema.schema import LABELS, Schema
@@ -53,17 +53,15 @@ CHECKS: list[Check] = [
     identifiers.check_categories,
     identifiers.check_numbers,
     identifiers.check_subgroups,
-    identifiers.check_owner_allows,
-    identifiers.check_owner_allows_label,
-    identifiers.check_owner_ignores,
+    owner.check_owner_allows,
+    owner.check_owner_allows_label,
+    owner.check_owner_ignores,
     values.check_ignored_exist,
-    repeats.check_groups_found,
-    repeats.check_ungrouped_ids,
+    grouping.check_groups,
     values.check_array_scales,
     images.check_scan_contrast,
     identifiers.check_class_names,
     # Checks that use `ParsedSource.finished` come last, so that every stop above is listed.
-    repeats.check_duplicates,
 ]
 # A server's test set is not split, and nothing of it is sent, so most checks do not concern it.
 TEST_SET_CHECKS: list[Check] = [reader.check_table, values.check_labels]
@@ -151,11 +149,15 @@ def read_site(
     return dataset
 
 
-def has_test_split(source: Path | InMemory, options: ReadOptions) -> bool:
+def find_test_split(source: Path | InMemory, options: ReadOptions) -> SourceSplit | None:
+    """A source's own test set, or else its validation set, which would otherwise go unread."""
     if isinstance(source, InMemory) or (source.is_file() and source.suffix.lower() != ".npz"):
-        return False
+        return None
+    splits: list[SourceSplit] = ["test"] if is_confirmed("val", options) else ["test", "val"]
     with open_source(source, training_header(options), options) as opened:
-        return isinstance(opened, NamedArrays | ImageFolder) and opened.has("test")
+        if not isinstance(opened, NamedArrays | ImageFolder):
+            return None
+        return next(filter(opened.has, splits), None)
 
 
 def read_labelled(
@@ -167,7 +169,7 @@ def read_labelled(
     at_site: bool = False,
 ) -> Dataset:
     """Without `decode`, texts and image files are left for a backbone to prepare."""
-    split: SourceSplit = "test" if test and has_test_split(source, options) else "train"
+    split: SourceSplit = (find_test_split(source, options) if test else None) or "train"
     parsed = ParsedSource(options, own, decode, FEWEST_PEOPLE if at_site else 1)
     with open_source(source, training_header(options), options) as opened:
         if isinstance(opened, NamedArrays):
@@ -178,12 +180,12 @@ def read_labelled(
             from nucfl.data.tables.labelled import read_table
 
             read_table(opened, parsed)
+        parsed.signs = grouping.read_signs(parsed, split)
         for check in TEST_SET_CHECKS if test else CHECKS:
             parsed.findings += unconfirmed(check(parsed), options)
         raise_stops(parsed.findings, parsed.dataset.origin, options)
         dataset = replace(parsed.finished, findings=(*parsed.findings, *parsed.finished.findings))
-        if not test:
-            dataset = replace(dataset, patients=repeats.find_patients(parsed))
+        dataset = grouping.group_rows(parsed, dataset, is_test=test)
         if at_site:
             names = {column_key(name) for name in options.confirm}
             names |= {LABELS} if is_confirmed(options.label, options) else set()
@@ -205,7 +207,8 @@ def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> 
 
     labelled = keep == "labels"
     if isinstance(source, pd.DataFrame):
-        return read_new_frame(source, options, schema, keep)
+        rows = read_new_frame(source, options, schema, keep)
+        return grouping.group_new_rows(rows, options) if labelled else rows
     if not isinstance(source, str | os.PathLike):
         return read_new_array(as_array(source, NEW_INPUT), NEW_INPUT, options, schema)
     path = Path(source).expanduser()
@@ -219,9 +222,8 @@ def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> 
         else:
             rows = read_new_table(opened, options, schema, labelled)
             reader.check_new_table(opened, rows, options, schema)
-        if labelled and rows.groups is None:
-            others = opened if isinstance(opened, NamedArrays) else None
-            rows = replace(rows, repeated_id=find_repeated_id(rows, others, options))
+        if labelled:
+            rows = grouping.group_new_rows(rows, options, opened)
     return rows
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, Data
+from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, Data, ReadOptions
 from nucfl.data.arrays import from_arrays
-from nucfl.data.checks.repeats import compare_sites, compare_with_test
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.names import name_file, own_site
-from nucfl.data.findings import Finding, Note, raise_stops
+from nucfl.data.findings import Finding, Mend, Note, Stop, raise_stops, unconfirmed
 from nucfl.data.memory import InMemory
 from nucfl.data.partitions import partition
-from nucfl.data.reading import Preparer, has_test_split, read_labelled
+from nucfl.data.people.overlap import find_equal_sites, join_sites, separate_test_set
+from nucfl.data.reading import Preparer, find_test_split, read_labelled
 from nucfl.data.schema.declared import apply_declarations
 from nucfl.errors import InputError, listing
 
@@ -29,16 +29,10 @@ _TORCHVISION = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
 }
-_COLUMN_KEYS: tuple[str, ...] = (
-    "label",
-    "columns",
-    "ignore",
-    "categorical",
-    "numeric",
-    "missing",
-    "image",
+_COLUMN_KEYS = (
+    *("label", "columns", "ignore", "categorical", "numeric", "missing", "image", "text"),
+    *("inputs", "units", "map", "site_map", "sheet", "decimal", "encoding"),
 )
-_COLUMN_KEYS += ("inputs", "units", "map", "site_map")
 _OWN_FILES = "To train on your own files, name them in data.source or data.sites."
 
 
@@ -55,16 +49,16 @@ def read_simulated_data(
     backbone: Preparer | None = None,
     *,
     given: Sequence[InMemory] = (),
-    subgroups: Sequence[str] = (),
+    options: ReadOptions | None = None,
 ) -> SimulatedData:
-    """`given` are the rows that the config says are in memory."""
+    """`given` are the rows that the config says are in memory. `options` are the whole config's."""
     if not given and any(name.startswith(IN_MEMORY) for name in data.sites or [data.source]):
         raise InputError(
             "This run's rows were given to nucfl.run, and a run folder keeps none. Pass them again "
             f"as data=, or name files that hold them in data.{'sites' if data.sites else 'source'}."
         )
     # The files are compared as they are, so data.limit and the backbone are applied afterwards.
-    options = data.read_options(subgroups).model_copy(update={"limit": None})
+    options = (options or data.read_options()).model_copy(update={"limit": None})
 
     def read_whole(path: Path | InMemory, site: str | None = None, test: bool = False) -> Dataset:
         own = options.for_site(site)
@@ -74,43 +68,50 @@ def read_simulated_data(
         return backbone.prepare(rows, options) if backbone else rows
 
     test, is_built_in = None, not data.sites and data.source in BUILT_IN_DATA
+    findings = _check_column_keys(data) if is_built_in else []
+    raise_stops(findings := unconfirmed(findings, options), "The data", options)
     if data.sites:
         in_memory = {str(rows.site): rows for rows in given}
         paths = in_memory or name_sites([Path(s) for s in data.sites])
         files = _read_sites(paths, read_whole)
+        findings += find_equal_sites(files)
+        files, mends = join_sites(files, options)
+        findings += mends
         sites = {name: prepare(rows.limit(data.limit, seed=0)) for name, rows in files.items()}
     else:
         path = given[0] if given else Path(data.source)
         if is_built_in:
-            if data.group:
+            if data.named_group:
                 raise InputError(f"{data.source} has no groups. Remove data.group. {_OWN_FILES}")
             source, test = read_built_in(data.source, data.emnist_split)
             source = apply_declarations(source.relabel(data.label_map), options, not backbone)
             test = test and apply_declarations(test.relabel(data.label_map), options, not backbone)
         else:
             source = read_whole(path)
-            if not data.test_source and has_test_split(path, options):
+            if not data.test_source and (split := find_test_split(path, options)):
                 test = read_whole(path, test=True)
+                if split == "val":
+                    findings.append(Mend(f"{path} has no test set, so its validation set is used."))
         files = {path.name: source}
         sites = partition(prepare(source.limit(data.limit, seed)), data, seed)
+        if data.site_column and source.columns:
+            findings += find_equal_sites(sites)
     if data.test_source:
         test = read_whole(Path(data.test_source), own_site(data.test_source, options), test=True)
-    test = test and prepare(test)
-
-    findings = list(compare_sites(files)) if data.sites else []
-    if is_built_in:
-        findings += _check_column_keys(data)
     if test and (data.test_source or not is_built_in):
-        findings += compare_with_test(list(files.values()), test, named=bool(data.test_source))
-    raise_stops(findings, "The data")
+        test, found = separate_test_set([*files.values()], test, options, bool(data.test_source))
+        findings += found
+    raise_stops(findings := unconfirmed(findings, options), "The data", options)
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
-    return SimulatedData(sites, test, [*notes, *map(str, findings)])
+    return SimulatedData(sites, test and prepare(test), [*notes, *map(str, findings)])
 
 
 def _check_column_keys(data: Data) -> list[Finding]:
     keys = [f"data.{key}" for key in _COLUMN_KEYS if getattr(data, key) != getattr(Data(), key)]
     unused = f"This run trains on the built-in {data.source}, which has no use for {listing(keys)}."
-    return [Note(f"{unused} {_OWN_FILES}")] if keys else []
+    # Any other built-in set was asked for by name, so it is the one that was meant.
+    ending = Stop if data.source == Data().source else Note
+    return [ending(f"{unused} {_OWN_FILES}", subject=data.source)] if keys else []
 
 
 def _read_sites(

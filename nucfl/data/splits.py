@@ -29,7 +29,9 @@ class SiteData:
 def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: float) -> SiteData:
     """Three disjoint splits, each in random order. Training always keeps a row.
 
-    A group's side depends on the seed and its id alone, so it is the same at every site.
+    A group's side depends on the seed and its id alone, so it is the same at every site. Where each
+    patient has one row, the rows are cut in the order of those same lots. That keeps the splits'
+    sizes, which then say nothing of who is a patient, and moves only the few who lie at a cut.
     """
     rows = len(dataset)
     order = derive_rng(seed, "split", name).permutation(rows)
@@ -37,6 +39,11 @@ def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: flo
         held = min(int(rows * holdout + 0.5), rows - 1)
         tested = min(int(rows * test + 0.5), rows - 1 - held)
         kept_back, for_test, for_training = np.split(order, [held, held + tested])
+        if dataset.ids is not None:
+            ids = np.where(dataset.ids < 0, np.arange(rows), dataset.ids)[order]
+            rank = np.argsort(np.argsort(_draw(ids, seed, "split"), kind="stable"))
+            kept_back, for_test = order[rank < held], order[rank >= rows - tested]
+            for_training = order[(held <= rank) & (rank < rows - tested)]
     else:
         lots = _draw(dataset.groups[order], seed, "split")
         kept_back, for_test = order[lots < holdout], order[lots >= max(holdout, 1 - test)]
@@ -154,7 +161,11 @@ def pool(datasets: Sequence[Dataset]) -> Dataset:
         }
         schema = merge_schemas(blank)
         datasets = [dataset.conform(schema) for dataset in datasets]
-    groups = [d.groups for d in datasets if d.groups is not None]
+    # Where only some sites' rows are grouped, each of the others' is a group of its own.
+    groups, start = [], 0
+    for d in datasets:
+        groups.append(np.arange(start, start := start + len(d)) if d.groups is None else d.groups)
+    is_grouped = any(d.groups is not None for d in datasets)
     keys = [d.keys for d in datasets if d.keys is not None]
     # Sites may use the same ids for different people, who then count as fewer than they are.
     has_patients = any(d.patients is not None for d in datasets)
@@ -166,7 +177,8 @@ def pool(datasets: Sequence[Dataset]) -> Dataset:
         y=np.concatenate([d.y for d in datasets]),
         site_ids=None,
         site_names=(),
-        groups=np.concatenate(groups) if groups else None,
+        groups=np.concatenate(groups) if is_grouped else None,
+        ids=None,
         keys=np.concatenate(keys) if keys else None,
         side_columns={
             name: np.concatenate([d.side_columns[name] for d in datasets])

@@ -115,7 +115,7 @@ def _open_data(
 
     def read(asked: ReadOptions, backbone: Preparer | None) -> Dataset:
         asked = asked.with_own(tried)
-        is_same = (asked.model_dump(), asked.subgroups) == (tried.model_dump(), tried.subgroups)
+        is_same = dict(asked) == dict(tried)
         if ready and is_same and not (backbone or expects_backbone):
             return ready.pop()
         ready.clear()

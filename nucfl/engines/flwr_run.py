@@ -38,8 +38,8 @@ def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Simula
     data = config.data
     if data.clients is None and not (data.sites or data.site_column or data.partition == "natural"):
         config = load_config(config, [f"data.clients={nodes}"])
-    backbone, subgroups = choose_backbone(config), config.evaluation.subgroups
-    return config, read_simulated_data(config.data, config.seed, backbone, subgroups=subgroups)
+    backbone, options = choose_backbone(config), config.read_options()
+    return config, read_simulated_data(config.data, config.seed, backbone, options=options)
 
 
 @lru_cache(maxsize=1)

@@ -46,8 +46,8 @@ def start_sites(
     device, timeout = config.training.device, config.strategy.timeout
     if is_local:
         choose_device(device)
-    backbone, subgroups = choose_backbone(config), config.evaluation.subgroups
-    data = read_simulated_data(config.data, config.seed, backbone, given=given, subgroups=subgroups)
+    backbone, options = choose_backbone(config), config.read_options()
+    data = read_simulated_data(config.data, config.seed, backbone, given=given, options=options)
     if not is_local:  # a cluster's workers may not share this machine's disk
         loaded = {name: replace(rows, x=load(rows.x)) for name, rows in data.sites.items()}
         data = replace(data, sites=loaded)

@@ -105,7 +105,7 @@ def check_private(config: Config, algorithm: Algorithm) -> None:
     _check_loss(config.calibration.loss)
     if reason := _why_algorithm_unsupported(algorithm):
         raise refusal("strategy.name", config.strategy.name, reason, f"Use {_VALID_STRATEGIES}")
-    if config.data.group and config.data.limit:
+    if config.data.named_group and config.data.limit:
         reason = "whose rows it keeps would depend on the other people of data.group"
         raise refusal("data.limit", config.data.limit, reason, "Remove it")
     if config.training.mixed_precision:

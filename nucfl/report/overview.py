@@ -46,8 +46,10 @@ def list_inputs(card: Card) -> Inputs:
     else:
         needs = f"{' × '.join(map(str, schema.shape))} numbers"  # noqa: RUF001
     row = "A row is one patient or case."
-    if reading.group:
+    if reading.named_group:
         row = f"A row is one record of a patient or case, whom {reading.group} names."
+    elif schema.is_grouped:
+        row = "A row is one record of a patient or case, who may have several."
     return Inputs(f"{row} The model needs {needs}.", columns)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nucfl.config.data import EVERY_INPUT
+from nucfl.config.data import EVERY_INPUT, NO_GROUP
 from nucfl.config.values import merge_config
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
@@ -60,8 +60,18 @@ def migrate_config(values: Content) -> Content:
     """config.toml holds every key, so one that it lacks is from before that key existed."""
     values.setdefault("posthoc", {}).setdefault("shrink", False)
     values.setdefault("training", {}).setdefault("keep", "last")
-    values.setdefault("data", {}).setdefault("confirm", [EVERY_INPUT])
+    # An unset data.group is never written, so data.confirm dates the file for both.
+    if "confirm" not in (data := values.setdefault("data", {})):
+        data["confirm"] = [EVERY_INPUT]
+        data.setdefault("group", NO_GROUP)
     return values
+
+
+def migrate_sweep_config(keys: Content) -> Content:
+    """A sweep holds each run's config by dotted key. No release grouped unasked."""
+    if "data.confirm" not in keys and keys.get("data.group") is None:
+        keys["data.group"] = NO_GROUP
+    return keys
 
 
 def with_earlier_defaults(values: Content) -> Content:
@@ -74,7 +84,7 @@ def with_earlier_defaults(values: Content) -> Content:
         "model": {"name": "linear" if model.get("backbone") else "mlp"},
         "training": {"keep": "last", **rates},
         "posthoc": {"method": "temperature"},
-        "data": {"confirm": [EVERY_INPUT]},
+        "data": {"confirm": [EVERY_INPUT], "group": NO_GROUP},
     }
     return merge_config(earlier, values)
 
@@ -93,6 +103,9 @@ def migrate_checkpoint_2(content: Content) -> None:
             "protects each person of data.group. One epsilon cannot cover both. Its folder and the "
             "sites' state are unchanged, so finish it with the earlier version, or start a new run."
         )
+    # config.toml now fixes an unset data.group as "none", and the sites' digests fix their splits.
+    if content["fixed"].get("data.group") is None:
+        content["fixed"].pop("data.group", None)
     tokens = {name: site.pop("state", None) for name, site in content["sites"].items()}
     sgd = {"tokens": {name: token for name, token in tokens.items() if token}}
     sgd |= {key: content.pop(key, None) for key in ("penalty", "best")}

@@ -145,8 +145,7 @@ def _start(
     holdout = read_holdout(config, started.test, backbone)
     descriptions = roster.gather(backbone.digest if backbone else None)
     federation = SiteFederation(started.aggregator, roster, state, floor=study.floor)
-    task = task_of(federation.schema)
-    task.check(config)
+    task_of(federation.schema).check(config)
     if not state.model:
         for warning in compare_descriptions(descriptions):
             state.note(warning)
@@ -163,7 +162,7 @@ def _start(
         state.architecture = study.choose_model(federation, holdout is not None)
     model = start_model(config, state, folder, started.test, holdout, backbone)
     federation = replace(federation, model=model)
-    run = Run(config, folder, state, task, model, federation, study.analysis, study.screening)
+    run = Run(config, folder, state, model, federation, study.analysis, study.screening)
     for learner in study.learners(model.name):
         _check_consent(learner.needs(run), run.federation)
     study.analysis.check(run)

@@ -42,7 +42,7 @@ def read_holdout(
         raise InputError(
             f"posthoc.source is federated, donated or a path, and there is no {source}."
         )
-    reading = config.read_options().model_copy(update={"limit": None})
+    reading = config.read_options().model_copy(update={"limit": None, "is_private": False})
     reading = reading.for_site(own_site(source, reading))
     holdout = read_site(Path(source), reading, backbone, own=reading)
     is_test = test is not None and holdout.fingerprint() == test.fingerprint()

@@ -233,7 +233,9 @@ class Roster:
     def _enrol(self, name: str, description: Description) -> None:
         assert self.state.data_schema is not None
         if not (known := self.state.sites.get(name)):
-            check_fits(self.state.data_schema, description.data_schema, name)
+            check_fits(agreed := self.state.data_schema, description.data_schema, name)
+            if description.data_schema.is_grouped:
+                self.state.data_schema = agreed.model_copy(update={"is_grouped": True})
             self.state.sites[name] = Member(
                 **description.model_dump(include={"examples", "share", "digest"}),
                 identity=description.identity,

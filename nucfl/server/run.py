@@ -16,7 +16,7 @@ from nucfl.runs.records import Summary
 from nucfl.server.federation import SiteFederation
 from nucfl.server.model import ServerModel
 from nucfl.server.screening import Screening
-from nucfl.tasks import Task
+from nucfl.tasks import Task, task_of
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,15 @@ class Run:
     config: Config
     folder: RunFolder
     state: ServerState
-    task: Task
     model: ServerModel
     federation: SiteFederation
     analysis: "Analysis"
     screening: Screening
+
+    @property
+    def task(self) -> Task:
+        """It follows the agreed schema, which a site that joins late with groups may change."""
+        return task_of(self.federation.schema)
 
     def save(self) -> None:
         save_checkpoint(self.folder.checkpoint_path, self.state)

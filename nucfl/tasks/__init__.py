@@ -7,6 +7,7 @@ from typing import Protocol
 from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
+from nucfl.data.schema.schema import Schema
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.classification.implied import classification_queries
 from nucfl.tasks.task import Task
@@ -23,7 +24,7 @@ class DescribesLabels(Protocol):
 
 def task_of(schema: DescribesLabels) -> Task:
     """This is the only place that chooses among the tasks."""
-    return Classification(tuple(schema.classes))
+    return Classification(tuple(schema.classes), isinstance(schema, Schema) and schema.is_grouped)
 
 
 def known_queries() -> tuple[type[Query], ...]:

@@ -42,6 +42,7 @@ class Task(ABC):
     """
 
     classes: tuple[str, ...]
+    is_grouped: bool = False  # some site has found groups in its rows, with or without data.group
 
     penalties: ClassVar[Mapping[str, PenaltyMethod]]  # by their names in calibration.loss
     queries: ClassVar[tuple[type[Query], ...]]  # beside those of the calibrators and penalties

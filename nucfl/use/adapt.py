@@ -166,11 +166,7 @@ def adapt_model(
         summary.importance = task_of(card.data_schema).weigh_own_inputs(card, inputs)
     if left_out := len(rows.data) - len(usable.data):
         summary.notes.append(f"{left_out:,} rows were left out, as unlabelled or unfit to judge.")
-    if card.wanted and rows.repeated:
-        summary.notes.append(
-            f"Rows were taken as independent, but {rows.repeated} repeats. For guarantees that "
-            f"hold for new people, add --set data.group={rows.repeated}."
-        )
+    summary.notes += rows.data.notes
     if _was_trained_on(data, run.parent if run.is_file() else run):
         summary.notes.insert(
             0,

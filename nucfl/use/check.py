@@ -63,7 +63,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
         else describe(site, min_rows)
     )
     roles = {"Label": data.label, "Image": data.image, "Text": data.text}
-    roles |= {"Group": data.group, "Site": data.site_column}
+    roles |= {"Group": data.named_group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)
     others = " ".join(f"{role}: {name}." for role, name in roles.items() if name)
     table = _tabulate_inputs(dataset, schema, with_sums=not private)
@@ -93,6 +93,8 @@ def _describe_rows(dataset: Dataset, site: SiteData, is_secret: bool) -> list[st
         f"{len(site.holdout):,} held out and {len(site.test):,} to test on.",
         f"Classes, with their rows: {listing(classes, most=len(counts))}.",
     ]
+    if dataset.grouped_by:
+        lines.append(f"A group's rows share {' or '.join(dataset.grouped_by)}.")
     if not dataset.columns and not dataset.backbone:
         lines.append(f"Each row has the shape {dataset.x.shape[1:]}.")
     return lines

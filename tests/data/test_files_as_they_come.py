@@ -56,14 +56,13 @@ def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
         pulse=np.where(ROWS == 7, "not taken", 60 + ROWS % 30),
         **{'Who "else"': [f"Nowak {n}" for n in ROWS], "spare": 1.5},
     )
-    with pytest.raises(NeedsSettingsError, match="has 8 problems") as caught:
+    with pytest.raises(NeedsSettingsError, match="has 7 problems") as caught:
         read(frame, ignore=["spare"])
-    assert caught.value.public.columns == (3, 4, 5, 6, 7, 8, 9)
+    assert caught.value.public.columns == (3, 5, 6, 7, 8, 9)
     assert pasted(caught) == {
         "label": "outcome",
         "ignore": ["spare", "nr", "admitted", 'Who "else"'],
         "map": {"height": {"values": {"170 cm": 170}}},
-        "group": "subject_id",
         "categorical": ["clinic_id"],
         "missing": ["not taken"],
     }
@@ -93,7 +92,7 @@ def test_every_sites_file_is_reported_at_once(tmp_path):
     ("name", "values", "noticed"),
     [
         ("tel", 4_155_550_000 + 37 * ROWS, True),
-        ("patient_nbr", 900 + 7 * (ROWS // 2), True),
+        ("patient_nbr", 900 + 7 * ROWS, True),
         ("x7", 31_000_003 + 1013 * ROWS, True),
         ("platelets", 150_000 + 1000 * ROWS, False),
         ("price", 1_000_000 + 5000 * ROWS, False),
@@ -102,11 +101,35 @@ def test_every_sites_file_is_reported_at_once(tmp_path):
         ("copy_number", 17 * ROWS, False),
     ],
 )
-def test_numbers_that_are_identifiers_bring_only_a_warning(read, name, values, noticed):
-    rows = read(BASE.assign(**{name: values}))
-    assert [f"{name} looks like an identifier" in note for note in rows.notes] == [True] * noticed
-    assert rows.x.shape == (120, 2)
+def test_numbers_that_may_be_identifiers_stop(read, name, values, noticed):
+    if noticed:
+        with pytest.raises(NeedsSettingsError, match=f"{name}, that looks like an identifier"):
+            read(BASE.assign(**{name: values}))
+    assert read(BASE.assign(**{name: values}), confirm=[name] * noticed).x.shape == (120, 2)
     assert not read(BASE.assign(**{name: values}), numeric=[name]).notes
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("diagnosis", np.resize([44054006, 38341003, 195967001, 13645005, 709044], 120)),
+        ("admission_type_id", ROWS % 8),
+        ("payer_code", 10 * (ROWS % 3)),
+    ],
+)
+def test_numbers_that_are_codes_stop_and_the_line_keeps_them(read, name, values):
+    with pytest.raises(NeedsSettingsError, match="look like codes") as caught:
+        read(BASE.assign(**{name: values}))
+    [_, column] = read(BASE.assign(**{name: values}), **pasted(caught)).columns
+    assert sorted(map(int, column.categories)) == sorted(set(values))
+    assert read(BASE.assign(**{name: values}), confirm=["*"]).columns[1].kind == "number"
+
+
+def test_the_line_for_many_diagnoses_keeps_them(read):
+    frame = pd.concat([BASE] * 3, ignore_index=True).assign(weight=np.arange(360) / 7)
+    with pytest.raises(NeedsSettingsError) as caught:
+        read(frame.assign(diag_1=[f"V{10 + n % 60}" for n in range(360)]))
+    assert pasted(caught) == {"categorical": ["diag_1"]}
 
 
 @pytest.mark.parametrize("pair", [("714.3", "714.30"), ("042.1", "42.1"), ("008", "8")])
@@ -227,7 +250,8 @@ def test_parquet_durations_are_refused_and_uuids_are_read(read):
         ids = pa.array(
             [uuid.UUID(int=2**127 + 200 * (n // 2)).bytes for n in range(120)], pa.uuid()
         )
-        assert read(with_column(ids), ignore=["extra"]).fingerprint() == read(BASE).fingerprint()
+        ignored = read(with_column(ids), ignore=["extra"], group="none")
+        assert ignored.fingerprint() == read(BASE).fingerprint()
         assert len(set(read(with_column(ids), group="extra").groups)) == 60
 
 

@@ -1,4 +1,4 @@
-"""data.group keeps a patient on one side of every split, and is asked for where it looks needed."""
+"""data.group keeps a patient on one side of every split, and so do the signs of one."""
 
 import numpy as np
 import pandas as pd
@@ -75,8 +75,10 @@ def test_one_row_of_each_group_is_drawn_evenly(tmp_path):
 def test_bad_groups(tmp_path):
     frame, path = visits(np.arange(50)), tmp_path / "a.csv"
     saved(path, frame.assign(patient_id=frame["patient_id"].mask(frame.index == 3)))
-    with pytest.raises(InputError, match=r"row 5, column patient_id.*names no group"):
-        read_site(path, ReadOptions(group="patient_id"))
+    groups = read_site(path, ReadOptions(group="patient_id")).groups
+    assert (groups == groups[3]).sum() == 1
+    with pytest.raises(InputError, match="1 rows that patient_id does not name"):
+        read_site(path, ReadOptions(group="patient_id", is_private=True))
     with pytest.raises(InputError, match=r"no column patient, which data\.group"):
         read_site(path, ReadOptions(group="patient"))
     test = saved(tmp_path / "test.csv", visits(np.arange(45, 80), seed=1))
@@ -95,61 +97,57 @@ def test_folders_and_arrays_have_groups_too(tmp_path):
         pixels[0, 0] = number // 4
         Image.fromarray(pixels).save(path)
     [note] = read_site(tmp_path / "scans", ReadOptions()).notes
-    assert 'data.group = "folder"' in note
+    assert "share a folder" in note
     assert "P0" not in note
     scans = read_site(tmp_path / "scans", ReadOptions(group="folder"))
     assert len(set(zip(scans.groups, scans.x[:, 0, 0], strict=True))) == len(set(scans.groups)) == 6
     np.savez(tmp_path / "a.npz", x=scans.x, y=scans.y, patient=[f"p{n}" for n in scans.x[:, 0, 0]])
-    assert "data.group" in read_site(tmp_path / "a.npz", ReadOptions()).notes[0]
-    arrays = read_site(tmp_path / "a.npz", ReadOptions(group="patient"))
-    assert arrays.groups.tolist() == scans.groups.tolist()
+    for name, group in (("scans", None), ("a.npz", None), ("a.npz", "patient")):
+        rows = read_site(tmp_path / name, ReadOptions(group=group))
+        assert rows.groups.tolist() == scans.groups.tolist()
     path.rename(tmp_path / "scans" / "a" / "loose.png")
     with pytest.raises(InputError, match=r"loose\.png lies in no subfolder"):
         read_site(tmp_path / "scans", ReadOptions(group="folder"))
 
 
 @pytest.mark.parametrize(
-    ("name", "spell", "warned"),
+    ("name", "spell", "ending"),
     [
-        ("patient_id", lambda who: who, True),
-        ("Subject", lambda who: who, True),
-        ("ref", lambda who: who.map("K-{:04}".format), True),
-        ("eye_of", np.sort, True),
-        ("patient_id", lambda who: who.index, False),
-        ("study_uid", lambda who: who.map("1.2.840.{}".format), True),
-        ("USUBJID", lambda who: who.map("01-701-{}".format), True),
-        ("speaker", lambda who: who % 9, True),
-        ("hospital_id", lambda who: np.sort(who % 50), False),
-        ("ward_id", lambda who: who % 8, False),
-        ("age", lambda who: 20 + who % 60, False),
-        ("seen", lambda who: pd.Timestamp("2020") + pd.to_timedelta(who, "D"), False),
+        ("patient_id", lambda who: who, "mend"),
+        ("patient_nbr", lambda who: 8222157 + 9 * who, "mend"),
+        ("Subject", lambda who: who, "mend"),
+        ("ID", lambda who: who, "mend"),
+        ("USUBJID", lambda who: who.map("01-701-{}".format), "mend"),
+        ("speaker", lambda who: who % 9, "mend"),
+        ("ref", lambda who: who.map("K-{:04}".format), "stop"),
+        ("eye_of", np.sort, "stop"),
+        ("pt", lambda who: who, "stop"),
+        ("study_uid", lambda who: who.map("1.2.840.{}".format), "stop"),
+        ("patient_id", lambda who: who.index, None),
+        ("patient_id", lambda who: "ANON", None),
+        ("pt", lambda who: 10 + who / 8, None),
+        ("child", lambda who: who % 6, None),
+        ("hospital_id", lambda who: np.sort(who % 50), None),
+        ("ward_id", lambda who: who % 8, None),
+        ("age", lambda who: 20 + who % 60, None),
+        ("seen", lambda who: pd.Timestamp("2020") + pd.to_timedelta(who, "D"), None),
     ],
 )
-def test_an_ignored_identifier_that_repeats_is_named(tmp_path, caplog, name, spell, warned):
+@pytest.mark.parametrize("key", ["ignore", "inputs"])
+def test_an_unread_identifier_that_repeats_groups_or_asks(tmp_path, name, spell, ending, key):
     frame = visits(np.arange(100))
     frame[name] = spell(frame.pop("patient_id"))
-    source = saved(tmp_path / "a.csv", frame)
-    notes = read_simulated_data(Data(source=source, ignore=[name]), 0).notes
-    assert [f'data.group = "{name}"' in note for note in notes] == [True] * warned
-    assert not caplog.text
-    read_site(tmp_path / "a.csv", ReadOptions(ignore=[name]))
-    assert ("data.group" in caplog.text) == warned
-    assert not read_simulated_data(
-        Data(source=source, ignore=[name], group=name, clients=2), 0
-    ).notes
-
-
-def test_duplicates_are_named_unless_chance_explains_them(tmp_path):
-    def notes(frame):
-        return read_simulated_data(Data(source=saved(tmp_path / "a.csv", frame)), 0).notes
-
-    frame, rng = visits(np.arange(100)).drop(columns="patient_id"), np.random.default_rng(0)
-    assert not notes(frame)
-    assert (
-        f"40 of {len(frame) + 40} rows are duplicates" in notes(pd.concat([frame, frame[:40]]))[0]
-    )
-    coarse = pd.DataFrame({"age": rng.integers(20, 80, 900), "sex": rng.choice(["f", "m"], 900)})
-    assert not notes(coarse.assign(label=rng.integers(0, 2, 900)))
+    path, unread = tmp_path / "a.csv", {key: [name] if key == "ignore" else ["a", "b"]}
+    saved(path, frame)
+    named = read_site(path, ReadOptions(**unread, group=name))
+    assert not named.notes and read_site(path, ReadOptions(**unread, group="none")).groups is None
+    if ending == "stop":
+        with pytest.raises(InputError, match=f'(?s)"none".*\ngroup = "{name}"'):
+            read_site(path, ReadOptions(**unread))
+    elif ending == "mend":
+        assert read_site(path, ReadOptions(**unread)).groups.tolist() == named.groups.tolist()
+    else:
+        assert read_site(path, ReadOptions(**unread)).groups is None
 
 
 @pytest.mark.parametrize(
@@ -165,8 +163,11 @@ def test_a_sites_own_rows_are_no_test_set(tmp_path, change, limit):
         read_simulated_data(Data(sites=sites, test_source=test, limit=limit), 0)
 
 
-def test_a_test_set_that_partly_overlaps_brings_a_note(tmp_path):
+def test_test_rows_that_were_trained_on_are_left_out(tmp_path):
     frame = visits(np.arange(100)).drop(columns="patient_id")
     source, test = saved(tmp_path / "a.csv", frame[:200]), saved(tmp_path / "t.csv", frame[170:])
-    [note] = read_simulated_data(Data(source=source, test_source=test), 0).notes
-    assert note.startswith("30 of the")
+    data = read_simulated_data(Data(source=source, test_source=test), 0)
+    assert data.notes[0].startswith("30 of the")
+    np.testing.assert_allclose(data.test.x, frame[200:][["a", "b"]], rtol=1e-6)
+    released = read_simulated_data(Data(source=source, test_source=test, confirm=["*"]), 0)
+    assert len(released.test) == len(frame) - 170

@@ -45,9 +45,11 @@ def test_each_row_gets_its_own_image_label_and_patient(manifest):
         assert np.abs(pixels - expected).max() <= 2
 
 
-def test_a_patient_column_that_is_not_the_group_brings_a_note(manifest):
-    [note] = read_site(manifest, ReadOptions(image="file")).notes
-    assert 'data.group = "patient"' in note
+def test_a_patient_column_that_is_not_the_group_groups_the_rows(manifest):
+    found, named = (
+        read_site(manifest, ReadOptions(image="file", group=g)) for g in (None, "patient")
+    )
+    assert found.groups.tolist() == named.groups.tolist()
 
 
 @pytest.mark.parametrize("backbone", [None, CheckOnly()])

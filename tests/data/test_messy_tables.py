@@ -258,7 +258,8 @@ def with_column(name, values):
 def test_identifiers_and_free_text_are_caught(read, name, values):
     with pytest.raises(InputError, match=rf"{name}, that looks like an ident.*data\.ignore"):
         read(with_column(name, values))
-    assert [c.name for c in read(with_column(name, values), ignore=[name]).columns] == ["n"]
+    rows = read(with_column(name, values), ignore=[name], group="none")
+    assert [c.name for c in rows.columns] == ["n"]
 
 
 def test_no_setting_turns_names_into_categories_or_classes(read, tmp_path):

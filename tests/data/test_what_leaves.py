@@ -128,10 +128,11 @@ def test_too_few_values_send_no_moments_and_are_not_taken_for_gaps(tmp_path):
         merge_schemas({"few": few})
 
 
-def test_arrays_labelled_by_name_bring_a_warning(tmp_path, caplog):
+def test_arrays_labelled_by_name_stop(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.eye(12), y=[f"Nowak {n}" for n in range(12)])
-    assert len(read_site(tmp_path / "a.npz", ReadOptions()).classes) == 12
-    assert "labels look like identifiers" in caplog.text
+    with pytest.raises(NeedsSettingsError, match="labels that look like identifiers"):
+        read_site(tmp_path / "a.npz", ReadOptions())
+    assert len(read_site(tmp_path / "a.npz", ReadOptions(confirm=["label"])).classes) == 12
 
 
 def save_column(path, name, values):

@@ -38,14 +38,15 @@ def notes_with(run, tmp_path):
     return go
 
 
-def test_a_site_that_holds_part_of_anothers_file_is_named(notes_with):
+def test_a_site_that_holds_part_of_anothers_file_splits_it_alike(notes_with):
     notes = notes_with(lambda own: pd.concat([own[:80], patients(0)[:120]]), rounds=1)
-    assert notes[0].startswith("120 of the 200 rows of y are also rows of x.")
+    assert notes[0].startswith("Some rows are at several sites, and fall on the same side")
 
 
-def test_a_shuffled_copy_of_another_sites_file_is_named(notes_with):
+def test_a_shuffled_copy_of_another_sites_file_stops(notes_with):
     copy = patients(0).sample(frac=1, random_state=0).iloc[:, ::-1]
-    assert notes_with(lambda _: copy)[0].startswith("x, y hold the same rows")
+    with pytest.raises(nucfl.InputError, match="x, y hold the same rows"):
+        notes_with(lambda _: copy)
 
 
 @pytest.mark.parametrize("name", ["fedavg", "fedmr"])

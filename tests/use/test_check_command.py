@@ -44,7 +44,7 @@ def swabs(tmp_path):
 
 def test_one_check_gives_a_config_that_runs(check, swabs, tmp_path):
     status, shown = check(swabs)
-    assert (status, "has 3 problems" in shown) == (2, True)
+    assert (status, "has 2 problems" in shown) == (2, True)
     config = tmp_path / "run.toml"
     config.write_text(f'rounds = 1\n{shown[shown.index("[data]") :]}source = "{swabs.name}"\n')
     status, shown = check(swabs, config, "--set", "data.holdout=0", "--set", "data.test=0")
@@ -52,7 +52,7 @@ def test_one_check_gives_a_config_that_runs(check, swabs, tmp_path):
     mean = float(re.search(r"age .*count 200; mean ([\d.]+)", shown)[1])
     assert mean == pytest.approx(pd.read_csv(swabs).age.mean(), abs=0.5)  # a site rounds it
     assert re.search(r"clinic +category +0 +count 200; 'east'; 'west'", shown)
-    assert "Group: subject_id. Ignored: taken." in shown
+    assert "A group's rows share a value of subject_id." in shown and "Ignored: taken." in shown
     assert check(swabs, config, "--set", "data.holdout=0.79")[0] == 2
     nucfl.run(config, tmp_path / "out", "inline")
     assert nucfl.load(tmp_path / "out").predict_proba(swabs).shape == (200, 2)
@@ -76,8 +76,9 @@ def test_a_column_of_files_or_sentences_is_offered_as_the_input(
 
 
 def test_a_config_that_names_columns_but_no_file_is_told_so():
-    [note] = read_simulated_data(Data(label="result"), 0).notes
-    assert "no use for data.label" in note and not read_simulated_data(Data(), 0).notes
+    with pytest.raises(InputError, match=r"no use for data\.label"):
+        read_simulated_data(Data(label="result"), 0)
+    assert not read_simulated_data(Data(label="result", confirm=["*"], group="none"), 0).notes
 
 
 def test_subgroups_and_noise_under_masks_are_listed(check, swabs):
@@ -88,6 +89,7 @@ def test_subgroups_and_noise_under_masks_are_listed(check, swabs):
         "privacy.epsilon=3",
         "privacy.secure_aggregation=true",
         "data.bounds.age=[0,99]",
+        "data.group=subject_id",
     ]
     settings += ["data.classes=negative,positive", "data.categories.clinic=east,west"]
     assert "a model update, noised and masked" in check(swabs, *(f"--set={s}" for s in settings))[1]
@@ -96,7 +98,7 @@ def test_subgroups_and_noise_under_masks_are_listed(check, swabs):
 def test_a_simulation_keeps_the_files_warnings_in_its_notes(run, swabs):
     data = {"sites": [str(swabs)], "label": "result", "ignore": ["subject_id", "taken"]}
     notes = run({"data": data, "rounds": 1, "model.name": "mlp"}).summary["notes"]
-    assert sum('data.group = "subject_id"' in note for note in notes) == 1
+    assert sum("share a value of subject_id" in note for note in notes) == 1
 
 
 def test_what_a_site_sends_is_listed_under_its_policy(check, base, run, real_sites):

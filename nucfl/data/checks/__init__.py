@@ -19,6 +19,7 @@ from nucfl.data.images.files import decode_thumbnails
 from nucfl.data.schema.declared import apply_declarations
 
 if TYPE_CHECKING:
+    from nucfl.data.people.signs import Sign
     from nucfl.data.tables.table import Cells, Table
 
 
@@ -39,6 +40,7 @@ class ParsedSource:
     # Images are still paths, and a table lacks the columns that could not be read.
     dataset: Dataset = field(init=False)
     findings: list[Finding] = field(default_factory=list)  # the reader's, and then each check's
+    signs: list["Sign"] = field(default_factory=list)  # of whose each row is
     arrays: NamedArrays | None = None
     table: "Table | None" = None
     # The rest describes a table's columns, and is empty for other sources.

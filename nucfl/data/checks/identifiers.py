@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,16 +12,16 @@ from numpy.typing import NDArray
 from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.findings import Finding, Note, Remedy, Stop
 from nucfl.data.images import dicom, pictures
+from nucfl.data.people.columns import NUMBERED, names_patient, names_person, repeats_like_people
+from nucfl.data.people.signs import FEW_VALUES
 from nucfl.data.schema import naming as names
 from nucfl.data.schema.schema import MAX_CATEGORIES
-from nucfl.errors import listing
 
 if TYPE_CHECKING:
     from nucfl.data.tables.table import Cells
 
 _MAX_UNDECLARED = 50
 _MAX_LENGTH = 200
-_MAX_NUMBERED, _MANY_RARE = 20, 10  # past both, a label's numbers may be a measurement
 _PERSON_ID = (
     r"(^|[_.])(mrn|ssn|uuid|guid)$|"
     r"^(patient|subject|participant|record|case|sample|customer|user|row)_?(id|no|nr|num|number)\.?$"
@@ -30,23 +31,12 @@ _PERSONAL = re.compile(
     rf"^((first|last|full|sur|patient)_?)?name$|{_PERSON_ID}|"
     r"(^|_)(e_?mail|phone|address|notes?|comments?|remarks?)$"
 )
-# These patterns are wider, and only ever lead to a warning or a suggestion.
-_NUMBERED = r"_?(id|no|nr|nbr|num|number|code|key)\.?$"
-_PERSON = re.compile(
-    r"^(pat|pt|patient|subj|subject|participant|person|member|customer|user|donor|child|case|"
-    rf"volunteer|speaker|animal)({_NUMBERED}|$)|(^|[_.])(mrn|ssn|pid|nhs|patient_?id)({_NUMBERED}|$)|"
-    r"^((full|patient)_?)?name$|^(usubjid|ptid|eid|rid|pseudonym|pseudo_?id)$"
-)
 _REFERENCE = re.compile(
     r"(?<!copy)(?<!cell)(?<!atomic)[_.](no|nr|nbr|num|number|key)\.?$|"
-    rf"(encounter|visit|admission|account|stay|order){_NUMBERED}|"
+    rf"(encounter|visit|admission|account|stay|order){NUMBERED}|"
     r"(^|_)((tele)?phone|tel|mobile|fax|iban|account|accession|barcode|zip|postcode)($|_)"
 )
-_PLACE = re.compile(
-    r"(^|_)(site|hospital|clinic|cent(re|er)|ward|unit|department|region|country|city)"
-    rf"({_NUMBERED}|_name$|$)"
-)
-_SERIAL = r"[a-z]+[-_ ]?\d{3,}|[0-9a-f-]{16,}"
+_CODE = re.compile(r"[_.](id|code|cd)$")
 _LISTS = ("categorical", "ignore")
 _EMAIL = re.compile(r"\S@\S+\.\S")
 _ADVICE = {
@@ -62,13 +52,13 @@ _ADVICE = {
 def check_label_names(source: ParsedSource) -> Iterator[Finding]:
     if not (label := source.label):
         return
-    if identifies_people(label.counts) or identifies_people(_count_written(label)):
+    if identifies_people(label.counts) or identifies_people(count_written(label)):
         yield identifier_stop(source, label.cells, "data.label")
     elif not source.options.classes:
         yield from _note_rare_names(label.cells, label.counts)
 
 
-def _count_written(label: LabelColumn) -> dict[str, int]:
+def count_written(label: LabelColumn) -> dict[str, int]:
     """The rows of each label before data.label_map, which could pick one id out of many."""
     counts = Counter[str]()
     for name, rows in zip(label.written, np.bincount(label.cells.index).tolist(), strict=False):
@@ -97,10 +87,19 @@ def check_numbers(source: ParsedSource) -> Iterator[Finding]:
         if numbers_identify(cells.name, values):
             yield identifier_stop(source, cells, "data.numeric")
         elif numbers_may_identify(cells.name, values):
-            role = "data.group" if repeats_like_people(cells) else "data.ignore"
-            yield Note(
-                f"The input {cells.heading} looks like an identifier, which teaches a model "
-                f"nothing true. Name it in {role}, or in data.numeric if it is a measurement."
+            stop = identifier_stop(source, cells, "data.numeric")
+            yield replace(stop, subject=cells.heading)
+        elif numbers_are_codes(cells.name, values):
+            yield Stop(
+                f"has a column, {cells.heading}, whose numbers look like codes, and would be taken "
+                "for amounts. List it in data.categorical, or in data.numeric if it is a "
+                "measurement.",
+                "bad-values",
+                "data.categorical",
+                (cells.position,),
+                [Remedy("categorical", [cells.heading])],
+                f"{source.dataset.origin} ",
+                subject=cells.heading,
             )
 
 
@@ -121,86 +120,6 @@ def check_subgroups(source: ParsedSource) -> Iterator[Finding]:
             yield Stop(problem, "identifier", key, prefix=prefix)
 
 
-def check_owner_allows(source: ParsedSource) -> Iterator[Finding]:
-    """Values that look personal leave only if the owner's own settings name their column."""
-    options, own = source.options, source.own
-    sent = {
-        cells: counts
-        for cells, counts in source.categories.items()
-        if names.is_listed(cells.name, options.categorical)
-        and not names.is_listed(cells.name, options.categories)
-    }
-    if source.label:  # under data.classes too, where an error would show who is a patient
-        sent = {source.label.cells: _count_written(source.label), **sent}
-    if refused := [
-        cells
-        for cells, counts in sent.items()
-        if looks_personal(cells.name, counts)
-        and not identifies_people(counts)  # no setting allows those
-        and cells.name not in map(names.column_key, (own.label, *own.categorical))
-    ]:
-        yield Stop(
-            f"has values in {listing(cells.name for cells in refused)} that look like identifiers "
-            "or free text, and the server's settings would send them. To allow that, give nucfl "
-            "client the same data.label and data.categorical with --config. Or else ask for "
-            "data.ignore.",
-            "identifier",
-            "data.ignore",
-            tuple(cells.position for cells in refused),
-            prefix=f"{source.dataset.origin} ",
-        )
-
-
-def check_owner_allows_label(source: ParsedSource) -> Iterator[Finding]:
-    """Whether a list of labels fits a measurement would show each value that one person has.
-
-    So this stop does not depend on what the list holds, and it hides any stop that does.
-    """
-    label, options = source.label, source.options
-    if not label or not (options.label_map or options.classes):
-        return
-    if identifies_people(counts := _count_written(label)):  # no setting allows those
-        return
-    numbers = [rows for name, rows in counts.items() if names.is_number(name)]
-    is_fine = len(numbers) > _MAX_NUMBERED and sum(n < source.floor for n in numbers) >= _MANY_RARE
-    if is_fine and label.cells.name != names.column_key(source.own.label):
-        yield Stop(
-            f"has many rare numbers in {label.cells.heading}, which the server names as the label, "
-            "so its list of labels could search for one person's value. To allow that, give nucfl "
-            "client the same data.label with --config or --set.",
-            "setting-differs",
-            "data.label",
-            prefix=f"{source.dataset.origin} ",
-            is_root_cause=True,
-        )
-
-
-def check_owner_ignores(source: ParsedSource) -> Iterator[Finding]:
-    """A column that its owner keeps out of the model must not be read in another role instead."""
-    options, own = source.options, source.own
-    roles: dict[str, tuple[Sequence[str | None], Sequence[str | None]]] = {
-        "data.label": ([options.label], [own.label]),
-        "data.group": ([options.group], [own.group]),
-        "data.image": ([options.image], [own.image]),
-        "data.text": ([options.text], [own.text]),
-        "evaluation.subgroups": (options.subgroups, own.subgroups),
-    }
-    for key, (asked, allowed) in roles.items():
-        # Where images or texts are the only input, the owner has had no need of data.ignore.
-        all_unread = key == "evaluation.subgroups" and (own.image or own.text)
-        for name in filter(None, asked):
-            column = names.column_key(name)
-            is_unread = all_unread or names.is_listed(column, own.ignore)
-            if is_unread and not names.is_listed(column, filter(None, allowed)):
-                yield Stop(
-                    f"The server's {key} names {name}, which this site's settings leave unread. "
-                    f"To allow that, give nucfl client the same {key} with --config or --set.",
-                    "setting-differs",
-                    key,
-                    is_root_cause=True,
-                )
-
-
 def check_class_names(source: ParsedSource) -> Iterator[Finding]:
     """Arrays or images may be labelled with a name for each row, or nearly so."""
     dataset = source.dataset
@@ -209,13 +128,18 @@ def check_class_names(source: ParsedSource) -> Iterator[Finding]:
     words = [name for name in dataset.classes if not names.is_number(name)]
     unique = len(words) > 10 and 3 * len(words) > 2 * len(dataset)
     if unique or any(map(_EMAIL.search, words)):
-        yield Note(
-            "The labels look like identifiers, and they leave the site as the names of the "
-            "classes. Label each row with its class."
+        yield Stop(
+            "has labels that look like identifiers, from which nothing can be learnt about new "
+            "rows. Label each row with its class, or list the classes in data.classes.",
+            "identifier",
+            "data.classes",
+            prefix=f"{dataset.origin} ",
+            subject=source.options.label,
         )
 
 
 def _note_rare_names(cells: "Cells", counts: dict[str, int]) -> Iterator[Finding]:
+    """The floor keeps back each name that few people hold, so no result is wrong for this."""
     one_off = len(cells.index) >= 20 and has_one_off_values(counts)
     if one_off or looks_personal(cells.name, counts):
         yield Note(
@@ -236,13 +160,21 @@ def identifier_stop(source: ParsedSource, cells: "Cells", key: str) -> Stop:
         if repeats_like_people(cells):
             message += " If rows with one value are one patient's, name it in data.group."
             keys += [] if source.options.group else ["group"]
-        is_code = _names_id(cells.name) and not names_person(cells.name)
-        is_code &= cells.has_few_values and key != "data.ignore"
-        keys.append("categorical" if is_code else "ignore")
+        keys.append("categorical" if key != "data.ignore" and _holds_codes(cells) else "ignore")
     remedies = [Remedy(k, [cells.heading] if k in _LISTS else cells.heading) for k in keys]
     return Stop(
         message, "identifier", key, (cells.position,), remedies, f"{source.dataset.origin} "
     )
+
+
+def _holds_codes(cells: "Cells") -> bool:
+    """Whether the values are kinds of thing, such as diagnoses, which `ignore` would lose."""
+    if names_person(cells.name) or repeats_like_people(cells):
+        return False
+    if _ANY_ID.search(cells.name):
+        return cells.has_few_values
+    is_short = names.matches(cells.spellings, r"[A-Za-z]?[0-9.]{2,7}")
+    return 5 * len(cells.values) <= len(cells.index) and is_short.mean() > 0.9
 
 
 def _guess_only_input(cells: "Cells", inputs: int) -> list[str]:
@@ -303,46 +235,27 @@ def numbers_identify(name: str, values: NDArray[np.float64]) -> bool:
 
 
 def numbers_may_identify(name: str, values: NDArray[np.float64]) -> bool:
-    """Whether whole numbers are named like a reference, or are long and never round."""
-    values = values[~np.isnan(values)]
-    distinct = np.unique(values)
-    if len(distinct) <= 10 or (distinct % 1).any():
+    """Whether whole numbers are named like a reference, or are long, many and never round."""
+    distinct = np.unique(values := values[~np.isnan(values)])
+    if (distinct % 1).any() or len(distinct) <= (1 if names_patient(name) else FEW_VALUES):
         return False
     if names_person(name) or (_REFERENCE.search(name) and distinct[-1] >= 1000):
         return True
-    long = distinct[0] >= 1e6 and distinct[-1] < 10 * distinct[0]
-    return bool(long and 10 * len(distinct) > len(values) and (distinct % 10).any())
+    is_many = 10 * len(distinct) > len(values) and distinct[-1] < 10 * distinct[0]
+    return bool(is_many and _are_long(distinct))
 
 
-def names_person(name: str) -> bool:
-    return bool(_PERSON.search(name))
-
-
-def _names_id(name: str) -> bool:
-    return bool(_ANY_ID.search(name)) or name.endswith(("_uid", "instanceuid"))
-
-
-def repeats_like_people(cells: "Cells") -> bool:
-    """Whether a column seems to say which rows are one person's."""
-    texts = cells.spellings.str.lower()
-    filled = ~np.array(texts.isin(names.MISSING), dtype=bool)
-    index = cells.index[filled[cells.index]]
-    distinct, rows = int(filled.sum()), len(index)
-    if distinct < 4 or rows - distinct < max(2, rows / 100) or 2 * rows < len(cells.index):
+def numbers_are_codes(name: str, values: NDArray[np.float64]) -> bool:
+    """Whether whole numbers are named like codes, or are long and recur as no amount would."""
+    distinct = np.unique(values := values[~np.isnan(values)])
+    if len(distinct) < 3 or (distinct % 1).any():  # a model takes two values alike either way
         return False
-    if names_person(cells.name):
-        return True
-    if distinct < 10 or rows >= 15 * distinct or _PLACE.search(cells.name):
-        return False
-    if names.matches(texts[filled], names.DATE).any():
-        return False
-    # Under any other heading, it takes serial numbers, or whole values whose rows come in runs.
-    in_runs = np.count_nonzero(np.diff(index)) + 1 == distinct and rows >= 2 * distinct
-    whole = not names.matches(texts[filled], r".*\d[.,]\d*[1-9].*").any()
-    serial = bool(names.matches(texts[filled], _SERIAL).all())
-    # A few values that are scattered over many rows are codes for kinds of thing.
-    named = _names_id(cells.name) and (in_runs or distinct > min(rows / 5, 30))
-    return named or serial or (in_runs and whole)
+    return bool(_CODE.search(name)) or (5 * len(distinct) <= len(values) and _are_long(distinct))
+
+
+def _are_long(distinct: NDArray[np.float64]) -> bool:
+    """Whether most have seven digits or more, and were not rounded."""
+    return bool(np.median(distinct) >= 1e6 and np.mean(distinct % 10 > 0) > 0.5)
 
 
 def _is_sentence(text: str) -> bool:

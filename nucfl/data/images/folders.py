@@ -10,14 +10,18 @@ import numpy as np
 from nucfl.config.data import ReadOptions
 from nucfl.data.arrays import index_labels
 from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
-from nucfl.data.findings import DataError, data_error, malformed
+from nucfl.data.findings import malformed
 from nucfl.data.images.pictures import UNSUPPORTED, is_image_file
-from nucfl.data.schema.naming import hash_ids, map_labels, match_classes
+from nucfl.data.schema.naming import map_labels, match_classes
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, listing
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "dicomdir"}
-_SPLITS = {"train": ("train", "training"), "test": ("test", "testing")}
+_SPLITS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing"),
+    "val": ("val", "valid", "validation"),
+}
 
 log = logging.getLogger("nucfl")
 
@@ -92,13 +96,6 @@ def read_images(images: ImageFolder, split: SourceSplit, options: ReadOptions) -
     order = np.argsort(labels, kind="stable")
     paths = np.array([str(files[row]) for row in order], dtype=object)
     dataset = Dataset(paths, labels[order], classes, str(folder), kind="images")
-    if options.group not in (None, "folder"):
-        problem = 'For image folders data.group can only be "folder", the one under each class.'
-        raise data_error("bad-setting", problem, "data.group")
-    if options.group and any(ids := group_folders(dataset)):
-        if "" in ids:
-            raise ungrouped_image(paths[ids.index("")])
-        dataset = replace(dataset, groups=hash_ids(ids))
     return dataset.relabel(options.label_map)
 
 
@@ -120,18 +117,7 @@ def read_new_images(
     has_labels = (match_classes(map_labels(names, options.label_map), schema.classes) >= 0).any()
     if has_labels:
         rows = rows.with_labels(names, index, options.label_map)
-    ids = [_folder_at(file, int(has_labels)) for file in inside]
-    return replace(rows, groups=hash_ids(ids)) if options.group and all(ids) else rows
-
-
-def group_folders(dataset: Dataset) -> list[str]:
-    """The folder under its class that each image lies in, or "". Equal names are one group."""
-    return [_folder_at(Path(path).relative_to(dataset.origin), 1) for path in np.asarray(dataset.x)]
-
-
-def ungrouped_image(path: str) -> DataError:
-    problem = "lies in no subfolder of its class, so data.group cannot tell whose it is."
-    return malformed(path, problem, "data.group")
+    return rows
 
 
 def _folder_at(file: Path, depth: int) -> str:

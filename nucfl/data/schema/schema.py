@@ -52,11 +52,13 @@ class Schema(StrictModel):
     backbone: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
     # The floor under which it was made: 0 if it was declared, or is from before there were floors.
     min_rows: int = Field(default=0, ge=0)
+    # Whether rows come in groups at any site, so that errors and intervals must allow for them.
+    is_grouped: bool = False
 
     @model_serializer(mode="wrap")
     def _omit_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Privacy ledgers hold hashes of schemas that lack these fields."""
-        optional = ("rare_classes", "min_rows", "missing_zeros")
+        optional = ("rare_classes", "min_rows", "missing_zeros", "is_grouped")
         return {k: value for k, value in serialize(self).items() if value or k not in optional}
 
     @model_validator(mode="after")
@@ -165,6 +167,7 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
         missing_zeros=reference.missing_zeros,
         backbone=reference.backbone,
         min_rows=max(site.min_rows for site in sites.values()),
+        is_grouped=any(site.is_grouped for site in sites.values()),
     )
     _warn_of_spellings(sites)
     for name, site in sites.items():

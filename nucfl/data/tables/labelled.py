@@ -13,6 +13,7 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.mapping import map_table
 from nucfl.data.dictionary.names import headings_of
 from nucfl.data.findings import DataError, Remedy, Stop, collecting, data_error, malformed
+from nucfl.data.people.columns import set_ids_aside
 from nucfl.data.schema.features import Column
 from nucfl.data.schema.naming import column_key, is_listed, map_labels, matches, merge_spellings
 from nucfl.data.schema.schema import LABELS, MAX_CATEGORIES
@@ -26,6 +27,7 @@ _KEYS_OF_ONE_COLUMN = ("label", "image", "text", "site_column", "group")
 _ROLES = (*_KEYS_OF_ONE_COLUMN, "ignore", "categorical", "categories", "numeric", "codes")
 _COMPATIBLE = (
     {"site_column", "group", "ignore"},
+    {"image", "text", "group"},
     {"label", "categorical"},
     {"categorical", "categories"},
     {"numeric", "codes"},
@@ -43,10 +45,11 @@ def read_table(table: Table, source: ParsedSource) -> None:
     _check_settings(options)
     mapped = map_table(table, options)
     table, source.renamed = mapped.table, mapped.sources
-    named = (options.label, options.site_column, options.group, options.image or options.text)
+    named = (options.label, options.site_column, options.named_group, options.image or options.text)
     label, site, group, content = (table.find(name) if name else None for name in named)
     source.table = table
     _choose_inputs(table, source, label, [site, group, content])
+    set_ids_aside(source)
     reader = ColumnReader(table, [*source.inputs, *filter(None, (label, site))], options)
     x, columns, levels = np.empty((len(table), len(source.inputs)), np.float32), [], {}
     source.dataset = dataset = Dataset(x, np.zeros(len(table), np.int64), (), table.origin, "table")
@@ -77,9 +80,6 @@ def read_table(table: Table, source: ParsedSource) -> None:
             refuse_missing(table, site, ["", "?"], "names no site")
             site_ids, names = merge_spellings(reader.names(site), site.index)
             dataset = replace(dataset, site_ids=site_ids, site_names=names)
-    if group:
-        with collecting(findings):
-            dataset = replace(dataset, groups=values.read_groups(table, group))
     for name in options.subgroups:
         with collecting(findings):
             cells = find_column(table, name, "evaluation.subgroups")

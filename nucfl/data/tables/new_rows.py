@@ -24,7 +24,6 @@ from nucfl.data.tables.values import (
     ColumnReader,
     Values,
     read_each,
-    read_groups,
     read_paths,
     read_texts,
 )
@@ -54,8 +53,6 @@ def read_new_table(
         )
     if label := table.find(options.label):
         rows = rows.with_labels(list(label.spellings), label.index, options.label_map)
-    if options.group and (group := table.find(options.group)):
-        rows = replace(rows, groups=read_groups(table, group))
     return rows
 
 

@@ -28,7 +28,6 @@ from nucfl.data.schema.naming import (
     MISSING_NUMBER,
     code_forms,
     find_merged_codes,
-    hash_ids,
     in_order,
     is_number,
     normalize_value,
@@ -226,11 +225,6 @@ def refuse_missing(table: Table, cells: Cells, missing: Sequence[str], problem: 
         others = int(blank[cells.index].sum()) - 1
         more = f" So too in {others:,} more rows." if others else ""
         raise table.bad_cell(cells, blank, f"{problem}. Fill it in, or remove the row.{more}")
-
-
-def read_groups(table: Table, cells: Cells) -> NDArray[np.int64]:
-    refuse_missing(table, cells, MISSING, "names no group")
-    return hash_ids(cells.spellings)[cells.index]
 
 
 def read_paths(table: Table, cells: Cells) -> NDArray[np.object_]:

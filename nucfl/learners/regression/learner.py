@@ -108,7 +108,7 @@ class Newton(Learner[NewtonState]):
                 'start a new run with model.penalty = "auto".'
             )
         _store(regression, fit.coefficients @ problem.coding.T)
-        needs_errors = problem.penalty == 0 and self.config.data.group
+        needs_errors = problem.penalty == 0 and run.task.guarantees(self.config).grouped
         is_finished = bool(fit.has_converged and not needs_errors)
         return {"fit": vars(fit), "steps": steps, "is_finished": is_finished}
 

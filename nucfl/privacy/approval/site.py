@@ -111,9 +111,11 @@ def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
     if config.evaluation.subgroups:
         yield f"Results are also given by: {', '.join(config.evaluation.subgroups)}."
     count = len(np.unique(people_of(*splits)))
-    people = f"The floor takes them to be of {count:,} people. data.group is not set."
-    if data.group:
-        people = f"They are of {count:,} people, known by {data.group}, whose values stay here."
+    people = f"The floor takes them to be of {count:,} people. They are split as rows."
+    if rows.grouped_by:
+        found = f"{' or '.join(rows.grouped_by)} that their rows share"
+        known = data.named_group if len(rows.grouped_by) == 1 and data.named_group else found
+        people = f"They are of {count:,} people, known by {known}. No id leaves this site."
     train, holdout, test = (f"{len(split):,}" for split in splits)
     sizes = f"{train} to train on, {holdout} held out and {test} to test on"
     if protects_people(config):

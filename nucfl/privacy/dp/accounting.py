@@ -53,13 +53,13 @@ def default_delta(rows: int) -> float:
 
 
 def protects_people(config: Config) -> bool:
-    return bool(config.privacy.epsilon and config.data.group)
+    return bool(config.privacy.epsilon and config.data.named_group)
 
 
 def count_epsilon(config: Config, split: Split) -> float:
     """What a split's noised count of people costs. Counts of ungrouped rows are public."""
     portion = _TRAINING_COUNT_PORTION if split == "train" else _HELD_OUT_COUNT_PORTION
-    return portion * (config.privacy.epsilon or 0) if config.data.group else 0.0
+    return portion * (config.privacy.epsilon or 0) if config.data.named_group else 0.0
 
 
 def count_variance(config: Config, split: Split) -> float:

@@ -257,6 +257,7 @@ def _accounted_settings(config: Config) -> dict[str, Any]:
             del settings["model"][key]
     # The hash covers the rows too, so these keys, which only choose and read them, can stay out.
     settings["data"] = {k: v for k, v in settings["data"].items() if k not in _UNHASHED_DATA}
+    settings["data"]["group"] = config.data.named_group
     settings["evaluation"] |= {"bins": 20, "every": 1}
     posthoc = {"method": "temperature", "source": "federated", "shrink": True, "rounds": 20}
     return settings | {"posthoc": posthoc}

@@ -20,7 +20,9 @@ def site_cost(config: Config, rows: int) -> SiteCost:
 
 
 def state_guarantee(config: Config, delta: float | None) -> str:
-    unit = f"person, with all their rows by {group}," if (group := config.data.group) else "row"
+    unit = (
+        f"person, with all their rows by {group}," if (group := config.data.named_group) else "row"
+    )
     return (
         f"Each {unit} has differential privacy, at a cost of epsilon {config.privacy.epsilon:g} "
         f"and delta {delta:.3g} for this run."
@@ -28,7 +30,7 @@ def state_guarantee(config: Config, delta: float | None) -> str:
 
 
 def list_limits(config: Config) -> list[str]:
-    if group := config.data.group:
+    if group := config.data.named_group:
         unit = (
             f"The protected unit is the person, as one site knows them by {group}. Someone with "
             "two ids, or at two sites, counts twice. Every count is of people, and is noised."

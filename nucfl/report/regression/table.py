@@ -166,7 +166,7 @@ def _footnote(summary: Summary) -> str:
         )
     if _has_errors(summary):
         sentences.append(
-            "The errors and intervals allow for several rows from one person (data.group)."
+            "The errors and intervals allow for several rows from one person."
             if regression.is_clustered
             else "The errors and intervals take every row as independent."
         )

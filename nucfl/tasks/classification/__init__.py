@@ -95,7 +95,7 @@ class Classification(Task):
         return EvaluationBins(bins=config.evaluation.bins)
 
     def guarantees(self, config: Config) -> Guarantees:
-        name, grouped = config.evaluation.positive, bool(config.data.group)
+        name, grouped = config.evaluation.positive, self.is_grouped or bool(config.data.named_group)
         positive = None if name is None else find_class(name, self.classes, "evaluation.positive")
         return Guarantees(**dict(config.decision), positive=positive, grouped=grouped)
 

@@ -60,7 +60,7 @@ def evaluate(
         # These rows fitted the calibrator, so they can only judge the model without it.
         summary.sites[name].rows, summary.sites[name].raw = "holdout", measure(sums)
 
-    if server_rows and thresholds.grouped and server_rows.groups is None:
+    if server_rows and config.data.named_group and server_rows.groups is None:
         federation.note(
             "The server's test set has no groups (data.group), so its intervals take every row "
             "as independent."

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
@@ -81,14 +82,10 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
         predictions = StoredPredictions(labelled.logits, labelled.data.y)
         task = task_of(card.data_schema)
         guarantees = task.list_guarantees(card, predictions, labelled.referred, level)
-        _check_guarantees(findings, guarantees, _identify(labelled, card), history)
+        _check_guarantees(findings, guarantees, _identify(rows.take(rows.labelled), card), history)
     findings.looks = history.looks
     findings.notes = _explain(findings, card, len(rows.labelled))
-    if findings.alarm and rows.repeated:
-        findings.notes.append(
-            f"Rows were taken as independent, but {rows.repeated} repeats. A few people's rows can "
-            f"raise a false alarm. To count each once, add --set data.group={rows.repeated}."
-        )
+    findings.notes += rows.data.notes
     return findings
 
 
@@ -131,10 +128,15 @@ def _check_guarantees(
 
 
 def _identify(rows: NewRows, card: Card) -> RowKeys:
-    """A group counts once, whichever of its rows is given. Other rows are known by their values."""
+    """A key for each of `rows.independent()`. A named group counts once, whichever of its rows is
+    given. Any other is known by the values of its first row, which a growing file keeps."""
     data = rows.data
     if data.groups is not None:
-        return RowKeys.of(group.tobytes() for group in data.groups)
+        chosen = data.one_per_group(seed=0)
+        if data.has_named_groups:
+            return RowKeys.of(group.tobytes() for group in data.groups[chosen])
+        _, first, index = np.unique(data.groups, return_index=True, return_inverse=True)
+        data = data.take(first[index[chosen]])
     values: Iterable[NDArray[Any]] = chain.from_iterable(chunks(data.x))
     if card.data_schema.backbone and data.x.ndim == 2 and data.x.dtype.kind == "f":
         # A backbone's features change in their last digits with the other rows of the batch.
@@ -177,7 +179,7 @@ def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
     if card.has_sets and not card.rows:
         notes.append("The prediction sets were not tested, because they rest on so few people.")
     if findings.counted_before:
-        unit = "groups" if card.reading.group else "rows"
+        unit = "groups" if card.grouped else "rows"
         notes.append(
             f"{findings.counted_before:,} of the {findings.labelled:,} labelled {unit} were "
             "counted in an earlier look, and not again."

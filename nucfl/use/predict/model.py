@@ -215,18 +215,16 @@ def feature_bounds(schema: Schema) -> NDArray[np.float32]:
 
 @dataclass(frozen=True)
 class NewRows:
-    data: Dataset  # a row with no label has UNLABELLED
+    data: NewDataset  # a row with no label has UNLABELLED
     logits: Floats
     referred: NDArray[np.bool_]  # the rows that `predict` would refer, whatever their confidence
-    repeated: str | None = None  # a column that seems to name groups, where none is set
 
     @property
     def labelled(self) -> Labels:
         return np.flatnonzero(self.data.y != UNLABELLED)
 
     def take(self, places: Labels) -> "NewRows":
-        parts = self.data.take(places), self.logits[places], self.referred[places]
-        return NewRows(*parts, self.repeated)
+        return NewRows(self.data.take(places), self.logits[places], self.referred[places])
 
     def independent(self) -> "NewRows":
         """One row of each group."""
@@ -238,10 +236,10 @@ def read_new_rows(path: Path, model: Model, options: ReadOptions) -> NewRows:
     rows = model.read(path, options, keep="labels")
     if not len(rows):
         raise InputError(f"{path} has no rows.")
-    if options.group and rows.groups is None:
+    if options.named_group and rows.groups is None:
         log.warning(f"{path} has no {options.group} (data.group), so each row counts as a group.")
     logits = model.logits(clip_extreme_inputs(rows.x, model.card.data_schema))
-    return NewRows(rows, logits, np.array(rows.reasons) != "", rows.repeated_id)
+    return NewRows(rows, logits, np.array(rows.reasons) != "")
 
 
 def change_options(

@@ -78,7 +78,18 @@ def test_a_patient_counts_once(finished, draw, save, command):
     status, said = command("monitor", run, save(both.drop(columns="id")))
     assert status == 3 and "has no id (data.group)" in said
     status, said = command("monitor", run, save(both.rename(columns={"id": "patient"})))
-    assert status == 3 and "add --set data.group=patient" in said
+    assert status == 0 and "share a value of patient count as one" in said
+    status, said = command("monitor", run, save(both.rename(columns={"id": "chart_id"})))
+    assert status == 2 and "add --set data.group=chart_id" in said
+
+
+def test_a_growing_file_counts_no_patient_again_once_some_have_come_back(
+    finished, draw, save, command
+):
+    run, rows = finished(**BOTH), draw(1, 300).assign(patient_id=np.arange(300))
+    command("monitor", run, save(rows))
+    command("monitor", run, save(pd.concat([rows, draw(2, 300).assign(patient_id=np.arange(300))])))
+    assert findings(run)["labelled"] == findings(run)["counted_before"] == 300
 
 
 def test_guarantees_for_a_rare_class_are_tested_on_that_class(finished, draw):
