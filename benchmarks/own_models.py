@@ -155,7 +155,10 @@ def femnist(data, runs):
     grouped = read_new_rows(data / "test.npz", model, reading)
     writers = grouped.data.groups
     files = [np.isin(writers, rng.choice(np.unique(writers), 30, False)) for _ in range(200)]
-    for name, rows in (("with", grouped), ("without", own)):
+    ungrouped = read_new_rows(
+        data / "test.npz", model, reading.model_copy(update={"group": "none"})
+    )
+    for name, rows in (("with", grouped), ("without", ungrouped)):
         raised = sum(alarms(card, rows.take(np.flatnonzero(file))) for file in files)
         print(f"alarms on 30 own writers' rows, {name} data.group: {raised} of 200")
     trials = [draw(own, 500) for _ in range(100)]

@@ -32,8 +32,6 @@ from nucfl.protocol.messages import Plan
 from nucfl.runtime.seeds import derive_seed
 
 FEWEST_TRAINING_PEOPLE = 10
-# Two sites may hold fewer rows than this in common by chance.
-_FEWEST_HASHED_ROWS = 10
 
 
 def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> SiteData:
@@ -128,11 +126,6 @@ class SiteRows:
         """The server's checkpoint holds it, to notice that the data has changed."""
         text = "".join([self.plan.experiment, *self.fingerprints])
         return hashlib.sha256(text.encode()).hexdigest()
-
-    def hash_rows(self) -> str:
-        """Unlike the digest, it is the same for any copy of the rows, however they are split."""
-        is_few = sum(map(len, self._all)) < _FEWEST_HASHED_ROWS
-        return "" if is_few else fingerprint_rows(self._all, self.plan.experiment)
 
     def subgroup_levels(self) -> dict[str, list[str]]:
         """Of each subgroup column: the levels that enough people in the test rows have."""

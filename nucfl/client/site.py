@@ -109,10 +109,7 @@ class Site:
             share=self.gate.policy.share,
             digest=rows.digest,
         )
-        details = {
-            requests.ROWS_HASH: rows.hash_rows(),
-            requests.SUBGROUPS: json.dumps(rows.subgroup_levels()),
-        }
+        details = {requests.SUBGROUPS: json.dumps(rows.subgroup_levels())}
         return Answer(text=description.model_dump_json(), details=details)
 
     def _receive(self, request: requests.Delivery, job: Job, rules: Rules) -> Answer:

@@ -2,14 +2,14 @@
 
 from nucfl.client.gate import Job, Protection, Work
 from nucfl.client.rows import SiteRows
-from nucfl.core import Answer, Disclosure, Request
+from nucfl.core import Answer, Request
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.floors import FEWEST_HOLDERS, FEWEST_PUBLISHED, find_rare_classes
 from nucfl.data.splits import people_of
 from nucfl.errors import DivergedError, Fault, InputError, listing
 from nucfl.privacy.limits import HIGHEST_LOSS, check_forgetting
 from nucfl.protocol.messages import SMALLEST_SUM, Assignment, Plan
-from nucfl.protocol.requests import LOSS, ROWS_HASH, LocalTraining
+from nucfl.protocol.requests import LOSS, LocalTraining
 
 
 def check_rows(train: Dataset, plan: Plan, floor: int) -> None:
@@ -38,10 +38,6 @@ def check_rows(train: Dataset, plan: Plan, floor: int) -> None:
 
 
 class SiteLimits(Protection):
-    def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
-        """The sites share no secret, so a hash that they could compare would test a guess too."""
-        return so_far.keep_details(lambda key, _: key != ROWS_HASH)
-
     def admit(self, rows: SiteRows) -> None:
         check_rows(rows.data.train, rows.plan, rows.floor)
 

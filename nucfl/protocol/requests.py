@@ -19,7 +19,7 @@ from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.protocol.records import EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE
 
 BETA, LOSS = "beta", "loss"
-ROWS_HASH, SUBGROUPS, OWN_MODEL = "rows_hash", "subgroups", "own_model"
+SUBGROUPS, OWN_MODEL = "subgroups", "own_model"
 IDENTITY = "identity"
 
 
@@ -29,14 +29,11 @@ class Describe(Request):
     name = "description"
     wording = (
         "its row count and policy, the names of its columns, the classes and categories that "
-        "enough people hold, which columns are empty, the shape and pixel range of its rows, and a "
-        "hash of its data"
+        "enough people hold, which columns are empty, whether its rows come in groups, the shape "
+        "and pixel range of its rows, and a hash of its data"
     )
     share = "none"
-    details: ClassVar = {
-        ROWS_HASH: Detail("a hash that shows whether another site holds the same rows"),
-        SUBGROUPS: Detail("the names of its subgroups", "statistics"),
-    }
+    details: ClassVar = {SUBGROUPS: Detail("the names of its subgroups", "statistics")}
 
     @classmethod
     def disclose(cls, config: Config) -> Disclosure:
@@ -53,7 +50,6 @@ class Description(Settings):
     digest: str = Field(max_length=64)  # of its rows and the experiment, to notice a change
     # These travel as details.
     identity: str = Field(default="", pattern="^([0-9a-f]{64})?$", exclude=True)  # a public key
-    rows_hash: str = Field(default="", max_length=64, exclude=True)
     subgroups: dict[str, Annotated[list[str], Field(max_length=100)]] = Field(
         default_factory=dict, exclude=True
     )
@@ -61,7 +57,7 @@ class Description(Settings):
     @classmethod
     def read(cls, answer: Answer) -> Self:
         """ValueError if the answer is malformed."""
-        fields = {key: answer.details.get(key, "") for key in (ROWS_HASH, IDENTITY)}
+        fields = {IDENTITY: answer.details.get(IDENTITY, "")}
         fields[SUBGROUPS] = json.loads(str(answer.details.get(SUBGROUPS, "{}")))
         described = cls.model_validate_json(answer.text)
         return cls.model_validate({**dict(described), **fields})

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from nucfl.errors import listing
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
 from nucfl.protocol.requests import Description
 
@@ -13,7 +12,7 @@ _NORM_RATIO = 8
 
 
 def compare_descriptions(descriptions: Mapping[str, Description]) -> list[str]:
-    warnings, copies = [], dict[str, list[str]]()
+    warnings = []
     rows = {site: own.examples for site, own in sorted(descriptions.items())}
     largest = max(rows, key=rows.__getitem__)
     if 0 < _ROWS_RATIO * (rest := sum(rows.values()) - rows[largest]) < rows[largest]:
@@ -21,15 +20,6 @@ def compare_descriptions(descriptions: Mapping[str, Description]) -> list[str]:
             f"{largest} claims {rows[largest]:,} training rows, and the other sites {rest:,} in "
             "all, so the model will be that site's alone. Check its count."
         )
-    for site in rows:
-        if rows_hash := descriptions[site].rows_hash:
-            copies.setdefault(rows_hash, []).append(site)
-    warnings += [
-        f"{listing(sites)} hold the same rows. One's test rows are another's training rows, so the "
-        "figures and promises are too good. Check each site's file."
-        for sites in copies.values()
-        if len(sites) > 1
-    ]
     return warnings
 
 

@@ -15,6 +15,7 @@ from nucfl.data.schema.features import Moments
 from nucfl.data.schema.floors import coarsen
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.splits import describe, split_site
+from nucfl.protocol.answers import read_answer
 from nucfl.use.predict.referrals import find_ranges
 
 
@@ -298,7 +299,10 @@ def test_no_hash_lets_a_server_test_a_guess(run, tmp_path, monkeypatch):
     monkeypatch.setenv("NUCFL_HOME", str(tmp_path / "guess"))
     guess = floored_sites(paths, tmp_path / "guess")
     guess.exchanged.append(("a", message, guess.sites["a"].handle(message, None)))
-    assert description(guess, "a").digest != true.digest and not true.rows_hash
+    assert description(guess, "a").digest != true.digest
+    assert read_answer(sites.asked("a", "description")[0][1], "description").details.keys() <= {
+        "identity"
+    }
 
 
 def test_a_small_site_that_names_no_class_fits_the_rest(told):

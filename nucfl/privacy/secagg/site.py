@@ -21,7 +21,7 @@ from nucfl.privacy.secagg.mode import is_masked, masks_everything
 from nucfl.privacy.secagg.state import STATE, check_state
 from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import KEEPS_STATE, UPDATE_NORM
-from nucfl.protocol.requests import BETA, IDENTITY, ROWS_HASH, Describe, LocalTraining
+from nucfl.protocol.requests import BETA, IDENTITY, Describe, LocalTraining
 from nucfl.strategies.algorithms import choose_algorithm
 
 MaskerFor = Callable[[Context], Masker]
@@ -63,7 +63,7 @@ class Masks(Protection):
                 details.pop(UPDATE_NORM, None)
             return replace(so_far, details=details, details_skip=("masked",) * request.is_update)
         if request.split is None:
-            return so_far.keep_details(lambda key, _: key != ROWS_HASH)
+            return so_far
         # These two are added under the masks. Any other detail would be one site's own.
         return so_far.keep_details(lambda key, _: key in (BETA, KEEPS_STATE))
 
