@@ -127,8 +127,9 @@ def femnist(data, runs):
     values |= {"data.holdout": 0.2, "decision.max_error": 0.1, "decision.coverage": 0.9}
     model, _ = train(values, runs / f"femnist-{FIRST_SEED}")
     card, rng = model.card, np.random.default_rng(FIRST_SEED)
+    as_rows = card.reading.model_copy(update={"group": "none"})
     own, unseen = (
-        read_new_rows(data / name, model, card.reading)
+        read_new_rows(data / name, model, as_rows)
         for name in ("test.npz", "test-unseen-writers.npz")
     )
 
@@ -155,10 +156,7 @@ def femnist(data, runs):
     grouped = read_new_rows(data / "test.npz", model, reading)
     writers = grouped.data.groups
     files = [np.isin(writers, rng.choice(np.unique(writers), 30, False)) for _ in range(200)]
-    ungrouped = read_new_rows(
-        data / "test.npz", model, reading.model_copy(update={"group": "none"})
-    )
-    for name, rows in (("with", grouped), ("without", ungrouped)):
+    for name, rows in (("with", grouped), ("without", own)):
         raised = sum(alarms(card, rows.take(np.flatnonzero(file))) for file in files)
         print(f"alarms on 30 own writers' rows, {name} data.group: {raised} of 200")
     trials = [draw(own, 500) for _ in range(100)]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nucfl.config.data import IN_MEMORY, ReadOptions
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.findings import data_error, malformed
+from nucfl.data.people.columns import names_patient
 from nucfl.data.schema.naming import column_key
 from nucfl.data.tables.header import training_header
 from nucfl.errors import InputError, listing
@@ -66,12 +67,17 @@ class InMemory:
         return NamedArrays(str(self), {"x": lambda: inputs, "y": lambda: labels})
 
     def _name_columns(self, frame: Any, names: Sequence[str], options: ReadOptions) -> Any:
-        """`names` are for a frame that has none. An index is a column only where a key names it."""
+        """`names` are for a frame that has none. An index is read if a key names it, or if it
+        shows repeated patients."""
         if names and list(frame.columns) == list(range(frame.shape[1])):
             if len(names) != frame.shape[1]:
                 raise training_header(options).not_found(self, list(frame.columns))
             frame = frame.set_axis(names, axis=1)
         roles = {column_key(n) for n in (options.label, options.site_column, options.group) if n}
+        for name in frame.index.names if not options.group else ():
+            is_patient = names_patient(key := column_key(str(name)))
+            if is_patient and frame.index.get_level_values(name).has_duplicates:
+                roles.add(key)
         roles -= {column_key(str(name)) for name in frame.columns}
         levels = [n for n in frame.index.names if n is not None and column_key(str(n)) in roles]
         return frame.reset_index(levels) if levels else frame

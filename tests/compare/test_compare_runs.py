@@ -151,12 +151,14 @@ def test_a_sweep_that_an_earlier_release_began_keeps_its_defaults(tmp_path):
     for path in out.glob("runs/*/*/*/*.json"):
         record = json.loads(path.read_text())
         del record["config"]["model.splines"], record["config"]["training.keep"]
+        del record["config"]["data.confirm"]
         path.write_text(json.dumps(record))
     before = model_times(out)
     compare(sweep, out, assignments=["rounds=1", "seeds=[0, 1]"])
     added = model_times(out).keys() - before.keys()
     assert added and before.items() <= model_times(out).items()
     assert all(RunFolder(p.parent).config_values()["training"]["keep"] == "last" for p in added)
+    assert all(RunFolder(p.parent).config_values()["data"]["group"] == "none" for p in added)
 
 
 def test_a_newer_format_and_a_busy_folder_are_refused(out, tmp_path):

@@ -8,7 +8,9 @@ from dicom_files import scan
 from PIL import Image
 
 from nucfl.config.data import Data, ReadOptions
+from nucfl.data import read as read_source
 from nucfl.data import read_site
+from nucfl.data.memory import InMemory
 from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import pool, split_site
 from nucfl.errors import InputError
@@ -69,6 +71,11 @@ def test_an_id_that_no_key_names_is_the_group_and_no_input(read, name, spell):
     assert [column.name for column in rows.columns] == ["a", "b"] and is_grouped_as(rows, WHO)
     with pytest.raises(InputError, match="looks like an identifier"):
         read(frame, group="none")
+
+
+def test_a_frames_index_may_name_the_patient():
+    frame = table(patient_id=WHO).set_index("patient_id")
+    assert is_grouped_as(read_source(InMemory(frame), ReadOptions()), WHO)
 
 
 def test_an_id_that_is_declared_an_input_is_asked_about(read):

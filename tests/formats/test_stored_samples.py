@@ -144,7 +144,8 @@ def test_sites_that_finished_a_private_run_repeat_their_stored_replies(run, serv
     """Noise drawn afresh would give other numbers, and would be a second release."""
     before = read_json("private-finished/run/summary.json")
     weights = weights_of("private-finished/run")
-    result = run(PRIVATE, Path(server, "run"), private_sites("private-finished"), resume=True)
+    migrated = PRIVATE | {"data.confirm": ["*"], "data.group": "none"}
+    result = run(migrated, Path(server, "run"), private_sites("private-finished"), resume=True)
     assert result.vector == pytest.approx(weights, abs=1e-6)
     assert result.summary["temperature"] == pytest.approx(before["temperature"])
     assert result.summary["raw"]["accuracy"] == pytest.approx(before["raw"]["accuracy"])

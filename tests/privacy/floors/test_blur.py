@@ -84,7 +84,8 @@ def test_the_last_replies_do_not_give_the_logit_of_the_only_case(run, tmp_path, 
     table = patients(100, 0).assign(outcome="well")
     table.loc[:7, "outcome"] = "ill"
     sites = floored_sites(save(tmp_path, a=table, b=patients(100, 1)), tmp_path)
-    run({"data.test": 0.15, "training.lr": 1e-7, "posthoc.method": "none"}, engine=sites)
+    one_case = {"data.test": 0.15, "data.group": "none"}  # this split has a single case
+    run(one_case | {"training.lr": 1e-7, "posthoc.method": "none"}, engine=sites)
     (x, labels), [(message, reply)] = own_rows(sites, "a", "test"), sites.asked("a", "assessment")
     logits, sums = (
         np.c_[x, np.ones(15)] @ linear_margin(message),

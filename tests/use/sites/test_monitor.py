@@ -75,12 +75,12 @@ def test_a_patient_counts_once(finished, draw, save, command):
     both = pd.concat([rows, visits])
     assert command("monitor", run, save(both))[0] == 0
     assert findings(run)["labelled"] == findings(run)["outputs"]["rows"] == 300
-    status, said = command("monitor", run, save(both.drop(columns="id")))
-    assert status == 3 and "has no id (data.group)" in said
     status, said = command("monitor", run, save(both.rename(columns={"id": "patient"})))
     assert status == 0 and "share a value of patient count as one" in said
     status, said = command("monitor", run, save(both.rename(columns={"id": "chart_id"})))
     assert status == 2 and "add --set data.group=chart_id" in said
+    status, said = command("monitor", run, save(both.drop(columns="id")))
+    assert status == 3 and "has no id (data.group)" in said
 
 
 def test_a_growing_file_counts_no_patient_again_once_some_have_come_back(
