@@ -15,6 +15,9 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Split
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.absent import held_columns
+from nucfl.data.dictionary.sites import check_categories
+from nucfl.data.findings import Finding
 from nucfl.data.people.copies import fingerprint_rows
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.data.schema.features import Moments
@@ -116,6 +119,19 @@ class SiteRows:
         if plan.data_schema and plan.data_schema.min_rows > 1:
             for rows in self._all:
                 rows.refuse_rare_labels(plan.data_schema)
+
+    @cached_property
+    def unnamed(self) -> list[Finding]:
+        """About the values that are none of the agreed categories."""
+        schema = self.plan.data_schema
+        return list(check_categories(self._all, schema)) if schema else []
+
+    @property
+    def lacking(self) -> list[str]:
+        """The columns that its file lacks, beyond those that the model lets any file lack."""
+        train, agreed = self.data.train, self.plan.agreed
+        known = {*held_columns((c.name for c in train.columns), train.absent), *agreed.absent}
+        return [column.name for column in agreed.columns if column.name not in known]
 
     @cached_property
     def fingerprints(self) -> list[str]:

@@ -19,6 +19,8 @@ from nucfl.config.data import ReadOptions
 from nucfl.core import Answer, Request, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.names import for_model
+from nucfl.data.dictionary.sites import check_mapped
+from nucfl.data.findings import Mend, raise_stops, unconfirmed
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData, people_of
 from nucfl.errors import Fault, InputError
@@ -119,7 +121,7 @@ class Site:
         # The federation's card is the published one, which has the study's data.map and no site's.
         published = for_model(reading.model_copy(update={"site": None}))
         federation = card.model_copy(update={"reading": published})
-        card = card.model_copy(update={"reading": for_model(reading)})
+        card = card.model_copy(update={"reading": for_model(reading, rows.lacking)})
         disjoint = (split for split in get_args(Split) if split != "selection")
         task, splits = job.model().task, {split: _predict(job, split) for split in disjoint}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
@@ -135,6 +137,7 @@ class Site:
             )
         if self._keep and (table := table_of(splits["test" if is_external else "train"])):
             summary.importance = task.weigh_own_inputs(own, table)
+        summary.notes += [each.message for each in rows.unnamed if isinstance(each, Mend)]
         summary.privacy = rules.state_privacy(rows)
         for protection in rules.protections:
             protection.annotate(summary, rows)
@@ -159,6 +162,10 @@ class Site:
             for protection in rules.protections:
                 data = protection.divide(data, plan)
             rows = SiteRows(self.name, data, plan, device, rules.policy)
+            # A server chooses the categories, so a real site's refusal could find a rare one.
+            if rules.policy.simulated:
+                own = rules.policy.read_options(plan.config)
+                raise_stops(unconfirmed(rows.unnamed, own), rows.data.train.origin, own)
             for protection in rules.protections:
                 protection.admit(rows)
             self._admitted = rules, instruction.plan, rows
@@ -172,6 +179,7 @@ class Site:
 
     def _load_data(self, rules: Rules, plan: Plan) -> SiteData:
         config = plan.config
+        check_mapped(plan.mapped.get(self.name, []), rules.policy.own)
         reading = config.read_options(), plan.backbone_hash, config.model.finetune
         splitting = config.seed, config.data.holdout, config.data.test, config.evaluation.external
         settings = reading, splitting, rules.policy.min_rows, rules.splits_rows

@@ -85,7 +85,7 @@ class ReadOptions(_FileKeys):
         """For a file that holds this one site's rows."""
         if name is None:
             return self
-        own = {name: self.site_map[name]} if name in self.site_map else {}
+        own = {k: entries for k, entries in self.site_map.items() if k.lower() == name.lower()}
         return self.model_copy(update={"site": name, "site_map": own})
 
     def with_own(self, own: "ReadOptions") -> Self:

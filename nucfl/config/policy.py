@@ -97,8 +97,8 @@ def read_own_options(layers: Sequence[Values], site: str) -> ReadOptions:
     lists = (as_list(layer.get("data", {}).get("confirm", [])) for layer in layers)
     if confirm := [str(name) for names in lists for name in cast(list[object], names)]:
         options = options.model_copy(update={"confirm": list(dict.fromkeys(confirm))})
-    if site in options.site_map:
-        return options.for_site(site)
+    if (own := options.for_site(site)).site_map:
+        return own
     return options.model_copy(update={"site_map": {}}) if options.site_map else options
 
 

@@ -66,6 +66,9 @@ class Dataset:
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     codes: Sequence[str] = ()
     spellings: Mapping[str, list[str]] = field(default_factory=dict)
+    # The columns that the settings name as inputs and the file lacks. They are empty ones.
+    absent: Sequence[str] = ()
+    unfound: Mapping[str, str] = field(default_factory=dict)  # other such names, with their keys
     # For each input whose bounds leave few people between them: those beyond its emptier end.
     clipped: Mapping[str, int] = field(default_factory=dict)
     # What the reader and the checks mended or noted.
@@ -130,6 +133,12 @@ class Dataset:
         """The files, while `x` still holds their paths."""
         return ImageFiles(np.asarray(self.x), self.origin, options.bounds.get(PIXELS), self.keys)
 
+    def with_absent_columns(self) -> Self:
+        if not self.absent:
+            return self
+        x = np.pad(np.asarray(self.x), [(0, 0), (0, len(self.absent))], constant_values=np.nan)
+        return replace(self, x=x, columns=[*self.columns, *(Column.of(n, []) for n in self.absent)])
+
     def with_findings(self, *findings: Finding) -> Self:
         return replace(self, findings=(*self.findings, *findings))
 
@@ -175,9 +184,8 @@ class Dataset:
             conform = conform_pixels if self.kind == "images" else conform_shape
             x = transform(x, partial(conform, schema=schema, origin=self.origin))
         y = self.match_labels(schema)
-        return replace(
-            self, x=x, y=y, classes=schema.classes, declared=schema.declared, columns=schema.columns
-        )
+        agreed = replace(self, classes=schema.classes, declared=schema.declared, absent=())
+        return replace(agreed, x=x, y=y, columns=schema.columns)
 
     def match_labels(self, schema: Schema) -> NDArray[np.int64]:
         """The labels as indices into the schema's classes."""
@@ -226,6 +234,7 @@ class Dataset:
             classes=list(self.classes),
             declared=self.declared,
             columns=columns,
+            absent=list(self.absent),
             pixel_range=pixel_range(self.x),
             rows=len(self),
             moments=moments,

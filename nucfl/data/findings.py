@@ -15,6 +15,8 @@ from nucfl.config.data import EVERY_INPUT, ReadOptions
 from nucfl.data.schema.naming import column_key, is_listed
 from nucfl.errors import Fault, InputError, NeedsSettingsError
 
+_ENTRY_DEPTH = {"map": 2, "site_map": 3}
+
 
 class Remedy(NamedTuple):
     """A key of [data], or the path to one inside a table, and its value.
@@ -66,6 +68,7 @@ class DataError(InputError):
     """A `Stop` that is raised, because reading cannot go on past it."""
 
     stop: Stop
+    causes: Sequence[Stop] = ()  # the stops that it lists, if `raise_stops` made it
 
 
 class _SettingsError(DataError, NeedsSettingsError):
@@ -124,7 +127,9 @@ def raise_stops(
     first = next((stop for stop in stops if stop.key is None), stops[0])
     columns = tuple(sorted({column for stop in stops for column in stop.columns}))
     message = list_stops(stops, origin, options or ReadOptions())
-    raise Stop(message, first.code, first.key, columns).error()
+    error = Stop(message, first.code, first.key, columns).error()
+    error.causes = stops
+    raise error
 
 
 def list_stops(
@@ -152,7 +157,7 @@ def _choose_stops(findings: Iterable[Finding]) -> list[Stop]:
 def word_remedies(stops: Sequence[Stop], options: ReadOptions) -> list[str]:
     """The lines to paste. They never confirm a column, since that must be a person's own choice."""
     lines = []
-    if settings := _choose_remedies(stops, options):
+    if settings := choose_remedies(stops, options):
         lines += ["If these settings say what you mean, put them in the config:", "", "[data]"]
         lines += [f"{as_key(key)} = {_as_toml(v)}" for key, v in settings.items()]
     if subjects := [stop.subject for stop in stops if stop.subject]:
@@ -164,24 +169,30 @@ def word_remedies(stops: Sequence[Stop], options: ReadOptions) -> list[str]:
     return lines
 
 
-def _choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[tuple[str, ...], Any]:
+def choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[tuple[str, ...], Any]:
     """Each stop's first remedy whose key is free. A list is given whole, to replace the old one."""
     settings: dict[tuple[str, ...], Any] = {}
     given = options.model_dump(by_alias=True, exclude_defaults=True)
     for stop in stops:
         for key, value in stop.remedies:
             path = options.locate((key,) if isinstance(key, str) else key)
+            if isinstance(value, Mapping) and len(path) == _ENTRY_DEPTH.get(path[0]):
+                # TOML cannot add a key to an inline table, so each of an entry's gets its own line.
+                for name, own in value.items():
+                    settings[*path, name] = _add(settings, given, (*path, name), own)
+                break
             rivals = {("image",), ("text",)} if key in ("image", "text") else {path}
-            held = settings.get(path, _look_up(given, path))
-            if isinstance(value, list):
-                value = list(dict.fromkeys([*(held or []), *value]))
-            elif isinstance(value, Mapping):
-                value = {**(held or {}), **value}
-            elif rivals & settings.keys():
-                continue
-            settings[path] = value
-            break
+            if isinstance(value, list | Mapping) or not rivals & settings.keys():
+                settings[path] = _add(settings, given, path, value)
+                break
     return settings
+
+
+def _add(settings: Mapping[Any, Any], given: Any, path: tuple[str, ...], value: Any) -> Any:
+    held = settings.get(path, _look_up(given, path))
+    if isinstance(value, list):
+        return list(dict.fromkeys([*(held or []), *value]))
+    return {**(held or {}), **value} if isinstance(value, Mapping) else value
 
 
 def _look_up(values: Any, path: Sequence[str]) -> Any:

@@ -16,6 +16,7 @@ from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
 from nucfl.data.checks import ParsedSource, identifiers, images, owner, reader, values
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
+from nucfl.data.dictionary import remedies
 from nucfl.data.dictionary.names import dump_mapping
 from nucfl.data.findings import (
     Finding,
@@ -56,7 +57,8 @@ CHECKS: list[Check] = [
     owner.check_owner_allows,
     owner.check_owner_allows_label,
     owner.check_owner_ignores,
-    values.check_ignored_exist,
+    remedies.check_is_table,
+    remedies.check_classes_match,
     grouping.check_groups,
     values.check_array_scales,
     images.check_scan_contrast,

@@ -13,6 +13,7 @@ import numpy as np
 from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, Data, ReadOptions
 from nucfl.data.arrays import from_arrays
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.absent import check_unfound
 from nucfl.data.dictionary.names import name_file, own_site
 from nucfl.data.findings import Finding, Mend, Note, Stop, raise_stops, unconfirmed
 from nucfl.data.memory import InMemory
@@ -41,6 +42,7 @@ class SimulatedData:
     sites: dict[str, Dataset]
     test: Dataset | None
     notes: Sequence[str] = ()  # the findings, for the run's notes
+    own_names: Sequence[str] = ()  # of the sites that are real ones, which data.site_map may name
 
 
 def read_simulated_data(
@@ -101,9 +103,11 @@ def read_simulated_data(
     if test and (data.test_source or not is_built_in):
         test, found = separate_test_set([*files.values()], test, options, bool(data.test_source))
         findings += found
+    findings += check_unfound([*files.values(), *([test] if test and data.test_source else [])])
     raise_stops(findings := unconfirmed(findings, options), "The data", options)
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
-    return SimulatedData(sites, test and prepare(test), [*notes, *map(str, findings)])
+    own_names = list(files) if data.sites else source.site_names if data.site_column else ()
+    return SimulatedData(sites, test and prepare(test), [*notes, *map(str, findings)], own_names)
 
 
 def _check_column_keys(data: Data) -> list[Finding]:

@@ -16,7 +16,9 @@ from nucfl.config.data import SHARES, ReadOptions, Share
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.comparison import compare_tables, raise_for_sites
 from nucfl.data.dictionary.names import site_key
+from nucfl.data.dictionary.sites import check_site_names
 from nucfl.data.simulation import SimulatedData, declare_digits
 from nucfl.data.splits import people_of
 from nucfl.errors import InputError, list_reasons, suggestion
@@ -39,6 +41,7 @@ class SimulatedSite:
 
 
 def simulated_sites(config: Config, federation: SimulatedData) -> list[SimulatedSite]:
+    check_site_names(config, federation.own_names)
     share = config.data.share
     by_name = share if isinstance(share, dict) else dict.fromkeys(federation.sites, share)
     for name in by_name.keys() - federation.sites.keys():
@@ -59,7 +62,11 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
         if members := [site for site in sites if not config.evaluation.is_external(site.name)]:
             strictest = min((site.share for site in members), key=SHARES.index)
             pooled = {name: federation.sites[name] for name in sorted(s.name for s in members)}
-            return [SimulatedSite("pooled", pooled, strictest, floor), *external]
+            if federation.own_names:  # the server sees one site, and cannot compare the files
+                tables = {name: rows.describe() for name, rows in pooled.items() if rows.columns}
+                options = config.read_options()
+                raise_for_sites(compare_tables(tables, options), options)
+            return [SimulatedSite("pooled", pooled, strictest, floor, shared), *external]
     return sites
 
 

@@ -38,6 +38,8 @@ class Plan(Settings):
     experiment: ExperimentId
     settings: dict[str, Any]
     sites: tuple[str, ...] = ()  # all that the run may have. A simulation of many leaves them out
+    # By site: the names of the columns that the server's copy of the study maps for it.
+    mapped: dict[str, list[str]] = Field(default_factory=dict)
     data_schema: Schema | None = None  # None until the sites have agreed on one
     architecture: str | None = None  # what model.name came to, if that is auto
     # Of the model's frozen tensors. None in a run that sends them every round, as buffers.

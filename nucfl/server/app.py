@@ -9,6 +9,7 @@ from nucfl.config.sections import AUTO, Config
 from nucfl.core import Request
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.names import for_model
+from nucfl.data.dictionary.sites import check_server_file
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.runs.checkpoint import ServerState, load_checkpoint
@@ -146,6 +147,9 @@ def _start(
     descriptions = roster.gather(backbone.digest if backbone else None)
     federation = SiteFederation(started.aggregator, roster, state, floor=study.floor)
     task_of(federation.schema).check(config)
+    for rows in filter(None, (started.test, holdout)):
+        for mend in check_server_file(rows, federation.schema, config.read_options()):
+            state.note(str(mend) if mend.prefix else f"{rows.origin}: {mend}")
     if not state.model:
         for warning in compare_descriptions(descriptions):
             state.note(warning)

@@ -9,8 +9,10 @@ from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import plan_settings
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure, Request
+from nucfl.data.dictionary.comparison import agree, check_joining
+from nucfl.data.dictionary.sites import list_mapped
 from nucfl.data.schema.naming import in_order
-from nucfl.data.schema.schema import check_fits, merge_schemas
+from nucfl.data.schema.schema import merge_schemas
 from nucfl.errors import InputError, QuorumLostError, SitesError, list_reasons, listing
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.faults import BAD_INPUT, STUDY_REFUSALS, read_error
@@ -59,7 +61,8 @@ class Roster:
         self._settings = plan_settings(config, state.server_evaluates)
         is_long = transport.is_simulated and self.sampled(len(self.candidates)) >= MANY_SITES
         self._sites = () if is_long else tuple(sorted(transport.names.values()))
-        self._plan_json = ""
+        self._plan_json, self._reading = "", config.read_options()
+        self._mapped = {} if transport.is_simulated else list_mapped(config, self._sites)
         self._refused: dict[str, str] = {}
         self._awaited: list[str] = []
         self._unwilling: set[str] = set()  # they refused the study when they were last asked
@@ -70,6 +73,7 @@ class Roster:
             experiment=self.state.experiment,
             settings=self._settings,
             sites=self._sites,
+            mapped=self._mapped,
             data_schema=self.state.data_schema,
             architecture=self.state.architecture,
             frozen_hash=self.state.frozen_hash,
@@ -131,7 +135,10 @@ class Roster:
         if absent:
             log.warning("Starting without: %s They may join later.", list_reasons(absent))
         if state.data_schema is None:
-            state.data_schema = merge_schemas({n: own.data_schema for n, own in described.items()})
+            schemas = {name: own.data_schema for name, own in described.items()}
+            state.data_schema, mends = agree(schemas, self._reading)
+            for mend in mends:
+                state.note(str(mend))
         if unfit := self._enrol_each(described):
             raise SitesError(" ".join(unfit.values()), unfit)
         self.nodes = {name: node for name, node in names.items() if name in members}
@@ -233,7 +240,8 @@ class Roster:
     def _enrol(self, name: str, description: Description) -> None:
         assert self.state.data_schema is not None
         if not (known := self.state.sites.get(name)):
-            check_fits(agreed := self.state.data_schema, description.data_schema, name)
+            agreed = self.state.data_schema
+            check_joining(agreed, description.data_schema, name, self._reading)
             if description.data_schema.is_grouped:
                 self.state.data_schema = agreed.model_copy(update={"is_grouped": True})
             self.state.sites[name] = Member(

@@ -21,7 +21,7 @@ def scale_inputs(federation: SiteFederation, request: Scaling) -> None:
         if request.is_exact:
             raise QuorumLostError(f"The run cannot start, because {cause}.") from cause
         state.note(f"The inputs are scaled by their bounds alone, because {cause}.")
-    if (schema := federation.schema).min_rows > 1 and schema.columns:
+    if (schema := federation.schema).columns:
         _note_unused(schema, state.note)
     state.is_scaled = True
     federation.roster.update_plan()

@@ -17,7 +17,6 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.dictionary.names import own_site
 from nucfl.data.reading import CheckOnly, read_site
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema
@@ -42,7 +41,7 @@ _TRIED_ROWS = 8
 def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     """The lines of the report, or an InputError. `config` has the defaults of real sites."""
     data, options = config.data, config.read_options()
-    options = options.for_site(own_site(path, options))
+    options = options.for_site(path.stem if path.stem in data.site_map else None)
     min_rows = SitePolicy(min_rows=min_rows).under(config).min_rows
     backbone = _CheckedBackbone(config) if config.model.backbone else None
     dataset = read_site(path, options, backbone, own=options)

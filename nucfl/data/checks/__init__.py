@@ -59,4 +59,5 @@ class ParsedSource:
         if self.decode and dataset.kind == "images":
             pixels = decode_thumbnails(dataset.image_files(options), options.image_size)
             dataset = replace(dataset, x=pixels)
+        dataset = dataset.with_absent_columns()
         return apply_declarations(dataset, options, self.decode and not options.text, self.floor)

@@ -10,7 +10,6 @@ from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Finding, Note, Stop
 from nucfl.data.schema import naming
 from nucfl.data.tables.header import HEAD_ROWS
-from nucfl.errors import listing
 
 
 def check_header(source: ParsedSource) -> Iterator[Finding]:
@@ -97,15 +96,6 @@ def check_labels(source: ParsedSource) -> Iterator[Finding]:
         problem = "stands among labels that are partly numbers and partly words. Mend it, or"
         advice = "say in data.label_map which class it is."
         yield table.bad_cell(cells, rarer, f"{problem} {advice}", "data.label_map").stop
-
-
-def check_ignored_exist(source: ParsedSource) -> Iterator[Finding]:
-    if source.table:
-        names = {cells.name for cells in source.table.columns}
-        if absent := [
-            name for name in source.options.ignore if naming.column_key(name) not in names
-        ]:
-            yield Note(f"There is no column {listing(absent)}, which data.ignore lists.")
 
 
 def check_array_scales(source: ParsedSource) -> Iterator[Finding]:

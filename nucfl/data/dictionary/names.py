@@ -16,8 +16,9 @@ _LEAST_LIKENESS = 0.8
 
 def mapping_of(options: ReadOptions) -> dict[str, ColumnMap]:
     """The entries that hold for one whole file, by the key of the study's column."""
-    own = options.site_map.get(options.site, {}) if options.site is not None else {}
-    return merge_entries(options.map, own)
+    site = None if options.site is None else site_key(options.site)
+    own = (entries for name, entries in options.site_map.items() if site_key(name) == site)
+    return merge_entries(options.map, *own)
 
 
 def merge_entries(*layers: Mapping[str, ColumnMap]) -> dict[str, ColumnMap]:
@@ -34,8 +35,9 @@ def name_file(path: Path) -> str:
 
 
 def own_site(path: str | Path, options: ReadOptions) -> str | None:
-    """The entry of data.site_map for a file on the server, which is named as a site's is."""
-    return name if (name := name_file(Path(path))) in options.site_map else None
+    """The name in data.site_map of a file on the server, unless its rows name their own sites."""
+    name = name_file(Path(path))
+    return name if name in options.site_map or not options.site_column else None
 
 
 def site_key(name: str) -> str:

@@ -1,9 +1,7 @@
 """Raw rows conformed to a schema's layout, for training, testing and prediction alike."""
 
-import logging
 import math
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,6 @@ from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.schema.features import FLOAT32_MAX, Column, channel_axis
 from nucfl.data.schema.schema import PixelRange, Schema
 from nucfl.data.storage import Rows
-from nucfl.errors import listing
-
-log = logging.getLogger("nucfl")
 
 
 def compact(x: NDArray[Any], origin: str) -> NDArray[Any]:
@@ -89,27 +84,23 @@ def conform_pixels(x: NDArray[np.uint8], schema: Schema, origin: str) -> NDArray
 def conform_columns(
     x: NDArray[np.float32], columns: Sequence[Column], schema: Schema, origin: str
 ) -> NDArray[np.float32]:
-    """A table's values in the schema's column order and category codes."""
+    """A table's values in the schema's column order and category codes.
+
+    A column that the table lacks, and a category that the schema lacks, are missing.
+    """
     if schema.kind != "table":
         raise does_not_fit(origin, "is a table, but the model was trained on arrays or images.")
     places = {column.name: place for place, column in enumerate(columns)}
-    if lacking := [column.name for column in schema.columns if column.name not in places]:
-        raise does_not_fit(origin, f"lacks columns that the model needs: {listing(lacking)}.")
-    conformed = x[:, [places[column.name] for column in schema.columns]]
+    conformed = np.full((len(x), len(schema.columns)), np.nan, np.float32)
     for values, wanted in zip(conformed.T, schema.columns, strict=True):
-        own = columns[places[wanted.name]]
-        if wanted.name in schema.missing_zeros:
-            values[values == 0] = np.nan
-        if wanted.kind == "empty" or np.isnan(values).all():
-            values[:] = np.nan
-        elif own.kind != wanted.kind:
+        place = places.get(wanted.name)
+        if place is None or wanted.kind == "empty" or np.isnan(x[:, place]).all():
+            continue
+        if (own := columns[place]).kind != wanted.kind:
             words = "numbers" if wanted.kind == "number" else "text"
             raise does_not_fit(origin, f"must hold {words} in column {own.name}, as the sites do.")
-        elif own.categories != wanted.categories:
-            recoded = own.recode(values, wanted)
-            unseen = list(compress(own.categories, np.isin(own.codes, values[np.isnan(recoded)])))
-            values[:] = recoded
-            if unseen:
-                where, names = f"{origin}, column {own.name}", listing(unseen, most=5)
-                log.warning(f"{where}: no site named {names}, so it counts as missing.")
+        is_alike = own.categories == wanted.categories
+        values[:] = x[:, place] if is_alike else own.recode(x[:, place], wanted)
+        if wanted.name in schema.missing_zeros:
+            values[values == 0] = np.nan
     return conformed

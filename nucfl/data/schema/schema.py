@@ -1,17 +1,19 @@
 """What a site says about its data, and the one schema that all sites then share."""
 
-import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import compress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nucfl.data.findings import does_not_fit
 from nucfl.data.schema import naming
 from nucfl.data.schema.features import Column, Moments, StrictModel, channel_axis
-from nucfl.errors import InputError, listing
+from nucfl.errors import InputError, SitesError, listing
 
 MAX_CLASSES = 10_000
 MAX_CATEGORIES = 1000
@@ -25,7 +27,6 @@ _KIND_WORDS = {"array": "arrays", "images": "image files", "table": "a table"}
 _COLUMN_WORDS = {"number": "numbers", "category": "text"}
 
 T = TypeVar("T")
-log = logging.getLogger("nucfl")
 
 
 class Schema(StrictModel):
@@ -38,6 +39,8 @@ class Schema(StrictModel):
     # Those of the listed classes that too few people hold, or none. No row may train on them.
     rare_classes: list[str] = Field(default_factory=list)
     columns: list[Column] = Field(default_factory=list)
+    # The columns that a site's file does not have. In an agreed schema: that any site's does not.
+    absent: list[str] = Field(default_factory=list)
     pixel_range: PixelRange | None = None
     rows: int = Field(ge=0, le=2**62)
     moments: list[Moments]
@@ -58,7 +61,7 @@ class Schema(StrictModel):
     @model_serializer(mode="wrap")
     def _omit_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Privacy ledgers hold hashes of schemas that lack these fields."""
-        optional = ("rare_classes", "min_rows", "missing_zeros", "is_grouped")
+        optional = ("rare_classes", "min_rows", "missing_zeros", "is_grouped", "absent")
         return {k: value for k, value in serialize(self).items() if value or k not in optional}
 
     @model_validator(mode="after")
@@ -142,8 +145,12 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
     layouts = [(s.kind, s.shape, *(c.name for c in s.columns)) for s in sites.values()]
     usual = _commonest(layouts)
     reference = next(s for s, own in zip(sites.values(), layouts, strict=True) if own == usual)
-    for name, site in sites.items():
-        _check_layout(reference, site, name)
+    _check_each(sites, partial(_check_layout, reference))
+    names = _merge_names(sites)
+    if reference.columns:
+        columns = [Column.of(name, []) for name in names]
+        reference = reference.model_copy(update={"columns": columns, "shape": (len(names),)})
+    lacking = ({*names} - {*site.input_names} | {*site.absent} for site in sites.values())
     shape = reference.shape
     if reference.kind == "images":
         size = max((site.shape[:2] for site in sites.values()), key=lambda s: (math.prod(s), s))
@@ -159,38 +166,41 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
         declared=any(site.declared for site in sites.values()),
         rare_classes=_merge_rare_classes(classes, sites),
         columns=_merge_columns(reference.columns, moments, sites),
+        absent=sorted(set[str]().union(*lacking)),
         pixel_range=_commonest(site.pixel_range for site in sites.values()),
         rows=sum(site.rows for site in sites.values()),
         moments=moments,
-        bounds=reference.bounds,
-        codes=reference.codes,
+        # "*" in data.bounds or data.codes covers only the columns that each site has.
+        bounds={k: v for s in (*sites.values(), reference) for k, v in s.bounds.items()},
+        codes=list(dict.fromkeys(code for s in (reference, *sites.values()) for code in s.codes)),
         missing_zeros=reference.missing_zeros,
         backbone=reference.backbone,
         min_rows=max(site.min_rows for site in sites.values()),
         is_grouped=any(site.is_grouped for site in sites.values()),
     )
-    _warn_of_spellings(sites)
-    for name, site in sites.items():
-        check_fits(schema, site, name)
+    _check_each(sites, partial(check_fits, schema))
     if not 0 < math.prod(schema.encoded_shape) <= MAX_VALUES_PER_ROW:
         raise InputError("The columns hold too few values at every site, or too many categories.")
     return schema
 
 
-def _warn_of_spellings(sites: Mapping[str, Schema]) -> None:
-    """250.1 at one site and 250.10 at another are one number, but may be two diagnoses."""
-    for key in sorted({key for site in sites.values() for key in site.spellings}):
-        forms: dict[str, dict[str, str]] = {}
-        for name, site in sites.items():
-            padded = {naming.tidy(form): form for form in site.spellings.get(key, [])}
-            for value in site.names_in(key):
-                forms.setdefault(value, {})[padded.get(value, value)] = name
-        if mixed := next((by_form for by_form in forms.values() if len(by_form) > 1), None):
-            places = " and ".join(f"{form} at {name}" for form, name in mixed.items())
-            log.warning(
-                f"{'Labels' if key == LABELS else f'Column {key}'}: {places} are read as one. "
-                "Are they different codes? Then put a letter before each code, at every site."
-            )
+def _check_each(sites: Mapping[str, Schema], check: Callable[[Schema, str], None]) -> None:
+    unfit = {}
+    for name, site in sites.items():
+        try:
+            check(site, name)
+        except InputError as error:
+            unfit[name] = str(error)
+    if unfit:
+        raise SitesError("\n".join(unfit.values()), unfit)
+
+
+def _merge_names(sites: Mapping[str, Schema]) -> list[str]:
+    """Every site's columns, in the commonest order among the sites that have the most."""
+    widths = [len(site.columns) - len(site.absent) for site in sites.values()]
+    widest = compress(sites.values(), np.equal(widths, max(widths)))
+    usual = _commonest(tuple(column.name for column in site.columns) for site in widest) or ()
+    return list(dict.fromkeys([*usual, *(c.name for s in sites.values() for c in s.columns)]))
 
 
 def _commonest(values: Iterable[T | None]) -> T | None:
@@ -209,9 +219,9 @@ def check_fits(schema: Schema, site: Schema, name: str) -> None:
         raise _differs(name, f"pixels from {site.pixel_range}", schema.pixel_range, "Rescale them.")
     kinds = {column.name: column.kind for column in schema.columns}
     for column in site.columns:
-        if {column.kind, kinds[column.name]} == {"number", "category"}:
+        if {column.kind, kinds.get(column.name)} == {"number", "category"}:
             own = f"{_COLUMN_WORDS[column.kind]} in column {column.name}"
-            advice = "Code it the same way, or list it in data.ignore."
+            advice = "Say which value is which in data.map."
             raise _differs(name, own, _COLUMN_WORDS[kinds[column.name]], advice)
 
 
@@ -224,12 +234,6 @@ def _check_layout(reference: Schema, site: Schema, name: str) -> None:
         raise _differs(name, _KIND_WORDS[site.kind], _KIND_WORDS[reference.kind], advice)
     if site.kind == "array" and site.shape != reference.shape:
         raise _differs(name, f"rows of shape {site.shape}", reference.shape, "Use one shape.")
-    wanted, held = ({column.name for column in side.columns} for side in (reference, site))
-    if wanted != held:
-        differences = {"lacks": sorted(wanted - held), "also has": sorted(held - wanted)}
-        words = " and ".join(f"{verb} {listing(n)}" for verb, n in differences.items() if n)
-        advice = "Rename them, or list them in data.ignore."
-        raise does_not_fit(f"Site {name}", f"has other columns than the rest: it {words}. {advice}")
 
 
 def _differs(site: str, own: str, agreed: object, advice: str) -> InputError:
@@ -239,24 +243,16 @@ def _differs(site: str, own: str, agreed: object, advice: str) -> InputError:
 def align_moments(reference: Schema, site: Schema, channels: int) -> list[Moments]:
     if site.kind == "table":
         by_name = {c.name: moments for c, moments in zip(site.columns, site.moments, strict=True)}
-        return [by_name[column.name] for column in reference.columns]
+        return [by_name.get(column.name, Moments()) for column in reference.columns]
     # A grey site's one channel stands for all three.
     return site.moments * (channels // len(site.moments))
 
 
 def _merge_classes(sites: Mapping[str, Schema]) -> list[str]:
     declared = _commonest(tuple(site.classes) for site in sites.values() if site.declared)
-    styles = {frozenset(map(naming.is_number, site.classes)): name for name, site in sites.items()}
-    styles.pop(frozenset(), None)  # a small site may name no class
     spellings = Counter(label for site in sites.values() for label in site.classes)
     if declared:
         classes = list(declared)
-    elif set(styles) == {frozenset([True]), frozenset([False])}:
-        a, b = styles[frozenset([True])], styles[frozenset([False])]
-        raise InputError(
-            f"Site {a} labels with numbers ({listing(sites[a].classes)}) and site {b} with "
-            f"words ({listing(sites[b].classes)}). Say which is which in data.label_map."
-        )
     else:
         key = (
             str
@@ -297,8 +293,6 @@ def _merge_columns(
             category for column in columns for category in column.categories
         )
         numeric = _commonest(c.kind for c in columns if c.kind != "empty") == "number"
-        if numeric and sums.withheld and not sums.count:
-            log.warning(f"Column {name} has too few values at every site, so it is left out.")
-            numeric = False
+        numeric &= bool(sums.count or not sums.withheld)  # too few values at every site
         agreed.append(Column(name=name, kind="number") if numeric else Column.of(name, categories))
     return agreed

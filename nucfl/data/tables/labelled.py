@@ -10,9 +10,19 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.checks.identifiers import identifier_stop
 from nucfl.data.dataset import Dataset
+from nucfl.data.dictionary.absent import find_absences
 from nucfl.data.dictionary.mapping import map_table
-from nucfl.data.dictionary.names import headings_of
-from nucfl.data.findings import DataError, Remedy, Stop, collecting, data_error, malformed
+from nucfl.data.dictionary.names import find_near, headings_of
+from nucfl.data.dictionary.remedies import find_remedies, offer_blank_label
+from nucfl.data.dictionary.units import check_units
+from nucfl.data.findings import (
+    DataError,
+    Remedy,
+    collecting,
+    data_error,
+    malformed,
+    unconfirmed,
+)
 from nucfl.data.people.columns import set_ids_aside
 from nucfl.data.schema.features import Column
 from nucfl.data.schema.naming import column_key, is_listed, map_labels, matches, merge_spellings
@@ -44,7 +54,10 @@ def read_table(table: Table, source: ParsedSource) -> None:
     options, findings = source.options, source.findings
     _check_settings(options)
     mapped = map_table(table, options)
+    absences = find_absences(table, mapped.table, options)
     table, source.renamed = mapped.table, mapped.sources
+    of_names = [*absences.findings, *check_units(table.origin, mapped.sources, options)]
+    findings += unconfirmed(of_names, options)
     named = (options.label, options.site_column, options.named_group, options.image or options.text)
     label, site, group, content = (table.find(name) if name else None for name in named)
     source.table = table
@@ -52,7 +65,8 @@ def read_table(table: Table, source: ParsedSource) -> None:
     set_ids_aside(source)
     reader = ColumnReader(table, [*source.inputs, *filter(None, (label, site))], options)
     x, columns, levels = np.empty((len(table), len(source.inputs)), np.float32), [], {}
-    source.dataset = dataset = Dataset(x, np.zeros(len(table), np.int64), (), table.origin, "table")
+    dataset = Dataset(x, np.zeros(len(table), np.int64), (), table.origin, "table")
+    source.dataset = dataset = replace(dataset, absent=absences.inputs, unfound=absences.unfound)
     spellings = {}
     if label:
         with collecting(findings):
@@ -65,7 +79,7 @@ def read_table(table: Table, source: ParsedSource) -> None:
             column, x[:, place] = _read_input(source, reader, cells)
             columns.append(column)
         except DataError as error:
-            remedies = error.stop.remedies or [_find_remedy(reader, cells, error.stop)]
+            remedies = error.stop.remedies or find_remedies(reader, cells, error.stop)
             findings.append(replace(error.stop, remedies=remedies))
     spellings |= {cells.name: reader.padded_codes(cells) for cells in source.categories}
     if content:
@@ -93,7 +107,10 @@ def _read_labels(
     if len(cells.values) > _MAX_SPELLINGS:
         raise identifier_stop(source, cells, "data.label").error()
     label_map = source.options.label_map
-    written = reader.labels(cells, allowed_missing=list(label_map))
+    try:
+        written = reader.labels(cells, allowed_missing=list(label_map))
+    except DataError as error:
+        raise offer_blank_label(error.stop, reader, cells).error() from None
     y, classes = merge_spellings(map_labels(written, label_map), cells.index)
     counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
     source.label = LabelColumn(cells, written, counts)
@@ -116,29 +133,18 @@ def _read_input(source: ParsedSource, reader: ColumnReader, cells: Cells) -> tup
     return column, distinct.astype(np.float32)[cells.index]
 
 
-def _find_remedy(reader: ColumnReader, cells: Cells, stop: Stop) -> Remedy:
-    words = reader.stray_words(cells) if stop.key == "data.missing" else []
-    # A value such as <5 or 7O is a measurement to mend, and calling it missing would hide it.
-    if 0 < len(words) <= 3 and not re.search(r"[<>]|[1-9]", "".join(words)):
-        return Remedy("missing", words)
-    if stop.key == "data.decimal":
-        return Remedy("decimal", "," if reader.table.delimiter == ";" else ".")
-    is_mixed = stop.key == "data.categorical" and cells.has_few_values
-    return Remedy("categorical" if is_mixed else "ignore", [cells.heading])
-
-
 def _choose_inputs(
     table: Table, source: ParsedSource, label: Cells | None, taken: list[Cells | None]
 ) -> None:
     """Sort the columns that have no other role. Absent and nameless ones add to the findings."""
     options, findings = source.options, source.findings
     if label is None:
-        label = _guess_label(table, options)
+        label, remedies = _guess_label(table, source)
         headings = [cells.heading for cells in table.columns]
         stop = training_header(options).not_found(table.origin, headings).stop
-        findings.append(replace(stop, remedies=[Remedy("label", label.heading)] if label else []))
+        findings.append(replace(stop, remedies=remedies))
     names = {cells.name for cells in table.columns}
-    for key in ("image", "text", "categorical", "categories", "numeric", "inputs"):
+    for key in ("image", "text"):
         absent = (name for name in _named(options, key) if column_key(name) not in names)
         findings += [table.lacks_column(name, f"data.{key}").stop for name in absent]
     others = [cells for cells in table.columns if cells not in (label, *taken)]
@@ -191,12 +197,24 @@ def _check_settings(options: ReadOptions) -> None:
         raise data_error("bad-setting", f"{problem} {hint}", "data.label")
 
 
-def _guess_label(table: Table, options: ReadOptions) -> Cells | None:
-    """A label to suggest: a column of few values that is named like one, or else is the last."""
-    taken = {column_key(name) for key in _ROLES for name in _named(options, key)}
-    few = [c for c in table.columns if c.name and c.name not in taken and 2 <= len(c.values) <= 50]
+def _guess_label(table: Table, source: ParsedSource) -> tuple[Cells | None, list[Remedy]]:
+    """A column with nearly the label's name, or one of few values that is named like a label or
+    is the last."""
+    options = source.options
+    taken = {column_key(name) for key in (*_ROLES, "inputs") for name in _named(options, key)}
+    free = {cells.name: cells for cells in table.columns if cells.name and cells.name not in taken}
+    few = [cells for cells in free.values() if 2 <= len(cells.values) <= 50]
     named = [cells for cells in few if _LABEL_NAMES.search(cells.name)]
-    return next(reversed(named or [cells for cells in few if cells is table.columns[-1]]), None)
+    guess = next(reversed(named or [cells for cells in few if cells is table.columns[-1]]), None)
+    is_named = options.label != ReadOptions().label
+    if is_named and (near := find_near(options.label, free)):
+        guess = free[near]
+    if guess is None:
+        return None, []
+    # Where the study has named its label for several files, it is this file that has to give way.
+    is_shared = options.inputs or options.site is not None or options.label != source.own.label
+    key = ("map", options.label, "from") if is_named and is_shared else "label"
+    return guess, [Remedy(key, guess.heading)]
 
 
 def _is_row_index(cells: Cells) -> bool:

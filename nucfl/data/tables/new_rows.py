@@ -1,5 +1,6 @@
 """A table, DataFrame or array of new rows, read by a finished model's schema."""
 
+import logging
 import math
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Keep, NewDataset
+from nucfl.data.dictionary.absent import check_lacking
 from nucfl.data.dictionary.mapping import map_table
-from nucfl.data.findings import Finding, collecting, does_not_fit, raise_stops
+from nucfl.data.dictionary.unnamed import check_unnamed
+from nucfl.data.findings import Mend, collecting, does_not_fit, raise_stops
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import compact, conform_columns
 from nucfl.data.schema.features import FLOAT32_MAX, Column
@@ -30,6 +33,8 @@ from nucfl.data.tables.values import (
 from nucfl.errors import InputError, listing
 
 _FEW_ROWS = 100
+
+log = logging.getLogger("nucfl")
 
 
 def read_new_table(
@@ -116,10 +121,8 @@ def _read_columns(table: Table, options: ReadOptions, schema: Schema) -> NewData
     reader = ColumnReader(table, found.values(), options)
     columns = [column for column in schema.columns if column.name in found]
     x = np.full((len(table), len(columns)), np.nan, np.float32)
-    findings: list[Finding] = []
-    if lacking := [column.name for column in schema.columns if column.name not in found]:
-        problem = f"lacks columns that the model needs: {listing(lacking, most=100)}."
-        findings.append(does_not_fit(table.origin, problem).stop)
+    headings = {cells.name: cells.heading for cells in table.columns}
+    findings = list(check_lacking(table.origin, headings, schema, options))
     for place, column in enumerate(columns):
         cells = found[column.name]
         with collecting(findings):
@@ -127,7 +130,10 @@ def _read_columns(table: Table, options: ReadOptions, schema: Schema) -> NewData
                 x[:, place] = reader.numbers(cells)
             elif column.kind == "category":
                 columns[place], x[:, place] = reader.categories(cells, column.categories)
-    raise_stops(findings, table.origin)
+    raise_stops(findings, table.origin, options)
+    for mend in (*findings, *check_unnamed(x, columns, schema, table.origin)):
+        if isinstance(mend, Mend):
+            log.warning(f"{mend}" if mend.prefix else f"{table.origin}: {mend}")
     unused = [cells for cells in table.columns if cells.name and cells.name not in found]
     x = conform_columns(x, columns, schema, table.origin)
     return NewDataset.of(x, schema, table.origin, "table", unused)

@@ -38,6 +38,7 @@ def declared_schema(train: Dataset, reading: ReadOptions, rows: int) -> Schema:
         columns=[
             c if c.name in listed else Column(name=c.name, kind="number") for c in train.columns
         ],
+        absent=list(train.absent),
         pixel_range="0 to 255" if len(shape) > 1 and train.x.dtype == np.uint8 else None,
         rows=rows,
         moments=[Moments()] * width,
