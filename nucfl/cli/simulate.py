@@ -45,6 +45,9 @@ def check(
     config: ConfigArgument = None,
     assignments: SetOption = None,
     min_rows: Annotated[int, Option(metavar="N", min=0, help="As for nucfl client.")] = 5,
+    site: Annotated[
+        str | None, Option(metavar="NAME", help="Whose file it is, for data.site_map.")
+    ] = None,
 ) -> None:
     """Say whether a file is usable, and what would leave a real site.
 
@@ -62,7 +65,7 @@ def check(
 
     from nucfl.use.check import check_file
 
-    print("\n".join(check_file(path, checked, min_rows)))
+    print("\n".join(check_file(path, checked, min_rows, site)))
 
 
 def compare(

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from nucfl.data.dictionary.names import units_of
 from nucfl.errors import listing
 from nucfl.runs.model import Card
 from nucfl.tasks.wording import Verdict, label
@@ -28,14 +29,15 @@ def list_inputs(card: Card) -> Inputs:
     """Only the columns that the model reads. A site's file may hold others."""
     schema, reading = card.data_schema, card.reading
     unused, with_gaps = set(schema.unused_features), set(schema.features_with_missing)
-    columns = []
+    columns, units = [], units_of(reading)
     for place, column in enumerate(schema.columns):
         if column.kind == "category":
             columns.append((column.name, listing(column.categories, most=_MOST_CATEGORIES)))
         elif place in unused and place in with_gaps:
             columns.append((column.name, "only whether it is missing"))
         elif column.kind == "number" and place not in unused:
-            columns.append((column.name, "a number" + ", or missing" * (place in with_gaps)))
+            number = f"a number in {units[column.name]}" if column.name in units else "a number"
+            columns.append((column.name, number + ", or missing" * (place in with_gaps)))
     if schema.columns:
         names = listing((label(name) for name, _ in columns), most=20)
         needs = f"{len(columns):,} input{'s' * (len(columns) != 1)}: {names}"

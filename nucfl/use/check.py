@@ -4,7 +4,9 @@ An operator runs this before agreeing to anything, so it writes nothing and runs
 own code.
 """
 
+import logging
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +19,8 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.data.dataset import Dataset
-from nucfl.data.reading import CheckOnly, read_site
+from nucfl.data.dictionary.names import mapping_of, units_of
+from nucfl.data.reading import CheckOnly, read
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import SiteData, describe, split_site
@@ -32,21 +35,31 @@ from nucfl.privacy.statement import ERRORS
 from nucfl.strategies.algorithms import choose_algorithm
 from nucfl.study.config import planned_config
 from nucfl.study.parts import preview_rules
+from nucfl.use.proposals import describe_dictionary, find_site, read_for_study
 
 _MOST_FEATURES = 20
 _TRIED_ROWS = 8
 
+log = logging.getLogger("nucfl")
+
 
 @without_cache()
-def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
-    """The lines of the report, or an InputError. `config` has the defaults of real sites."""
+def check_file(path: Path, config: Config, min_rows: int, name: str | None = None) -> list[str]:
+    """The lines of the report, or an InputError. `config` has the defaults of real sites.
+
+    `name` is that of the site whose file it is.
+    """
     data, options = config.data, config.read_options()
-    options = options.for_site(path.stem if path.stem in data.site_map else None)
+    options = options.for_site(name or find_site(path, config))
     min_rows = SitePolicy(min_rows=min_rows).under(config).min_rows
     backbone = _CheckedBackbone(config) if config.model.backbone else None
-    dataset = read_site(path, options, backbone, own=options)
+    dataset = read_for_study(
+        path, config, options, lambda own: read(path, own, backbone=backbone, at_site=True)
+    )
+    for note in dataset.notes:
+        log.warning(f"{path}: {note}")
     test = 0 if data.test_source else data.test
-    site = split_site(dataset, path.stem, config.seed, data.holdout, test)
+    site = split_site(dataset, options.site or path.stem, config.seed, data.holdout, test)
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.client.rows import check_people
@@ -64,8 +77,9 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
     roles = {"Label": data.label, "Image": data.image, "Text": data.text}
     roles |= {"Group": data.named_group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)
+    roles["Mapped"] = ", ".join(mapping_of(options))
     others = " ".join(f"{role}: {name}." for role, name in roles.items() if name)
-    table = _tabulate_inputs(dataset, schema, with_sums=not private)
+    table = _tabulate_inputs(dataset, schema, units_of(options), with_sums=not private)
     inputs = [
         tabulate(table, tablefmt="plain", disable_numparse=True),
         "",
@@ -76,6 +90,7 @@ def check_file(path: Path, config: Config, min_rows: int) -> list[str]:
         f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
         *_describe_rows(dataset, site, protects_people(config)),
         *([others] if dataset.columns or data.image or data.text else []),
+        *describe_dictionary(dataset, config, options),
         "",
         *(backbone.explain() if backbone else inputs),
         "",
@@ -99,7 +114,9 @@ def _describe_rows(dataset: Dataset, site: SiteData, is_secret: bool) -> list[st
     return lines
 
 
-def _tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[list[str]]:
+def _tabulate_inputs(
+    dataset: Dataset, sent: Schema, units: Mapping[str, str], with_sums: bool
+) -> list[list[str]]:
     """A row for each column, feature or channel, under a row of headings."""
     rows = [["Input", "Read as", "Missing", "In the schema"]]
     for place, (name, moments) in enumerate(zip(sent.input_names, sent.moments, strict=True)):
@@ -111,6 +128,7 @@ def _tabulate_inputs(dataset: Dataset, sent: Schema, with_sums: bool) -> list[li
             kind = "code"
         elif name in sent.bounds:
             kind += " from {:g} to {:g}".format(*sent.bounds[name])
+        kind += f", in {units[name]}" if name in units else ""
         parts = () if sent.is_image else chunks(dataset.x)
         missing = sum(np.isnan(x[:, place]).sum() for x in parts)
         categories = sent.columns[place].categories if sent.columns else []

@@ -134,7 +134,7 @@ def _missing_here(names: Sequence[str]) -> Mend:
     return Mend(f"There is no column {listing(names)}, so {verb} missing in every row.")
 
 
-def check_unfound(files: Sequence["Dataset"]) -> Iterator[Finding]:
+def check_unfound(files: Sequence["Dataset"]) -> Iterator[Stop]:
     """A name that one file lacks may be in the others. One that all of them lack is a slip."""
     for name, setting in files[0].unfound.items() if files else ():
         if all(name in rows.unfound for rows in files):

@@ -29,6 +29,10 @@ def merge_entries(*layers: Mapping[str, ColumnMap]) -> dict[str, ColumnMap]:
     return entries
 
 
+def units_of(options: ReadOptions) -> dict[str, str]:
+    return {column_key(name): unit for name, unit in options.units.items()}
+
+
 def name_file(path: Path) -> str:
     """The name of the site whose file this is."""
     return path.name if path.is_dir() else Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name)).stem

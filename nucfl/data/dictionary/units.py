@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.dictionary.names import mapping_of
+from nucfl.data.dictionary.names import mapping_of, units_of
 from nucfl.data.findings import Finding, Remedy, Stop
 from nucfl.data.schema.naming import column_key
 
@@ -45,7 +45,7 @@ _GRAMS_A_MOLE = {
 
 def check_units(origin: str, renamed: Mapping[str, str], options: ReadOptions) -> Iterator[Finding]:
     """`renamed` has the file's name for each column that its mapping renames."""
-    units, entries = {column_key(k): unit for k, unit in options.units.items()}, mapping_of(options)
+    units, entries = units_of(options), mapping_of(options)
     for name, heading in renamed.items():
         own = _read_unit(heading)
         wanted = _spell(units[name]) if name in units else _read_unit(name)

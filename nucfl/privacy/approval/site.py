@@ -9,6 +9,7 @@ from nucfl.client.gate import Protection
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Disclosure
+from nucfl.data.dictionary.names import mapping_of, units_of
 from nucfl.data.schema.floors import common_values
 from nucfl.data.splits import SiteData, people_of
 from nucfl.errors import InputError, listing
@@ -71,6 +72,7 @@ class Approval(Protection):
         )
         try:
             yield from _describe_rows(data := read(), config)
+            yield from _describe_mapping(self.policy)
             check_rows(data.train, plan, floor)
             yield from _describe_rare_classes(data, 1 if privacy.epsilon else floor)
         except InputError as error:
@@ -82,6 +84,12 @@ class Approval(Protection):
         yield from (f"  - {each}" for each in (*self.leaving(), ERRORS))
         if changed := word_differences(self.usual, self.terms):
             yield from ("Its settings, where they are not the defaults:", *changed)
+
+
+def _describe_mapping(policy: SitePolicy) -> Iterator[str]:
+    for name, entry in mapping_of(policy.own).items():
+        source = f" from its column {entry.source}" if entry.source else ""
+        yield f"This site's own mapping, which stays here, makes {name}{source}."
 
 
 def _describe_rare_classes(site: SiteData, floor: int) -> Iterator[str]:
@@ -101,7 +109,11 @@ def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
     outcome = f"the column {data.label}" if rows.columns or content else "each row's label"
     yield f"Outcome: {outcome}, with the classes {', '.join(rows.classes)}."
     if rows.columns:
-        yield f"Columns read as inputs: {', '.join(column.name for column in rows.columns)}."
+        units = {name: f" (in {unit})" for name, unit in units_of(config.read_options()).items()}
+        inputs = (column.name + units.get(column.name, "") for column in rows.columns)
+        yield f"Columns read as inputs: {', '.join(inputs)}."
+        if rows.absent:
+            yield f"Of those, this site's file lacks: {', '.join(rows.absent)}."
         if named := [column.name for column in rows.columns if column.kind == "category"]:
             yield f"Of those, the server learns the names of the categories in: {', '.join(named)}."
     else:
