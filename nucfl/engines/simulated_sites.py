@@ -63,7 +63,7 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
             strictest = min((site.share for site in members), key=SHARES.index)
             pooled = {name: federation.sites[name] for name in sorted(s.name for s in members)}
             if federation.own_names:  # the server sees one site, and cannot compare the files
-                tables = {name: rows.describe() for name, rows in pooled.items() if rows.columns}
+                tables = {name: rows.describe((), False) for name, rows in pooled.items()}
                 options = config.read_options()
                 raise_for_sites(compare_tables(tables, options), options)
             return [SimulatedSite("pooled", pooled, strictest, floor, shared), *external]

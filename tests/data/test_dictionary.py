@@ -285,9 +285,9 @@ def test_check_compares_the_files_that_the_study_lists(check, save):
     ("values", "proposed"),
     [
         (["250.01", "V57", "428", "E909", "414"] * 30, {"categorical": ["x"]}),
-        (["0", "1", "2", "trace", "0"] * 30, {"categorical": ["x"]}),
+        (["0", "1", "2", "many", "0"] * 30, {"categorical": ["x"]}),
         ([*map(str, range(100, 249)), "forty"], {}),
-        ([f"{n} kg" for n in range(150)], {}),
+        ([f"{n} {unit}" for n in range(75) for unit in ("kg", "lb")], {}),
     ],
 )
 def test_no_proposal_erases_answers(check, save, values, proposed):

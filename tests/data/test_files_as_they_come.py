@@ -20,6 +20,7 @@ from sklearn.datasets import load_digits
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
+from nucfl.data.dictionary.comparison import agree
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.simulation import read_simulated_data
@@ -62,9 +63,8 @@ def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
     assert pasted(caught) == {
         "label": "outcome",
         "ignore": ["spare", "nr", "admitted", 'Who "else"'],
-        "map": {"height": {"values": {"170 cm": 170}}},
+        "map": {"height": {"values": {"170 cm": 170}}, "pulse": {"missing": ["not taken"]}},
         "categorical": ["clinic_id"],
-        "missing": ["not taken"],
     }
     assert [c.name for c in read(frame, **pasted(caught)).columns] == [
         "weight",
@@ -133,7 +133,7 @@ def test_the_line_for_many_diagnoses_keeps_them(read):
 
 
 @pytest.mark.parametrize("pair", [("714.3", "714.30"), ("042.1", "42.1"), ("008", "8")])
-def test_codes_that_are_one_number_are_asked_about(read, tmp_path, caplog, pair):
+def test_codes_that_are_one_number_are_asked_about(read, tmp_path, pair):
     frame = BASE.assign(dx=np.resize(pair, 120))
     for settings in ({"categorical": ["dx"]}, {"label": "dx"}):
         with pytest.raises(InputError, match=f"'{pair[1]}' is the same number as '{pair[0]}'"):
@@ -143,8 +143,9 @@ def test_codes_that_are_one_number_are_asked_about(read, tmp_path, caplog, pair)
         read_site(tmp_path / "a.npz", ReadOptions())
     assert len(read(frame.assign(dx="D" + frame["dx"]), label="dx").classes) == 2
     sites = {code: read(BASE.assign(dx=code), categorical=["dx"]) for code in pair}
-    merge_schemas({name: describe(split_site(rows, name, 0, 0, 0)) for name, rows in sites.items()})
-    assert f"{pair[0]} at {pair[0]}" in caplog.text
+    described = {name: describe(split_site(rows, name, 0, 0, 0)) for name, rows in sites.items()}
+    with pytest.raises(InputError, match=f"{pair[0]} at {pair[0]}"):
+        agree(described, ReadOptions())
 
 
 def test_one_and_one_point_zero_are_still_one(read):

@@ -276,15 +276,15 @@ def test_a_declaration_lifts_a_mere_suspicion(read):
     assert read(with_column("day", range(30)), numeric=["day"]).x[-1, 0] == 29
 
 
-def test_misspelt_and_contradictory_settings(read, caplog):
+def test_misspelt_and_contradictory_settings(read):
     with pytest.raises(InputError, match="Did you mean city"):
         read(CLEAN, categorical=["citty"])
     with pytest.raises(InputError, match=r"both data\.ignore and data\.numeric"):
         read(CLEAN, ignore=["age"], numeric=["Age"])
     with pytest.raises(InputError, match=r"the 2 columns that data\.columns names"):
         read(BODY, columns=["age", "label"])
-    read(CLEAN, ignore=["agee"])
-    assert "no column agee" in caplog.text
+    with pytest.raises(InputError, match=r"no column agee, .* and age would be an input"):
+        read(CLEAN, ignore=["agee"])
 
 
 def test_one_file_split_by_a_column(tmp_path):

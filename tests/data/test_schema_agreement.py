@@ -12,14 +12,16 @@ from sklearn.preprocessing import StandardScaler
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
 from nucfl.data.arrays import from_arrays
+from nucfl.data.dictionary.comparison import agree, check_joining
+from nucfl.data.dictionary.sites import check_server_file
 from nucfl.data.schema.encoder import Encoder, augment
-from nucfl.data.schema.schema import Schema, check_fits, merge_schemas
+from nucfl.data.schema.schema import Schema, check_fits
 from nucfl.data.splits import SiteData, describe, pool, split_site
 from nucfl.errors import InputError
 
 
 def agreed(**sites):
-    return merge_schemas({name: dataset.describe() for name, dataset in sites.items()})
+    return agree({name: dataset.describe() for name, dataset in sites.items()}, ReadOptions())[0]
 
 
 def encoded(dataset, schema):
@@ -139,8 +141,7 @@ def test_a_mismatch_names_the_odd_site(usual, odd, message):
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
-        ("age,label / 1,a", "Site odd has other columns.*lacks sex"),
-        ("age,sex,bmi,label / 1,m,2,a", "also has bmi"),
+        ("age,gender,label / 1,m,a", "Site odd lacks sex, and has gender instead"),
         ("age,sex,label / 1,0,a", "Site odd has numbers in column sex"),
     ],
 )
@@ -149,7 +150,7 @@ def test_column_mismatches(table, odd, message):
     with pytest.raises(InputError, match=message):
         agreed(a=usual, b=usual, odd=table(odd))
     with pytest.raises(InputError, match=message):
-        check_fits(agreed(a=usual), table(odd).describe(), "odd")
+        check_joining(agreed(a=usual), table(odd).describe(), "odd", ReadOptions())
 
 
 def test_one_class_is_refused():
@@ -157,10 +158,12 @@ def test_one_class_is_refused():
         agreed(a=labelled([1]), b=labelled([1]))
 
 
-def test_unseen_categories_are_reported(table, caplog):
+def test_unseen_categories_are_reported(table):
     schema = agreed(a=table("sex,label / m,a / f,b"), b=table("sex,label / male,a / female,b"))
-    assert not encoded(table("sex,label / other,a"), schema).any()
-    assert "no site named other" in caplog.text
+    rows = table("sex,label / other,a")
+    assert not encoded(rows, schema).any()
+    [mend] = check_server_file(rows, schema, ReadOptions())
+    assert "no site named other" in mend.message
 
 
 def test_numeric_categories_match_pandas_dummies(table):

@@ -119,8 +119,8 @@ def _check_ignored(origin: str, name: str, free: dict[str, str]) -> Iterator[Fin
 
 def misnaming_stop(origin: str, name: str, heading: str, why: str, sought: str = "") -> Stop:
     return Stop(
-        f"has no column {sought or name}, {why}, but it has {heading}. If that is another thing, "
-        f'and {name} is not measured here, set its `from` to "".',
+        f"has no column {sought or name}, {why}. Did you mean {heading}? If that is another "
+        f'thing, and {name} is not measured here, set its `from` in data.map to "".',
         "missing-column",
         "data.map",
         remedies=[Remedy(("map", name, "from"), heading)],

@@ -9,9 +9,10 @@ _NO = ("0", "no", "n", "false", "f", "neg", "negative", "absent", "nein", "non",
 _YES = ("1", "yes", "y", "true", "t", "pos", "positive", "present", "ja", "oui", "si", "s\xed")
 _TRUTH = dict.fromkeys(_NO, False) | dict.fromkeys(_YES, True)
 _NO_ANSWER = re.compile(
-    r"refused?|declined?|unk\w*|n[./ ]?[adkr]\.?|d[./]?k\.?|pending|error|cancell?ed|tbd|void|"
+    r"refused?|declined?|unk\w*|n[./ ]?[akr]\.?|d[./]?k\.?|pending|error|cancell?ed|tbd|void|"
     r"(not|un)[ _-]?(done|measured|recorded|available|applicable|known|tested|assessed|stated|"
-    r"reported|performed|collected|specified)|no (data|answer|result|sample|value)|"
+    r"reported|performed|collected|specified|taken|asked|given|obtained)|"
+    r"no (data|answer|result|sample|value)|"
     r"do(n't| not) know|k\.? ?a\.?|ha?emoly[sz]ed|missing.*|#\w+[/0]*[!?]?|x+|[-?.*_/ ]+"
 )
 

@@ -35,15 +35,15 @@ def find_remedies(reader: "ColumnReader", cells: "Cells", stop: Stop) -> list[Re
         entry: dict[str, object] = {"values": {k: int(value) for k, value in values.items()}}
         entry |= {"missing": others} if (others := sorted({*words} - {*answers})) else {}
         return [Remedy(("map", cells.heading), entry)]
-    is_coded = answers and cells.matches(_CODE).sum() == len(answers)
-    is_dated = 2 * cells.matches(naming.DATE).sum() > len(cells.values) - 1 > 0
-    has_kinds = cells.has_few_values and (len(numbers) <= max(10, len(answers)))
-    if is_dated or (len(answers) > len(numbers) and not cells.has_few_values and not is_coded):
-        has_units = not is_dated and cells.matches(r"[^a-z]*[0-9].*").mean() > 0.5
-        return [] if has_units else [Remedy("ignore", [cells.heading])]
+    if 2 * cells.matches(naming.DATE).sum() > len(words) > 0:
+        return [Remedy("ignore", [cells.heading])]
+    is_coded = cells.matches(_CODE).sum() == len(answers) > 0
+    has_kinds = cells.has_few_values and len(numbers) <= max(10, len(answers))
     if stop.key != "data.ignore" and (is_coded or has_kinds) and _may_be_categories(cells):
         return [Remedy("categorical", [cells.heading])]
-    return []
+    # Free text is of no use, but numbers with a unit are.
+    is_text = cells.matches(r"[^a-z]*[0-9].*").mean() < 0.5 and not cells.has_few_values
+    return [Remedy("ignore", [cells.heading])] if is_text else []
 
 
 def _may_be_categories(cells: "Cells") -> bool:
