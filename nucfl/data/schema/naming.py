@@ -80,7 +80,7 @@ def normalize_value(text: str) -> str:
     return text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**15)  # more than a table may have
 def column_key(name: str) -> str:
     """The form in which column names are compared: `Blood pressure` is `blood_pressure`."""
     # numpy.savetxt writes its header as a comment.
@@ -89,7 +89,12 @@ def column_key(name: str) -> str:
 
 def is_listed(key: str, *settings: Iterable[str]) -> bool:
     """Whether any of these lists of column names holds the column with this key."""
-    return any(key in map(column_key, names) for names in settings)
+    return any(key in _column_keys(tuple(names)) for names in settings)
+
+
+@lru_cache(maxsize=64)  # each of a wide table's columns is looked up in the same long lists
+def _column_keys(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(map(column_key, names))
 
 
 def hash_ids(names: Iterable[str]) -> NDArray[np.int64]:
