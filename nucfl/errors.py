@@ -15,6 +15,7 @@ FAULTS = {
     "bad-values": "its data holds values that cannot be used",
     "bad-labels": "its labels cannot be used",
     "rare-class": "it has a class that too few people hold at any one site; merge or remove it",
+    "rare-values": "most of a column holds categories that too few people hold at any one site",
     "needs-all-sites": "it has a class of so few people that its update must be masked in a sum "
     "over many sites; keep privacy.secure_aggregation on, strategy.fraction at 1 and any "
     "strategy.min_clients at 6 or more",

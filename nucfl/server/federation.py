@@ -17,6 +17,8 @@ from nucfl.server.model import ServerModel
 from nucfl.server.roster import Roster
 from nucfl.tasks import task_of
 
+_TOO_RARE = ("rare-class", "rare-values")
+
 
 @dataclass
 class SiteFederation(Federation):
@@ -55,8 +57,8 @@ class SiteFederation(Federation):
         messages = self.roster.address(sites, self.round or self.state.round, request, content)
         self.aggregator.add_up(messages, [total], quorum)
         if failures := total.failures:
-            # This shows only once the sites' classes are merged, and waiting would not mend it.
-            if rare := {s: f for s, f in failures.items() if f.code == "rare-class"}:
+            # This shows only once the sites' names are merged, and waiting would not mend it.
+            if rare := {s: f for s, f in failures.items() if f.code in _TOO_RARE}:
                 by_site = {site: explain_failures({site: own}) for site, own in rare.items()}
                 raise SitesError(explain_failures(rare), by_site)
             if (valid := len(sites) - len(failures)) < quorum:

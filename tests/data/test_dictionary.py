@@ -135,6 +135,34 @@ def test_an_absent_column_and_a_mapping_give_the_model_of_tidy_files(run, save):
         run({"data.sites": paths, "data.site_map": changed}, mapped.path, resume=True)
 
 
+def test_the_federations_model_does_not_misread_a_mapped_sites_rows(run, save):
+    a, b = patients(0), patients(1)
+    odd, own = b.assign(glucose=b.glucose / 18), {"b": {"glucose": {"factor": 18}}}
+    path, source = save(b=odd, all=pd.concat([a.assign(site="a"), odd.assign(site="b")]))
+    finished = run({"data": {"source": source, "site_column": "site", "site_map": own}})
+    model = nucfl.load(finished.path)
+    assert model.predict_proba(source)[150:] == pytest.approx(model.predict_proba(b), abs=1e-5)
+    with pytest.raises(InputError, match="Use --site b"):
+        model.predict_proba(path)
+
+
+def test_a_private_site_may_map_its_label_and_lack_a_test(run, save, real_sites):
+    odd = in_mmol(patients(1)).drop(columns="lactate").rename(columns={"label": "died"})
+    sites = real_sites(save(a=patients(0), b=odd))
+    sites.start("b", own=ReadOptions(map=MMOL | {"label": {"from": "died"}}))
+    data = {"classes": ["no", "yes"], "categories": {"sex": ["female", "male"]}}
+    data["bounds"] = {"age": [0, 120], "glucose": [20, 400], "lactate": [0, 9]}
+    finished = run({"data": data, "privacy.epsilon": 3, "model.name": "linear"}, engine=sites)
+    assert nucfl.load(finished.path).card.data_schema.absent == ["lactate"]
+    assert sites.ledger("b").spent()[0] == 3
+
+
+def test_a_small_sites_own_coding_does_not_pass_as_rare_values(run, save):
+    small = patients(2, 24).assign(sex=[f"{word}{n}" for word in "mf" for n in "abcd" * 3])
+    with pytest.raises(InputError, match="24 of its 24 values would count as missing"):
+        run({"data.sites": save(a=patients(0), b=patients(1), c=small)})
+
+
 def test_a_real_sites_mapping_stays_there_and_serves_its_own_model(run, save, real_sites, tmp_path):
     a, b = patients(0), patients(1)
     sites = real_sites(save(a=a, b=in_mmol(b)))

@@ -92,6 +92,15 @@ def test_a_file_that_does_not_suit_is_named_to_the_operator_alone(run, real_site
     assert "has no column named died" in waiting(run, sites, QUICK | {"data": data}).words
 
 
+def test_an_operators_copy_may_confirm_more_than_the_server_but_not_less(run, sites, base):
+    study = QUICK | {"data.confirm": ["0"]}
+    terms = study_terms(planned_config(load_config(merge_config(base, nest_keys(study)))))
+    sites.start("a", approve=terms | {"data.confirm": []})
+    assert "data.confirm" in waiting(run, sites, study).words
+    sites.start("a", approve=terms | {"data.confirm": ["1", "0"]})
+    assert run(study, engine=sites).summary["rounds"] == 1
+
+
 def test_an_approval_outlasts_restarts_and_resumes_but_not_a_change(run, sites, tmp_path):
     waiting(run, sites, QUICK)
     study = approve(sites)

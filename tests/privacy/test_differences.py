@@ -10,6 +10,7 @@ from patients import STUDY, floored_sites, patients, save, sent_moments
 
 from nucfl import InputError
 from nucfl.client.rows import divide
+from nucfl.config.data import ReadOptions
 from nucfl.config.policy import SitePolicy, plan_settings
 from nucfl.config.values import merge_config, nest_keys
 from nucfl.data import read_site
@@ -41,13 +42,13 @@ def guarded(tmp_path):
     """Who is in the training, holdout and test rows of a new study, once it has been guarded."""
     numbers = itertools.count()
 
-    def go(table, changes=None, experiment=None, schema=None):
+    def go(table, changes=None, experiment=None, schema=None, own=None):
         number = next(numbers)
         [path] = save(tmp_path, **{f"export{number}": table})
         config = load_config(merge_config(STUDY, nest_keys(changes or {})))
         settings = plan_settings(config, server_evaluates=False)
         plan = Plan(experiment=experiment or f"{number:x}", settings=settings, data_schema=schema)
-        data = divide(read_site(tmp_path / path, config.read_options()), "a", config)
+        data = divide(read_site(tmp_path / path, config.read_options(), own=own), "a", config)
         data = Differences(SitePolicy()).divide(data, plan)
         place = [column.name for column in data.train.columns].index("serial")
         return [set(rows.x[:, place].tolist()) for rows in (data.train, data.holdout, data.test)]
@@ -159,6 +160,13 @@ def test_a_key_that_changes_one_persons_value_is_a_difference_too(guarded, chang
     guarded(table, usual | {"data.ignore": ["mrn", "pressure", "ward"]})
     assert len(guarded(table, usual)[0]) == 200
     assert len(guarded(table, usual | changes)[0]) == 190
+
+
+def test_a_changed_mapping_is_another_reading_of_the_same_people(guarded):
+    table, own = table_of(200), ReadOptions(map={"bp": {"from": "pressure", "missing": [999]}})
+    guarded(table, WHOLE)
+    assert len(kept := guarded(table, WHOLE, own=own)[0]) == 190
+    assert guarded(table, WHOLE, own=own)[0] == kept
 
 
 def test_keys_that_read_the_rows_alike_cost_nobody(guarded):

@@ -18,6 +18,7 @@ Sites = Mapping[str, Schema]
 # A stop, with the sites whose operators can settle it.
 Blamed = tuple[Sequence[str], Stop]
 _FLAG = ("0", "1")
+_WHOSE = "# A site sets its own mapping. For any other key, ask the coordinator."
 
 
 def agree(sites: Sites, options: ReadOptions) -> tuple[Schema, list[Finding]]:
@@ -68,7 +69,7 @@ def raise_for_sites(blamed: Sequence[Blamed], options: ReadOptions) -> None:
     for sites, stop in blamed:
         for site in sites:
             by_site[site].append(stop)
-    told = {site: _word(stops, options) for site, stops in by_site.items()}
+    told = {site: f"{_word(stops, options)}\n{_WHOSE}" for site, stops in by_site.items()}
     raise SitesError(_word([stop for _, stop in blamed], options), told)
 
 

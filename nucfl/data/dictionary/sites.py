@@ -46,6 +46,26 @@ def check_mapped(expected: Sequence[str], own: ReadOptions) -> None:
         )
 
 
+def for_new_file(source: object, options: ReadOptions, study: ReadOptions) -> ReadOptions:
+    """For the federation's model, which would take a mapped site's values for the study's.
+
+    Rows that name their site take its mapping. A file's name is too weak a sign to convert by.
+    """
+    if isinstance(source, str | Path):
+        site = name_file(Path(source))
+        shared, own, given = (mapping_of(o) for o in (study, study.for_site(site), options))
+        for name, entry in own.items():
+            is_unmapped = shared.get(name) == given.get(name) != entry
+            if is_unmapped and entry.changes_values and not entry.source:
+                raise InputError(
+                    f"{source} is named as the file of site {site}, whose {name} needs a mapping "
+                    f"that the federation's model does not hold. Use --site {site}, or give the "
+                    f"mapping with --set data.map.{name}.KEY=VALUE. If the file needs none, "
+                    f"--set 'data.map.{name}={{}}' says so."
+                )
+    return options.model_copy(update={"site_map": study.site_map})
+
+
 def check_server_file(rows: Dataset, schema: Schema, options: ReadOptions) -> list[Finding]:
     """Hold a test set or a holdout file to the agreed columns, and return what is mended."""
     if not rows.columns or not schema.columns:

@@ -36,7 +36,7 @@ def check_unnamed(
                 f"{problem}, so {len(lost):,} of its {len(filled):,} values would count as "
                 f"missing. The sites named {listing(wanted.categories, most=5)}. Say which is "
                 "which, or merge rare values, under the column's `values` in data.map.",
-                "does-not-fit",
+                "rare-values",
                 remedies=[Remedy(("map", own.name, "values"), matched)] if matched else [],
                 prefix=f"{origin}, ",
                 subject=own.name,

@@ -128,6 +128,8 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     if schema.columns:
         names = listing((column.name for column in schema.columns), most=30)
         log.info(f"The columns are {names}; NaN is a missing value.")
+    if mapped := [name for name, entry in model.card.reading.map.items() if entry.changes_values]:
+        log.info(f"The file holds no data.map: give {listing(mapped)} as the study has them.")
     if worded := [column.name for column in schema.columns if not column.coded_by_value]:
         log.info(f"Give {listing(worded)} as the codes in the file's `columns` metadata.")
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.config.settings import validate
 from nucfl.data.dataset import UNLABELLED, Dataset, Keep, NewDataset
 from nucfl.data.dictionary.names import merge_entries
+from nucfl.data.dictionary.sites import for_new_file
 from nucfl.data.reading import read
 from nucfl.data.schema.encoder import Encoder, as_tensor
 from nucfl.data.schema.schema import Schema
@@ -57,6 +59,8 @@ class Model:
     module: nn.Module
     card: Card
     backbone: Backbone | None = None  # it runs before `module` if frozen, or else inside it
+    # No model file holds data.site_map, but the run's folder does.
+    study: ReadOptions | None = None
 
     @classmethod
     def load(cls, run: Path, site: str | None = None, code: str | None = None) -> Self:
@@ -90,7 +94,9 @@ class Model:
                 f"The weights in {path} do not fit {card.model} as it is now. "
                 "Restore the code that the run was trained with."
             ) from error
-        return cls(module.eval(), card, backbone)
+        return cls(
+            module.eval(), card, backbone, None if card.site else _read_site_map(path.parent)
+        )
 
     @property
     def classes(self) -> list[str]:
@@ -131,7 +137,10 @@ class Model:
         """New rows in the schema's layout, with the reasons for which any are referred."""
         schema = self.card.data_schema
         backbone = FinishedBackbone(self.backbone, schema) if self.backbone else None
-        rows = read(source, options or self.card.reading, schema, backbone=backbone, keep=keep)
+        options = options or self.card.reading
+        if self.study:
+            options = for_new_file(source, options, self.study)
+        rows = read(source, options, schema, backbone=backbone, keep=keep)
         return refer_rows(rows, schema)
 
     def reasons_to_refer(self, x: Any) -> list[str]:
@@ -164,6 +173,14 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<nucfl model: {self.card.model}, {len(self.classes)} classes>"
+
+
+def _read_site_map(run: Path) -> ReadOptions | None:
+    with suppress(InputError):  # a model that was copied away from its config still predicts
+        data = RunFolder(run).config_values().get("data", {})
+        if data.get("site_map"):
+            return validate(ReadOptions, {key: data.get(key, {}) for key in ("map", "site_map")})
+    return None
 
 
 def _refuse_unfinished(run: Path) -> InputError:
