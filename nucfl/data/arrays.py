@@ -25,6 +25,9 @@ from nucfl.data.schema.schema import MAX_CLASSES, MAX_VALUES_PER_ROW, Schema
 from nucfl.errors import InputError, listing
 
 MAX_ARRAY_BYTES = 16 * 2**30
+CONTINUOUS = "A continuous outcome is not supported."
+SEVERAL_FINDINGS = "Several findings in one row's label are not supported yet."
+_CUT_THEM = f"{CONTINUOUS} Cut it into a few classes before saving it."
 # zipfile raises RuntimeError for a password or an unknown compression.
 BAD_ARCHIVE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, gzip.BadGzipFile)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -166,6 +169,9 @@ def from_arrays(
         )
     if y.shape not in ((len(x),), (len(x), 1)):
         needs = "It needs one label a row (for one-hot labels, save y.argmax(1))."
+        if y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all():
+            # With argmax, a row would lose all but its first finding.
+            needs = SEVERAL_FINDINGS if (y.sum(1) > 1).any() else needs
         raise malformed(origin, f"has {len(x)} inputs but labels of shape {y.shape}. {needs}")
     if not len(x):
         raise data_error("too-few-rows", f"{origin} has no rows.")
@@ -181,7 +187,12 @@ def index_labels(
     if y.dtype.kind in "biuf" and (np.abs(values) < 2.0**53).all() and not (values % 1).any():
         values = values.astype(np.int64)
     elif y.dtype.kind not in "US":
-        raise data_error("bad-labels", f"{origin} has labels that are not whole numbers or text.")
+        problem = f"{origin} has labels that are not whole numbers or text."
+        is_measured = y.dtype.kind == "f" and np.isfinite(values).all()
+        raise data_error("bad-labels", f"{problem} {_CUT_THEM}" if is_measured else problem)
+    if len(values) > MAX_CLASSES and values.dtype.kind == "i":
+        problem = f"has labels past the limit of {MAX_CLASSES:,} classes, as measurements would be."
+        raise data_error("bad-labels", f"{origin} {problem} {_CUT_THEM}")
     if max(len(values), len(declared or ())) > MAX_CLASSES:
         raise too_large(origin, f"{MAX_CLASSES:,} classes")
     written = _decode(values)

@@ -136,11 +136,13 @@ def list_stops(
     findings: Iterable[Finding], origin: str, options: ReadOptions, most: int | None = None
 ) -> str:
     stops = _choose_stops(findings)
-    if len(stops) == 1:
+    # The stops of several columns may share one message.
+    told = list(dict.fromkeys(stop.message for stop in stops))
+    if len(told) == 1:
         lines = [f"{stops[0].prefix or f'{origin}: '}{stops[0].message}"]
     else:
-        lines = [f"{origin} has {len(stops)} problems:", *(f"- {s.message}" for s in stops[:most])]
-        lines += [f"- {len(stops) - most} more."] if most and len(stops) > most else []
+        lines = [f"{origin} has {len(told)} problems:", *(f"- {text}" for text in told[:most])]
+        lines += [f"- {len(told) - most} more."] if most and len(told) > most else []
     return "\n".join([*lines, *word_remedies(stops, options)])
 
 

@@ -14,7 +14,20 @@ from nucfl.config.data import BUILT_IN_DATA, ReadOptions
 from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
-from nucfl.data.checks import ParsedSource, identifiers, images, owner, reader, values
+from nucfl.data.checks import (
+    ParsedSource,
+    declarations,
+    identifiers,
+    images,
+    labels,
+    leakage,
+    missing_codes,
+    owner,
+    reader,
+    spellings,
+    units,
+    values,
+)
 from nucfl.data.dataset import Dataset, Keep, NewDataset, SourceSplit
 from nucfl.data.dictionary import remedies
 from nucfl.data.dictionary.names import dump_mapping
@@ -45,12 +58,23 @@ if TYPE_CHECKING:
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
 Check = Callable[[ParsedSource], Iterable[Finding]]
 
+VALUE_CHECKS: list[Check] = [
+    spellings.check_case,
+    spellings.check_na_answers,
+    missing_codes.check_missing_codes,
+    units.check_mixed_units,
+    declarations.check_categories_fit,
+    declarations.check_bounds_fit,
+]
 CHECKS: list[Check] = [
     reader.check_table,
     values.check_header,
     values.check_hidden_header,
+    # A column's first stop is the one that is told, so these go before the one for identifiers.
+    labels.check_continuous_outcome,
+    labels.check_several_findings,
     identifiers.check_label_names,
-    values.check_labels,
+    labels.check_numbers_among_words,
     identifiers.check_categories,
     identifiers.check_numbers,
     identifiers.check_subgroups,
@@ -60,13 +84,20 @@ CHECKS: list[Check] = [
     remedies.check_is_table,
     remedies.check_classes_match,
     grouping.check_groups,
+    *VALUE_CHECKS,
+    spellings.check_class_spellings,
+    leakage.check_leakage,
     values.check_array_scales,
     images.check_scan_contrast,
     identifiers.check_class_names,
     # Checks that use `ParsedSource.finished` come last, so that every stop above is listed.
 ]
 # A server's test set is not split, and nothing of it is sent, so most checks do not concern it.
-TEST_SET_CHECKS: list[Check] = [reader.check_table, values.check_labels]
+TEST_SET_CHECKS: list[Check] = [
+    reader.check_table,
+    labels.check_numbers_among_words,
+    *VALUE_CHECKS,
+]
 
 log = logging.getLogger("nucfl")
 

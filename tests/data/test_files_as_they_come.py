@@ -141,7 +141,7 @@ def test_codes_that_are_one_number_are_asked_about(read, tmp_path, pair):
     np.savez(tmp_path / "a.npz", x=np.eye(2), y=pair)
     with pytest.raises(InputError, match="different codes"):
         read_site(tmp_path / "a.npz", ReadOptions())
-    assert len(read(frame.assign(dx="D" + frame["dx"]), label="dx").classes) == 2
+    assert len(read(frame.assign(dx="D" + frame["dx"]), label="dx", ignore=["label"]).classes) == 2
     sites = {code: read(BASE.assign(dx=code), categorical=["dx"]) for code in pair}
     described = {name: describe(split_site(rows, name, 0, 0, 0)) for name, rows in sites.items()}
     with pytest.raises(InputError, match=f"{pair[0]} at {pair[0]}"):
@@ -299,25 +299,28 @@ def test_a_16_bit_tiff_whose_zero_is_white(tmp_path):
     np.testing.assert_allclose(read_site(tmp_path, ReadOptions()).x[0], 255 - 255 * RAMP, atol=0.6)
 
 
-def test_sensors_on_unlike_scales_bring_a_notice_and_pictures_do_not(tmp_path):
-    def notes(x):
+def test_sensors_on_unlike_scales_stop_and_pictures_do_not(tmp_path):
+    def read_rows(x, **keys):
         np.savez(tmp_path / "a.npz", x=x, y=np.arange(len(x)) % 2)
-        return read_site(tmp_path / "a.npz", ReadOptions()).notes
+        return read_site(tmp_path / "a.npz", ReadOptions(**keys))
 
     noise = np.random.default_rng(0).normal(size=(50, 3, 20))
     sensors = noise * [[0.2], [15], [1]] + [[36.8], [80], [97]]
     for x in (sensors, sensors.swapaxes(1, 2)):
-        assert "x.reshape(len(x), -1)" in notes(x)[0]
-    assert not notes(noise)
-    assert not notes(sensors.reshape(50, -1))
-    assert not notes(load_digits().images / 16 - 0.3)
+        with pytest.raises(InputError, match=r"x\.reshape\(len\(x\), -1\)"):
+            read_rows(x)
+    assert not read_rows(sensors, confirm=["pixels"]).notes
+    assert not read_rows(noise).notes
+    assert not read_rows(sensors.reshape(50, -1)).notes
+    assert not read_rows(load_digits().images / 16 - 0.3).notes
 
 
 @pytest.mark.parametrize("axis", [1, 3])
-def test_sensors_with_an_axis_for_one_channel_bring_the_notice_too(tmp_path, axis):
+def test_sensors_with_an_axis_for_one_channel_stop_too(tmp_path, axis):
     x = np.random.default_rng(0).normal(size=(30, 4, 20)) * np.array([[1], [1], [500], [1]])
     np.savez(tmp_path / "a.npz", x=np.expand_dims(x, axis), y=np.arange(30) % 2)
-    assert "very different scales" in read_site(tmp_path / "a.npz", ReadOptions()).notes[0]
+    with pytest.raises(InputError, match="very different scales"):
+        read_site(tmp_path / "a.npz", ReadOptions())
 
 
 @pytest.mark.parametrize(("top", "warned"), [(4096, True), (60_000, False), (1, False)])

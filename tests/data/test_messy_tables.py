@@ -221,7 +221,7 @@ def test_numbers_that_pandas_wrote_come_back_exactly(tmp_path_factory, numbers, 
     path = tmp_path_factory.getbasetemp() / "numbers.csv"
     frame = pd.DataFrame({"n": [0.5, *numbers], "label": "a"})
     frame.to_csv(path, sep=";", decimal=decimal, index=False)
-    np.testing.assert_array_equal(read_site(path, ReadOptions()).x[:, 0], frame["n"])
+    np.testing.assert_array_equal(read_site(path, ReadOptions(numeric=["n"])).x[:, 0], frame["n"])
 
 
 def test_labels_merge_across_case_and_by_the_map(read):

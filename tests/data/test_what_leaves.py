@@ -147,8 +147,8 @@ def save_column(path, name, values):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("name", [f"Drug {n % 12}" for n in range(60)]),
-        ("desk", ["a@example.org", "b@example.org"] * 30),
+        ("name", [f"Drug {n // 5}" for n in range(60)]),
+        ("desk", ["a@example.org"] * 30 + ["b@example.org"] * 30),
         ("why", [f"seen by the nurse on day {n}" for n in range(4)] + ["no"] * 56),
     ],
 )

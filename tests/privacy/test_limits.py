@@ -141,6 +141,7 @@ def test_bounds_that_single_out_the_people_between_them_are_refused(run, tmp_pat
     tables = {name: patients(100, seed) for seed, name in enumerate("abc")}
     sites = floored_sites(save(tmp_path, **tables), tmp_path)
     changes = {"data.bounds": {"pressure": [129.5, 130.5]}, "evaluation.external": external}
+    changes["data.confirm"] = ["pressure"]
     with pytest.raises(InputError, match=r"no approval lifts \(data.bounds\)"):
         run(WHOLE | changes, engine=sites)
     assert all(reply.has_error() for *_, reply in sites.exchanged)

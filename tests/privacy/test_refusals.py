@@ -39,7 +39,9 @@ def first_reply(run, tmp_path):
 def test_bounds_do_not_find_the_highest_value(first_reply):
     highest = patients(300, 0).pressure.max()
     for low in (highest - 0.75, highest + 0.25):
-        assert first_reply({"data.bounds": {"pressure": [low, low + 0.25]}}) is None
+        bounds = {"data.bounds": {"pressure": [low, low + 0.25]}}
+        assert first_reply(bounds | {"data.confirm": ["pressure"]}) is None
+        assert '"code":"bad-values","key":"data.bounds"' in first_reply(bounds)
 
 
 def test_a_list_of_labels_does_not_find_the_highest_value(first_reply, tmp_path):
@@ -82,7 +84,11 @@ def test_honest_bounds_on_a_marker_that_few_have_are_not_refused(run, tmp_path, 
 @pytest.mark.parametrize(
     ("others", "changes", "expected"),
     [
-        ("b", {"data.bounds": {"pressure": [129.5, 130.5]}}, "would single them out"),
+        (
+            "b",
+            {"data.bounds": {"pressure": [129.5, 130.5]}, "data.confirm": ["*"]},
+            "would single them out",
+        ),
         ("b", {"data.classes": ["ill", "well"]}, "even if one patient causes it"),
         ("b", {}, "too few people here are of the class odd"),
         ("bcdefghij", {"strategy.min_clients": 2}, "any strategy.min_clients at 6 or more"),

@@ -168,16 +168,16 @@ def test_five_odd_or_missing_values_are_counted(told):
 def test_bounds_that_leave_one_patient_unclipped_show_nothing(told):
     table = patients(100, 0)
     second, top = np.sort(table.pressure.unique())[-2:]
-    schema = told(table, bounds={"pressure": [second, top + 50]})
+    schema = told(table, bounds={"pressure": [second, top + 50]}, confirm=["pressure"])
     assert column(schema, "pressure")[1] == Moments(count=100, mean=second)
 
 
 def test_bounds_with_one_patient_between_them_show_nothing(told):
     table = patients(100, 0)
     table.loc[0, "pressure"] = 130.5
-    schemas = [told(table, bounds={"pressure": [130, 131]})]
+    schemas = [told(table, bounds={"pressure": [130, 131]}, confirm=["pressure"])]
     table.loc[0, "pressure"] = 130.75
-    assert told(table, bounds={"pressure": [130, 131]}) == schemas[0]
+    assert told(table, bounds={"pressure": [130, 131]}, confirm=["pressure"]) == schemas[0]
     assert column(schemas[0], "pressure")[1].lower_code == 130
 
 

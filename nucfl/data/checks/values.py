@@ -1,4 +1,4 @@
-"""Checks for values that were read without error, but probably not as they were meant."""
+"""Checks for a layout that was read without error, but probably not as it was meant."""
 
 import math
 import re
@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nucfl.config.data import PIXELS
+from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data.checks import ParsedSource
-from nucfl.data.findings import Finding, Note, Stop
+from nucfl.data.findings import Finding, Stop
 from nucfl.data.schema import naming
 from nucfl.data.tables.header import HEAD_ROWS
 
@@ -74,36 +76,12 @@ def check_hidden_header(source: ParsedSource) -> Iterator[Finding]:
             return
 
 
-def check_labels(source: ParsedSource) -> Iterator[Finding]:
-    """A table's labels may be measurements, or partly numbers and partly words."""
-    if not source.table or not (label := source.label) or source.options.classes:
-        return
-    table, cells, classes = source.table, label.cells, list(label.counts)
-    if len(classes) > 20 and any(naming.is_number(name) and "." in name for name in classes):
-        advice = "Set data.label to the column of classes, or list them in data.classes."
-        problem = f"has measurements, not classes, in {cells.heading}. {advice}"
-        columns, prefix = (cells.position,), f"{table.origin} "
-        yield Stop(problem, "bad-labels", "data.label", columns, prefix=prefix)
-    label_map = source.options.label_map
-    mapped = [naming.normalize_value(key) for key in label_map]
-    unmapped = ~np.isin([naming.normalize_value(name) for name in label.written], mapped)
-    numbers = unmapped & np.array(
-        [naming.is_number(n) for n in naming.map_labels(label.written, label_map)]
-    )
-    words = unmapped & ~numbers
-    if numbers.any() and words.any() and not naming.is_alphabet(classes):
-        rarer = min(words, numbers, key=lambda mask: mask[cells.index].sum())
-        problem = "stands among labels that are partly numbers and partly words. Mend it, or"
-        advice = "say in data.label_map which class it is."
-        yield table.bad_cell(cells, rarer, f"{problem} {advice}", "data.label_map").stop
-
-
 def check_array_scales(source: ParsedSource) -> Iterator[Finding]:
     """Rows with two axes are scaled as one grey image, which drowns a sensor with small values."""
     x = source.dataset.x
     sides = [side for side in x.shape[1:] if side > 1]
     is_grey = x.ndim == 3 or (x.ndim == 4 and 1 in (x.shape[1], x.shape[3]))
-    if len(sides) != 2 or not is_grey or x.dtype == np.uint8:
+    if len(sides) != 2 or not is_grey or x.dtype == np.uint8 or len(x) < FEWEST_PEOPLE:
         return
     step = math.ceil(math.prod(x.shape) / 10**6)
     sample = np.asarray(x[::step], dtype=np.float64).reshape(-1, *sides)
@@ -111,8 +89,12 @@ def check_array_scales(source: ParsedSource) -> Iterator[Finding]:
     # The edge of a picture hardly varies either, but that is because it is mostly one value.
     spreads = [line.std() for line in lines if 2 * (line == np.median(line)).sum() < line.size]
     if spreads and sample.std() >= 10 * min(spreads):
-        yield Note(
-            f"Each row of shape {x.shape[1:]} is scaled as one grey image, but its lines are on "
-            "very different scales, so the small ones are lost. If they are sensors, save "
-            "x.reshape(len(x), -1) instead, in which each value is scaled by itself."
+        yield Stop(
+            f"has rows of shape {x.shape[1:]}, which would be scaled as one grey image. Their "
+            "lines are on very different scales, so the small ones would be lost. If they are "
+            "sensors, save x.reshape(len(x), -1) instead, in which each value is scaled by itself.",
+            "bad-values",
+            "data.confirm",
+            prefix=f"{source.dataset.origin} ",
+            subject=PIXELS,
         )

@@ -12,7 +12,7 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Mend, data_error
 from nucfl.data.schema.features import Column, inputs_last
 from nucfl.data.schema.floors import FEWEST_PUBLISHED
-from nucfl.data.schema.naming import column_key, in_order, match_classes, normalize_value, tidy
+from nucfl.data.schema.naming import column_key, match_classes, name_categories, tidy
 from nucfl.errors import listing, suggestion
 
 
@@ -29,7 +29,7 @@ def apply_declarations(
     if options.classes:
         dataset = _declare_classes(dataset, [tidy(name) for name in options.classes])
     if options.categories:
-        dataset = _declare_categories(dataset, options.categories)
+        dataset = _declare_categories(dataset, options)
     if not has_inputs:
         return dataset.identify_rows()
     return declare_inputs(dataset, options, PIXELS if dataset.kind == "images" else None, floor)
@@ -63,16 +63,15 @@ def _declare_classes(dataset: Dataset, classes: list[str]) -> Dataset:
     return replace(dataset, y=y, classes=classes, declared=True)
 
 
-def _declare_categories(dataset: Dataset, declared: dict[str, list[str]]) -> Dataset:
-    """Any other value counts as missing. Refusing it would let a server search for values."""
+def _declare_categories(dataset: Dataset, options: ReadOptions) -> Dataset:
+    """Any other value counts as missing. Refusing a few would let a server search for values."""
     if dataset.kind != "table":
         problem = "data.categories applies to tables only."
         raise data_error("bad-setting", problem, "data.categories")
     x, columns, dropped = np.array(dataset.x), list(dataset.columns), []
-    by_key = {column_key(name): values for name, values in declared.items()}
     for place, own in enumerate(dataset.columns):
-        if own.name in by_key:
-            columns[place] = Column.of(own.name, in_order(map(normalize_value, by_key[own.name])))
+        if declared := name_categories(own.name, options):
+            columns[place] = Column.of(own.name, declared)
             filled = ~np.isnan(x[:, place])
             x[:, place] = own.recode(x[:, place], columns[place])
             if count := np.isnan(x[filled, place]).sum():
@@ -106,7 +105,7 @@ def _declare_codes(dataset: Dataset, keys: list[str], floor: int) -> Dataset:
 
 
 def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
-    """Move values into their bounds. Refusing them would let a server search for extremes."""
+    """Move values into their bounds. Refusing a few would let a server search for extremes."""
     x, moved, narrow = np.array(dataset.x, dtype=np.float32), [], {}
     for name, values in _select(dataset, x, bounds).items():
         low, high = bounds[name]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nucfl.config.data import EVERY_INPUT, ReadOptions
 from nucfl.errors import InputError, suggestion
 from nucfl.runtime.seeds import derive_seed
 
@@ -29,6 +30,10 @@ DATE = (
     rf"|\d{{1,2}}[.]?[ -]{_MONTH}([ ,-].*)?|{_MONTH}[ -]\d{{1,4}}([ ,].*)?"
 )
 _NUMBER = re.compile(r"[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
+_AMOUNT = re.compile(
+    r"(^|[_.])(dos(e|age)|cost|charge|price|income|salary|wage|spend|amount|payment|count|"
+    r"duration|length_of_stay|los|stay|day|hour|minute|week|month)s?($|[_.\d])"
+)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u2014", "''\"\"---")
 MERGED_CODES = (
@@ -97,6 +102,37 @@ def _column_keys(names: tuple[str, ...]) -> frozenset[str]:
     return frozenset(map(column_key, names))
 
 
+def names_amount(key: str) -> bool:
+    """Whether a column is named as a quantity of something, of which one can have none."""
+    return _AMOUNT.search(key) is not None
+
+
+def declared_categories(key: str, options: ReadOptions) -> list[str]:
+    return next((own for name, own in options.categories.items() if column_key(name) == key), [])
+
+
+def keep_apart(declared: Sequence[str], options: ReadOptions) -> frozenset[str]:
+    """The values, normalised, that a declared list makes count as they are spelt.
+
+    They are those that it spells in several ways, as AA and Aa, or that would be missing, as NA.
+    """
+    if EVERY_INPUT in options.confirm:  # a run of an earlier release reads as it did then
+        return frozenset()
+    spellings = Counter(map(normalize_value, set(map(tidy, declared))))
+    return frozenset(key for key, n in spellings.items() if key and (n > 1 or key in MISSING))
+
+
+def name_value(text: str, kept: frozenset[str]) -> str:
+    """The name of a category. `kept` comes from `keep_apart`."""
+    return tidy(text) if (key := normalize_value(text)) in kept else key
+
+
+def name_categories(key: str, options: ReadOptions) -> list[str]:
+    """A column's declared categories, by the names that a schema gives them."""
+    kept = keep_apart(declared := declared_categories(key, options), options)
+    return in_order(name_value(text, kept) for text in declared)
+
+
 def hash_ids(names: Iterable[str]) -> NDArray[np.int64]:
     """Numbers for identifiers, equal at every site however its program wrote them (012, 12.0)."""
     return np.array([derive_seed(0, "group", normalize_value(name)) for name in names], np.int64)
@@ -131,7 +167,9 @@ def find_class(name: str, classes: Sequence[str], setting: str) -> int:
     return place
 
 
-def merge_spellings(names: list[str], rows: NDArray[Any]) -> tuple[NDArray[np.int64], list[str]]:
+def merge_spellings(
+    names: list[str], rows: NDArray[Any], kept: frozenset[str] = frozenset()
+) -> tuple[NDArray[np.int64], list[str]]:
     """The class of each of `names[rows]`, and the classes, each in its commonest spelling.
 
     Yes and yes are one class. A and a are two if the labels are an alphabet's letters.
@@ -139,10 +177,12 @@ def merge_spellings(names: list[str], rows: NDArray[Any]) -> tuple[NDArray[np.in
     counts = Counter[str]()
     for name, count in zip(names, np.bincount(rows), strict=True):
         counts[name] += count
-    key = str if is_alphabet(names) else normalize_value
+    is_exact = is_alphabet(names)
+    keys = {name: name if is_exact else name_value(name, kept) for name in counts}
     rarest_first = sorted(counts, key=lambda name: (counts[name], name))
-    classes = in_order({key(name): name for name in rarest_first}.values())
-    return match_classes(names, classes)[rows], classes
+    classes = in_order({keys[name]: name for name in rarest_first}.values())
+    places = {keys[name]: place for place, name in enumerate(classes)}
+    return np.array([places[keys[name]] for name in names], dtype=np.int64)[rows], classes
 
 
 def map_labels(names: Iterable[str], label_map: Mapping[str, str]) -> list[str]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from nucfl.config.data import ReadOptions
 from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.checks.identifiers import identifier_stop
+from nucfl.data.checks.labels import many_labels_stop
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.absent import find_absences
 from nucfl.data.dictionary.mapping import map_table
@@ -25,7 +26,14 @@ from nucfl.data.findings import (
 )
 from nucfl.data.people.columns import set_ids_aside
 from nucfl.data.schema.features import Column
-from nucfl.data.schema.naming import column_key, is_listed, map_labels, matches, merge_spellings
+from nucfl.data.schema.naming import (
+    column_key,
+    is_listed,
+    keep_apart,
+    map_labels,
+    matches,
+    merge_spellings,
+)
 from nucfl.data.schema.schema import LABELS, MAX_CATEGORIES
 from nucfl.data.tables import values
 from nucfl.data.tables.header import training_header
@@ -105,13 +113,13 @@ def _read_labels(
     source: ParsedSource, reader: ColumnReader, cells: Cells
 ) -> tuple[NDArray[np.int64], list[str]]:
     if len(cells.values) > _MAX_SPELLINGS:
-        raise identifier_stop(source, cells, "data.label").error()
-    label_map = source.options.label_map
+        raise many_labels_stop(source, cells, reader.is_number(cells)).error()
+    label_map, kept = source.options.label_map, keep_apart(source.options.classes, source.options)
     try:
-        written = reader.labels(cells, allowed_missing=list(label_map))
+        written = reader.labels(cells, allowed_missing=[*label_map, *kept])
     except DataError as error:
         raise offer_blank_label(error.stop, reader, cells).error() from None
-    y, classes = merge_spellings(map_labels(written, label_map), cells.index)
+    y, classes = merge_spellings(map_labels(written, label_map), cells.index, kept)
     counts = dict(zip(classes, np.bincount(y).tolist(), strict=True))
     source.label = LabelColumn(cells, written, counts)
     return y, classes

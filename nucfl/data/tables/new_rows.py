@@ -18,7 +18,14 @@ from nucfl.data.findings import Mend, collecting, does_not_fit, raise_stops
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import compact, conform_columns
 from nucfl.data.schema.features import FLOAT32_MAX, Column
-from nucfl.data.schema.naming import MISSING, column_key, is_listed, is_number, normalize_value
+from nucfl.data.schema.naming import (
+    MISSING,
+    column_key,
+    is_listed,
+    is_number,
+    keep_apart,
+    normalize_value,
+)
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.header import model_header
@@ -173,6 +180,8 @@ def read_few_rows(frame: pd.DataFrame, options: ReadOptions, schema: Schema) -> 
     if schema.missing_zeros or any(is_number(normalize_value(w)) for w in options.missing):
         return None
     if options.map or options.site_map:
+        return None
+    if any(keep_apart(declared, options) for declared in options.categories.values()):
         return None
     cells = frame.to_numpy(object)
     try:

@@ -27,9 +27,12 @@ from nucfl.data.schema.naming import (
     MISSING_LEVEL,
     MISSING_NUMBER,
     code_forms,
+    declared_categories,
     find_merged_codes,
     in_order,
     is_number,
+    keep_apart,
+    name_value,
     normalize_value,
     tidy,
 )
@@ -180,11 +183,14 @@ class ColumnReader:
 
     def categories(self, cells: Cells, known: Sequence[str] = ()) -> tuple[Column, Values]:
         """The column, and each row's code. `known` are the categories of a trained model."""
-        names = [normalize_value(name) for name in self.names(cells)]
+        kept = keep_apart(declared_categories(cells.name, self._options), self._options)
+        names = [name_value(name, kept) for name in self.names(cells)]
         missing = self.is_missing(cells, MISSING_NUMBER)
         if known or not (missing | self.is_number(cells)).all() or missing.all():
             answers = np.isin(names, known) if known else np.True_
             missing &= self.is_missing(cells) | ~answers
+        if kept:
+            missing &= [normalize_value(name) not in kept for name in names]
         missing |= np.array(
             [is_number(n) and float(n) in self._missing_numbers for n in names], bool
         )

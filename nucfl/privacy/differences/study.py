@@ -125,6 +125,8 @@ class Study:
         config, sizes = self._config, np.bincount(parts, minlength=LEFT_OUT + 1).astype(np.uint64)
         keys = config.data.model_dump(include={"bounds", "missing", "categories", "label_map"})
         keys |= {"map": self._mapping} if self._mapping else {}
+        # Either of these can keep a few people's codes, which would otherwise count as missing.
+        keys |= {key: own for key in ("confirm", "numeric") if (own := getattr(config.data, key))}
         floor = max(FEWEST_PEOPLE, config.privacy.min_rows or 0)
         sums["settings"] = (
             SETS @ sizes * _checksum([keys, floor, config.data.image_size, *self._few])
