@@ -137,7 +137,10 @@ def _fit_calibrator(run: Run, calibrated_rows: int) -> Fit | None:
         return run.analysis.fit_calibrator(run, calibrated_rows)
     except UnansweredError as cause:
         if not calibrated_rows:  # a regression is calibrated as it is
-            run.state.note(f"The model is delivered uncalibrated, because {cause}.")
+            run.state.note(
+                f"The model is delivered uncalibrated, because {cause}. Use a site's own model, "
+                "which that site corrects on its own rows, or fit one with nucfl adapt."
+            )
         return None
 
 

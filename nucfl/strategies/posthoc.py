@@ -48,7 +48,12 @@ class _Nodes(Federation):
                 total.failures[name] = Failure("no reply")
         if total.failures:
             self.failed = explain_failures(total.failures)
-            self.note(f"Calibration went on without: {self.failed}")
+            if 2 * (replied := len(nodes) - len(total.failures)) <= len(nodes):
+                raise RunError(
+                    f"Calibration needs most of the nodes, and {replied} of {len(nodes)} replied. "
+                    f"{self.failed}"
+                )
+            self.note(f"The temperature or the metrics do not cover: {self.failed}")
         if not total.counted:
             raise UnansweredError(self.explain_silence(request))
         return Total(total.sums, tuple(total.counted))

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 
 from nucfl.calibration import fit_temperature
 from nucfl.calibration.calibrator import Calibrator
+from nucfl.calibration.posthoc.logistic import Logistic
 from nucfl.calibration.posthoc.temperature import (
     HIGHEST,
     LOWEST,
@@ -111,6 +112,23 @@ def test_a_badly_overconfident_model_is_mended_in_full_on_a_few_hundred_rows(out
 
 def test_equal_logits_leave_the_temperature_at_one():
     assert fit_temperature(np.zeros((4, 3)), [0, 1, 2, 0]) == 1
+
+
+@pytest.mark.parametrize("method", [Temperature(), Logistic(1)], ids=["temperature", "logistic"])
+@pytest.mark.parametrize("shrink", [True, False])
+@pytest.mark.parametrize("widest", [6, 0.6, 0.06])
+def test_the_lower_bound_is_never_delivered(method, shrink, widest):
+    rng, notes = np.random.default_rng(1), []
+    margins, labels = rng.uniform(0, widest, 5000), (rng.random(5000) < 0.5).astype(int)
+    log_odds = margins * (2 * labels - 1)
+    pool = Pool.of(np.column_stack([0 * margins, log_odds]), labels, notes.append)
+    values = method.fit(pool, Config(posthoc={"shrink": shrink})).values
+    [found] = values["temperature"]
+    assert found > 1.01 * LOWEST and "caution" in notes[-1]
+    trained, held, bound = (np.logaddexp(0, -margins / t).sum() for t in (1, found, LOWEST))
+    assert trained - held > 0.96 * (trained - bound)
+    risks = scipy.special.expit(log_odds / found + values.get("bias", [0, 0])[1])
+    assert risks.mean() == pytest.approx(labels.mean(), abs=0.01)
 
 
 def shrunk(logits, labels):

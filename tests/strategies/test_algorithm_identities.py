@@ -105,6 +105,14 @@ def test_fedspeed_without_a_radius_is_feddyn_on_equal_sites(run, equal):
     assert not same(run({**equal, "strategy.name": "fedspeed"}), feddyn, 1e-4)
 
 
+def test_ccvr_never_unlearns_a_class_that_it_could_not_see(run, base):
+    own = np.load(path := base["data"]["sites"][0])
+    np.savez(path, x=own["x"], y=own["y"] % 2)
+    ccvr = run({"strategy.name": "ccvr", "data.share": {"a": "samples"}})
+    assert np.array_equal(ccvr.vector, run().vector)
+    assert "only 2 of the 3" in " ".join(ccvr.summary["notes"])
+
+
 def test_ccvr_changes_the_last_layer_alone(run):
     ccvr, fedavg = run({"strategy.name": "ccvr", "data.share": "samples"}).weights, run().weights
     changed = {name for name in ccvr if not np.array_equal(ccvr[name], fedavg[name])}

@@ -66,6 +66,17 @@ def test_calibrate_without_rows_is_an_error():
         calibrate(answering(empty, empty), record(w=[0.0]))
 
 
+def test_calibrate_needs_most_of_the_nodes(monkeypatch):
+    rows = [(np.array([[0.0, 2], [1, 0], [0, 1]]), np.array([1, 0, 0]))] * 3
+    grid = answering(rows, rows)
+    exchange = grid.send_and_receive
+    monkeypatch.setattr(grid, "send_and_receive", lambda sent, **_: exchange(sent[:2]))
+    assert calibrate(grid, record(w=[0.0]))["raw"]["count"] == 6
+    monkeypatch.setattr(grid, "send_and_receive", lambda sent, **_: exchange(sent[:1]))
+    with pytest.raises(RunError, match="1 of 3 replied"):
+        calibrate(grid, record(w=[0.0]))
+
+
 def test_the_penalty_needs_the_nucfl_strategy():
     message = configure(FedAvg(), record(w=[0.0]), 2)[0]
     with pytest.raises(InputError, match="NUCFL"):

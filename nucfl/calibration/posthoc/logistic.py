@@ -16,7 +16,14 @@ from nucfl.calibration.blocks import total_people
 from nucfl.calibration.metrics import Floats, log_losses, softmax
 from nucfl.calibration.posthoc.evidence import is_beyond_chance, posterior_mean
 from nucfl.calibration.posthoc.method import Fit, PosthocMethod
-from nucfl.calibration.posthoc.temperature import HIGHEST, LOWEST, bound_warning, round_coarsely
+from nucfl.calibration.posthoc.temperature import (
+    FORGONE_GAIN,
+    HELD_BACK,
+    HIGHEST,
+    LOWEST,
+    bound_warning,
+    round_coarsely,
+)
 from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
 from nucfl.core import Arrays, Federation, Shapes, Total, are_counts
@@ -122,6 +129,9 @@ class _Trial:
             self.precision(prior),
         )
         step = -np.linalg.lstsq(precision, gradient)[0]
+        if _temperature(self.point) == (LOWEST if step[0] > 0 else HIGHEST):
+            # The slope can go no further, and the intercept must fit the slope that there is.
+            step = np.array([0.0, -gradient[1] / precision[1, 1]])
         growth = max(step[0], -_LONGEST_FACTOR * step[0]) / (_LONGEST_FACTOR - 1)
         shift = abs(gradient[1] / precision[1, 1]) / _LONGEST_SHIFT
         return step / max(1, growth, shift), float(-gradient @ step)
@@ -195,6 +205,19 @@ def _shrink(point: Floats, near: _Trial) -> Floats:
     return np.array([log_slope, shift - np.expm1(log_slope) * typical])
 
 
+def _hold_back(point: Floats, near: _Trial) -> Floats:
+    """Lower a slope that ran to its bound, at little cost in loss and none in the mean risk."""
+    (by_slope, both), (_, by_shift) = near.precision(_WIDE_PRIOR)
+    gradient = near.total.sums["gradient"]
+    # The loss rises by about rise * u + bend * u**2 / 2 as the slope's log falls by u.
+    rise = max(0.0, gradient[1] * both / by_shift - gradient[0])
+    bend, cost = max(by_slope - both**2 / by_shift - rise, 0.0), FORGONE_GAIN * max(near.gain, 1)
+    fall = 2 * cost / max(rise + np.sqrt(rise**2 + 2 * bend * cost), cost / 100)
+    log_slope = min(point[0], -np.log(LOWEST) - min(fall, np.log(_LONGEST_FACTOR)))
+    typical = both / by_shift / np.exp(near.point[0])
+    return np.array([log_slope, point[1] + (np.exp(point[0]) - np.exp(log_slope)) * typical])
+
+
 class Logistic(PosthocMethod):
     title = "logistic recalibration"
     queries = (LogisticSums,)
@@ -204,6 +227,7 @@ class Logistic(PosthocMethod):
         assert self.positive is not None  # the task refuses a study that has no risk
         search = _Search(federation, self.positive)
         point, near = search.penalised()
+        is_at_bound = _temperature(point) == LOWEST
         if config.posthoc.shrink:
             is_kept = self.is_calibrated and not is_beyond_chance(near.gain, 2, near.total.sums)
             point = np.zeros(2) if is_kept else _shrink(point, near)
@@ -212,6 +236,9 @@ class Logistic(PosthocMethod):
             point = _shrink(point, near)
         else:
             point = exact
+        if is_at_bound or _temperature(point) == LOWEST:
+            point = _hold_back(point, near)
+            federation.note(HELD_BACK)
         if warning := bound_warning(temperature := _temperature(point)):
             federation.note(warning)
         bias = np.where(np.arange(federation.classes) == self.positive, point[1], 0.0)

@@ -29,6 +29,11 @@ from nucfl.calibration.metrics import Floats, Labels, check_scores
 LOWEST, HIGHEST = 0.05, 100.0
 # The slope is smooth in log T: at this spacing a cubic spline finds its root to about 1e-7.
 LOG_GRID = np.linspace(np.log(LOWEST), np.log(HIGHEST), 257)
+FORGONE_GAIN = 0.02  # the share of the fall in log loss given up to stay off the lower bound
+HELD_BACK = (
+    "The calibration sharpens the model less than the held-out rows ask, which errs toward "
+    "caution. They hold almost no errors, or the model needs more training."
+)
 _MOST_EXACT_CLASSES, _GAPS, _CHUNK_ROWS = 200, 4096, 500
 _PRIOR_SCALE, _PRIOR_DEGREES = 0.2, 4
 _EXACT_FROM_INFORMATION = 250  # log T then has a standard error of 0.06
@@ -141,22 +146,24 @@ def shrink_temperature(exact: float, slopes: Floats) -> float:
 
 
 def bound_warning(temperature: float) -> str | None:
-    if temperature == LOWEST:
-        cause = "the model is underconfident even then, so it may need more training"
-    elif temperature == HIGHEST:
-        cause = "the model is little better than chance on the held-out rows"
-    else:
+    if temperature < HIGHEST:
         return None
-    return f"The temperature stopped at its bound, {temperature:g}: {cause}."
-
-
-def _hold_back(slopes: Floats) -> tuple[float, str]:
-    """Rows with no error would sharpen a model without end, so their fit is always shrunk."""
-    temperature = shrink_temperature(LOWEST, slopes)
-    return temperature, bound_warning(temperature) or (
-        "The temperature is shrunk toward 1, because the held-out rows hold almost no errors. The "
-        f"exact fit would run to its bound, {LOWEST:g}, and be overconfident."
+    return (
+        f"The temperature stopped at its bound, {HIGHEST:g}: the model is little better than "
+        "chance on the held-out rows, so its probabilities are made nearly even."
     )
+
+
+def _hold_back(slopes: Floats, temperature: float) -> float:
+    """Rows with no error would sharpen a model without end, so their fit is always shrunk.
+
+    If many rows outweigh the prior, it stops where nearly all of their gain has been made.
+    """
+    if (temperature := max(temperature, shrink_temperature(LOWEST, slopes))) >= 2 * LOWEST:
+        return temperature
+    points, gains = _gains(slopes, LOWEST)
+    enough = points[np.argmax(gains >= (1 - FORGONE_GAIN) * gains[-1])]
+    return max(temperature, float(np.exp(enough)))
 
 
 def pooled_temperature(logits: Floats, labels: Labels) -> float:
@@ -166,7 +173,7 @@ def pooled_temperature(logits: Floats, labels: Labels) -> float:
 def usable_temperature(logits: Floats, labels: Labels) -> tuple[float, str | None]:
     """The exact fit where there is one, and otherwise with a warning that says why not."""
     if (exact := pooled_temperature(logits, labels)) == LOWEST:
-        return _hold_back(grid_slopes(logits, labels))
+        return _hold_back(grid_slopes(logits, labels), exact), HELD_BACK
     return exact, bound_warning(exact)
 
 
@@ -217,14 +224,14 @@ class Temperature(PosthocMethod):
     def fit(self, federation: Federation, config: Config, after: Calibrator | None = None) -> Fit:
         total = federation.sum(Slopes(after=after))
         slopes, rows = total.sums["slopes"], int(total.sums["rows"])
-        temperature = temperature_from_slopes(slopes)
+        temperature = exact = temperature_from_slopes(slopes)
         if config.posthoc.shrink:
             gain = _gains(slopes, temperature)[1][-1]
             is_kept = self.is_calibrated and not is_beyond_chance(gain, 1, total.sums)
             temperature = 1.0 if is_kept else shrink_temperature(temperature, slopes)
         warning = bound_warning(temperature)
-        if temperature == LOWEST:
-            temperature, warning = _hold_back(slopes)
+        if exact == LOWEST and temperature < 2 * LOWEST:
+            temperature, warning = _hold_back(slopes, temperature), HELD_BACK
         if warning:
             federation.note(warning)
         return Fit({"temperature": np.array([temperature])}, rows, total.sites)

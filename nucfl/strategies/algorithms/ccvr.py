@@ -90,10 +90,11 @@ class CCVR(Algorithm):
                     drawn[label] = self.draw(*fit_gaussian(count, total, products), rng)
         if len(drawn) < len(classes):
             federation.note(
-                f"CCVR saw only {len(drawn)} of the {len(classes)} classes at the consenting sites."
+                f"CCVR saw only {len(drawn)} of the {len(classes)} classes at the consenting "
+                "sites. It would unlearn the others, so the last layer stays as it was trained."
             )
-        if drawn:
-            self.retrain(head, drawn, rng)
+            return
+        self.retrain(head, drawn, rng)
         if network.overflows():
             raise RunError(
                 "CCVR's last layer overflowed. Start anew with a lower strategy.head_lr."
