@@ -27,7 +27,7 @@ FAULTS = {
     "not-implied": "the study that it approved does not imply this request, or not so often",
     "past-limit": "a setting is past a limit that no approval lifts",
     "too-few-rows": "the plan leaves it too few rows to train on; lower data.holdout or data.test",
-    "data-changed": "its data has changed since it joined the run",
+    "data-changed": "its data has changed since it joined the run, or its privacy ledger has",
     "code-not-allowed": "its operator has not allowed the code or backbone, with --allow",
     "bad-model": "it cannot load or run the model, loss or algorithm",
     "other-backbone": "the hash of its backbone's files differs from the server's",
@@ -48,11 +48,13 @@ FAULTS = {
     "record-lost": "it cannot read the record of its earlier studies",
     "diverged": "the model gives NaN or infinity there, so training diverged",
     "cannot-write": "it cannot write to its --out folder",
+    "disk-full": "its disk is full",
     "failed": "it failed",
 }
 # Control characters, line separators, the marks that reorder a line, and the surrogates that stand
 # for a file name's bytes where those are not UTF-8.
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_names_with_breaks: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,19 @@ def missing_extra(need: str, extra: str, public: Fault | None = None) -> InputEr
 def visible(text: object) -> str:
     """Spell out, as Python would, each character that could act on a terminal or end a line."""
     return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1].replace("udc", "x"), str(text))
+
+
+def keep_on_one_line(name: str) -> None:
+    """Say that this is the user's text, so that a line break in it is never one of a message's."""
+    if "\n" in name.strip():
+        _names_with_breaks.add(name.strip())
+
+
+def visible_lines(text: str) -> str:
+    """As `visible`, but a message keeps its own lines."""
+    for name in sorted(_names_with_breaks, key=len, reverse=True):
+        text = text.replace(name, visible(name))
+    return "\n".join(map(visible, text.split("\n")))
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

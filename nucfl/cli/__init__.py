@@ -4,13 +4,23 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from nucfl import __version__
 from nucfl.cli import federation, simulate, use
-from nucfl.errors import InputError, RunError
+from nucfl.errors import InputError, RunError, keep_on_one_line, visible
+from nucfl.runtime.system import is_disk_full
+from nucfl.runtime.terminal import escape_unencodable, show
+
+
+class _Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        """Some releases of Typer escape each bracket for Rich, though they print plain text."""
+        return super().get_help(ctx).replace("\\[", "[")
+
 
 app = typer.Typer(
     add_completion=False,
@@ -35,12 +45,12 @@ for command in (
     use.audit,
     simulate.compare,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"nucfl {__version__}")
+        show(f"nucfl {__version__}")
         raise typer.Exit
 
 
@@ -55,9 +65,8 @@ def _about(
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, because a progress bar replaces it while it is shown.
-        prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        text = self.format(record)
+        show(f"Warning: {visible(text)}" if record.levelno == logging.WARNING else text, err=True)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -68,10 +77,22 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     # The working folder goes last, so that a user's `module:name` is found and shadows nothing.
     sys.path.append(str(Path.cwd()))
+    escape_unencodable()
+    for argument in sys.argv[1:] if arguments is None else arguments:
+        keep_on_one_line(argument)
+        keep_on_one_line(Path(argument).stem)  # which may become a site's name
     try:
         app(arguments, prog_name="nucfl")
     except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        _fail(f"Cannot write {error.filename or 'the result'}: {error.strerror or error}.", 1)
     finally:
         log.removeHandler(notices)
+
+
+def _fail(message: str, status: int) -> None:
+    show(f"Error: {message}", err=True)
+    sys.exit(status)

@@ -1,6 +1,5 @@
 """What a finished run, or a site's own model, shows on the screen."""
 
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,10 +8,12 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
+from nucfl.errors import visible
 from nucfl.report.pages import compare_simulated_sites, compare_with_regressions
 from nucfl.report.regression.table import tabulate_briefly
 from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import Summary
+from nucfl.runtime.terminal import show
 from nucfl.tasks import task_of
 from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
 
@@ -25,7 +26,7 @@ def show_summary(summary: Summary, path: Path) -> None:
     _show(task.state_guarantees(decision, metrics) if decision else [])
     joining = compare_with_regressions(path)
     _show([compare_simulated_sites(task, path), joining.caption if joining else None])
-    print(f"Run folder: {path}\nReport:     {path / 'report.html'}")
+    show(f"Run folder: {path}\nReport:     {path / 'report.html'}")
 
 
 def show_site(card: Card, summary: SiteSummary, out: Path) -> None:
@@ -37,25 +38,27 @@ def show_site(card: Card, summary: SiteSummary, out: Path) -> None:
     _show([task.compare_models([summary]), state_gain(summary)])
     _show([*task.state_guarantees(card, summary.own), state_coverage_range(card)])
     for note in summary.notes:
-        print(f"Warning: {note}", file=sys.stderr)
-    print(f"Model:  {out}\nReport: {out / 'report.html'}")
+        show(f"Warning: {note}", err=True)
+    show(f"Model:  {out}\nReport: {out / 'report.html'}")
 
 
 def _warn(faults: list[str]) -> None:
     if faults:
-        print("Warning:", *faults)
+        show(" ".join(["Warning:", *faults]))
 
 
 def _show(blocks: Iterable[str | TextTable | None]) -> None:
     for block in filter(None, blocks):
         if isinstance(block, str):
-            print(block)
+            show(block)
             continue
-        table = rich.table.Table(block.headings[0], box=box.SIMPLE_HEAD)
-        for heading in block.headings[1:]:
-            table.add_column(heading, justify="right")
-        for row in block.rows:
-            table.add_row(*map(Text, row))  # a class's name must not be read as markup
+        # A class's name must not be read as markup.
+        headings, *rows = ([Text(visible(c)) for c in row] for row in (block.headings, *block.rows))
+        table = rich.table.Table(box=box.SIMPLE_HEAD)
+        for place, heading in enumerate(headings):
+            table.add_column(heading, justify="right" if place else "left")
+        for row in rows:
+            table.add_row(*row)
         _show([block.caption])
         Console().print(table)
         _show([block.footnote])

@@ -2,9 +2,7 @@
 
 import math
 import os
-import shlex
 import signal
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +12,7 @@ from typer import Argument, Exit, Option
 from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
 from nucfl.errors import InputError, listing, suggestion
 from nucfl.runtime.home import home_folder
+from nucfl.runtime.terminal import show, word_command
 
 SiteKitArgument = Annotated[Path, Argument(help="This site's kit.")]
 ServerKitArgument = Annotated[Path, Argument(help="The server's kit.")]
@@ -35,18 +34,18 @@ def provision(
     from nucfl.deploy import provision as kits
 
     changes = kits.provision(out, server, _names(sites), _names(revoke))
-    print(f"Server's kit: {out / kits.SERVER}")
+    show(f"Server's kit: {out / kits.SERVER}")
     for name in changes.added:
-        print(f"New kit for {name}: {out / name}")
+        show(f"New kit for {name}: {out / name}")
     if changes.kept:
-        print(f"Kept: {listing(changes.kept)}. To remove a site, use --revoke.")
+        show(f"Kept: {listing(changes.kept)}. To remove a site, use --revoke.")
     if changes.revoked:
-        print(f"Revoked: {listing(changes.revoked)}.")
+        show(f"Revoked: {listing(changes.revoked)}.")
     if changes.moved:
-        print("The server's address changed: each site needs it in its kit.json.")
+        show("The server's address changed: each site needs it in its kit.json.")
     if changes.revoked or changes.moved or (changes.kept and changes.added):
-        print("This takes effect when the server next starts with its updated kit.")
-    print(f"Hand each kit to its owner alone, and keep {out / kits.AUTHORITY_KEY} to yourself.")
+        show("This takes effect when the server next starts with its updated kit.")
+    show(f"Hand each kit to its owner alone, and keep {out / kits.AUTHORITY_KEY} to yourself.")
 
 
 def _names(text: str) -> list[str]:
@@ -201,16 +200,16 @@ def client(
             approve_command=_word_approve_command(kit),
         )
     except KeyboardInterrupt:
-        print("Stopped. The same command rejoins the run with this site's state.", file=sys.stderr)
+        show("Stopped. The same command rejoins the run with this site's state.", err=True)
         raise Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, before)
-    print("The run has finished.")
+    show("The run has finished.")
 
 
 def _word_approve_command(kit: Path) -> str:
-    home = f"NUCFL_HOME={shlex.quote(str(home_folder()))} " if os.getenv("NUCFL_HOME") else ""
-    return f"{home}nucfl approve {shlex.quote(str(kit.absolute()))}"
+    home = {"NUCFL_HOME": home_folder()} if os.getenv("NUCFL_HOME") else {}
+    return word_command(["nucfl", "approve", kit.absolute()], home)
 
 
 def approve(kit: SiteKitArgument) -> None:
@@ -219,7 +218,7 @@ def approve(kit: SiteKitArgument) -> None:
     from nucfl.privacy.approval.record import approve_waiting
 
     site_kit = read_site_kit(kit)
-    print(approve_waiting(site_kit.home, site_kit.name))
+    show(approve_waiting(site_kit.home, site_kit.name))
 
 
 def identity(
@@ -239,8 +238,8 @@ def identity(
     from nucfl.deploy.identities import make_identity
 
     line, story = make_identity(kit, made_here)
-    print(line)
-    print(story, file=sys.stderr)  # standard output holds the line alone, for scripts
+    show(line)
+    show(story, err=True)  # standard output holds the line alone, for scripts
 
 
 def roster(
@@ -260,10 +259,10 @@ def roster(
     from nucfl.deploy.identities import make_roster
 
     made = make_roster(kit, entries or [], min_cohort)
-    print(made.fingerprint)
-    print(
+    show(made.fingerprint)
+    show(
         f"That is the fingerprint of a roster of {len(made.keys)} sites ({listing(made.keys)}), "
         f"with at least {made.min_cohort} in any sum. Each site checks with the others that they "
         "all got it, then gives it to nucfl client --secure-aggregation --roster.",
-        file=sys.stderr,
+        err=True,
     )

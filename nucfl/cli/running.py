@@ -1,8 +1,6 @@
 """What the commands share: their arguments, and launching a run with its progress shown."""
 
-import shlex
 import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +13,7 @@ from nucfl.config.plugins import is_custom
 from nucfl.config.sections import REGRESSION, Config
 from nucfl.engines.launch import Engine, launch, prepare
 from nucfl.runs.folder import RunFolder
+from nucfl.runtime.terminal import show, word_command
 
 if TYPE_CHECKING:
     from nucfl.runs.events import Listener
@@ -70,7 +69,7 @@ def run_and_show(
             flags = [word for name in track for word in ("--track", name)]
             again = resume_command(command + flags, started[0], config, file)
             text = f"Stopped. Finished rounds are saved. Continue with:\n  {again}"
-        print(text, file=sys.stderr)
+        show(text, err=True)
         raise typer.Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, before)
@@ -82,8 +81,8 @@ def run_and_show(
 def resume_command(arguments: list[str], out: Path, config: Config, file: Path | None) -> str:
     """A resume reads no config file, so it must be told where the modules beside that file are."""
     names = (config.model.name, config.strategy.name, config.calibration.loss)
-    path = ["env", f"PYTHONPATH={file.parent}"] if file and any(map(is_custom, names)) else []
-    return shlex.join([*path, "nucfl", *arguments, "--out", str(out), "--resume"])
+    path = {"PYTHONPATH": file.parent} if file and any(map(is_custom, names)) else {}
+    return word_command(["nucfl", *arguments, "--out", out, "--resume"], path)
 
 
 @contextmanager
@@ -93,7 +92,7 @@ def show_progress(rounds: int) -> Iterator["Listener"]:
     from nucfl.runtime.progress import console, make_bar
 
     def print_line(number: int, text: str) -> None:
-        print(f"Round {number}/{rounds}  {text}".rstrip(), file=sys.stderr, flush=True)
+        show(f"Round {number}/{rounds}  {text}".rstrip(), err=True)
 
     if not console.is_terminal:
         yield ProgressText(print_line)

@@ -1,6 +1,5 @@
 """The commands that try a study on one machine: `nucfl run`, `check` and `compare`."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption
 from nucfl.errors import RunError
+from nucfl.runtime.terminal import show
 
 
 def run(
@@ -65,7 +65,7 @@ def check(
 
     from nucfl.use.check import check_file
 
-    print("\n".join(check_file(path, checked, min_rows, site)))
+    show("\n".join(check_file(path, checked, min_rows, site)))
 
 
 def compare(
@@ -80,10 +80,10 @@ def compare(
     try:
         tables, problems = runner.compare(sweep, out, jobs, assignments or ())
     except KeyboardInterrupt:
-        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        show("Stopped. Run the same command again to resume.", err=True)
         raise Exit(130) from None
-    print(formats.to_text(tables))
-    print(f"\nFull tables, with units: {out / 'comparison.html'}, and table.md, .csv, .tex.")
+    show(formats.to_text(tables))
+    show(f"\nFull tables, with units: {out / 'comparison.html'}, and table.md, .csv, .tex.")
     if problems:
         raise RunError(
             f"{len(problems)} of the sweep's runs failed; the same command tries them again. "

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 from nucfl.cli.running import set_option
+from nucfl.runtime.terminal import show
 
 ALARM = 3
 
@@ -86,7 +87,7 @@ def monitor(
 
     findings, page = monitor_file(run, data, out, site, assignments or ())
     notes = [f"Note: {note}" for note in findings.notes]
-    print(*judge(findings).lines, *notes, f"Report: {page}", sep="\n")
+    show(*judge(findings).lines, *notes, f"Report: {page}")
     if findings.alarm:
         raise Exit(ALARM)
 
@@ -97,7 +98,7 @@ def report(run: Annotated[Path, Argument(help="A finished run's folder.")]) -> N
     from nucfl.runtime.files import Output
 
     Output("report", run / "report.html", recognises=_is_models_page).check()
-    print(f"Report: {write_report(run)}")
+    show(f"Report: {write_report(run)}")
 
 
 def audit(
@@ -132,12 +133,12 @@ def audit(
     risks = RiskOptions(positive, subgroup or (), site, group)
     result = audit_file(predictions, kind, label, bins, risks)
     page = write_audit(result, out or Path(f"{predictions.stem}-audit"))
-    print("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]), end="\n\n")
+    show("\n".join(f"Assumed: {assumption}" for assumption in result["assumptions"]), end="\n\n")
     # The columns are plain, so that a narrow terminal or a pipe cannot cut any digits.
     alignment = {"colglobalalign": "right", "colalign": ["left"]}
-    print(tabulate(metric_rows(result), tablefmt="plain", disable_numparse=True, **alignment))
+    show(tabulate(metric_rows(result), tablefmt="plain", disable_numparse=True, **alignment))
     notes = [f"Note: {note}" for note in result["notes"]]
-    print("", *verdict_of(result).lines, *notes, f"Report: {page}", sep="\n")
+    show("", *verdict_of(result).lines, *notes, f"Report: {page}")
 
 
 def _is_models_page(path: Path) -> bool:

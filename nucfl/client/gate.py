@@ -27,6 +27,8 @@ from nucfl.protocol.messages import Instruction, Plan
 from nucfl.protocol.records import size_of
 from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import PrivacyStatement
+from nucfl.runtime.files import cannot_write
+from nucfl.runtime.system import is_disk_full
 
 Trained = tuple[int, dict[str, float]]  # the steps taken, and the details that were measured
 TrainingLoop = Callable[[Trainer], Trained]
@@ -179,17 +181,25 @@ class Gate:
         if isinstance(cause, UnapprovedError):  # the log says so once, however often it is sent
             number = AWAITS_APPROVAL if cause.public.code == "unapproved" else SITE_FAILED
             return Message(encode_fault(number, cause.public), reply_to=message)
+        if isinstance(cause, OSError) and is_disk_full(cause):
+            cause = cannot_write(cause.filename or "this site's disk", cause)
         number, fault = SITE_FAILED, Fault("failed", exception=type(cause).__name__)
         detail = f"it failed with {type(cause).__name__}: {cause}"
         if isinstance(cause, InputError):
-            number, fault, detail = BAD_INPUT, cause.public, str(cause)
+            fault, detail = cause.public, str(cause)
+            number = SITE_FAILED if fault.code == "disk-full" else BAD_INPUT
         elif isinstance(cause, DivergedError):
             fault, detail = Fault("diverged"), str(cause)
         error = encode_fault(number, fault, detail if self.policy.simulated else None)
         if not self.policy.simulated:
             log.error("%s", cause, exc_info=cause if fault.code == "failed" else None)
-        if self._write_log:
-            self._write_log(f"sent an error: {error.reason}")
+        try:
+            if self._write_log:
+                self._write_log(f"sent an error: {error.reason}")
+        except InputError as unlogged:  # what the log cannot hold may say nothing of the rows
+            if unlogged.public != fault:
+                log.error("%s", unlogged)
+            error = encode_fault(SITE_FAILED, unlogged.public)
         return Message(error, reply_to=message)
 
 

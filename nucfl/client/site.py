@@ -171,8 +171,9 @@ class Site:
             self._admitted = rules, instruction.plan, rows
         if not is_joining and instruction.digest != rows.digest:
             raise InputError(
-                "This site's data has changed since it joined the run, so it takes no further "
-                "part. Restore the data, and start the site again.",
+                "This site's data has changed since it joined the run or, in a private run, the "
+                "ledger in its $NUCFL_HOME is not the one that it joined with. So it takes no "
+                "further part. Restore what has changed, and start the site again.",
                 public=Fault("data-changed"),
             )
         return rows

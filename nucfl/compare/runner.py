@@ -96,6 +96,8 @@ def _complete(
         if not failures:
             plain = results[cell.key][0].metrics
             scores = f"accuracy {plain['accuracy']:.2%}, ECE {plain['ece']:.2%}"
+            if plain.get("is_risk") and plain.get("log_loss"):
+                scores = f"log loss {plain['log_loss']:.4f}"
             log.info("[%d/%d] %s: %s (%.0f s)", count, len(todo), cell, scores, seconds)
         publish()
     if problems and all_bad_input and not any(results.values()):

@@ -17,7 +17,7 @@ from nucfl.errors import InputError, listing, suggestion
 from nucfl.report.html import file_name
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.migrations import migrate_sweep_config, with_earlier_defaults
-from nucfl.runtime.files import check_format, write_atomically
+from nucfl.runtime.files import check_format, parse_json, write_atomically
 from nucfl.study.config import flatten_config, load_config
 
 FORMAT = 1
@@ -231,7 +231,7 @@ class SweepRun:
         if not (self.folder.is_dir() and self._record_path.exists()):
             return None
         try:
-            record: dict[str, Any] = json.loads(self._record_path.read_bytes())
+            record: dict[str, Any] = parse_json(self._record_path.read_bytes())
         except ValueError as error:
             raise InputError(
                 f"{self._record_path} is damaged. Delete {self.folder.parent} to run it again."

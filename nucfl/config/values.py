@@ -1,6 +1,7 @@
 """Config values before they are validated: TOML files, `--set` flags, and merging them."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,9 +13,17 @@ from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY
 from nucfl.config.mapping import split_map_key
 from nucfl.config.sections import SITE_SOURCES
 from nucfl.config.settings import as_list
-from nucfl.errors import InputError
+from nucfl.errors import InputError, keep_on_one_line
 
 Values = Mapping[str, Any]
+
+MOST_DEPTH, MOST_DIGITS, MOST_BYTES = 16, 100, 16 << 20
+_TOO_DEEP = f"nests its tables and lists deeper than the limit of {MOST_DEPTH}"
+_TOO_LONG = f"has a number of more than the limit of {MOST_DIGITS} digits"
+# The parser takes time in the square of a key's parts, so it never sees a very long key.
+_LONG_KEY = re.compile(
+    r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){100}""", re.MULTILINE
+)
 
 
 def decode_text(content: bytes, encoding: str = "utf_8") -> CharsetMatch | None:
@@ -36,13 +45,46 @@ def decode_text(content: bytes, encoding: str = "utf_8") -> CharsetMatch | None:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        if (text := decode_text(path.read_bytes())) is None:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"{path} is past the limit of {MOST_BYTES >> 20} MiB for a TOML file.")
+        if (text := decode_text(content)) is None:
             raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-        return tomllib.loads(str(text))
+        return _parse_toml(str(text), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def _parse_toml(text: str, origin: str) -> dict[str, Any]:
+    if _LONG_KEY.search(text):
+        raise InputError(f"{origin} {_TOO_DEEP}.")
+    try:
+        values = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except (RecursionError, ValueError) as error:  # Python's own limit on digits is the second
+        problem = _TOO_DEEP if isinstance(error, RecursionError) else _TOO_LONG
+        raise InputError(f"{origin} {problem}.") from None
+    check_values(values, origin)
+    return values
+
+
+def check_values(value: object, origin: str, depth: int = 0) -> None:
+    """Refuse what is past the limits, before anything else walks through it or quotes it."""
+    if isinstance(value, str):
+        keep_on_one_line(value)
+        if re.search("[\ud800-\udfff]", value):  # no config.toml could hold it
+            raise InputError(f"{origin} has {value}, which is not UTF-8. Rename it.")
+    elif isinstance(value, int) and abs(value) >= 10**MOST_DIGITS:
+        raise InputError(f"{origin} {_TOO_LONG}.")
+    elif isinstance(value, Mapping | list | tuple):
+        if depth > MOST_DEPTH:
+            raise InputError(f"{origin} {_TOO_DEEP}.")
+        for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            check_values(item, origin, depth + 1)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -53,7 +95,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, as in rounds=10, but got {assignment!r}.")
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
+            value = _parse_toml(f"value = {text}", f"--set {key}")["value"]
         except tomllib.TOMLDecodeError:
             value = text.strip()
         values = merge_config(values, nest_keys({key.strip(): value}))
@@ -62,6 +104,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def nest_keys(values: Values) -> dict[str, Any]:
     """Turn dotted keys into tables. A third part stays whole, since it names a site or a label."""
+    check_values(values, "The config")
     tables: dict[str, Any] = {}
     for key, value in values.items():
         *sections, leaf = key.split(".", 2)
@@ -117,4 +160,5 @@ def anchor_paths(values: Values, folder: Path) -> dict[str, Any]:
         if isinstance(table, Mapping) and key in table:
             value = as_list(table[key]) if key == "sites" else table[key]
             result[section] = {**table, key: absolute(value, names)}
+            check_values(result[section][key], f"{section}.{key}")
     return result

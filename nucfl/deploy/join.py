@@ -13,11 +13,12 @@ from nucfl.config.policy import SitePolicy
 from nucfl.data.dataset import Dataset
 from nucfl.data.reading import CheckOnly, Preparer, read_site
 from nucfl.deploy.kits import SiteKit
-from nucfl.errors import NeedsSettingsError, RunError
+from nucfl.errors import NeedsSettingsError, RunError, visible
 from nucfl.privacy.approval.record import CONFIRM, ApprovalRecord, Approvals, Terms
 from nucfl.privacy.secagg.bonawitz.site import Masker
 from nucfl.runtime.files import take_lock, writing
 from nucfl.runtime.home import make_home
+from nucfl.runtime.system import make_private_folder
 
 log = logging.getLogger("nucfl")
 
@@ -60,12 +61,12 @@ def join(
     make_home()
 
     def record(line: str) -> None:
-        with (state / SENT_LOG).open("a", encoding="utf-8") as file:
-            file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {line}\n")
-        log.info("%s", line)
+        with writing(state / SENT_LOG), (state / SENT_LOG).open("a", encoding="utf-8") as file:
+            file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {visible(line)}\n")
+        log.info("%s", visible(line))
 
     with writing(state, "Name another folder with --state."):
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(state)
         (state / SENT_LOG).touch(0o600)
         lock = take_lock(state / "lock", f"Another nucfl client is already running with {state}.")
     with lock, keeping_model(out, data) as keep:

@@ -1,7 +1,6 @@
 """A kit is the folder that one participant needs to take part."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,7 +14,7 @@ from pydantic import BaseModel, Field
 from nucfl.deploy.address import Address
 from nucfl.deploy.certificates import Key, certificate_pem, private_pem
 from nucfl.errors import InputError
-from nucfl.runtime.files import check_format, write_atomically, writing
+from nucfl.runtime.files import check_format, parse_json, write_atomically, writing
 from nucfl.runtime.home import home_folder
 
 FORMAT = 1
@@ -109,7 +108,7 @@ def read_key(path: Path) -> Key:
 
 
 def read_record(path: Path, model: type[Model]) -> Model:
-    values = read_file(path, lambda content: dict(json.loads(content)))
+    values = read_file(path, lambda content: dict(parse_json(content)))
     check_format(values.get("format"), FORMAT, path)
     return read_file(path, model.model_validate_json)
 

@@ -5,7 +5,6 @@ Unlike a stock SuperNode it never fetches an app bundle, starts no process and o
 
 import logging
 import math
-import os
 import secrets
 import socket
 import ssl
@@ -16,7 +15,6 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import grpc
 from flwr.app import Context, Error, Message, RecordDict
@@ -26,6 +24,7 @@ from grpc import RpcError, StatusCode
 from nucfl.deploy import wire
 from nucfl.deploy.certificates import public_pem, sign
 from nucfl.deploy.kits import SiteKit
+from nucfl.deploy.proxy import find_route
 from nucfl.engines import flower
 from nucfl.engines.flower import ErrorCode, fleet_pb2, heartbeat_pb2, message_pb2
 from nucfl.errors import InputError, RunError, visible
@@ -165,7 +164,8 @@ class Connection:
 def connect(kit: SiteKit, process: str) -> Iterator[Connection]:
     """Connect. By `process`, the server tells a reconnection from a second user of the kit."""
     credentials = grpc.ssl_channel_credentials(kit.authority)
-    with grpc.secure_channel(f"dns:///{kit.server}", credentials, _OPTIONS.items()) as channel:
+    options = _OPTIONS | find_route(kit.server.host).options
+    with grpc.secure_channel(f"dns:///{kit.server}", credentials, options.items()) as channel:
         connection, stop = Connection(channel, kit, process), threading.Event()
         threading.Thread(target=connection.beat_until, args=(stop,), daemon=True).start()
         try:
@@ -269,13 +269,14 @@ def diagnose(error: RpcError, kit: SiteKit, joined_before: bool) -> str:
         raise InputError(f"{kit.server} refused {kit.name}: {details}. {remedy}") from error
     if code == StatusCode.UNAUTHENTICATED and "timestamp" in details:
         return _WRONG_CLOCK
+    route = find_route(kit.server.host)
     if code == StatusCode.DEADLINE_EXCEEDED:
-        return f"it does not answer{_via_proxy(kit)}"
+        return f"it does not answer{route.words}"
     if code != StatusCode.UNAVAILABLE:
         return details
-    fault = None if _via_proxy(kit) else _certificate_error(kit)
+    fault = None if route.proxy else _certificate_error(kit)
     if fault is None:
-        return f"it cannot be reached{_via_proxy(kit)} ({details.rpartition('last error: ')[2]})"
+        return f"it cannot be reached{route.words} ({details.rpartition('last error: ')[2]})"
     if fault.verify_code == _NOT_YET_VALID:
         return _WRONG_CLOCK
     distrust = f"its certificate is not trusted by this kit's CA ({fault.verify_message})"
@@ -285,15 +286,6 @@ def diagnose(error: RpcError, kit: SiteKit, joined_before: bool) -> str:
         f"Refused to join {kit.server}: {distrust}. The site's and the server's kits must come "
         "from the same nucfl provision folder, and a load balancer must pass TCP through."
     ) from error
-
-
-def _via_proxy(kit: SiteKit) -> str:
-    """Name the variable that gRPC obeys, but not its value, which may hold a password."""
-    names = [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if os.getenv(name)]
-    exempt = os.getenv("no_grpc_proxy", os.getenv("no_proxy", ""))  # noqa: SIM112 - as gRPC does
-    if not names or proxy_bypass_environment(kit.server.host, {"no": exempt}):
-        return ""
-    return f" through the proxy in ${names[0]}; to connect directly, add it to $no_proxy"
 
 
 def _certificate_error(kit: SiteKit) -> ssl.SSLCertVerificationError | None:

@@ -19,6 +19,7 @@ from nucfl.deploy.address import Address, as_ip
 from nucfl.deploy.certificates import Key, certificate_pem, new_key, private_pem, public_pem
 from nucfl.errors import InputError, suggestion
 from nucfl.runtime.files import PARTIAL, writing
+from nucfl.runtime.system import make_private_folder, rename
 
 SERVER = "server"
 AUTHORITY_KEY = "ca.key"
@@ -48,7 +49,7 @@ def provision(
     """Bring the kits in `out` up to date. A site that is not named is left as it is."""
     _plan(out, server, sites, revoke)  # bad input should not leave a folder behind
     with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
+        make_private_folder(out)
         with FileLock(out / ".lock"):
             register, changes = _plan(out, server, sites, revoke)
             _write(out, register, changes)
@@ -164,6 +165,6 @@ def _write_kit(folder: Path, files: Mapping[str, bytes | BaseModel]) -> None:
         return
     with tempfile.TemporaryDirectory(suffix=PARTIAL, prefix=".", dir=folder.parent) as scratch:
         staged = Path(scratch) / folder.name
-        staged.mkdir(mode=0o700)
+        make_private_folder(staged)
         _write_kit(staged, files)
-        staged.rename(folder)
+        rename(staged, folder)

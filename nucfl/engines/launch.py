@@ -1,5 +1,6 @@
 """The one way to start a run: its config, its folder, an engine, and its report."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from nucfl.data.memory import InMemory
     from nucfl.runs.events import Listener, RunFinished
     from nucfl.server.app import Started
+
+log = logging.getLogger("nucfl")
 
 ENGINES = ("auto", "ray", "inline")
 # An engine connects to the sites for the length of a run.
@@ -68,11 +71,28 @@ def launch(
             from nucfl.study.parts import make_study
 
             study = make_study(config, folder, started)
-            summary = coordinate(study, started, folder, emit)
+            if started.real_sites and not study.changed and _lacks_only_report(folder):
+                summary = folder.summary()
+            else:
+                summary = coordinate(study, started, folder, emit)
     if with_report:
         report.write_report(folder.path)
     emit(finished := RunFinished(summary, folder.path))
     return finished
+
+
+def _lacks_only_report(folder: RunFolder) -> bool:
+    """Real sites leave once they have the model, so a resume after that cannot ask them."""
+    if not folder.finished or folder.summary().undelivered or folder.pending_config_path.exists():
+        return False
+    if (folder.path / "report.html").exists():
+        log.info(
+            f"The run in {folder.path} has finished, and its results stay. To ask its sites again, "
+            "this resume needs them to be started. nucfl report needs none."
+        )
+        return False
+    log.info("The run has finished, and lacks only its report.")
+    return True
 
 
 @dataclass(frozen=True)

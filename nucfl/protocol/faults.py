@@ -18,6 +18,8 @@ STUDY_REFUSALS = (
     *("setting-differs", "code-not-allowed", "past-limit", "not-private", "budget-spent"),
     *("masks-all", "other-backbone", "update-nucfl"),
 )
+# The server's own codes: a site has lost its part of a masked sum, and too many have to open it.
+SHARES_LOST, SUM_LOST = "shares-lost", "sum-lost"
 UNNAMED_VERSION = "0.1.0"  # the only release that does not say which it is
 
 
@@ -56,8 +58,10 @@ def read_error(error: Error) -> ReplyError:
     try:
         report = _Report.model_validate_json(error.reason or "")
     except ValidationError:  # from the link, another ClientApp or another version of nucfl
-        return ReplyError(error.reason or f"it failed with Flower's code {error.code}")
-    return ReplyError(report.detail or _word(report), report.fault.code)
+        return ReplyError(
+            errors.visible(error.reason or "") or f"it failed with Flower's code {error.code}"
+        )
+    return ReplyError(report.detail or errors.visible(_word(report)), report.fault.code)
 
 
 def _word(report: _Report) -> str:
@@ -71,7 +75,7 @@ def _word(report: _Report) -> str:
     if fault.code == "update-nucfl":
         versions = f"It runs nucfl {report.release}, and the server nucfl {__version__}"
         return f"{text}. {versions}; install the same version on both"
-    if fault.code in ("unapproved", "declined"):
+    if fault.code in ("unapproved", "declined", "disk-full"):
         return text
     return f"{text}; the site's own output says more"
 
@@ -99,6 +103,7 @@ def check_quorum(
 def quorum_error(text: str, failures: Mapping[str, Failure]) -> errors.RunError:
     """Its type tells the caller what to advise."""
     codes = {failure.code for failure in failures.values()}
-    if codes and codes <= {"failed", "bad-model", "budget-spent"}:  # trying again would not help
+    if SUM_LOST in codes or (codes and codes <= {"failed", "bad-model", "budget-spent"}):
+        # Trying again would not help.
         return errors.RunError(text)
     return errors.DivergedError(text) if "diverged" in codes else errors.QuorumLostError(text)

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from nucfl import __version__
 from nucfl.config.sections import AUTO, AUTO_CHOICES, Config
 from nucfl.config.settings import Model, Settings
+from nucfl.config.values import check_values
 from nucfl.core import Request
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import Fault, InputError
@@ -48,6 +49,7 @@ class Plan(Settings):
 
     @cached_property
     def config(self) -> Config:
+        check_values(self.settings, "The server's study")
         return _parse(Config, self.settings)
 
     @property

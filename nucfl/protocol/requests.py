@@ -3,7 +3,6 @@
 Any other request is a `Query`, which brings its own half.
 """
 
-import json
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from nucfl.data.schema.features import FLOAT32_MAX, Moments
 from nucfl.data.schema.floors import coarsen
 from nucfl.data.schema.schema import Schema, merge_schemas
 from nucfl.protocol.records import EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE
+from nucfl.runtime.files import parse_json
 
 BETA, LOSS = "beta", "loss"
 SUBGROUPS, OWN_MODEL = "subgroups", "own_model"
@@ -58,7 +58,7 @@ class Description(Settings):
     def read(cls, answer: Answer) -> Self:
         """ValueError if the answer is malformed."""
         fields = {IDENTITY: answer.details.get(IDENTITY, "")}
-        fields[SUBGROUPS] = json.loads(str(answer.details.get(SUBGROUPS, "{}")))
+        fields[SUBGROUPS] = parse_json(str(answer.details.get(SUBGROUPS, "{}")))
         described = cls.model_validate_json(answer.text)
         return cls.model_validate({**dict(described), **fields})
 

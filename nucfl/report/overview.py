@@ -1,12 +1,12 @@
 """What a model needs, and what to do with it next, for the top of its page."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from nucfl.data.dictionary.names import units_of
 from nucfl.errors import listing
 from nucfl.runs.model import Card
+from nucfl.runtime.terminal import word_command
 from nucfl.tasks.wording import Verdict, label
 
 _MOST_CATEGORIES = 12
@@ -59,7 +59,7 @@ def list_steps(
     folder: Path, card: Card, verdict: Verdict | None, simulated_site: str | None = None
 ) -> list[Step]:
     """`simulated_site` is any one site whose own model the run's folder holds."""
-    reading, here = card.reading, shlex.quote(str(folder))
+    reading, here = card.reading, word_command([folder])
     example = _EXAMPLE_FILES["table" if reading.text or reading.image else card.data_schema.kind]
     new, labelled = example.format("new"), example.format("labelled")
     adapt = f"nucfl adapt {here} {labelled} --out adapted"
@@ -67,7 +67,7 @@ def list_steps(
         if card.site:
             check = "Check that the label and the inputs mean here what they do at the other sites."
             return [Step(f"Do not use this model. {check}")]
-        study = shlex.quote(str(folder / "config.toml"))
+        study = word_command([folder / "config.toml"])
         words = "Do not use this model. Check the label and the inputs in each site's file:"
         return [Step(words, f"nucfl check {example.format('site')} {study}")]
     if not verdict or verdict.warns or verdict.is_unproven:
@@ -77,7 +77,7 @@ def list_steps(
         return [Step(words, adapt), Step("If that report is good, use the result:", predict)]
     steps = [Step("Use it:", f"nucfl predict {here} {new} --out predictions.csv")]
     if simulated_site:
-        own = f"nucfl predict {here} {new} --site {shlex.quote(simulated_site)}"
+        own = f"nucfl predict {here} {new} --site {word_command([simulated_site])}"
         steps.append(Step("At a site that took part, use its own model:", own))
     elif not card.site:
         steps.append(Step("A site that took part has its own model, in its client's --out folder."))

@@ -1,6 +1,5 @@
 """A run's progress as events, and the listeners that keep its history and word its metrics."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from nucfl.config.sections import Config
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import RoundMetrics, RoundRecord, Summary
+from nucfl.runtime.system import flush_to_disk
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class RoundFinished:
     """It is sent once the round's checkpoint is safe."""
 
     record: RoundRecord
+    is_risk: bool = False  # its model is judged by its risks, and not by its likeliest class
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,13 @@ Event = RunStarted | RoundFinished | RoundEvaluated | RunFinished
 Listener = Callable[[Event], object]
 
 
+def word_metrics(metrics: RoundMetrics, is_risk: bool) -> str:
+    """Accuracy says nothing of a rare outcome, which a good model never makes the likeliest."""
+    if is_risk and "nll" in metrics:
+        return f"log loss {metrics['nll']:.4f}"
+    return f"accuracy {metrics['accuracy']:.1%}  ECE {metrics['ece']:.1%}"
+
+
 class ProgressText:
     """A listener that knows the latest metrics, in words for a progress line."""
 
@@ -61,7 +69,7 @@ class ProgressText:
                 self._latest = number, event.record.metrics
             if self._latest:
                 measured, metrics = self._latest
-                text = f"accuracy {metrics['accuracy']:.1%}  ECE {metrics['ece']:.1%}"
+                text = word_metrics(metrics, event.is_risk)
                 text += f" (after round {measured})" if measured < number else ""
             self._show(number, text)
 
@@ -96,7 +104,7 @@ class HistoryWriter:
                 file.truncate(offset)
                 file.write(line)
                 file.flush()
-                os.fsync(file.fileno())
+                flush_to_disk(file.fileno())
         except OSError as error:
             error.filename = str(self._path)
             raise

@@ -198,13 +198,13 @@ def read_tensors(
     if not path.is_file():
         raise InputError(f"There is no {path}. Name the folder that a run wrote.")
     try:
-        with safe_open(path, framework) as file:
-            stored = json.loads((file.metadata() or {})["nucfl"])
+        with files.under_utf8_name(path) as name, safe_open(name, framework) as file:
+            stored = files.parse_json((file.metadata() or {})["nucfl"])
             files.check_format(stored["format"], number, path)
             for migrate in migrations[stored["format"] - 1 :]:
                 migrate(stored["content"])
             metadata = kind.model_validate_json(json.dumps(stored["content"]))
-            return {name: file.get_tensor(name) for name in list(file.keys())}, metadata
+            return {key: file.get_tensor(key) for key in list(file.keys())}, metadata
     except InputError:
         raise
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nucfl.errors import InputError
+from nucfl.errors import Fault, InputError, visible
+from nucfl.runtime.system import flush_to_disk, is_disk_full, rename
 
 PARTIAL = ".partial"
 _RECEIPT_FORMAT = 1
@@ -26,8 +28,12 @@ def writing(path: Path, advice: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = error.strerror or error
-        raise InputError(f"Cannot write to {path}: {cause}. {advice}".rstrip()) from error
+        raise cannot_write(path, error, advice) from error
+
+
+def cannot_write(path: object, error: OSError, advice: str = "") -> InputError:
+    text = f"Cannot write to {path}: {error.strerror or error}. {advice}".rstrip()
+    return InputError(text, public=Fault("disk-full") if is_disk_full(error) else None)
 
 
 def take_lock(path: Path, busy: str) -> AbstractContextManager[object]:
@@ -49,7 +55,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
         scratch.touch(mode, exist_ok=False)
         yield scratch
         _flush(scratch)
-        scratch.replace(path)
+        rename(scratch, path)
         _flush(path.parent)
     except OSError as error:
         error.filename = str(path)
@@ -60,7 +66,9 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
 
 def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> None:
     with replacing(path, mode) as scratch:
-        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+        # A page may quote a path that is not UTF-8.
+        encoded = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        scratch.write_bytes(encoded)
 
 
 @contextmanager
@@ -86,7 +94,7 @@ def replacing_together(last: Path, outdated: Iterable[str] = ()) -> Iterator[Pat
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(folder / name))
         old = {path for pattern in outdated for path in folder.glob(pattern)}
         for name in names:
-            (staged / name).replace(folder / name)
+            rename(staged / name, folder / name)
         for path in old - {folder / name for name in names}:
             path.unlink()
         for parent in {(folder / name).parent for name in names}:
@@ -148,7 +156,7 @@ class Output:
                 write_atomically(self._receipt_path, json.dumps(receipt, indent=1) + "\n")
             elif not self.main.exists():
                 # It goes first for the same reason: the other files are recognised by it.
-                (staged / self.main.name).replace(self.main)
+                rename(staged / self.main.name, self.main)
 
     @property
     def _receipt_path(self) -> Path:
@@ -161,7 +169,7 @@ class Output:
             return None
         if not has_json_keys("format", "command", "files")(path):
             raise InputError(f"{path} is damaged. Delete it, or name another --out.")
-        receipt = json.loads(path.read_bytes())
+        receipt = parse_json(path.read_bytes())
         check_format(receipt["format"], _RECEIPT_FORMAT, path)
         return dict(receipt["files"]) if receipt["command"] == self.command else {}
 
@@ -183,12 +191,30 @@ class Output:
                 )
 
 
+@contextmanager
+def under_utf8_name(path: Path) -> Iterator[str]:
+    """Yield a name of this file for a library that takes only UTF-8, as those in Rust do."""
+    if visible(path) == str(path) or os.name != "posix":
+        yield str(path)
+        return
+    with path.open("rb") as file:
+        yield f"/dev/fd/{file.fileno()}"
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Whatever is wrong with the text, this raises a ValueError."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
 def has_json_keys(*keys: str) -> Callable[[Path], bool]:
     """Return a test of whether a file is a JSON object with all of these keys."""
 
     def test(path: Path) -> bool:
         try:
-            content = json.loads(path.read_bytes())
+            content = parse_json(path.read_bytes())
         except ValueError:
             return False
         return isinstance(content, dict) and all(key in content for key in keys)
@@ -224,7 +250,7 @@ def _flush(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        flush_to_disk(descriptor)
     finally:
         os.close(descriptor)
 
@@ -233,3 +259,7 @@ def escape_formula(text: str) -> str:
     """Escape a CSV cell, so that a spreadsheet will not run it as a formula."""
     risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if risky and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell and escape_formula(cell[1:]) == cell else cell

@@ -7,6 +7,7 @@ from platformdirs import user_state_path
 
 from nucfl.errors import InputError
 from nucfl.runtime.files import writing
+from nucfl.runtime.system import make_private_folder
 
 
 def home_folder() -> Path:
@@ -22,6 +23,6 @@ def make_home() -> Path:
             "ledger, which must outlive the container."
         )
     with writing(home, "Set NUCFL_HOME to a lasting folder that this user can write to."):
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(home)
         (home / ".writable").touch()
     return home

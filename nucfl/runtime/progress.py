@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 # Bars that are shown at the same time must share one console.
 console = Console(stderr=True)
@@ -17,8 +17,15 @@ _SECONDS_PER_LINE = 10
 
 def make_bar(task: str) -> Progress:
     """Return a bar for a terminal, with each update's description after it."""
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
-    return Progress(task, *columns, console=console, refresh_per_second=2, transient=True)
+    description = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), description
+    return Progress(
+        TextColumn(task, markup=False),
+        *columns,
+        console=console,
+        refresh_per_second=2,
+        transient=True,
+    )
 
 
 @contextmanager

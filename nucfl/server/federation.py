@@ -7,9 +7,9 @@ from flwr.app import Message
 
 from nucfl.core import Arrays, Federation, Observer, Request, Total, UnansweredError
 from nucfl.data.schema.schema import Schema
-from nucfl.errors import QuorumLostError, SitesError, list_reasons
+from nucfl.errors import QuorumLostError, RunError, SitesError, list_reasons
 from nucfl.protocol.answers import StatisticSum, Sum
-from nucfl.protocol.faults import check_quorum, explain_failures, word_refusal
+from nucfl.protocol.faults import SUM_LOST, check_quorum, explain_failures, word_refusal
 from nucfl.protocol.records import ARRAYS
 from nucfl.runs.checkpoint import ServerState
 from nucfl.server.aggregator import Aggregator
@@ -61,6 +61,9 @@ class SiteFederation(Federation):
             if rare := {s: f for s, f in failures.items() if f.code in _TOO_RARE}:
                 by_site = {site: explain_failures({site: own}) for site, own in rare.items()}
                 raise SitesError(explain_failures(rare), by_site)
+            is_lost = any(own.code == SUM_LOST for own in failures.values())
+            if is_lost and quorum:
+                raise RunError(f"There is no sum of {request.wording}: {total.why_empty}.")
             if (valid := len(sites) - len(failures)) < quorum:
                 step = f"The request for {request.wording}"
                 check_quorum(step, "replies", valid, quorum, failures)

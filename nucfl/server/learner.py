@@ -111,5 +111,5 @@ def _run_to_end(learner: Learner[State], run: Run, emit: Listener) -> dict[str, 
         shared.latest_records[-1] = record.model_copy(update={"seconds": seconds})
         if step.earlier_metrics:
             emit(RoundEvaluated(number - 1, step.earlier_metrics))
-        emit(RoundFinished(shared.latest_records[-1]))
+        emit(RoundFinished(shared.latest_records[-1], run.task.is_risk(run.config)))
     return learner.export(run, state)

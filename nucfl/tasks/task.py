@@ -105,6 +105,10 @@ class Task(ABC):
         """
 
     @abstractmethod
+    def is_risk(self, config: Config) -> bool:
+        """Whether the model is judged by its risks, and not by its likeliest class."""
+
+    @abstractmethod
     def guarantees(self, config: Config) -> Guarantees:
         """The guarantees that the config asks for."""
 

@@ -16,6 +16,7 @@ from nucfl.errors import InputError, missing_extra, suggestion
 from nucfl.runs.events import Event, RoundEvaluated, RoundFinished, RunFinished, RunStarted
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import RoundRecord, Summary
+from nucfl.runtime.system import is_disk_full
 
 Ending = Literal["finished", "failed", "stopped"]
 log = logging.getLogger("nucfl")
@@ -135,6 +136,8 @@ class Relay:
             except Exception as error:  # noqa: BLE001 - it is tried again with the next event
                 self._tracker = None
                 self._report(f"failed ({type(error).__name__}: {error})")
+                if is_disk_full(error):  # each further try would leave more half-written files
+                    return
 
     def _send(self, scalars: list[Scalar], ending: Ending | None) -> None:
         if not self._tracker:

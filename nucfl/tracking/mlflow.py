@@ -3,10 +3,14 @@
 import json
 import logging
 import os
+import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from pydantic import BaseModel
 
@@ -29,6 +33,7 @@ from mlflow.exceptions import MlflowException
 log = logging.getLogger("nucfl")
 
 FORMAT = 1
+_ROOM_BYTES = 1 << 20  # a run's settings are a hundred small files
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
@@ -42,6 +47,14 @@ class _Link(BaseModel):
     default_store: str | None = None
 
 
+def _find_folder(uri: str) -> Path | None:
+    """Where a store lies that is a folder on this machine."""
+    parts = urlparse(uri)
+    if parts.scheme == "file":
+        return Path(url2pathname(parts.path))
+    return Path(uri).absolute() if len(parts.scheme) < 2 else None  # one letter is a drive's
+
+
 class MlflowTracker:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, path = folder, folder.path / "mlflow" / "run.json"
@@ -52,6 +65,8 @@ class MlflowTracker:
         store = None
         if not mlflow.is_tracking_uri_set():
             store = link.default_store or mlflow.get_tracking_uri()
+        self._store = _find_folder(store or mlflow.get_tracking_uri())
+        self._check_room()
         self._client = mlflow.MlflowClient(store)
         self._run = self._reopen(link.run_id) if link.run_id else None
         if self._run is None:
@@ -67,6 +82,7 @@ class MlflowTracker:
         return [Scalar(m.key, m.step, m.value) for m in sorted(metrics, key=lambda m: m.timestamp)]
 
     def log_scalars(self, scalars: Sequence[Scalar]) -> None:
+        self._check_room()
         now = int(1000 * time.time())
         self._client.log_batch(self._id, [Metric(s.name, s.value, now, s.round) for s in scalars])
 
@@ -77,7 +93,15 @@ class MlflowTracker:
             self._client.log_artifact(self._id, str(path))
 
     def close(self, ending: Ending) -> None:
+        self._check_room()
         self._client.set_terminated(self._id, _STATUS[ending])
+
+    def _check_room(self) -> None:
+        """On a full disk MLflow leaves empty files, of which it then complains at every call."""
+        if self._store:
+            place = next(path for path in (self._store, *self._store.parents) if path.is_dir())
+            with tempfile.TemporaryFile(dir=place) as probe:
+                probe.write(bytes(_ROOM_BYTES))
 
     def _reopen(self, run_id: str) -> Any:
         try:

@@ -21,7 +21,7 @@ from nucfl.calibration.query import StoredPredictions
 from nucfl.config.sections import Config, Decision
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config, parse_assignments
-from nucfl.errors import Fault, InputError, RunError
+from nucfl.errors import Fault, InputError, RunError, visible
 from nucfl.models.regression import regression_of
 from nucfl.report import write_report
 from nucfl.report.joining import state_joining
@@ -105,7 +105,7 @@ class ModelKeeper:
 
     def __call__(self, weights: Mapping[str, Tensor], card: Card, summary: SiteSummary) -> None:
         self.was_sent, self.failure = True, None
-        summary.data = str(self.data.resolve()) if self.data else None
+        summary.data = visible(self.data.resolve()) if self.data else None
         try:
             write_site_folder(self.out, weights, card, summary)
         except InputError as error:
@@ -143,7 +143,7 @@ def adapt_model(
     options = change_options(card.reading, values, LABELLED_KEYS)
     rows = read_new_rows(data, model, options)
     card = card.model_copy(update={"reading": options, "grouped": rows.data.groups is not None})
-    name = data.resolve().name if data.is_dir() else data.stem
+    name = visible(data.resolve().name if data.is_dir() else data.stem)
 
     # No guarantee covers a row that is referred, and its outputs would only mislead the fit.
     usable = rows.take(np.flatnonzero(~rows.referred))
@@ -160,6 +160,7 @@ def adapt_model(
             f"A guarantee takes labels, and {data} has none (data.label: {options.label})."
         )
     else:
+        _check_replaceable(out, data)
         card, summary = _fit_without_labels(name, card, usable.independent(), rows)
     if card.data_schema.columns:
         inputs = model.inputs(usable.independent().data.x)
@@ -196,6 +197,15 @@ def _check_count(usable: NewRows, rows: NewRows, fewest: int, what: str) -> None
         raise InputError(
             f"Adapting takes at least {fewest} {what}, and {rows.data.origin} has "
             f"{len(usable.data)}.{cause}"
+        )
+
+
+def _check_replaceable(out: Path, data: Path) -> None:
+    """Nothing could show that a model fitted without labels is as good as the one in service."""
+    if RunFolder(out).site_path.is_file() and read_site_summary(out).basis != "unlabelled":
+        raise InputError(
+            f"{data} has no labels, and {out} holds a model that was fitted with them. Give "
+            "labelled rows, or name another --out."
         )
 
 

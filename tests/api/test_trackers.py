@@ -1,9 +1,11 @@
+import errno
 import json
 import os
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,6 +119,20 @@ def test_a_broken_store_is_reported_once_and_a_resume_sends_everything(caplog, m
     monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("other").absolute().as_uri())
     train(resume=True)
     assert "store lacks the run" in caplog.text
+    check_every_round_is_logged_once(read_mlflow, 3)
+
+
+def test_a_full_store_is_left_untouched_and_a_resume_fills_it(caplog, monkeypatch):
+    def fill(**place):
+        tries.append(place)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tries = []
+    with monkeypatch.context() as patch:
+        patch.setattr("nucfl.tracking.mlflow.tempfile", SimpleNamespace(TemporaryFile=fill))
+        assert train(track="mlflow")["rounds"] == 3
+    assert len(tries) == len(list_problems(caplog)) == 1 and not Path("store").exists()
+    train(resume=True)
     check_every_round_is_logged_once(read_mlflow, 3)
 
 

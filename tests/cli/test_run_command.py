@@ -12,7 +12,8 @@ from sklearn.datasets import load_digits
 
 import nucfl
 from nucfl.cli import main
-from nucfl.cli.running import resume_command
+from nucfl.cli.running import resume_command, show_progress
+from nucfl.engines.launch import Simulation, launch
 from nucfl.study.config import load_config
 
 QUICK = ["--engine", "inline", "--set", "rounds=2", "--set", "training.epochs=1"]
@@ -147,3 +148,13 @@ def test_ctrl_c_on_ray_stops_cleanly_and_says_how_to_resume(cli, tmp_path):
     assert (
         cli("--out", "out", "--resume", "--engine", "inline", "--set", f"rounds={rounds}")[0] == 0
     )
+
+
+@pytest.mark.parametrize("is_risk", [True, False])
+def test_progress_shows_the_log_loss_of_a_risk(base, capsys, tmp_path, is_risk):
+    base["evaluation"] = {"positive": "1"} if is_risk else {}
+    with show_progress(3) as progress:
+        launch(load_config(base), Simulation("inline"), tmp_path / "out", False, [progress], False)
+    first = json.loads((tmp_path / "out/rounds.jsonl").read_text().splitlines()[0])["metrics"]
+    words = f"log loss {first['nll']:.4f}" if is_risk else f"accuracy {first['accuracy']:.1%}"
+    assert f"Round 2/3  {words}" in capsys.readouterr().err

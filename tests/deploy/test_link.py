@@ -1,5 +1,6 @@
 """The link and the node over real gRPC and TLS on loopback, in threads, with a toy ClientApp."""
 
+import os
 import re
 import resource
 import socket
@@ -285,19 +286,36 @@ def test_a_link_of_400_kbit_is_not_taken_for_a_dropped_one(kits, link, port):
     assert len(relay.connected_at) == 1
 
 
-def test_a_proxy_that_refuses_is_named_without_its_password(kits, link, port, monkeypatch):
-    for name in ("grpc_proxy", "https_proxy", "no_grpc_proxy", "no_proxy"):
-        monkeypatch.delenv(name, raising=False)
+@pytest.mark.parametrize(
+    ("variable", "scheme", "exemption"),
+    [
+        ("http_proxy", "http://", ("no_proxy", "127.0.0.1")),
+        ("https_proxy", "", ("no_proxy", "example.org, 127.0.0.0/8")),
+        ("HTTPS_PROXY", "http://", ("NO_PROXY", "127.0.0.1")),
+    ],
+)
+def test_a_proxy_that_refuses_is_named_without_its_password(
+    kits, link, monkeypatch, variable, scheme, exemption
+):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as proxy:  # it has no CONNECT
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{proxy.server_port}")
-        with pytest.raises(RunError, match=r"proxy in \$http_proxy.*501") as refusal:
+        monkeypatch.setenv(variable, f"{scheme}me:secret@127.0.0.1:{proxy.server_port}")
+        with pytest.raises(RunError, match=rf"proxy in \${variable}.*501") as refusal:
             Node(read_site_kit(kits / "a"), doubler([]), patience=0).run()
         proxy.shutdown()
     assert "secret" not in str(refusal.value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv(*exemption)
     with connected(kits, "a"):
         assert len(link.get_node_ids()) == 1
+
+
+def test_a_proxy_of_another_kind_is_not_blamed(kits, port, monkeypatch):
+    monkeypatch.setenv("grpc_proxy", f"socks5://127.0.0.1:{port}")
+    monkeypatch.setenv("no_grpc_proxy", "example.org")
+    with pytest.raises(RunError, match=r"reached directly, and \$grpc_proxy is not used"):
+        Node(read_site_kit(kits / "a"), doubler([]), patience=0).run()
 
 
 def test_an_ipv6_address_may_be_written_in_full(tmp_path, port):

@@ -136,9 +136,16 @@ def test_a_rounded_zero_on_a_true_class_does_not_set_the_temperature(audit):
     assert "a probability of 0 is 0.0005" in " ".join(result["assumptions"])
 
 
-def test_sorted_rows_and_predictions_taken_for_the_truth_are_pointed_out(audit):
+def test_a_sorted_file_is_divided_at_random(audit):
     order = LABELS.argsort()
-    assert "shuffle" in audit({"logits": LOGITS[order], "labels": LABELS[order]})["notes"][-1]
+    result = audit({"logits": LOGITS[order], "labels": LABELS[order]})
+    assert "drawn at random" in " ".join(result["assumptions"]) and not result["notes"]
+    plain = audit({"logits": LOGITS, "labels": LABELS})
+    assert result["temperature"] == pytest.approx(plain["temperature"], rel=0.15)
+    assert result["raw"]["accuracy"] == pytest.approx(plain["all_rows"]["accuracy"], abs=0.05)
+
+
+def test_predictions_taken_for_the_truth_are_pointed_out(audit):
     assert "own predictions" in audit({"logits": LOGITS, "labels": LOGITS.argmax(1)})["notes"][-1]
 
 

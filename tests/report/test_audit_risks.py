@@ -102,3 +102,20 @@ def test_one_class_of_many_is_taken_against_the_rest(tmp_path):
 def test_a_bad_option_names_its_cause(audit, frame, options, cause):
     with pytest.raises(InputError, match=cause):
         audit(frame, **options)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float16])
+@pytest.mark.parametrize("positive", [0, 1])
+def test_a_narrow_risk_that_equals_a_threshold_reaches_it(tmp_path, kind, positive):
+    rng = np.random.default_rng(0)
+    tenths = rng.integers(1, 10, 600)
+    labels = (rng.random(600) < tenths / 10).astype(int)
+    np.savez(tmp_path / "a.npz", probs=(tenths / 10).astype(kind), labels=labels)
+    frame = pd.DataFrame({"p_1": (tenths / 10).astype("f4"), "true_label": labels})
+    frame.to_parquet(tmp_path / "a.parquet")
+    cases = (tenths if positive else 10 - tenths)[labels == positive]
+    for name in ("a.npz", "a.parquet"):
+        result = audit_file(tmp_path / name, None, None, 20, RiskOptions(str(positive)))
+        found = {row["threshold"]: row["sensitivity"] for row in result["clinical"]["thresholds"]}
+        for tenth in (1, 3, 7, 9):
+            assert found[tenth / 10] == pytest.approx((cases >= tenth).mean())

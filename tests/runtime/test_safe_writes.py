@@ -1,7 +1,12 @@
 import errno
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from nucfl.runtime import system
 from nucfl.runtime.files import remove_partials, replacing_together, write_atomically
 
 OLD = {"model": "old", "summary": "old", "plots/a.svg": "old", "plots/b.svg": "old", "notes": "own"}
@@ -50,3 +55,61 @@ def test_only_nucfls_own_scratch_files_are_removed(tmp_path):
     fill(tmp_path, own | {"a/b.0123abcd.partial": "", "c.0123abcd.partial/d.4567abcd.partial": ""})
     remove_partials(tmp_path)
     assert contents(tmp_path) == own
+
+
+def pretend(monkeypatch, platform, version=(3, 13, 0)):
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform=platform, version_info=version))
+
+
+@pytest.mark.parametrize(("platform", "busy"), [("win32", 3), ("win32", 99), ("linux", 1)])
+def test_only_windows_retries_a_rename_and_not_for_ever(tmp_path, monkeypatch, platform, busy):
+    def replace(path, target, true=Path.replace):
+        if len(pauses) < busy:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return true(path, target)
+
+    fill(tmp_path, {"model": "old"})
+    pretend(monkeypatch, platform)
+    monkeypatch.setattr(system, "time", SimpleNamespace(sleep=(pauses := []).append))
+    monkeypatch.setattr(Path, "replace", replace)
+    if busy == 3:
+        fill(tmp_path, {"model": "new"})
+    else:
+        with pytest.raises(PermissionError):
+            fill(tmp_path, {"model": "new"})
+    assert contents(tmp_path) == {"model": "new" if busy == 3 else "old"}
+    assert bool(pauses) == (platform == "win32") and sum(pauses) < 5
+
+
+@pytest.mark.parametrize("failure", [None, errno.ENOTSUP, errno.EIO])
+def test_macos_flushes_the_drive_wherever_it_can(tmp_path, monkeypatch, failure):
+    def control(descriptor, command):
+        calls.append(command)
+        if failure:
+            raise OSError(failure, "refused")
+
+    calls = []
+    pretend(monkeypatch, "darwin")
+    monkeypatch.setitem(sys.modules, "fcntl", SimpleNamespace(fcntl=control, F_FULLFSYNC="full"))
+    monkeypatch.setattr("os.fsync", lambda _: calls.append("plain"))
+    if failure == errno.EIO:
+        with pytest.raises(OSError, match="refused"):
+            fill(tmp_path, {"model": "new"})
+        assert contents(tmp_path) == {}
+    else:
+        fill(tmp_path, {"model": "new"})
+        assert calls == 2 * (["full", "plain"] if failure else ["full"])  # the file and its folder
+
+
+@pytest.mark.parametrize(("version", "calls"), [((3, 11, 9), 1), ((3, 12, 3), 1), ((3, 12, 4), 0)])
+def test_a_private_folder_on_windows_inherits_no_readers(tmp_path, monkeypatch, version, calls):
+    commands = []
+    pretend(monkeypatch, "win32", version)
+    done = SimpleNamespace(returncode=0)
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: commands.append(command) or done)
+    for _ in range(2):
+        system.make_private_folder(tmp_path / "home")
+    assert [words[:3] for words in commands] == calls * [
+        ["icacls", str(tmp_path / "home"), "/inheritance:r"]
+    ]
+    assert (tmp_path / "home").stat().st_mode & 0o777 == 0o700

@@ -2,6 +2,8 @@
 
 import errno
 import json
+import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,11 +14,17 @@ from real_sites import PRIVATE
 import nucfl
 from nucfl import InputError, RunError
 from nucfl.cli import main
+from nucfl.engines.launch import launch
 from nucfl.learners.sgd import SGD
 from nucfl.privacy.dp.ledger import Ledger
 from nucfl.protocol.records import from_record, to_record
 from nucfl.report import write_report
+from nucfl.runtime.files import writing
+from nucfl.server.aggregator import Aggregator
+from nucfl.server.app import Started
 from nucfl.server.learner import Learner
+from nucfl.server.transport import Transport
+from nucfl.study.config import config_for_resume
 
 RESULTS = ("model.safetensors", "summary.json", "sites.json", "config.toml")
 DECIDED = {"rounds": 2, "decision.coverage": 0.7}
@@ -154,6 +162,49 @@ def test_a_bare_resume_never_replaces_results_with_those_of_fewer_sites(run, rea
     sites.offline.add("c") if change == "away" else sites.start("c", share="none")
     run(QUICK, path, sites, resume=True)
     assert results_in(path) == before and done.history[-1]["metrics"] == metrics
+
+
+def test_a_server_that_died_at_the_report_needs_no_site_to_finish(run, real_sites):
+    sites = real_sites()
+    before = results_in(path := run(QUICK, engine=sites).path)
+    transport = Transport(sites, sites.names, 0.05, 1)
+    sites.offline.update("abc")
+    started = nullcontext(Started(Aggregator(transport), real_sites=True))
+    launch(config_for_resume(path, None, ()), lambda *_: started, path, resume=True)
+    assert results_in(path) == before and (path / "report.html").exists()
+
+
+def test_a_private_site_that_has_lost_its_ledger_names_it(run, real_sites, home, caplog):
+    def lose(record):
+        if record["round"] == 1:
+            monkeypatch.setenv("NUCFL_HOME", str(home / "new"))
+            shutil.rmtree(sites.folder / "b")
+            sites.start("b")
+
+    sites = real_sites()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        result = run(PRIVATE | QUICK | {"rounds": 2}, engine=sites, on_round=lose)
+    assert "ledger" in result.history[1]["left_out"]["b"] and "ledger in its" in caplog.text
+
+
+@pytest.mark.parametrize("can_log", [True, False])
+def test_a_sites_full_disk_is_named_on_both_sides(run, real_sites, monkeypatch, caplog, can_log):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device", "state/file")
+
+    def record(line):
+        with writing("sent.log"):
+            fill()
+
+    def after(_):
+        monkeypatch.setattr(sites.sites["c"], "_answer", fill)
+        if not can_log:
+            monkeypatch.setattr(sites.sites["c"].gate, "_write_log", record)
+
+    sites = real_sites()
+    result = run(QUICK | {"rounds": 2}, engine=sites, on_round=after)
+    assert result.history[1]["left_out"] == {"c": "its disk is full"} and not sites.refused
+    assert "state/file: No space left" in caplog.text and "Traceback" not in caplog.text
 
 
 def test_a_site_that_misses_the_comparison_is_checked_before_it_trains(run, real_sites, base):

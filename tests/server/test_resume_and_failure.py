@@ -197,3 +197,11 @@ def test_an_overflowing_ccvr_head_fails_the_run(run, base):
                 "data.share": "samples",
             }
         )
+
+
+def test_a_resume_clears_the_folder_that_a_killed_export_left(run):
+    left = run({"rounds": 1}).path / "model.onnx.0123abcd.partial"
+    left.mkdir()
+    (left / "model.onnx").touch()
+    assert run({"rounds": 2}, left.parent, resume=True).summary["rounds"] == 2
+    assert not left.exists()

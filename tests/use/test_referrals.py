@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import nucfl
 from nucfl.cli.use import predict
 from nucfl.errors import InputError
 from nucfl.use.audit import audit_file
@@ -109,6 +110,30 @@ def test_an_audit_of_predictions_finds_the_truth(
     predicted(run, patients.drop(columns=name))
     with pytest.raises(InputError, match=r"own predictions.*--label"):
         audit_file(tmp_path / "out.csv", None, None, 10)
+
+
+@pytest.mark.parametrize("column", ["label", "died"])
+@pytest.mark.parametrize(
+    "classes",
+    ["-1,1", "0,1", "ill (severe),well", "+ve,-ve", "+,-", "=a,b", "[a],a,.b", "@x,'@y,_z"],
+)
+def test_an_audit_reads_predictions_whatever_the_classes_are_called(
+    make_run, predicted, patients, tmp_path, column, classes
+):
+    del patients["label"]
+    patients[column] = truth = np.resize(classes.split(","), len(patients))
+    patients.to_csv(tmp_path / "a.csv", index=False)
+    run = make_run(tmp_path / "a.csv", reading={"label": column})
+    predicted(run, patients.assign(p_value=0.5, logit_old=1.5, smoker=np.resize([0, 0, 1], 30)))
+    model = nucfl.load(run)
+    expected = np.array(model.classes)[model.predict_proba(patients).argmax(1)]
+    expected = np.mean(expected == truth)
+    table = pd.read_csv(tmp_path / "out.csv", dtype=str, keep_default_na=False)
+    trimmed = table.drop(columns=["row", "p_value", "logit_old"])
+    trimmed.to_csv(tmp_path / "trimmed.csv", index=False)
+    for name in ("out.csv", "trimmed.csv"):
+        result = audit_file(tmp_path / name, None, None, 10)
+        assert result["all_rows"]["accuracy"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("dropped", [["confidence"], ["p_well"], ["confidence", "p_well"]])

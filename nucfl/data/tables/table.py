@@ -22,7 +22,7 @@ from nucfl.data.findings import DataError, Finding, Stop, data_error, malformed,
 from nucfl.data.schema.naming import column_key
 from nucfl.data.tables.header import HeaderMatch, Line, filled_width
 from nucfl.data.tables.pool import Pool, texts_match
-from nucfl.errors import listing, suggestion
+from nucfl.errors import keep_on_one_line, listing, suggestion
 
 MAX_FILE_BYTES = 4 * 2**30
 MAX_COLUMNS = 20_000
@@ -47,6 +47,7 @@ class Cells:
 
     @classmethod
     def of(cls, heading: object, position: int, column: pd.Series | pa.ChunkedArray) -> "Cells":
+        keep_on_one_line(str(heading))
         if isinstance(column, pd.Series) and column.dtype == "str":
             column = pa.chunked_array(pa.array(column, pa.large_string())).fill_null("")
         if isinstance(column, pa.ChunkedArray):

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 from nucfl.errors import Fault, InputError, UnapprovedError, listing
 from nucfl.runs.folder import read_json
 from nucfl.runtime.files import write_atomically, writing
+from nucfl.runtime.terminal import show
 
 FORMAT = 1
 ANY = "any"
@@ -199,12 +200,12 @@ class Approvals:
 
 
 def word_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    def show(value: object) -> str:
+    def spell(value: object) -> str:
         return "not set" if value is None else json.dumps(value, ensure_ascii=False)
 
     changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key))
     return [
-        f"  {key}: {show(now.get(key))}, in place of {show(before.get(key))}" for key in changed
+        f"  {key}: {spell(now.get(key))}, in place of {spell(before.get(key))}" for key in changed
     ]
 
 
@@ -219,7 +220,7 @@ def is_at_terminal() -> bool:
 
 
 def ask(question: str) -> bool:
-    print(question, end="", file=sys.stderr, flush=True)
+    show(question, end="", err=True)
     # A thread that waits inside sys.stdin would hold its lock, and Python could not exit.
     return os.read(sys.stdin.fileno(), 1024).strip().lower() in (b"y", b"yes")
 
@@ -232,7 +233,7 @@ def approve_waiting(home: Path, site: str) -> str:
             f"No study is waiting at {site}. Start nucfl client and the server first, and run this "
             f"as the client's user, with its NUCFL_HOME. This command looked in {home}."
         )
-    print(study.words, flush=True)
+    show(study.words)
     if is_at_terminal() and not ask(QUESTION):
         return "Not approved. The study goes on waiting."
     record.approve(study)

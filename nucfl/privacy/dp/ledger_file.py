@@ -55,6 +55,7 @@ def _connect(path: Path, newest: int) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect(path, timeout=600, isolation_level=None)) as db, db:
             db.execute("PRAGMA synchronous = EXTRA")
+            db.execute("PRAGMA fullfsync = ON")  # for macOS
             if not (number := db.execute("PRAGMA user_version").fetchone()[0]):
                 raise refuse_ledger(path, "it has been emptied")
             check_format(number, newest, path)

@@ -16,7 +16,7 @@ from nucfl.privacy.secagg.mode import WITHOUT_MASKS, is_masked, masks_everything
 from nucfl.privacy.secagg.steps import MaskedSum, Steps
 from nucfl.privacy.secagg.wire import name_rows, name_slot
 from nucfl.protocol.answers import Sum
-from nucfl.protocol.faults import Failure, explain_failures
+from nucfl.protocol.faults import SHARES_LOST, SUM_LOST, Failure, explain_failures
 from nucfl.protocol.messages import ASK
 from nucfl.protocol.requests import LocalTraining
 from nucfl.runs.checkpoint import Member
@@ -226,6 +226,7 @@ class SecureAggregator(Aggregator):
                     f"only {left} did. They cannot be replaced",
                 )
                 total.awaits_sites = True
+                self._explain_loss(one, len(half.cohort.sites) - needed)
                 continue
             assert one.masked is not None
             arrays = half.open(one.masked)
@@ -240,6 +241,18 @@ class SecureAggregator(Aggregator):
                 one.addends.decode(total, arrays, half.context.layout, details)
             except (ValueError, OverflowError):
                 _explain(total, "the sum is impossible, so some site's part is false")
+
+    def _explain_loss(self, one: MaskedSum, spare: int) -> None:
+        """No resume can open a sum once more than `spare` of its sites have lost their shares."""
+        total, last = one.total, one.slot.round - 1
+        lost = sorted(site for site, own in total.failures.items() if own.code == SHARES_LOST)
+        if len(lost) <= spare:
+            return
+        advice = f"Unless the state folder of {listing(lost)} is restored, start a new run"
+        if isinstance(total, UpdateSum) and last > 0 and not self._config.privacy.epsilon:
+            advice += f", or end this one at its last good round with --resume --set rounds={last}"
+        total.why_empty += f". {advice}"
+        total.failures |= {site: Failure(total.failures[site].text, SUM_LOST) for site in lost}
 
     def _explain_shortage(self, one: MaskedSum, wanted: int) -> None:
         total, needed = one.total, max(self._fewest, wanted)

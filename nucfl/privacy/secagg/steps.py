@@ -15,7 +15,7 @@ from nucfl.privacy.secagg.bonawitz.server import Collector, TooFewError, Unmaske
 from nucfl.privacy.secagg.bonawitz.values import REASONS, RefusedError, Value
 from nucfl.privacy.secagg.wire import MaskingStep, StepRequests
 from nucfl.protocol.answers import Sum, read_answer
-from nucfl.protocol.faults import NO_REPLY, Failure, failure_of
+from nucfl.protocol.faults import NO_REPLY, SHARES_LOST, Failure, failure_of
 from nucfl.protocol.messages import ASK, ENVELOPE, Assignment, Instruction, encode_requests
 from nucfl.protocol.records import ALGORITHM, METRICS, from_record, records_of
 from nucfl.protocol.requests import LocalTraining
@@ -23,7 +23,12 @@ from nucfl.server.transport import Transport
 from nucfl.strategies.updates import UpdateSum
 
 # The refusals that the server acts on, as the faults that they amount to.
-_FAULTS = {"other-roster": "no-roster", "not-on-roster": "no-roster", "other-state": "state-lost"}
+_FAULTS = {
+    "other-roster": "no-roster",
+    "not-on-roster": "no-roster",
+    "other-state": "state-lost",
+    "out-of-order": SHARES_LOST,
+}
 
 
 @dataclass

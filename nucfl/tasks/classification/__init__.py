@@ -79,17 +79,20 @@ class Classification(Task):
         return Objective(base, penalty, logit_shift(counts))
 
     def check(self, config: Config) -> None:
-        is_named = self.guarantees(config).positive is not None
-        if config.evaluation.subgroups and not is_named and self.outputs > 2:
+        is_risk = self.is_risk(config)
+        if config.evaluation.subgroups and not is_risk:
             raise InputError(
                 "evaluation.subgroups reports the risk of one class. Name it in "
                 "evaluation.positive."
             )
-        if config.posthoc.method == "logistic" and not is_named and self.outputs > 2:
+        if config.posthoc.method == "logistic" and not is_risk:
             raise InputError(
                 'posthoc.method = "logistic" calibrates the risk of one class, and there are '
                 f'{self.outputs}. Name it in evaluation.positive, or use "temperature".'
             )
+
+    def is_risk(self, config: Config) -> bool:
+        return self.guarantees(config).positive is not None or self.outputs == 2
 
     def round_query(self, config: Config) -> Query:
         return EvaluationBins(bins=config.evaluation.bins)
@@ -127,7 +130,8 @@ class Classification(Task):
             return f"A model of the risk {outcome} {quote(positive)}"
         if self.outputs == 2:
             return f"A model of the probability {outcome} {quote(self.classes[1])}"
-        return f"A model that tells {self.outputs:,} classes apart"
+        of = "" if column == "label" else f" of {column}"
+        return f"A model that tells {self.outputs:,} classes{of} apart"
 
     def report_sections(self, metrics: Metrics | None) -> list[str]:
         if metrics is None:

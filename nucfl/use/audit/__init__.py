@@ -18,15 +18,23 @@ from nucfl.data.arrays import NamedArrays
 from nucfl.data.images.folders import ImageFolder
 from nucfl.data.reading import open_source
 from nucfl.data.schema.naming import find_class, in_order
-from nucfl.errors import InputError
+from nucfl.errors import InputError, visible
 from nucfl.evaluation.bins import ece_uncertainty
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics
 from nucfl.evaluation.thresholds import Thresholds
+from nucfl.runtime.seeds import derive_rng
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.classification.evaluation import evaluate_rows
 from nucfl.use.audit.from_npz import read_array_outputs
 from nucfl.use.audit.from_table import outputs_header, read_table_outputs
-from nucfl.use.audit.outputs import Outputs, RiskOptions, Saved, TopLabels, kind_of
+from nucfl.use.audit.outputs import (
+    Outputs,
+    RiskOptions,
+    Saved,
+    TopLabels,
+    kind_of,
+    restore_decimals,
+)
 
 log = logging.getLogger("nucfl")
 
@@ -44,7 +52,7 @@ def audit_file(
     saved = _read(path, kind, label, options)
     result: dict[str, Any] = {
         "format": FORMAT,
-        "file": path.name,
+        "file": visible(path.name),
         "assumptions": list(saved.assumptions),
         "notes": [],
         "temperature": None,
@@ -108,8 +116,16 @@ def _fit_and_measure(
     cut = len(calibration.labels) if calibration else len(labels) // 2
     if not cut:
         raise InputError(f"{rows.place(0)} is the only row. An audit needs many.")
-    fit, test, own = slice(cut), slice(cut, None), slice(-len(rows.labels), None)
     groups = np.unique_inverse(saved.columns[options.group])[1] if options.group else None
+    order, own = np.arange(len(labels)), slice(-len(rows.labels), None)
+    where = f"the first {cut:,} rows, and all is measured on the last {len(labels) - cut:,}"
+    if not calibration and _mixes_differ(labels[:cut], labels[cut:]):
+        order = _shuffle(order if groups is None else groups)
+        where = (
+            f"{cut:,} rows drawn at random, because the file is sorted, and all is measured on "
+            f"the other {len(labels) - cut:,}"
+        )
+    fit, test = order[:cut], order[cut:]
     columns = {name: saved.columns[name] for name in options.subgroups}
     evaluator = Evaluator(_AsSaved(), Thresholds(grouped=bool(options.group)), rows.classes, bins)
 
@@ -120,7 +136,7 @@ def _fit_and_measure(
     )
 
     def measure(scaled: Floats, shown: Floats) -> Measurement:
-        test_groups = None if groups is None else groups[cut - len(labels) :]
+        test_groups = None if groups is None else groups[test - len(labels)]
         tested = StoredPredictions(shown, labels[test], test_groups)
         metrics = evaluate_rows(evaluator, tested, log.warning)
         return _with_exact_nll(metrics.raw, scaled, labels[test])
@@ -130,7 +146,6 @@ def _fit_and_measure(
         where = f"{calibration.name} ({cut:,} rows), and all is measured on {rows.name}"
         result["raw"] = as_saved
     else:
-        where = f"the first {cut:,} rows, and all is measured on the last {len(labels) - cut:,}"
         result["all_rows"], result["raw"] = as_saved, measure(logits[test], probs[test])
     assumptions.append(f"The temperature is fitted on {where}.")
     if not calibration:
@@ -154,7 +169,7 @@ def _fit_and_measure(
     if _mixes_differ(labels[fit], labels[test]):
         notes.append(
             "The rows that fitted the temperature and those measured have different mixes of "
-            "classes, so it may not carry over. If the file is sorted, shuffle it."
+            "classes, so it may not carry over."
         )
 
 
@@ -168,8 +183,9 @@ def _logits_and_probabilities(
         logits = logits - logits.max(1, keepdims=True)
         logits[np.isinf(logits)] = -_WIDEST_GAP
         return logits, task.link(logits)
+    scores = restore_decimals(scores)
     probs = (scores / 100 if kind == "percentages" else scores).clip(max=1)
-    probs = np.hstack([1 - probs, probs]) if single else probs
+    probs = np.hstack([(1 - probs).round(15), probs]) if single else probs
     # A 0 is a value that was rounded away. Taken at its word, one such miss would set T alone.
     floor = min(probs[probs > 0].min(), 0.02 / probs.shape[1]) / 2 or np.finfo(float).tiny
     if not probs.all():
@@ -232,6 +248,12 @@ def _top_label_metrics(rows: TopLabels, bins: int) -> dict[str, Any]:
         **ece_uncertainty(top),
         "risk_curve": {"threshold": thresholds.tolist(), "accepted": accepted, "errors": errors},
     }
+
+
+def _shuffle(people: Labels) -> Labels:
+    """A seeded order of the rows that keeps each person's together."""
+    turns = derive_rng(0, "audit").permutation(people.max() + 1)
+    return np.argsort(turns[people], kind="stable")
 
 
 def _mixes_differ(first: Labels, second: Labels) -> bool:

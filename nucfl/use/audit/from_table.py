@@ -1,6 +1,5 @@
 """Outputs and labels in a table: one column a class, or only the top label and its confidence."""
 
-import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -20,7 +19,16 @@ from nucfl.data.tables.header import Header
 from nucfl.data.tables.table import Cells, Mask, Table
 from nucfl.data.tables.values import ColumnReader, find_column, read_each, read_levels
 from nucfl.errors import InputError, listing
-from nucfl.use.audit.outputs import TRUTH_NAMES, Outputs, RiskOptions, Saved, TopLabels
+from nucfl.runtime.files import unescape_formula
+from nucfl.use.audit.headings import find_outputs
+from nucfl.use.audit.outputs import (
+    TRUTH_NAMES,
+    Outputs,
+    RiskOptions,
+    Saved,
+    TopLabels,
+    restore_decimals,
+)
 
 _PREDICTED = (
     *("pred_label", "predicted_label", "pred_class", "predicted_class"),
@@ -28,15 +36,6 @@ _PREDICTED = (
 )
 _CONFIDENCE = ("confidence", "conf")
 _CORRECT = ("correct", "is_correct")
-# A column is named for its kind of output and its class: logit_3, prob cat, p(cat), p3.
-_FAMILIES = {
-    kind: re.compile(rf"(?:{words})(?:[ _.:(\[-]+|(?=\d)|$)(.*?)[)\]]?", re.IGNORECASE)
-    for kind, words in (
-        ("logits", "logits?|log_probs?"),
-        ("probabilities", "probabilit(?:y|ies)|probas?|probs?|y_proba?|p(?!$)"),
-        ("scores", "scores?|y_score|outputs?"),
-    )
-}
 _YES_NO = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 
 
@@ -57,7 +56,11 @@ def read_table_outputs(
     truth = _first(table, [label] if label else TRUTH_NAMES)
     sides = {name: find_column(table, name, "the command") for name in options.columns}
     free = [cells for cells in table.columns if cells not in sides.values()]
-    columns = _score_columns(reader, [cells for cells in free if cells is not truth], kind)
+    taken = {*TRUTH_NAMES, *_PREDICTED, *_CONFIDENCE, *_CORRECT}
+    named = [cells for cells in free if cells is not truth and cells.name not in ("", *taken)]
+    labelled = (c for c in free if c is truth or c.name.removeprefix("input_") in TRUTH_NAMES)
+    labels = _unescape(name for cells in labelled for name in reader.names(cells))
+    columns = find_outputs(reader, named, kind, labels)
     guess = _find_own_prediction(reader, columns)
     if label is None and truth and truth is guess:
         truth = _find_truth(reader, guess, list(columns.values()))
@@ -85,6 +88,11 @@ def read_table_outputs(
     return saved
 
 
+def _unescape(texts: Iterable[str]) -> list[str]:
+    """`nucfl predict` puts a mark before a label such as +ve, which a spreadsheet would run."""
+    return list(map(unescape_formula, texts))
+
+
 def _first(table: Table, names: Sequence[str]) -> Cells | None:
     return next((cells for name in names if (cells := table.find(name))), None)
 
@@ -99,7 +107,7 @@ def _find_own_prediction(reader: ColumnReader, columns: dict[Cells, str]) -> Cel
     cells = _first(table, ("label", "labels", "class", "y"))
     if not cells or not columns or not _first(table, [*_CONFIDENCE, f"input_{cells.name}"]):
         return None
-    names = [name.removeprefix("'") for name in reader.names(cells)]
+    names = _unescape(reader.names(cells))
     places, scores = match_classes(names, list(columns.values())), _scores(reader, columns)
     if len(columns) == 1:  # the probability of one of two classes
         agree = (places[cells.index] == 0) == (scores[:, 0] > 0.5)
@@ -116,7 +124,7 @@ def _find_truth(reader: ColumnReader, guess: Cells, classes: list[str]) -> Cells
         for cells in others
         if cells.name not in ("set", *_PREDICTED)
         and len(cells.values) <= 2 * len(classes)
-        and match_classes(cells.spellings, classes).min() >= 0
+        and match_classes(_unescape(cells.spellings), classes).min() >= 0
     ]
     # Any flag looks like the classes 0 and 1, or no and yes.
     distinctive = not any(is_number(name) or normalize_value(name) in _YES_NO for name in classes)
@@ -131,24 +139,6 @@ def _find_truth(reader: ColumnReader, guess: Cells, classes: list[str]) -> Cells
 
 def _scores(reader: ColumnReader, columns: Iterable[Cells]) -> Floats:
     return np.column_stack(read_each(columns, partial(_numbers, reader), reader.table.origin))
-
-
-def _score_columns(reader: ColumnReader, others: list[Cells], kind: str | None) -> dict[Cells, str]:
-    """Each column of outputs, and the class that its heading names."""
-    taken = {*TRUTH_NAMES, *_PREDICTED, *_CONFIDENCE, *_CORRECT}
-    free = [cells for cells in others if cells.name and cells.name not in taken]
-    for family in sorted(_FAMILIES, key=lambda family: family != kind):
-        found = {c: match[1] for c in free if (match := _FAMILIES[family].fullmatch(c.heading))}
-        if found:
-            return found
-    numeric = [cells for cells in free if reader.is_number(cells)[cells.index].mean() > 0.5]
-    return {cells: cells.heading for cells in numeric if not _is_count(cells)}
-
-
-def _is_count(cells: Cells) -> bool:
-    """Whole numbers past 1 are an identifier or a count; a model's outputs have fractions."""
-    whole, binary = (matches(cells.spellings, rf"{n}([.,]0*)?").all() for n in (r"\d*", "[01]"))
-    return bool(whole and not binary)
 
 
 def _numbers(reader: ColumnReader, cells: Cells) -> Floats:
@@ -185,7 +175,9 @@ def _all_classes(
     classes = list(columns.values())
     if len(classes) == 1:  # the two are then called as the file calls them
         written = dict(
-            zip(labels.tolist(), np.array(reader.labels(truth))[truth.index], strict=True)
+            zip(
+                labels.tolist(), np.array(_unescape(reader.labels(truth)))[truth.index], strict=True
+            )
         )
         classes = [str(written.get(0, "other")), str(written.get(1, classes[0] or "1"))]
     outputs = Outputs(
@@ -197,7 +189,7 @@ def _all_classes(
 def _labels(
     reader: ColumnReader, truth: Cells, classes: list[str], allow_places: bool
 ) -> tuple[Labels, str]:
-    texts = reader.labels(truth)
+    texts = _unescape(reader.labels(truth))
     by_name = match_classes(texts, classes)
     if len(classes) == 1:
         if by_name.max() == 0 and len({normalize_value(text) for text in texts}) <= 2:
@@ -243,7 +235,7 @@ def _top_labels(
         rule = f"a prediction is right where {answer.heading} equals {truth.heading}"
         if strays:
             rule += f". No row's true label is {listing(strays)}, so those predictions are wrong"
-    confidence = _numbers(reader, column)
+    confidence = restore_decimals(_numbers(reader, column))
     assumptions = [f"Each row holds the top label only, with its {column.heading}; {rule}."]
     if confidence.min() > 1:
         confidence = confidence / 100

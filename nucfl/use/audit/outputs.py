@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats, Labels, Mask, are_probabilities
@@ -53,6 +54,17 @@ class Saved:
     calibration: Outputs | None  # rows that the file sets apart for fitting a temperature
     assumptions: list[str]
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)  # as text, for `rows`
+
+
+def restore_decimals(values: Floats) -> Floats:
+    """Saved as float32, 0.7 is 0.699999988, which would fall short of a threshold of 0.7."""
+    for kind in (np.float16, np.float32):
+        with np.errstate(over="ignore"):
+            narrow = values.astype(kind)
+        if (narrow == values).all():
+            short = values.round(np.finfo(kind).precision)
+            return np.where(short.astype(kind) == narrow, short, values)
+    return values
 
 
 def kind_of(outputs: Outputs, stated: str | None) -> tuple[str, str]:

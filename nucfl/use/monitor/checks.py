@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from nucfl.calibration.query import StoredPredictions
 from nucfl.data.storage import chunks
-from nucfl.errors import InputError
+from nucfl.errors import InputError, visible
 from nucfl.evaluation import monitoring
 from nucfl.runs.model import Card
 from nucfl.tasks import task_of
@@ -62,7 +62,7 @@ class Findings(BaseModel):
 def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
     """The labelled rows that are new become a look in `history`."""
     findings = Findings(
-        file=Path(rows.data.origin).name,
+        file=visible(Path(rows.data.origin).name),
         site=card.site,
         rows=len(rows.data),
         referred=int(rows.referred.sum()),

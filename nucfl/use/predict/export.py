@@ -23,7 +23,7 @@ from nucfl.models.backbones.module import Backbone
 from nucfl.models.backbones.recipe import ImageInput
 from nucfl.models.backbones.texts import NO_TOKEN
 from nucfl.runs.model import Card
-from nucfl.runtime.files import Output
+from nucfl.runtime.files import Output, under_utf8_name
 from nucfl.use.predict.model import Model, feature_bounds
 from nucfl.use.predict.output import check_destination
 from nucfl.use.predict.referrals import fewest_inputs, find_ranges
@@ -215,7 +215,8 @@ def _verify(path: Path, model: Model, signature: Signature) -> None:
     if (mask := batches[0].get("attention_mask")) is not None:  # a text needs no padding
         batches[0] = {name: x[:, : int(mask.sum())] for name, x in batches[0].items()}
     try:
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        with under_utf8_name(Path(path)) as name:
+            session = onnxruntime.InferenceSession(name, providers=["CPUExecutionProvider"])
         exported = [session.run(None, batch)[0] for batch in batches]
     except Exception as error:  # onnxruntime's errors have no common base
         raise RunError(

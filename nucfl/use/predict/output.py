@@ -14,10 +14,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats
+from nucfl.config.sections import REGRESSION
 from nucfl.config.values import parse_assignments
 from nucfl.data.dataset import NewDataset
 from nucfl.data.schema.naming import column_key, map_labels
-from nucfl.errors import InputError
+from nucfl.errors import InputError, visible
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output, escape_formula
@@ -70,7 +71,7 @@ def _print(table: pd.DataFrame) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        table.to_csv(sys.stdout, **_CSV)
+        (_spell_out(table) if sys.stdout.isatty() else table).to_csv(sys.stdout, **_CSV)
         sys.stdout.flush()
     except BrokenPipeError:
         raise  # the reader has seen enough, as `head` does; the command line ends quietly
@@ -78,6 +79,12 @@ def _print(table: pd.DataFrame) -> None:
         # Otherwise Python would try the same write again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise InputError(f"Cannot write the predictions: {error.strerror}.") from error
+
+
+def _spell_out(table: pd.DataFrame) -> pd.DataFrame:
+    """A file or a pipe gets each cell as it is, but a terminal must not obey one."""
+    texts = table.select_dtypes(exclude="number").map(visible, na_action="ignore")
+    return table.assign(**texts).rename(columns=visible)
 
 
 def check_destination(out: Path, run: Path, *sources: Path) -> None:
@@ -111,14 +118,16 @@ def _tabulate(
         own["flagged"] = np.where(card.flags(probs) | unusable, "yes", "no")
     own["decision"], own["reason"] = _decide(probs, reasons, card)
     label = column_key(card.reading.label)
-    if card.reading.label_map and (truth := [c for c in inputs.unused if c.name == label]):
-        # `nucfl audit` needs this, since it cannot know that a file's 1 is the model's "disease".
+    truth = [cells for cells in inputs.unused if cells.name == label]
+    if truth and (card.reading.label_map or label not in ("label", "true_label")):
+        # `nucfl audit` cannot know which column is the outcome, nor that its 1 means "disease".
         mapped = map_labels(truth[0].spellings, card.reading.label_map)
         own["true_label"] = np.array([escape_formula(name) for name in mapped])[truth[0].index]
     if explanation:
         shares = tabulate_shares(explanation, labels.tolist())
         own |= {str(name): column.to_numpy() for name, column in shares.items()}
-    keys = [escape_formula(name) for name in inputs.files] or range(1, len(probs) + 1)
+    files = (os.fsencode(name).decode(errors="backslashreplace") for name in inputs.files)
+    keys = list(map(escape_formula, files)) or range(1, len(probs) + 1)
     copied = {"file" if inputs.files else "row": keys}
     for cells in inputs.unused:
         heading, taken = cells.heading, {name.casefold() for name in (*own, *copied)}
@@ -142,6 +151,8 @@ def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[A
 
 
 def _state_guarantees(card: Card, table: pd.DataFrame) -> None:
+    if card.calibrator_method == "none" and not card.site and card.model != REGRESSION:
+        log.info("This model has had no calibration step. nucfl adapt fits one to labelled rows.")
     if not (card.max_error or card.coverage or card.sensitivity):
         log.info("For accept-or-refer and prediction sets, train with a [decision] section.")
     if card.max_error is not None and card.accept_threshold is None:

@@ -8,7 +8,7 @@ import pytest
 from masked_sites import MASKED, STEPS, Killed, step_of
 from real_sites import RealSites
 
-from nucfl.errors import InputError, QuorumLostError
+from nucfl.errors import InputError, QuorumLostError, RunError
 from nucfl.privacy.secagg.bonawitz.messages import Identity, IdentityRoster
 from nucfl.privacy.secagg.wire import MASKED as VECTOR_RECORD
 
@@ -81,6 +81,22 @@ def test_with_too_few_sites_the_run_stops_and_resumes_once_they_are_back(
         run(SHORT | MASKED | changes, tmp_path / "out", sites)
     sites.drop("", 0, step)
     assert np.array_equal(run(SHORT | MASKED, tmp_path / "out", sites, True).vector, unbroken)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_sum_that_no_resume_can_open_gets_advice_that_works(run, sites, tmp_path, number):
+    def lose_state(name, now, step, message):
+        if name in "ab" and (now, step) == (number, "confirm"):
+            shutil.rmtree(sites.folder / name)
+
+    sites.before, out = lose_state, tmp_path / "out"
+    with pytest.raises(RunError, match="folder of a, b is restored, start a new run") as raised:
+        run(SHORT | MASKED, out, sites)
+    assert "Continue with" not in str(raised.value)
+    assert ("--resume --set rounds=1" in str(raised.value)) == (number == 2)
+    if number == 2:
+        sites.before = lambda *_: False
+        assert not run(SHORT | MASKED | {"rounds": 1}, out, sites, True).summary["undelivered"]
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -223,11 +223,18 @@ def test_the_same_model_is_not_set_aside_and_scratch_files_go(command):
 
 
 def test_the_earlier_models_plots_go_with_it(command, draw, save):
-    command("adapt", "run", "new.csv", "--out", "own")
+    command("adapt", "run", "new.csv", "--out", "own", "--set", "evaluation.positive=flu")
     drawn = {path.name for path in Path("own/plots").iterdir()}
-    command("adapt", "run", save(draw(3, 200).drop(columns="label"), "x.csv"), "--out", "own")
+    command("adapt", "run", save(draw(3, 200), "x.csv"), "--out", "own")
     assert {path.name for path in Path("own/earlier-1/plots").iterdir()} == drawn
     assert {path.name for path in Path("own/plots").iterdir()} < drawn
+
+
+def test_a_fit_without_labels_never_replaces_one_with_them(command, refused, draw, save):
+    unlabelled = save(draw(3, 200).drop(columns="label"), "x.csv")
+    for data in (unlabelled, unlabelled, "new.csv"):
+        assert command("adapt", "run", data, "--out", "own")[0] == 0
+    assert "fitted with them" in refused("adapt", "run", unlabelled, "--out", "own")
 
 
 def test_repeated_deliveries_leave_one_model(run, real_sites):

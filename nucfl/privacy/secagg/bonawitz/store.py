@@ -1,6 +1,5 @@
 """What a site keeps between the steps of a sum, and of the sums that it has confirmed."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -12,7 +11,7 @@ from nucfl.errors import InputError
 from nucfl.privacy.secagg.bonawitz import messages
 from nucfl.privacy.secagg.bonawitz.encoding import Vector
 from nucfl.privacy.secagg.bonawitz.values import RefusedError, Value, sha256
-from nucfl.runtime.files import check_format, replacing, write_atomically
+from nucfl.runtime.files import check_format, parse_json, replacing, write_atomically
 
 FORMAT = 2  # format 1 lacks only fields that have defaults
 Stored = TypeVar("Stored", bound=Value)
@@ -128,7 +127,7 @@ def _read(path: Path, kind: type[Stored]) -> Stored | None:
         return None
     content = path.read_bytes()
     try:
-        check_format(dict(json.loads(content)).get("format"), FORMAT, path)
+        check_format(dict(parse_json(content)).get("format"), FORMAT, path)
         return kind.from_bytes(content)
     except InputError:
         raise
