@@ -6,6 +6,8 @@ stopped. A node that `ray.init` starts inside the driver would leave its agents 
 
 import os
 import sys
+import threading
+import time
 from contextlib import suppress
 
 import psutil
@@ -20,12 +22,21 @@ class _QuietNode(Node):  # type: ignore[misc]
         """Skip it: even when told not to report usage, it calls the cloud's metadata service."""
 
 
+def _watch(node: Node) -> None:
+    """A second line tells the driver that the node has lost a part that it cannot do without."""
+    while not {kind for kind, _ in node.dead_processes()} & {"raylet", "gcs_server"}:
+        time.sleep(0.1)
+    with suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), b"dead\n")
+
+
 def _serve() -> None:
     try:
         settings = RayParams(num_cpus=usable_cpus(), include_dashboard=False, no_monitor=True)
         node = _QuietNode(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         with suppress(BrokenPipeError):  # the driver has given up already
             os.write(sys.stdout.fileno(), f"{node.address}\n".encode())
+        threading.Thread(target=_watch, args=(node,), daemon=True).start()
         sys.stdin.read()
     finally:
         for process in psutil.Process().children(recursive=True):

@@ -22,6 +22,8 @@ _DIRECT_CALLS = {"RAY_max_direct_call_object_size": str(4 << 20)}
 # Otherwise Ray hides every GPU from a worker that has no share of one, but opens one by name.
 SHOW_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
+log = logging.getLogger("nucfl")
+
 
 def check_ray() -> None:
     if find_spec("ray") is not None:
@@ -74,7 +76,23 @@ def start_ray(address: str | None, meanwhile: Callable[[], object] = lambda: Non
             ) from error
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray put its own there
+        if not address:
+            threading.Thread(
+                target=_watch, args=(node, ended := threading.Event()), daemon=True
+            ).start()
+            stack.callback(ended.set)
         yield ray
+
+
+def _watch(node: subprocess.Popen[str], ended: threading.Event) -> None:
+    """Once its node is dead, Ray ends this process from C++, so no exception could say this."""
+    assert node.stdout
+    os.read(node.stdout.fileno(), 1)
+    if not ended.is_set():
+        log.error(
+            "Error: Ray's node on this machine has died, perhaps for lack of memory. Finished "
+            "rounds are saved: repeat the command with --resume, and its folder as --out."
+        )
 
 
 def _import_ray() -> Any:

@@ -22,7 +22,7 @@ from nucfl.data.images.pictures import decode_picture, read_size
 from nucfl.data.schema.conform import conform_pixels, picture_layout
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import Indices, Keys, LazyRows, Rows, Values, as_keys, hash_key, open_cache
-from nucfl.errors import InputError
+from nucfl.errors import InputError, visible
 from nucfl.runtime.progress import progress_bar
 
 Resize = Callable[[Image.Image], NDArray[np.uint8]]
@@ -109,7 +109,7 @@ class ImageFiles:
                 try:
                     self._decode(row)
                 except UnusableImageError as problem:
-                    problems[self.paths[row]] = f"\n  {self.paths[row]} {problem}"
+                    problems[self.paths[row]] = f"\n  {visible(self.paths[row])} {problem}"
                 advance(1)
         if not problems:
             return data_error("data-changed", f"{self.origin} changed as it was read. Start again.")
