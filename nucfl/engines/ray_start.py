@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -76,18 +76,17 @@ def start_ray(address: str | None, meanwhile: Callable[[], object] = lambda: Non
             ) from error
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray put its own there
-        if not address:
-            threading.Thread(
-                target=_watch, args=(node, ended := threading.Event()), daemon=True
-            ).start()
+        if not address and node.stdout:
+            watched = node.stdout.fileno(), (ended := threading.Event())
+            threading.Thread(target=_watch, args=watched, daemon=True).start()
             stack.callback(ended.set)
         yield ray
 
 
-def _watch(node: subprocess.Popen[str], ended: threading.Event) -> None:
+def _watch(node_output: int, ended: threading.Event) -> None:
     """Once its node is dead, Ray ends this process from C++, so no exception could say this."""
-    assert node.stdout
-    os.read(node.stdout.fileno(), 1)
+    with suppress(OSError):  # the pipe is closed as the run ends
+        os.read(node_output, 1)
     if not ended.is_set():
         log.error(
             "Error: Ray's node on this machine has died, perhaps for lack of memory. Finished "

@@ -246,6 +246,27 @@ def test_a_cluster_hides_no_gpu_from_workers_that_open_one_by_name(cluster):
             assert ray.get(call.remote(lambda _: os.environ.get("CUDA_VISIBLE_DEVICES"))) != ""
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["raylet", "ray_node"])
+def test_the_death_of_rays_own_node_is_explained(tmp_path, part):
+    settings = "rounds=500", "data.clients=1", "data.limit=200", "training.epochs=1"
+    command = [sys.executable, "-m", "nucfl", "run", "--engine=ray", f"--out={tmp_path / 'run'}"]
+    command += [f"--set={setting}" for setting in settings]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+        assert any("Round 1/" in line for line in driver.stderr)
+        family = psutil.Process(driver.pid).children(recursive=True)
+        try:
+            [victim] = [
+                p for p in family if part in (p.name(), "".join(p.cmdline()).rpartition(".")[2])
+            ]
+            victim.kill()
+            assert any("has died" in line and "--resume" in line for line in driver.stderr)
+        finally:
+            for process in (driver, *family):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
 def test_a_cluster_that_this_machine_cannot_join_is_bad_input(monkeypatch):
     def refuse(*_, **__):
         raise RuntimeError("Version mismatch: The cluster was started with Python 3.12")

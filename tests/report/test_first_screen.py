@@ -148,3 +148,22 @@ def test_a_sweep_shows_a_risks_log_loss_and_auroc_in_every_format(base, tmp_path
     for name in ("table.csv", "runs.csv"):
         found = pd.read_csv(out / name).loc[0, ["log_loss", "auroc"]].tolist()
         assert found == pytest.approx([clinical.log_loss, clinical.auroc])
+
+
+def test_a_page_with_no_settings_names_its_outcome_inputs_and_mapped_subgroups(tmp_path):
+    rng = np.random.default_rng(0)
+    age, sex = rng.normal(60, 10, 1500).round(1), rng.integers(0, 2, 1500)
+    died = np.where(rng.logistic(size=1500) < (age - 65) / 8, "yes", "no")
+    table = pd.DataFrame({"age": age, "sex": sex, "died": died})
+    table[:1000].to_csv(tmp_path / "a.csv", index=False)
+    table[1000:].to_csv(tmp_path / "test.csv", index=False)
+    data = {"source": str(tmp_path / "a.csv"), "test_source": str(tmp_path / "test.csv")}
+    data |= {"label": "died", "clients": 2, "partition": "iid"}
+    data["map"] = {"sex": {"values": {"0": "female", "1": "male"}}}
+    config = {"data": data, "evaluation.subgroups": ["sex"], "model.name": "regression"}
+    summary = nucfl.run(config, tmp_path / "run", "inline")
+    assert list(summary["clinical"]["subgroups"]["sex"]) == ["female", "male"]
+    page = (tmp_path / "run/report.html").read_text()
+    text = html.unescape(re.sub(r"<[^>]*>", "", page))
+    assert 'that died is "yes"' in text and "2 inputs: age, sex" in text
+    assert re.search(r"test set\.\s+All metrics", text) and "typically off" not in text
