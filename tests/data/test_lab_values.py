@@ -120,3 +120,9 @@ def test_the_mapping_to_paste_keeps_every_result(save, words, repeats, factor):
 def test_bands_stages_titres_and_grades_are_offered_as_categories(save, levels):
     with pytest.raises(InputError, match=r'categorical = \["crp"\]'):
         read_site(save(levels), ReadOptions())
+
+
+def test_a_result_that_no_number_fits_is_never_called_missing(save):
+    with pytest.raises(InputError) as caught:
+        read_site(save(["negative", "positive", *NUMBERS]), ReadOptions())
+    assert str(caught.value).endswith("map.crp.values = { negative = 0 }")

@@ -164,6 +164,13 @@ def test_a_scale_with_labelled_ends_is_a_number(save, labels):
     assert not assert_as_csv(save("sav", frame, {"pain": labels}), frame).findings
 
 
+def test_not_done_is_an_answer_beside_done(save):
+    frame, labels = FRAME.assign(biopsy=ROWS % 2.0), {0: "not done", 1: "done"}
+    path = save("sav", frame, {"biopsy": labels})
+    assert_as_csv(path, frame.assign(biopsy=frame["biopsy"].map(labels)))
+    assert_as_csv(path, frame, numeric=["biopsy"])
+
+
 def test_a_labelled_scale_is_categories_unless_it_is_said_to_be_numeric(save):
     scale = {1: "poor", 2: "fair", 3: "good", 9: "don't know"}
     frame = FRAME.assign(health=np.resize([1.0, 2, 3, 9], 60))

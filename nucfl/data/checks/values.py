@@ -27,9 +27,7 @@ def check_header(source: ParsedSource) -> Iterator[Finding]:
     against, votes_for = table.rows_above, 0
     for cells in table.columns[:200]:
         texts = cells.texts.str.lower()
-        digits = (
-            naming.matches(texts, r"[-+0-9.,e ]*") | texts.isin(naming.MISSING_NUMBER).to_numpy()
-        )
+        digits = cells.matches("|".join([r"[-+0-9.,e ]*", *map(re.escape, naming.MISSING_NUMBER)]))
         if re.fullmatch(r"[-+]?[0-9][0-9.,e/: -]*", cells.name):
             against += not series
         elif cells.name and (texts == cells.heading.lower()).any():

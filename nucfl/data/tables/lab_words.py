@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from nucfl.config.data import ReadOptions
 from nucfl.config.mapping import ColumnMap
+from nucfl.data.dictionary.answers import is_no_answer
 from nucfl.data.dictionary.names import mapping_of
 from nucfl.data.findings import Remedy
 from nucfl.data.tables.numbers import BEYOND
@@ -33,7 +34,7 @@ _MISTYPED = re.compile(r"(?<=\d)[Oo](?![A-Za-z])|^[Oo](?=[.,]\d)")
 def propose_remedies(
     cells: Cells, words: Sequence[str], numbers: Sequence[float], options: ReadOptions
 ) -> list[Remedy]:
-    """A mapping that keeps each result, if some of the words are results and none is in doubt.
+    """A mapping that keeps each result, if some of the words are results in one unit.
 
     `numbers` are the column's other values. A word such as "haemolysed" becomes missing.
     """
@@ -54,10 +55,11 @@ def propose_remedies(
         ends = (_ABSENT, min(0, *measured)), (_BELOW, min(measured)), (_ABOVE, max(measured))
         for pattern, end in ends:
             values = {word: end for word in words if pattern.fullmatch(word.lower())} | values
-    others = [word for word in words if word not in values]
-    if not values or re.search(r"\d", "".join(others)):
+    if not values:
         return []
-    written = {word: _shorten(values[word]) if word in values else "" for word in words}
+    # Any other word is left for a person to give a number, and stops the run again until then.
+    written: dict[str, object] = {word: _shorten(values[word]) for word in words if word in values}
+    written |= {word: "" for word in words if word not in values and is_no_answer(word)}
     return [Remedy(("map", cells.heading, "values"), written)]
 
 

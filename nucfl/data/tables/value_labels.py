@@ -51,6 +51,8 @@ def apply_labels(
     words = set(map(normalize_value, [*entry.missing, *(() if is_label else options.missing)]))
     blank = {code for code, label in labels.items() if {code, normalize_value(label)} & words}
     unanswered = {code for code in labels if _NO_ANSWER.fullmatch(normalize_value(labels[code]))}
+    if len(labels.keys() - unanswered) == 1 and labels.keys() & {"0", "1", "2"} > {"1"}:
+        unanswered -= {"0", "1", "2"}  # "not done" is the other answer to "done"
     answers = labels.keys() - unanswered - blank
     by_label = len(named & set(map(normalize_value, labels.values())))
     by_code = len(named & labels.keys()) > by_label
