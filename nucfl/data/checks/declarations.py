@@ -14,12 +14,11 @@ from nucfl.config.data import EVERY_INPUT, PIXELS
 from nucfl.data.checks import ParsedSource
 from nucfl.data.checks.features import Feature, Features, are_several
 from nucfl.data.checks.units import usual_conversions
+from nucfl.data.dictionary.answers import match_values
 from nucfl.data.findings import Finding, Remedy, Stop
 from nucfl.data.schema import naming
 from nucfl.data.schema.features import inputs_last
 from nucfl.errors import listing
-
-_SPELT_OUT = {"1": ("yes", "true"), "0": ("no", "false"), "y": ("true",), "n": ("false",)}
 
 
 def check_categories_fit(source: ParsedSource) -> Iterator[Finding]:
@@ -32,11 +31,15 @@ def check_categories_fit(source: ParsedSource) -> Iterator[Finding]:
         column = columns[feature.key]
         names = np.array([*column.categories, ""])
         for part in (features, *features.by_site()):
-            held = names[np.searchsorted(column.codes, part.x[:, place])]
-            outside = (held != "") & ~np.isin(held, listed)
+            index = np.searchsorted(column.codes, part.x[:, place])
+            if not (outside := ~np.isin(names, ["", *listed])[index]).any():
+                continue
+            held = names[index]
             unlisted = np.unique(held[outside]).tolist()
             unused = [name for name in listed if not are_several(source, part.rows[held == name])]
-            guesses = {name: new for name in unlisted if (new := _spell_out(name, unused))}
+            common = [name for name in unlisted if are_several(source, part.rows[held == name])]
+            guesses = match_values(common, listed)
+            guesses = {name: new for name, new in guesses.items() if new in unused}
             # With M for male, half of a column is lost although its F is listed.
             is_renamed = 10 * np.isin(held, list(guesses)).sum() > (held != "").sum()
             if not (is_renamed or _is_most(outside.sum(), (held != "").sum())):
@@ -130,17 +133,6 @@ def _find_conversion(
     if len(fitting) != 1:
         return None
     return {key: float(f"{value:.5g}") for key, value in fitting[0].items() if value}
-
-
-def _spell_out(name: str, declared: Sequence[str]) -> str | None:
-    """The one declared value of which `name` is the short form, or the long one."""
-    found = [
-        other
-        for other in declared
-        for short, long in ((name, other), (other, name))
-        if (long.startswith(short) and long.isalpha()) or long in _SPELT_OUT.get(short, ())
-    ]
-    return found[0] if len(found) == 1 else None
 
 
 def _stop(
