@@ -38,6 +38,7 @@ def heart(folder):
         for path in sorted(folder.glob("heart-disease/processed.*.data"))
     )
     keys = {"label": "diagnosis", "categorical": ["cp", "restecg", "slope", "thal"]}
+    keys["map"] = {"chol": {"missing": [0]}, "trestbps": {"missing": [0]}}
     return table.assign(diagnosis=table.diagnosis.clip(upper=1)), keys | {"site_column": "site"}
 
 

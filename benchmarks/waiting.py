@@ -72,7 +72,8 @@ def _time_one_row():
     table = pd.DataFrame({f"test{i}": rng.normal(50, 10, 400).round(1) for i in range(10)})
     for name in ("ward", "route", "season"):
         table[name] = rng.choice(["north", "south", "east"], 400)
-    table.assign(label=np.where(table["test0"] > 50, "ill", "well")).to_csv("t.csv", index=False)
+    is_ill = table["test0"] + rng.normal(0, 5, 400) > 50
+    table.assign(label=np.where(is_ill, "ill", "well")).to_csv("t.csv", index=False)
     config = {"rounds": 1, "data": {"source": "t.csv", "clients": 2, "partition": "iid"}}
     model, row = nucfl.load(nucfl.run(config, "run", "inline")["out"]), table.iloc[:1]
     print(statistics.median(timeit.repeat(lambda: model.predict_proba(row), number=1, repeat=41)))
