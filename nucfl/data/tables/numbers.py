@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -25,15 +26,19 @@ class NumberReader:
     """1,234 is settled by its column's other values, then the file's, then `data.decimal`."""
 
     def __init__(self, table: Table, columns: Iterable[Cells], decimal: str | None) -> None:
-        self._table, self._decimal = table, decimal
-        self._file_marks: set[str] = set()
-        for cells in columns:
+        self._table, self._columns, self._decimal = table, list(columns), decimal
+
+    @cached_property
+    def _file_marks(self) -> set[str]:
+        marks: set[str] = set()
+        for cells in self._columns:
             # A column of codes such as 1.2 and 1.2b says nothing about the file's numbers, nor
             # does one of bands.
             numbers = is_number(cells)
             others = cells.matches("(?s).*[0-9].*") & ~numbers & ~is_limit(cells)
             if not others.any():
-                self._file_marks |= set(_evidence(cells, numbers))
+                marks |= set(_evidence(cells, numbers))
+        return marks
 
     def parse(self, cells: Cells, among: Mask) -> NDArray[np.float64]:
         """The chosen texts as numbers. A limit gives its own number."""

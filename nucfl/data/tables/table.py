@@ -32,7 +32,7 @@ SOUND_FORMATS = "CSV in UTF-8, as xlsx or as Parquet, without a password"
 Mask = NDArray[np.bool_]
 _BLANKS = " \t\r\n\xa0\u2009\u202f\u3000\u200b\ufeff\x1a"
 _TEXT = pd.StringDtype("pyarrow", np.nan)
-_POOL_BYTES = 2**20
+_POOL_VALUES = 2**16
 _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
@@ -49,7 +49,7 @@ class Cells:
     def of(cls, heading: object, position: int, column: pd.Series | pa.ChunkedArray) -> "Cells":
         keep_on_one_line(str(heading))
         if isinstance(column, pd.Series) and column.dtype == "str":
-            column = pa.chunked_array(pa.array(column, pa.large_string())).fill_null("")
+            column = _as_arrow(column).fill_null("")
         if isinstance(column, pa.ChunkedArray):
             coded = compute.utf8_trim(column.combine_chunks(), _BLANKS).dictionary_encode()
             index, values = (
@@ -112,16 +112,25 @@ class Cells:
         return int(among[self.index].argmax())
 
 
+def _as_arrow(texts: pd.Series) -> pa.ChunkedArray:
+    array = pa.array(texts, pa.large_string())
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
 def _pool_columns(columns: Iterable[Cells]) -> None:
     """A column with many values stays alone, so that nothing is done to it unless it is read."""
     groups: defaultdict[object, list[Cells]] = defaultdict(list)
     total = 0
     for cells in dict.fromkeys(columns):
-        if "_pooled" not in vars(cells) and (size := cells.values.nbytes) < _POOL_BYTES / 8:
+        if "_pooled" not in vars(cells) and (size := len(cells.values)) < _POOL_VALUES / 8:
             total += size
-            groups[cells.values.dtype, total // _POOL_BYTES].append(cells)
+            groups[cells.values.dtype, total // _POOL_VALUES].append(cells)
     for group in groups.values():
-        pool, start = Pool(pd.concat([cells.values for cells in group], ignore_index=True)), 0
+        joined = pd.concat([cells.values for cells in group], ignore_index=True)
+        if joined.dtype == _TEXT:  # Arrow would compile a pattern anew for each column's chunk
+            whole = _as_arrow(joined).combine_chunks()
+            joined = pd.Series(ArrowStringArray(whole, dtype=_TEXT))
+        pool, start = Pool(joined), 0
         for cells in group:
             vars(cells)["_pooled"] = pool, slice(start, start := start + len(cells.values))
 
