@@ -114,6 +114,7 @@ def test_a_private_run_must_be_told_its_unit(read):
             read(frame, is_private=True)
     assert read(table(mrn=WHO), ignore=["mrn"], group="none", is_private=True).groups is None
     assert read(table().iloc[[*range(240), 0, 1, 2]], is_private=True).groups is None
+    assert read(table(mrn=np.arange(240) % 238), is_private=True).groups is None
 
 
 def test_one_patient_at_two_sites_falls_on_one_side(save):
@@ -270,3 +271,21 @@ def test_a_run_is_the_same_with_found_and_named_groups_and_at_real_sites(run, re
         assert other.summary["raw"] == found.summary["raw"]
     rows = run(study | {"data.group": "none", "data.ignore": ["mrn"]}).summary["coefficients"]
     assert found.summary["coefficients"][1]["se"] > 1.6 * rows[1]["se"]
+
+
+def test_intervals_allow_for_groups_that_only_one_site_or_the_test_set_has(run, save):
+    def visits(name, first, each):
+        who = np.repeat(np.arange(first, first + 200), each)
+        traits = np.random.default_rng(0).normal(size=(1000, 2))[who]
+        noisy = traits[:, 0] + np.random.default_rng(first).normal(0, 0.01, len(who))
+        return save(pd.DataFrame({"x": noisy, "mrn": who, "label": traits.sum(1) > 0}), name)
+
+    def width(summary):
+        return np.ptp(summary["raw"]["ece_interval"])
+
+    study = {"model.name": "regression", "data.ignore": ["mrn"], "data.share": "statistics"}
+    mixed = run(study | {"data.sites": [visits("n", 0, 1), visits("s", 200, 5)]}).summary
+    assert mixed["regression"]["is_clustered"]
+    study |= {"data.sites": [visits("n", 0, 1), visits("s", 200, 1)]}
+    study |= {"data.test_source": visits("t", 400, 9)}
+    assert width(run(study).summary) > 1.5 * width(run(study | {"data.group": "none"}).summary)

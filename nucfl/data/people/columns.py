@@ -61,7 +61,7 @@ def rate(cells: "Cells", is_input: bool = False) -> Strength | None:
         return None
     if not is_suspect and (values < FEW_VALUES or _PLACE.search(name)):
         return None
-    if not is_suspect and is_input and not _is_in_runs(cells.index):
+    if not is_suspect and not (_is_in_runs(cells.index) if is_input else _may_be_ids(cells)):
         return None
     texts = cells.spellings.str.lower()
     is_filled = ~np.array(texts.isin(naming.MISSING), dtype=bool)
@@ -85,6 +85,13 @@ def rate(cells: "Cells", is_input: bool = False) -> Strength | None:
     if rows >= 15 * values:  # most such columns are codes for kinds of thing
         return "weak" if in_runs and (is_id or is_serial) else None
     return "weak" if in_runs or is_serial or (is_id and values > min(rows / 5, 30)) else None
+
+
+def _may_be_ids(cells: "Cells") -> bool:
+    """A quick first look, since a table may have thousands of unread columns."""
+    if _ID.search(cells.name) or 4 * np.count_nonzero(np.diff(cells.index)) < 3 * len(cells.index):
+        return True
+    return any(re.fullmatch(_SERIAL, str(cells.values.iloc[n]), re.I) for n in (0, -1))
 
 
 def _is_in_runs(index: NDArray[np.int32]) -> bool:

@@ -56,7 +56,7 @@ def file_signs(
         ids = np.where(np.array(folders) == "", BLANK, hash_ids(folders))
         yield from sign(FOLDER, "a folder", ids, strength)
 
-    starts = [found[0] if (found := _PERSON.match(own[-1])) else "" for own in parts]
+    starts = [start[0] if (start := _PERSON.match(own[-1])) else "" for own in parts]
     is_usual = 2 * sum(map(bool, starts)) > len(starts) and len(set(starts)) > 3
     strength = "strong" if is_usual and len(set(starts)) < len(starts) and not is_known else None
     yield from sign(FILE_NAME, "the start of their file's name", _read(starts), strength)

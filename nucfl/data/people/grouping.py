@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from nucfl.config.data import NO_GROUP, ReadOptions
+from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.checks import ParsedSource
 from nucfl.data.dataset import UNLABELLED, Dataset, NewDataset
@@ -26,7 +27,7 @@ _PLAINLY_COPIED = 0.02  # of the rows. Fewer are slips, and no reason to stop a 
 
 
 def read_signs(source: ParsedSource, split: str) -> list[Sign]:
-    rows, group, signs = source.dataset, source.options.named_group, []
+    rows, group, signs = source.dataset, source.options.named_group, list[Sign]()
     if source.table:
         signs += columns.table_signs(source)
     elif source.arrays:
@@ -121,8 +122,8 @@ def group_rows(source: ParsedSource, rows: Dataset, is_test: bool) -> Dataset:
     if is_test:
         return rows
     if added and options.is_private:
-        raise _refuse_private(rows, added[0], options).error()
-    if added:
+        rows = _keep_private_unit(rows, _find_named(signs), added[0], options)
+    elif added:
         assert rows.groups is not None
         shared = " or ".join(sign.words for sign in added)
         if 2 * (most := np.unique_counts(rows.groups).counts.max()) > len(rows):
@@ -141,18 +142,27 @@ def group_rows(source: ParsedSource, rows: Dataset, is_test: bool) -> Dataset:
     return replace(rows, patients=_find_patients(rows, signs))
 
 
-def _refuse_private(rows: Dataset, sign: Sign, options: ReadOptions) -> Stop:
-    """The unit that epsilon protects is agreed beforehand, and cannot follow from the rows."""
+def _keep_private_unit(
+    rows: Dataset, named: Sign | None, sign: Sign, options: ReadOptions
+) -> Dataset:
+    """The unit that epsilon protects is agreed beforehand, and cannot follow from the rows.
+
+    The server learns of a stop for free, so a few slips do not bring one.
+    """
+    assert rows.groups is not None
+    if (named.count if named else len(rows)) - count(rows.groups) < FEWEST_PEOPLE:
+        ids, words = (named.ids, (named.words,)) if named else (None, ())
+        return replace(rows, groups=ids, ids=ids, grouped_by=words)
     unit = f"value of {options.group}" if options.group else "row"
     name = (options.image or options.text) if sign.name == COPIES else sign.name
     advice = f'Set data.group = "{name}".' if name else "Remove the copies, or set data.group."
     other = f'If not, add "{sign.name}" to data.confirm.' if options.group else _NO_PEOPLE
-    return Stop(
+    raise Stop(
         f"has {_word_sign(sign)}, which seem to be one person's. A private run would protect each "
         f"{unit}, and so not that person. {advice} {other}",
         key="data.group",
         prefix=f"{rows.origin} ",
-    )
+    ).error()
 
 
 def _join_signs(

@@ -94,7 +94,7 @@ def separate_test_set(
     stop = Stop(f"{problem} keeps some back.", prefix=f"data.test_source: {test.origin} ")
     if is_named and (is_same or is_inside):
         return test, [stop]
-    if is_confirmed(COPIES, options) or not is_seen.any():
+    if options.group == NO_GROUP or is_confirmed(COPIES, options) or not is_seen.any():
         return test, []
     copies = hashes.copies(np.repeat([0, 1], [sum(sizes), len(test)]))
     if copies is None:

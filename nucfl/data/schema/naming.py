@@ -34,6 +34,7 @@ _AMOUNT = re.compile(
     r"(^|[_.])(dos(e|age)|cost|charge|price|income|salary|wage|spend|amount|payment|count|"
     r"duration|length_of_stay|los|stay|day|hour|minute|week|month)s?($|[_.\d])"
 )
+_PLAIN_ID = re.compile(r"[1-9][0-9]*|[A-Za-z][A-Za-z0-9_-]*")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u2014", "''\"\"---")
 MERGED_CODES = (
@@ -135,7 +136,9 @@ def name_categories(key: str, options: ReadOptions) -> list[str]:
 
 def hash_ids(names: Iterable[str]) -> NDArray[np.int64]:
     """Numbers for identifiers, equal at every site however its program wrote them (012, 12.0)."""
-    return np.array([derive_seed(0, "group", normalize_value(name)) for name in names], np.int64)
+    # Most ids are plain, and a table may have a million.
+    forms = (n.lower() if _PLAIN_ID.fullmatch(n) else normalize_value(n) for n in names)
+    return np.array([derive_seed(0, "group", form) for form in forms], np.int64)
 
 
 def in_order(names: Iterable[str]) -> list[str]:

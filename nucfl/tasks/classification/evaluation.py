@@ -91,6 +91,9 @@ def evaluate_rows(
     """Evaluate rows in memory, with a subgroup for each value in their side columns."""
     levels = {column: in_order(values.tolist()) for column, values in rows.side_columns.items()}
     pool = Pool(lambda _: rows, len(evaluator.classes), note)
+    if rows.groups is not None:  # a test set may have groups where no site has
+        thresholds = evaluator.thresholds.model_copy(update={"grouped": True})
+        evaluator = replace(evaluator, thresholds=thresholds)
     return replace(evaluator, subgroups=levels).evaluate(pool)
 
 
