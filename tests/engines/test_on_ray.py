@@ -136,7 +136,7 @@ def test_nothing_outlives_a_driver_that_is_killed():
 
 @pytest.mark.slow
 def test_a_site_that_ends_every_worker_is_left_out(run, rows):
-    sites = [rows("x", 32), rows("y", 48), rows("ill", 7)]
+    sites = [rows("x", 32), rows("y", 48, 1), rows("ill", 7)]
     settings = {
         "rounds": 1,
         "data": {"sites": sites, "holdout": 0, "test": 0},

@@ -134,7 +134,7 @@ def test_a_server_cannot_have_an_ignored_column_as_a_subgroup(base):
         ({"evaluation.positive": "il"}, "no class il. Did you mean ill"),
         ({"evaluation.subgroups": ["sx"]}, "no column sx.*Did you mean sex"),
         ({"evaluation.subgroups": ["marker"]}, "400 values.*column of bands"),
-        ({"evaluation.subgroups": ["sex"], "data.sites": []}, "needs a table"),
+        ({"evaluation.subgroups": ["sex"], "data.sites": [], "data.ignore": []}, "needs a table"),
         ({"evaluation.external": ["d"]}, "no site d"),
         ({"evaluation.external": ["a", "b", "c"]}, "none is left to train"),
         ({"evaluation.external": ["a"], "privacy.secure_aggregation": True}, "one site's own"),

@@ -183,7 +183,7 @@ def test_an_adapted_model_holds_the_backbone(run, tmp_path):
     assert (summary.rows["calibration"], summary.rows["conformal"]) == (18, 6)  # of 12 patients
     adapted, shared = nucfl.load(tmp_path / "adapted"), nucfl.load(trained.path)
     np.testing.assert_array_equal(*(m.logits(m.read(new).x) for m in (adapted, shared)))
-    ungrouped = ["data.group=absent"]  # so that rows are known by their features
+    ungrouped = ["data.group=none"]  # so that rows are known by their features
     looks = [monitor_file(tmp_path / "adapted", new, None, None, ungrouped)[0] for _ in range(2)]
     assert [look.counted_before for look in looks] == [0, 36]
 

@@ -141,7 +141,7 @@ def test_divergence_names_the_round_and_site_and_keeps_the_last_good_model(run, 
 
 @pytest.mark.parametrize("how, reason", [("raise", "ValueError"), ("nan", "NaN")])
 def test_a_failing_site_is_left_out_and_named(run, rows, how, reason):
-    sites = [rows("x", 32), rows("y", 48), rows("ill", 7)]
+    sites = [rows("x", 32), rows("y", 48, 1), rows("ill", 7)]
     settings = {
         "data": {"sites": sites, "holdout": 0, "test": 0},
         "calibration": {"loss": "toys:fails_on_seven_rows", "how": how},
