@@ -49,6 +49,13 @@ def test_a_copy_of_one_of_many_classes_stops_in_tables_and_arrays(classes):
         read(InMemory((np.c_[rng.normal(size=(1500, 2)), copy], y)), ReadOptions())
 
 
+def test_a_grade_with_jitter_gives_its_many_classes_away():
+    rng = np.random.default_rng(0)
+    frame = table(3000).assign(label=rng.integers(12, size=3000))
+    frame["score"] = frame.label + rng.normal(0, 0.1, 3000)
+    assert pasted(refusal(frame)) == {"ignore": ["score"]}
+
+
 def test_a_later_event_and_a_follow_up_time_that_rule_the_outcome_out_stop():
     frame, rng = table(5000), np.random.default_rng(1)
     frame["died_ever"] = frame.label | (rng.random(5000) < 0.55)

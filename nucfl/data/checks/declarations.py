@@ -74,7 +74,7 @@ def check_bounds_fit(source: ParsedSource) -> Iterator[Finding]:
         for part in (features, *sites):
             values = part.x[:, place]
             outside = _find_outside(values, *ends)
-            filled = np.count_nonzero(~np.isnan(values))
+            filled = int(np.count_nonzero(~np.isnan(values)))
             if not (_is_most(outside.sum(), filled) and are_several(source, part.rows[outside])):
                 continue
             problem = (

@@ -137,9 +137,8 @@ def _examine(
 ) -> _Leak | None:
     def tabulate(levels: NDArray[Any], labels: NDArray[np.int64]) -> Counts:
         cells = levels.astype(np.int64) * len(classes) + labels
-        return np.bincount(cells, minlength=(levels.max() + 1) * len(classes)).reshape(
-            -1, len(classes)
-        )
+        size = (levels.max() + 1) * len(classes)
+        return np.bincount(cells, minlength=size).reshape(-1, len(classes))
 
     is_blank = np.isnan(column)
     if is_blank.any() and (leak := _judge(tabulate(is_blank, y), classes, "its being empty")):
@@ -184,8 +183,9 @@ def _judge(table: Counts, classes: list[str], what: str, is_ordered: bool = Fals
     bound = np.where(rows >= limits.rows, 1 - _upper_rate((1 - accuracy) * rows, rows), 0)
     telling, best = bound >= limits.accuracy, bound.argmax()
     # Among several classes it is no surprise if an input marks out one, unless it does just that.
-    marks_one = accuracy[best] >= _NEARLY_ALL and (is_ordered or len(table) <= len(classes))
-    if telling.mean() > 0.5 or (telling.any() and marks_one and len(classes) <= _MOST_LEVELS):
+    is_flag = len(table) <= len(classes) <= _MOST_LEVELS
+    marks_one = telling.any() and accuracy[best] >= _NEARLY_ALL and (is_ordered or is_flag)
+    if telling.mean() > 0.5 or marks_one:
         words = f"{what} alone tells the class {classes[judged[best]]} from the rest"
         words += f", with a balanced accuracy of {accuracy[best]:.0%}"
         return _Leak(words, not is_ordered, accuracy[best])

@@ -137,7 +137,7 @@ def _is_far_from_zero(others: Numbers, counts: Counts, zeros: Counts) -> bool:
 def _below_zero(values: Numbers, counts: Counts) -> list[float]:
     """Among counts or prices, -1 needs no gap: its sign sets it apart."""
     negatives = int(np.searchsorted(values, 0))
-    codes, lowest = values[:negatives].tolist(), values[0]
+    codes, lowest = [float(value) for value in values[:negatives]], values[0]
     if not codes or negatives > len(values) - 2 or not _IS_CODE.issuperset(codes):
         return []
     if lowest in _IS_LONG and lowest < -10:
