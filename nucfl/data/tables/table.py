@@ -198,7 +198,7 @@ class Table:
         for finding in self.findings:
             if finding.columns[0] in headings:
                 alike[finding.message].append(finding)
-        told = []
+        told: list[Finding] = []
         for first, *others in alike.values():
             places = tuple(dict.fromkeys(finding.columns[0] for finding in (first, *others)))
             if isinstance(first, Stop):
