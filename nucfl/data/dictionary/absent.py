@@ -174,5 +174,6 @@ def _find_either(name: str, source: str | None, others: Collection[str]) -> str 
     return (find_near(source, others) if source else None) or find_near(name, others)
 
 
-def held_columns(columns: Iterable[str], absent: Collection[str]) -> list[str]:
-    return [name for name in columns if name not in absent]
+def held_columns(columns: Iterable[str], absent: Iterable[str]) -> list[str]:
+    lacking = set(absent)
+    return [name for name in columns if name not in lacking]

@@ -27,10 +27,8 @@ def agree(sites: Sites, options: ReadOptions) -> tuple[Schema, list[Finding]]:
     schema, declared = merge_schemas(sites), declared_inputs(options)
     named = {c.name for c in schema.columns if c.kind == "empty" and options.inputs}
     raise_for_sites([([], _unusable_input(name)) for name in declared if name in named], options)
-    lacking = {
-        name: sorted(site for site, own in sites.items() if name not in _held(own))
-        for name in schema.absent
-    }
+    held = {site: set(_held(own)) for site, own in sorted(sites.items())}
+    lacking = {name: [site for site in held if name not in held[site]] for name in schema.absent}
     places = (f"{name} at {_count(names)}" for name, names in lacking.items())
     note = f"A column that a site does not have is missing there: {listing(places, most=30)}."
     return schema, [Mend(note)] if lacking else []
@@ -40,11 +38,11 @@ def check_joining(schema: Schema, site: Schema, name: str, options: ReadOptions)
     """Refuse a site that had no part in the schema, unless its table fits."""
     stops = []
     if schema.columns and site.columns:
-        extra = [column for column in _held(site) if column not in schema.input_names]
-        lacking = [c for c in schema.input_names if c not in site.input_names]
+        own, agreed = {column.name: column for column in site.columns}, set(schema.input_names)
+        extra = [column for column in _held(site) if column not in agreed]
+        lacking = [column for column in schema.input_names if column not in own]
         if extra and lacking:
             stops += [_misnamed(name, lacking, other) for other in extra]
-        own = {column.name: column for column in site.columns}
         for column in (column for column in schema.columns if column.name in own):
             stops += _compare_kinds(name, own[column.name], column)
             stops += _compare_categories(name, own[column.name], column)
@@ -179,7 +177,7 @@ def _compare_kinds(site: str, own: Column, usual: Column) -> Iterator[Stop]:
 
 def _compare_categories(site: str, own: Column, agreed: Column) -> Iterator[Stop]:
     """The model has no input for a latecomer's own categories, so they would count as missing."""
-    unknown = [name for name in own.categories if name not in agreed.categories]
+    unknown = naming.in_order({*own.categories} - {*agreed.categories})
     if agreed.categories and 2 * len(unknown) > len(own.categories):
         values = match_values(own.categories, agreed.categories)
         yield Stop(

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
+from functools import lru_cache
 from pathlib import Path
 
 from nucfl.config.data import ReadOptions
@@ -100,5 +101,6 @@ def _likeness(first: str, second: str) -> float:
     return spelling
 
 
-def _words(name: str) -> list[str]:
-    return [_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", column_key(name))]
+@lru_cache(maxsize=2**15)  # each absent name is held against every column
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", column_key(name)))

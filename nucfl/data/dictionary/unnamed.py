@@ -21,7 +21,7 @@ def check_unnamed(
     """A Mend for each column that has some, and also a Stop where they are most of it."""
     agreed = {column.name: column for column in schema.columns if column.categories}
     for values, own in zip(x.T, columns, strict=True):
-        if not own.categories or not (wanted := agreed.get(own.name)):
+        if not (wanted := agreed.get(own.name)) or {*own.categories} <= {*wanted.categories}:
             continue
         filled = values[~np.isnan(values)]
         lost = filled[np.isnan(own.recode(filled, wanted))]
