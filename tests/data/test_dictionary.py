@@ -287,9 +287,12 @@ def test_one_check_proposes_a_whole_mapping(check, save):
     odd["Outcome"] = (odd.Outcome == "yes").astype(int)
     odd["Smokes"] = odd.Smokes.astype(str).mask(odd.index < 6, odd.Smokes.map({0: "NO", 1: "YES"}))
     odd["lactate"] = odd.lactate.astype(str).mask(odd.index < 2, "not done")
+    odd["sex"] = odd.sex.str[0].str.upper()
+    odd.loc[10:17, "GLU (mmol/L)"], tidy.loc[10:17, "glucose"] = 999, np.nan
     tidy.loc[:1, "lactate"] = np.nan
     study = {"inputs": ["age", "glucose", "lactate", "sex", "smoker"], "label": "died"}
     study |= {"units": {"glucose": "mg/dL"}, "classes": ["no", "yes"]}
+    study["categories"] = {"sex": ["female", "male"]}
     [path] = save(export=odd.assign(seen="2020-01-01"))
     status, _, data = check(path, **study)
     assert status == 2
@@ -315,6 +318,7 @@ def test_check_compares_the_files_that_the_study_lists(check, save):
         (["250.01", "V57", "428", "E909", "414"] * 30, {"categorical": ["x"]}),
         (["0", "1", "2", "many", "0"] * 30, {"categorical": ["x"]}),
         ([*map(str, range(100, 249)), "forty"], {}),
+        ([*map(str, range(100, 249)), "inf"], {}),
         ([f"{n} {unit}" for n in range(75) for unit in ("kg", "lb")], {}),
     ],
 )

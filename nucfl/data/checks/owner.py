@@ -81,7 +81,7 @@ def check_owner_ignores(source: ParsedSource) -> Iterator[Finding]:
         for name in filter(None, asked):
             column = names.column_key(name)
             is_unread = all_unread or names.is_listed(column, own.ignore)
-            is_unread = is_unread or (own.inputs and not names.is_listed(column, own.inputs))
+            is_unread = is_unread or bool(own.inputs and not names.is_listed(column, own.inputs))
             if is_unread and not names.is_listed(column, filter(None, allowed)):
                 yield Stop(
                     f"The server's {key} names {name}, which this site's settings leave unread. "

@@ -146,9 +146,9 @@ def _unusable_input(name: str) -> Stop:
 
 def _compare_columns(sites: Sites) -> Iterator[Blamed]:
     by_name: dict[str, dict[str, Column]] = defaultdict(dict)
-    for name, site in sites.items():
-        for column in (column for column in site.columns if column.kind != "empty"):
-            by_name[column.name][name] = column
+    for site, own in sites.items():
+        for column in (column for column in own.columns if column.kind != "empty"):
+            by_name[column.name][site] = column
     for name, columns in by_name.items():
         kinds = Counter(column.kind for column in columns.values())
         if len(kinds) < 2:

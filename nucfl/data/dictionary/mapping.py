@@ -101,7 +101,7 @@ def _map_values(
         left &= limits | ~np.isin(numbers, codes)
     if entry.converts:
         numbers = _convert(numbers, entry)
-        mapped[plain] = numbers[plain := left & ~words]
+        mapped[left & ~words] = numbers[left & ~words]
     for place in np.flatnonzero(left & limits).tolist():
         sign = unicodedata.normalize("NFKC", re.split("[-+0-9.,]", mapped[place])[0])
         if entry.converts:

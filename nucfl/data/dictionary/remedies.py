@@ -42,7 +42,8 @@ def find_remedies(reader: "ColumnReader", cells: "Cells", stop: Stop) -> list[Re
     if stop.key != "data.ignore" and (is_coded or has_kinds) and _may_be_categories(cells):
         return [Remedy("categorical", [cells.heading])]
     # Free text is of no use, but numbers with a unit are.
-    is_text = cells.matches(r"[^a-z]*[0-9].*").mean() < 0.5 and not cells.has_few_values
+    amounts = len(numbers) + cells.matches(r"[^a-z]*[0-9].*")[~reader.is_number(cells)].sum()
+    is_text = 2 * amounts < len(cells.values) and not cells.has_few_values
     return [Remedy("ignore", [cells.heading])] if is_text else []
 
 

@@ -58,6 +58,8 @@ def training_header(options: ReadOptions) -> Header:
         return Header(options.columns, problem, [options.columns], prose=bool(options.text))
     advice = "Set data.label to the column of classes, and data.columns if there is no header."
     names = headings_of([options.label], options)
+    if len(names) > 1:
+        advice = f"It is the `from` of the label, {options.label}, in data.map."
     problem = f"has no column named {names[0]}. {advice}"
     return Header(names, problem, may_guess=True, prose=bool(options.text))
 

@@ -192,7 +192,7 @@ def _check_settings(options: ReadOptions) -> None:
                 message = f"{name} is in both data.{other} and data.{key}. Keep one."
                 raise data_error("bad-setting", message, f"data.{key}")
     for name in options.inputs:
-        if (other := roles.get(column_key(name))) in (*_KEYS_OF_ONE_COLUMN, "ignore"):
+        if (other := roles.get(column_key(name), "")) in (*_KEYS_OF_ONE_COLUMN, "ignore"):
             message = f"{name} is in both data.{other} and data.inputs. Keep one."
             raise data_error("bad-setting", message, "data.inputs")
     if options.inputs and (options.image or options.text):
