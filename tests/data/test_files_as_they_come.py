@@ -52,7 +52,7 @@ def test_one_message_lists_every_bad_column_and_its_lines_mend_them_all(read):
         nr=ROWS,
         subject_id=500 + ROWS // 3,
         admitted="2021-05-04",
-        clinic_id=ROWS % 12,
+        clinic_id=ROWS % 13,
         height="170 cm",
         pulse=np.where(ROWS == 7, "not taken", 60 + ROWS % 30),
         **{'Who "else"': [f"Nowak {n}" for n in ROWS], "spare": 1.5},
@@ -113,7 +113,7 @@ def test_numbers_that_may_be_identifiers_stop(read, name, values, noticed):
     ("name", "values"),
     [
         ("diagnosis", np.resize([44054006, 38341003, 195967001, 13645005, 709044], 120)),
-        ("admission_type_id", ROWS % 8),
+        ("admission_type_id", ROWS % 7),
         ("payer_code", 10 * (ROWS % 3)),
     ],
 )
