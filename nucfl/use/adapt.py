@@ -142,6 +142,12 @@ def adapt_model(
     card = _change_guarantees(model.card, asked)
     options = change_options(card.reading, values, LABELLED_KEYS)
     rows = read_new_rows(data, model, options)
+    if card.wanted and options.named_group and rows.data.groups is None and len(rows.labelled):
+        raise InputError(
+            f"{data} has no {options.group} (data.group), and a guarantee must count each person "
+            "once. Name its column with --set data.group=NAME or, if each row is another "
+            "person's, add --set data.group=none."
+        )
     card = card.model_copy(update={"reading": options, "grouped": rows.data.groups is not None})
     name = visible(data.resolve().name if data.is_dir() else data.stem)
 

@@ -128,3 +128,10 @@ def test_a_site_is_told_when_its_own_model_never_predicts_a_class(
     rows = draw(1, 400, (0.9, 0.08, 0.02), apart=0)
     status, said = command("adapt", finished(), save(rows), "--out", tmp_path / "own")
     assert status == 0 and "Warning: The model never predicts" in said
+
+
+def test_a_guarantee_needs_to_know_whose_the_rows_are(finished, draw, save, command, tmp_path):
+    arguments = "adapt", finished(group="id", coverage=0.9), save(draw(1, 200)), "--out"
+    status, said = command(*arguments, tmp_path / "own")
+    assert status == 2 and "--set data.group=none" in said and not (tmp_path / "own").exists()
+    assert command(*arguments, tmp_path / "own", "--set", "data.group=none")[0] == 0
