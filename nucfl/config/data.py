@@ -20,7 +20,7 @@ EVERY_INPUT = "*"
 PIXELS = "pixels"
 NO_GROUP = "none"  # as data.group: the rows are independent, whatever they look like
 # A site's own values of these hold there, and it holds no server to them.
-OWN_KEYS = ("map", "site_map", "confirm")
+OWN_KEYS = ("map", "site_map", "confirm", "image_path")
 
 
 class _FileKeys(Settings):
@@ -50,7 +50,15 @@ class _FileKeys(Settings):
     codes: Names = Field(default_factory=list)
     categories: dict[str, Annotated[Names, Field(min_length=1)]] = Field(default_factory=dict)
     image: str | None = Field(default=None, min_length=1)
+    image_path: str | None = None
     text: str | None = Field(default=None, min_length=1)
+
+    @field_validator("image_path")
+    @classmethod
+    def _has_braces(cls, pattern: str | None) -> str | None:
+        if pattern is not None and pattern.count("{}") != 1:
+            raise ValueError('data.image_path needs one {} for the cell, as in "train/{}.dcm"')
+        return pattern
 
     @field_validator("bounds")
     @classmethod
@@ -92,7 +100,7 @@ class ReadOptions(_FileKeys):
         """A server's options at a site. A mapping from a server could search for values."""
         confirm = list(dict.fromkeys([*self.confirm, *own.confirm]))
         kept = {"map": own.map, "site_map": own.site_map, "site": own.site, "confirm": confirm}
-        return self.model_copy(update=kept)
+        return self.model_copy(update=kept | {"image_path": own.image_path})
 
     def locate(self, path: tuple[str, ...]) -> tuple[str, ...]:
         """Where a key that is about this file goes. One of data.map would be about all sites'."""

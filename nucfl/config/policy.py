@@ -16,7 +16,7 @@ FEWEST_PEOPLE = 5  # behind anything that leaves a site, unless its operator say
 # about what leaves a site, or are each site's own to set.
 SERVER_ONLY: dict[str, Any] = {
     "data": {"source", "sites", "test_source", "emnist_split", "clients", "partition", "alpha"}
-    | {"share", "map", "site_map"},
+    | {"share", "map", "site_map", "image_path"},
     "strategy": {"timeout"},
 }
 _SERVERS_FILE = "a file on the server"

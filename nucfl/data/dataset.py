@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nucfl.config.data import PIXELS, ReadOptions
+from nucfl.config.data import ReadOptions
 from nucfl.data.findings import Finding, data_error, does_not_fit
 from nucfl.data.identity import Checksums
+from nucfl.data.images.dicom import Display
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.schema.conform import conform_columns, conform_pixels, conform_shape, pixel_range
 from nucfl.data.schema.features import Column, Moments, measure
@@ -124,14 +125,14 @@ class Dataset:
             return self
         x = np.asarray(self.x)
         if self.kind == "images":
-            return replace(self, keys=ImageFiles(x, self.origin, None).identify().keys)
+            return replace(self, keys=ImageFiles(x, self.origin).identify().keys)
         layout = repr((x.shape[1:], x.dtype.str, 255)).encode()
         rows = (row.encode() if x.dtype == object else layout + row.tobytes() for row in x)
         return replace(self, keys=as_keys(map(hash_key, rows)))
 
     def image_files(self, options: ReadOptions) -> ImageFiles:
         """The files, while `x` still holds their paths."""
-        return ImageFiles(np.asarray(self.x), self.origin, options.bounds.get(PIXELS), self.keys)
+        return ImageFiles(np.asarray(self.x), self.origin, Display.of(options), self.keys)
 
     def with_absent_columns(self) -> Self:
         if not self.absent:

@@ -97,6 +97,7 @@ TEST_SET_CHECKS: list[Check] = [
     reader.check_table,
     labels.check_numbers_among_words,
     *VALUE_CHECKS,
+    images.check_scan_contrast,
 ]
 
 log = logging.getLogger("nucfl")

@@ -10,6 +10,7 @@ from typing import Any
 
 from nucfl.config.data import EVERY_INPUT, NO_GROUP
 from nucfl.config.values import merge_config
+from nucfl.data.images.dicom import VOI_TABLE
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 
@@ -44,6 +45,13 @@ def migrate_model_1(path: Path, content: Content) -> None:
     with suppress(InputError):
         if decision := RunFolder(path.parent).summary().decision:
             content["rows"] = decision.rows
+
+
+def migrate_model_2(content: Content) -> None:
+    """Up to format 2, a model was trained on DICOM that was scaled as its VOI table declares."""
+    schema = content["data_schema"]
+    if schema["kind"] == "images" or schema.get("backbone"):
+        content["reading"].setdefault("confirm", []).append(VOI_TABLE)
 
 
 def migrate_site_summary(content: Content) -> None:

@@ -22,7 +22,7 @@ from nucfl.evaluation.monitoring import bound_histograms, pack_reference, unpack
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.models.trial import Probe
 from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
-from nucfl.runs.migrations import migrate_model_1, migrate_site_summary
+from nucfl.runs.migrations import migrate_model_1, migrate_model_2, migrate_site_summary
 from nucfl.runs.records import Importance, PrivacyStatement, Scope, SiteRegression
 from nucfl.runtime.files import write_atomically
 
@@ -66,8 +66,7 @@ def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None
 
 
 def load_model(path: Path) -> tuple[dict[str, Tensor], Card]:
-    # Format 3 only added fields, whose defaults are right for an older model.
-    return read_tensors(path, "pt", FORMAT, Card, [partial(migrate_model_1, path)])
+    return read_tensors(path, "pt", FORMAT, Card, [partial(migrate_model_1, path), migrate_model_2])
 
 
 class SiteSummary(BaseModel):

@@ -3,11 +3,14 @@ import io
 import numpy as np
 import pytest
 from dicom_files import PATIENT, item, scan
-from pydicom.pixels import apply_modality_lut, apply_windowing
-from pydicom.uid import ImplicitVRLittleEndian, RLELossless
+from PIL import Image
+from pydicom import dcmread
+from pydicom.data import get_testdata_file
+from pydicom.pixels import apply_modality_lut, apply_windowing, get_decoder
+from pydicom.uid import HTJ2K, MPEG2MPML, ImplicitVRLittleEndian, JPEGLSLossless, RLELossless
 
 from nucfl.data.findings import UnusableImageError
-from nucfl.data.images.dicom import decode_dicom
+from nucfl.data.images.dicom import Display, decode_dicom
 
 RAMP = np.arange(4096, dtype=np.uint16).reshape(64, 64)
 CT = {"RescaleSlope": 2, "RescaleIntercept": -1024, "WindowCenter": 40, "WindowWidth": 400}
@@ -90,3 +93,50 @@ def test_an_unusable_file_is_explained_without_its_header():
         with pytest.raises(UnusableImageError, match=cause) as refusal:
             decode_dicom(file)
         assert PATIENT not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("declared", "held"), [(16, 12), (16, 8), (12, 16), (12, 12)])
+def test_a_voi_table_is_scaled_by_the_bits_that_it_holds(declared, held):
+    table = item()
+    table.add_new("LUTDescriptor", "US", [4096, 0, declared])
+    table.add_new("LUTData", "OW", np.linspace(0, 2**held - 1, 4096).astype("<u2").tobytes())
+    made = scan(RAMP, bits=12, VOILUTSequence=[table])
+    assert np.abs(shown(made) - RAMP / 4095 * 255).max() <= 1
+    trusting = np.asarray(decode_dicom(content(made), Display(trusts_table=True)))
+    assert trusting.max() == min(255, round(255 * (2**held - 1) / (2**declared - 1)))
+
+
+def test_the_limit_on_pixels_is_tested_before_decoding(monkeypatch):
+    made = scan(RAMP)
+    made.Rows = made.Columns = 14_080  # its pixels are missing, so decoding would call it damaged
+    with pytest.raises(UnusableImageError, match="over 178 million pixels"):
+        shown(made)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", RAMP.size)
+    with pytest.raises(UnusableImageError, match="million pixels"):
+        shown(scan(RAMP, PixelSpacing=[9, 1]))
+
+
+@pytest.mark.parametrize("bits", [7, 12])
+def test_the_extra_reads_jpeg_ls(bits):
+    pixels = (RAMP >> 12 - bits).astype(np.uint8 if bits < 8 else np.uint16)
+    made = scan(pixels, bits=bits)
+    made.compress(JPEGLSLossless)
+    np.testing.assert_array_equal(shown(made), shown(scan(pixels, bits=bits)))
+
+
+@pytest.mark.parametrize(
+    ("syntax", "advice"),
+    [
+        (None, "pylibjpeg-libjpeg, of which the second is under the GPL"),
+        (JPEGLSLossless, "for pyjpegls"),
+        (HTJ2K, "pylibjpeg-openjpeg"),
+        (MPEG2MPML, "export it uncompressed"),
+    ],
+)
+def test_a_missing_decoder_is_named(syntax, advice, monkeypatch):
+    made = dcmread(get_testdata_file("JPGExtended.dcm"))  # it has 12 bits
+    made.file_meta.TransferSyntaxUID = syntax = syntax or made.file_meta.TransferSyntaxUID
+    if syntax != MPEG2MPML:
+        monkeypatch.setattr(get_decoder(syntax), "_available", {})
+    with pytest.raises(UnusableImageError, match=advice):
+        shown(made)

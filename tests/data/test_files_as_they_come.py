@@ -260,14 +260,14 @@ RAMP = np.linspace(0, 1, 6 * 40).reshape(6, 40)
 
 
 @pytest.mark.parametrize(("black", "white"), [(0, 4095), (0, 1023), (31744, 35839)])
-def test_scans_that_use_little_of_16_bits_bring_a_warning_whose_remedy_works(
-    tmp_path, black, white
-):
+def test_scans_that_use_little_of_16_bits_stop_with_a_remedy_that_works(tmp_path, black, white):
     (tmp_path / "a").mkdir()
     levels = np.rint(black + RAMP * (white - black)).astype(np.uint16)
     Image.fromarray(levels).save(tmp_path / "a" / "1.png")
-    [note] = read_site(tmp_path, ReadOptions()).notes
-    rows = read_site(tmp_path, ReadOptions(**tomllib.loads(note[note.index("bounds") : -1])))
+    with pytest.raises(InputError, match="nearly flat") as refusal:
+        read_site(tmp_path, ReadOptions())
+    lines = str(refusal.value).partition("[data]")[2]
+    rows = read_site(tmp_path, ReadOptions(**tomllib.loads(lines)))
     np.testing.assert_allclose(rows.x[0], 255 * RAMP, atol=0.7)
     assert not rows.notes
 
@@ -281,7 +281,7 @@ def test_a_turned_tiff_is_upright(tmp_path, depth, orientation, turns):
     np.testing.assert_allclose(read_site(tmp_path, ReadOptions()).x[0], 255 * RAMP, atol=0.6)
 
 
-def test_12_bits_in_a_16_bit_colour_png_bring_a_warning(tmp_path):
+def test_12_bits_in_a_16_bit_colour_png_stop(tmp_path):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
@@ -289,7 +289,8 @@ def test_12_bits_in_a_16_bit_colour_png_bring_a_warning(tmp_path):
     parts = (b"IHDR" + struct.pack(">IIBBxxx", 2, 1, 16, 2), b"IDAT" + row, b"IEND")
     (tmp_path / "a").mkdir()
     (tmp_path / "a" / "1.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
-    assert "little of their range" in read_site(tmp_path, ReadOptions()).notes[0]
+    with pytest.raises(InputError, match=r"nearly flat.*with 8 bits"):
+        read_site(tmp_path, ReadOptions())
 
 
 def test_a_16_bit_tiff_whose_zero_is_white(tmp_path):
@@ -323,15 +324,18 @@ def test_sensors_with_an_axis_for_one_channel_stop_too(tmp_path, axis):
         read_site(tmp_path / "a.npz", ReadOptions())
 
 
-@pytest.mark.parametrize(("top", "warned"), [(4096, True), (60_000, False), (1, False)])
-def test_white_lettering_does_not_hide_a_narrow_scan(tmp_path, top, warned):
+@pytest.mark.parametrize(("top", "stops"), [(4096, True), (60_000, False), (1, False)])
+def test_white_lettering_does_not_hide_a_narrow_scan(tmp_path, top, stops):
     for name in "ab":
         levels = np.random.default_rng(0).integers(0, top, (20, 20), np.uint16)
         levels[0, :5] = 65535
         (tmp_path / name).mkdir()
         Image.fromarray(levels).save(tmp_path / name / "scan.png")
-    notes = read_site(tmp_path, ReadOptions()).notes
-    assert ["[0, 4095]" in note for note in notes] == [True] * warned
+    if stops:
+        with pytest.raises(InputError, match=r"\[0, 4095\]"):
+            read_site(tmp_path, ReadOptions())
+    else:
+        assert not any("flat" in note for note in read_site(tmp_path, ReadOptions()).notes)
 
 
 @pytest.mark.parametrize(

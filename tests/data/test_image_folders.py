@@ -1,11 +1,15 @@
 """Image folders with mixed sizes, modes and stray files."""
 
+import os
+
 import numpy as np
 import pytest
+from dicom_files import scan
 from PIL import Image
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
+from nucfl.data.images import pictures
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.simulation import read_simulated_data
 from nucfl.errors import InputError
@@ -95,4 +99,52 @@ def test_empty_and_oversized_folders(tmp_path, monkeypatch):
     save(tmp_path / "cat" / "1.png")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     with pytest.raises(InputError, match="million pixels"):
+        read_site(tmp_path, ReadOptions())
+
+
+def test_an_image_is_known_by_its_content(tmp_path):
+    save(tmp_path / "cat" / "named.png")
+    save(tmp_path / "cat" / "unnamed", format="PNG")
+    made = scan(GREY, WindowCenter=128, WindowWidth=256)
+    made.save_as(tmp_path / "cat" / "whole", enforce_file_format=True)
+    whole = (tmp_path / "cat" / "whole").read_bytes()
+    (tmp_path / "cat" / "marked").write_bytes(whole[128:])
+    (tmp_path / "cat" / "1.2.840.5").write_bytes(whole[132:])
+    del made.file_meta
+    for is_implicit in (False, True):
+        made.save_as(tmp_path / "cat" / f"bare-{is_implicit}", implicit_vr=is_implicit)
+    options = ReadOptions()
+    np.testing.assert_array_equal(read_site(tmp_path, options).x, np.broadcast_to(GREY, (7, 6, 8)))
+    # A run that an earlier release began keeps the rows that it had.
+    assert len(read_site(tmp_path, ReadOptions(confirm=["*"]))) == 2
+
+
+@pytest.mark.parametrize("name", ["head.nii.gz", "slide.svs", "more.zip", "1.dcm.gz"])
+def test_images_in_a_format_that_is_not_read_are_not_just_skipped(tmp_path, name):
+    save(tmp_path / "cat" / "1.png")
+    for harmless in ("download.zip", "cat/labels.csv.gz"):
+        (tmp_path / harmless).write_bytes(b"\0")
+    assert len(read_site(tmp_path, ReadOptions())) == 1
+    (tmp_path / "cat" / name).write_bytes(b"\0")
+    with pytest.raises(InputError, match=f"not read: cat/{name}"):
+        read_site(tmp_path, ReadOptions())
+    assert len(read_site(tmp_path, ReadOptions(confirm=["pixels"]))) == 1
+
+
+def test_names_that_are_not_utf_8_are_read_as_windows_wrote_them(tmp_path):
+    save(tmp_path / os.fsdecode(b"caf\xe9/a\xe9.png"))
+    save(tmp_path / "café" / "b.png", PICTURE.rotate(180))
+    save(tmp_path / "tea" / "c.png", PICTURE.rotate(90))
+    dataset = read_site(tmp_path, ReadOptions())
+    assert (dataset.describe().classes, dataset.y.tolist()) == (["café", "tea"], [0, 0, 1])
+
+
+def test_a_lack_of_memory_is_one_line_that_names_the_file(tmp_path, monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    path = save(tmp_path / "cat" / "huge.png", PICTURE.convert("RGBA"))
+    monkeypatch.setattr(pictures.Image, "alpha_composite", run_out)
+    monkeypatch.setenv("NUCFL_CACHE", str(tmp_path / ".cache"))
+    with pytest.raises(InputError, match=f"^There is not enough memory to read {path}[^\n]*$"):
         read_site(tmp_path, ReadOptions())

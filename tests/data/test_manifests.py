@@ -1,6 +1,8 @@
 import os
 import pickle
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +10,11 @@ import tiny_backbones as tiny
 from dicom_files import save, scan
 
 from nucfl.config.data import ReadOptions
+from nucfl.config.policy import SitePolicy, plan_settings
+from nucfl.config.sections import Config
 from nucfl.data import storage
 from nucfl.data.images import files as image_files
-from nucfl.data.reading import CheckOnly, read_site
+from nucfl.data.reading import CheckOnly, read, read_site
 from nucfl.errors import InputError
 
 READING = ReadOptions(image="file", group="patient", image_size=16)
@@ -81,6 +85,81 @@ def test_only_a_changed_file_is_decoded_again(manifest, decoded, settled, monkey
     assert decoded[12:] == ["IM0"]
     assert (before.x[0].max(), after.x[0].min()) == (0, 255)
     np.testing.assert_array_equal(before.x[1:], after.x[1:])
+
+
+def test_on_windows_an_edit_that_keeps_the_size_and_dates_is_noticed(manifest, monkeypatch):
+    path = manifest.parent / "a/IM0"
+    before, status, stat = read_site(manifest, READING), path.stat(), Path.stat
+    monkeypatch.setattr(image_files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(image_files, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(Path, "stat", lambda p, **k: status if p == path else stat(p, **k))
+    read_site(manifest, READING)
+    path.write_bytes(path.read_bytes()[:-960] + bytes(960))
+    assert (read_site(manifest, READING).x[0] != before.x[0]).any()
+
+
+def write_ids(folder, cell, file, name="labels.csv", seed=0):
+    """Twelve images, and a manifest in `folder`. Each pattern takes the row's number."""
+    folder.mkdir(exist_ok=True)
+    for row in range(12):
+        (path := folder / file.format(row)).parent.mkdir(parents=True, exist_ok=True)
+        tiny.picture(seed + row).save(path, format="PNG")
+    lines = (f"{cell.format(row)},{row % 2}" for row in range(12))
+    (folder / name).write_text("\n".join(["id,label", *lines]))
+    return folder / name
+
+
+def assert_read(dataset, seed=0):
+    np.testing.assert_array_equal(dataset.x, [tiny.picture(seed + row) for row in range(12)])
+
+
+@pytest.mark.parametrize(
+    ("cell", "file"),
+    [
+        ("{:03}", "{:03}.png"),
+        ("1.2.840.{}", "1.2.840.{}.PNG"),
+        ("set/train/{}.png", "train/{}.png"),
+        ("set\\train\\{}", "train/{}.png"),
+        ("café/{}.png", "caf\udce9/{}.png"),
+        ("é{}.png", "e\u0301{}.png"),
+    ],
+)
+def test_a_path_that_can_mean_only_one_file_is_read(cell, file, tmp_path):
+    dataset = read_site(write_ids(tmp_path / "set", cell, file), ReadOptions(image="id"))
+    assert_read(dataset)
+    assert sum("matched to the files" in note for note in dataset.notes) == 1
+
+
+@pytest.mark.parametrize("folder", ["train", "images/train", "../scans"])
+def test_ids_of_files_elsewhere_get_one_message_with_the_pattern_that_works(folder, tmp_path):
+    manifest = write_ids(tmp_path / "set", "x{}", folder + "/x{}.png")
+    with pytest.raises(InputError) as refusal:
+        read_site(manifest, ReadOptions(image="id"))
+    assert str(refusal.value).count("does not exist") == 1
+    [pattern] = re.findall(r'(?m)^image_path = "(.*)"$', str(refusal.value))
+    assert pattern == folder + "/{}.png"
+    assert_read(read(manifest, ReadOptions(image="id", image_path=pattern)))
+
+
+def test_an_id_of_two_files_is_not_guessed(tmp_path):
+    write_ids(tmp_path / "set", "x{}", "x{}.jpg", seed=50)
+    manifest = write_ids(tmp_path / "set", "x{}", "x{}.png")
+    with pytest.raises(InputError, match=re.escape('one of "{}.jpg", "{}.png"')):
+        read_site(manifest, ReadOptions(image="id"))
+
+
+def test_a_test_manifest_is_not_given_the_training_images_of_the_same_ids(tmp_path):
+    options = ReadOptions(image="id", image_path="train/{}.png")
+    assert_read(read(write_ids(tmp_path, "{}", "train/{}.png", "train.csv"), options))
+    assert_read(read(write_ids(tmp_path, "{}", "test/{}.png", "test.csv", 50), options), 50)
+
+
+def test_a_server_cannot_say_where_a_sites_images_are():
+    config = Config.model_validate({"data": {"image": "id", "image_path": "../private/{}.png"}})
+    assert "image_path" not in plan_settings(config, server_evaluates=False)["data"]
+    assert SitePolicy().read_options(config).image_path is None
+    own = SitePolicy(own=ReadOptions(image_path="scans/{}"))
+    assert own.read_options(config).image_path == "scans/{}"
 
 
 def test_rows_on_the_disk_have_the_fingerprint_and_sums_of_rows_in_memory(manifest, monkeypatch):

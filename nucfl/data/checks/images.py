@@ -1,40 +1,78 @@
 """Checks for images that decode without error, but not to the picture that they hold."""
 
-import math
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from nucfl.config.data import PIXELS
 from nucfl.data.checks import ParsedSource
-from nucfl.data.findings import Finding, Note, UnusableImageError
-from nucfl.data.images.pictures import measure_levels, open_picture
+from nucfl.data.findings import Finding, Mend, Note, Remedy, Stop, is_confirmed
+from nucfl.data.images.contrast import FLAT_LEVELS, Contrast
+from nucfl.errors import listing
+
+# The end of a series may rightly show nothing, so dark pictures stop a run only from this share.
+_MANY = 1 / 4
 
 
 def check_scan_contrast(source: ParsedSource) -> Iterator[Finding]:
-    """16-bit images that use little of their range come out flat in 8 bits."""
-    paths, ranges = source.dataset.x, []
-    if source.dataset.kind != "images" or PIXELS in source.options.bounds:
+    """DICOM and 16-bit images may come out nearly flat in 8 bits. Every such file is measured."""
+    dataset, options = source.dataset, source.options
+    if dataset.kind != "images" or is_confirmed(PIXELS, options):
         return
-    for path in np.asarray(paths[:: math.ceil(len(paths) / 50)]):
-        # Unusable files are passed over here, because decoding lists them all together.
-        with suppress(UnusableImageError), open_picture(Path(path)) as image:
-            if found := measure_levels(image):
-                ranges.append(found)
-    if not ranges:
+    scans = dataset.image_files(options).measure()
+    if any(scan.has_short_table for scan in scans.values()):
+        yield Mend(
+            "A VOI table holds other bits than it declares, and was scaled by those it holds."
+        )
+    flat, has_sure_fault = _find_flat(scans)
+    if not flat:
         return
-    lows, highs, scales = zip(*ranges, strict=True)
-    low, high = min(lows), max(highs)
-    if (levels := round((high - low) * 255 / max(scales)) + 1) > 65:
+    people = dataset.take(flat).count_people()
+    # A server chooses data.bounds, so what follows from that must not turn on a few people.
+    is_many = len(flat) >= _MANY * len(scans) and people >= source.floor
+    count = f"{len(flat):,} of {len(scans):,} DICOM or 16-bit images come out nearly flat in 8 bits"
+    if not is_many and (PIXELS in options.bounds or not has_sure_fault):
+        yield Note(f"{count}, as in a viewer with the same window.")
         return
-    advice = "Rescale them to 8 bits."
-    if max(scales) != 255:
-        # The example has round numbers, because a note may be shown beyond the site.
-        black = 0 if 2 * low < high else int(low // 256) * 256
-        white = black + 2 ** int(high - black).bit_length() - 1
-        example = f"data.bounds = {{ pixels = [{black}, {white}] }}"
-        advice = f"Say which values are black and white, as in {example}."
-    problem = f"The 16-bit images use little of their range, so only {levels} levels are left."
-    yield Note(f"{problem} {advice}")
+    window = _propose_window(list(scans.values()))
+    advice = "No one window suits them all, so save them on one scale, or with 8 bits."
+    if window and window != options.bounds.get(PIXELS):
+        advice = "Say in data.bounds which values are black and white."
+    yield Stop(
+        f"{count}: {listing(np.asarray(dataset.x)[flat], most=3)}. {advice}",
+        "bad-values",
+        "data.bounds",
+        remedies=[Remedy("bounds", {PIXELS: window})] if "data.bounds" in advice else [],
+        subject=PIXELS,
+    )
+
+
+def _find_flat(scans: Mapping[int, Contrast]) -> tuple[list[int], bool]:
+    """The rows that are nearly flat, and whether one of them cannot be meant so."""
+    deep = {row: s for row, s in scans.items() if s.full_scale and s.high > s.low}
+    sure = {row for row, s in deep.items() if s.high * 255 <= FLAT_LEVELS * s.full_scale}
+    sure |= {row for row, s in scans.items() if s.is_white}
+    flat = {row for row, s in scans.items() if s.is_flat}
+    # Files that leave two bits unused, or that together span as little, are on another scale.
+    dim = {row for row, s in deep.items() if 4 * s.high <= s.full_scale}
+    if deep:
+        span = max(s.high for s in deep.values()) - min(s.low for s in deep.values())
+        dim = set(deep) if 4 * span <= max(s.full_scale for s in deep.values()) else dim
+    flat |= dim if len(dim) >= _MANY * len(scans) else set()
+    return sorted(flat | sure), bool(sure)
+
+
+def _propose_window(scans: Sequence[Contrast]) -> list[float] | None:
+    """Round numbers around all the values, unless many images would be flat between them too."""
+    low, high = min(scan.low for scan in scans), max(scan.high for scan in scans)
+    if high <= low or any(scan.is_colour for scan in scans):
+        return None
+    black = 0 if 0 <= 2 * low < high else int(low // 256) * 256
+    span = 2 ** max(1, int(high - black).bit_length()) - 1
+    span += span < high - black
+    # One window cannot suit files on two scales, however few are on the lower.
+    is_stored = [scan.high - black for scan in scans if scan.full_scale and scan.high > scan.low]
+    if min(is_stored, default=span) * 255 <= FLAT_LEVELS * span:
+        return None
+    narrow = [0 < (scan.high - scan.low) * 255 <= FLAT_LEVELS * span for scan in scans]
+    return [black, black + span] if np.mean(narrow) < _MANY else None

@@ -1,6 +1,7 @@
 """A DICOM image as a viewer first shows it. Only its pixels are returned, never a header field."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +15,18 @@ from PIL import Image
 
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.findings import UnusableImageError, is_confirmed
+from nucfl.data.images.contrast import Contrast, measure_contrast, sample
 from nucfl.errors import Fault, missing_extra
 
 SUFFIXES = {".dcm", ".dicom", ".ima"}
 _PREAMBLE, _MAGIC = 128, b"DICM"
+# Old files begin at their first element: one of the lowest of groups 2 and 8, in either byte order,
+# and then its type or a short length.
+_FIRST_ELEMENT = re.compile(
+    rb"(DICM)?([\x02\x08]\0[\0-\x20]\0([A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x20][A-Z]{2})", re.DOTALL
+)
+_EXTRA = "run pip install '.[dicom]' in nucfl's folder"
+_GPL = "run pip install pylibjpeg pylibjpeg-libjpeg, of which the second is under the GPL"
 _GREY = ("MONOCHROME1", "MONOCHROME2")
 
 Levels = NDArray[np.float64]
@@ -38,39 +47,79 @@ class Display(NamedTuple):
 
 
 def is_dicom(content: bytes) -> bool:
-    return content[_PREAMBLE : _PREAMBLE + len(_MAGIC)] == _MAGIC
+    return content[_PREAMBLE : _PREAMBLE + len(_MAGIC)] == _MAGIC or bool(
+        _FIRST_ELEMENT.match(content)
+    )
 
 
-def is_dicom_file(path: Path) -> bool:
+def is_dicom_file(path: Path, is_marked: bool = False) -> bool:
     """Archives often name these files by a number or a UID, with no suffix."""
     if path.suffix.lower() in SUFFIXES:
         return True
     if path.name.upper() == "DICOMDIR" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return is_dicom(file.read(_PREAMBLE + len(_MAGIC)))
+        start = file.read(_PREAMBLE + len(_MAGIC))
+    return start[_PREAMBLE:] == _MAGIC if is_marked else is_dicom(start)
 
 
-def decode_dicom(content: bytes, window: Window = None) -> Image.Image:
-    """A picture in mode L or RGB. `window`, in rescaled units, replaces the file's own."""
-    with _open(io.BytesIO(content)) as header:
-        pixels = _stored_pixels(header)
-        if header.PhotometricInterpretation in _GREY:
-            levels = _grey_levels(header, pixels, window)
-        elif header.PhotometricInterpretation == "PALETTE COLOR":
-            from pydicom.pixels import apply_color_lut
+def check_size(width: int, height: int) -> None:
+    """Hold any image to the limit that Pillow has for its own formats."""
+    if (limit := 2 * (Image.MAX_IMAGE_PIXELS or 0)) and width * height > limit:
+        raise UnusableImageError(f"has over {limit // 10**6} million pixels")
 
-            colours = apply_color_lut(pixels, header)[..., :3]
-            levels = colours / (255 if colours.max() < 256 else 65535)
-        else:
-            levels = pixels / (2**header.BitsStored - 1)
-        picture = Image.fromarray(np.rint(255 * levels.clip(0, 1)).astype(np.uint8))
+
+def decode_dicom(content: bytes, display: Display | None = None) -> Image.Image:
+    """A picture in mode L or RGB."""
+    with _open(content) as header:
+        picture = Image.fromarray(_show(header, _stored_pixels(header), display or Display()))
         spacing = _frame_item(header, "PixelMeasuresSequence").get("PixelSpacing")
         tall, wide = header.get("PixelAspectRatio") or spacing or (1, 1)
         if tall != wide and wide > 0 and 0.1 < tall / wide < 10:
             height = max(1, round(picture.height * tall / wide))
+            check_size(picture.width, height)
             picture = picture.resize((picture.width, height), Image.Resampling.BICUBIC)
         return picture
+
+
+def measure_dicom(content: bytes, display: Display) -> Contrast:
+    with _open(content) as header:
+        pixels = _stored_pixels(header)
+        pixels, levels = sample(pixels), sample(_show(header, pixels, display))
+        if header.PhotometricInterpretation not in _GREY:
+            values = pixels if pixels.shape == levels.shape else levels  # a palette has no order
+            return measure_contrast(values, levels)._replace(is_colour=True)
+        is_shown = ~(padding := _is_padding(header, pixels)) | padding.all()
+        contrast = measure_contrast(_rescale(header, pixels)[is_shown], levels[is_shown])
+        tables = _frame_item(header, "FrameVOILUTSequence").get("VOILUTSequence")
+        if not tables or display.window or display.trusts_table:
+            return contrast
+        is_short = _held_bits(tables[0], header) != tables[0].LUTDescriptor[2]
+        return contrast._replace(has_short_table=is_short)
+
+
+def _show(header: Any, pixels: NDArray[Any], display: Display) -> NDArray[np.uint8]:
+    if header.PhotometricInterpretation == "PALETTE COLOR":
+        from pydicom.pixels import apply_color_lut
+
+        colours = apply_color_lut(pixels, header)[..., :3]
+        return _to_bytes(colours / (255 if colours.max() < 256 else 65535))
+    # Each value is worked out once, which spares a large scan several copies in float64.
+    is_short = pixels.dtype.kind in "iu" and pixels.itemsize <= 2
+    values = np.unique(pixels) if is_short else pixels
+    if header.PhotometricInterpretation in _GREY:
+        levels = _to_bytes(_grey_levels(header, values, display))
+    else:
+        levels = _to_bytes(values / (2**header.BitsStored - 1))
+    if not is_short:
+        return levels
+    by_value = np.zeros(2**16, np.uint8)  # a negative value counts from its end
+    by_value[values] = levels
+    return np.asarray(by_value[pixels])
+
+
+def _to_bytes(levels: Levels) -> NDArray[np.uint8]:
+    return np.asarray(np.rint(255 * levels.clip(0, 1)), np.uint8)
 
 
 def read_size(path: Path) -> tuple[int, int]:
@@ -79,7 +128,7 @@ def read_size(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def _open(file: Path | io.BytesIO, stop_before_pixels: bool = False) -> Iterator[Any]:
+def _open(file: Path | bytes, stop_before_pixels: bool = False) -> Iterator[Any]:
     if not find_spec("pydicom"):
         raise missing_extra("Reading DICOM needs pydicom", "dicom", Fault("unreadable"))
     import pydicom
@@ -87,36 +136,72 @@ def _open(file: Path | io.BytesIO, stop_before_pixels: bool = False) -> Iterator
     try:
         # pydicom warns of header values that break the standard, and quotes them.
         with warnings.catch_warnings(action="ignore"):
-            yield pydicom.dcmread(file, stop_before_pixels=stop_before_pixels, force=True)
-    except UnusableImageError:
+            yield pydicom.dcmread(
+                _as_source(file), stop_before_pixels=stop_before_pixels, force=True
+            )
+    except (UnusableImageError, MemoryError):
         raise
     except Exception as error:  # a damaged header can raise anything
         raise UnusableImageError("is damaged or is not an image") from error
 
 
+def _as_source(file: Path | bytes) -> Path | io.BytesIO:
+    """pydicom reads a file with both the preamble and the mark after it, or with neither."""
+    if isinstance(file, Path):
+        with file.open("rb") as opened:
+            if opened.read(len(_MAGIC)) != _MAGIC:
+                return file
+        file = file.read_bytes()
+    lacks_preamble = file.startswith(_MAGIC) and not file.startswith(_MAGIC, _PREAMBLE)
+    return io.BytesIO(bytes(_PREAMBLE) + file if lacks_preamble else file)
+
+
 def _stored_pixels(header: Any) -> NDArray[Any]:
-    from pydicom.pixels import get_decoder
-    from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+    from pydicom.uid import ExplicitVRBigEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
     if "Rows" not in header:
         raise UnusableImageError("is damaged, or is a DICOM file that holds no image")
     if int(header.get("NumberOfFrames") or 1) > 1:
         raise UnusableImageError("has several frames: save each as an image of its own")
+    check_size(int(header.Columns), int(header.Rows))
     # Old files begin at the data set, with no word on how it is encoded.
     if "TransferSyntaxUID" not in header.file_meta:
-        implicit = header.original_encoding[0]
-        syntax = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
+        is_implicit, is_little = header.original_encoding
+        syntax = ExplicitVRLittleEndian if is_little else ExplicitVRBigEndian
+        syntax = ImplicitVRLittleEndian if is_implicit else syntax
         header.file_meta.TransferSyntaxUID = syntax
     syntax = header.file_meta.TransferSyntaxUID
     try:
         return np.asarray(header.pixel_array)
     except RuntimeError as error:
-        if syntax.is_compressed and "gdcm" not in get_decoder(syntax).available_plugins:
-            raise UnusableImageError(
-                f"is compressed as {syntax.name}, and no installed decoder reads it: "
-                "run pip install python-gdcm"
-            ) from error
+        # pydicom reports a decoder that ran out of memory as it does any other failure.
+        np.empty((4, header.Rows, header.Columns, header.SamplesPerPixel, 2), np.uint8)
+        if advice := _name_decoder(syntax, header):
+            raise UnusableImageError(f"is compressed as {syntax.name}, {advice}") from error
         raise
+
+
+def _name_decoder(syntax: Any, header: Any) -> str | None:
+    """How to get a decoder that reads the file. None if one is installed, and so it is damaged."""
+    from pydicom import uid
+    from pydicom.pixels import get_decoder
+
+    try:
+        decoder = get_decoder(syntax)
+    except NotImplementedError:
+        return "which pydicom cannot decode: export it uncompressed"
+    installed = set(decoder.available_plugins)
+    if syntax == uid.JPEGExtended12Bit and header.BitsStored > 8:
+        able, advice = {"pylibjpeg"}, _GPL
+    elif syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1):
+        able, advice = {"gdcm", "pylibjpeg"}, "run pip install python-gdcm"
+    elif syntax in uid.JPEGLSTransferSyntaxes:
+        able, advice = {"pyjpegls", "pylibjpeg"}, f"{_EXTRA}, for pyjpegls"
+    elif syntax in uid.JPEG2000TransferSyntaxes:
+        able, advice = {"pylibjpeg"}, f"{_EXTRA}, for pylibjpeg and pylibjpeg-openjpeg"
+    else:
+        return None
+    return None if able & installed else f"and no installed decoder reads it: {advice}"
 
 
 def _frame_item(header: Any, sequence: str) -> Any:
@@ -127,8 +212,7 @@ def _frame_item(header: Any, sequence: str) -> Any:
     return header
 
 
-def _grey_levels(header: Any, pixels: NDArray[Any], window: Window) -> Levels:
-    """Levels from 0 for black to 1 for white, by the steps of DICOM's part 3, section C.11."""
+def _rescale(header: Any, pixels: NDArray[Any]) -> Levels:
     modality = _frame_item(header, "PixelValueTransformationSequence")
     if modality.get("ModalityLUTSequence"):
         values = _look_up(pixels, modality.ModalityLUTSequence[0], header)
@@ -137,14 +221,20 @@ def _grey_levels(header: Any, pixels: NDArray[Any], window: Window) -> Levels:
         values = pixels.astype(np.float64) * float(slope) + float(intercept)
     if not np.isfinite(values).all():
         raise UnusableImageError("has pixels that are not finite numbers")
+    return values
 
+
+def _grey_levels(header: Any, pixels: NDArray[Any], display: Display) -> Levels:
+    """Levels from 0 for black to 1 for white, by the steps of DICOM's part 3, section C.11."""
+    values, window = _rescale(header, pixels), display.window
     view = _frame_item(header, "FrameVOILUTSequence")
     centre, width = (_first(view.get(field)) for field in ("WindowCenter", "WindowWidth"))
     if window:
         levels = (values - window[0]) / (window[1] - window[0])
     elif view.get("VOILUTSequence"):
         table = view.VOILUTSequence[0]
-        levels = _look_up(values, table, header) / (2 ** table.LUTDescriptor[2] - 1)
+        bits = table.LUTDescriptor[2] if display.trusts_table else _held_bits(table, header)
+        levels = _look_up(values, table, header) / (2**bits - 1)
     elif centre is not None and width is not None and width > 0:
         levels = _window(values, centre, width, view.get("VOILUTFunction"))
     else:
@@ -175,17 +265,33 @@ def _window(values: Levels, centre: float, width: float, function: str | None) -
     return np.asarray(apply_windowing(values, view))
 
 
-def _look_up(values: NDArray[Any], table: Any, header: Any) -> Levels:
-    # pydicom's own lookups are not used. They hold the index in the entries' type, which wraps in
-    # an 8-bit table, and they cannot read entries that are packed one to a byte.
-    count, first, _ = table.LUTDescriptor
+def _entries(table: Any, header: Any) -> NDArray[np.uint16]:
+    """Some files pack a table of 8 bits one entry to a byte, which pydicom cannot read."""
     entries = table.LUTData
     if isinstance(entries, bytes):
         word = "<u2" if header.file_meta.TransferSyntaxUID.is_little_endian else ">u2"
-        entries = np.frombuffer(entries, "u1" if len(entries) == count else word)
-    entries = np.asarray(entries, np.float64)
-    found: Levels = entries[(np.rint(values).astype(np.int64) - first).clip(0, len(entries) - 1)]
-    return found
+        entries = np.frombuffer(entries, "u1" if len(entries) == table.LUTDescriptor[0] else word)
+    return np.ravel(entries).astype(np.uint16)
+
+
+def _held_bits(table: Any, header: Any) -> int:
+    """A table may stop short of white, but not at a quarter of it. Nor can it go past it."""
+    held, declared = int(_entries(table, header).max()).bit_length(), table.LUTDescriptor[2]
+    return int(declared if held in (0, declared - 1) else held)
+
+
+def _look_up(values: NDArray[Any], table: Any, header: Any) -> Levels:
+    from pydicom import Dataset
+    from pydicom.pixels import apply_modality_lut
+
+    # This serves for a VOI table too. apply_voi holds the index in the entries' type, which wraps
+    # in a table of 8 bits.
+    entries, item, holder = _entries(table, header), Dataset(), Dataset()
+    item.add_new("LUTDescriptor", "SL", [len(entries), table.LUTDescriptor[1], 16])
+    item.add_new("LUTData", "OW", entries.astype("<u2").tobytes())
+    holder.ModalityLUTSequence = [item]
+    holder.set_original_encoding(False, True)
+    return np.asarray(apply_modality_lut(np.rint(values).astype(np.int64), holder), np.float64)
 
 
 def _is_padding(header: Any, pixels: NDArray[Any]) -> NDArray[np.bool_]:

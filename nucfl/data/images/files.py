@@ -1,30 +1,34 @@
 """Image files as rows of one size. Their faults are reported together."""
 
+import json
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from nucfl.data import storage
-from nucfl.data.findings import UnusableImageError, data_error
-from nucfl.data.images.dicom import Window
-from nucfl.data.images.pictures import decode_picture, read_size
+from nucfl.data.findings import DataError, UnusableImageError, data_error
+from nucfl.data.images.contrast import Contrast
+from nucfl.data.images.dicom import Display
+from nucfl.data.images.pictures import decode_picture, measure_picture, read_size
 from nucfl.data.schema.conform import conform_pixels, picture_layout
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import Indices, Keys, LazyRows, Rows, Values, as_keys, hash_key, open_cache
-from nucfl.errors import InputError, visible
+from nucfl.errors import Fault, InputError, visible
 from nucfl.runtime.progress import progress_bar
 
+T = TypeVar("T")
 Resize = Callable[[Image.Image], NDArray[np.uint8]]
 
 _MOST_LISTED = 100
@@ -45,7 +49,7 @@ class ImageFiles:
 
     paths: NDArray[np.object_]
     origin: str
-    window: Window
+    display: Display = field(default_factory=Display)
     keys: Keys | None = None
 
     def identify(self) -> Self:
@@ -58,20 +62,44 @@ class ImageFiles:
         except (OSError, UnusableImageError):
             raise self._list_problems(0) from None
 
-    def pictures(self, rows: Indices) -> Iterator[Image.Image]:
+    def measure(self) -> dict[int, Contrast]:
+        """The contrast of each row that has over 8 bits. Decoding lists the unusable files."""
+        rows, compute = np.arange(len(self.paths)), self._measure
+        stamps = as_keys(map(_stamp_if_readable, self.paths))
+        try:
+            cache = open_cache("contrast", str(self.display), stamps, compute)
+            cache.fill("Measuring images", 256)
+            found = cache.read(rows)
+        except storage.CacheError:  # decoding says so, and whether it can do without
+            found = compute(rows)
+        return {row: Contrast(*json.loads(value)) for row, value in enumerate(found) if value}
+
+    def _measure(self, rows: Indices) -> list[bytes]:
+        found = [b""] * len(rows)
+        for place, path in enumerate(map(Path, self.paths[rows])):
+            with suppress(UnusableImageError, OSError, DataError), _needing_memory(path):
+                if path.is_file() and (contrast := measure_picture(path, self.display)):
+                    found[place] = json.dumps(contrast).encode()
+        return found
+
+    def _each(self, convert: Callable[[Image.Image], T], rows: Indices) -> Iterator[T]:
         """Decode these rows. Passes go in order, so faults are listed from the first bad row on."""
         for row in rows.tolist():
             try:
-                picture = self._decode(row)
+                with _needing_memory(self.paths[row]):
+                    converted = convert(self._decode(row))
             except UnusableImageError:
                 raise self._list_problems(row) from None
-            yield picture
+            yield converted
 
     def verify(self) -> None:
         """Decode each file that has not been decoded without error before."""
         assert self.keys is not None
         sound = open_cache(
-            "sound", str(self.window), self.keys, lambda rows: [b"" for _ in self.pictures(rows)]
+            "sound",
+            str(self.display),
+            self.keys,
+            lambda rows: list(self._each(lambda _: b"", rows)),
         )
         sound.fill("Checking images", 64)
 
@@ -84,30 +112,31 @@ class ImageFiles:
         """Decode each file once. `recipe` tells this way to resize from any other."""
         assert self.keys is not None
         cache = open_cache(
-            "pixels", f"{recipe} {self.window}", self.keys, partial(self.read_bytes, resize)
+            "pixels", f"{recipe} {self.display}", self.keys, partial(self.read_bytes, resize)
         )
         cache.fill("Decoding images", 64)
         return cache
 
     def _read(self, resize: Resize, rows: Indices) -> NDArray[Any]:
-        return np.stack([resize(picture) for picture in self.pictures(rows)])
+        return np.stack(list(self._each(resize, rows)))
 
     def read_bytes(self, resize: Resize, rows: Indices) -> list[bytes]:
-        return [resize(picture).tobytes() for picture in self.pictures(rows)]
+        return [pixels.tobytes() for pixels in self._each(resize, rows)]
 
     def _decode(self, row: int) -> Image.Image:
         path = Path(self.paths[row])
         content = _read_file(path)
         if self.keys is not None and hash_key(content) != self.keys[row].tobytes():
             raise data_error("data-changed", f"{path} changed while it was in use. Start again.")
-        return decode_picture(content, path, self.window)
+        return decode_picture(content, path, self.display)
 
     def _list_problems(self, first: int) -> InputError:
         problems: dict[str, str] = {}
         with progress_bar("Checking the other images", len(self.paths) - first) as advance:
             for row in range(first, len(self.paths)):
                 try:
-                    self._decode(row)
+                    with _needing_memory(self.paths[row]):
+                        self._decode(row)
                 except UnusableImageError as problem:
                     problems[self.paths[row]] = f"\n  {visible(self.paths[row])} {problem}"
                 advance(1)
@@ -123,6 +152,17 @@ class ImageFiles:
         )
 
 
+@contextmanager
+def _needing_memory(path: object) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            f"There is not enough memory to read {visible(str(path))}. Shrink it, or add memory.",
+            public=Fault("unreadable"),
+        ) from None
+
+
 def _read_file(path: Path) -> bytes:
     try:
         if not path.is_file():
@@ -136,6 +176,8 @@ def _stamp(name: str) -> bytes:
     path = Path(name).absolute()
     if not path.exists():
         raise UnusableImageError("does not exist")
+    if sys.platform == "win32":  # there ctime is when the file was made, and shows no edit
+        return _hash_file(name)
     status = path.stat()
     if abs(time.time() - status.st_ctime) < _SETTLED_SECONDS:
         return hash_key(os.urandom(16))
@@ -144,8 +186,19 @@ def _stamp(name: str) -> bytes:
     return hash_key(ascii(facts).encode())
 
 
+def _stamp_if_readable(name: str) -> bytes:
+    with suppress(UnusableImageError, OSError):
+        return _stamp(name)
+    return hash_key(b"")
+
+
+def _hash_file(name: str) -> bytes:
+    with _needing_memory(name):
+        return hash_key(_read_file(Path(name)))
+
+
 def _hash_files(paths: NDArray[np.object_], rows: Indices) -> list[bytes]:
-    return [hash_key(_read_file(Path(path))) for path in paths[rows]]
+    return list(map(_hash_file, paths[rows]))
 
 
 def decode_thumbnails(files: ImageFiles, side: int | None) -> Rows:
@@ -186,7 +239,7 @@ def _usual_size(paths: NDArray[np.object_]) -> tuple[int, int]:
     sizes = []
     for path in paths[:: math.ceil(len(paths) / 1000)]:
         # Unusable files are passed over here, because decoding lists them all together.
-        with suppress(UnusableImageError, OSError):
+        with suppress(UnusableImageError, OSError, MemoryError):
             sizes.append(read_size(Path(path)))
     median = np.sort(sizes or [(1, 1)], axis=0)[len(sizes) // 2]
     width, height = np.maximum(1, np.rint(median * min(1, DEFAULT_SIDE / median.max())))

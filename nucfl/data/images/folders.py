@@ -2,16 +2,31 @@
 
 import logging
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from nucfl.config.data import ReadOptions
+from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.arrays import index_labels
 from nucfl.data.dataset import Dataset, NewDataset, SourceSplit
-from nucfl.data.findings import malformed
-from nucfl.data.images.pictures import UNSUPPORTED, is_image_file
+from nucfl.data.findings import (
+    Stop,
+    is_confirmed,
+    malformed,
+    raise_stops,
+    unconfirmed,
+)
+from nucfl.data.images.dicom import is_dicom_file
+from nucfl.data.images.pictures import (
+    IMAGE_SUFFIXES,
+    UNSUPPORTED,
+    holds_picture,
+    is_image_file,
+    readable_name,
+)
 from nucfl.data.schema.naming import map_labels, match_classes
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, listing
@@ -22,6 +37,15 @@ _SPLITS = {
     "test": ("test", "testing"),
     "val": ("val", "valid", "validation"),
 }
+
+# In data.confirm, this name leaves out the images that only their content shows to be images.
+_UNNAMED = "unnamed_images"
+_MAY_HOLD_IMAGES = re.compile(
+    r"\.(nrrd|nhdr|mh[ad]|mgz|img|svs|ndpi|mrxs|scn|czi|lif|nd2|jxl|j2[ck]|jpx|jls|tga|pcx|exr|hdr|"
+    r"raw|cr[23]|nef|arw|fits|e2e|npy|npz|mat|h5|mp4|avi|mov|zip|7z|rar|tar|tgz)$|"
+    r"(?<!\.csv)(?<!\.tsv)(?<!\.txt)(?<!\.log)(?<!\.json)\.(gz|bz2|xz)$",
+    re.IGNORECASE,
+)
 
 log = logging.getLogger("nucfl")
 
@@ -54,11 +78,12 @@ def _find_split(folder: Path, split: SourceSplit) -> Path | None:
     return folder if split == "train" else None
 
 
-def image_files(folder: Path) -> list[Path]:
+def image_files(folder: Path, options: ReadOptions) -> list[Path]:
     """Every image under a folder, in an order that is the same on any system."""
     found: list[Path] = []
     skipped: list[Path] = []
     seen: set[Path] = set()
+    is_image = _is_named_as_image if is_confirmed(_UNNAMED, options) else _is_image
 
     def refuse(error: OSError) -> None:
         raise error
@@ -71,18 +96,47 @@ def image_files(folder: Path) -> list[Path]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not _is_clutter(name))
         for path in (Path(root, name) for name in sorted(names) if not _is_clutter(name)):
-            is_image = path.suffix.lower() in UNSUPPORTED or is_image_file(path)
-            (found if is_image else skipped).append(path)
+            (found if is_image(path) else skipped).append(path)
+    raise_stops(unconfirmed(_check_skipped(folder, found, skipped), options), str(folder), options)
     if skipped:
         names = [str(path.relative_to(folder)) for path in skipped]
         log.warning(f"{folder}: skipped files that are not images: {listing(names, most=3)}.")
     return found
 
 
+def _is_image(path: Path) -> bool:
+    is_named = path.suffix.lower() in UNSUPPORTED or is_image_file(path)
+    return is_named or (path.is_file() and holds_picture(path))
+
+
+def _is_named_as_image(path: Path) -> bool:
+    """By its suffix, or by the mark after a DICOM file's preamble."""
+    return path.suffix.lower() in IMAGE_SUFFIXES or is_dicom_file(path, is_marked=True)
+
+
+def _check_skipped(folder: Path, found: list[Path], skipped: list[Path]) -> Iterator[Stop]:
+    """Files at the top are in no class, so they are lost only where images lie there too."""
+    read = {_folder_at(path.relative_to(folder), 0) for path in found}
+    lost = [
+        path.relative_to(folder)
+        for path in skipped
+        if _MAY_HOLD_IMAGES.search(path.name) and (path.parent != folder or "" in read)
+    ]
+    if found and lost:
+        yield Stop(
+            f"may hold images in formats that are not read: {listing(lost, most=3)}."
+            " Unpack them or convert them to PNG. If they are not needed, move them out.",
+            "unreadable",
+            "data.confirm",
+            prefix=f"{folder} ",
+            subject=PIXELS,
+        )
+
+
 def read_images(images: ImageFolder, split: SourceSplit, options: ReadOptions) -> Dataset:
     """A Dataset of paths, labelled by the folder that each lies in."""
     folder = _find_split(images.path, split) if images.path.is_dir() else None
-    if folder is None or not (files := image_files(folder)):
+    if folder is None or not (files := image_files(folder, options)):
         raise malformed(
             folder or images.path,
             "holds no data set. A folder needs one subfolder of images for each class, or idx "
@@ -90,7 +144,7 @@ def read_images(images: ImageFolder, split: SourceSplit, options: ReadOptions) -
         )
     if loose := [path for path in files if path.parent == folder]:
         raise malformed(loose[0], "lies outside the class folders. Move it into its class's.")
-    names = np.array([path.relative_to(folder).parts[0] for path in files])
+    names = np.array([_folder_at(path.relative_to(folder), 0) for path in files])
     labels, classes = index_labels(names, None, str(folder))
     # The rows go by class, so that the spelling of a folder's name does not change their order.
     order = np.argsort(labels, kind="stable")
@@ -104,7 +158,7 @@ def read_new_images(
 ) -> NewDataset:
     """Every image under the path. Their first folders are labels if any of them names a class."""
     path = images.path
-    folder, files = (path, image_files(path)) if path.is_dir() else (path.parent, [path])
+    folder, files = (path, image_files(path, options)) if path.is_dir() else (path.parent, [path])
     if not files:
         raise InputError(f"{path} holds no images. For a table or an array, name the file.")
     inside = [file.relative_to(folder) for file in files]
@@ -121,4 +175,4 @@ def read_new_images(
 
 
 def _folder_at(file: Path, depth: int) -> str:
-    return file.parts[depth] if len(file.parts) > depth + 1 else ""
+    return readable_name(file.parts[depth]) if len(file.parts) > depth + 1 else ""

@@ -93,7 +93,9 @@ def read_table(table: Table, source: ParsedSource) -> None:
     if content:
         with collecting(findings):
             if options.image:
-                dataset = replace(dataset, x=values.read_paths(table, content), kind="images")
+                paths, mends = values.read_paths(table, content, options)
+                dataset = replace(dataset, x=paths, kind="images")
+                findings += mends
             else:
                 refuse_missing(table, content, [""], "holds no text")
                 dataset = replace(dataset, x=values.read_texts(content), kind="array")

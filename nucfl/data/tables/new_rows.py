@@ -118,7 +118,10 @@ def _read_content(table: Table, options: ReadOptions, schema: Schema) -> NewData
     if (cells := table.find(header.names[0])) is None or not (options.image or options.text):
         raise header.not_found(table.origin, [cells.heading for cells in named])
     if options.image:
-        return NewDataset.of(read_paths(table, cells), schema, table.origin, "images", named)
+        paths, mends = read_paths(table, cells, options)
+        for mend in mends:
+            log.warning(f"{table.origin}: {mend}")
+        return NewDataset.of(paths, schema, table.origin, "images", named)
     unused = [other for other in named if other is not cells]
     return NewDataset.of(read_texts(cells), schema, table.origin, "array", unused)
 

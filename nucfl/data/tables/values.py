@@ -19,6 +19,7 @@ from nucfl.data.findings import (
     is_confirmed,
     raise_stops,
 )
+from nucfl.data.images.manifests import find_files
 from nucfl.data.schema.features import FLOAT32_MAX, Column
 from nucfl.data.schema.naming import (
     DATE,
@@ -233,13 +234,13 @@ def refuse_missing(table: Table, cells: Cells, missing: Sequence[str], problem: 
         raise table.bad_cell(cells, blank, f"{problem}. Fill it in, or remove the row.{more}")
 
 
-def read_paths(table: Table, cells: Cells) -> NDArray[np.object_]:
-    """Paths start from the table's own folder, or from the working folder for a DataFrame."""
+def read_paths(
+    table: Table, cells: Cells, options: ReadOptions
+) -> tuple[NDArray[np.object_], list[Mend]]:
     refuse_missing(table, cells, [""], "names no image")
-    folder = Path(table.origin).parent if Path(table.origin).is_file() else Path()
-    # A manifest that was written on Windows has backslashes.
-    paths = [str(folder / name.replace("\\", "/")) for name in cells.spellings]
-    return np.array(paths, dtype=object)[cells.index]
+    manifest = Path(table.origin) if Path(table.origin).is_file() else None
+    paths, mends = find_files(cells.spellings.tolist(), manifest, options.image_path)
+    return np.array(paths, dtype=object)[cells.index], mends
 
 
 def read_texts(cells: Cells) -> NDArray[np.object_]:

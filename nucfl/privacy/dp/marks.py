@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from nucfl.config.data import ReadOptions
+from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.arrays import NamedArrays, read_arrays
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.images.folders import ImageFolder, read_images
@@ -68,14 +68,15 @@ def read_marks(path: Path, options: ReadOptions, key: bytes) -> Marks:
             x = read_arrays(source, "train", ReadOptions()).x
             return _mark([_hash_rows(x, key)])
         if isinstance(source, ImageFolder):
-            paths = np.asarray(read_images(source, "train", ReadOptions()).x)
+            paths = np.asarray(read_images(source, "train", ReadOptions(confirm=[PIXELS])).x)
         elif images := options.image and source.find(options.image):
             from nucfl.data.tables.values import read_paths
 
-            paths = read_paths(source, images)  # their names may be alike at every site
+            # Their names may be alike at every site.
+            paths, _ = read_paths(source, images, options)
         else:
             return _mark_table(source, key)
-    contents = ImageFiles(paths, str(path), None).identify().keys
+    contents = ImageFiles(paths, str(path)).identify().keys
     assert contents is not None
     return _mark([_hash_rows(contents, key)])
 

@@ -46,6 +46,7 @@ log = logging.getLogger("nucfl")
 
 # The keys that `--set` may change: for any new file, and for one whose labels are used.
 FILE_KEYS = ("columns", "decimal", "encoding", "image", "map", "missing", "sheet", "text")
+FILE_KEYS += ("image_path",)
 LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
 
 
