@@ -132,10 +132,10 @@ def test_images_in_a_format_that_is_not_read_are_not_just_skipped(tmp_path, name
 
 
 def test_names_that_are_not_utf_8_are_read_as_windows_wrote_them(tmp_path):
-    save(tmp_path / os.fsdecode(b"caf\xe9/a\xe9.png"))
-    save(tmp_path / "café" / "b.png", PICTURE.rotate(180))
-    save(tmp_path / "tea" / "c.png", PICTURE.rotate(90))
-    dataset = read_site(tmp_path, ReadOptions())
+    save(tmp_path / os.fsdecode(b"caf\xe9/ren\xe9/a\xe9.png"))
+    save(tmp_path / "café/ann/b.png", PICTURE.rotate(180))
+    save(tmp_path / "tea/bob/c.png", PICTURE.rotate(90))
+    dataset = read_site(tmp_path, ReadOptions(group="folder"))
     assert (dataset.describe().classes, dataset.y.tolist()) == (["café", "tea"], [0, 0, 1])
 
 

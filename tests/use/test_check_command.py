@@ -62,6 +62,7 @@ def test_one_check_gives_a_config_that_runs(check, swabs, tmp_path):
     ("value", "others", "key"),
     [
         ("scans/{}.PNG", 2, "image"),
+        ("scans/{}.PNG", 9, "image"),
         ("Seen {} days ago with a cough", 0, "text"),
         ("Seen {} days ago with a cough", 3, "ignore"),
     ],
@@ -73,6 +74,19 @@ def test_a_column_of_files_or_sentences_is_offered_as_the_input(
     frame[[f"test{i}" for i in range(others)]] = np.random.default_rng(0).normal(size=(60, others))
     frame.to_csv(tmp_path / "rows.csv", index=False)
     assert check(tmp_path / "rows.csv")[1].partition("[data]")[2].split()[0] == key
+
+
+def test_a_wide_manifest_of_ids_is_offered_its_images_and_no_measurement_as_its_label(
+    check, tmp_path
+):
+    (tmp_path / "scans").mkdir()
+    frame = pd.DataFrame({"scan": [f"s{row}" for row in range(60)]})
+    frame[[f"test{i}" for i in range(9)]] = np.random.default_rng(0).normal(size=(60, 9))
+    frame.assign(spacing=[0.143, 0.168] * 30).to_csv(tmp_path / "rows.csv", index=False)
+    for name in frame["scan"]:
+        (tmp_path / "scans" / f"{name}.dcm").touch()
+    lines = check(tmp_path / "rows.csv")[1].partition("[data]")[2]
+    assert 'image = "scan"' in lines and "label =" not in lines
 
 
 def test_a_config_that_names_columns_but_no_file_is_told_so():

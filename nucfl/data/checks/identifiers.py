@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.findings import Finding, Note, Remedy, Stop
-from nucfl.data.images import dicom, pictures
+from nucfl.data.images.manifests import find_manifest, names_images
 from nucfl.data.people.columns import NUMBERED, names_patient, names_person, repeats_like_people
 from nucfl.data.people.signs import FEW_VALUES
 from nucfl.data.schema import naming as names
@@ -156,7 +156,9 @@ def identifier_stop(source: ParsedSource, cells: "Cells", key: str) -> Stop:
     )
     keys = []
     if key != "data.label":
-        keys += _guess_only_input(cells, len(source.inputs))
+        keys += _guess_only_input(source, cells)
+        if keys == ["image"]:
+            message += " If it names the images to learn from, give it in data.image."
         if repeats_like_people(cells):
             message += " If rows with one value are one patient's, name it in data.group."
             keys += [] if source.options.group else ["group"]
@@ -177,12 +179,12 @@ def _holds_codes(cells: "Cells") -> bool:
     return 5 * len(cells.values) <= len(cells.index) and is_short.mean() > 0.9
 
 
-def _guess_only_input(cells: "Cells", inputs: int) -> list[str]:
-    """File names suggest data.image and sentences data.text, unless there are many other inputs."""
-    texts = cells.spellings.str.lower()
-    if texts.str.endswith((*pictures.SUFFIXES, *dicom.SUFFIXES)).mean() > 0.5:
-        return ["image"] if inputs <= 8 else []
-    return ["text"] if inputs <= 2 and texts.str.count(" ").median() >= 5 else []
+def _guess_only_input(source: ParsedSource, cells: "Cells") -> list[str]:
+    """Names of images suggest data.image, and sentences among few other inputs data.text."""
+    if names_images(cells.spellings.tolist(), find_manifest(source.dataset.origin)):
+        return ["image"]
+    is_worded = cells.spellings.str.count(" ").median() >= 5
+    return ["text"] if len(source.inputs) <= 2 and is_worded else []
 
 
 def identifies_people(counts: Mapping[str, int]) -> bool:

@@ -27,22 +27,24 @@ def check_scan_contrast(source: ParsedSource) -> Iterator[Finding]:
     flat, has_sure_fault = _find_flat(scans)
     if not flat:
         return
-    people = dataset.take(flat).count_people()
-    # A server chooses data.bounds, so what follows from that must not turn on a few people.
-    is_many = len(flat) >= _MANY * len(scans) and people >= source.floor
+    is_many, has_window = len(flat) >= _MANY * len(scans), PIXELS in options.bounds
+    if has_window:  # a server chooses it, so what follows from it must not turn on a few people
+        ids = (sign.ids[flat] for sign in source.signs if sign.strength in ("named", "strong"))
+        is_many &= min(len(np.unique(own)) for own in (flat, *ids)) >= source.floor
     count = f"{len(flat):,} of {len(scans):,} DICOM or 16-bit images come out nearly flat in 8 bits"
-    if not is_many and (PIXELS in options.bounds or not has_sure_fault):
+    if not is_many and (has_window or not has_sure_fault):
         yield Note(f"{count}, as in a viewer with the same window.")
         return
-    window = _propose_window(list(scans.values()))
+    window, remedies = _propose_window(list(scans.values())), []
     advice = "No one window suits them all, so save them on one scale, or with 8 bits."
     if window and window != options.bounds.get(PIXELS):
         advice = "Say in data.bounds which values are black and white."
+        remedies = [Remedy("bounds", {PIXELS: window})]
     yield Stop(
         f"{count}: {listing(np.asarray(dataset.x)[flat], most=3)}. {advice}",
         "bad-values",
         "data.bounds",
-        remedies=[Remedy("bounds", {PIXELS: window})] if "data.bounds" in advice else [],
+        remedies=remedies,
         subject=PIXELS,
     )
 

@@ -22,6 +22,11 @@ _MOST_FOLDERS = 200
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|test(ing)?|val(id|idation)?)(?![a-z])")
 
 
+def find_manifest(origin: str) -> Path | None:
+    """The file that a table came from, unless it was in memory."""
+    return Path(origin) if Path(origin).is_file() else None
+
+
 def find_files(
     cells: Sequence[str], manifest: Path | None, pattern: str | None
 ) -> tuple[list[str], list[Mend]]:

@@ -215,7 +215,12 @@ def _guess_label(table: Table, source: ParsedSource) -> tuple[Cells | None, list
     free = {cells.name: cells for cells in table.columns if cells.name and cells.name not in taken}
     few = [cells for cells in free.values() if 2 <= len(cells.values) <= 50]
     named = [cells for cells in few if _LABEL_NAMES.search(cells.name)]
-    guess = next(reversed(named or [cells for cells in few if cells is table.columns[-1]]), None)
+    # A manifest's findings may be many, and its last column a measurement of the picture.
+    many = (cells for cells in free.values() if 50 < len(cells.values) < len(table) / 2)
+    named = named or [cells for cells in many if "label" in cells.name]
+    last = [cells for cells in few if cells is table.columns[-1]]
+    last = [cells for cells in last if not matches(cells.spellings, r"-?\d*\.\d*[1-9]0*").any()]
+    guess = next(reversed(named or last), None)
     is_named = options.label != ReadOptions().label
     if is_named and (near := find_near(options.label, free)):
         guess = free[near]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import compress
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -19,7 +18,7 @@ from nucfl.data.findings import (
     is_confirmed,
     raise_stops,
 )
-from nucfl.data.images.manifests import find_files
+from nucfl.data.images.manifests import find_files, find_manifest
 from nucfl.data.schema.features import FLOAT32_MAX, Column
 from nucfl.data.schema.naming import (
     DATE,
@@ -238,7 +237,7 @@ def read_paths(
     table: Table, cells: Cells, options: ReadOptions
 ) -> tuple[NDArray[np.object_], list[Mend]]:
     refuse_missing(table, cells, [""], "names no image")
-    manifest = Path(table.origin) if Path(table.origin).is_file() else None
+    manifest = find_manifest(table.origin)
     paths, mends = find_files(cells.spellings.tolist(), manifest, options.image_path)
     return np.array(paths, dtype=object)[cells.index], mends
 
