@@ -153,7 +153,7 @@ def _read_parts(parts: Sequence[Rows], indices: Indices) -> NDArray[Any]:
     shape = max(own.shape[1:] for _, own in found)
     rows = np.full((len(indices), *shape), _padding(parts[0]) or 0, parts[0].dtype)
     for inside, own in found:
-        rows[(inside, *map(slice, own.shape[1:]))] = own
+        (rows if own.shape[1:] == shape else rows[:, : own.shape[1]])[inside] = own
     return rows
 
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 # The names of autograd's operations begin with these.
-_MOVES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
-_MOVES += ("Select", "Slice", "Transpose", "TBackward", "Permute")
+_VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
+_MOVES = (*_VIEWS, "Select", "Slice", "Transpose", "TBackward", "Permute")
 _SQUASHES = ("Softmax", "Sigmoid", "Hardsigmoid", "Tanh")
 
 

@@ -30,7 +30,7 @@ def check_scan_contrast(source: ParsedSource) -> Iterator[Finding]:
     is_many, has_window = len(flat) >= _MANY * len(scans), PIXELS in options.bounds
     if has_window:  # a server chooses it, so what follows from it must not turn on a few people
         ids = (sign.ids[flat] for sign in source.signs if sign.strength in ("named", "strong"))
-        is_many &= min(len(np.unique(own)) for own in (flat, *ids)) >= source.floor
+        is_many &= min([len(flat), *(len(np.unique(own)) for own in ids)]) >= source.floor
     count = f"{len(flat):,} of {len(scans):,} DICOM or 16-bit images come out nearly flat in 8 bits"
     if not is_many and (has_window or not has_sure_fault):
         yield Note(f"{count}, as in a viewer with the same window.")

@@ -131,7 +131,7 @@ class _Finder:
         """What has this name with an image's suffix added, or with its accents encoded anew."""
         folder = path.parent
         if folder not in self._listed:
-            self._listed[folder] = by_name = defaultdict(list)
+            by_name = self._listed[folder] = defaultdict[str, list[Path]](list)
             is_there = os.path.isdir(folder) or folder == folder.parent  # noqa: PTH112
             for real in [folder] if is_there else self._match(folder):
                 for entry in _list(real):

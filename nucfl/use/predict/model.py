@@ -45,8 +45,17 @@ from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
 log = logging.getLogger("nucfl")
 
 # The keys that `--set` may change: for any new file, and for one whose labels are used.
-FILE_KEYS = ("columns", "decimal", "encoding", "image", "map", "missing", "sheet", "text")
-FILE_KEYS += ("image_path",)
+FILE_KEYS = (
+    "columns",
+    "decimal",
+    "encoding",
+    "image",
+    "image_path",
+    "map",
+    "missing",
+    "sheet",
+    "text",
+)
 LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
 
 
