@@ -36,11 +36,11 @@ def count_numbers(values: Floats, floor: int) -> Floats:
     # A wild value would otherwise show in the mean of its block.
     ordered = ordered.clip(*sorted(ordered[[floor - 1, -floor]]))[len(values) % floor // 2 :]
     means = ordered[: len(values) // floor * floor].reshape(-1, floor).mean(1)
-    return np.bincount(find_cells(means), minlength=CELLS) * float(floor)
+    return np.bincount(find_cells(means), minlength=CELLS).astype(np.float64) * floor
 
 
 def count_codes(cells: Labels, floor: int) -> Floats:
-    return np.bincount(cells, minlength=CELLS)[:CELLS] // floor * float(floor)
+    return (np.bincount(cells, minlength=CELLS)[:CELLS] // floor * floor).astype(np.float64)
 
 
 def are_codes(*histograms: Floats) -> bool:

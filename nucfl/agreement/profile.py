@@ -140,7 +140,10 @@ def is_text(schema: Schema, place: int) -> bool:
     """Whether an input's values have no order. Small whole numbers may be one coding of another."""
     if not schema.columns or (column := schema.columns[place]).kind != "category":
         return False
-    return not (column.coded_by_value and columns.are_codes(columns.count_numbers(column.codes, 1)))
+    return not (
+        column.coded_by_value
+        and columns.are_codes(columns.count_numbers(column.codes.astype(float), 1))
+    )
 
 
 def _list_features(schema: Schema) -> Floats:

@@ -1,7 +1,8 @@
 """The sites' summed profile, by which a site or a file on the server judges its own rows."""
 
+import hashlib
 from collections.abc import Collection
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
@@ -11,10 +12,14 @@ from nucfl.agreement.profile import Profile, Sample, is_text
 from nucfl.calibration.metrics import Floats
 from nucfl.client.gate import Job, SiteRequest
 from nucfl.config.settings import Settings
-from nucfl.core import Answer, Arrays
+from nucfl.core import Answer, Arrays, Detail
+from nucfl.data.people.copies import RowHashes
 from nucfl.data.schema.schema import LABELS, Schema
 from nucfl.data.splits import pool
 from nucfl.errors import Fault, InputError
+
+MARK = "mark"
+_FEWEST_MARKED_SUMS = 30  # fewer could be equal at two sites by chance
 
 
 class Verdict(Settings):
@@ -39,6 +44,9 @@ class Reference(SiteRequest):
     wording = "which of its columns, if any, and whether its labels are at odds with the others'"
     share = "none"
     most_answers = 1
+    details: ClassVar = {
+        MARK: Detail("a hash of all its rows' profile, which a copy shares", "statistics")
+    }
 
     histograms: dict[NonNegativeInt, NonNegativeInt]  # the filled cells, by their flat index
     distances: list[list[float]]
@@ -91,15 +99,26 @@ class Reference(SiteRequest):
         return others | {key: others[key] - own[key] for key in parts}
 
     def answer(self, job: Job) -> Answer:
-        """All the rows are judged, since only the verdict leaves."""
+        """All the rows are judged, since no sum over them leaves."""
         rows, schema = job.rows(), job.rows().plan.agreed
         others, places = self.unpack(schema), None
         if rows.name in self.sites:
             own = Sample.of(rows.data.train, schema).summarise(job.floor)
             others, places = self.without(rows.name, own, schema), self.divided
         whole = pool([rows.data.train, rows.data.holdout, rows.data.test])
-        verdict = judge(Sample.of(whole, schema), others, places)
-        return Answer(text=verdict.unconfirmed(schema, whole.confirmed).model_dump_json())
+        # This order follows from the rows alone, so a copy of them gives the same sample.
+        sample = Sample.of(whole.take(np.argsort(RowHashes(whole).ids)), schema)
+        verdict = judge(sample, others, places).unconfirmed(schema, whole.confirmed)
+        mark = _mark(sample.summarise(job.floor), rows.plan.experiment)
+        return Answer(text=verdict.model_dump_json(), details={MARK: mark})
+
+
+def _mark(profile: Arrays, experiment: str) -> str:
+    """A hash of the rows themselves would let a server test a guess at one person's values."""
+    if sum(np.count_nonzero(own) for own in profile.values()) < _FEWEST_MARKED_SUMS:
+        return ""
+    content = b"".join((own.round(3) + 0.0).tobytes() for own in profile.values())
+    return hashlib.sha256(experiment.encode() + content).hexdigest()
 
 
 def judge(sample: Sample, others: Arrays, divided: list[int] | None = None) -> Verdict:

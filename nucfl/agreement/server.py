@@ -1,12 +1,12 @@
 """The server's half: asking for the profile, hearing each site's verdict, and ending each one."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 
 from nucfl.agreement import labels
 from nucfl.agreement.profile import Profile, Sample
-from nucfl.agreement.reference import Reference, Verdict, judge
-from nucfl.agreement.wording import Holder, word_class_names, word_column, word_swap
+from nucfl.agreement.reference import MARK, Reference, Verdict, judge
+from nucfl.agreement.wording import Holder, word_class_names, word_column, word_copy, word_swap
 from nucfl.config.data import ReadOptions
 from nucfl.core import Arrays, UnansweredError
 from nucfl.data.dataset import Dataset
@@ -21,6 +21,8 @@ from nucfl.server.roster import Roster
 from nucfl.server.screening import Screening
 
 _MOST_STOPS = 12
+
+log = logging.getLogger("nucfl")
 
 
 class Agreement(Screening):
@@ -67,10 +69,18 @@ class Agreement(Screening):
     def _ask(self, reference: Reference, roster: Roster, names: list[str]) -> dict[str, Verdict]:
         """A site that gives no verdict is left out, and is asked again when it returns."""
         messages, verdicts = roster.address(names, 0, reference, {}), {}
+        marks = roster.state.marks
         for reply in roster.transport.exchange(messages.values(), roster.quorum(len(names))):
-            with suppress(ValueError):
-                verdict = Verdict.model_validate_json(read_answer(reply, reference.name).text)
-                verdicts[roster.transport.names[reply.metadata.src_node_id]] = verdict
+            site = roster.transport.names[reply.metadata.src_node_id]
+            try:
+                answer = read_answer(reply, reference.name)
+                verdicts[site] = Verdict.model_validate_json(answer.text)
+            except ValueError as error:
+                log.warning("%s is left out until it compares its rows: %s", site, error)
+                continue
+            mark = str(answer.details.get(MARK, ""))[:64]
+            if mark and (first := marks.setdefault(mark, site)) != site:
+                self._raise({site: [word_copy(site, first)]})
         return verdicts
 
     def _end(self, verdicts: Mapping[Holder, Verdict], state: ServerState) -> None:
@@ -80,7 +90,8 @@ class Agreement(Screening):
         # A site that comes later cannot change how the others' rows have been read.
         can_mend = bool(schema.columns) and not state.model
         for holder, verdict in verdicts.items():
-            stops[holder.name] = own = [*word_swap(verdict, schema, holder, self._options.label)]
+            own = stops[holder.name] = []
+            own += word_swap(verdict, schema, holder, self._options.label)
             for place, name in enumerate(schema.input_names):
                 if place in verdict.zero and can_mend and not is_confirmed(name, self._options):
                     _read_zero_as_missing(state, name, holder.name)

@@ -8,6 +8,7 @@ from nucfl.agreement.profile import is_text
 from nucfl.agreement.reference import Verdict
 from nucfl.calibration.metrics import Floats
 from nucfl.data.findings import Remedy, Stop, as_key
+from nucfl.data.people.grouping import COPIES
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing, visible
 
@@ -26,6 +27,14 @@ class Holder:
 
     def key(self, column: str) -> str:
         return f"data.{as_key(self.path(column))}"
+
+
+def word_copy(site: str, other: str) -> Stop:
+    return Stop(
+        f"{site} holds the same rows as {other}, so one's test rows are the other's training rows. "
+        "Give each site its own file.",
+        subject=COPIES,
+    )
 
 
 def word_class_names(holder: Holder, own: Sequence[str], usual: Sequence[str], label: str) -> Stop:

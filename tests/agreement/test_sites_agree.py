@@ -179,6 +179,15 @@ def test_a_real_sites_operator_may_confirm_its_own_column(study, stop_of, run, t
     assert sorted(run(settings, engine=sites).summary["sites"]) == [*"xyz"]
 
 
+@pytest.mark.parametrize("min_rows", [1, 5])
+def test_one_file_at_two_real_sites_stops_in_any_order(study, stop_of, tmp_path, min_rows):
+    settings = study(lambda _: patients(0).sample(frac=1, random_state=0).iloc[:, ::-1])
+    sites = RealSites(settings.pop("data.sites"), tmp_path / "state")
+    for name in "xyz":
+        sites.start(name, min_rows=min_rows)
+    assert "y holds the same rows as x" in str(stop_of(settings, engine=sites))
+
+
 def test_a_late_site_in_another_unit_is_left_out_and_told(study, run, tmp_path):
     settings = study(MILLIGRAMS, **{"model.name": "linear", "strategy.timeout": 0.2})
     sites = RealSites(settings.pop("data.sites"), tmp_path / "state")

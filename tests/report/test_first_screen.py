@@ -110,27 +110,21 @@ def test_the_stages_add_up_on_the_servers_test_set(run, base, tmp_path):
 def test_a_model_of_no_use_is_not_offered_for_use(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     swapped = patients(300, 9).replace({"outcome": {"ill": "well", "well": "ill"}})
-    result = run({"data.test_source": save(tmp_path, site=swapped)[0]})
+    result = run({"data.test_source": save(tmp_path, site=swapped)[0], "data.confirm": ["outcome"]})
     page = write_report(result.path).read_text()
     assert 'class="verdict warning"' in page and "Do not use this model" in page
     assert follow_steps(page) == ["check"]
 
 
 @pytest.mark.parametrize("is_real", [False, True])
-def test_an_external_site_checks_its_own_columns(run, real_sites, base, tmp_path, is_real):
+def test_an_external_sites_column_of_zeros_is_read_as_missing(
+    run, real_sites, base, tmp_path, is_real
+):
     base["data"]["sites"].append(str(tmp_path / "new one.csv"))
-    sites, finding = (
-        real_sites() if is_real else "inline",
-        "Column pressure at new one never varies",
-    )
-    if is_real:
-        sites.start("new one", out=tmp_path / "own")
-    result = run({"evaluation.external": ["new one"]}, engine=sites)
+    result = run({"evaluation.external": ["new one"]}, engine=real_sites() if is_real else "inline")
     words = words_of(write_report(result.path).read_text())
-    assert (finding in words) != is_real
-    if is_real:
-        assert finding in (tmp_path / "own/report.html").read_text()
-    else:
+    assert "Column pressure is always 0 at new one" in words
+    if not is_real:
         assert f"On the sites' {result.summary['raw']['count']} test rows" in words
 
 
