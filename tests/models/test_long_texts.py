@@ -12,7 +12,7 @@ from nucfl.privacy.dp.clipping import clipping
 from nucfl.use.predict.model import read_new_rows
 
 FILLER = "today " * 10
-ENDINGS = [FILLER + "fever rash cough", FILLER + "well rested well"]
+ENDINGS = [FILLER + "fever " * 6, FILLER + "well " * 6]
 FINETUNE = {"model.finetune": True, "training.lr": 0.01, "training.optimizer": "adamw"}
 
 
@@ -23,12 +23,12 @@ def base(bert, tmp_path):
         lines = ["note,label"]
         for row in range(60):
             words = ["today"] * rng.integers(10, most)
-            finding = rng.choice(tiny.WORDS[:3] if row % 2 else tiny.WORDS[3:5], 3)
+            finding = ["fever" if row % 2 else "well"] * 6
             lines.append(f"{' '.join([*words, *finding])},{('well', 'ill')[row % 2]}")
         path.write_text("\n".join(lines))
     return {
         "rounds": 3,
-        "data": {"sites": list(map(str, paths)), "text": "note", "holdout": 0.2},
+        "data": {"sites": list(map(str, paths)), "text": "note", "group": "none"},
         "model": {"backbone": str(bert)},
         "training": {"epochs": 3, "batch_size": 8, "lr": 0.05, "device": "cpu"},
     }
