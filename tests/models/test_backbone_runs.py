@@ -151,7 +151,7 @@ def test_a_finished_model_predicts_without_its_backbones_folder(run, resnet, man
     ids=["masked", "private"],
 )
 def test_privacy_works_on_top(changes, base, run, tmp_path):
-    del base["data"]["group"]
+    base["data"]["group"] = "none"
     base["data"]["sites"] = [*base["data"]["sites"], tiny.write_manifest(tmp_path, "c", 20, 2)]
     trained = run(changes)
     probs = nucfl.load(trained.path).predict_proba(tmp_path / "c.csv")
