@@ -16,12 +16,12 @@ import pandas as pd
 import tables
 
 from nucfl.agreement.profile import Sample
-from nucfl.agreement.reference import Reference, Verdict, judge
+from nucfl.agreement.reference import Verdict, judge_together
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read
 from nucfl.data.memory import InMemory
 from nucfl.data.partitions import partition
-from nucfl.data.splits import pool, split_site
+from nucfl.data.splits import split_site
 
 FLOOR = 5
 UNITS = {"temp": (1.8, 32), "crea": (88.4, 0), "alb": (10, 0), "glucose": (1 / 18, 0)}
@@ -54,11 +54,9 @@ def compare(sites, seed):
     schema = next(iter(sites.values())).describe(list(sites.values()))
     splits = {name: split_site(rows, name, seed, 0.1, 0.2) for name, rows in sites.items()}
     seen = {name: Sample.of(own.train, schema).summarise(FLOOR) for name, own in splits.items()}
-    total = {key: sum(own[key] for own in seen.values()) for key in next(iter(seen.values()))}
-    reference, verdicts = Reference.of(schema, total, list(seen), seen), {}
-    for name, own in splits.items():
-        sample = Sample.of(pool([own.train, own.holdout, own.test]), schema)
-        verdict = judge(sample, reference.without(name, seen[name], schema), reference.divided)
+    whole = {name: Sample.of_all(rows, schema) for name, rows in sites.items()}
+    verdicts = {}
+    for name, verdict in judge_together(whole, seen)[1].items():
         if verdict != Verdict():
             places = (*verdict.differing, *verdict.constant, *verdict.zero)
             verdicts[name] = [schema.input_names[p] for p in places] + ["labels"] * bool(

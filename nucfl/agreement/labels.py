@@ -13,6 +13,7 @@ from scipy.special import ndtri
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.core import Arrays
+from nucfl.data.schema.naming import is_number
 
 _FALSE_STOPS = 1e-3  # at a site whose inputs say nothing of its labels. Elsewhere it is far lower
 _FEWEST_PEOPLE = 5  # in a class that is compared
@@ -121,4 +122,12 @@ def find_other_names(by_site: Mapping[str, Sequence[str]]) -> tuple[list[str], l
         is_usual = 2 * times > len(held) or (are_as_many and 2 * times == len(held))
     else:
         is_usual = are_as_many and times > 1 and 2 * times >= len(held)
+    is_usual |= are_as_many and all(_is_renaming(held[site], usual) for site in odd)
     return list(usual), odd * is_usual
+
+
+def _is_renaming(own: Sequence[str], usual: Sequence[str]) -> bool:
+    """Whether as many classes have wholly other names, or are counted from another number."""
+    if all(map(is_number, (*own, *usual))):
+        return len({float(a) - float(b) for a, b in zip(own, usual, strict=True)}) == 1
+    return not set(own) & set(usual)

@@ -1,5 +1,6 @@
 """What the sites' rows are like, as sums that keep to the floors."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +14,10 @@ from nucfl.agreement import columns
 from nucfl.agreement.labels import sum_classes
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.client.gate import Job, SiteRequest
+from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.core import Answer, Arrays, Shapes, Split, are_counts
 from nucfl.data.dataset import Dataset
+from nucfl.data.people.copies import RowHashes
 from nucfl.data.schema.features import inputs_last
 from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import people_of
@@ -23,6 +26,7 @@ from nucfl.errors import Fault, InputError
 # These keep the sums small. The classes and the features beyond them are not compared.
 _MOST_CLASSES, _MOST_COUNTS, _MOST_FEATURES = 100, 2**21, 1024
 _MOST_PEOPLE, _MOST_VALUES = 10_000, 2**22
+_FEWEST_MARKED_SUMS = 30  # fewer could be equal at two sites by chance
 
 
 class Profile(SiteRequest):
@@ -83,6 +87,11 @@ class Sample:
         kept = rows.take(chosen).conform(schema)
         return cls(schema, np.asarray(kept.x, np.float64), kept.y)
 
+    @classmethod
+    def of_all(cls, rows: Dataset, schema: Schema) -> Self:
+        """In an order that follows from the rows alone, so that a copy gives the same sample."""
+        return cls.of(rows.take(np.argsort(RowHashes(rows).ids)), schema)
+
     @cached_property
     def inputs(self) -> Floats:
         """A value of each input for each row. An image gives one of its pixels."""
@@ -92,13 +101,14 @@ class Sample:
         places = np.random.default_rng(0).integers(pixels.shape[1], size=len(pixels))
         return np.asarray(pixels[np.arange(len(pixels)), places])
 
-    def find_constant(self, place: int, floor: int) -> float | None:
-        """The value of an input that all but fewer than `floor` people have."""
+    def find_commonest(self, place: int) -> tuple[float, int, int]:
+        """An input's commonest value, the people who have it, and those who have another."""
         values = self.inputs[:, place]
         found = np.unique_counts(values[~np.isnan(values)])
-        if not found.counts.size or found.counts.sum() - found.counts.max() >= floor:
-            return None
-        return float(found.values[found.counts.argmax()])
+        if not found.counts.size:
+            return math.nan, 0, 0
+        most = int(found.counts.max())
+        return float(found.values[found.counts.argmax()]), most, int(found.counts.sum()) - most
 
     def count(self, place: int, floor: int) -> Floats:
         """An input's histograms by class."""
@@ -126,10 +136,18 @@ class Sample:
         profile = self._profile
         histograms = np.zeros(profile.shapes(0)["histograms"])
         for place in range(profile.inputs if len(self.x) else 0):
-            if self.find_constant(place, floor) is None:
+            if self.find_commonest(place)[2] >= floor:
                 histograms[place] = self.count(place, floor)
         by_class = sum_classes(self.rank(floor), self.labels, profile.classes, floor)
         return {"histograms": histograms, **by_class}
+
+    def mark(self, experiment: str) -> str:
+        """A hash of the sums. One of the rows would let a server test a guess at one person's."""
+        sums = self.summarise(max(self.schema.min_rows, FEWEST_PEOPLE)).values()
+        if sum(map(np.count_nonzero, sums)) < _FEWEST_MARKED_SUMS:
+            return ""
+        content = b"".join((own.round(3) + 0.0).tobytes() for own in sums)
+        return hashlib.sha256(experiment.encode() + content).hexdigest()
 
     @cached_property
     def _profile(self) -> Profile:

@@ -1,7 +1,7 @@
 """The sites' summed profile, by which a site or a file on the server judges its own rows."""
 
-import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import reduce
 from typing import ClassVar, Self
 
 import numpy as np
@@ -12,21 +12,21 @@ from nucfl.agreement.profile import Profile, Sample, is_text
 from nucfl.calibration.metrics import Floats
 from nucfl.client.gate import Job, SiteRequest
 from nucfl.config.settings import Settings
-from nucfl.core import Answer, Arrays, Detail
-from nucfl.data.people.copies import RowHashes
+from nucfl.core import Answer, Arrays, Detail, add_answers
 from nucfl.data.schema.schema import LABELS, Schema
 from nucfl.data.splits import pool
 from nucfl.errors import Fault, InputError
 
 MARK = "mark"
-_FEWEST_MARKED_SUMS = 30  # fewer could be equal at two sites by chance
 
 
 class Verdict(Settings):
     """Inputs and classes are known by their places in the schema, so this holds no value."""
 
     differing: list[NonNegativeInt] = Field(default_factory=list)
-    constant: list[NonNegativeInt] = Field(default_factory=list)  # at a value that the others lack
+    constant: list[NonNegativeInt] = Field(
+        default_factory=list
+    )  # mostly at a value the others lack
     zero: list[NonNegativeInt] = Field(default_factory=list)  # likewise, a measurement that is 0
     swapped: tuple[NonNegativeInt, NonNegativeInt] | None = None
 
@@ -94,8 +94,9 @@ class Reference(SiteRequest):
         return {"histograms": histograms, "rare_odds": self.rare_odds, **arrays}
 
     def without(self, site: str, own: Arrays, schema: Schema) -> Arrays:
-        others, parts = self.unpack(schema), ["distances", "pairs"] * (site not in self.dissenters)
-        parts += ["histograms"] * (self.divided is None)
+        others, own = self.unpack(schema), own | {"histograms": own["histograms"].copy()}
+        own["histograms"][self.divided or []] = 0  # those are the majority's
+        parts = ["histograms", *["distances", "pairs"] * (site not in self.dissenters)]
         return others | {key: others[key] - own[key] for key in parts}
 
     def answer(self, job: Job) -> Answer:
@@ -105,37 +106,44 @@ class Reference(SiteRequest):
         if rows.name in self.sites:
             own = Sample.of(rows.data.train, schema).summarise(job.floor)
             others, places = self.without(rows.name, own, schema), self.divided
-        whole = pool([rows.data.train, rows.data.holdout, rows.data.test])
-        # This order follows from the rows alone, so a copy of them gives the same sample.
-        sample = Sample.of(whole.take(np.argsort(RowHashes(whole).ids)), schema)
+        whole = pool([rows.held.train, rows.held.holdout, rows.held.test])
+        sample = Sample.of_all(whole, schema)
         verdict = judge(sample, others, places).unconfirmed(schema, whole.confirmed)
-        mark = _mark(sample.summarise(job.floor), rows.plan.experiment)
+        mark = sample.mark(rows.plan.experiment)
         return Answer(text=verdict.model_dump_json(), details={MARK: mark})
 
 
-def _mark(profile: Arrays, experiment: str) -> str:
-    """A hash of the rows themselves would let a server test a guess at one person's values."""
-    if sum(np.count_nonzero(own) for own in profile.values()) < _FEWEST_MARKED_SUMS:
-        return ""
-    content = b"".join((own.round(3) + 0.0).tobytes() for own in profile.values())
-    return hashlib.sha256(experiment.encode() + content).hexdigest()
-
-
 def judge(sample: Sample, others: Arrays, divided: list[int] | None = None) -> Verdict:
-    """With `divided`, only those inputs and the constant ones are in doubt."""
+    """With `divided`, only those inputs can be in another unit or coding."""
     found: dict[str, list[int]] = {"differing": [], "constant": [], "zero": []}
     for place, usual in enumerate(others["histograms"]):
-        constant, has_no_order = sample.find_constant(place, 1), is_text(sample.schema, place)
-        if constant is None and divided is not None and place not in divided:
-            continue
-        if columns.measure_gap(own := sample.count(place, 1), usual, has_no_order) > 0:
-            found[_name_gap(constant, own, usual)].append(place)
+        if kind := _judge_input(sample, place, usual, divided is None or place in divided):
+            found[kind].append(place)
     swapped = labels.find_swapped(sample.rank(1), sample.labels, others) if len(sample.x) else None
     return Verdict(**found, swapped=swapped)
 
 
-def _name_gap(constant: float | None, own: Floats, usual: Floats) -> str:
-    if constant is None:
-        return "differing"
-    is_foreign = not columns.are_codes(usual) and not usual[:, own.any(0)].any()
-    return "zero" if constant == 0 and is_foreign else "constant"
+def _judge_input(sample: Sample, place: int, usual: Floats, may_differ: bool) -> str | None:
+    value, holders, others = sample.find_commonest(place)
+    if not (may_differ or holders > others):
+        return None
+    own, has_no_order = sample.count(place, 1), is_text(sample.schema, place)
+    is_value = np.arange(columns.CELLS) == columns.find_cells(np.array(value))
+    is_foreign = not (has_no_order or columns.are_codes(usual) or usual[:, is_value].any())
+    if holders > others and is_foreign and columns.measure_gap(own * is_value, usual, False) > 0:
+        return "zero" if value == 0 else "constant"
+    if (may_differ or not others) and columns.measure_gap(own, usual, has_no_order) > 0:
+        return "differing" if others else "constant"
+    return None
+
+
+def judge_together(
+    samples: Mapping[str, Sample], profiles: dict[str, Arrays]
+) -> tuple[Reference, dict[str, Verdict]]:
+    """What the sites would each find, where one process holds them all."""
+    schema, total = next(iter(samples.values())).schema, reduce(add_answers, profiles.values())
+    reference = Reference.of(schema, total, list(profiles), profiles)
+    return reference, {
+        name: judge(sample, reference.without(name, profiles[name], schema), reference.divided)
+        for name, sample in samples.items()
+    }

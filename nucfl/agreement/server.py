@@ -5,17 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nucfl.agreement import labels
 from nucfl.agreement.profile import Profile, Sample
-from nucfl.agreement.reference import MARK, Reference, Verdict, judge
+from nucfl.agreement.reference import MARK, Reference, Verdict, judge, judge_together
 from nucfl.agreement.wording import Holder, word_class_names, word_column, word_copy, word_swap
 from nucfl.config.data import ReadOptions
 from nucfl.core import Arrays, UnansweredError
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Finding, is_confirmed, list_stops, unconfirmed
-from nucfl.data.schema.schema import Schema
-from nucfl.errors import SitesError, visible
+from nucfl.data.schema.schema import Schema, merge_schemas
+from nucfl.errors import RunError, SitesError, listing, visible
 from nucfl.protocol.answers import read_answer
 from nucfl.runs.checkpoint import ServerState
-from nucfl.runtime.seeds import derive_rng
 from nucfl.server.federation import SiteFederation
 from nucfl.server.roster import Roster
 from nucfl.server.screening import Screening
@@ -43,21 +42,35 @@ class Agreement(Screening):
             return
         try:
             total = sites.sum(Profile.of(sites.schema), seen.__setitem__)
-        except UnansweredError:  # the sites' policies or a private run keep it at the sites
+        except UnansweredError as cause:
+            state.note(f"The sites' units and labels were not compared, because {cause}.")
             return
         reference = Reference.of(sites.schema, total.sums, list(total.sites), seen)
         state.reference = reference.model_dump(mode="json")
         if self._compares_sites:
             verdicts = self._ask(reference, sites.roster, sorted(sites.roster.nodes))
-            sites.roster.dismiss(sites.roster.nodes.keys() - verdicts.keys())
+            if silent := sorted(sites.roster.nodes.keys() - verdicts.keys()):
+                state.note(f"The run starts without {listing(silent)}, which compared no rows.")
+                sites.roster.dismiss(silent)
             holders = (Holder(name, seen.get(name, {}).get("histograms")) for name in verdicts)
             self._end(dict(zip(holders, verdicts.values(), strict=True)), state)
         for rows in files:
-            sample = Sample.of(
-                rows.take(derive_rng(0, "profile").permutation(len(rows))), sites.schema
-            )
+            sample = Sample.of_all(rows, sites.schema)
+            if site := state.marks.get(sample.mark(state.experiment)):
+                self._raise({rows.origin: [word_copy(rows.origin, site)]})
             holder = Holder(rows.origin, sample.summarise(1)["histograms"], is_site=False)
             self._end({holder: judge(sample, reference.unpack(sites.schema))}, state)
+
+    def compare_pooled(self, files: Mapping[str, Dataset]) -> None:
+        """For centralised training, in which the server sees one site and cannot compare them."""
+        described = {name: rows.describe((), False) for name, rows in files.items()}
+        self._raise(dict(self._compare_class_names(described)))
+        schema = merge_schemas(described)
+        samples = {name: Sample.of_all(rows, schema) for name, rows in files.items()}
+        profiles = {name: sample.summarise(1) for name, sample in samples.items()}
+        reference, verdicts = judge_together(samples, profiles)
+        by_holder = {Holder(n, profiles[n]["histograms"]): own for n, own in verdicts.items()}
+        self._raise(self._list_stops(by_holder, reference, schema))
 
     def admit(self, state: ServerState, roster: Roster, name: str) -> bool:
         if state.reference is None or not self._compares_sites:
@@ -76,6 +89,8 @@ class Agreement(Screening):
                 answer = read_answer(reply, reference.name)
                 verdicts[site] = Verdict.model_validate_json(answer.text)
             except ValueError as error:
+                if roster.transport.is_simulated:
+                    raise RunError(f"{site} could not compare its rows: {error}") from error
                 log.warning("%s is left out until it compares its rows: %s", site, error)
                 continue
             mark = str(answer.details.get(MARK, ""))[:64]
@@ -85,19 +100,27 @@ class Agreement(Screening):
 
     def _end(self, verdicts: Mapping[Holder, Verdict], state: ServerState) -> None:
         assert state.data_schema and state.reference
-        schema, stops = state.data_schema, dict[str, list[Finding]]()
-        usual = Reference.model_validate(state.reference).unpack(schema)["histograms"]
+        schema = state.data_schema
         # A site that comes later cannot change how the others' rows have been read.
-        can_mend = bool(schema.columns) and not state.model
+        if schema.columns and not state.model:
+            for holder, verdict in verdicts.items():
+                for name in (n for p, n in enumerate(schema.input_names) if p in verdict.zero):
+                    if not is_confirmed(name, self._options):
+                        _read_zero_as_missing(state, name, holder.name)
+            verdicts = {key: own.model_copy(update={"zero": []}) for key, own in verdicts.items()}
+        self._raise(self._list_stops(verdicts, Reference.model_validate(state.reference), schema))
+
+    def _list_stops(
+        self, verdicts: Mapping[Holder, Verdict], reference: Reference, schema: Schema
+    ) -> dict[str, list[Finding]]:
+        usual, stops = reference.unpack(schema)["histograms"], dict[str, list[Finding]]()
         for holder, verdict in verdicts.items():
-            own = stops[holder.name] = []
-            own += word_swap(verdict, schema, holder, self._options.label)
-            for place, name in enumerate(schema.input_names):
-                if place in verdict.zero and can_mend and not is_confirmed(name, self._options):
-                    _read_zero_as_missing(state, name, holder.name)
-                elif place in (*verdict.differing, *verdict.constant, *verdict.zero):
-                    own.append(word_column(verdict, schema, holder, place, usual[place]))
-        self._raise(stops)
+            places = {*verdict.differing, *verdict.constant, *verdict.zero} & {*range(len(usual))}
+            stops[holder.name] = [
+                *word_swap(verdict, schema, holder, self._options.label),
+                *(word_column(verdict, schema, holder, p, usual[p]) for p in sorted(places)),
+            ]
+        return stops
 
     def _compare_class_names(
         self, described: Mapping[str, Schema]
@@ -122,6 +145,6 @@ def _read_zero_as_missing(state: ServerState, column: str, site: str) -> None:
     zeros = sorted({*state.data_schema.missing_zeros, column})
     state.data_schema = state.data_schema.model_copy(update={"missing_zeros": zeros})
     state.note(
-        f"Column {visible(column)} is always 0 at {site}, which is far from every other site's "
-        "values, so 0 is read as missing."
+        f"Column {visible(column)} is mostly 0 at {site}, and never near 0 at the other sites, "
+        "so 0 is read as missing."
     )

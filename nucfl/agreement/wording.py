@@ -73,7 +73,7 @@ def word_column(
         return f"values around {columns.typical_value(histograms):g}"
 
     if place not in verdict.differing:
-        problem, keys = "has one value throughout, which may stand for a missing one", "missing"
+        problem, keys = "has one value in most rows, which may stand for a missing one", "missing"
     elif is_text(schema, place) or columns.are_codes(usual):
         problem, keys = "looks coded in another way", "values"
     else:

@@ -98,6 +98,7 @@ class SiteRows:
     ) -> None:
         self.name = name
         self.data, self.plan, self.device, self._policy = data, plan, device, policy
+        self.held = data  # before any protection left people out
         self.splits = name_splits(data, plan.config)
         # What the server may be told. A protection may replace them as it admits the rows.
         self.sizes = {split: len(rows) for split, rows in self.splits.items()}

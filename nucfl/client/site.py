@@ -154,7 +154,7 @@ class Site:
         else:
             self._admitted = None
             device = choose_device(self._device or plan.config.training.device)
-            data = self._load_data(rules, plan)
+            data = held = self._load_data(rules, plan)
             if not rules.policy.simulated:
                 plan = keep_floors(
                     SiteRows(self.name, data, plan, device, rules.policy), instruction.digest
@@ -162,6 +162,7 @@ class Site:
             for protection in rules.protections:
                 data = protection.divide(data, plan)
             rows = SiteRows(self.name, data, plan, device, rules.policy)
+            rows.held = held
             # A server chooses the categories, so a real site's refusal could find a rare one.
             if rules.policy.simulated:
                 own = rules.policy.read_options(plan.config)

@@ -8,6 +8,7 @@ from functools import cache, partial
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from nucfl.agreement.server import Agreement
 from nucfl.client.model import ModelCache
 from nucfl.client.rows import check_people, divide
 from nucfl.client.site import Site, client_app
@@ -66,6 +67,7 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
                 tables = {name: rows.describe((), False) for name, rows in pooled.items()}
                 options = config.read_options()
                 raise_for_sites(compare_tables(tables, options), options)
+                Agreement(options, compares_sites=True).compare_pooled(pooled)
             return [SimulatedSite("pooled", pooled, strictest, floor, shared), *external]
     return sites
 

@@ -7,7 +7,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 
 from nucfl.agreement import columns, labels
 from nucfl.agreement.profile import Sample
-from nucfl.agreement.reference import Reference, Verdict, judge
+from nucfl.agreement.reference import Verdict, judge_together
 from nucfl.data.arrays import from_arrays
 
 
@@ -16,14 +16,9 @@ def verdicts(parts):
     classes = [str(k) for k in range(1 + max(y.max() for _, y in parts))]
     rows = [from_arrays(x.astype(np.float32), y, "rows", classes) for x, y in parts]
     schema = rows[0].describe()
-    samples = [Sample.of(own, schema) for own in rows]
-    seen = {str(place): sample.summarise(5) for place, sample in enumerate(samples)}
-    total = {key: sum(own[key] for own in seen.values()) for key in seen["0"]}
-    reference = Reference.of(schema, total, list(seen), seen)
-    return [
-        judge(sample, reference.without(name, seen[name], schema), reference.divided)
-        for name, sample in zip(seen, samples, strict=True)
-    ]
+    samples = {str(place): Sample.of(own, schema) for place, own in enumerate(rows)}
+    profiles = {name: sample.summarise(5) for name, sample in samples.items()}
+    return list(judge_together(samples, profiles)[1].values())
 
 
 def test_the_chance_is_that_of_mann_and_whitney_to_the_width_of_a_cell():
@@ -97,6 +92,8 @@ def test_a_rare_outcome_that_no_input_explains_is_swapped_where_it_is_the_rule()
         (["01234", "01", "01234", "0123"], []),
         (["01", "012"], []),
         (["012", "345", "167"], []),
+        (["ab", "cd", "ef"], ["1", "2"]),
+        (["012", "123"], ["1"]),
         (["01", "0", "1"], []),
     ],
 )

@@ -76,7 +76,8 @@ MILLIGRAMS = column("glucose", lambda v: v * 18)
         ("sex", lambda v: 2 * v - 1, "coded in another way"),
         ("grade", lambda v: v + 1, "coded in another way"),
         ("smoker", lambda v: v.str[0], "coded in another way"),
-        ("weight", lambda v: 0 * v + 999, "one value throughout"),
+        ("weight", lambda v: 0 * v + 999, "one value in most rows"),
+        ("weight", lambda v: v.where(v.index == 7, 999), "one value in most rows"),
     ],
 )
 def test_the_site_and_the_column_are_named(study, stop_of, names, name, change, words):
@@ -136,7 +137,7 @@ def test_unlike_but_honest_sites_run_without_a_word(study, run):
 
 def test_a_measurement_that_is_always_zero_at_a_site_is_missing_there(study, run, tmp_path):
     mended = run(study(column("glucose", lambda v: 0 * v)), tmp_path / "mended")
-    assert "glucose is always 0 at y" in mended.summary["notes"][0]
+    assert "glucose is mostly 0 at y" in mended.summary["notes"][0]
     rows = pd.read_csv(tmp_path / "y.csv").drop(columns="label")
     blank = run(study(column("glucose", lambda v: np.nan * v)), tmp_path / "blank")
     expected = nucfl.load(blank.path).predict_proba(rows.assign(glucose=np.nan))
@@ -186,6 +187,29 @@ def test_one_file_at_two_real_sites_stops_in_any_order(study, stop_of, tmp_path,
     for name in "xyz":
         sites.start(name, min_rows=min_rows)
     assert "y holds the same rows as x" in str(stop_of(settings, engine=sites))
+
+
+@pytest.mark.parametrize("measured", [2, 75])
+def test_a_measurement_that_is_mostly_zero_at_one_site_is_missing_there(study, run, measured):
+    summary = run(study(column("weight", lambda v: v.where(v.index < measured, 0)))).summary
+    assert "weight is mostly 0 at y" in summary["notes"][0]
+
+
+@pytest.mark.parametrize("spoil", [MILLIGRAMS, SWAP])
+def test_files_are_compared_before_centralised_training_pools_them(study, stop_of, spoil):
+    settings = study(spoil, **{"strategy.name": "centralised", "model.name": "linear"})
+    assert list(stop_of(settings).by_site) == ["y"]
+
+
+def test_a_real_sites_own_file_is_no_test_set(study, stop_of, tmp_path):
+    settings = study(lambda table: table, **{"posthoc.source": str(tmp_path / "y.csv")})
+    sites = RealSites(settings.pop("data.sites"), tmp_path / "state")
+    assert "y.csv holds the same rows as y" in str(stop_of(settings, engine=sites))
+
+
+def test_a_run_that_cannot_compare_its_sites_says_so(study, run):
+    settings = study(lambda table: table, **{"data.share": "none", "model.name": "linear"})
+    assert "were not compared" in run(settings).summary["notes"][0]
 
 
 def test_a_late_site_in_another_unit_is_left_out_and_told(study, run, tmp_path):

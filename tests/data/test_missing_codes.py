@@ -192,6 +192,7 @@ def test_a_column_that_is_mostly_clipped_stops_and_offers_its_usual_factor():
     np.testing.assert_allclose(read_frame(converted, bounds=bounds, **keys).x[:, 1], frame.glucose)
     assert (read_frame(converted, bounds=bounds, confirm=["glucose"]).x[:, 1] == 30).all()
     assert "[data]\n" not in str(refusal(frame, bounds={"age": [0, 1]}))
+    assert "data.bounds" in str(refusal(frame.assign(glucose=0), bounds=bounds))
 
 
 def test_pixels_that_are_mostly_clipped_stop():

@@ -211,6 +211,28 @@ def test_a_manifests_paths_show_the_patient(tmp_path, read, layout, group):
     assert is_grouped_as(read(manifest, image="file", group=group, is_private=True), FEW)
 
 
+def test_file_names_that_share_a_number_are_asked_about(tmp_path):
+    draw(tmp_path, [f"{who % 2}/{who:08}_{n:03}.png" for n, who in enumerate(FEW)])
+    with pytest.raises(InputError, match='group = "filename"'):
+        read_site(tmp_path, ReadOptions())
+    assert len({*read_site(tmp_path, ReadOptions(group="filename")).groups}) == len({*FEW})
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore": ["chart_id"]}])
+def test_a_shuffled_id_with_many_rows_each_is_asked_about(read, options):
+    who = np.random.default_rng(0).permutation(np.repeat(np.arange(100), 20))
+    with pytest.raises(InputError, match='\ngroup = "chart_id"'):
+        read(table(who, chart_id=7 * who + 1000), **options)
+
+
+def test_an_array_of_patients_that_cannot_be_read_is_not_passed_over(tmp_path):
+    x, ids = table()[["a", "b"]].to_numpy(), WHO.astype(str).astype(object)
+    np.savez(path := tmp_path / "rows.npz", x=x, y=WHO % 2, patient_id=ids)
+    with pytest.raises(InputError, match=r"patient_id seems to say .* astype\(str\)"):
+        read_site(path, ReadOptions())
+    assert read_site(path, ReadOptions(group="none")).groups is None
+
+
 def test_folders_that_may_be_kinds_are_asked_about(tmp_path):
     kinds = ["pug", "collie", "tabby", "siamese"]
     draw(tmp_path, [f"{n % 2}/{kinds[n % 4]}/{n}.png" for n in range(24)])

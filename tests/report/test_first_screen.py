@@ -123,7 +123,7 @@ def test_an_external_sites_column_of_zeros_is_read_as_missing(
     base["data"]["sites"].append(str(tmp_path / "new one.csv"))
     result = run({"evaluation.external": ["new one"]}, engine=real_sites() if is_real else "inline")
     words = words_of(write_report(result.path).read_text())
-    assert "Column pressure is always 0 at new one" in words
+    assert "Column pressure is mostly 0 at new one" in words
     if not is_real:
         assert f"On the sites' {result.summary['raw']['count']} test rows" in words
 

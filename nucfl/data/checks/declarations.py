@@ -111,7 +111,8 @@ def _check_channels(source: ParsedSource, bounds: dict[str, list[float]]) -> Ite
 def _find_outside(values: NDArray[Any], low: float, high: float) -> NDArray[np.bool_]:
     outside: NDArray[np.bool_] = (values < low) | (values > high)
     # A marker may be 0 in most people, just under the lowest value that its test can detect.
-    return outside & (values != 0) if 0 < 20 * low <= high else outside
+    is_marker = 0 < 20 * low <= high and 10 * (values > 0).sum() > (values == 0).sum()
+    return outside & (values != 0) if is_marker else outside
 
 
 def _is_most(some: int, rows: int) -> bool:

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.config.data import NO_GROUP
+from nucfl.config.data import NO_GROUP, ReadOptions
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.checks import ParsedSource
-from nucfl.data.findings import Mend, is_confirmed
+from nucfl.data.findings import Mend, data_error, is_confirmed
 from nucfl.data.people.signs import BLANK, FEW_VALUES, Ids, Sign, Strength, read_ids
 from nucfl.data.schema import naming
 from nucfl.errors import InputError
@@ -83,7 +82,9 @@ def rate(cells: "Cells", is_input: bool = False) -> Strength | None:
         return "weak" if in_runs and is_serial else None
     is_id = bool(_ID.search(name))
     if rows >= 15 * values:  # most such columns are codes for kinds of thing
-        return "weak" if in_runs and (is_id or is_serial) else None
+        # A few diagnoses are most of their column, where patients have alike numbers of rows.
+        is_even = values > 30 and np.bincount(index).max() * values <= 5 * rows
+        return "weak" if (in_runs or is_even) and (is_id or is_serial) else None
     return "weak" if in_runs or is_serial or (is_id and values > min(rows / 5, 30)) else None
 
 
@@ -157,7 +158,12 @@ def table_signs(source: ParsedSource) -> Iterator[Sign]:
 
 
 def array_signs(
-    arrays: NamedArrays, split: str, rows: int, own: str | None = None, also: str | None = None
+    arrays: NamedArrays,
+    split: str,
+    rows: int,
+    options: ReadOptions,
+    own: str | None = None,
+    also: str | None = None,
 ) -> Iterator[Sign]:
     """`own` is the operator's own data.group. An array named `also` counts as a person's."""
     for key in arrays.loaders:
@@ -169,8 +175,19 @@ def array_signs(
         is_maybe = name == also or bool(_RECORD.search(heading))
         if not (is_person or is_maybe or name == own or _DOUBTFUL.search(heading)):
             continue
-        if (ids := _read_array(arrays, key, rows)) is None or not (found or split == "train"):
+        if not (found or split == "train"):
             continue
+        try:
+            values = arrays.load(key)
+        except InputError as error:
+            if not is_person or options.group:  # then nothing rests on it
+                continue
+            advice = f'Save it with astype(str), or set data.group = "{NO_GROUP}".'
+            message = f"{error} {key} seems to say whose each row is. {advice}"
+            raise data_error("malformed", message, "data.group") from error
+        if values.size != rows:
+            continue
+        ids = _read_array(values)
         is_many = FEW_VALUES < len(np.unique(ids)) < rows
         if name == own:
             yield Sign(name, f"a value of {name}", ids, "own")
@@ -180,14 +197,7 @@ def array_signs(
             )
 
 
-def _read_array(arrays: NamedArrays, key: str, rows: int) -> Ids | None:
-    # It is no input, so one that cannot be read, such as pandas' text, stops no run.
-    with suppress(InputError):
-        if (values := arrays.load(key)).size == rows:
-            distinct, index = np.unique_inverse(values.ravel())
-            texts = (
-                v.decode(errors="replace") if isinstance(v, bytes) else str(v)
-                for v in distinct.tolist()
-            )
-            return read_ids(list(texts))[index]
-    return None
+def _read_array(values: NDArray[Any]) -> Ids:
+    distinct, index = np.unique_inverse(values.ravel())
+    texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in distinct.tolist()]
+    return read_ids(list(map(str, texts)))[index]

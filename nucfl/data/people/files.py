@@ -20,6 +20,11 @@ _STUDY = "StudyInstanceUID"
 _PERSON = re.compile(
     r"(?<![a-z])(patient|pat|pt|subject|subj|sub|participant|person|case|p)[-_ ]?\d+", re.I
 )
+# A file's name may start with a word for a person, or with a mere number, as 00000017_003.png does.
+_STARTS: tuple[tuple[re.Pattern[str], Strength], ...] = (
+    (_PERSON, "strong"),
+    (re.compile(r"\D*\d+(?=[-_ ])"), "weak"),
+)
 _SHARD = re.compile(r"(images?|imgs?|batch|part|shard|chunk|fold|folder|dir|set)[-_ ]?\d+", re.I)
 
 
@@ -56,10 +61,17 @@ def file_signs(
         ids = np.where(np.array(folders) == "", BLANK, hash_ids(folders))
         yield from sign(FOLDER, "a folder", ids, strength)
 
-    starts = [start[0] if (start := _PERSON.match(own[-1])) else "" for own in parts]
-    is_usual = 2 * sum(map(bool, starts)) > len(starts) and len(set(starts)) > 3
-    strength = "strong" if is_usual and len(set(starts)) < len(starts) and not is_known else None
-    yield from sign(FILE_NAME, "the start of their file's name", _read(starts), strength)
+    for pattern, strength in _STARTS:
+        starts = [start[0] if (start := pattern.match(own[-1])) else "" for own in parts]
+        if 2 * sum(map(bool, starts)) > len(starts):
+            ids = _read(starts)
+            fewest = 3 if strength == "strong" else FEW_VALUES
+            is_sign = fewest < count(ids) < len(ids) and not is_known
+            is_sign &= not _is_same(np.unique_inverse(ids)[1][index], rows.y)
+            yield from sign(
+                FILE_NAME, "the start of their file's name", ids, strength if is_sign else None
+            )
+            return
 
 
 def _choose_folders(

@@ -31,7 +31,9 @@ def read_signs(source: ParsedSource, split: str) -> list[Sign]:
     if source.table:
         signs += columns.table_signs(source)
     elif source.arrays:
-        signs += columns.array_signs(source.arrays, split, len(rows), source.own.named_group)
+        signs += columns.array_signs(
+            source.arrays, split, len(rows), source.options, source.own.named_group
+        )
     return _add_other_signs(signs, rows, group, None if source.table else 1)
 
 
@@ -234,7 +236,7 @@ def group_new_rows(rows: NewDataset, options: ReadOptions, source: object = None
     if isinstance(source, NamedArrays):
         # A writer is a site in training, but here a few writers' rows would count as many people's.
         split = "test" if source.has("test") else "train"
-        signs += columns.array_signs(source, split, len(rows), also="writer")
+        signs += columns.array_signs(source, split, len(rows), options, also="writer")
     roles = {column_key(name) for name in (options.label, options.site_column) if name}
     for cells in rows.unused:
         if group and cells.name == column_key(group):
