@@ -21,7 +21,8 @@ _POSITIONS = np.cumsum(np.isin(np.insert(_EDGES, 0, np.nan), [*-_STEPS, *_STEPS]
 _HONEST_CHANCE = 0.91
 _ERRORS = 3.5
 _CHANCE_DEVIATION = 0.28  # of one person's part in that chance, on the arcsine scale
-_EXPECTED_PEOPLE = 15  # so many would not all be absent by chance, or be hidden by a floor
+_OCTAVE, _FEWEST_APART = 3, 4
+_EXPECTED_PEOPLE = 10  # so many would not all be absent by chance, or be hidden by a floor
 
 
 def find_cells(values: Floats) -> Labels:
@@ -78,7 +79,18 @@ def measure_gap(own: Floats, others: Floats, is_text: bool) -> Floats:
     chance, people = measure_chance(own, others)
     angle = np.arcsin(np.sqrt(np.maximum(chance, 1 - chance).clip(0, 1)))
     lowest = angle - _ERRORS * _CHANCE_DEVIATION / np.sqrt(people.clip(1e-9))
-    return np.asarray(lowest - np.arcsin(np.sqrt(_HONEST_CHANCE)))
+    # A chance cannot pass 1, so it takes the distance to show that a small site is far away.
+    is_apart = (people >= _FEWEST_APART) & (_measure_distance(own, others) >= _OCTAVE)
+    return np.where(is_apart, np.pi / 2, lowest) - np.arcsin(np.sqrt(_HONEST_CHANCE))
+
+
+def _measure_distance(own: Floats, others: Floats) -> Floats:
+    """The steps between two ranges, or under 1 if they meet."""
+    held = (np.where(side.any(-2), _POSITIONS, np.nan) for side in (own, others))
+    (low, high), (other_low, other_high) = (
+        (np.fmin.reduce(each, -1), np.fmax.reduce(each, -1)) for each in held
+    )
+    return np.asarray(np.fmax(low - other_high, other_low - high))
 
 
 def _measure_novelty(own: Floats, others: Floats, is_text: bool) -> Floats:

@@ -104,7 +104,7 @@ def list_dissenters(by_site: Mapping[str, Arrays]) -> list[str]:
     directions = (means[:, first] - means[:, second]) * (people[:, None] > 0)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True).clip(1e-9)
     sides = np.sign(np.linalg.eigh(directions @ directions.T).eigenvectors[:, -1].round(9))
-    usual = np.sign(sides.sum() or sides @ people)
+    usual = np.sign(sides.sum() or sides @ people or sides[0])
     return [site for site, side in zip(by_site, sides, strict=True) if side * usual < 0]
 
 
@@ -119,7 +119,7 @@ def find_other_names(by_site: Mapping[str, Sequence[str]]) -> tuple[list[str], l
     are_as_many = all(len(held[site]) == len(usual) for site in odd)
     # Sites may honestly hold different classes out of many, but then few hold just the same ones.
     if len(usual) == 2:
-        is_usual = 2 * times > len(held) or (are_as_many and 2 * times == len(held))
+        is_usual = 2 * times > len(held) or are_as_many
     else:
         is_usual = are_as_many and times > 1 and 2 * times >= len(held)
     is_usual |= are_as_many and all(_is_renaming(held[site], usual) for site in odd)

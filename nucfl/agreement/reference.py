@@ -114,7 +114,7 @@ class Reference(SiteRequest):
 
 
 def judge(sample: Sample, others: Arrays, divided: list[int] | None = None) -> Verdict:
-    """With `divided`, only those inputs can be in another unit or coding."""
+    """With `divided`, only those inputs can be in another unit."""
     found: dict[str, list[int]] = {"differing": [], "constant": [], "zero": []}
     for place, usual in enumerate(others["histograms"]):
         if kind := _judge_input(sample, place, usual, divided is None or place in divided):
@@ -125,6 +125,7 @@ def judge(sample: Sample, others: Arrays, divided: list[int] | None = None) -> V
 
 def _judge_input(sample: Sample, place: int, usual: Floats, may_differ: bool) -> str | None:
     value, holders, others = sample.find_commonest(place)
+    may_differ |= columns.are_codes(usual)  # a floor hides a small site's codes from the server
     if not (may_differ or holders > others):
         return None
     own, has_no_order = sample.count(place, 1), is_text(sample.schema, place)

@@ -7,7 +7,7 @@ from nucfl.agreement import columns
 from nucfl.agreement.profile import is_text
 from nucfl.agreement.reference import Verdict
 from nucfl.calibration.metrics import Floats
-from nucfl.data.findings import Remedy, Stop, as_key
+from nucfl.data.findings import Stop, as_key, as_line
 from nucfl.data.people.grouping import COPIES
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing, visible
@@ -50,10 +50,12 @@ def word_swap(verdict: Verdict, schema: Schema, holder: Holder, label: str) -> I
     if not verdict.swapped or max(verdict.swapped) >= len(schema.classes):
         return
     first, second = (schema.classes[k] for k in verdict.swapped)
+    line = as_line((*holder.path(label), "values"), {first: second, second: first})
+    # It is not offered to paste, since at the wrong site it would reverse the whole model.
     yield Stop(
         f"The labels {visible(first)} and {visible(second)} look swapped at {holder.name}, or else "
-        "at the other sites: what holds for one of them there holds for the other elsewhere.",
-        remedies=[Remedy((*holder.path(label), "values"), {first: second, second: first})],
+        "at the other sites: what holds for one of them there holds for the other elsewhere. Find "
+        f"out which is wrong, and swap them back there, as with {line} under [data].",
         subject=label,
         is_root_cause=True,  # the columns are compared class by class
     )

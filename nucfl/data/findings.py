@@ -161,7 +161,7 @@ def word_remedies(stops: Sequence[Stop], options: ReadOptions) -> list[str]:
     lines = []
     if settings := choose_remedies(stops, options):
         lines += ["If these settings say what you mean, put them in the config:", "", "[data]"]
-        lines += [f"{as_key(key)} = {_as_toml(v)}" for key, v in settings.items()]
+        lines += [as_line(key, v) for key, v in settings.items()]
     if subjects := [stop.subject for stop in stops if stop.subject]:
         names = _as_toml(list(dict.fromkeys([*options.confirm, *subjects])))
         # As a comment, it does nothing if it is pasted with the rest.
@@ -199,6 +199,10 @@ def _add(settings: Mapping[Any, Any], given: Any, path: tuple[str, ...], value: 
 
 def _look_up(values: Any, path: Sequence[str]) -> Any:
     return _look_up(values.get(path[0]), path[1:]) if path and values else values
+
+
+def as_line(path: Sequence[str], value: Any) -> str:
+    return f"{as_key(path)} = {_as_toml(value)}"
 
 
 def as_key(path: Sequence[str]) -> str:

@@ -94,6 +94,7 @@ def test_a_rare_outcome_that_no_input_explains_is_swapped_where_it_is_the_rule()
         (["012", "345", "167"], []),
         (["ab", "cd", "ef"], ["1", "2"]),
         (["012", "123"], ["1"]),
+        (["01", "12", "02"], ["1", "2"]),
         (["01", "0", "1"], []),
     ],
 )

@@ -1,5 +1,6 @@
 """A site with another unit, coding or meaning of its labels stops the run. Honest sites do not."""
 
+import re
 import tomllib
 
 import numpy as np
@@ -112,8 +113,21 @@ def test_a_childrens_hospital_runs_once_it_is_confirmed(study, stop_of, run):
 def test_swapped_labels_name_that_site_alone_even_if_it_is_the_largest(study, stop_of, names, size):
     stop = stop_of(study(SWAP, names, sizes=(300, size, 300)))
     assert list(stop.by_site) == ["y"] and "look swapped at y" in str(stop)
-    pasted = tomllib.loads(str(stop)[str(stop).index("[data]") :])["data"]
-    assert pasted == {"site_map": {"y": {"label": {"values": {"ill": "well", "well": "ill"}}}}}
+    line = re.search("as with (.*) under", str(stop))[1]
+    assert tomllib.loads(line)["site_map"]["y"]["label"]["values"] == {"ill": "well", "well": "ill"}
+
+
+def test_of_two_equal_sites_with_opposite_labels_one_is_named(study, stop_of, tmp_path):
+    settings = study(lambda _: SWAP(patients(3)), "xy")
+    assert len(stop_of(settings).by_site) == 1
+
+
+@pytest.mark.parametrize(
+    "size, spoil",
+    [(20, column("temp", lambda v: v * 1.8 + 32)), (50, column("sex", lambda v: v + 1))],
+)
+def test_a_small_site_is_found_too(study, stop_of, size, spoil):
+    assert list(stop_of(study(spoil, sizes=(300, size, 300))).by_site) == ["y"]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +172,7 @@ def test_an_external_site_and_the_servers_test_set_are_held_to_the_sites(study, 
     )
     SWAP(patients(9)).to_csv(test := tmp_path / "test.csv", index=False)
     stop = stop_of(study(lambda table: table, **{"data.test_source": str(test)}))
-    assert "look swapped at" in str(stop) and "\nmap.label.values" in str(stop)
+    assert "look swapped at" in str(stop) and " map.label.values" in str(stop)
 
 
 @pytest.mark.parametrize("spoil", [MILLIGRAMS, SWAP])

@@ -1,6 +1,7 @@
 """Names stay text on the screen, and input past a limit gets one line."""
 
 import errno
+import logging
 import os
 import re
 import sys
@@ -77,7 +78,9 @@ def test_ordinary_text_in_any_script_is_left_alone():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
-def test_names_that_are_not_utf8_train_and_are_spelt_out_in_predictions(command):
+def test_names_that_are_not_utf8_train_and_are_spelt_out_in_predictions(command, monkeypatch):
+    # pytest would keep the log's raw records, which its workers cannot send.
+    monkeypatch.setattr(logging.getLogger("nucfl"), "propagate", False)
     rng, odd = np.random.default_rng(0), os.fsdecode(b"a\xe9")
     for label in range(2):
         Path(f"scans/{label}").mkdir(parents=True)

@@ -6,11 +6,8 @@ import pytest
 from masked_sites import MASKED, UPDATES
 
 from nucfl.cli import main
-from nucfl.data.schema.features import Moments
-from nucfl.errors import DivergedError, InputError
-from nucfl.privacy.secagg.site import _subtract
+from nucfl.errors import DivergedError, InputError, SitesError
 from nucfl.runs.checkpoint import load_checkpoint
-from nucfl.runs.model import read_simulated_sites
 
 
 @pytest.fixture(autouse=True)
@@ -93,18 +90,12 @@ def test_a_site_checks_its_own_columns_against_the_total(run, tmp_path, factor):
     for path, scale in zip(paths, (1, factor, 1), strict=True):
         weight, label = rng.normal(75, 13, 200).round() * scale, rng.integers(2, size=200)
         pd.DataFrame({"weight": weight, "label": label}).to_csv(path, index=False)
-    masked = run(MASKED | {"data.sites": paths, "rounds": 1})
-    own = read_simulated_sites(masked.path)["b"].summary.notes
-    assert any("weight" in note and "another unit" in note for note in own) == (factor != 1)
-    assert not any("weight" in note for note in masked.summary["notes"])
-
-
-def test_rounding_is_not_taken_for_the_other_sites_spread():
-    rng = np.random.default_rng(0)
-    for values in rng.exponential(0.1, (20, 50)):
-        own = Moments(count=50, mean=values.mean(), squares=50 * values.var())
-        rest = _subtract(Moments.merge([own, Moments(count=97)]), own)
-        assert (rest.count, rest.mean, rest.squares) == (97, 0, 0)
+    settings = MASKED | {"data.sites": paths, "rounds": 1}
+    if factor == 1:
+        assert not any("weight" in note for note in run(settings).summary["notes"])
+        return
+    with pytest.raises(SitesError, match="weight at b looks like another unit: the other sites"):
+        run(settings)
 
 
 def test_the_results_hold_nothing_by_site(run):
