@@ -18,6 +18,9 @@ from nucfl.calibration.metrics import Binned, Floats, Labels, Mask, softmax
 from nucfl.calibration.query import Predictions
 from nucfl.core import published_floor
 
+# Blocks that misplace no more than this share of a split's rows leave its accuracy as it is.
+_NEGLIGIBLE = 0.01
+
 
 def identify_people(predictions: Predictions) -> Labels:
     """Each row's person, numbered from 0."""
@@ -170,6 +173,22 @@ class Neighbours:
         for place in np.flatnonzero(means.max(1) > 1 / bins).tolist():
             means[place] = self.of_class(place).mean(means[place])
         return Binned(probs.argmax(1), self.by_confidence.mean(probs.max(1)), means.T)
+
+    def count_lost(self, probs: Floats, binned: Binned) -> Floats:
+        """What the split's correct rows and its summed confidence lose where blocks predict as one.
+
+        Neither says how many rows that moves. The confidence is rounded to half a row, so that it
+        gives nobody's risk, and a person who alone is moved counts without their label.
+        """
+        predicted, labels = probs.argmax(1), self.predictions.labels
+        moved = predicted != binned.predicted
+        if probs.shape[1] > 2 or moved.mean() <= _NEGLIGIBLE:
+            return np.zeros(2)
+        confidence, hits = (probs.max(1) - binned.confidence).sum(), binned.predicted == labels
+        is_alone = len(np.unique(self.people[moved])) == 1
+        correct = round(confidence) if is_alone else (predicted == labels).sum() - hits.sum()
+        room = len(labels) - np.array([hits.sum(), binned.confidence.sum()])
+        return np.minimum([correct, round(2 * confidence) / 2], np.floor(2 * room) / 2)
 
     @cached_property
     def _probs(self) -> Floats:

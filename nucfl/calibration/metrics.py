@@ -104,15 +104,19 @@ def bin_sums(
 
 
 def compute_metrics(sums: Mapping[str, Floats]) -> dict[str, float]:
+    """`sums` are those of `bin_sums`, with any that blocks `lost` (see `Neighbours.count_lost`)."""
     top, by_class, (nll, brier) = sums["top"], sums["by_class"], sums["losses"]
-    count = int(top[0].sum())
+    count, lost = int(top[0].sum()), sums.get("lost", np.zeros(2))
+    accuracy, confidence = ((top[[2, 1]].sum(1) + lost) / count).tolist()
+    # A block of both predictions hides their errors, but no binning makes less than the total gap.
+    least = abs(confidence - accuracy) if lost.any() else 0.0
     return {
-        "accuracy": float(top[2].sum() / count),
-        "ece": binned_ece(top),
-        "sce": float(np.abs(by_class[1] - by_class[2]).sum(1).mean() / count),
+        "accuracy": accuracy,
+        "ece": max(least, binned_ece(top)),
+        "sce": max(least, float(np.abs(by_class[1] - by_class[2]).sum(1).mean() / count)),
         "nll": float(nll / count),
         "brier": float(brier / count),
-        "confidence": float(top[1].sum() / count),
+        "confidence": confidence,
         "count": count,
     }
 

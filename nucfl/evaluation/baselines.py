@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.evaluation.intervals import Interval
-from nucfl.evaluation.risk_histogram import WIDEST_LOGIT, RiskHistogram
+from nucfl.evaluation.risk_histogram import WIDEST_LOGIT, RiskHistogram, is_coarse
 
 PREVALENCE, REGRESSION, UNCALIBRATED = "prevalence", "regression", "uncalibrated"
 GAIN_SUMS = 5  # the length of `sum_gains`
@@ -71,6 +71,8 @@ def compare_with_prevalence(sums: Mapping[str, Floats], least_inflation: float =
         gains = np.repeat(-np.log(outcomes / rows), len(histogram.logits)) - losses
         counts = histogram.grouping.counts
         variance = counts @ (gains - counts @ gains / rows) ** 2 / (rows * (rows - 1))
+        if is_coarse(sums):  # a log-likelihood ratio's variance is about twice its mean
+            variance = max(variance, 2 * abs(baseline.gain) / rows)
         variance *= max(least_inflation, histogram.grouping.inflation(gains))
         baseline.gain_interval = _t_interval(baseline.gain, variance, outcomes.min() - 1)
     return baseline

@@ -106,6 +106,7 @@ class HoldoutBins(Query):
         """`people` is by the second class's bins if there are two classes, else by confidence."""
         predictions, bins = neighbours.predictions, self.bins
         sums: Arrays = metrics.bin_sums(probs, predictions.labels, bins, binned)
+        sums["lost"] = neighbours.count_lost(probs, binned)
         order = binned.probs[:, 1] if probs.shape[1] == 2 else binned.confidence
         weights = weigh_rows(neighbours.people)
         sums["people"] = np.bincount(metrics.bin_index(order, bins), weights, bins)
@@ -117,11 +118,14 @@ class HoldoutBins(Query):
     def shapes(self, classes: int) -> Shapes:
         top, by_class = (3, self.bins), (3, classes, self.bins)
         shapes: Shapes = {"top": top, "by_class": by_class, "losses": (2,), "people": (self.bins,)}
+        shapes["lost"] = (2,)
         return shapes | ({"pairs": (2 * _PAIR_BINS, 2 * _PAIR_BINS)} if self.grouped else {})
 
     def is_possible(self, answer: Arrays) -> bool:
         are_pairs = not self.grouped or are_pair_counts(answer["pairs"], answer["top"][0].sum())
-        return are_pairs and all(metrics.are_bin_totals(answer[k]) for k in ("top", "by_class"))
+        whole = answer["top"].sum(1) + np.append(0, answer["lost"][::-1])
+        totals = answer["top"], answer["by_class"], whole
+        return are_pairs and all(map(metrics.are_bin_totals, totals))
 
 
 class EvaluationBins(HoldoutBins):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from nucfl import core
 from nucfl.calibration.blocks import weigh_rows
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats, compute_metrics, softmax
+from nucfl.calibration.metrics import Floats, binned_ece, compute_metrics, softmax
 from nucfl.calibration.query import Predictions
 from nucfl.evaluation import baselines, risk_metrics
 from nucfl.evaluation.baselines import Baseline
@@ -80,6 +80,9 @@ class Assessment(EvaluationBins):
         for stage, own, binned in zip(_STAGES, (raw, probs), (before, after), strict=True):
             risk = count_by_confidence(binned.confidence, binned.predicted != labels)
             sums |= core.add_prefix(stage, self._sum_bins(own, binned, neighbours) | {"risk": risk})
+        if len(np.unique(people[raw.argmax(1) != probs.argmax(1)])) < predictions.floor:
+            # Likewise for the whole split's correct rows, where the finished model's count stands.
+            sums["raw/lost"][0] = _count_correct(sums, "calibrated") - sums["raw/top"][2].sum()
         sums |= core.add_prefix("gains", self._sum_gains(predictions, raw, probs))
         return sums | core.add_prefix("classes", by_class)
 
@@ -123,9 +126,15 @@ class Assessment(EvaluationBins):
         )
 
 
+def _count_correct(sums: core.Arrays, stage: str) -> float:
+    return float(sums[f"{stage}/top"][2].sum() + sums[f"{stage}/lost"][0])
+
+
 def summarise_bins(sums: core.Arrays) -> dict[str, Any]:
     """One stage's metrics, their uncertainty and, where it was counted, error against coverage."""
     result: dict[str, Any] = compute_metrics(sums) | ece_uncertainty(sums["top"], sums.get("pairs"))
+    low, high = result["ece_interval"]
+    result["ece_interval"] = [low, min(1.0, high + (result["ece"] - binned_ece(sums["top"])))]
     if "risk" in sums:
         occupied = sums["risk"][0] > 0
         accepted, errors = at_or_above(sums["risk"])[:, occupied].astype(int).tolist()
@@ -260,7 +269,7 @@ class Evaluator:
     ) -> None:
         labels, rows = sums["raw/by_class"][2].sum(1), metrics.raw["count"]
         shown = withhold_classes(core.select_prefix("classes", sums), federation.floor, rows)
-        accepts, correct = rule.accept_threshold is not None, sums["calibrated/top"][2].sum()
+        accepts, correct = rule.accept_threshold is not None, _count_correct(sums, "calibrated")
         by_class = describe_classes(shown, self.classes, accepts, rule.has_sets)
         metrics.base_rate = compare_with_base_rate(shown, self.classes, labels, correct)
         if shown["rows"].sum() < rows:

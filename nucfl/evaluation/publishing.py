@@ -13,7 +13,7 @@ import numpy as np
 from nucfl.calibration.merging import Cuts, choose_withheld
 from nucfl.calibration.metrics import bin_index
 from nucfl.core import Arrays, select_prefix
-from nucfl.evaluation.risk_histogram import MAIN_THRESHOLDS, Headcount, RiskHistogram
+from nucfl.evaluation.risk_histogram import MAIN_THRESHOLDS, Headcount, RiskHistogram, is_coarse
 from nucfl.evaluation.risk_metrics import ClinicalMetrics, RiskMetrics, measure_curve
 from nucfl.evaluation.scores import at_or_above
 from nucfl.evaluation.thresholds import Thresholds
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 Note = Callable[[str], object]
 _UNLIKELY = 0.05 / 3  # the verdict's level for the mean risk, which is one of its three tests
+_MOST_MISPLACED = 0.05  # of the rarer class's rows, where blocks predict as one
 
 
 @dataclass
@@ -58,7 +59,10 @@ def publish_metrics(
     clinical = metrics.clinical
     if clinical and clinical.at_threshold and not admit(clinical.at_threshold.threshold):
         clinical.at_threshold = None
-    if is_binary and not admit(0.5):
+    misplaced = abs(sums["calibrated/lost"]).max() > _MOST_MISPLACED * sums["classes/rows"].min()
+    if is_mixed := risks is not None and is_coarse(risks.overall):
+        _withhold_coarse(metrics, is_binary, note)
+    if is_binary and (is_mixed or misplaced or not admit(0.5)):
         for each in metrics.by_class:
             each.predicted = each.precision = each.error = each.error_interval = None
     if (least := rule.accept_threshold) is not None:
@@ -79,6 +83,21 @@ def publish_metrics(
         if not metrics.clinical and clinical.p_value < _UNLIKELY:
             is_low = clinical.prevalence > clinical.mean_risk
             metrics.withheld_risk = "too low" if is_low else "too high"
+
+
+def _withhold_coarse(metrics: "Metrics", is_binary: bool, note: Note) -> None:
+    """With two classes, a row is accepted and has its set by its block's mean."""
+    if is_binary:
+        _withhold_accepted(metrics)
+        if metrics.measured:
+            metrics.measured.covered = metrics.measured.set_size = None
+        for each in metrics.by_class:
+            each.covered = each.covered_interval = None
+    note(
+        "The sites test so few people each that their blocks hide how the model ranks them. So the "
+        "AUROC has only an interval, and the slope and the figures at thresholds are not shown. "
+        "The ECE may be too low. A larger data.test would show more."
+    )
 
 
 def _withhold_accepted(metrics: "Metrics") -> None:

@@ -26,6 +26,8 @@ WIDEST_LOGIT = 16.0
 _BLOCK_EDGES = np.union1d(np.append(0.0, EDGES[181:462:10]), MAIN_THRESHOLDS)
 _BLOCK_OF_CELL = np.searchsorted(_BLOCK_EDGES, RISK_EDGES, side="right") - 1
 _BLOCKS = np.concatenate([_BLOCK_OF_CELL, _BLOCK_OF_CELL + len(_BLOCK_EDGES)])
+# Where blocks hide more of the AUROC than this, most sites are a single block.
+_MOST_LOST = 0.1
 
 
 def risk_shapes(grouped: bool) -> Shapes:
@@ -120,6 +122,17 @@ class RiskHistogram:
 def count_outcomes(sums: Mapping[str, Floats]) -> Floats:
     """Count the events and the non-events."""
     return np.asarray(sums["cells"][:2].sum(1))
+
+
+def lost_auroc(sums: Mapping[str, Floats]) -> float:
+    """What blocks take from the AUROC. It is exact for one site."""
+    outcomes = count_outcomes(sums)
+    return float(sums["lost_ranks"] * outcomes.sum() / max(1, outcomes.prod()))
+
+
+def is_coarse(sums: Mapping[str, Floats]) -> bool:
+    """Whether the blocks mix such different risks that they cannot show how the model ranks."""
+    return abs(lost_auroc(sums)) > _MOST_LOST
 
 
 @dataclass(frozen=True)

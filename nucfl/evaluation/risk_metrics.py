@@ -5,6 +5,7 @@ the AUROC is that of DeLong, DeLong and Clarke-Pearson (1988).
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +17,11 @@ from nucfl.evaluation.intervals import Interval, Z, binomial_p_value, wilson_int
 from nucfl.evaluation.risk_histogram import (
     ALL_THRESHOLDS,
     MAIN_THRESHOLDS,
+    WIDEST_LOGIT,
     RiskHistogram,
     count_outcomes,
+    is_coarse,
+    lost_auroc,
 )
 
 _MOST_POINTS = 10
@@ -64,7 +68,8 @@ class OperatingPoint(BaseModel):
 class RiskMetrics(Agreement):
     """Where `withheld`, only observed against expected is filled in."""
 
-    # All of these are None if the rows hold one outcome.
+    # All of these are None if the rows hold one outcome. Coarse blocks give only the AUROC's
+    # interval, and no thresholds.
     auroc: float | None = None
     auroc_interval: Interval | None = None
     # Rows in one cell count as tied. The AUROC of the rows themselves is at most this far away, or
@@ -203,14 +208,13 @@ def _add_discrimination(result: RiskMetrics, histogram: RiskHistogram) -> None:
     result.auroc_interval = max(0.0, min(low, auroc - tied)), min(1.0, max(high, auroc + tied))
 
 
-def _restore_ranks(result: RiskMetrics, lost_ranks: float, sites: float) -> None:
+def _restore_ranks(result: RiskMetrics, shift: float, sites: float) -> None:
     """Give the AUROC back what the blocks took from it, which for one site is known exactly.
 
     Where many sites' blocks interleave, their order recovers up to half of that by itself. The
     share that is added falls to a half likewise, so that it errs towards too low an AUROC.
     """
     assert result.auroc is not None and result.auroc_binning_error is not None
-    shift = lost_ranks * result.rows / (result.observed * (result.rows - result.observed))
     result.auroc = min(1.0, max(0.0, result.auroc + shift * (1 + 1 / max(sites, 1)) / 2))
     result.auroc_binning_error += abs(shift)
     if result.auroc_interval:
@@ -263,9 +267,21 @@ def measure_risks(
     metrics.thresholds = [measure_operating_point(histogram, float(each)) for each in thresholds]
     if histogram.events.any() and histogram.non_events.any():
         _add_discrimination(metrics, histogram)
-        _restore_ranks(metrics, float(sums["lost_ranks"]), float(sums["sites"]))
-        _add_recalibration(metrics, histogram)
+        _restore_ranks(metrics, lost_auroc(sums), float(sums["sites"]))
+        if is_coarse(sums):
+            metrics.auroc, metrics.thresholds = None, []
+        else:
+            cells = _at_mean_risk(histogram) if sums["lost_ranks"] else histogram
+            _add_recalibration(metrics, cells)
     return metrics
+
+
+def _at_mean_risk(histogram: RiskHistogram) -> RiskHistogram:
+    """A block's events follow its mean risk. By its mean log-odds, right risks look extreme."""
+    from scipy.special import logit
+
+    logits = logit(histogram.risks.clip(0, 1)).clip(-WIDEST_LOGIT, WIDEST_LOGIT)
+    return replace(histogram, logits=logits)
 
 
 def measure_overall_risks(
@@ -273,7 +289,7 @@ def measure_overall_risks(
 ) -> ClinicalMetrics:
     metrics = measure_risks(sums, ALL_THRESHOLDS if named else MAIN_THRESHOLDS)
     result = ClinicalMetrics(**dict(metrics), positive=positive, named=named)
-    if threshold is not None:
+    if threshold is not None and not is_coarse(sums):
         result.at_threshold = measure_operating_point(RiskHistogram.from_sums(sums), threshold)
     return result
 

@@ -85,7 +85,7 @@ def test_with_two_classes_no_view_tells_who_in_a_block_had_the_outcome(seed):
         assert (labels != rows.labels).any()
         one = query.compute(rows)
         other = query.compute(StoredPredictions(rows.logits, labels, None, rows.side_columns, 5))
-        whole = ("losses", "lost_ranks", "gains/uncalibrated")  # these are sums over all the rows
+        whole = ("losses", "lost", "lost_ranks", "gains/uncalibrated")  # sums over all the rows
         if query.split == "conformal":  # whether a row is right is an outcome too
             one, other = ({"scores": own["counts"][:, [0, 2]]} for own in (one, other))
         for name in (name for name in one if not name.endswith(whole)):
@@ -109,6 +109,62 @@ def test_sites_of_a_block_or_two_still_show_the_models_auroc():
     exact = roc_auc_score(labels, logits[:, 1] - logits[:, 0])
     assert found.clinical.auroc == pytest.approx(exact, abs=0.02)
     assert found.clinical.auroc_interval[0] < exact < found.clinical.auroc_interval[1]
+
+
+def measure_small_sites(size, scale=1, spread=1.5):
+    """The metrics of 600 rows in sites of this size, and their labels and risks."""
+    rng = np.random.default_rng(size)
+    sites = [draw(rng, size, spread=spread) for _ in range(600 // size)]
+    sites = [StoredPredictions(scale * s.logits, s.labels, floor=5) for s in sites]
+    labels, logits = (np.concatenate([getattr(s, k) for s in sites]) for k in ("labels", "logits"))
+    evaluator = Evaluator(PLAIN, Thresholds(accept_threshold=0.8), "ab", sites_in_detail=False)
+    return evaluator.evaluate(Sites(sites)), labels, softmax(logits, axis=1)[:, 1]
+
+
+@pytest.mark.parametrize("size, scale", [(5, 1), (9, 1), (9, 4), (14, 1)])
+def test_small_sites_show_the_rows_own_accuracy_and_gap(size, scale):
+    found, labels, risks = measure_small_sites(size, scale)
+    accuracy, confidence = ((risks > 0.5) == labels).mean(), np.maximum(risks, 1 - risks).mean()
+    assert found.raw["accuracy"] == pytest.approx(accuracy, abs=0.02)
+    assert found.raw["confidence"] == pytest.approx(confidence, abs=0.01)
+    assert found.raw["ece_interval"][1] > found.raw["ece"] > abs(confidence - accuracy) - 0.02
+
+
+def test_what_single_blocks_would_get_wrong_is_withheld():
+    found, labels, risks = measure_small_sites(9)
+    clinical = found.clinical
+    assert clinical.auroc is clinical.slope is found.measured.error is None
+    assert not clinical.thresholds and all(each.error is None for each in found.by_class)
+    assert clinical.auroc_interval[0] < roc_auc_score(labels, risks) < clinical.auroc_interval[1]
+    gains = np.log(np.where(labels, risks / labels.mean(), (1 - risks) / (1 - labels.mean())))
+    width = np.diff(found.baselines["prevalence"].gain_interval)[0]
+    assert width > 0.9 * 2 * 1.96 * gains.std() / np.sqrt(len(gains))
+
+
+def test_sites_of_two_blocks_do_not_make_right_risks_look_extreme():
+    low, high = measure_small_sites(14, spread=3)[0].clinical.slope_interval
+    assert low < 1 < high
+
+
+@pytest.mark.parametrize("margins", [[-3] * 8 + [2], [-3] * 298 + [2, 2]])
+def test_the_count_of_correct_rows_shows_no_label_of_a_lone_person_or_at_a_large_site(margins):
+    logits, sent = np.column_stack([np.zeros(len(margins)), margins]), []
+    for case in (-1, -3):  # both lie in the last block
+        labels = np.zeros(len(margins), int)
+        labels[case] = 1
+        sent.append(EvaluationBins(bins=20).compute(StoredPredictions(logits, labels, floor=5)))
+    assert all(np.array_equal(sent[0][name], sent[1][name]) for name in ("top", "lost"))
+
+
+def test_two_stages_counts_of_correct_rows_do_not_differ_by_a_few_people():
+    logits = np.column_stack([np.zeros(9), [-3, -3, -3, -3, -3, -0.1, 2, 2, 2]])
+    shift = Calibrator(method="vector", values={"weight": [1, 1], "bias": [0, 0.5]})
+    rows = StoredPredictions(logits, np.repeat([0, 1], [5, 4]), floor=5)
+    sums = Assessment(bins=20, calibrator=shift).compute(rows)
+    assert [sums[f"{s}/top"][2].sum() + sums[f"{s}/lost"][0] for s in ("raw", "calibrated")] == [
+        9,
+        9,
+    ]
 
 
 def test_a_thousand_classes_keep_their_accuracy_and_calibration():
