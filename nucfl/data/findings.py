@@ -6,7 +6,7 @@ changes its ending by changing the type. Messages stay at the site, and only a `
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import tomli_w
@@ -28,6 +28,13 @@ class Remedy(NamedTuple):
     value: Any
 
 
+class Correction(NamedTuple):
+    """As a remedy's value, it replaces one name in the config's list."""
+
+    wrong: str
+    right: str
+
+
 @dataclass(frozen=True)
 class Finding:
     message: str
@@ -35,6 +42,8 @@ class Finding:
     key: str | None = None  # the setting whose other values may settle it
     columns: tuple[int, ...] = ()  # positions in the table, from 1
     remedies: Sequence[Remedy] = ()  # alternatives, the likeliest first
+    # If every file of the study has this, the study is at fault, and this replaces `remedies`.
+    study_remedy: Remedy | None = None
     # The start of the sentence, which names the file. A list of one file's findings leaves it out.
     prefix: str = ""
     # Whether it causes the source's other findings, which are then not worth listing.
@@ -69,6 +78,7 @@ class DataError(InputError):
 
     stop: Stop
     causes: Sequence[Stop] = ()  # the stops that it lists, if `raise_stops` made it
+    origin: str  # and the source that they are about
 
 
 class _SettingsError(DataError, NeedsSettingsError):
@@ -128,7 +138,7 @@ def raise_stops(
     columns = tuple(sorted({column for stop in stops for column in stop.columns}))
     message = list_stops(stops, origin, options or ReadOptions())
     error = Stop(message, first.code, first.key, columns).error()
-    error.causes = stops
+    error.causes, error.origin = stops, origin
     raise error
 
 
@@ -136,6 +146,10 @@ def list_stops(
     findings: Iterable[Finding], origin: str, options: ReadOptions, most: int | None = None
 ) -> str:
     stops = _choose_stops(findings)
+    return "\n".join([*_word_problems(stops, origin, most), *word_remedies(stops, options)])
+
+
+def _word_problems(stops: Sequence[Stop], origin: str, most: int | None = None) -> list[str]:
     # The stops of several columns may share one message.
     told = list(dict.fromkeys(stop.message for stop in stops))
     if len(told) == 1:
@@ -143,7 +157,35 @@ def list_stops(
     else:
         lines = [f"{origin} has {len(told)} problems:", *(f"- {text}" for text in told[:most])]
         lines += [f"- {len(told) - most} more."] if most and len(told) > most else []
-    return "\n".join([*lines, *word_remedies(stops, options)])
+    return lines
+
+
+def merge_errors(errors: Mapping[str | None, InputError], files: int, options: ReadOptions) -> str:
+    """The problems of each site's file, and one block of settings for them all."""
+    problems, stops = [], []
+    for site, error in errors.items():
+        if not (isinstance(error, DataError) and error.causes):
+            problems.append(str(error))
+            continue
+        problems.append("\n".join(_word_problems(error.causes, error.origin)))
+        locate = options.for_site(site).locate
+        for stop in error.causes:
+            located = [Remedy(locate(_as_path(key)), value) for key, value in stop.remedies]
+            stops.append(replace(stop, remedies=located))
+    return "\n".join([*dict.fromkeys(problems), *word_remedies(blame_study(stops, files), options)])
+
+
+def blame_study(stops: Sequence[Stop], files: int) -> list[Stop]:
+    """`stops` are those of all the study's files, of which there are so many."""
+    shared = [stop.study_remedy for stop in stops]
+    return [
+        replace(stop, remedies=[own]) if own and shared.count(own) == files else stop
+        for stop, own in zip(stops, shared, strict=True)
+    ]
+
+
+def _as_path(key: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
 
 
 def _choose_stops(findings: Iterable[Finding]) -> list[Stop]:
@@ -177,14 +219,14 @@ def choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[tuple[s
     given = options.model_dump(by_alias=True, exclude_defaults=True)
     for stop in stops:
         for key, value in stop.remedies:
-            path = options.locate((key,) if isinstance(key, str) else key)
+            path = options.locate(_as_path(key))
             if isinstance(value, Mapping) and len(path) == _ENTRY_DEPTH.get(path[0]):
                 # TOML cannot add a key to an inline table, so each of an entry's gets its own line.
                 for name, own in value.items():
                     settings[*path, name] = _add(settings, given, (*path, name), own)
                 break
             rivals = {("image",), ("text",)} if key in ("image", "text") else {path}
-            if isinstance(value, list | Mapping) or not rivals & settings.keys():
+            if isinstance(value, list | Mapping | Correction) or not rivals & settings.keys():
                 settings[path] = _add(settings, given, path, value)
                 break
     return settings
@@ -192,6 +234,9 @@ def choose_remedies(stops: Iterable[Stop], options: ReadOptions) -> dict[tuple[s
 
 def _add(settings: Mapping[Any, Any], given: Any, path: tuple[str, ...], value: Any) -> Any:
     held = settings.get(path, _look_up(given, path))
+    if isinstance(value, Correction):
+        wrong = column_key(value.wrong)
+        return list(dict.fromkeys(value.right if column_key(n) == wrong else n for n in held))
     if isinstance(value, list):
         return list(dict.fromkeys([*(held or []), *value]))
     return {**(held or {}), **value} if isinstance(value, Mapping) else value

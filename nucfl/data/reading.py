@@ -33,6 +33,7 @@ from nucfl.data.dictionary import remedies
 from nucfl.data.dictionary.names import dump_mapping
 from nucfl.data.findings import (
     Finding,
+    Note,
     data_error,
     does_not_fit,
     is_confirmed,
@@ -56,6 +57,10 @@ if TYPE_CHECKING:
     from nucfl.data.tables.table import Table
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".p")
+_VALIDATION_UNREAD = (
+    "Its validation set (val) is not read, since a site holds out some of its own training rows. "
+    "To use those rows, add them to the training set."
+)
 Check = Callable[[ParsedSource], Iterable[Finding]]
 
 VALUE_CHECKS: list[Check] = [
@@ -214,6 +219,11 @@ def read_labelled(
             from nucfl.data.tables.labelled import read_table
 
             read_table(opened, parsed)
+        if not test and isinstance(opened, NamedArrays | ImageFolder):
+            # Only a simulation's one source lends its validation set, in place of a test set.
+            is_lent = options.site is None and not at_site and not opened.has("test")
+            if opened.has("val") and not is_lent:
+                parsed.findings.append(Note(_VALIDATION_UNREAD))
         parsed.signs = grouping.read_signs(parsed, split)
         for check in TEST_SET_CHECKS if test else CHECKS:
             parsed.findings += unconfirmed(check(parsed), options)

@@ -1,7 +1,7 @@
 """The rows of each simulated site and the server's test set, from files or built-in data sets."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from http.client import HTTPException
 from importlib.util import find_spec
@@ -15,7 +15,15 @@ from nucfl.data.arrays import from_arrays
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.absent import check_unfound
 from nucfl.data.dictionary.names import name_file, own_site
-from nucfl.data.findings import Finding, Mend, Note, Stop, raise_stops, unconfirmed
+from nucfl.data.findings import (
+    Finding,
+    Mend,
+    Note,
+    Stop,
+    merge_errors,
+    raise_stops,
+    unconfirmed,
+)
 from nucfl.data.memory import InMemory
 from nucfl.data.partitions import partition
 from nucfl.data.people.overlap import find_equal_sites, join_sites, separate_test_set
@@ -75,7 +83,7 @@ def read_simulated_data(
     if data.sites:
         in_memory = {str(rows.site): rows for rows in given}
         paths = in_memory or name_sites([Path(s) for s in data.sites])
-        files = _read_sites(paths, read_whole)
+        files = dict(zip(paths, _read_files(paths.items(), read_whole, options), strict=True))
         findings += find_equal_sites(files)
         files, mends = join_sites(files, options)
         findings += mends
@@ -89,7 +97,7 @@ def read_simulated_data(
             source = apply_declarations(source.relabel(data.label_map), options, not backbone)
             test = test and apply_declarations(test.relabel(data.label_map), options, not backbone)
         else:
-            source = read_whole(path)
+            [source] = _read_files([(None, path)], read_whole, options)
             if not data.test_source and (split := find_test_split(path, options)):
                 test = read_whole(path, test=True)
                 if split == "val":
@@ -118,20 +126,24 @@ def _check_column_keys(data: Data) -> list[Finding]:
     return [ending(f"{unused} {_OWN_FILES}", subject=data.source)] if keys else []
 
 
-def _read_sites(
-    paths: Mapping[str, Path | InMemory], read_one: Callable[[Path | InMemory, str], Dataset]
-) -> dict[str, Dataset]:
-    """Every file is read before any error is raised, so that one run shows them all."""
-    sites, errors = {}, []
-    for name, path in paths.items():
+def _read_files(
+    paths: Collection[tuple[str | None, Path | InMemory]],
+    read_one: Callable[[Path | InMemory, str | None], Dataset],
+    options: ReadOptions,
+) -> list[Dataset]:
+    """Every site's file is read before any error is raised, so that one run shows them all."""
+    files, errors = [], dict[str | None, InputError]()
+    for site, path in paths:
         try:
-            sites[name] = read_one(path, name)
+            files.append(read_one(path, site))
         except InputError as error:
-            errors.append(error)
-    if messages := list(dict.fromkeys(str(error) for error in errors)):
-        more = [f"{len(messages) - 5} more files have problems."] if len(messages) > 5 else []
-        raise InputError("\n\n".join(messages[:5] + more)) from errors[0]
-    return sites
+            errors[site] = error
+    if errors:
+        first = next(iter(errors.values()))
+        # It keeps its kind, which says whether settings can settle it.
+        first.args = (merge_errors(errors, len(paths), options),)
+        raise first
+    return files
 
 
 def name_sites(paths: Sequence[Path]) -> dict[str, Path]:

@@ -15,7 +15,14 @@ from nucfl.data.dictionary.absent import check_unfound
 from nucfl.data.dictionary.comparison import compare_tables
 from nucfl.data.dictionary.names import name_file
 from nucfl.data.dictionary.sites import check_site_names
-from nucfl.data.findings import DataError, Stop, choose_remedies, raise_stops, unconfirmed
+from nucfl.data.findings import (
+    DataError,
+    Stop,
+    blame_study,
+    choose_remedies,
+    raise_stops,
+    unconfirmed,
+)
 from nucfl.data.reading import read
 from nucfl.data.schema.naming import find_class
 from nucfl.data.schema.schema import Schema
@@ -46,6 +53,7 @@ def read_for_study(path: Path, config: Config, options: ReadOptions, read_file: 
             stops = _compare_with_study(path, dataset, config, tried)
         except DataError as error:
             stops = list(error.causes or [error.stop])
+            stops = blame_study(stops, 1) if _is_same(config.data.source, path) else stops
         except InputError:
             if found:  # a proposal led here, and the file's own faults are the ones to tell
                 break

@@ -116,8 +116,10 @@ def test_an_absent_column_and_a_mapping_give_the_model_of_tidy_files(run, save):
     published, own = nucfl.load(mapped.path), nucfl.load(mapped.path, site="b")
     assert "GLU" not in published.card.model_dump_json()
     expected = nucfl.load(tidy.path, site="b").predict_proba(b)
-    for rows in (paths[1], in_mmol(b), b):
+    for rows in (paths[1], in_mmol(b)):
         assert own.predict_proba(rows) == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(InputError, match="has glucose in place of GLU"):
+        own.predict_proba(b)
     without = published.predict_proba(c.assign(lactate=np.nan))
     assert published.predict_proba(paths[2]) == pytest.approx(without)
     with pytest.raises(InputError, match=r'map\.glucose\.from = "GLU \(mmol/L\)"'):
@@ -175,7 +177,9 @@ def test_a_real_sites_mapping_stays_there_and_serves_its_own_model(run, save, re
     sent = json.dumps([dict(message.content[ENVELOPE]) for _, message, _ in sites.exchanged])
     assert "GLU" not in sent and "glucose" in sent
     model = nucfl.load(tmp_path / "own")
-    assert model.predict_proba(in_mmol(b)) == pytest.approx(model.predict_proba(b), abs=1e-5)
+    assert model.read(in_mmol(b), keep="inputs").x == pytest.approx(
+        nucfl.load(finished.path).read(b, keep="inputs").x
+    )
     assert nucfl.load(finished.path).card.reading.units == {"glucose": "mg/dL"}
     with pytest.raises(InputError, match=r"there is no site bb\. Did you mean b"):
         run({"data.site_map": {"bb": MMOL}}, engine=sites)
@@ -252,9 +256,9 @@ def test_a_named_input_with_no_values_anywhere_stops():
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"ignore": ["lactat"]}, r'ignore = \["lactat", "lactate"\]'),
+        ({"ignore": ["lactat"]}, r'ignore = \["lactate"\]'),
         ({"ignore": ["ward"]}, "No file has a column ward"),
-        ({"categorical": ["sexx"]}, r'site_map\.a\.sexx\.from = "sex"'),
+        ({"categorical": ["sexx"]}, r'categorical = \["sex"\]'),
         ({"map": {"glucos": {"factor": 2}}}, "has no column glucos"),
         ({"map": {"urea": {"factor": 2}}}, "No file has a column urea"),
         ({"site_map": {"a": {"age": {"from": "years"}}}}, "has no column years"),

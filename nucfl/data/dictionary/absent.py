@@ -4,13 +4,13 @@ Only headings decide these findings, so a server learns nothing about a row from
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nucfl.config.data import EVERY_INPUT, NO_GROUP, PIXELS, ReadOptions
 from nucfl.data.dictionary.names import find_near, mapping_of
-from nucfl.data.findings import Finding, Mend, Remedy, Stop, is_confirmed
-from nucfl.data.schema.naming import column_key
+from nucfl.data.findings import Correction, Finding, Mend, Remedy, Stop, is_confirmed
+from nucfl.data.schema.naming import column_key, is_listed
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing
 
@@ -47,7 +47,7 @@ def _roles(options: ReadOptions) -> dict[str, str]:
     return {column_key(name): key for key, name in named.items() if name}
 
 
-def find_absences(file: "Table", table: "Table", options: ReadOptions) -> Absences:
+def find_absences(file: "Table", table: "Table", options: ReadOptions, at_site: bool) -> Absences:
     """`table` is `file` after its mapping."""
     held, entries = {cells.name for cells in table.columns}, mapping_of(options)
     declared, roles = declared_inputs(options), _roles(options)
@@ -55,14 +55,15 @@ def find_absences(file: "Table", table: "Table", options: ReadOptions) -> Absenc
     named = {*declared, *roles, *subgroups, *entries, *map(column_key, options.ignore)}
     free = {c.name: c.heading for c in table.columns if c.name and c.name not in named}
     origin, unfound = table.origin, dict[str, str]()
-    findings = list(_check_entries(file, free, options, unfound))
+    findings = list(_check_entries(file, free, options, unfound, at_site))
     # The columns of these roles are needed, and their readers say so. This adds the way to map one.
     needed = {**subgroups, **{n: k for n, k in roles.items() if k != "data.site_column"}}
     needed = needed if options.inputs or options.site is not None else {}
     for name, setting in {**declared, **needed}.items():
         is_settled = name in held or name in entries or is_confirmed(name, options)
         if not is_settled and setting != "data.label" and (near := find_near(name, free)):
-            findings.append(misnaming_stop(origin, name, free.pop(near), f"which {setting} names"))
+            stop = misnaming_stop(origin, name, heading := free.pop(near), f"which {setting} names")
+            findings.append(replace(stop, study_remedy=_correct_list(name, heading, options)))
     stopped = {finding.subject for finding in findings}
     optional = [name for name, entry in entries.items() if entry.source == ""]
     expected = [*declared, *(() if options.inputs else optional)]
@@ -74,14 +75,28 @@ def find_absences(file: "Table", table: "Table", options: ReadOptions) -> Absenc
             continue
         unfound[name] = "data.ignore"
         if not (options.inputs or options.image or options.text):
-            findings += _check_ignored(origin, name, free)
+            findings += _check_ignored(origin, name, free, options)
     return Absences(inputs, unfound, findings)
 
 
+def _correct_list(name: str, heading: str, options: ReadOptions) -> Remedy | None:
+    """A name that several settings share is the study's own, and no slip in one of them."""
+    keys = [key for key in (*_DECLARING, "subgroups") if is_listed(name, getattr(options, key))]
+    is_slip = len(keys) == 1 and keys[0] in ("inputs", "categorical", "numeric")
+    return Remedy(keys[0], Correction(name, heading)) if is_slip else None
+
+
 def _check_entries(
-    file: "Table", free: dict[str, str], options: ReadOptions, unfound: dict[str, str]
+    file: "Table",
+    free: dict[str, str],
+    options: ReadOptions,
+    unfound: dict[str, str],
+    at_site: bool,
 ) -> Iterator[Finding]:
-    """An entry of data.map may be for the other sites' files. One of data.site_map is for this."""
+    """An entry of data.map may be for the other sites' files. One of data.site_map is for this.
+
+    A real site cannot see whether an entry fits another's file, so it takes each for its own.
+    """
     names, entries = {cells.name for cells in file.columns}, mapping_of(options)
     by_site = options.site_map if options.site is not None or options.site_column else {}
     own = {column_key(name): entry for each in by_site.values() for name, entry in each.items()}
@@ -90,7 +105,9 @@ def _check_entries(
         if entry.source == "" or column_key(heading) in names:
             continue
         setting = "data.site_map" if name in own else "data.map"
-        if near := find_near(heading, free) or find_near(name, free):
+        if name in names and entry.changes_values and (name in own or at_site):
+            yield unmapped_stop(file.origin, name, heading)
+        elif near := find_near(heading, free) or find_near(name, free):
             yield misnaming_stop(file.origin, name, free.pop(near), f"for {setting}", heading)
         elif name in own:
             problem = f"has no column {heading}, which {setting} names for it. Correct the name."
@@ -103,15 +120,35 @@ def _check_entries(
                 yield Mend(f"There is no column {heading} to map, so {name} is read as it is.")
 
 
-def _check_ignored(origin: str, name: str, free: dict[str, str]) -> Iterator[Finding]:
+def unmapped_stop(origin: str, name: str, source: str, is_new: bool = False) -> Stop:
+    """The subject is the absent heading, so that confirming `name` for a check cannot settle it."""
+    flags = f" Here that is --set 'data.map.{name}.from={name}', or --set 'data.confirm={source}'."
+    return Stop(
+        f"has {name} in place of {source}, whose values its mapping changes. Only you can tell "
+        f"whether {name} still needs that mapping, or already has the study's values."
+        + (flags if is_new else ""),
+        "missing-column",
+        "data.map",
+        remedies=[Remedy(("map", name, "from"), name)],
+        prefix=f"{origin} ",
+        subject=source,
+    )
+
+
+def _check_ignored(
+    origin: str, name: str, free: dict[str, str], options: ReadOptions
+) -> Iterator[Finding]:
     # Where age_band is ignored, a file's age is another column, and not a short name for it.
     others = [other for other in free if 4 * len(other) >= 3 * len(name)]
     if near := find_near(name, others):
+        corrected = Remedy("ignore", Correction(name, free[near]))
         yield Stop(
             f"has no column {name}, which data.ignore lists, and {free[near]} would be an input.",
             "missing-column",
             "data.ignore",
-            remedies=[Remedy("ignore", [free[near]])],
+            # Another site's file may have the name as it is written.
+            remedies=[corrected if options.site is None else Remedy("ignore", [free[near]])],
+            study_remedy=corrected,
             prefix=f"{origin} ",
             subject=name,
         )

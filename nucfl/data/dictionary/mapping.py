@@ -25,6 +25,8 @@ class MappedTable:
     table: Table
     # The name in the file of each column that was renamed, by its name in the study.
     sources: dict[str, str]
+    # Likewise the `from` of each entry that would change a column's values, but was passed over.
+    passed: dict[str, str]
 
 
 def map_table(table: Table, options: ReadOptions) -> MappedTable:
@@ -34,23 +36,29 @@ def map_table(table: Table, options: ReadOptions) -> MappedTable:
         return whole
     if (sites := whole.table.find(options.site_column)) is None:
         return whole
-    mapped, taken = whole.table, set[str]()
+    mapped, taken, passed = whole.table, set[str](), dict(whole.passed)
     for site, rows in _rows_by_site(sites, options):
         own = options.model_copy(update={"site": site})
         part = _map_columns(_take(table, rows), mapping_of(own), own)
         mapped = _replace_rows(mapped, part.table, rows)
         taken |= set(part.sources.values())
+        passed |= part.passed
     # A column that only those sites filled has become another, and nothing is left of it.
     kept = [c for c in mapped.columns if c.name not in taken or (c.spellings != "").any()]
-    return MappedTable(replace(mapped, columns=kept), whole.sources)
+    return MappedTable(replace(mapped, columns=kept), whole.sources, passed)
 
 
 def _map_columns(
     table: Table, entries: Mapping[str, ColumnMap], options: ReadOptions
 ) -> MappedTable:
     found = {name: c for name, entry in entries.items() if (c := table.find(entry.source or name))}
+    passed = {
+        name: entry.source
+        for name, entry in entries.items()
+        if entry.source and entry.changes_values and name not in found and table.find(name)
+    }
     if not found:
-        return MappedTable(table, {})
+        return MappedTable(table, {}, passed)
     names_of: dict[Cells, list[str]] = {}
     for name, cells in found.items():
         names_of.setdefault(cells, []).append(name)
@@ -63,7 +71,7 @@ def _map_columns(
         if cells not in names_of and cells.name not in found:
             columns.append(cells)
     sources = {name: cells.name for name, cells in found.items() if name != cells.name}
-    return MappedTable(replace(table, columns=columns), sources)
+    return MappedTable(replace(table, columns=columns), sources, passed)
 
 
 def _map_values(

@@ -19,6 +19,7 @@ from nucfl.data.dictionary.units import check_units
 from nucfl.data.findings import (
     DataError,
     Remedy,
+    Stop,
     collecting,
     data_error,
     malformed,
@@ -62,7 +63,7 @@ def read_table(table: Table, source: ParsedSource) -> None:
     options, findings = source.options, source.findings
     _check_settings(options)
     mapped = map_table(table, options)
-    absences = find_absences(table, mapped.table, options)
+    absences = find_absences(table, mapped.table, options, at_site=source.floor > 1)
     table, source.renamed = mapped.table, mapped.sources
     of_names = [*absences.findings, *check_units(table.origin, mapped.sources, options)]
     findings += unconfirmed(of_names, options)
@@ -149,10 +150,10 @@ def _choose_inputs(
     """Sort the columns that have no other role. Absent and nameless ones add to the findings."""
     options, findings = source.options, source.findings
     if label is None:
-        label, remedies = _guess_label(table, source)
+        label = _guess_label(table, options)
         headings = [cells.heading for cells in table.columns]
         stop = training_header(options).not_found(table.origin, headings).stop
-        findings.append(replace(stop, remedies=remedies))
+        findings.append(_offer_label(stop, label.heading, source) if label else stop)
     names = {cells.name for cells in table.columns}
     for key in ("image", "text"):
         absent = (name for name in _named(options, key) if column_key(name) not in names)
@@ -207,10 +208,9 @@ def _check_settings(options: ReadOptions) -> None:
         raise data_error("bad-setting", f"{problem} {hint}", "data.label")
 
 
-def _guess_label(table: Table, source: ParsedSource) -> tuple[Cells | None, list[Remedy]]:
+def _guess_label(table: Table, options: ReadOptions) -> Cells | None:
     """A column with nearly the label's name, or one of few values that is named like a label or
     is the last."""
-    options = source.options
     taken = {column_key(name) for key in (*_ROLES, "inputs") for name in _named(options, key)}
     free = {cells.name: cells for cells in table.columns if cells.name and cells.name not in taken}
     few = [cells for cells in free.values() if 2 <= len(cells.values) <= 50]
@@ -220,16 +220,20 @@ def _guess_label(table: Table, source: ParsedSource) -> tuple[Cells | None, list
     named = named or [cells for cells in many if "label" in cells.name]
     last = [cells for cells in few if cells is table.columns[-1]]
     last = [cells for cells in last if not matches(cells.spellings, r"-?\d*\.\d*[1-9]0*").any()]
-    guess = next(reversed(named or last), None)
+    if options.label != ReadOptions().label and (near := find_near(options.label, free)):
+        return free[near]
+    return next(reversed(named or last), None)
+
+
+def _offer_label(stop: Stop, heading: str, source: ParsedSource) -> Stop:
+    """Where the study has several files, this one gives way, unless all have that heading."""
+    options, for_study = source.options, Remedy("label", heading)
     is_named = options.label != ReadOptions().label
-    if is_named and (near := find_near(options.label, free)):
-        guess = free[near]
-    if guess is None:
-        return None, []
-    # Where the study has named its label for several files, it is this file that has to give way.
-    is_shared = options.inputs or options.site is not None or options.label != source.own.label
-    key = ("map", options.label, "from") if is_named and is_shared else "label"
-    return guess, [Remedy(key, guess.heading)]
+    is_agreed = is_named and (options.inputs or options.label != source.own.label)
+    if not is_agreed and options.site is None:
+        return replace(stop, remedies=[for_study])
+    own = Remedy(("map", options.label, "from"), heading)
+    return replace(stop, remedies=[own], study_remedy=None if is_agreed else for_study)
 
 
 def _is_row_index(cells: Cells) -> bool:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Keep, NewDataset
-from nucfl.data.dictionary.absent import check_lacking
+from nucfl.data.dictionary.absent import check_lacking, unmapped_stop
 from nucfl.data.dictionary.mapping import map_table
 from nucfl.data.dictionary.unnamed import check_unnamed
-from nucfl.data.findings import Mend, collecting, does_not_fit, raise_stops
+from nucfl.data.findings import Mend, collecting, does_not_fit, raise_stops, unconfirmed
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import compact, conform_columns
 from nucfl.data.schema.features import FLOAT32_MAX, Column
@@ -48,7 +48,11 @@ def read_new_table(
     table: Table, options: ReadOptions, schema: Schema, labelled: bool
 ) -> NewDataset:
     """Columns that the model does not use are kept as they are, so they cannot cause an error."""
-    table = map_table(table, options).table
+    mapped = map_table(table, options)
+    table, used = mapped.table, [*schema.input_names, *[options.label] * labelled]
+    passed = {name: source for name, source in mapped.passed.items() if is_listed(name, used)}
+    stops = (unmapped_stop(table.origin, *entry, is_new=True) for entry in passed.items())
+    raise_stops(unconfirmed(stops, options), table.origin, options)
     if options.image or options.text or schema.backbone:
         rows = _read_content(table, options, schema)
     elif schema.kind == "table":

@@ -20,6 +20,9 @@ _OTHER = {".": ",", ",": "."}
 _SIGN = "([<>\uff1c\uff1e\ufe64\ufe65\u2264-\u2267\u2a7d\u2a7e]|&[lg][te];)"
 # What a laboratory writes before the limit of its range, for a value that lies beyond.
 BEYOND = f"(=?{_SIGN}(/?[=\uff1d])?[ \xa0\u2009\u202f]*)"
+# A top band, as in an age of 90+. It takes two digits, since 1+ to 4+ are a test's grades.
+_OR_MORE = "( ?[+]| (or|and) (?i:older|over|above|more))"
+_TOP_BAND = f"[1-9][0-9]+{_OR_MORE}"
 
 
 class NumberReader:
@@ -84,7 +87,7 @@ def is_number(cells: Cells) -> Mask:
 
 
 def is_limit(cells: Cells) -> Mask:
-    """Whether each value is a number after < or >, in any of their forms."""
+    """Whether each value is a number after < or >, in any of their forms, or a top band."""
     return cells.each(_is_limit)
 
 
@@ -99,12 +102,12 @@ def _is_valid(pool: Pool, mark: str) -> Mask:
     """Whether each text is a number or a limit, under this decimal mark."""
     grouped = rf"[1-9][0-9]{{0,2}}(([{_OTHER[mark]}][0-9]{{3}})+|({_SPACES}[0-9]{{3}})+)"
     body = rf"([0-9]+|{grouped})([{mark}][0-9]*)?|[{mark}][0-9]+"
-    return matches(pool.texts, f"{BEYOND}?[+\u2212-]?({body})([eE][+-]?[0-9]+)?")
+    return matches(pool.texts, f"{BEYOND}?[+\u2212-]?({body})([eE][+-]?[0-9]+)?|{_TOP_BAND}")
 
 
 def _is_limit(pool: Pool) -> Mask:
     valid = pool.each(_is_valid, ".") | pool.each(_is_valid, ",")
-    return np.asarray(valid & matches(pool.texts, "[^-+\u22120-9.,].*"))
+    return np.asarray(valid & matches(pool.texts, f"[^-+\u22120-9.,].*|{_TOP_BAND}"))
 
 
 def _is_number(pool: Pool) -> Mask:
@@ -115,7 +118,7 @@ def _is_number(pool: Pool) -> Mask:
 def _plain_texts(pool: Pool, mark: str) -> pd.Series:
     texts = pool.texts.where(pool.each(_is_valid, mark), "nan")
     if pool.each(_is_limit).any():
-        texts = texts.str.replace(f"^{BEYOND}", "", regex=True)
+        texts = texts.str.replace(f"^{BEYOND}|{_OR_MORE}$", "", regex=True)
     texts = texts.str.replace(rf"{_SPACES}|[{_OTHER[mark]}]|^\+", "", regex=True)
     return texts.str.replace(",", ".").str.replace("\u2212", "-")
 

@@ -25,6 +25,15 @@ _NO_ANSWER = re.compile(
 )
 # The numbers that surveys and registries set aside for answers that are no measurement.
 _SPECIAL = re.compile(r"-\d+|[89]|([6-9])\1+|9+[5-8]|99+\d|9+\.9+")
+# Surveys also give such a number to a count of nothing, as in 88 for no drinks.
+_NOTHING = re.compile(
+    r"(-?\d+[.:) =]+)?((none|never|zero|nothing|no|non-?\w+|not at all|kein\w*|nie|aucun\w*|"
+    r"jamais|ningun\w*|nunca|geen)\b|(did|do|does)( not|n'?t) ).*"
+)
+_NO_REPLY = re.compile(
+    r"answer|respon|reply|opinion|know|idea|sure|remember|recall|want|wish|appl|data|info|record|"
+    r"result|sample|test|measur|value|angabe|antwort|ahnung|r\xe9ponse|respuesta|antwoord"
+)
 
 
 def apply_labels(
@@ -120,11 +129,17 @@ def _doubt(
         code = min(special, key=float)
         problem = f"column {heading}: {code} has the label {special[code]!r} among measurements."
         advice = "In data.map, give the number that it stands for, or say that it is missing."
-        remedy = Remedy(("map", heading, "missing"), sorted(special, key=float))
+        zeros = {code: 0 for code, label in special.items() if _is_nothing(label)}
+        entry = {"values": zeros, "missing": sorted(special.keys() - zeros, key=float)}
+        remedy = Remedy(("map", heading), {key: own for key, own in entry.items() if own})
     else:
         return []
     key = "data.categorical" if remedy.key == "categorical" else "data.map"
     return [Stop(f"{problem} {advice}", "bad-values", key, place, [remedy], subject=heading)]
+
+
+def _is_nothing(label: str) -> bool:
+    return bool(_NOTHING.fullmatch(normalize_value(label))) and not _NO_REPLY.search(label.lower())
 
 
 def _is_on_scale(code: str, label: str, known: set[float]) -> bool:

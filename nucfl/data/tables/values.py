@@ -130,7 +130,7 @@ class ColumnReader:
             raise self._refuse_words(cells, words, "word", "data.missing")
         values = self._parse(cells, filled)
         if limits.any():
-            message = "a number after < or > is read as that number."
+            message = "a number after < or >, or before +, is read as that number."
             self.table.findings.append(Mend(message, columns=(cells.position,)))
         if (huge := np.abs(values) > FLOAT32_MAX).any():
             problem = f"is past the limit of {FLOAT32_MAX:.0e}."

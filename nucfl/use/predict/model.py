@@ -47,6 +47,7 @@ log = logging.getLogger("nucfl")
 # The keys that `--set` may change: for any new file, and for one whose labels are used.
 FILE_KEYS = (
     "columns",
+    "confirm",
     "decimal",
     "encoding",
     "image",
@@ -278,4 +279,6 @@ def change_options(
         names = listing(f"data.{key}" for key in keys)
         raise InputError(f"Here --set only says how to read the input: {names}.")
     options = validate(ReadOptions, {**trained.model_dump(), **changes}, "data")
-    return options.model_copy(update={"map": merge_entries(trained.map, options.map)})
+    entries = merge_entries(trained.map, options.map)
+    confirm = list(dict.fromkeys([*trained.confirm, *options.confirm]))
+    return options.model_copy(update={"map": entries, "confirm": confirm})
