@@ -86,7 +86,7 @@ def measure_costs(rows, sites, by_sex=None):
     shown = Evaluator(Calibrator(), Thresholds(), "01", sites_in_detail=False).evaluate(federation)
     probs, labels = softmax(rows[0][federation.answering]), rows[1][federation.answering]
     return {
-        "AUROC": shown.clinical.auroc - roc_auc_score(labels, probs[:, 1]),
+        "AUROC": (shown.clinical.auroc or np.nan) - roc_auc_score(labels, probs[:, 1]),
         "ECE, points": 100 * (shown.raw["ece"] - ece(probs, labels)),
         "accuracy, points": 100 * (shown.raw["accuracy"] - (probs.argmax(1) == labels).mean()),
     }

@@ -135,3 +135,16 @@ def test_every_command_works_on_the_published_models(run, clinics, tmp_path):
     assert card.has_sets and card.held_out and card.held_out_low is None
     pd.read_csv(new).eval("u = u + 1.5").to_csv(new, index=False)
     assert monitor_file(result.path, new, tmp_path / "later", None, [])[0].outputs.alarm
+
+
+def test_sites_of_one_block_report_a_model_that_is_always_right(run, tmp_path):
+    rng, paths = np.random.default_rng(0), [tmp_path / f"s{n}.csv" for n in range(6)]
+    for path in paths:
+        labels = rng.permutation(np.arange(45) % 2)
+        rows = np.column_stack([8 * labels + rng.normal(size=45), labels])
+        np.savetxt(path, rows, "%g", ",", header="x,label", comments="")
+    data = {"sites": list(map(str, paths)), "confirm": ["x"], "ignore": []}
+    study = {"data": data, "evaluation.positive": "1", "decision.coverage": 0.8}
+    summary = run(study | {"model.name": "regression", "model.penalty": 1}).summary
+    assert summary["raw"]["accuracy"] > 0.97 and summary["clinical"]["auroc"] is None
+    assert any("AUROC has only an interval" in note for note in summary["notes"])
