@@ -188,7 +188,7 @@ class Neighbours:
         is_alone = len(np.unique(self.people[moved])) == 1
         correct = round(confidence) if is_alone else (predicted == labels).sum() - hits.sum()
         room = len(labels) - np.array([hits.sum(), binned.confidence.sum()])
-        return np.minimum([correct, round(2 * confidence) / 2], np.floor(2 * room) / 2)
+        return np.array([correct, round(2 * confidence) / 2]).clip(max=np.floor(2 * room) / 2)
 
     @cached_property
     def _probs(self) -> Floats:

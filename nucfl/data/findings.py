@@ -42,14 +42,14 @@ class Finding:
     key: str | None = None  # the setting whose other values may settle it
     columns: tuple[int, ...] = ()  # positions in the table, from 1
     remedies: Sequence[Remedy] = ()  # alternatives, the likeliest first
-    # If every file of the study has this, the study is at fault, and this replaces `remedies`.
-    study_remedy: Remedy | None = None
     # The start of the sentence, which names the file. A list of one file's findings leaves it out.
     prefix: str = ""
     # Whether it causes the source's other findings, which are then not worth listing.
     is_root_cause: bool = False
     # The name that settles it in data.confirm. A rule that guards privacy has none.
     subject: str | None = None
+    # If every file of the study has this, the study is at fault, and this replaces `remedies`.
+    study_remedy: Remedy | None = None
 
     def __str__(self) -> str:
         return self.prefix + self.message
