@@ -352,5 +352,5 @@ def test_typed_categories_keep_the_names_that_stored_models_know(read, writer, v
 
 
 def test_an_unused_array_of_objects_is_left_unread(tmp_path):
-    np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 1], patient=np.array(["p", "p"], object))
+    np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 1], remark=np.array(["p", "p"], object))
     assert len(read_site(tmp_path / "a.npz", ReadOptions())) == 2

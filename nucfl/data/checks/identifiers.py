@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from nucfl.data.checks import LabelColumn, ParsedSource
 from nucfl.data.findings import Finding, Note, Remedy, Stop
 from nucfl.data.images.manifests import find_manifest, names_images
-from nucfl.data.people.columns import NUMBERED, names_patient, names_person, repeats_like_people
+from nucfl.data.people.columns import (
+    NUMBERED,
+    names_patient,
+    names_person,
+    repeats_like_people,
+    word_other_roles,
+)
+from nucfl.data.people.likeness import may_be_ids
 from nucfl.data.people.signs import FEW_VALUES
 from nucfl.data.schema import naming as names
 from nucfl.data.schema.schema import MAX_CATEGORIES
@@ -22,6 +29,7 @@ if TYPE_CHECKING:
 
 _MAX_UNDECLARED = 50
 _MAX_LENGTH = 200
+_MOST_KINDS = 20 * MAX_CATEGORIES
 _PERSON_ID = (
     r"(^|[_.])(mrn|ssn|uuid|guid)$|"
     r"^(patient|subject|participant|record|case|sample|customer|user|row)_?(id|no|nr|num|number)\.?$"
@@ -90,15 +98,15 @@ def check_numbers(source: ParsedSource) -> Iterator[Finding]:
             stop = identifier_stop(source, cells, "data.numeric")
             yield replace(stop, subject=cells.heading)
         elif numbers_are_codes(cells.name, values):
+            key = "categorical" if len(cells.values) <= MAX_CATEGORIES else "ignore"
             yield Stop(
                 f"has a column, {cells.heading}, whose numbers look like codes, and would be taken "
-                "for amounts. List it in data.categorical, or in data.numeric if it is a "
-                "measurement.",
+                f"for amounts. List it in data.{key}, or in data.numeric if it is a measurement.",
                 "bad-values",
-                "data.categorical",
+                f"data.{key}",
                 (cells.position,),
-                [Remedy("categorical", [cells.heading])],
-                f"{source.dataset.origin} ",
+                [Remedy(key, [cells.heading])],
+                prefix=f"{source.dataset.origin} ",
                 subject=cells.heading,
             )
 
@@ -159,19 +167,26 @@ def identifier_stop(source: ParsedSource, cells: "Cells", key: str) -> Stop:
         keys += _guess_only_input(source, cells)
         if keys == ["image"]:
             message += " If it names the images to learn from, give it in data.image."
-        if repeats_like_people(cells):
+        repeats = FEW_VALUES < len(cells.values) < len(cells.index) and may_be_ids(cells)
+        if repeats or repeats_like_people(cells):
             message += " If rows with one value are one patient's, name it in data.group."
-            keys += [] if source.options.group else ["group"]
+        # Such a column is no input either way, and data.ignore would part a patient's rows.
+        is_lost = len(cells.values) > _MOST_KINDS or bool(_REFERENCE.search(cells.name))
+        is_lost = is_lost and repeats and len(cells.index) < 15 * len(cells.values)
+        if not source.options.group and (is_lost or repeats_like_people(cells)):
+            keys.append("group")
+        if key == "data.ignore" or "group" in keys:
+            message += word_other_roles(cells.heading, source.options)
         keys.append("categorical" if key != "data.ignore" and _holds_codes(cells) else "ignore")
     remedies = [Remedy(k, [cells.heading] if k in _LISTS else cells.heading) for k in keys]
     return Stop(
-        message, "identifier", key, (cells.position,), remedies, f"{source.dataset.origin} "
+        message, "identifier", key, (cells.position,), remedies, prefix=f"{source.dataset.origin} "
     )
 
 
 def _holds_codes(cells: "Cells") -> bool:
     """Whether the values are kinds of thing, such as diagnoses, which `ignore` would lose."""
-    if names_person(cells.name) or repeats_like_people(cells):
+    if len(cells.values) > MAX_CATEGORIES or names_person(cells.name) or repeats_like_people(cells):
         return False
     if _ANY_ID.search(cells.name):
         return cells.has_few_values

@@ -11,6 +11,7 @@ from nucfl.config.data import NO_GROUP, ReadOptions
 from nucfl.data.arrays import NamedArrays
 from nucfl.data.checks import ParsedSource
 from nucfl.data.findings import Mend, data_error, is_confirmed
+from nucfl.data.people.likeness import find_ids, is_within, may_be_ids
 from nucfl.data.people.signs import BLANK, FEW_VALUES, Ids, Sign, Strength, read_ids
 from nucfl.data.schema import naming
 from nucfl.errors import InputError
@@ -31,10 +32,8 @@ _PERSON = re.compile(
 )
 _RECORD = re.compile(r"^((record|sample)_?)?id$")  # a person's where it repeats, or else a row's
 _DOUBTFUL = re.compile(rf"^({_OTHERS}|name|group)$")
-_PLACE = re.compile(
-    r"(^|_)(site|hosp|hospital|clinic|cent(re|er)|ward|unit|department|region|country|city)"
-    rf"({NUMBERED}|_name$|$)"
-)
+_PLACES = "site|hosp|hospital|clinic|cent(re|er)|ward|unit|department|region|country|city"
+_PLACE = re.compile(rf"(^|_)({_PLACES})({NUMBERED}|_name$|$)")
 _ID = re.compile(r"(^|[_.])(id|uid|uuid|guid)$|^id_|instanceuid$")
 _SERIAL = r"[a-z]+[-_ ]?\d{3,}|[0-9a-f-]{16,}"
 _SPLIT = re.compile(r"^(train|test|val)_|_(train|test|val)$")
@@ -50,7 +49,10 @@ def names_person(name: str) -> bool:
 
 
 def rate(cells: "Cells", is_input: bool = False) -> Strength | None:
-    """How surely a column names people. An input is mostly taken at its word."""
+    """How surely a column's heading and form show people, for where no inputs can show them.
+
+    An input is mostly taken at its word.
+    """
     name, values = cells.name, len(cells.values)
     if names_patient(name):
         return "strong"
@@ -58,15 +60,16 @@ def rate(cells: "Cells", is_input: bool = False) -> Strength | None:
     is_suspect = is_person or is_doubtful or bool(_RECORD.search(name))
     if values < 4 or (values == len(cells.index) and not is_person):
         return None
-    if not is_suspect and (values < FEW_VALUES or _PLACE.search(name)):
+    is_place = _PLACE.search(name) and (values <= 50 or len(cells.index) >= 15 * values)
+    if not is_suspect and (values < FEW_VALUES or is_place):
         return None
-    if not is_suspect and not (_is_in_runs(cells.index) if is_input else _may_be_ids(cells)):
+    if not is_suspect and not (_is_in_runs(cells.index) if is_input else _is_like_ids(cells)):
         return None
     texts = cells.spellings.str.lower()
     is_filled = ~np.array(texts.isin(naming.MISSING), dtype=bool)
     index, texts = cells.index[is_filled[cells.index]], texts[is_filled]
     values, rows, is_many = len(texts), len(index), len(texts) > FEW_VALUES
-    if values < 4 or naming.matches(texts, rf"-?\d*[.,]\d*[1-9]\d*|{naming.DATE}").any():
+    if values < 4 or not may_be_ids(cells):
         return None
     if is_person:
         is_numbered = re.fullmatch(_PEOPLE, name) and naming.matches(texts, r".*\d.*").all()
@@ -88,7 +91,7 @@ def rate(cells: "Cells", is_input: bool = False) -> Strength | None:
     return "weak" if in_runs or is_serial or (is_id and values > min(rows / 5, 30)) else None
 
 
-def _may_be_ids(cells: "Cells") -> bool:
+def _is_like_ids(cells: "Cells") -> bool:
     """A quick first look, since a table may have thousands of unread columns."""
     if _ID.search(cells.name) or 4 * np.count_nonzero(np.diff(cells.index)) < 3 * len(cells.index):
         return True
@@ -112,13 +115,24 @@ def column_sign(cells: "Cells", strength: Strength) -> Sign:
         ids = np.where(is_blank, BLANK, naming.hash_ids(texts))
     else:
         ids = read_ids(texts)
-    return Sign(cells.heading, f"a value of {cells.heading}", ids[cells.index], strength)
+    return Sign(
+        cells.heading, f"a value of {cells.heading}", ids[cells.index], strength, (cells.position,)
+    )
 
 
 def _is_declared(cells: "Cells", source: ParsedSource) -> bool:
     options = source.options
     lists = options.numeric, options.codes, options.categorical, options.categories
     return naming.is_listed(cells.name, *lists)
+
+
+def word_other_roles(name: str, options: ReadOptions) -> str:
+    """A column has one role, so advice to give it another must say which to give up."""
+    keys = ("inputs", "categorical", "categories", "numeric", "codes")
+    listed = [
+        key for key in keys if naming.is_listed(naming.column_key(name), getattr(options, key))
+    ]
+    return "".join(f" Then take it out of data.{key}." for key in listed)
 
 
 def set_ids_aside(source: ParsedSource) -> None:
@@ -155,6 +169,27 @@ def table_signs(source: ParsedSource) -> Iterator[Sign]:
         elif cells not in ignored and (is_unnamed or cells not in inputs):
             strength = "faint"  # the label and the site are no reason to group
         yield column_sign(cells, strength)
+
+
+def alike_signs(source: ParsedSource) -> Iterator[Sign]:
+    """The column that the inputs show to be the patient's, whatever its heading."""
+    read = source.numbers.keys() | source.categories.keys()
+    inputs = [cells if cells in read else None for cells in source.inputs]
+    options = source.options
+    measured = {
+        c for c in source.numbers if naming.is_listed(c.name, options.numeric, options.codes)
+    }
+    columns = sorted({*source.inputs, *source.ignored}, key=lambda cells: cells.position)
+    if not (read and (found := find_ids(columns, np.asarray(source.dataset.x), inputs))):
+        return
+    # Small hospitals with inputs of their own look like patients, and only a heading can tell.
+    assert source.table
+    site = naming.column_key(options.site_column or "")
+    places = (
+        c for c in source.table.columns if c.name == site != "" or re.fullmatch(_PLACES, c.name)
+    )
+    if not any(is_within(place, found) for place in places):
+        yield column_sign(found, "faint" if found in measured else "weak")
 
 
 def array_signs(

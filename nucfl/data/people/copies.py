@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nucfl.data.dataset import Dataset
 from nucfl.data.identity import scramble
+from nucfl.data.people.likeness import find_changing_inputs
 from nucfl.data.people.signs import BLANK, Ids, count
 from nucfl.data.storage import chunks
 
@@ -30,7 +31,7 @@ class RowHashes:
     is a sum of one term for each input, so an input can be taken out again.
     """
 
-    def __init__(self, *parts: Dataset) -> None:
+    def __init__(self, *parts: Dataset, without: Sequence[int] = ()) -> None:
         self._parts, first = parts, parts[0]
         self._places = [{c.name: place for place, c in enumerate(p.columns)} for p in parts]
         self._inputs: Sequence[Any] = sorted(set.intersection(*map(set, self._places)))
@@ -40,6 +41,9 @@ class RowHashes:
             self._sums = np.concatenate([_sum_words(part) for part in parts])
             if all(_has_features(p) and p.x.shape[1:] == first.x.shape[1:] for p in parts):
                 self._inputs = range(first.x.shape[1])
+        left_out = {first.columns[place].name if first.columns else place for place in without}
+        self._inputs = [name for name in self._inputs if name not in left_out]
+        self._sums = self._sums - sum(map(self._term, left_out), np.uint64(0))
         self.ids: Ids = (scramble(self._sums) >> np.uint64(1)).astype(np.int64)
 
     def _term(self, name: str | int) -> Sums:
@@ -83,6 +87,13 @@ class RowHashes:
 
     def _tried_terms(self) -> Iterator[Sums]:
         return map(self._term, self._inputs[:: 1 + len(self._inputs) // _TRIED_INPUTS])
+
+
+def find_near_copies(rows: Dataset, owners: Ids) -> Ids | None:
+    """As `RowHashes.copies`, for rows that differ in a few inputs, such as a visit's number."""
+    if not _has_features(rows) or not (changing := find_changing_inputs(np.asarray(rows.x))):
+        return None
+    return RowHashes(rows, without=changing).copies(owners)
 
 
 def count_copies(ids: Ids) -> int:

@@ -14,7 +14,8 @@ from nucfl.data.dataset import UNLABELLED, Dataset, NewDataset
 from nucfl.data.findings import Finding, Mend, Remedy, Stop, is_confirmed, malformed
 from nucfl.data.images.folders import ImageFolder
 from nucfl.data.people import columns, files
-from nucfl.data.people.copies import RowHashes, count_copies
+from nucfl.data.people.copies import RowHashes, count_copies, find_near_copies
+from nucfl.data.people.likeness import find_ids
 from nucfl.data.people.signs import BLANK, FEW_VALUES, Ids, Sign, as_groups, count, join
 from nucfl.data.schema.naming import column_key
 from nucfl.errors import InputError, suggestion
@@ -30,6 +31,8 @@ def read_signs(source: ParsedSource, split: str) -> list[Sign]:
     rows, group, signs = source.dataset, source.options.named_group, list[Sign]()
     if source.table:
         signs += columns.table_signs(source)
+        if not _is_settled(signs):
+            signs[:0] = columns.alike_signs(source)
     elif source.arrays:
         signs += columns.array_signs(
             source.arrays, split, len(rows), source.options, source.own.named_group
@@ -68,8 +71,9 @@ def _is_settled(signs: Sequence[Sign]) -> bool:
     )
 
 
-def _find_doubts(signs: Sequence[Sign]) -> list[Sign]:
-    return [] if _is_settled(signs) else [s for s in signs if s.strength == "weak" and s.repeats]
+def _find_doubt(signs: Sequence[Sign], options: ReadOptions) -> Sign | None:
+    weak = [] if _is_settled(signs) else [s for s in signs if s.strength == "weak" and s.repeats]
+    return next((sign for sign in weak if not is_confirmed(sign.name, options)), None)
 
 
 def _word_sign(sign: Sign) -> str:
@@ -81,11 +85,13 @@ def check_groups(source: ParsedSource) -> Iterator[Finding]:
     options, rows, named = source.options, source.dataset, _find_named(source.signs)
     prefix = f"{rows.origin} "
     if not options.group:
-        for sign in _find_doubts(source.signs)[:1]:
+        if sign := _find_doubt(source.signs, options):
             yield Stop(
                 f"has {_word_sign(sign)}. If those are one patient's, a split would part them, and "
-                f'every metric would look too good: set data.group = "{sign.name}". {_NO_PEOPLE}',
+                f'every metric would look too good: set data.group = "{sign.name}".'
+                f"{columns.word_other_roles(sign.name, options)} {_NO_PEOPLE}",
                 key="data.group",
+                columns=sign.columns,
                 remedies=[Remedy("group", sign.name)],
                 prefix=prefix,
                 subject=sign.name,
@@ -199,6 +205,8 @@ def _join_signs(
         if copies is not None and count_copies(copies) >= least:
             words = "an image" if rows.kind == "images" else "all their inputs"
             add(Sign(COPIES, "a text" if options.text else words, copies, "strong"))
+        if first is None and (copies := find_near_copies(rows, apart)) is not None:
+            add(Sign(COPIES, "nearly all their inputs", copies, "strong"))
     if owners is None or (options.is_private and not (named or added)):
         return rows, []
     known_by = tuple(dict.fromkeys(s.words for s in filter(None, (named, *added))))
@@ -245,8 +253,11 @@ def group_new_rows(rows: NewDataset, options: ReadOptions, source: object = None
             signs.append(columns.column_sign(cells, strength))
     depth = int((rows.y != UNLABELLED).any()) if isinstance(source, ImageFolder) else None
     signs = _add_other_signs(signs, rows, group, depth)
-    doubts = [] if _find_named(signs) else _find_doubts(signs)
-    if sign := next((s for s in doubts if not is_confirmed(s.name, options)), None):
+    if rows.kind == "table" and not _is_settled(signs):
+        unread = [cells for cells in rows.unused if cells.name not in roles]
+        if found := find_ids(unread, np.asarray(rows.x)):
+            signs.insert(0, columns.column_sign(found, "weak"))
+    if not _find_named(signs) and (sign := _find_doubt(signs, options)):
         raise InputError(
             f"{rows.origin} has {_word_sign(sign)}. If those are one patient's, they must count "
             f"once: add --set data.group={sign.name}. If not, add --set data.group={NO_GROUP}."

@@ -25,6 +25,7 @@ class Sign:
     words: str  # what the rows of one person share, as in "a value of mrn"
     ids: Ids
     strength: Strength
+    columns: tuple[int, ...] = ()  # as in a Finding
 
     @cached_property
     def count(self) -> int:
