@@ -31,10 +31,7 @@ _FEWEST_MARKED_SUMS = 30  # fewer could be equal at two sites by chance
 
 class Profile(SiteRequest):
     name = "profile"
-    wording = (
-        "to compare the sites' units and labels, a coarse histogram of each input by class, and "
-        "each class's mean ranks"
-    )
+    wording = "a profile for comparing the sites: each input's coarse histogram and ranks by class"
     split: ClassVar[Split] = "train"
     floored = "cells"
     most_answers = 1

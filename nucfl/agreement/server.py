@@ -42,8 +42,10 @@ class Agreement(Screening):
             return
         try:
             total = sites.sum(Profile.of(sites.schema), seen.__setitem__)
-        except UnansweredError as cause:
-            state.note(f"The sites' units and labels were not compared, because {cause}.")
+        except UnansweredError:
+            state.note(
+                "The sites' units and labels were not compared, since none sent its profile."
+            )
             return
         reference = Reference.of(sites.schema, total.sums, list(total.sites), seen)
         state.reference = reference.model_dump(mode="json")

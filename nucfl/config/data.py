@@ -18,6 +18,7 @@ IN_MEMORY = "<in memory>"
 # Stand-ins for a column's name in data.bounds, data.codes and data.confirm.
 EVERY_INPUT = "*"
 PIXELS = "pixels"
+VOI_TABLE = "voi_table"  # in data.confirm: a DICOM table is scaled by the bits that it declares
 NO_GROUP = "none"  # as data.group: the rows are independent, whatever they look like
 # A site's own values of these hold there, and it holds no server to them.
 OWN_KEYS = ("map", "site_map", "confirm", "image_path")

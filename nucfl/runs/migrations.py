@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nucfl.config.data import EVERY_INPUT, NO_GROUP
+from nucfl.config.data import EVERY_INPUT, NO_GROUP, VOI_TABLE
 from nucfl.config.values import merge_config
-from nucfl.data.images.dicom import VOI_TABLE
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
 

@@ -134,7 +134,8 @@ def test_the_saved_model_reproduces_each_methods_summary(run, rows, method):
 
 
 def test_a_holdout_with_no_error_sends_no_temperature_to_its_bound(run, rows):
-    result = run({"data.sites": [rows(n, 60, k, spread=30) for k, n in enumerate("xy")]})
+    sites = [rows(n, 60, k, spread=30) for k, n in enumerate("xy")]
+    result = run({"data.sites": sites, "data.confirm": ["0", "1", "2"]})
     assert 0.5 < result.summary["temperature"] < 1
     assert "almost no errors" in result.summary["notes"][0]
 

@@ -111,7 +111,9 @@ def _check_channels(source: ParsedSource, bounds: dict[str, list[float]]) -> Ite
 def _find_outside(values: NDArray[Any], low: float, high: float) -> NDArray[np.bool_]:
     outside: NDArray[np.bool_] = (values < low) | (values > high)
     # A marker may be 0 in most people, just under the lowest value that its test can detect.
-    is_marker = 0 < 20 * low <= high and 10 * (values > 0).sum() > (values == 0).sum()
+    # Where hardly anyone has more, 0 is a placeholder unless that limit is very near it.
+    is_measured = 10 * (values > 0).sum() > (values == 0).sum()
+    is_marker = 0 < (20 if is_measured else 50) * low <= high
     return outside & (values != 0) if is_marker else outside
 
 

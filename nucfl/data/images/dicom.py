@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nucfl.config.data import PIXELS, ReadOptions
+from nucfl.config.data import PIXELS, VOI_TABLE, ReadOptions
 from nucfl.data.findings import UnusableImageError, is_confirmed
 from nucfl.data.images.contrast import Contrast, measure_contrast, sample
 from nucfl.errors import Fault, missing_extra
@@ -31,8 +31,6 @@ _GREY = ("MONOCHROME1", "MONOCHROME2")
 
 Levels = NDArray[np.float64]
 Window = Sequence[float] | None  # the values that become black and white
-# In data.confirm, this name has a VOI table scaled by the bits that it declares.
-VOI_TABLE = "voi_table"
 
 
 class Display(NamedTuple):

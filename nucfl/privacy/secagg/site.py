@@ -6,6 +6,7 @@ from functools import partial
 
 from flwr.app import Context
 
+from nucfl.agreement.reference import MARK
 from nucfl.client.gate import Job, Protection, Work
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
@@ -63,7 +64,7 @@ class Masks(Protection):
                 details.pop(UPDATE_NORM, None)
             return replace(so_far, details=details, details_skip=("masked",) * request.is_update)
         if request.split is None:
-            return so_far
+            return so_far.keep_details(lambda key, _: key != MARK)
         # These two are added under the masks. Any other detail would be one site's own.
         return so_far.keep_details(lambda key, _: key in (BETA, KEEPS_STATE))
 

@@ -137,7 +137,9 @@ def test_the_floor_goes_by_the_noised_count(run, site_with, monkeypatch):
     monkeypatch.setattr("nucfl.privacy.dp.site.count_people", count)
     sites = site_with(visits(8), visits(300, 1), visits(300, 2), min_rows=5)
     summary = run(STUDY, engine=sites).summary
-    assert summary["sites"].keys() == {"a", "b"} and "starts without: c" in summary["notes"][0]
+    assert summary["sites"].keys() == {"a", "b"} and "starts without: c" in " ".join(
+        summary["notes"]
+    )
     assert (summary["posthoc"]["rows"], summary["raw"]) == (10, None)
 
 
@@ -210,7 +212,7 @@ def test_a_masked_simulation_resumes_and_goes_without_a_penalty_that_noise_would
         run(study, tmp_path / "out", on_round=stop)
     result = run(study, tmp_path / "out", resume=True)
     assert [(len(line["clients"]), line["pressure"]) for line in result.history] == [(3, 0)] * 2
-    assert "trains without global-dca" in result.summary["notes"][0]
+    assert "trains without global-dca" in " ".join(result.summary["notes"])
 
 
 def test_a_released_run_that_protected_rows_stops_with_that_cause():

@@ -8,6 +8,7 @@ from masked_sites import MASKED, edit_requests, recorded, step_of
 from real_sites import PRIVATE
 from scipy.stats import chisquare
 
+from nucfl.agreement.reference import Verdict
 from nucfl.errors import QuorumLostError
 from nucfl.privacy.secagg import wire
 from nucfl.protocol import records
@@ -57,6 +58,8 @@ def test_the_recorded_traffic_holds_no_sites_own_values(run, sites, real_sites):
             assert set(own) == {"data_schema", "examples", "share", "digest"}
             assert own["data_schema"].pop("moments") == [{}] * 4
             assert set(own["data_schema"]) == {"kind", "shape", "classes", "rows", "min_rows"}
+        if text := fields.pop("reference.text", None):
+            assert Verdict.model_validate_json(text) == Verdict()
         assert set(fields) <= {"masking.text"} and all(n.startswith(wire.MASKED) for n in content)
         vectors += [from_record(record)[wire.VECTOR] for record in content.values()]
     # Unmasked, a fixed-point vector would be mostly the bytes 0 and 255.
