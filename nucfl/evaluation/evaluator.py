@@ -133,8 +133,9 @@ def _count_correct(sums: core.Arrays, stage: str) -> float:
 def summarise_bins(sums: core.Arrays) -> dict[str, Any]:
     """One stage's metrics, their uncertainty and, where it was counted, error against coverage."""
     result: dict[str, Any] = compute_metrics(sums) | ece_uncertainty(sums["top"], sums.get("pairs"))
-    low, high = result["ece_interval"]
-    result["ece_interval"] = [low, min(1.0, high + (result["ece"] - binned_ece(sums["top"])))]
+    if hidden := result["ece"] - binned_ece(sums["top"]):  # by blocks that predict as one
+        low, high = result["ece_interval"]
+        result["ece_interval"] = [low, min(1.0, high + hidden)]
     if "risk" in sums:
         occupied = sums["risk"][0] > 0
         accepted, errors = at_or_above(sums["risk"])[:, occupied].astype(int).tolist()
