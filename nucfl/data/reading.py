@@ -66,6 +66,7 @@ Check = Callable[[ParsedSource], Iterable[Finding]]
 VALUE_CHECKS: list[Check] = [
     spellings.check_case,
     spellings.check_na_answers,
+    spellings.check_none_answers,
     missing_codes.check_missing_codes,
     units.check_mixed_units,
     declarations.check_categories_fit,
@@ -91,6 +92,7 @@ CHECKS: list[Check] = [
     remedies.check_classes_match,
     *VALUE_CHECKS,
     spellings.check_class_spellings,
+    labels.check_stray_labels,
     leakage.check_leakage,
     values.check_array_scales,
     images.check_scan_contrast,

@@ -42,6 +42,57 @@ def test_a_heading_tells_a_short_count_and_confirming_it_keeps_the_classes():
     assert len(read_frame(frame, label="days", confirm=["days"]).classes) == 14
 
 
+def test_a_short_count_is_known_by_its_hump_and_a_total_by_its_inputs():
+    frame = table(N)
+    total = (frame.glucose.rank() * 15 // (N + 1)).astype(int)
+    for label in (np.random.default_rng(0).poisson(5, N) + 1, total):
+        assert "continuous outcome" in str(refusal(frame.assign(label=label)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "renamed"),
+    [
+        (["yes", "no", "y", "n"], {"y": "yes", "n": "no"}),
+        (["yes", "no", "TRUE"], {"yes": "TRUE"}),
+        (["benign", "malignant", "M"], {"M": "malignant"}),
+    ],
+)
+def test_two_words_for_one_label_stop_and_are_mapped(labels, renamed):
+    frame = table(N).assign(label=np.resize(labels, N))
+    assert pasted(refusal(frame)) == {"label_map": renamed}
+    assert len(read_frame(frame, label_map=renamed).classes) == 2
+
+
+@pytest.mark.parametrize(
+    "labels", [[0, 1, 9], [1, 2, 3, 99], [0, 1] * 5 + [-1], ["alive", "dead", "Unknown"]]
+)
+def test_a_label_that_means_no_outcome_stops_until_it_is_mapped_or_listed(labels):
+    frame, names = table(N).assign(label=np.resize(labels, N)), sorted({*map(str, labels)})
+    assert f"mean no outcome: {labels[-1]}." in str(error := refusal(frame))
+    assert "[data]\n" not in str(error)
+    assert len(read_frame(frame, classes=names).classes) == len(names)
+    mapped = read_frame(frame, label_map={str(labels[-1]): str(labels[0])})
+    assert len(mapped.classes) == len(names) - 1
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [range(5), range(10), [-1, 0, 1], [3, 5, 9], ["A", "AB", "B"], ["I", "II", "III"], [*"NSVFQ"]],
+)
+def test_grades_and_short_names_are_classes(labels):
+    assert len(read_frame(table(N).assign(label=np.resize(labels, N))).classes) == len(labels)
+
+
+@pytest.mark.parametrize("keys", [{}, {"categorical": ["vessels"]}])
+def test_none_in_a_count_that_lacks_zero_stops_and_is_mapped(keys):
+    frame = table(N).assign(vessels=np.resize(["None", "1", "2", "3"], N))
+    lines = pasted(refusal(frame, **keys))
+    assert read_frame(frame, **keys, **lines).x[:4, -1].tolist() == [0, 1, 2, 3]
+    # A file that writes None among measurements means a missing value by it.
+    frame["bmi"] = ["None", *map(str, frame.bmi[1:])]
+    assert np.isnan(read_frame(frame, **keys).x).sum() == 1 + N / 4
+
+
 def test_a_cost_in_more_rows_than_can_be_classes_is_no_identifier():
     frame = table(21_000).assign(label=np.arange(21_000) * 1.25)
     assert "continuous outcome" in str(refusal(frame))

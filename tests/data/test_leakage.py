@@ -39,6 +39,19 @@ def test_an_exact_copy_is_known_from_fifty_rows(cases):
     assert pasted(refusal(frame.assign(treated=frame.label * 1))) == {"ignore": ["treated"]}
 
 
+@pytest.mark.parametrize(("rows", "cases"), [(45, 22), (45, 6), (24, 12)])
+def test_an_exact_copy_is_known_at_a_small_site(rows, cases):
+    frame = table(rows).assign(label=np.arange(rows) < cases)
+    assert pasted(refusal(frame.assign(treated=frame.label * 1))) == {"ignore": ["treated"]}
+
+
+@pytest.mark.parametrize(("rows", "cases"), [(600, 45), (600, 8), (150, 75), (60, 20)])
+def test_a_time_that_decides_the_outcome_stops_in_few_rows_and_with_few_cases(rows, cases):
+    rng, died = np.random.default_rng(0), np.arange(rows) < cases
+    days = np.where(died, rng.integers(1, 30, rows), rng.integers(31, 900, rows))
+    assert pasted(refusal(table(rows).assign(label=died, days=days))) == {"ignore": ["days"]}
+
+
 @pytest.mark.parametrize("classes", [3, 30])
 def test_a_copy_of_one_of_many_classes_stops_in_tables_and_arrays(classes):
     rng = np.random.default_rng(0)

@@ -39,14 +39,19 @@ def spoil(values, codes, rows=60):
         ("scale", [9]),
         ("scale", [7, 8, 9]),
         ("scale", [-1]),
-        ("visits", [-1]),
         ("visits", [98, 99]),
         ("age", [-9, 999]),
         ("age", [888]),
-        ("age", [0]),
+        ("age", [99]),
+        ("age", [5555, 6666]),
+        ("age", [-1000]),
+        ("temp", [-100]),
+        ("temp", [55.5]),
+        ("flag", [55]),
+        ("earnings", [-5]),
+        ("earnings", [55555555]),
         ("temp", [99.9]),
         ("temp", [-999.9]),
-        ("chol", [0]),
         ("chol", [9999]),
         ("earnings", [-99]),
         ("earnings", [-9, -8, -1]),
@@ -62,6 +67,45 @@ def test_a_repeated_code_stops_and_the_pasted_lines_make_just_those_cells_missin
     assert np.isnan(x).sum() == np.isnan(x[:60, -2]).sum() == 60
     for key in ("confirm", "numeric"):
         assert not np.isnan(read_frame(frame, **{key: ["value"]}).x).any()
+
+
+def test_zero_is_offered_as_a_code_under_a_heading_that_rules_it_out():
+    skewed = np.random.default_rng(0).lognormal(4.4, 0.4, N).round()
+    frame = table(N).assign(chol=spoil(COLUMNS["chol"], 0), creat=spoil(skewed, 0))
+    assert pasted(refusal(frame)) == {"map": {"chol": {"missing": [0]}, "creat": {"missing": [0]}}}
+
+
+@pytest.mark.parametrize(
+    ("heading", "name", "code", "rows"),
+    [
+        ("albumin_given", "chol", 0, 180),
+        ("age", "age", 0, 60),
+        ("enzyme", "enzyme", 7000, 60),
+        ("temp", "temp", 0, 360),
+        ("lactate", "temp", -999, 400),
+        ("free", "visits", -1, 60),
+    ],
+)
+def test_what_may_be_an_answer_stops_with_both_readings_and_no_line(heading, name, code, rows):
+    frame = table(N).assign(**{heading: spoil(COLUMNS[name], code, rows)})
+    message = str(refusal(frame))
+    assert "data.confirm" in message and "`missing`" in message and "[data]\n" not in message
+    assert not np.isnan(read_frame(frame, confirm=[heading]).x).any()
+    assert np.isnan(read_frame(frame, map={heading: {"missing": [code]}}).x).sum() == rows
+
+
+def test_minus_one_in_a_flag_stops_if_its_labels_are_not_those_of_a_step_before_zero():
+    rng = np.random.default_rng(0)
+    step = rng.integers(-1, 2, N)
+    frame = table(N).assign(smoker=step, label=rng.random(N) < 0.4 + 0.3 * step)
+    assert not read_frame(frame).findings
+    flag = np.where(step < 0, rng.integers(2, size=N), step)
+    assert "smoker (-1 in" in str(refusal(frame.assign(label=rng.random(N) < 0.4 + 0.3 * flag)))
+
+
+def test_one_patients_recurring_outlier_is_kept():
+    frame = table(N).assign(who=np.arange(N) // 6, weight=spoil(COLUMNS["age"], 215, 6))
+    assert not np.isnan(read_frame(frame, group="who").x).any()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -84,6 +128,12 @@ def test_honest_spikes_pass(seed, rows):
         frost=rng.normal(5, 2, rows).round(),
         cylinders=rng.choice([4, 6, 8], rows),
         threads=rng.choice([1, 2, 4, 8], rows),
+        station=rng.integers(-1, 4, rows),
+        apgar=rng.choice([0, 1, 7, 8, 9], rows, p=[0.02, 0.02, 0.1, 0.3, 0.56]),
+        town=np.resize([*range(60), 190, 190, 640, 640, 1600, 1600, 3500, 3500, 7300, 7300], rows),
+        began=~some * rng.normal(18, 3.5, rows).round(),
+        aspirin=rng.choice([75, 81, 325], rows),
+        titre=np.minimum(rng.lognormal(4, 1.5, rows).round(), 999),
     )
     assert not read_frame(frame).findings
 
@@ -114,9 +164,10 @@ def test_one_code_throughout_a_wide_table_takes_one_line():
 
 
 def test_a_code_is_known_through_a_change_of_unit():
-    frame = table(N).assign(temp=spoil(COLUMNS["temp"] * 1.8 + 32, 999))
-    error = refusal(frame, map={"temp": {"factor": 0.5556, "offset": -17.78}})
-    assert pasted(error) == {"map": {"temp": {"missing": [999]}}}
+    for code in (999, 5555):
+        frame = table(N).assign(temp=spoil(COLUMNS["temp"] * 1.8 + 32, code))
+        error = refusal(frame, map={"temp": {"factor": 0.5556, "offset": -17.78}})
+        assert pasted(error) == {"map": {"temp": {"missing": [code]}}}
 
 
 @pytest.mark.parametrize(("code", "rows"), [(999, 1), (999, 4), (0, 1), (-9, 2)])

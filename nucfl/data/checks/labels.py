@@ -11,15 +11,18 @@ from numpy.typing import NDArray
 
 from nucfl.data.arrays import CONTINUOUS, SEVERAL_FINDINGS
 from nucfl.data.checks import ParsedSource
-from nucfl.data.checks.features import Features
+from nucfl.data.checks.features import Features, are_several
 from nucfl.data.checks.identifiers import identifier_stop, identifies_people, numbers_identify
-from nucfl.data.findings import Finding, Stop
+from nucfl.data.checks.missing_codes import USUAL_CODES
+from nucfl.data.dictionary.answers import is_no_answer, match_values
+from nucfl.data.findings import Finding, Remedy, Stop
 from nucfl.data.schema import naming
+from nucfl.errors import listing
 
 if TYPE_CHECKING:
     from nucfl.data.tables.table import Cells
 
-# A scale of up to this many grades is taken as classes, and up to twice as many on weak signs.
+# A scale of up to this many grades is taken as classes.
 _MOST_GRADES = 10
 _LIST = re.compile(r"[\[({](.*)[\])}]")
 
@@ -76,12 +79,25 @@ def _is_measurement(source: ParsedSource, values: NDArray[Any], counts: NDArray[
     if 3 * len(values) > 2 * counts.sum() and np.ptp(values) > 10 * len(values):
         return True
     # A site may hold any part of a set of pictures, whose classes often come in a telling order.
-    if len(values) <= 2 * _MOST_GRADES or (source.dataset.x.ndim != 2 and values[0] <= 1):
+    if source.dataset.x.ndim != 2 and (values[0] <= 1 or len(values) <= 2 * _MOST_GRADES):
         return False
     is_index = values[0] in (0, 1) and np.ptp(values) + 1 == len(values)
     if (follow := _inputs_follow(source, values)) is not None:
         return follow
-    return not is_index and _has_histogram(values, counts)
+    is_long = not is_index and len(values) > 2 * _MOST_GRADES
+    return _has_one_hump(counts) or (is_long and _has_histogram(values, counts))
+
+
+def _has_one_hump(counts: NDArray[Any]) -> bool:
+    """Whether the counts rise to a broad peak and fall again, as those of classes hardly ever do.
+
+    A count's root has a standard error of a half.
+    """
+    roots, peak = np.sqrt(counts), counts.argmax()
+    sides = roots[: peak + 1], roots[peak:][::-1]
+    is_steady = all((np.maximum.accumulate(side) - side).max() < 1.5 for side in sides)
+    is_broad = (4 * counts > counts[peak]).sum() >= _MOST_GRADES / 2
+    return bool(is_steady and is_broad and roots[peak] - max(roots[0], roots[-1]) > 3)
 
 
 def _has_histogram(values: NDArray[Any], counts: NDArray[Any]) -> bool:
@@ -103,7 +119,9 @@ def _inputs_follow(source: ParsedSource, values: NDArray[Any]) -> bool | None:
     x = np.ma.masked_invalid(x.astype(np.float64))
     x = ((x - x.mean(0)) / x.std(0)).filled(0)
     x, sizes = x[:, x.any(0)], np.bincount(y)
-    if not x.size or len(present) <= 2 * _MOST_GRADES:
+    # Where two or three classes hold most rows, any difference between them looks like a trend.
+    is_spread = len(y) ** 2 > _MOST_GRADES / 2 * (sizes @ sizes)
+    if not x.size or len(present) <= _MOST_GRADES * (1 if is_spread else 2):
         return None
     sums = np.add.reduceat(x[np.argsort(y)], np.cumsum(sizes) - sizes)
     line = np.cumsum(sizes) - sizes / 2 - len(y) / 2  # the mid-ranks, since a cost is skewed
@@ -175,3 +193,59 @@ def check_numbers_among_words(source: ParsedSource) -> Iterator[Finding]:
         problem = "stands among labels that are partly numbers and partly words. Mend it, or"
         advice = "say in data.label_map which class it is."
         yield source.table.bad_cell(cells, rarer, f"{problem} {advice}", "data.label_map").stop
+
+
+def check_stray_labels(source: ParsedSource) -> Iterator[Finding]:
+    """A label that is another's short form, or says that the outcome is unknown, is no class."""
+    dataset, options = source.dataset, source.options
+    if dataset.declared or options.classes or not 2 < len(dataset.classes) <= _MOST_GRADES:
+        return
+    counts = dict(zip(dataset.classes, np.bincount(dataset.y).tolist(), strict=False))
+    # Shorter words, such as NK and X, are as often the names of classes.
+    unknown = [name for name in counts if len(name) > 2 and is_no_answer(name)]
+    # A site may hold any part of a set of pictures, and so only the digits 0, 1 and 9.
+    unknown += _find_label_codes(counts) if source.table or dataset.x[0].size < 50 else []
+    unknown = [name for name in unknown if name not in options.label_map.values()]
+    renamed = _find_synonyms([name for name in counts if name not in unknown])
+    rows = np.isin(dataset.classes, stray := [*renamed, *unknown])[dataset.y]
+    # A real site's floors deal with a few people's label, and no refusal may turn on it.
+    if not stray or (source.floor > 1 and not are_several(source, rows)):
+        return
+    pairs = listing(f"{name} and {full}" for name, full in renamed.items())
+    problems = [f"labels that seem to mean the same: {pairs}"] if renamed else []
+    problems += [f"labels that seem to mean no outcome: {listing(unknown)}"] if unknown else []
+    advice = "Remove rows whose outcome is unknown, or say" if unknown else "Say"
+    yield Stop(
+        f"has {', and '.join(problems)}. Each would be a class of its own. {advice} in "
+        "data.label_map which class each is. If all are classes, list them in data.classes.",
+        "bad-labels",
+        "data.label_map",
+        (source.label.cells.position,) if source.label else (),
+        [Remedy("label_map", renamed)] if renamed else [],
+        f"{dataset.origin} ",
+        subject=options.label,
+    )
+
+
+def _find_label_codes(counts: dict[str, int]) -> list[str]:
+    """Usual codes beside a scale that counts from 0 or 1. -1 may be its first step, unless rare."""
+    numbers = {float(name): name for name in counts if naming.is_number(name)}
+    scale = [n for n in numbers if 0 <= n <= 6]
+    codes = [n for n in numbers if n not in scale]
+    if len(scale) < 2 or scale[0] > 1 or set(np.diff(scale)) != {1}:
+        return []
+    share = sum(counts[numbers[n]] for n in codes) / sum(counts.values())
+    is_apart = all(n in USUAL_CODES and not scale[-1] < n <= scale[-1] + 2 for n in codes)
+    is_signed = -1 in codes and (-2 in codes or share > 0.2)
+    return [numbers[n] for n in codes] if is_apart and share < 0.5 and not is_signed else []
+
+
+def _find_synonyms(names: list[str]) -> dict[str, str]:
+    """The longer name for each of y beside yes, true beside yes, or M beside malignant."""
+    words = sorted((name for name in names if name.isalpha()), key=len)
+    truths = match_values(words, ("0", "1")) if len(words) == len(names) else {}
+    longest = {truth: name for name, truth in truths.items()}
+    found = {name: longest[truth] for name, truth in truths.items()}
+    for initial in (name for name in words if len(name) == 1 and not truths):
+        found |= match_values([initial], [name for name in words if len(name) > 3])
+    return {name: full for name, full in found.items() if name.lower() != full.lower()}

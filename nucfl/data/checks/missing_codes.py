@@ -12,7 +12,7 @@ from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data.checks import ParsedSource
 from nucfl.data.checks.features import Features, are_several
 from nucfl.data.findings import Finding, Mend, Note, Remedy, Stop
-from nucfl.data.schema.naming import column_key, names_amount
+from nucfl.data.schema.naming import column_key, names_amount, names_vital
 from nucfl.errors import listing
 
 _WHOLE = [int(d * n + e) for n in range(1, 9) for d, e in ("99", "98", "97", "88", "77")]
@@ -20,18 +20,20 @@ _WHOLE += [int(d * n + e) for n in range(2, 9) for d, e in ("96", "66")]
 _DECIMAL = [float(f"{d * n}.{d * m}") for d in "89" for n in range(1, 6) for m in (1, 2, 3)]
 # The ends of integer types, and the fill values of scientific formats.
 _FILLS = [2**15 - 1, 2**15, 2**16 - 1, 2**31, 9.96921e36, 3.4028235e38, 1e9, 1e10, 1e20, 1e30]
-_LONG = np.outer([1, -1], [*_WHOLE, *_DECIMAL, *_FILLS]).ravel().astype(np.float32)
+_LONG_AS_WRITTEN = np.outer([1, -1], [*_WHOLE, *_DECIMAL, *_FILLS]).ravel()
+_LONG = _LONG_AS_WRITTEN.astype(np.float32)
 _CODES = np.append(_LONG, [*range(-9, 1), 7, 8, 9]).astype(np.float32)
-_IS_CODE, _IS_LONG = set(_CODES.tolist()), set(_LONG.tolist())
+USUAL_CODES, _IS_LONG = set(_CODES.tolist()), set(_LONG.tolist())
 
-# The chance that an honest file is taken to hold a code. Counts often end in a single digit, so
-# that needs stronger evidence than a 999 does.
+# The chance that an honest file is taken to hold a code. A single digit, or a number that is no
+# usual code, needs stronger evidence than a 999 does.
 _CHANCE = 0.01
-_DIGIT_CHANCE = 1e-5
+_STRICT_CHANCE = 1e-5
 _TAIL_ROWS = 30
 _MANY_VALUES = 10
 # How far 0 must lie from the others' median, in standard deviations of their nearer half.
 _ZERO_DISTANCE = 4
+_FAR = 3  # times the others' range, beyond which no value is a real one
 _MOST_LINES = 12
 
 Counts = NDArray[np.int64]
@@ -43,6 +45,7 @@ class _Found(NamedTuple):
     site: str | None
     codes: list[float]
     rows: NDArray[np.int64]
+    may_be_real: bool
 
 
 def check_missing_codes(source: ParsedSource) -> Iterator[Finding]:
@@ -58,44 +61,52 @@ def check_missing_codes(source: ParsedSource) -> Iterator[Finding]:
         if any((each.place, code) not in in_whole for code in each.codes):
             found.append(each)
     if repeated := [each for each in found if are_several(source, each.rows)]:
-        yield from _stop(features, repeated)
+        doubtful = {each.place for each in repeated if each.may_be_real}
+        yield from _stop(features, [each for each in repeated if each.place not in doubtful], True)
+        yield from _stop(features, [each for each in repeated if each.place in doubtful], False)
     elif found:
         yield _mend(features, found)
 
 
-def find_codes(column: NDArray[Any], columns: int = 1, may_be_none: bool = False) -> list[float]:
-    """The values of one column, among so many, that look like codes and do not fit its others.
-
-    With `may_be_none`, the column is an amount, of which 0 is an honest value.
-    """
-    distinct, counts = np.unique_counts(column[~np.isnan(column)])
-    values = distinct.astype(np.float64)
-    if len(values) < 3:  # two values are a flag, whatever they are
-        return []
-    codes = _beyond_gap(values, counts, columns, may_be_none)
-    codes += [-code for code in _beyond_gap(-values[::-1], counts[::-1], columns, may_be_none, -1)]
-    codes += _below_zero(values, counts)
-    codes += [] if may_be_none else _spikes(values, counts)
+def _find_codes(values: Numbers, counts: Counts, columns: int, key: str) -> list[float]:
+    """The distinct values of one column, among so many, that do not fit its others."""
+    # Where most rows have 0, it more often means none.
+    zero = _ZERO_DISTANCE * (2 if 2 * counts[values == 0].sum() > counts.sum() else 1)
+    zero_distance = (
+        np.inf if names_amount(key) else _ZERO_DISTANCE / 2 if names_vital(key) else zero
+    )
+    codes = _beyond_gap(values, counts, columns, zero_distance) + _below_zero(values, counts)
+    codes += [-c for c in _beyond_gap(-values[::-1], counts[::-1], columns, zero_distance, -1)]
+    codes += [] if names_amount(key) else _spikes(values, counts)
     return sorted({code + 0.0 for code in codes})
 
 
 def _beyond_gap(
-    values: Numbers, counts: Counts, columns: int, may_be_none: bool, sign: int = 1
+    values: Numbers, counts: Counts, columns: int, zero_distance: float, sign: int = 1
 ) -> list[float]:
-    """The highest values, if they are codes beyond a gap that the others make improbable."""
+    """The highest values, if they lie beyond a gap that the others make improbable."""
     found: list[float] = []
+    unusual = 0
     for first in range(len(values) - 1, 1, -1):
-        if sign * values[first] not in _IS_CODE:
-            break
         codes, rows = values[first:], int(counts[first:].sum())
         others, held = values[:first], counts[:first]
-        if 0 in codes and (may_be_none or not _is_far_from_zero(others, held, counts[values == 0])):
-            break
+        is_usual, is_digits = sign * codes[0] in USUAL_CODES, np.abs(codes).max() <= 9
+        unusual += not is_usual
         # A few low readings may happen to be 88. A code is chosen to be impossibly large.
-        if codes[0] < 0 and rows < FEWEST_PEOPLE:
+        if unusual > 2 or (codes[0] < 0 and rows < FEWEST_PEOPLE):
             break
-        limit = _DIGIT_CHANCE if codes[0] and np.abs(codes).max() <= 9 else _CHANCE
-        if _chance_of_gap(others, held, codes, rows) < limit / columns:
+        if not is_usual and counts[first] < FEWEST_PEOPLE:
+            break
+        if 0 in codes and _distance_of_zero(others, held, counts[values == 0]) <= zero_distance:
+            break
+        if len(codes) > 1 and rows > held.sum() and (is_digits or unusual):
+            break  # they are the scale itself, as Apgar scores of 7 to 9 are
+        # A few doses may be far apart, and so may a heavy tail's values, which all recur alike.
+        far = np.ptp(others) * (0.5 if counts[first] >= 5 * np.median(held[-3:]) else _FAR)
+        far = far if first >= _MANY_VALUES else 9 * np.abs(others).max()
+        limit = _STRICT_CHANCE if unusual or (codes[0] and is_digits) else _CHANCE
+        is_apart = not unusual or codes[0] - others[-1] > far
+        if is_apart and _chance_of_gap(others, held, codes, rows) < limit / columns:
             found = codes.tolist()
     return found
 
@@ -119,61 +130,101 @@ def _chance_of_gap(others: Numbers, counts: Counts, codes: Numbers, rows: int) -
     return float((1 + rows * gap / ((rows + beyond[:levels]) @ spacings)) ** -beyond[levels - 1])
 
 
-def _is_far_from_zero(others: Numbers, counts: Counts, zeros: Counts) -> bool:
+def _distance_of_zero(others: Numbers, counts: Counts, zeros: Counts) -> float:
     """A true zero may lie beyond a gap too, so the others must be a measurement far from it."""
-    if len(others) < _MANY_VALUES or zeros.sum() > counts.sum():
-        return False
+    if len(others) < _MANY_VALUES:
+        return 0
     sizes = np.repeat(np.abs(others), counts)[::-1]
     half, quarter = sizes[: len(sizes) // 2 + 1], sizes[: len(sizes) // 4 + 1]
     if quarter[-1] <= quarter[0]:
-        return False
+        return 0
     distance = half[-1] / (np.sqrt(np.pi / 2) * (half[-1] - half.mean()))
     # Among thousands of patients, a few pressures of 0 are what the tail leads one to expect.
     expected = len(quarter) * np.exp(-quarter[-1] / (quarter[-1] - quarter.mean()))
     lower_bound = distance * (1 - 1.5 / np.sqrt(len(half)))
-    return bool(lower_bound > _ZERO_DISTANCE and zeros.sum() > 50 * expected)
+    return float(lower_bound) if zeros.sum() > 50 * expected else 0
 
 
 def _below_zero(values: Numbers, counts: Counts) -> list[float]:
     """Among counts or prices, -1 needs no gap: its sign sets it apart."""
     negatives = int(np.searchsorted(values, 0))
     codes, lowest = [float(value) for value in values[:negatives]], values[0]
-    if not codes or negatives > len(values) - 2 or not _IS_CODE.issuperset(codes):
+    if not codes or negatives > len(values) - 2:
+        return []
+    is_lone = negatives == 1 and lowest % 1 == 0 and len(values) > _MANY_VALUES
+    if is_lone and counts[0] >= FEWEST_PEOPLE and values[1] - lowest >= 2 * np.diff(values).min():
+        return codes
+    if not USUAL_CODES.issuperset(codes):
         return []
     if lowest in _IS_LONG and lowest < -10:
         return codes if all(code < -10 for code in codes) else codes[:1]
     if negatives == -lowest and values[negatives] == 0:
         # A scale may run through zero, and so may a tail, which thins out there.
-        is_code = lowest == -1 and values[-1] > 2 and counts[0] ** 2 >= 10 * counts[1]
+        is_code = lowest == -1 and counts[0] ** 2 >= 10 * counts[1]
     else:
         is_code = lowest in (-1, -7, -8, -9) and values[-1] > 1
     return codes if is_code and counts[0] >= FEWEST_PEOPLE else []
 
 
+def _is_off_scale(column: NDArray[Any], y: NDArray[np.int64], scales: int) -> bool:
+    """Whether the labels at -1 are those of average rows, and not of the step before 0."""
+    hits = y == np.bincount(y).argmax()
+    x, known, own = column[column >= 0], hits[column >= 0], hits[column == -1]
+    offsets, reach = x - x.mean(), 1 + x.mean()
+    fall = reach * (offsets @ known) / (offsets @ offsets)
+    excess, variance = own.mean() - known.mean(), 1 / len(own) + 1 / len(x)
+    evidence = (excess + fall) ** 2 / (variance + reach**2 / (offsets @ offsets))
+    # A scale's first step is seldom much rarer than both of the next, and a code usually is.
+    odds = scales * (3 if 2 * len(own) < min((x == 0).sum(), (x == 1).sum()) else 20)
+    return bool(evidence - excess**2 / variance > 2 * np.log(odds) * hits.var())
+
+
 def _spikes(values: Numbers, counts: Counts) -> list[float]:
-    """A long code that some real values exceed is no ceiling, and towers over its neighbours."""
+    """A long code needs no gap if it has far more rows than the others' tail leads up to."""
     found: list[float] = []
-    for place in np.flatnonzero(counts[1:-1] >= 10) + 1:
-        if (code := values[place]) not in _IS_LONG:
-            continue
+    is_real = ~np.isin(values, _CODES)
+    for place in np.flatnonzero((counts >= 10) & np.isin(values, _LONG)):
+        code, rows = values[place], counts[place]
         near = slice(max(place - _MANY_VALUES, 0), place + _MANY_VALUES + 1)
-        around = counts[near][~np.isin(values[near], _CODES)]
-        outer = values[place + 1 :] if code > 0 else values[:place]
-        further = (counts[place + 1 :] if code > 0 else counts[:place])[~np.isin(outer, _CODES)]
+        if len(around := counts[near][is_real[near]]) < _MANY_VALUES // 2:
+            continue
+        real, held = np.sign(code) * values[is_real], counts[is_real]
+        middle, further = np.median(np.repeat(real, held)), held[real > abs(code)].sum()
         # A pulse of 88 may be the usual reading, or what the gaps were filled with.
-        is_far = abs(code) > 900 or 10 * further.sum() < counts.sum() - counts[place]
-        if len(further) and is_far and len(around) >= _MANY_VALUES:
-            found += [code] if counts[place] >= 10 * around.max() else []
+        is_far = abs(code) > 900 or 10 * further < held.sum()
+        towers = further and len(around) >= _MANY_VALUES and rows >= 10 * around.max()
+        # Even a heavy tail puts no more at a ceiling than a few times its last stretch before it.
+        last = held[real > (middle + 3 * abs(code)) / 4].sum()
+        is_beyond = (real > middle).sum() >= _MANY_VALUES and 5 * (last + 2) < rows < held.sum()
+        found += [code.item()] if (is_far and towers) or is_beyond else []
     return found
 
 
 def _search(features: Features) -> Iterator[_Found]:
-    for place in _candidates(features).tolist():
-        if features.is_doubtful_number(place):
-            column = _as_in_file(features.x[:, place], features.entry(place))
-            is_amount = names_amount(features.inputs[place].key)
-            if codes := find_codes(column, len(features.inputs), is_amount):
-                yield _Found(place, features.site, codes, features.rows[np.isin(column, codes)])
+    source, width = features.source, len(features.inputs)
+    scales = int((np.fmin.reduce(features.x) == -1).sum())
+    for place in filter(features.is_doubtful_number, _candidates(features).tolist()):
+        column = _as_in_file(features.x[:, place], features.entry(place))
+        distinct, counts = np.unique_counts(column[~np.isnan(column)])
+        if len(values := distinct.astype(np.float64)) < 3:  # two values are a flag
+            continue
+        codes = _find_codes(values, counts, width, key := features.inputs[place].key)
+        adjoins = codes == [-1] and 0 in values
+        is_scale = adjoins and values[-1] <= 5 and not (values % 1).any()
+        if is_scale and not _is_off_scale(column, source.dataset.y[features.rows], scales or 1):
+            continue
+        # One patient's outlier recurs in all of their rows.
+        codes = [
+            c for c in codes if c in USUAL_CODES or are_several(source, features.rows[column == c])
+        ]
+        if len(rows := features.rows[np.isin(column, codes)]):
+            real = values[~np.isin(values, codes)]
+            unusual = [code for code in codes if code not in USUAL_CODES]
+            is_near = any(np.abs(real - code).min() <= _FAR * np.ptp(real) for code in unusual)
+            # 0 mg of a drug looks just like a cholesterol of 0. Only the heading can tell.
+            is_none, is_most = 0 in codes and not names_vital(key), 2 * len(rows) > counts.sum()
+            may_be_real = adjoins or is_near or is_none or is_most
+            yield _Found(place, features.site, codes, rows, may_be_real)
 
 
 def _as_in_file(column: NDArray[Any], entry: ColumnMap) -> NDArray[np.float32]:
@@ -181,7 +232,8 @@ def _as_in_file(column: NDArray[Any], entry: ColumnMap) -> NDArray[np.float32]:
     if not entry.converts:
         return column.astype(np.float32)
     values = (column.astype(np.float64) - (entry.offset or 0)) / (entry.factor or 1)
-    for code in _CODES[np.abs(_CODES) <= 2 * np.nanmax(np.abs(values), initial=0)]:
+    ends = np.round([np.fmin.reduce(values), np.fmax.reduce(values)], 1)
+    for code in (*ends, *_CODES[np.abs(_CODES) <= 2 * np.abs(ends).max()]):
         values[np.abs(values - code) < 1e-5 + 2e-7 * abs(code)] = code
     return values.astype(np.float32)
 
@@ -195,7 +247,10 @@ def _candidates(features: Features) -> NDArray[np.int64]:
         sizes = np.nan_to_num(np.abs(sample, dtype=np.float64))
         rows, total, squares = (sizes > 0).sum(0), sizes.sum(0), np.square(sizes).sum(0)
         is_off_zero = total**2 > 0.6 * rows * squares
-    at_end = (np.isin(ends, _CODES) & ((ends != 0) | is_off_zero)).any(0)
+        is_short_scale = ((sizes <= 6) & (sizes == sizes.round())).all(0)
+    recurs = np.array([(features.x == end).sum(0) >= FEWEST_PEOPLE for end in ends])
+    is_suspect = np.isin(ends, _CODES) | (recurs & ~(is_short_scale & (np.abs(ends) <= 6)))
+    at_end = (is_suspect & ((ends != 0) | is_off_zero)).any(0)
     inside = np.isin(sample, _LONG).sum(0) >= 10 * len(sample) / len(features.x)
     options = features.source.options
     mapped = {column_key(n) for table in (options.map, *options.site_map.values()) for n in table}
@@ -228,23 +283,25 @@ def _mend(features: Features, found: list[_Found]) -> Finding:
     return Mend(f"{subject} count as missing: {counts}. data.confirm keeps a column's values.")
 
 
-def _stop(features: Features, found: list[_Found]) -> Iterator[Stop]:
+def _stop(features: Features, found: list[_Found], is_plain: bool) -> Iterator[Stop]:
     """One message for all the columns. Each has a stop of its own, to carry its remedy."""
     by_place: dict[int, list[_Found]] = {}
     for each in found:
         by_place.setdefault(each.place, []).append(each)
     places = listing(
         f"{features.inputs[each.place]}{f' at {each.site}' if each.site else ''} "
-        f"({' and '.join(map(str, _as_written(each.codes)))} in {len(each.rows):,} rows)"
+        f"({' and '.join(map(str, _as_written(features, [each])))} in {len(each.rows):,} rows)"
         for each in found
     )
-    advice = "Save them as NaN if they are."
+    advice = "save them as NaN"
     if features.source.table:
-        advice = "If they are, list them under the column's `missing` in data.map."
-    message = (
-        "has values that do not fit the rest of their column, and look like codes for a missing "
-        f"value: {places}. {advice}"
-    )
+        advice = "list them under the column's `missing` in data.map"
+    message = f"and look like codes for a missing value: {places}. If they are, {advice}."
+    if not is_plain:
+        message = (
+            f"but may be real: {places}. If they are answers, as 0 is for a drug that was not "
+            f"given, list the column in data.confirm. If they mean that nothing is known, {advice}."
+        )
     codes = sorted({code for each in found for code in each.codes})
     # data.missing is one line for a wide table, but must not erase another column's honest values.
     is_everywhere = len(by_place) > _MOST_LINES and (
@@ -253,21 +310,24 @@ def _stop(features: Features, found: list[_Found]) -> Iterator[Stop]:
     for place, own in by_place.items():
         feature, sites = features.inputs[place], {each.site for each in own}
         table = ("site_map", site) if len(sites) == 1 and (site := own[0].site) else ("map",)
-        listed = _as_written(sorted({code for each in own for code in each.codes}))
+        listed = _as_written(features, own)
         remedy = Remedy("missing" if is_everywhere else (*table, feature.name, "missing"), listed)
         yield Stop(
-            message,
+            f"has values that do not fit the rest of their column, {message}",
             "bad-values",
             "data.map" if feature.columns else "data.confirm",
             feature.columns,
-            [remedy] if feature.columns else [],
+            [remedy] if feature.columns and is_plain else [],
             f"{features.source.dataset.origin} ",
             subject=feature.name,
         )
 
 
-def _as_written(codes: list[float]) -> list[float]:
+def _as_written(features: Features, found: list[_Found]) -> list[float]:
     """A float32 keeps seven digits, so 99.9 and 999999999 are given back their own."""
-    exact = {float(np.float32(code)): code for code in (*_FILLS, *_DECIMAL, *_WHOLE[::-1])}
-    written = [np.sign(code).item() * exact.get(abs(code), abs(code)) for code in codes]
+    source, codes = features.source, sorted({code for each in found for code in each.codes})
+    own = source.numbers[source.inputs[found[0].place]] if source.table else np.empty(0)
+    known = np.r_[_LONG_AS_WRITTEN[::-1], own[np.isin(own.astype(np.float32), codes)]]
+    exact = dict(zip(known.astype(np.float32).tolist(), known.tolist(), strict=True))
+    written = [exact.get(code, float(str(np.float32(code)))) for code in codes]
     return [int(code) if code.is_integer() and abs(code) < 2**53 else code for code in written]

@@ -143,6 +143,41 @@ def _find_na_answer(source: ParsedSource, cells: "Cells") -> str | None:
     return marks[0] if beside_codes or beside_blanks else None
 
 
+def check_none_answers(source: ParsedSource) -> Iterator[Finding]:
+    """None is the 0 of a short count that has no other, unless the file writes it elsewhere too."""
+    if "none" in map(str.lower, source.options.missing):
+        return
+    numbers = {cells: own for cells, own in source.numbers.items() if np.isnan(own).any()}
+    for cells, names in source.categories.items():
+        if len(cells.values) > len(names) and all(map(naming.is_number, names)):
+            numbers[cells] = np.array(list(names), float)
+    nones = {
+        cells: np.array(cells.spellings.str.lower() == "none", bool)
+        for cells in (numbers if any(map(_counts_from_one, numbers.values())) else ())
+    }
+    nones = {cells: mask for cells, mask in nones.items() if mask.any()}
+    if not all(_counts_from_one(numbers[cells]) for cells in nones):
+        return
+    for cells, mask in nones.items():
+        if are_several(source, mask[cells.index]):
+            name = cells.spellings[mask].iloc[0]
+            yield Stop(
+                f"has {name} among counts from 1 in {cells.heading}. It would be read as a missing "
+                "value, but seems to mean 0. If it does not, list it under the column's `missing`.",
+                "bad-values",
+                "data.map",
+                (cells.position,),
+                [Remedy(("map", cells.heading, "values"), {name: 0})],
+                f"{source.dataset.origin} ",
+                subject=cells.heading,
+            )
+
+
+def _counts_from_one(numbers: NDArray[np.float64]) -> bool:
+    known = numbers[~np.isnan(numbers)]
+    return 1 in known and known.min() == 1 and known.max() <= 20 and not (known % 1).any()
+
+
 def check_class_spellings(source: ParsedSource) -> Iterator[Finding]:
     """The labels of arrays and the names of folders are classes as they are spelt."""
     dataset, options = source.dataset, source.options

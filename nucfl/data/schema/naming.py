@@ -34,6 +34,11 @@ _AMOUNT = re.compile(
     r"(^|[_.])(dos(e|age)|cost|charge|price|income|salary|wage|spend|amount|payment|count|"
     r"duration|length_of_stay|los|stay|day|hour|minute|week|month)s?($|[_.\d])"
 )
+_VITAL = re.compile(
+    r"((serum|blood|body|total|systolic|diastolic|mean|rest|trest)_?)*(bmi|weight|height|"
+    r"temp(erature)?|pressure|[sd]?bps?|pulse|gluc(ose)?|chol(esterol)?|crea(t|tinine)?|sodium|ph|"
+    r"albumin|ha?emoglobin)( ?[(\[].*|_(m?g|[mu]mol|mmhg|kg|cm|[cf])(_.*)?)?"
+)
 _PLAIN_ID = re.compile(r"[1-9][0-9]*|[A-Za-z][A-Za-z0-9_-]*")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\x1a"))
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u2014", "''\"\"---")
@@ -106,6 +111,11 @@ def _column_keys(names: tuple[str, ...]) -> frozenset[str]:
 def names_amount(key: str) -> bool:
     """Whether a column is named as a quantity of something, of which one can have none."""
     return _AMOUNT.search(key) is not None
+
+
+def names_vital(key: str) -> bool:
+    """Whether a column is named as just a measurement that is never 0 in a living person."""
+    return _VITAL.fullmatch(key) is not None
 
 
 def declared_categories(key: str, options: ReadOptions) -> list[str]:
