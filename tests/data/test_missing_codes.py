@@ -80,7 +80,7 @@ def test_zero_is_offered_as_a_code_under_a_heading_that_rules_it_out():
     [
         ("albumin_given", "chol", 0, 180),
         ("age", "age", 0, 60),
-        ("enzyme", "enzyme", 7000, 60),
+        ("age", "age", 200, 60),
         ("temp", "temp", 0, 360),
         ("lactate", "temp", -999, 400),
         ("free", "visits", -1, 60),
@@ -130,7 +130,9 @@ def test_honest_spikes_pass(seed, rows):
         threads=rng.choice([1, 2, 4, 8], rows),
         station=rng.integers(-1, 4, rows),
         apgar=rng.choice([0, 1, 7, 8, 9], rows, p=[0.02, 0.02, 0.1, 0.3, 0.56]),
-        town=np.resize([*range(60), 190, 190, 640, 640, 1600, 1600, 3500, 3500, 7300, 7300], rows),
+        town=np.resize(
+            [*range(30), *range(30), 190, 190, 640, 640, 1600, 1600, 3500, 3500, 7300, 7300], rows
+        ),
         began=~some * rng.normal(18, 3.5, rows).round(),
         aspirin=rng.choice([75, 81, 325], rows),
         titre=np.minimum(rng.lognormal(4, 1.5, rows).round(), 999),

@@ -137,7 +137,7 @@ def test_arrays_labelled_by_name_stop(tmp_path):
 
 def save_column(path, name, values):
     labels = np.resize(["a", "b"], len(values))
-    pd.DataFrame({name: values, "n": np.arange(len(values)) / 7, "label": labels}).to_csv(
+    pd.DataFrame({name: values, "n": np.arange(len(values)) * 7 % 61 / 7, "label": labels}).to_csv(
         path, index=False
     )
     return path

@@ -236,7 +236,7 @@ def _find_label_codes(counts: dict[str, int]) -> list[str]:
         return []
     share = sum(counts[numbers[n]] for n in codes) / sum(counts.values())
     is_apart = all(n in USUAL_CODES and not scale[-1] < n <= scale[-1] + 2 for n in codes)
-    is_signed = -1 in codes and (-2 in codes or share > 0.2)
+    is_signed = -1 in codes and (-2 in codes or share > 0.15)
     return [numbers[n] for n in codes] if is_apart and share < 0.5 and not is_signed else []
 
 

@@ -12,7 +12,7 @@ from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data.checks import ParsedSource
 from nucfl.data.checks.features import Features, are_several
 from nucfl.data.findings import Finding, Mend, Note, Remedy, Stop
-from nucfl.data.schema.naming import column_key, names_amount, names_vital
+from nucfl.data.schema.naming import column_key, is_number, names_amount, names_vital
 from nucfl.errors import listing
 
 _WHOLE = [int(d * n + e) for n in range(1, 9) for d, e in ("99", "98", "97", "88", "77")]
@@ -209,6 +209,7 @@ def _search(features: Features) -> Iterator[_Found]:
         if len(values := distinct.astype(np.float64)) < 3:  # two values are a flag
             continue
         codes = _find_codes(values, counts, width, key := features.inputs[place].key)
+        codes = [code for code in codes if not _is_result(features, place, code)]
         adjoins = codes == [-1] and 0 in values
         is_scale = adjoins and values[-1] <= 5 and not (values % 1).any()
         if is_scale and not _is_off_scale(column, source.dataset.y[features.rows], scales or 1):
@@ -225,6 +226,17 @@ def _search(features: Features) -> Iterator[_Found]:
             is_none, is_most = 0 in codes and not names_vital(key), 2 * len(rows) > counts.sum()
             may_be_real = adjoins or is_near or is_none or is_most
             yield _Found(place, features.site, codes, rows, may_be_real)
+
+
+def _is_result(features: Features, place: int, code: float) -> bool:
+    """Whether a number was a limit such as >1000, or a word that data.map gave this number."""
+    if not (source := features.source).table:
+        return False
+    from nucfl.data.tables.numbers import is_limit
+
+    cells, entry = source.inputs[place], features.entry(place)
+    given = [float(value) for value in entry.values.values() if is_number(value)]
+    return code in _as_in_file(np.r_[given, source.numbers[cells][is_limit(cells)], np.nan], entry)
 
 
 def _as_in_file(column: NDArray[Any], entry: ColumnMap) -> NDArray[np.float32]:
