@@ -205,7 +205,9 @@ def test_one_file_at_two_real_sites_stops_in_any_order(study, stop_of, tmp_path,
 
 @pytest.mark.parametrize("measured", [2, 75])
 def test_a_measurement_that_is_mostly_zero_at_one_site_is_missing_there(study, run, measured):
-    summary = run(study(column("weight", lambda v: v.where(v.index < measured, 0)))).summary
+    # Ten distinct weights beside the zeros would stop the file by itself.
+    spoil = column("weight", lambda v: (v // 20 * 20 + 10).where(v.index < measured, 0))
+    summary = run(study(spoil)).summary
     assert "weight is mostly 0 at y" in summary["notes"][0]
 
 

@@ -134,6 +134,7 @@ def test_honest_spikes_pass(seed, rows):
             [*range(30), *range(30), 190, 190, 640, 640, 1600, 1600, 3500, 3500, 7300, 7300], rows
         ),
         began=~some * rng.normal(18, 3.5, rows).round(),
+        imputed=np.resize([0] * 20 + [1] * 8 + [*np.arange(1, 13) / 100], rows),
         aspirin=rng.choice([75, 81, 325], rows),
         titre=np.minimum(rng.lognormal(4, 1.5, rows).round(), 999),
     )

@@ -180,7 +180,7 @@ def test_a_category_with_one_outcome_is_named_and_spoils_no_other_term(fit, tabl
 
 def test_complete_separation_ends_with_finite_estimates_and_no_interval(fit, table):
     table["outcome"] = np.where(table.age > 55, "ill", "well")
-    done = fit(table)
+    done = fit(table, {"data.confirm": ["age"]})
     assert "separation by age" in done.notes and np.isnan(done.terms.se.astype(float)["age"])
     risks = nucfl.load(done.path).predict_proba(table)[:, 0]
     assert ((risks > 0.5) == (table.age > 55)).mean() > 0.97

@@ -204,7 +204,9 @@ def check_stray_labels(source: ParsedSource) -> Iterator[Finding]:
     # Shorter words, such as NK and X, are as often the names of classes.
     unknown = [name for name in counts if len(name) > 2 and is_no_answer(name)]
     # A site may hold any part of a set of pictures, and so only the digits 0, 1 and 9.
-    unknown += _find_label_codes(counts) if source.table or dataset.x[0].size < 50 else []
+    unknown += (
+        _find_label_codes(counts) if source.table or np.prod(dataset.x.shape[1:]) < 50 else []
+    )
     unknown = [name for name in unknown if name not in options.label_map.values()]
     renamed = _find_synonyms([name for name in counts if name not in unknown])
     rows = np.isin(dataset.classes, stray := [*renamed, *unknown])[dataset.y]

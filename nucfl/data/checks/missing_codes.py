@@ -101,6 +101,8 @@ def _beyond_gap(
             break
         if len(codes) > 1 and rows > held.sum() and (is_digits or unusual):
             break  # they are the scale itself, as Apgar scores of 7 to 9 are
+        if others[0] == 0 and codes[-1] in (1, 100):
+            break  # the top of a share that starts at 0
         # A few doses may be far apart, and so may a heavy tail's values, which all recur alike.
         far = np.ptp(others) * (0.5 if counts[first] >= 5 * np.median(held[-3:]) else _FAR)
         far = far if first >= _MANY_VALUES else 9 * np.abs(others).max()
