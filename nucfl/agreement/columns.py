@@ -81,7 +81,7 @@ def measure_gap(own: Floats, others: Floats, is_text: bool) -> Floats:
     lowest = angle - _ERRORS * _CHANCE_DEVIATION / np.sqrt(people.clip(1e-9))
     # A chance cannot pass 1, so it takes the distance to show that a small site is far away.
     is_apart = (people >= _FEWEST_APART) & (_measure_distance(own, others) >= _OCTAVE)
-    return np.where(is_apart, np.pi / 2, lowest) - np.arcsin(np.sqrt(_HONEST_CHANCE))
+    return np.asarray(np.where(is_apart, np.pi / 2, lowest) - np.arcsin(np.sqrt(_HONEST_CHANCE)))
 
 
 def _measure_distance(own: Floats, others: Floats) -> Floats:
