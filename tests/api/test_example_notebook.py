@@ -6,7 +6,9 @@ import pytest
 NOTEBOOK = Path(__file__).parents[2] / "examples" / "notebook.ipynb"
 WARN = """
 summary = nucfl.run(
-    {"rounds": 1, "data.label": "diagnosis", "data.ignore": ["absent"]}, engine="inline", data=sites
+    {"rounds": 1, "data.label": "diagnosis", "data": {"bounds": {"mean radius": [0, 18]}}},
+    engine="inline",
+    data=sites,
 )
 """
 
@@ -32,6 +34,6 @@ def test_the_notebook_runs_and_shows_warnings_but_no_stray_output(tmp_path, monk
     assert "malignant" in cells[-1].outputs[-1].data["text/plain"]
     printed = "".join(read_stream(cell, "stdout") for cell in cells)
     assert printed == "The report is runs/1/report.html\n"
-    assert read_stream(warned, "stderr").count("north: There is no column absent") == 1
+    assert read_stream(warned, "stderr").count("north: Values outside data.bounds") == 1
     noticed = "".join(read_stream(cell, "stderr") for cell in cells[:-1])
     assert set(noticed.splitlines()) <= set(summary["notes"])
