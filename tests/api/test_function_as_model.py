@@ -14,7 +14,8 @@ from nucfl.config import plugins as plugins
 from nucfl.models.trial import probe_model
 
 X = np.random.default_rng(0).normal(size=(120, 4))
-DATA = {"a": (X[:60], X[:60, 0] > 0), "b": (X[60:], X[60:, 0] > 0)}
+Y = X[:, 0] + X[:, 1] > 0
+DATA = {"a": (X[:60], Y[:60]), "b": (X[60:], Y[60:])}
 
 
 def importable(shape, classes):

@@ -18,7 +18,8 @@ from nucfl.tracking.mlflow import mlflow  # with its telemetry off
 from nucfl.tracking.tensorboard import TensorBoardTracker
 
 X = np.random.default_rng(0).normal(size=(200, 4))
-DATA = {"a": (X[:80], X[:80, 0] > 0), "b": (X[80:], X[80:, 0] > 0)}
+Y = X[:, 0] + X[:, 1] > 0
+DATA = {"a": (X[:80], Y[:80]), "b": (X[80:], Y[80:])}
 
 
 @pytest.fixture(autouse=True)

@@ -267,3 +267,10 @@ def test_unlisted_categories_that_cannot_be_guessed_are_added_and_a_few_are_mend
     frame, declared = table(N).assign(ward=np.resize(list("abbb"), N)), {"ward": ["a", "c"]}
     assert pasted(refusal(frame, categories=declared)) == {"categories": {"ward": ["a", "c", "b"]}}
     assert np.isnan(read_frame(frame, categories={"ward": ["b", "c"]}).x).sum() == N // 4
+
+
+def test_an_assays_ceiling_is_never_offered_as_missing():
+    frame = table(N)
+    frame.loc[:19, "glucose"] = 2000
+    said = str(refusal(frame))
+    assert "may be real" in said and "[data]\n" not in said

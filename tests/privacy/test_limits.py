@@ -150,7 +150,7 @@ def test_bounds_that_single_out_the_people_between_them_are_refused(run, tmp_pat
 def test_a_column_of_mostly_zeros_under_a_detection_limit_keeps_its_values(run, tmp_path):
     table, other = (patients(100, seed).assign(troponin=0.0) for seed in range(2))
     for own in (table, other):
-        own.loc[:17, "troponin"] = [80.0] * 6 + list(np.arange(1.0, 13))
+        own.loc[:17, "troponin"] = [*np.arange(80.0, 86), *np.arange(1.0, 13)]
     changes = {"data.bounds": {"troponin": [0.5, 50]}}
     trained = training_rows(run, tmp_path, table, other, changes)
     assert set(trained["troponin"]) == {0.5, *range(1, 13), 50}

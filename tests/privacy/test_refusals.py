@@ -76,7 +76,7 @@ def test_a_few_values_that_are_no_codes_count_as_missing_at_a_real_site(tmp_path
 def test_honest_bounds_on_a_marker_that_few_have_are_not_refused(run, tmp_path, high):
     tables = {name: patients(300, seed).assign(troponin=0.0) for seed, name in enumerate("ab")}
     for own in tables.values():
-        own.loc[:23, "troponin"] = [80.0] * high + list(np.arange(1.0, 25 - high))
+        own.loc[:23, "troponin"] = [*(80.0 + np.arange(high)), *np.arange(1.0, 25 - high)]
     sites = floored_sites(save(tmp_path, **tables), tmp_path)
     assert len(run({"data.bounds": {"troponin": [0.5, 50]}}, engine=sites).history) == 1
 

@@ -226,7 +226,9 @@ def _search(features: Features) -> Iterator[_Found]:
             is_near = any(np.abs(real - code).min() <= _FAR * np.ptp(real) for code in unusual)
             # 0 mg of a drug looks just like a cholesterol of 0. Only the heading can tell.
             is_none, is_most = 0 in codes and not names_vital(key), 2 * len(rows) > counts.sum()
-            may_be_real = adjoins or is_near or is_none or is_most
+            # A round number at the top may be the highest that an assay can report.
+            is_ceiling = any(code > 0 and code == float(f"{code:.1g}") for code in unusual)
+            may_be_real = adjoins or is_near or is_none or is_most or is_ceiling
             yield _Found(place, features.site, codes, rows, may_be_real)
 
 
