@@ -83,7 +83,8 @@ def join(
             record(ledger.word_spent(options or ReadOptions(), policy.epsilon))
         site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)
         left_out = Node(kit, client_app(site.handle), patience).run()
-        if left_out and not keep.failure:
+        # A site that has written its model has it, even if its word of that came too late.
+        if left_out and not keep.was_sent:
             raise RunError(f"The run has finished without this site. The server says:\n{left_out}")
 
 

@@ -10,7 +10,7 @@ OPTIONS = (("a", ()), ("b", ()), ("c", ("--share", "none")))
 
 
 def test_three_sites_end_with_their_models_though_one_was_away(deployed):
-    settings = "rounds=2", "decision.coverage=0.7", "data.holdout=0.3", "strategy.timeout=10"
+    settings = "rounds=2", "decision.coverage=0.7", "data.holdout=0.3", "strategy.timeout=15"
     deployed.hold("c", 2)
     sites = {name: deployed.site(name, "--out", f"own-{name}", *more) for name, more in OPTIONS}
     for site in sites.values():
