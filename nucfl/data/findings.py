@@ -54,6 +54,10 @@ class Finding:
     def __str__(self) -> str:
         return self.prefix + self.message
 
+    def about(self, origin: str) -> str:
+        """The whole sentence, which begins with `origin` unless it names its own file."""
+        return (self.prefix or f"{origin}: ") + self.message
+
 
 class Mend(Finding):
     """One reading is plainly right, and it was taken."""
@@ -153,7 +157,7 @@ def _word_problems(stops: Sequence[Stop], origin: str, most: int | None = None) 
     # The stops of several columns may share one message.
     told = list(dict.fromkeys(stop.message for stop in stops))
     if len(told) == 1:
-        lines = [f"{stops[0].prefix or f'{origin}: '}{stops[0].message}"]
+        lines = [stops[0].about(origin)]
     else:
         lines = [f"{origin} has {len(told)} problems:", *(f"- {text}" for text in told[:most])]
         lines += [f"- {len(told) - most} more."] if most and len(told) > most else []

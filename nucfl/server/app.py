@@ -149,7 +149,7 @@ def _start(
     task_of(federation.schema).check(config)
     for rows in filter(None, (started.test, holdout)):
         for mend in check_server_file(rows, federation.schema, config.read_options()):
-            state.note(str(mend) if mend.prefix else f"{rows.origin}: {mend}")
+            state.note(mend.about(rows.origin))
     if not state.model:
         for warning in compare_descriptions(descriptions):
             state.note(warning)

@@ -147,7 +147,7 @@ def _read_columns(table: Table, options: ReadOptions, schema: Schema) -> NewData
     raise_stops(findings, table.origin, options)
     for mend in (*findings, *check_unnamed(x, columns, schema, table.origin)):
         if isinstance(mend, Mend):
-            log.warning(f"{mend}" if mend.prefix else f"{table.origin}: {mend}")
+            log.warning(mend.about(table.origin))
     unused = [cells for cells in table.columns if cells.name and cells.name not in found]
     x = conform_columns(x, columns, schema, table.origin)
     return NewDataset.of(x, schema, table.origin, "table", unused)
