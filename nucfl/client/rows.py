@@ -29,7 +29,15 @@ from nucfl.data.schema.floors import (
     hide_rare_values,
 )
 from nucfl.data.schema.schema import Schema, align_moments
-from nucfl.data.splits import SiteData, describe, people_of, pool, split_holdout, split_site
+from nucfl.data.splits import (
+    SiteData,
+    assign_folds,
+    describe,
+    people_of,
+    pool,
+    split_holdout,
+    split_site,
+)
 from nucfl.errors import Fault, InputError
 from nucfl.protocol.messages import Plan
 from nucfl.runtime.seeds import derive_seed
@@ -75,7 +83,9 @@ def name_splits(data: SiteData, config: Config) -> dict[Split, Dataset]:
     if config.decision.wanted:
         # A guarantee takes independent rows, and one patient's are not.
         calibration, conformal = selection, reserved.take(reserved.one_per_group(config.seed))
-    parts = data.train, calibration, conformal, data.test, selection
+    # Under folds, each training row is tested by the fit that left it out.
+    test = data.train if config.evaluation.folds and len(data.train) else data.test
+    parts = data.train, calibration, conformal, test, selection
     return dict(zip(get_args(Split), parts, strict=True))
 
 
@@ -135,6 +145,16 @@ class SiteRows:
         return [column.name for column in agreed.columns if column.name not in known]
 
     @cached_property
+    def folds(self) -> NDArray[np.str_] | None:
+        """The name of each training row's fold: a number from 1, or else the site's own name."""
+        config, train = self.plan.config, self.data.train
+        if not ((folds := config.evaluation.folds) and len(train)):
+            return None
+        if isinstance(folds, str):
+            return np.full(len(train), self.name)
+        return (1 + assign_folds(train, self.name, config.seed, folds)).astype(str)
+
+    @cached_property
     def fingerprints(self) -> list[str]:
         return [rows.fingerprint() for rows in self._all]
 
@@ -146,8 +166,8 @@ class SiteRows:
 
     def subgroup_levels(self) -> dict[str, list[str]]:
         """Of each subgroup column: the levels that enough people in the test rows have."""
-        people, least = people_of(self.data.test), self._policy.min_rows
-        columns = self.data.test.side_columns
+        test, least = self.splits["test"], self._policy.min_rows
+        people, columns = people_of(test), test.side_columns
         return {name: common_values(own, people, least).tolist() for name, own in columns.items()}
 
     @cached_property

@@ -29,6 +29,7 @@ _GENTLE_RATES = {"sgd": 0.001, "adamw": 0.00003}
 _Rate = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
 _HEADS = ("linear", "mlp")
 SITE_SOURCES = ("federated", "donated")
+BY_SITE, _MOST_FOLDS = "sites", 50
 
 
 class ModelChoice(Settings):
@@ -139,6 +140,14 @@ class Evaluation(Settings):
     positive: str | None = Field(default=None, min_length=1)
     subgroups: Names = Field(default_factory=list)
     external: Names = Field(default_factory=list)
+    folds: int | Literal["sites"] | None = None
+
+    @field_validator("folds", mode="before")
+    @classmethod
+    def _count_or_sites(cls, value: object) -> object:
+        if value not in (None, BY_SITE, *range(2, _MOST_FOLDS + 1)):
+            raise ValueError(f'it should be "{BY_SITE}", or a whole number from 2 to {_MOST_FOLDS}')
+        return value
 
     def is_external(self, site: str) -> bool:
         """A site is named after its file, so "va" also stands for "processed.va"."""
@@ -178,6 +187,14 @@ class Privacy(Settings):
         return self
 
 
+def _given(values: Any, name: str) -> dict[str, Any]:
+    """The keys that are set in one section of a config that has not been validated."""
+    section = values.get(name)
+    if isinstance(section, Settings):
+        return section.model_dump(exclude_unset=True)
+    return section if isinstance(section, dict) else {}
+
+
 class Config(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     rounds: int = Field(default=30, ge=1)
@@ -205,17 +222,25 @@ class Config(Settings):
     @classmethod
     def _default_keep(cls, values: Any) -> Any:
         """Choosing a round takes exact sums over held-out rows. Without them the last is kept."""
-
-        def given(name: str) -> dict[str, Any]:
-            section = values.get(name)
-            if isinstance(section, Settings):
-                return section.model_dump(exclude_unset=True)
-            return section if isinstance(section, dict) else {}
-
-        lacks_sums = given("privacy").get("epsilon") or given("data").get("holdout") == 0
+        privacy, data = (_given(values, name) for name in ("privacy", "data"))
+        lacks_sums = privacy.get("epsilon") or data.get("holdout") == 0
         if lacks_sums and isinstance(values.get("training", {}), dict | Training):
-            return {**values, "training": {"keep": "last", **given("training")}}
+            return {**values, "training": {"keep": "last", **_given(values, "training")}}
         return values
+
+    @model_validator(mode="before")  # it runs before the one above, which reads data.holdout
+    @classmethod
+    def _default_splits(cls, values: Any) -> Any:
+        """Folds test every row, so rows are set aside only for a step that was asked for."""
+        is_folded = _given(values, "evaluation").get("folds")
+        if not (is_folded and isinstance(values.get("data", {}), dict | Data)):
+            return values
+        decision = _given(values, "decision")
+        posthoc = Posthoc.model_construct(**_given(values, "posthoc"))
+        is_fitted = posthoc.method not in (AUTO, "none") and posthoc.source in SITE_SOURCES
+        keeps_holdout = is_fitted or Decision.model_construct(**decision).wanted
+        unused = ["test"] if keeps_holdout else ["test", "holdout"]
+        return {**values, "data": dict.fromkeys(unused, 0.0) | _given(values, "data")}
 
     @model_validator(mode="before")
     @classmethod
@@ -238,10 +263,31 @@ class Config(Settings):
             raise ValueError("decision.sensitivity needs evaluation.positive, the class to find")
         return self
 
+    @model_validator(mode="after")
+    def _folds_suit_the_study(self) -> Self:
+        if not self.evaluation.folds:
+            return self
+        if self.model.name not in (AUTO, REGRESSION) or self.model.backbone:
+            raise ValueError(
+                f"evaluation.folds fits a regression again for each fold, so it cannot go with "
+                f"{self.model.backbone or self.model.name}. Remove one of the two"
+            )
+        if self.data.test:
+            raise ValueError(
+                "evaluation.folds tests every row, so it needs no test rows. Remove data.test, or "
+                "set it to 0"
+            )
+        return self
+
+    @property
+    def tests_at_sites(self) -> bool:
+        """Whether the sites that train also measure the finished model."""
+        return bool(self.data.test or self.evaluation.folds)
+
     @property
     def reads_selection(self) -> bool:
         """Whether held-out rows may choose a round, or judge a network beside a regression."""
-        name = self.model.name
+        name = REGRESSION if self.evaluation.folds else self.model.name
         return name == AUTO or (self.training.keep == "best" and name != REGRESSION)
 
     def read_options(self, only_set: bool = False) -> ReadOptions:

@@ -65,6 +65,26 @@ def calibrates(rows: int, groups: NDArray[np.int64] | None, seed: int) -> NDArra
     return np.arange(rows) % 2 == 0 if groups is None else _draw(groups, seed, "reserve") < 0.5
 
 
+def assign_folds(rows: Dataset, name: str, seed: int, folds: int) -> NDArray[np.int64]:
+    """Each row's fold, from 0. The rows are a split's, and so are in random order.
+
+    As in `split_site`, a group's fold is the same at every site, and other rows are cut in the
+    order of their lots. Each class is cut by itself, so the folds have the same mix of classes.
+    """
+    if rows.groups is not None:
+        return (_draw(rows.groups, seed, "fold") * folds).astype(np.int64)
+    lots = np.arange(len(rows), dtype=np.float64)
+    if rows.ids is not None:
+        lots = _draw(np.where(rows.ids < 0, lots.astype(np.int64), rows.ids), seed, "fold")
+    # Without an offset, every site would put its only case in the first fold.
+    offset, assigned = derive_rng(seed, "fold", name).random(), np.zeros(len(rows), np.int64)
+    for label in np.unique(rows.y):
+        own = np.flatnonzero(rows.y == label)
+        own = own[np.argsort(lots[own], kind="stable")]
+        assigned[own] = (np.arange(len(own)) + offset) * folds // len(own)
+    return assigned
+
+
 def people_of(*parts: Dataset) -> NDArray[np.int64]:
     """An id for each row of these parts of one data set, in turn. One person's rows share it."""
     ids = [part.people for part in parts if part.people is not None]
