@@ -15,8 +15,9 @@ from tabulate import SEPARATING_LINE, tabulate
 
 from nucfl.compare.results import Difference, Row, SettingTable
 from nucfl.compare.sweep import is_in_sweep
+from nucfl.report.csv_tables import file_name
 from nucfl.report.drawing import COLOURS, Gallery, canvas
-from nucfl.report.html import file_name, write_html
+from nucfl.report.html import write_html
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.files import Output, escape_formula, write_atomically
 from nucfl.tasks.wording import label

@@ -14,7 +14,7 @@ from nucfl.config.sections import Config, Posthoc
 from nucfl.config.settings import Settings, validate
 from nucfl.config.values import anchor_paths, merge_config, nest_keys, parse_assignments, read_toml
 from nucfl.errors import InputError, listing, suggestion
-from nucfl.report.html import file_name
+from nucfl.report.csv_tables import file_name
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.migrations import migrate_sweep_config, with_earlier_defaults
 from nucfl.runtime.files import check_format, parse_json, write_atomically

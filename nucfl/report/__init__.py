@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def write_report(run: Path, shown_as: Path | None = None) -> Path:
-    """Write RUN/report.html and RUN/plots, and return the page's path.
+    """Write RUN/report.html, RUN/plots and RUN/tables, and return the page's path.
 
     A site's folder that is being staged gives its final path as `shown_as`, for the commands.
     """

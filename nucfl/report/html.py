@@ -1,8 +1,6 @@
 """Writing a page from its template. Every value is escaped, so text from users stays text."""
 
-import hashlib
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nucfl.errors import listing
 from nucfl.evaluation.risk_histogram import MAIN_THRESHOLDS
+from nucfl.report.csv_tables import link_tables
+from nucfl.runs.folder import RunFolder
 from nucfl.runtime.files import write_atomically
 from nucfl.tasks.wording import percent, quote
 
@@ -20,15 +20,8 @@ def threshold(fraction: float) -> str:
     return percent(fraction, max(2, math.ceil(-math.log10(distance))) if distance > 0 else 0)
 
 
-def file_name(name: str) -> str:
-    """Make a name safe for a file. Distinct names stay distinct even where case is ignored."""
-    safe = re.sub(r"[^a-z0-9.=]+", "-", name.lower())[:80].strip(".-")
-    if safe == name:
-        return safe
-    return f"{safe}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
-
-
-def write_html(path: Path, template: str, **values: Any) -> Path:
+def write_html(path: Path, template: str, *, saves_tables: bool = False, **values: Any) -> Path:
+    """Each table gains a link that saves it as CSV. `saves_tables` also writes them to tables/."""
     environment = Environment(
         loader=PackageLoader("nucfl.report"),
         autoescape=True,
@@ -39,6 +32,13 @@ def write_html(path: Path, template: str, **values: Any) -> Path:
     environment.filters |= {"percent": percent, "threshold": threshold, "thousands": "{:,}".format}
     environment.filters |= {"quote": quote, "listing": listing, "zip": zip}
     environment.globals["main_thresholds"] = MAIN_THRESHOLDS.tolist()
-    page = environment.get_template(template).render(values)
+    page, tables = link_tables(environment.get_template(template).render(values))
+    if saves_tables:
+        folder = RunFolder(path.parent)
+        for name, content in tables.items():
+            write_atomically(folder.tables_dir / name, content)
+        for earlier in folder.list_tables():
+            if earlier.name not in tables:
+                earlier.unlink()
     write_atomically(path, page.encode(errors="replace"))
     return path

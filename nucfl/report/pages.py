@@ -62,6 +62,7 @@ def write_run_page(run: Path) -> Path:
     return write_html(
         run / "report.html",
         "run.html",
+        saves_tables=True,
         title=task.title(positive if is_named else None, config["data"]["label"]),
         run_name=run.resolve().name,
         summary=summary,
@@ -146,6 +147,7 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
     return write_html(
         out / "report.html",
         "site.html",
+        saves_tables=True,
         title=f"{task.title(positive, card.reading.label)}, for {summary.site}",
         summary=summary,
         card=card,

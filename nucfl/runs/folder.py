@@ -1,6 +1,7 @@
 """The files of one run, and how a JSON or safetensors file with a format number is read."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -48,6 +49,7 @@ class RunFolder:
         self.unfinished_path = self.path / "unfinished.safetensors"  # a failed run's last weights
         self.sites_path = self.path / "sites.json"  # simulated sites' own models
         self.site_path = self.path / "site.json"  # only in a site's folder
+        self.tables_dir = self.path / "tables"
         self.checkpoint_dir = self.path / "checkpoint"
         self.checkpoint_path = self.checkpoint_dir / "server.safetensors"
         self.frozen_path = self.checkpoint_dir / "frozen.safetensors"
@@ -57,6 +59,13 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self.summary_path.is_file()
+
+    def list_tables(self) -> list[Path]:
+        """The files of the present report's tables. Any others beside them are the user's."""
+        page = self.path / "report.html"
+        text = page.read_text("utf-8", "replace") if page.is_file() else ""
+        names = sorted(set(re.findall(r' download="([a-z0-9.=_-]+\.csv)"', text)))
+        return [self.tables_dir / name for name in names if (self.tables_dir / name).is_file()]
 
     def check(self, resume: bool) -> None:
         """Refuse a folder that this run must not, or cannot, use."""
@@ -145,7 +154,8 @@ class RunFolder:
     ) -> Iterator["RunFolder"]:
         """Yield a scratch run folder for the model. Earlier results stay until these are whole."""
         # The sites' own models and the report are made from the results, so they follow later.
-        outdated = (self.sites_path.name, self.unfinished_path.name, "report.html")
+        outdated = [self.sites_path.name, self.unfinished_path.name, "report.html"]
+        outdated += [f"tables/{path.name}" for path in self.list_tables()]
         with files.replacing_together(self.summary_path, outdated) as scratch:
             yield (staged := RunFolder(scratch))
             staged.write_config(values)

@@ -69,8 +69,12 @@ def write_site_folder(
             save_model(new.model_path, weights, card)
             write_report(staged, shown_as=out)
             redrawn = {path.name for path in staged.glob("plots/*")}
+            kept = {path.name for path in new.list_tables()}
+            outdated = [path for path in old.list_tables() if path.name not in kept]
             if old.model_path.exists() and not filecmp.cmp(old.model_path, new.model_path, False):
                 earlier = _copy_earlier(old, staged)
+        for path in outdated:
+            path.unlink()
         if earlier:
             log.info("The model that was in %s is now in %s.", out, out / earlier)
             for path in list(out.glob("plots/*")):
@@ -89,6 +93,8 @@ def _copy_earlier(old: RunFolder, staged: Path) -> str:
     (staged / name).mkdir()
     for path in filter(Path.exists, _site_files(old)):
         shutil.copy2(path, staged / name)
+    for path in old.list_tables():
+        write_atomically(RunFolder(staged / name).tables_dir / path.name, path.read_bytes())
     if (old.path / "plots").is_dir():
         shutil.copytree(old.path / "plots", staged / name / "plots")
     return name

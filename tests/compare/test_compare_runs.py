@@ -15,7 +15,7 @@ from nucfl.compare.runner import compare, run_cell
 from nucfl.compare.sweep import jobs_of, read_sweep
 from nucfl.engines.launch import Simulation, launch
 from nucfl.errors import InputError
-from nucfl.report.html import file_name
+from nucfl.report.csv_tables import file_name
 from nucfl.runs.events import RoundFinished
 from nucfl.runs.folder import RunFolder
 

@@ -155,7 +155,7 @@ def record(folder):
     record_masked(paths)
 
     # Pages and plots are large, and are drawn again from the rest.
-    for path in [Path("scratch"), *Path().rglob("plots")]:
+    for path in [Path("scratch"), *Path().rglob("plots"), *Path().rglob("tables")]:
         shutil.rmtree(path, ignore_errors=True)
     for path in [*Path().rglob("report.html"), *Path().rglob("lock")]:
         path.unlink()

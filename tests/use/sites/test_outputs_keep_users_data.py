@@ -219,7 +219,8 @@ def test_the_same_model_is_not_set_aside_and_scratch_files_go(command):
     put("own/download.partial")
     assert command("adapt", "run", "new.csv", "--out", "own")[0] == 0
     names = {path.name for path in Path("own").iterdir()}
-    assert names == {"model.safetensors", "site.json", "report.html", "plots", "download.partial"}
+    ours = {"model.safetensors", "site.json", "report.html", "plots", "tables"}
+    assert names == ours | {"download.partial"}
 
 
 def test_the_earlier_models_plots_go_with_it(command, draw, save):
