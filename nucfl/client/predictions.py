@@ -1,21 +1,25 @@
 """What a query reads at a site: the model's outputs on one split of its rows."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from flwr.app import ArrayRecord
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
+from nucfl.client.gate import Job
 from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
-from nucfl.core import Split
+from nucfl.core import Arrays, Split
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.models.network import infer
 from nucfl.models.regression import regression_of
+from nucfl.protocol.records import FOLDS, from_record, records_of
 from nucfl.tasks.inputs import InputRows
 
 
@@ -84,3 +88,36 @@ class SplitPredictions:
 
     def _run(self, raw: Tensor | LazyTensor) -> Floats:
         return self.screen(infer(self.model.network.module, self.model.encoder, raw))
+
+
+@dataclass
+class OutOfFoldPredictions(SplitPredictions):
+    """Each training row's prediction by the fit that left out its fold.
+
+    A site that joined too late for any fit has no fold of its own, and the final model serves.
+    """
+
+    fits: Arrays = field(default_factory=dict)  # by fold
+
+    @cached_property
+    def logits(self) -> Floats:
+        logits, raw = self._infer(), self.rows.tensors(self.split)[0]
+        regression = deepcopy(regression_of(self.model.network.module))
+        assert regression is not None and isinstance(raw, Tensor)
+        for fold, weights in self.fits.items():
+            if len(own := np.flatnonzero(self.rows.folds == fold)):
+                regression.set_weights(weights)
+                logits[own] = self.screen(infer(regression, self.model.encoder, raw[own]))
+        return logits
+
+    @cached_property
+    def regression_logits(self) -> Floats | None:
+        return self.logits
+
+
+def predict_split(job: Job, split: Split) -> SplitPredictions:
+    parts = job.rows(), split, job.model(), job.screen
+    if split != "test" or job.rows().folds is None:
+        return SplitPredictions(*parts)
+    sent = records_of(job.message.content, ArrayRecord).get(FOLDS, ArrayRecord())
+    return OutOfFoldPredictions(*parts, fits=from_record(sent))

@@ -12,7 +12,7 @@ from nucfl.calibration.query import BlurredPredictions, Predictions, Query
 from nucfl.client.gate import Gate, Job, Keep, Rules, SiteRequest
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
-from nucfl.client.predictions import SplitPredictions
+from nucfl.client.predictions import SplitPredictions, predict_split
 from nucfl.client.rows import SiteRows, check_people, divide, keep_floors
 from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
@@ -246,8 +246,6 @@ def _read_card(request: requests.Delivery, plan: Plan) -> Card:
 
 
 def _predict(job: Job, split: Split) -> Predictions:
-    predictions: SplitPredictions = job.memo.setdefault(
-        split, SplitPredictions(job.rows(), split, job.model(), job.screen)
-    )
+    predictions: SplitPredictions = job.memo.setdefault(split, predict_split(job, split))
     predictions.floor = job.floor
     return BlurredPredictions(predictions, job.blur) if job.blur else predictions

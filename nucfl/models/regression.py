@@ -4,7 +4,9 @@ learners/regression fits it. Its tensors' shapes depend only on the number of in
 file needs nothing but its name to be rebuilt.
 """
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nucfl.models.architectures import Shape, mlp
@@ -70,6 +72,13 @@ class Regression(nn.Module):
     def predict(self, tamed: Tensor) -> Tensor:
         terms: Tensor = self.terms(tamed)
         return terms.flatten(1) @ self.slopes.flatten(0, 1) + self.intercept
+
+    def set_weights(self, weights: NDArray[np.float64]) -> None:
+        """They are by class, against the first, and then the intercept and each term in use."""
+        by_term = self.slopes.new_tensor(np.insert(weights, 0, 0.0, axis=0).T)
+        with torch.no_grad():
+            self.intercept.copy_(by_term[0])
+            self.slopes[self.terms.used] = by_term[1:]
 
 
 class RegressionAndNetwork(nn.Module):

@@ -9,7 +9,7 @@ from nucfl.calibration.losses import LOSSES, PER_ROW_LOSSES
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.config.plugins import look_up
 from nucfl.config.policy import FEWEST_PEOPLE
-from nucfl.config.sections import AUTO, SITE_SOURCES, Config
+from nucfl.config.sections import AUTO, BY_SITE, SITE_SOURCES, Config
 from nucfl.config.values import merge_config
 from nucfl.errors import Fault, InputError, missing_extra
 from nucfl.privacy.secagg.mode import WITHOUT_MASKS, masks_everything
@@ -36,6 +36,12 @@ def check_privacy(config: Config, algorithm: Algorithm, chose_loss: bool = True)
             "evaluation.external needs one site's own exact metrics, which [privacy] rules out. "
             "Remove it, and let that site run nucfl predict and nucfl audit by itself.",
             public=Fault("past-limit", "evaluation.external"),
+        )
+    if config.evaluation.folds == BY_SITE and masks_everything(config):
+        raise InputError(
+            'evaluation.folds = "sites" shows each site\'s own sums to the server, which '
+            "privacy.secure_aggregation = true rules out. Use a number of folds, such as 5.",
+            public=Fault("past-limit", "evaluation.folds"),
         )
     if privacy.secure_aggregation:
         _check_maskable(config, algorithm)
@@ -108,6 +114,8 @@ def check_private(config: Config, algorithm: Algorithm) -> None:
     if config.data.named_group and config.data.limit:
         reason = "whose rows it keeps would depend on the other people of data.group"
         raise refusal("data.limit", config.data.limit, reason, "Remove it")
+    if folds := config.evaluation.folds:
+        raise refusal("evaluation.folds", folds, "a regression has no noised form", "Remove it")
     if config.training.mixed_precision:
         reason = "its rounding can take a row's gradient past the clipping norm"
         raise refusal("training.mixed_precision", True, reason, "Remove it")

@@ -24,6 +24,7 @@ EXAMPLES = "num-examples"
 ALGORITHM, PENALTY, PREVIOUS_UPDATE = "nucfl-algorithm", "nucfl-penalty", "nucfl-previous-update"
 EXTRA = "nucfl-extra."
 FROZEN = "nucfl-frozen"
+FOLDS = "nucfl-folds"  # the coefficients of the fit without each fold, by its name
 UPDATE_NORM = "nucfl-update-norm"  # worked out by the server, unless the update is masked
 EFFECTIVE_STEPS, KEEPS_STATE = "effective-steps", "keeps-state"
 

@@ -47,6 +47,7 @@ class ServerState(BaseModel):
     frozen_hash: str | None = None  # None in a run of format 1, where nothing is frozen
     sites: dict[str, Member] = Field(default_factory=dict)
     model: Arrays = Field(default_factory=dict, exclude=True)
+    fold_models: Arrays = Field(default_factory=dict, exclude=True)  # by the fold that is left out
     # Each learner's state, by its name: the JSON values, and the arrays under "name/field/".
     learners: dict[str, dict[str, Any]] = Field(default_factory=dict)
     learner_arrays: Arrays = Field(default_factory=dict, exclude=True)
@@ -89,6 +90,7 @@ class _Frozen(BaseModel):
 
 def save_checkpoint(path: Path, state: ServerState) -> None:
     arrays = add_prefix("model", state.model) | add_prefix("learners", state.learner_arrays)
+    arrays |= add_prefix("folds", state.fold_models)
     # safetensors takes neither NumPy's scalars nor another order.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     write_atomically(path, save(arrays, header(FORMAT, state)))
@@ -98,8 +100,8 @@ def load_checkpoint(path: Path) -> ServerState:
     steps = (migrations.migrate_checkpoint_1, migrations.migrate_checkpoint_2)
     arrays, state = read_tensors(path, "np", FORMAT, ServerState, steps)
     arrays = migrations.migrate_checkpoint_arrays(arrays)
-    model, learners = select_prefix("model", arrays), select_prefix("learners", arrays)
-    return state.model_copy(update={"model": model, "learner_arrays": learners})
+    fields = {"model": "model", "learner_arrays": "learners", "fold_models": "folds"}
+    return state.model_copy(update={k: select_prefix(own, arrays) for k, own in fields.items()})
 
 
 def save_frozen(path: Path, arrays: Arrays) -> None:

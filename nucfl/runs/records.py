@@ -9,6 +9,7 @@ from nucfl.evaluation.classes import BaseRate, ClassMetrics
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.risk_metrics import ClinicalMetrics
 from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.validation import Validation
 from nucfl.runs.migrations import migrate_summary
 
 FORMAT = 1
@@ -162,6 +163,7 @@ class Summary(BaseModel):
     risk_of: str | None = None
     withheld_risk: Literal["too low", "too high"] | None = None
     baselines: dict[str, Baseline] = Field(default_factory=dict)
+    validation: Validation | None = None  # under evaluation.folds
     importance: Importance | None = None
     posthoc: PosthocResult | None = None
     decision: DecisionResult | None = None

@@ -20,7 +20,7 @@ from nucfl.runs.records import PrivacyStatement, Summary
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import ExternalSites, deliver, deliver_again, finish
-from nucfl.server.learner import Learner, learn
+from nucfl.server.learner import Learner
 from nucfl.server.model import read_holdout, start_model
 from nucfl.server.outliers import compare_descriptions
 from nucfl.server.roster import Disclose, Roster
@@ -81,7 +81,7 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
     model, options = run.model, for_model(config.read_options())
     card = Card(model=model.name, probe=state.probe, data_schema=model.schema, reading=options)
     try:
-        summary, card = finish(run, external, card, learn(study.learners(model.name), run, emit))
+        summary, card = finish(run, external, card, study.learners(model.name), emit)
     except RunError as error:
         raise type(error)(f"{error} {_keep_unfinished(run, card, error)}") from error
     earlier = folder.summary() if folder.finished and not study.changed else summary

@@ -1,7 +1,7 @@
 """After training: calibrate, choose thresholds, evaluate, and give the model to each site."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,11 +19,13 @@ from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.records import ARRAYS, to_record
 from nucfl.protocol.requests import OWN_MODEL, Delivery
+from nucfl.runs.events import Listener
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, SimulatedSites, SiteModel, load_model, read_simulated_sites
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.runtime.files import write_atomically
 from nucfl.server.federation import SiteFederation
+from nucfl.server.learner import Learner, Measure, learn
 from nucfl.server.model import ServerModel
 from nucfl.server.publishing import publish_own_metrics, publish_sites
 from nucfl.server.roster import Roster
@@ -62,9 +64,7 @@ class ExternalSites:
             with suppress(QuorumLostError):  # it is asked again at the end, with a note
                 self._gather(name)
 
-    def evaluate(
-        self, members: SiteFederation, measure: Callable[..., Metrics]
-    ) -> dict[str, Metrics]:
+    def evaluate(self, members: SiteFederation, measure: Measure) -> dict[str, Metrics]:
         metrics = {}
         for name in self._names:
             try:
@@ -93,9 +93,10 @@ class ExternalSites:
 
 
 def finish(
-    run: Run, external: ExternalSites, card: Card, learnt: dict[str, Any]
+    run: Run, external: ExternalSites, card: Card, learners: Sequence[Learner[Any]], emit: Listener
 ) -> tuple[Summary, Card]:
-    """`learnt` holds the learners' fields of the summary."""
+    """Let the learners finish, and then calibrate, choose thresholds and evaluate."""
+    learnt = learn(learners, run, emit)
     config, state, task, federation = run.config, run.state, run.task, run.federation
     sites = {name: SiteResult(examples=state.sites[name].examples) for name in sorted(state.sites)}
     summary = Summary(rounds=state.round, classes=run.model.schema.classes, sites=sites, **learnt)
@@ -114,6 +115,8 @@ def finish(
     summary.external = external.evaluate(federation, measure)
     covered["evaluation"] = run.analysis.evaluate(run, summary, calibrator, thresholds)
     publish_sites(summary, federation.floor)
+    for learner in learners:
+        learner.review(run, summary, measure)
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
     for sentence in _word_scope(summary.scope):
         state.note(sentence)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -10,14 +10,16 @@ from pydantic import BaseModel
 
 from nucfl.config.sections import Config
 from nucfl.core import Request
+from nucfl.evaluation.evaluator import Metrics
 from nucfl.protocol.records import from_record
 from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
-from nucfl.runs.records import RoundMetrics, RoundRecord
+from nucfl.runs.records import RoundMetrics, RoundRecord, Summary
 from nucfl.server.publishing import publish_round
 from nucfl.server.run import Run
 from nucfl.server.screening import admit_latecomers
 
 State = TypeVar("State", bound=BaseModel)
+Measure = Callable[..., Metrics]  # `Task.measure`, for the finished model
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class Learner(ABC, Generic[State]):
     @abstractmethod
     def export(self, run: Run, state: State) -> dict[str, Any]:
         """Leave the finished model in `run.model`, and return its fields of the summary."""
+
+    def review(self, run: Run, summary: Summary, measure: Measure) -> None:
+        """Add to the summary, once the finished model has been evaluated."""
 
 
 def learn(learners: Sequence[Learner[Any]], run: Run, emit: Listener) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import plan_settings
-from nucfl.config.sections import Config
-from nucfl.core import Disclosure, Request
+from nucfl.config.sections import BY_SITE, Config
+from nucfl.core import Arrays, Disclosure, Request
 from nucfl.data.dictionary.comparison import agree, check_joining
 from nucfl.data.dictionary.sites import list_mapped
 from nucfl.data.schema.naming import in_order
@@ -25,6 +25,7 @@ from nucfl.protocol.messages import (
     Plan,
     encode_requests,
 )
+from nucfl.protocol.records import FOLDS, to_record
 from nucfl.protocol.requests import Describe, Description
 from nucfl.runs.checkpoint import Member, ServerState
 from nucfl.runs.records import Scope
@@ -87,8 +88,17 @@ class Roster:
         encoded, messages = encode_requests([request]), {}
         for site in sites:
             content = RecordDict({**arrays, ENVELOPE: self.envelope(site, number, encoded)})
+            if request.split in ("test", None) and (models := self._fold_models(site)):
+                content[FOLDS] = to_record(models)
             messages[site] = Message(content, self.candidates[site], ASK)
         return messages
+
+    def _fold_models(self, site: str) -> Arrays:
+        """The fit without another site would show that site's part in the final one."""
+        models = self.state.fold_models
+        if self.config.evaluation.folds != BY_SITE:
+            return models
+        return {site: models[site]} if site in models else {}
 
     def envelope(self, site: str, round_number: int, requests: Mapping[str, str]) -> ConfigRecord:
         digest = member.digest if (member := self.state.sites.get(site)) else ""

@@ -143,11 +143,11 @@ def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] =
     run = RunFolder(folder)
     run.check(resume=True)
     before, changes = migrate_config(run.values_to_resume()), read_values(source, assignments)
-    for section, key in (("strategy", "name"), ("calibration", "loss")):
+    for section, key in (("strategy", "name"), ("calibration", "loss"), ("evaluation", "folds")):
         asked = changes.get(section)
-        if isinstance(asked, Mapping) and key in asked:  # before the old method's keys are refused
+        if isinstance(asked, Mapping) and key in asked:  # before the keys that it rules out
             name = f"{section}.{key}"
-            check_resumable({name: before[section][key]}, {name: asked[key]})
+            check_resumable({name: before[section].get(key)}, {name: asked[key]})
     config = check_config(merge_config(before, changes))
     check_resumable(fixed_keys(validate(Config, before)), fixed_keys(config))
     return config
@@ -158,6 +158,7 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     if is_local(config.model.name):  # the name holds for one process, so its outputs are compared
         del fixed["model.name"]
     fixed["evaluation.external"] = sorted(config.evaluation.external)
+    fixed["evaluation.folds"] = config.evaluation.folds
     # [decision] reserves rows that nothing may have been fitted to, as a steered penalty is.
     if _is_steered(config):
         fixed |= config.decision.as_fixed

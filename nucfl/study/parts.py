@@ -44,15 +44,18 @@ from nucfl.study.config import (
     study_terms,
 )
 from nucfl.tasks import known_queries
+from nucfl.validation.learner import CrossValidation, choose_regression
 
 _BEGIN_WITH_REGRESSION = (AUTO, REGRESSION, REGRESSION_AND_NETWORK)
 
 
 def choose_learners(config: Config, model: str) -> list[Learner[Any]]:
     """A run takes them in turn. `model` is what model.name came to, or else that name."""
-    if config.model.name == REGRESSION:
-        return [NamedRegression(config)]
-    first: list[Learner[Any]] = [BendingRegression(config)] * (model in _BEGIN_WITH_REGRESSION)
+    is_named = config.model.name == REGRESSION
+    regression = NamedRegression(config) if is_named else BendingRegression(config)
+    if config.evaluation.folds:
+        return [regression, CrossValidation(config, regression)]
+    first: list[Learner[Any]] = [regression] * (model in _BEGIN_WITH_REGRESSION)
     return first + [SGD(config)] * (model != REGRESSION)
 
 
@@ -117,8 +120,8 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
     def state_run_privacy(state: ServerState, simulated: bool) -> PrivacyStatement:
         widest = max((site.share for site in state.sites.values()), key=SHARES.index)
         examples = {name: state.sites[name].examples for name in sorted(state.sites)}
-        allowed = (disclose(request, "samples") for request in rules[widest].requests.values())
-        known = {each.wording: each for each in allowed if not each.withheld}
+        allowed = {r.wording: disclose(r, "samples") for r in rules[widest].requests.values()}
+        known = {wording: each for wording, each in allowed.items() if not each.withheld}
         statistics = [known.get(wording, Disclosure(wording)) for wording in state.statistics]
         return state_privacy(
             config, examples, _list_sent(rules[widest], statistics, state.round > 0), simulated
@@ -129,7 +132,7 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         values=resolve_values(config, started.real_sites),
         fixed=fixed_keys(config),
         changed=changed_keys(config, folder),
-        choose_model=choose_model,
+        choose_model=choose_regression if config.evaluation.folds else choose_model,
         learners=partial(choose_learners, config),
         analysis=choose_analysis(config),
         screening=Agreement(config.read_options(), started.real_sites or config.data.has_own_files),

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nucfl.evaluation.monitoring import MonitoredGuarantee
     from nucfl.evaluation.selection_loss import SelectionLoss
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
+    from nucfl.evaluation.validation import SiteEstimates
     from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import Importance, RoundMetrics, Summary
     from nucfl.tasks.inputs import Explanation, InputRows
@@ -145,6 +146,10 @@ class Task(ABC):
         subgroups: Subgroups,
     ) -> Metrics:
         """The overall metrics alone, as for an external site."""
+
+    @abstractmethod
+    def estimate_by_site(self, metrics: Metrics, summary: Summary) -> dict[str, SiteEstimates]:
+        """The measures that a forest plot shows, at each site whose own may be published."""
 
     @abstractmethod
     def describe_outputs(self, federation: Federation, calibrator: Calibrator) -> dict[str, Any]:

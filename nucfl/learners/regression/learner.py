@@ -2,15 +2,14 @@
 
 import logging
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from pydantic import BaseModel, Field
 
-from nucfl.calibration.metrics import Floats
 from nucfl.core import Arrays, Request, UnansweredError
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, QuorumLostError, RunError, listing
@@ -83,20 +82,20 @@ class Newton(Learner[NewtonState]):
 
     def _begin(self, run: Run, state: NewtonState) -> dict[str, Any]:
         schema, terms = run.model.schema, regression_in(run).terms
-        first = _ask(run, state, InputQuantiles(inputs=schema.encoded_shape[0]))
+        first = ask_cohort(run, state.cohort, InputQuantiles(inputs=schema.encoded_shape[0]))
         self.place_terms(terms, schema, first)
         return {"first": first, "fit": vars(Fit.start(self.pose(terms, schema, first)))}
 
     def _advance(self, run: Run, state: NewtonState) -> dict[str, Any]:
         regression, fit = regression_in(run), Fit(**state.fit)
         problem = self.pose(regression.terms, run.model.schema, state.first)
-        weights = (fit.coefficients @ problem.coding.T).ravel().tolist()
+        weights = problem.weights(fit).ravel().tolist()
         counts, hidden = problem.counts.tolist(), list(problem.hidden)
         request = partial(NewtonSums, coefficients=weights, class_rows=counts, hidden=hidden)
         if fit.has_converged:
-            sums = _ask(run, state, request(by_person=True))
+            sums = ask_cohort(run, state.cohort, request(by_person=True))
             return {"by_person": sums, "is_finished": True}
-        sums = _ask(run, state, request())
+        sums = ask_cohort(run, state.cohort, request())
         fit, steps = take_step(problem, fit, sums), state.steps + 1
         log.info("Regression, step %d: log loss %.4f", steps, sums["loss"] / problem.rows)
         if not (fit.has_converged or problem.is_exact(sums)) and steps == _MOST_INEXACT_STEPS:
@@ -107,7 +106,7 @@ class Newton(Learner[NewtonState]):
                 f"The regression has not converged in {steps} steps. Look for extreme values, or "
                 'start a new run with model.penalty = "auto".'
             )
-        _store(regression, fit.coefficients @ problem.coding.T)
+        regression.set_weights(problem.weights(fit))
         needs_errors = problem.penalty == 0 and run.task.guarantees(self.config).grouped
         is_finished = bool(fit.has_converged and not needs_errors)
         return {"fit": vars(fit), "steps": steps, "is_finished": is_finished}
@@ -119,24 +118,17 @@ def regression_in(run: Run) -> Regression:
     return regression
 
 
-def _ask(run: Run, state: NewtonState, request: Request) -> Arrays:
+def ask_cohort(run: Run, cohort: Sequence[str], request: Request) -> Arrays:
     """A sum over fewer sites, taken from the one before, would be the missing site's own."""
-    if gone := sorted(set(state.cohort) - run.state.sites.keys()):
+    if gone := sorted(set(cohort) - run.state.sites.keys()):
         raise InputError(
             f"The regression began with {listing(gone)}, and cannot go on with other sites. "
             "Start a new run."
         )
     try:
-        total = run.federation.ask(request, state.cohort)
+        total = run.federation.ask(request, cohort)
     except UnansweredError as cause:
         raise QuorumLostError(f"The regression cannot go on, because {cause}.") from cause
-    if silent := sorted(set(state.cohort) - set(total.sites)):
+    if silent := sorted(set(cohort) - set(total.sites)):
         raise QuorumLostError(f"The regression cannot go on without the sums of {listing(silent)}.")
     return total.sums
-
-
-def _store(regression: Regression, weights: Floats) -> None:
-    by_term = regression.slopes.new_tensor(np.insert(weights, 0, 0.0, axis=0).T)
-    with torch.no_grad():
-        regression.intercept.copy_(by_term[0])
-        regression.slopes[regression.terms.used] = by_term[1:]

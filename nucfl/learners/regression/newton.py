@@ -49,17 +49,24 @@ class Problem:
     def is_exact(self, sums: Arrays) -> bool:
         return self.penalty is not None and not sums["noise"].any()
 
+    def weights(self, fit: "Fit") -> Floats:
+        """The fit's coefficients, for the sites' terms."""
+        return fit.coefficients @ self.coding.T
+
     def read(self, sums: Arrays) -> tuple[Floats, Floats]:
         """The gradient and the Hessian, for the fit's terms."""
         coding = np.kron(np.eye(self.others), self.coding)
         upper = np.zeros((len(coding), len(coding)))
         upper[np.triu_indices(len(coding))] = sums["hessian"]
         hessian = upper + np.triu(upper, 1).T
-        # Noise alone gives eigenvalues of about this size, so a much smaller curvature is unknown.
-        if level := math.sqrt(sums["noise"][1] * len(coding)):
+        if least := self.least_curvature(sums):
             values, vectors = linalg.eigh(hessian)
-            hessian = vectors * values.clip(level / 3) @ vectors.T
+            hessian = vectors * values.clip(least) @ vectors.T
         return coding.T @ sums["gradient"], coding.T @ hessian @ coding
+
+    def least_curvature(self, sums: Arrays) -> float:
+        """Noise alone gives eigenvalues of three times this, so a smaller curvature is unknown."""
+        return math.sqrt(sums["noise"][1] * self.others * len(self.coding)) / 3
 
     def precision(self, penalties: Floats) -> Floats:
         """It treats the classes alike, whichever is the reference."""
@@ -107,7 +114,7 @@ def take_step(problem: Problem, fit: Fit, sums: Arrays) -> Fit:
     if problem.penalty is None:
         fit = replace(fit, penalties=_choose_penalties(problem, fit, gradient, hessian, noise))
     elif not problem.penalty:
-        fit = _find_trouble(problem, fit, hessian)
+        fit = _find_trouble(problem, fit, hessian, sums)
     covariance = _invert(problem, fit, hessian)
     slope = gradient + problem.precision(fit.penalties) @ now
     step = -covariance @ slope
@@ -157,11 +164,13 @@ def _choose_penalties(
     return fit.penalties
 
 
-def _find_trouble(problem: Problem, fit: Fit, hessian: Floats) -> Fit:
+def _find_trouble(problem: Problem, fit: Fit, hessian: Floats, sums: Arrays) -> Fit:
     """Leave collinear terms out, and penalise any whose estimate is on its way to infinity."""
     terms = len(problem.groups)
     if not fit.first_variances.size:
-        fit = replace(fit, is_collinear=_find_collinear(hessian[:terms, :terms]))
+        # With no penalty, a term that the noise hides would get a coefficient of pure noise.
+        hidden = problem.least_curvature(sums) + 2 * math.sqrt(sums["noise"][1])
+        fit = replace(fit, is_collinear=_find_collinear(hessian[:terms, :terms], hidden))
     variances = np.diag(_invert(problem, fit, hessian)).reshape(-1, terms) * problem.spreads**2
     first = fit.first_variances if fit.first_variances.size else variances
     is_lost = (variances > 1 / _LEAST_INFORMATION) & (variances > _COLLAPSE * first)
@@ -171,11 +180,11 @@ def _find_trouble(problem: Problem, fit: Fit, hessian: Floats) -> Fit:
     return replace(fit, first_variances=first, is_separated=is_separated, penalties=penalties)
 
 
-def _find_collinear(products: Floats) -> Mask:
-    """The terms that follow from those before them."""
+def _find_collinear(products: Floats, least: float) -> Mask:
+    """The terms that follow from those before them, or add no more than `least` to them."""
     left, found = products.copy(), np.zeros(len(products), bool)
     for term, first in enumerate(np.diag(products)):
-        found[term] = left[term, term] <= _COLLINEAR * max(first, 1e-3 * products[0, 0])
+        found[term] = left[term, term] <= max(least, _COLLINEAR * max(first, 1e-3 * products[0, 0]))
         if not found[term]:
             left -= np.outer(left[term], left[term]) / left[term, term]
     return found

@@ -1,7 +1,7 @@
 """What a regression asks of the sites, with the sites' half. Real sites mask all of it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from typing import ClassVar
 
@@ -17,7 +17,7 @@ from nucfl.core import Answer, Arrays, Disclosure, Shapes, Split, are_counts
 from nucfl.data.schema.encoder import Encoder
 from nucfl.data.splits import people_of
 from nucfl.errors import Fault, InputError
-from nucfl.models.regression import Terms, regression_of
+from nucfl.models.regression import regression_of
 from nucfl.runtime.seeds import derive_rng
 
 LEVELS = np.array([0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97])
@@ -31,13 +31,13 @@ _BLOCK, _MOST_BLOCKS = 5, 50
 _VALUES_PER_CHUNK = 2**21
 
 
-class _RegressionRequest(SiteRequest):
+class RegressionRequest(SiteRequest):
     split: ClassVar[Split] = "train"
     is_update = True
     has_one_cohort = True
 
 
-class InputQuantiles(_RegressionRequest):
+class InputQuantiles(RegressionRequest):
     """Where the pieces of each input should begin, and which class and category are commonest.
 
     A site's quantile is the mean of a block of neighbours, and never of the first or last block,
@@ -82,7 +82,7 @@ class InputQuantiles(_RegressionRequest):
         return Answer(sums)
 
 
-class NewtonSums(_RegressionRequest):
+class NewtonSums(RegressionRequest):
     """The log loss at these coefficients, its gradient, and the upper triangle of its Hessian.
 
     The terms are the intercept, and then those that the model which was sent has in use. The
@@ -122,33 +122,67 @@ class NewtonSums(_RegressionRequest):
         return bool(answer["loss"] >= 0 and (answer["noise"] >= 0).all())
 
     def answer(self, job: Job) -> Answer:
+        rows, weights = job.rows(), np.reshape(self.coefficients, (len(self.class_rows) - 1, -1))
+        design, total = SiteDesign(job, weights, self.hidden), rows.plan.agreed.rows
+        blurs = is_blurred(rows.plan.config, job.floor, total, weights.shape[1])
+        terms, person = (x for _, x in design.chunks()), design.person if self.by_person else None
+        sums = sum_derivatives(terms, design.labels, weights, design.count_rows(blurs), person)
+        variances = noise_variances(sums.pop("squares"), self.class_rows, design.labels, job)
+        sums["noise"] = blurs * variances
+        rng = derive_rng(rows.training_seed(0), design.name_point(weights), total)
+        add_noise(sums, sums["noise"], len(weights), rng)
+        return Answer(sums)
+
+
+class SiteDesign:
+    """A site's training rows, as the terms of the regression that it was sent."""
+
+    def __init__(self, job: Job, weights: Floats, hidden: Sequence[int]) -> None:
         rows, regression = job.rows(), regression_of(job.model().network.module)
-        schema = rows.plan.agreed
-        weights = np.reshape(self.coefficients, (len(schema.classes) - 1, -1))
-        has_columns = all(place < len(schema.columns) for place in self.hidden)
+        has_columns = all(place < len(rows.plan.agreed.columns) for place in hidden)
         if not (regression and has_columns) or weights.shape[1] != 1 + regression.terms.used.sum():
             problem = "The server asks for the sums of a regression that is not the plan's model."
             raise InputError(problem, public=Fault("bad-request"))
-        _, encoded, labels = _read_rows(job, self.hidden)
-        person = np.unique_inverse(people_of(rows.data.train)).inverse_indices
-        blurs = is_blurred(rows.plan.config, job.floor, schema.rows, weights.shape[1])
-        counts = np.minimum(1, (MOST_VISITS if blurs else np.inf) / np.bincount(person))[person]
-        design = _list_terms(regression.terms, encoded)
-        sums = sum_derivatives(design, labels, weights, counts, person if self.by_person else None)
-        # The gradient's noise is one typical row's of each class, since a rare case adds far more
-        # than any other row. The Hessian's is `floor` typical rows'. Each site adds its share.
-        totals = np.maximum(self.class_rows, np.bincount(labels, minlength=len(self.class_rows)))
-        errors, curvatures = sums.pop("squares")
-        variances = (errors / totals.clip(1)).sum(), job.floor * curvatures.sum() / totals.sum()
-        sums["noise"] = blurs * np.array(variances)
-        # Other coefficients get other noise. Masked and plain totals differ in their last digits.
-        asked = np.rint(weights * 1e5).astype(int).tobytes().hex()
-        draw = derive_rng(rows.training_seed(0), asked, schema.rows).normal
-        # The intercept's gradient tells nothing that the counts of the classes do not.
-        blurred = sums["gradient"].reshape(weights.shape)[:, 1:], sums["hessian"]
-        for own, variance in zip(blurred, sums["noise"], strict=True):
-            own += draw(0, math.sqrt(variance), own.shape)
-        return Answer(sums)
+        _, self._encoded, self.labels = _read_rows(job, hidden)
+        self._terms = deepcopy(regression.terms).cpu().double()
+        self.person = np.unique_inverse(people_of(rows.data.train)).inverse_indices
+
+    def chunks(self) -> Iterator[tuple[slice, Floats]]:
+        """Some rows at a time, with their terms."""
+        terms = self._terms
+        size = max(1, _VALUES_PER_CHUNK // terms.used.numel())
+        for start in range(0, len(self.labels), size):
+            tamed = terms.tame(torch.from_numpy(self._encoded[start : start + size]))
+            x = np.insert(terms(tamed)[:, terms.used].numpy(), 0, 1.0, axis=1)
+            yield slice(start, start + size), x
+
+    def count_rows(self, blurs: bool) -> Floats:
+        """How much each row counts."""
+        most = MOST_VISITS if blurs else np.inf
+        return np.asarray(np.minimum(1, most / np.bincount(self.person))[self.person])
+
+    @staticmethod
+    def name_point(weights: Floats) -> str:
+        """It seeds the noise. It is rounded, as masked and plain totals differ in last digits."""
+        return np.rint(weights * 1e5).astype(int).tobytes().hex()
+
+
+def noise_variances(squares: Floats, class_rows: list[int], labels: Labels, job: Job) -> Floats:
+    """This site's share of the noise in each cell of the gradient, and of the Hessian.
+
+    The gradient's is one typical row's of each class, since a rare case adds far more than any
+    other row. The Hessian's is that of as many typical rows as the floor.
+    """
+    totals = np.maximum(class_rows, np.bincount(labels, minlength=len(class_rows)))
+    errors, curvatures = squares
+    return np.array([(errors / totals.clip(1)).sum(), job.floor * curvatures.sum() / totals.sum()])
+
+
+def add_noise(sums: Arrays, variances: Floats, others: int, rng: np.random.Generator) -> None:
+    """The intercept's gradient gets none. It tells nothing that the classes' counts do not."""
+    blurred = sums["gradient"].reshape(others, -1)[:, 1:], sums["hessian"]
+    for own, variance in zip(blurred, variances, strict=True):
+        own += rng.normal(0, math.sqrt(variance), own.shape)
 
 
 def is_blurred(config: Config, floor: int, rows: int, terms: int) -> bool:
@@ -160,7 +194,7 @@ def is_blurred(config: Config, floor: int, rows: int, terms: int) -> bool:
 
 
 def sum_derivatives(
-    design: Iterator[Floats], labels: Labels, weights: Floats, counts: Floats, person: Labels | None
+    design: Iterable[Floats], labels: Labels, weights: Floats, counts: Floats, person: Labels | None
 ) -> Arrays:
     """`design` gives the terms of some rows at a time, and `counts` how much each row counts.
 
@@ -204,9 +238,3 @@ def _read_rows(job: Job, hidden: Sequence[int] = ()) -> tuple[Floats, Floats, La
     if not job.is_pooled and rows.blanked is not None:
         encoded[rows.blanked.cpu()] = 0
     return values.numpy(), encoded.numpy(), labels.cpu().numpy()
-
-
-def _list_terms(terms: Terms, encoded: Floats) -> Iterator[Floats]:
-    terms = deepcopy(terms).cpu().double()
-    for chunk in torch.from_numpy(encoded).split(max(1, _VALUES_PER_CHUNK // terms.used.numel())):
-        yield np.insert(terms(terms.tame(chunk))[:, terms.used].numpy(), 0, 1.0, axis=1)

@@ -132,7 +132,8 @@ class Study:
             SETS @ sizes * _checksum([keys, floor, config.data.image_size, *self._few])
         )
         # Subgroups move the edges of the test rows' blocks, and two sets of edges differ by a few.
-        sums["subgroups"] = SETS[:, TEST] * sizes[TEST] * _checksum(config.evaluation.subgroups)
+        tested = TRAIN if config.evaluation.folds and sizes[TRAIN] else TEST
+        sums["subgroups"] = SETS[:, tested] * sizes[tested] * _checksum(config.evaluation.subgroups)
         return {name: self._hash(own) for name, own in sums.items()}
 
     def store(self, kept: Mask) -> StoredStudy:

@@ -1,6 +1,6 @@
 """Which answers a run masks. It imports nothing heavy, so a config can be checked at once."""
 
-from nucfl.config.sections import Config
+from nucfl.config.sections import BY_SITE, Config
 from nucfl.core import Request
 from nucfl.strategies.algorithm import Algorithm
 
@@ -26,6 +26,12 @@ def list_weaknesses(config: Config, algorithm: Algorithm) -> list[str]:
         found.append(
             "Its rounds have different sites (strategy.fraction), so the server can compare their "
             "sums and estimate each site's own update."
+        )
+    if config.evaluation.folds == BY_SITE:
+        found.append(
+            'It leaves out each site in turn (evaluation.folds = "sites"), so the server can work '
+            "out each site's own sums for the regression, as if they had no masks. Under a floor "
+            "they are blurred."
         )
     if type(algorithm).fold is not Algorithm.fold:  # not declared, so that none can deny it
         found.append(

@@ -23,6 +23,7 @@ from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
 from nucfl.tasks.classification import evaluation, own_model, stages, statements, verdict
+from nucfl.tasks.classification.by_site import estimate_by_site
 from nucfl.tasks.classification.explanation import importance, shares
 from nucfl.tasks.task import Subgroups, Task
 from nucfl.tasks.wording import quote
@@ -44,6 +45,7 @@ class Classification(Task):
     base_loss = staticmethod(choose_base_loss)
     round_metrics = staticmethod(compute_metrics)
     evaluate = staticmethod(evaluation.evaluate)
+    estimate_by_site = staticmethod(estimate_by_site)
     describe_outputs = staticmethod(describe_outputs)
     weigh_inputs = staticmethod(importance.weigh_inputs)
     weigh_own_inputs = staticmethod(importance.weigh_own_inputs)

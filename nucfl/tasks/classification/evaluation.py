@@ -67,7 +67,7 @@ def evaluate(
         )
     metrics = evaluate_rows(evaluator, server_rows, federation.note) if server_rows else None
     with suppress(UnansweredError):  # the note below, or the report, says so
-        if not server_rows and config.data.test:
+        if not server_rows and config.tests_at_sites:
             metrics = evaluator.evaluate(federation, record_test)
         elif config.data.holdout:
             federation.sum(HoldoutBins(bins=bins, grouped=thresholds.grouped), record_holdout)

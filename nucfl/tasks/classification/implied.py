@@ -20,7 +20,7 @@ def classification_queries(config: Config) -> dict[type[Query], int]:
     times: dict[type[Query], int] = {}
     if data.test and evaluation.every:
         times[EvaluationBins] = 1
-    if data.test or evaluation.external:
+    if config.tests_at_sites or evaluation.external:
         times |= {Assessment: 1, Risks: 1, SubgroupRisks: len(evaluation.subgroups)}
     if not (data.image or data.text or config.model.backbone):
         times |= {CommonestCategories: 1, MeanShares: 1}
