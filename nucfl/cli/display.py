@@ -26,6 +26,7 @@ def show_summary(summary: Summary, path: Path) -> None:
     _show(task.state_guarantees(decision, metrics) if decision else [])
     joining = compare_with_regressions(path)
     _show([compare_simulated_sites(task, path), joining.caption if joining else None])
+    _show([summary.identity and str(summary.identity)])
     show(f"Run folder: {path}\nReport:     {path / 'report.html'}")
 
 
@@ -39,6 +40,7 @@ def show_site(card: Card, summary: SiteSummary, out: Path) -> None:
     _show([*task.state_guarantees(card, summary.own), state_coverage_range(card)])
     for note in summary.notes:
         show(f"Warning: {note}", err=True)
+    show(str(card.identity))
     show(f"Model:  {out}\nReport: {out / 'report.html'}")
 
 

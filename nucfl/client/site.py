@@ -30,6 +30,7 @@ from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Instruction, Plan
 from nucfl.runs.model import Card, SiteModel
 from nucfl.runtime.devices import choose_device
 from nucfl.tasks import task_of
+from nucfl.tasks.identity import as_source, identify
 from nucfl.tasks.inputs import table_of
 
 _MOST_REGRESSIONS = 100
@@ -121,7 +122,7 @@ class Site:
         # The federation's card is the published one, which has the study's data.map and no site's.
         published = for_model(reading.model_copy(update={"site": None}))
         federation = card.model_copy(update={"reading": published})
-        card = card.model_copy(update={"reading": for_model(reading, rows.lacking)})
+        card = as_source(card).model_copy(update={"reading": for_model(reading, rows.lacking)})
         disjoint = (split for split in get_args(Split) if split != "selection")
         task, splits = job.model().task, {split: _predict(job, split) for split in disjoint}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
@@ -141,10 +142,13 @@ class Site:
         summary.privacy = rules.state_privacy(rows)
         for protection in rules.protections:
             protection.annotate(summary, rows)
+        weights = job.model().network.state_dict() if self._keep else {}
+        own = identify(own, weights)
+        summary.identity = own.identity
         if self._keep is None:
             changes = SiteModel.of(federation, own, summary)
             return Answer(details={requests.OWN_MODEL: changes.model_dump_json()})
-        self._keep(job.model().network.state_dict(), own, summary)
+        self._keep(weights, own, summary)
         return Answer()
 
     def _load_rows(self, rules: Rules, instruction: Instruction, is_joining: bool) -> SiteRows:

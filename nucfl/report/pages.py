@@ -17,9 +17,10 @@ from nucfl.report.overview import list_inputs, list_steps
 from nucfl.report.plots import beta_by_site, by_round, describe_model, sites_calibration
 from nucfl.report.regression import describe_regression
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import SiteSummary, load_model, read_simulated_sites, read_site_summary
+from nucfl.runs.model import SiteSummary, read_simulated_sites, read_site_summary
 from nucfl.runs.records import RoundRecord, Scope, SiteResult
 from nucfl.tasks import Task, task_of
+from nucfl.tasks.identity import open_model
 from nucfl.tasks.wording import TextTable, state_coverage_range, state_gain
 
 _MOST_CLASSES = 12
@@ -37,7 +38,7 @@ def write_run_page(run: Path) -> Path:
     task = task_of(summary)
     method = posthoc_method(summary.posthoc.method).title if summary.posthoc else ""
     # The results stand without the model's file, which may have been moved to where it is used.
-    card = load_model(folder.model_path)[1] if folder.model_path.exists() else None
+    card = open_model(folder.model_path)[1] if folder.model_path.exists() else None
     is_named = "positive" in config["evaluation"]
     positive = summary.clinical.positive if summary.clinical else summary.risk_of
     stage, sites = _ranked_sites(summary.sites)
@@ -134,7 +135,7 @@ def _left_out(history: Sequence[RoundRecord]) -> list[tuple[str, int, int, str]]
 
 
 def write_site_page(out: Path, shown_as: Path) -> Path:
-    summary, (_, card) = read_site_summary(out), load_model(RunFolder(out).model_path)
+    summary, (_, card) = read_site_summary(out), open_model(RunFolder(out).model_path)
     task, classes, metrics = task_of(summary), summary.classes, None
     if summary.own and summary.federation:
         corrected = summary.own.raw if summary.is_corrected else None

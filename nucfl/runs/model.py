@@ -3,6 +3,7 @@
 A site's own model has the same weights and another card. sites.json keeps only what differs.
 """
 
+import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from nucfl.evaluation.monitoring import bound_histograms, pack_reference, unpack
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.models.trial import Probe
 from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
+from nucfl.runs.identity import Identity
 from nucfl.runs.migrations import migrate_model_1, migrate_model_2, migrate_site_summary
 from nucfl.runs.records import Importance, PrivacyStatement, Scope, SiteRegression
 from nucfl.runtime.files import write_atomically
@@ -33,6 +35,7 @@ SITE_FORMAT = 2  # of site.json and sites.json
 class Card(Thresholds):
     """The metadata of a model file. Its field names are stored, so a change needs a migration."""
 
+    identity: Identity = Identity()
     model: str
     probe: Probe | None = None  # of a model that was given as a function
     data_schema: Schema
@@ -62,7 +65,14 @@ class Card(Thresholds):
 
 
 def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None:
-    write_atomically(path, save(dict(state_dict), header(FORMAT, card)))
+    """The identity is also there as plain metadata, for other tools."""
+    content = save(dict(state_dict))
+    # safetensors would order the metadata at random, and files must be reproducible.
+    end = 8 + int.from_bytes(content[:8], "little")
+    metadata = {"__metadata__": card.identity.metadata | header(FORMAT, card)}
+    text = json.dumps(metadata | json.loads(content[8:end]), separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    write_atomically(path, len(text).to_bytes(8, "little") + text + memoryview(content)[end:])
 
 
 def load_model(path: Path) -> tuple[dict[str, Tensor], Card]:
@@ -71,6 +81,7 @@ def load_model(path: Path) -> tuple[dict[str, Tensor], Card]:
 
 class SiteSummary(BaseModel):
     format: int = SITE_FORMAT
+    identity: Identity | None = None
     site: str
     classes: list[str]
     # What fitted the correction: a site of the run, or a file that was given to `nucfl adapt`.
@@ -108,7 +119,7 @@ class SiteModel(BaseModel):
 
     @classmethod
     def of(cls, federation: Card, own: Card, summary: SiteSummary) -> Self:
-        changed = {name for name, value in own if value != getattr(federation, name)}
+        changed = {name for name, value in own if value != getattr(federation, name)} - {"identity"}
         return cls(changes=own.model_dump(mode="json", include=changed), summary=summary)
 
     def hide_counts(self, floor: int) -> None:

@@ -10,6 +10,7 @@ from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.risk_metrics import ClinicalMetrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.validation import Validation
+from nucfl.runs.identity import Identity
 from nucfl.runs.migrations import migrate_summary
 
 FORMAT = 1
@@ -144,6 +145,7 @@ class PrivacyStatement(BaseModel):
 
 class Summary(BaseModel):
     format: int = FORMAT
+    identity: Identity | None = None  # None in a run of an earlier release
     rounds: int
     kept_round: int = 0  # the round whose model this is; 0 if no round of SGD is in it
     classes: list[str]

@@ -28,6 +28,7 @@ from nucfl.server.run import Analysis, Run
 from nucfl.server.scaling import scale_inputs
 from nucfl.server.screening import Screening
 from nucfl.tasks import task_of
+from nucfl.tasks.identity import identify
 
 log = logging.getLogger("nucfl")
 _ADVICE = {DivergedError: " Lower training.lr.", QuorumLostError: " Continue with --resume."}
@@ -38,6 +39,7 @@ class Study:
     """A checked config, and the parts that it chooses. `nucfl.study` puts one together."""
 
     config: Config
+    name: Callable[[ServerState], str]  # the hash by which its sites approve it
     values: dict[str, Any]  # as config.toml holds them
     fixed: dict[str, Any]  # the keys that a resume must keep
     changed: Sequence[str]  # the keys that differ from those of the folder's finished results
@@ -71,6 +73,8 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
     external = ExternalSites(roster, study.screening)
     if _keeps_results(study, state, folder):
         return deliver_again(roster, folder)
+    if not transport.is_simulated:
+        log.info("The sites know this study as %s.", study.name(state))
     run = _start(study, started, folder, roster, external)
     history = HistoryWriter(folder, state.latest_records)
 
@@ -92,6 +96,8 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
         log.warning("Fewer sites answered than before, so nothing is replaced.")
         return deliver_again(roster, folder)
     summary.privacy = study.state_privacy(state, transport.is_simulated)
+    card = identify(card, model.network.state_dict(), study.name(state))
+    summary.identity = card.identity
     with folder.replacing_results(summary, study.values) as staged:
         save_model(staged.model_path, model.network.state_dict(), card)
     deliver(roster, summary.undelivered, model.record, card, summary, folder)

@@ -21,7 +21,7 @@ from nucfl.protocol.records import ARRAYS, to_record
 from nucfl.protocol.requests import OWN_MODEL, Delivery
 from nucfl.runs.events import Listener
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, SimulatedSites, SiteModel, load_model, read_simulated_sites
+from nucfl.runs.model import Card, SimulatedSites, SiteModel, read_simulated_sites
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
 from nucfl.runtime.files import write_atomically
 from nucfl.server.federation import SiteFederation
@@ -31,6 +31,7 @@ from nucfl.server.publishing import publish_own_metrics, publish_sites
 from nucfl.server.roster import Roster
 from nucfl.server.run import Run
 from nucfl.server.screening import Screening
+from nucfl.tasks.identity import open_model
 
 log = logging.getLogger("nucfl")
 
@@ -202,7 +203,7 @@ def deliver_again(roster: Roster, folder: RunFolder) -> Summary:
     It takes no quorum, since the other sites may have long gone.
     """
     folder.pending_config_path.unlink(missing_ok=True)
-    summary, (weights, card) = folder.summary(), load_model(folder.model_path)
+    summary, (weights, card) = folder.summary(), open_model(folder.model_path)
     config, state, schema = roster.config, roster.state, card.data_schema
     sites = summary.undelivered or sorted(summary.sites.keys() & state.sites.keys())
     log.info(

@@ -21,7 +21,7 @@ from nucfl.learners.regression.bending import BendingRegression
 from nucfl.learners.regression.choice import choose_model
 from nucfl.learners.regression.named import NamedRegression
 from nucfl.learners.sgd import SGD
-from nucfl.privacy.approval.site import Approval
+from nucfl.privacy.approval.site import Approval, propose
 from nucfl.privacy.choice import SitePrivacy, choose_analysis
 from nucfl.privacy.floors import expected_floor
 from nucfl.privacy.limits import check_limits
@@ -127,8 +127,15 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
             config, examples, _list_sent(rules[widest], statistics, state.round > 0), simulated
         )
 
+    def name_study(state: ServerState) -> str:
+        # A simulated private run's name keys its sites' splits, so it stays out of the model.
+        transport = started.aggregator.transport
+        run = "" if transport.is_simulated else state.experiment
+        return propose(planned, study_terms(planned), transport.names.values(), run).hash
+
     return Study(
         config,
+        name=name_study,
         values=resolve_values(config, started.real_sites),
         fixed=fixed_keys(config),
         changed=changed_keys(config, folder),

@@ -207,6 +207,15 @@ class Task(ABC):
     # The words of the report and the terminal
 
     @abstractmethod
+    def risk_class(self, card: Card) -> str | None:
+        """The class whose risk the model gives, or None if it only tells classes apart."""
+
+    def name_outcome(self, card: Card) -> str:
+        """The label's column and, for a risk, its class."""
+        name = self.risk_class(card)
+        return card.reading.label + ("" if name is None else f" = {name}")
+
+    @abstractmethod
     def title(self, positive: str | None, column: str) -> str:
         """Name the model, given the class whose risk it reports and the label's column."""
 

@@ -29,6 +29,7 @@ from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card, SiteSummary, read_site_summary, save_model
 from nucfl.runtime.files import Output, has_json_keys, remove_partials, write_atomically, writing
 from nucfl.tasks import task_of
+from nucfl.tasks.identity import as_source, identify
 from nucfl.tasks.wording import state_gain
 from nucfl.use.predict import Model
 from nucfl.use.predict.model import LABELLED_KEYS, NewRows, change_options, read_new_rows
@@ -145,7 +146,7 @@ def adapt_model(
     check_site_folder(out)
     model, values = Model.load(run), parse_assignments(assignments)
     asked = {key: values.pop(key) for key in list(values) if key in ("decision", "evaluation")}
-    card = _change_guarantees(model.card, asked)
+    card = _change_guarantees(as_source(model.card), asked)
     options = change_options(card.reading, values, LABELLED_KEYS)
     rows = read_new_rows(data, model, options)
     if card.wanted and options.named_group and rows.data.groups is None and len(rows.labelled):
@@ -186,6 +187,8 @@ def adapt_model(
             f"{data.name} is data of this same run. If the model trained on these rows, every "
             "metric and guarantee here is too good to be true. Use the site's own model instead.",
         )
+    card = identify(card, model.state_dict())
+    summary.identity = card.identity
     write_site_folder(out, model.state_dict(), card, summary)
     return card, summary
 

@@ -161,7 +161,8 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
         {**changes, "data.sites": members}, engine=real_sites(members) if is_real else sites
     )
     assert (result.vector == without.vector).all()
-    assert {**result.summary, "external": {}} == without.summary
+    identity = result.summary["identity"] | {"study": without.summary["identity"]["study"]}
+    assert {**result.summary, "external": {}, "identity": identity} == without.summary
 
     rows, found = pd.read_csv(last), result.summary["external"]["c"]["clinical"]
     risks = nucfl.load(result.path).predict_proba(rows)[:, 0]

@@ -219,7 +219,9 @@ def test_a_useless_network_is_given_up_and_leaves_the_regression(run, table, mon
     assert not any(w.any() for name, w in result.weights.items() if name.startswith("network"))
     resumed = run(table(0, rounds=30), run(table(0, rounds=3)).path, resume=True)
     assert np.array_equal(resumed.vector, result.vector) and resumed.summary == summary
-    assert run(table(0, rounds=40), result.path, resume=True).summary == summary
+    longer = run(table(0, rounds=40), result.path, resume=True).summary
+    longer["identity"]["study"] = summary["identity"]["study"]  # more rounds are another study
+    assert longer == summary
 
 
 def test_under_keep_last_every_round_runs_and_the_share_is_still_judged(run, table, monkeypatch):

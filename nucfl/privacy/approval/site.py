@@ -1,6 +1,6 @@
 """Holding every message until its study is approved, and showing that study in plain words."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,12 @@ _MASKING = {
 }
 
 
+def propose(config: Config, terms: Terms, sites: Iterable[str], experiment: str) -> Proposal:
+    """Its hash is the study's name: at the server, at each site, and in the finished model."""
+    run = experiment if config.privacy.epsilon else ""
+    return Proposal(terms=terms, sites=sorted(sites), run=run)
+
+
 @dataclass(frozen=True)
 class Approval(Protection):
     approvals: Approvals
@@ -40,8 +46,7 @@ class Approval(Protection):
     leaving: Callable[[], Sequence[Disclosure]]
 
     def approve(self, plan: Plan, read: Callable[[], SiteData]) -> None:
-        run = plan.experiment if self.config.privacy.epsilon else ""
-        study = Proposal(terms=self.terms, sites=sorted(plan.sites), run=run)
+        study = propose(self.config, self.terms, plan.sites, plan.experiment)
         self.approvals.require(study, lambda: list(self._describe(plan, read)))
 
     def _describe(self, plan: Plan, read: Callable[[], SiteData]) -> Iterator[str]:

@@ -31,6 +31,8 @@ from nucfl.tasks.wording import quote
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from nucfl.runs.model import Card
+
 
 class Classification(Task):
     penalties = PENALTIES
@@ -125,6 +127,11 @@ class Classification(Task):
     ) -> Metrics:
         bins = config.evaluation.bins
         return Evaluator(calibrator, thresholds, self.classes, bins, subgroups).evaluate(federation)
+
+    def risk_class(self, card: Card) -> str | None:
+        if card.positive is None:
+            return self.classes[1] if self.outputs == 2 else None
+        return self.classes[card.positive]
 
     def title(self, positive: str | None, column: str) -> str:
         outcome = "of" if column == "label" else f"that {column} is"

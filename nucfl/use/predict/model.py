@@ -35,9 +35,10 @@ from nucfl.models.backbones.texts import TextInput, find_cut
 from nucfl.models.building import build_module
 from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, find_site_card, load_model
+from nucfl.runs.model import Card
 from nucfl.runtime.progress import progress_bar
 from nucfl.tasks import task_of
+from nucfl.tasks.identity import open_model
 from nucfl.tasks.inputs import Explanation, InputRows
 from nucfl.use.predict.explanation import check_explicable, tabulate_shares
 from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
@@ -84,11 +85,9 @@ class Model:
         path = run if run.is_file() else folder.model_path
         if not path.exists() and folder.checkpoint_path.exists():
             raise _refuse_unfinished(run)
-        state, card = load_model(path)
+        state, card = open_model(path, site)
         if not card.is_finished:
             raise _refuse_unfinished(path.parent)
-        if site is not None:
-            card = find_site_card(path.parent, card, site)
         if card.probe:
             card.probe.check(code or card.model)
             card = card.model_copy(update={"model": code or card.model})
@@ -183,7 +182,8 @@ class Model:
         return Encoder(self.card.data_schema)
 
     def __repr__(self) -> str:
-        return f"<nucfl model: {self.card.model}, {len(self.classes)} classes>"
+        kind = f"{self.card.model}, {len(self.classes)} classes"
+        return f"<nucfl model: {kind}. {self.card.identity}>"
 
 
 def _read_site_map(run: Path) -> ReadOptions | None:
