@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nucfl.config.data import Data
 from nucfl.config.plugins import Function, name_function
-from nucfl.config.values import merge_config
+from nucfl.config.values import merge_config, nest_keys
 from nucfl.engines.launch import Simulation, launch, prepare
 from nucfl.errors import InputError
 from nucfl.runs.folder import RunFolder
@@ -79,16 +79,24 @@ def run(
 
 
 def load(
-    run: str | PathLike[str], site: str | None = None, *, model: Function | None = None
+    run: str | PathLike[str],
+    site: str | None = None,
+    *,
+    model: Function | None = None,
+    reading: Mapping[str, Any] | None = None,
 ) -> "Model":
-    """Return the finished model of a run, with `classes` and `predict_proba`.
+    """Return the finished model of a run, with `classes`, `predict` and `predict_proba`.
 
     With `site`, it is that simulated site's own. A real site's --out folder is opened like a run.
     `model` is the function that the run was given, for a process that cannot find it by its name.
+    `reading` says how to read new rows, with the keys of `predict --set`: {"data.sheet": "New"}.
     """
     from nucfl.use.predict import Model
 
-    return Model.load(Path(run), site, None if model is None else name_function(model))
+    if not (reading is None or isinstance(reading, Mapping)):
+        raise InputError('reading should be a dict, such as {"data.sheet": "New"}.')
+    loaded = Model.load(Path(run), site, None if model is None else name_function(model))
+    return loaded.reading_as(nest_keys(reading)) if reading else loaded
 
 
 def _fill_config(config: Source, given: Sequence["InMemory"], model: Function | None) -> Source:

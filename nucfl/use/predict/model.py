@@ -21,6 +21,7 @@ from nucfl.data.dictionary.names import merge_entries
 from nucfl.data.dictionary.sites import for_new_file
 from nucfl.data.reading import read
 from nucfl.data.schema.encoder import Encoder, as_tensor
+from nucfl.data.schema.naming import column_key
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import Rows, chunks, load_if_small, spool
 from nucfl.errors import InputError, listing
@@ -41,7 +42,9 @@ from nucfl.tasks import task_of
 from nucfl.tasks.identity import open_model
 from nucfl.tasks.inputs import Explanation, InputRows
 from nucfl.use.predict.explanation import check_explicable, tabulate_shares
+from nucfl.use.predict.records import frame_records
 from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
+from nucfl.use.predict.table import Escape, restore_frame, tabulate_predictions
 
 log = logging.getLogger("nucfl")
 
@@ -65,7 +68,7 @@ LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
 class Model:
     """What `nucfl.load` returns.
 
-    `classes`, `predict_proba`, `explain` and `reasons_to_refer` are public.
+    `classes`, `predict`, `predict_proba`, `explain` and `reasons_to_refer` are public.
     """
 
     module: nn.Module
@@ -113,8 +116,33 @@ class Model:
         """The class of each column of `predict_proba`."""
         return list(self.card.data_schema.classes)
 
+    def predict(self, x: Any, explain: bool = False) -> pd.DataFrame:
+        """What `nucfl predict` writes: each row's label, probabilities, decision and reason.
+
+        Args:
+            x: A DataFrame, an array or a path, with values as in the training files. Or a dict for
+                one row, with None for a missing value, or a list of such dicts.
+            explain: Add each input's share of each risk, as `--explain` does.
+
+        Returns:
+            A row for each row of `x`. A DataFrame's predictions keep its index.
+        """
+        schema = self.card.data_schema
+        if explain:
+            check_explicable(schema)
+        x = frame_records(x, schema)
+        is_frame = isinstance(x, pd.DataFrame)
+        # A few rows with nothing to copy are read much faster.
+        has_only_inputs = is_frame and {column_key(str(n)) for n in x} <= {*schema.input_names}
+        inputs = self.read(x, keep="inputs" if has_only_inputs else "columns")
+        table, _ = self.tabulate(inputs, explain, str)
+        return restore_frame(table, x, inputs) if is_frame and len(x) == len(table) else table
+
     def predict_proba(self, x: Any) -> Floats:
-        """Calibrated probabilities of an array, a DataFrame or a path, as in the training files."""
+        """The calibrated probabilities of whatever `predict` takes, with a column for each class.
+
+        A row that the model cannot judge has them too. Only `predict` says which those are.
+        """
         return self.probabilities(self.read(x, keep="inputs").x)
 
     def explain(self, x: Any) -> pd.DataFrame:
@@ -128,6 +156,18 @@ class Model:
         table = tabulate_shares(explanation, self.classes)
         table.attrs = {"baseline": explanation.baseline, "exact": bool(explanation.is_exact.all())}
         return table
+
+    def reading_as(self, values: Mapping[str, Any]) -> Self:
+        """The same model, with the changes to how it reads a file that `predict --set` takes."""
+        reading = change_options(self.card.reading, values, FILE_KEYS)
+        return replace(self, card=self.card.model_copy(update={"reading": reading}))
+
+    def tabulate(
+        self, inputs: NewDataset, explain: bool, escape: Escape
+    ) -> tuple[pd.DataFrame, Explanation | None]:
+        raw = clip_extreme_inputs(inputs.x, self.card.data_schema)
+        probs, explanation = self.probabilities(raw), self.shares(raw) if explain else None
+        return tabulate_predictions(inputs, probs, self.card, explanation, escape), explanation
 
     def shares(self, raw: Rows) -> Explanation:
         with progress_bar("Explaining", len(raw)) as advance:
@@ -146,6 +186,7 @@ class Model:
     ) -> NewDataset:
         """New rows in the schema's layout, with the reasons for which any are referred."""
         schema = self.card.data_schema
+        source = frame_records(source, schema)
         backbone = FinishedBackbone(self.backbone, schema) if self.backbone else None
         options = options or self.card.reading
         if self.study:

@@ -3,29 +3,21 @@
 import io
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from nucfl.calibration.metrics import Floats
 from nucfl.config.sections import REGRESSION
 from nucfl.config.values import parse_assignments
-from nucfl.data.dataset import NewDataset
-from nucfl.data.schema.naming import column_key, map_labels
 from nucfl.errors import InputError, visible
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output, escape_formula
-from nucfl.tasks.inputs import Explanation
-from nucfl.use.predict.explanation import check_explicable, state_method, tabulate_shares
-from nucfl.use.predict.model import FILE_KEYS, Model, change_options
-from nucfl.use.predict.referrals import clip_extreme_inputs
+from nucfl.use.predict.explanation import check_explicable, state_method
+from nucfl.use.predict.model import Model
 
 log = logging.getLogger("nucfl")
 
@@ -45,23 +37,20 @@ def predict_file(
         check_destination(out, run, source)
         # Predictions with no receipt may be just what this run gives, which only its end can tell.
         Output("predict", out, recognises=_resembles_predictions).check()
-    model = Model.load(run, site)
+    model = Model.load(run, site).reading_as(parse_assignments(assignments))
     card = model.card
     if explain:
         check_explicable(card.data_schema)
-    options = change_options(card.reading, parse_assignments(assignments), FILE_KEYS)
-    inputs = model.read(source, options)
+    inputs = model.read(source)
     if not len(inputs.x):
         raise InputError(f"{source} has no rows to predict.")
-    raw = clip_extreme_inputs(inputs.x, card.data_schema)
-    probs, explanation = model.probabilities(raw), model.shares(raw) if explain else None
-    table = _tabulate(inputs, probs, card, explanation)
+    table, explanation = model.tabulate(inputs, explain, escape_formula)
     if out is None:
         _print(table)
     else:
         with Output("predict", out).replacing() as staged:
             table.to_csv(staged / out.name, errors="backslashreplace", compression=None, **_CSV)
-        log.info(f"Wrote {len(probs):,} predictions to {out}.")
+        log.info(f"Wrote {len(table):,} predictions to {out}.")
     if explanation:
         log.info(state_method(explanation, np.array(inputs.reasons) == ""))
     _state_guarantees(card, table)
@@ -100,54 +89,6 @@ def check_destination(out: Path, run: Path, *sources: Path) -> None:
 def _resembles_predictions(path: Path) -> bool:
     with path.open("rb") as file:
         return file.readline(1 << 20).startswith((b"row,", b"file,"))
-
-
-def _tabulate(
-    inputs: NewDataset, probs: Floats, card: Card, explanation: Explanation | None
-) -> pd.DataFrame:
-    classes, reasons = card.data_schema.classes, np.array(inputs.reasons, dtype=object)
-    unusable = reasons != ""
-    labels = np.array([escape_formula(name) for name in classes], dtype=object)
-    own = {"label": labels[probs.argmax(1)], "confidence": probs.max(1)}
-    own |= {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
-    if card.coverage is not None:
-        names = np.array([re.sub(r"([|\\])", r"\\\1", name) for name in classes], dtype=object)
-        members = card.members(probs) | unusable[:, None]
-        own["set"] = [escape_formula("|".join(names[row])) for row in members]
-    if card.sensitivity is not None:
-        own["flagged"] = np.where(card.flags(probs) | unusable, "yes", "no")
-    own["decision"], own["reason"] = _decide(probs, reasons, card)
-    label = column_key(card.reading.label)
-    truth = [cells for cells in inputs.unused if cells.name == label]
-    if truth and (card.reading.label_map or label not in ("label", "true_label")):
-        # `nucfl audit` cannot know which column is the outcome, nor that its 1 means "disease".
-        mapped = map_labels(truth[0].spellings, card.reading.label_map)
-        own["true_label"] = np.array([escape_formula(name) for name in mapped])[truth[0].index]
-    if explanation:
-        shares = tabulate_shares(explanation, labels.tolist())
-        own |= {str(name): column.to_numpy() for name, column in shares.items()}
-    files = (os.fsencode(name).decode(errors="backslashreplace") for name in inputs.files)
-    keys = list(map(escape_formula, files)) or range(1, len(probs) + 1)
-    copied = {"file" if inputs.files else "row": keys}
-    for cells in inputs.unused:
-        heading, taken = cells.heading, {name.casefold() for name in (*own, *copied)}
-        while escape_formula(heading).casefold() in taken:
-            heading = f"input_{heading}"
-        texts = cells.spellings.map(escape_formula).to_numpy()
-        copied[escape_formula(heading)] = texts[cells.index]
-    return pd.DataFrame(copied | own)
-
-
-def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return each row's decision and reason. With no error guarantee, no row is accepted."""
-    if card.max_error is None:
-        return np.where(reasons == "", "", "refer"), reasons
-    if card.accept_threshold is None:
-        reasons = np.where(reasons == "", "no confidence is high enough", reasons)
-    else:
-        doubtful = (reasons == "") & ~card.accepts(probs)
-        reasons = np.where(doubtful, "low confidence", reasons)
-    return np.where(reasons == "", "accept", "refer"), reasons
 
 
 def _state_guarantees(card: Card, table: pd.DataFrame) -> None:
