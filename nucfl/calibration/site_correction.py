@@ -44,6 +44,9 @@ class SiteCorrection(Settings):
     def __call__(self, probs: Floats) -> Floats:
         return softmax(self.scale * log_probabilities(probs) + self.bias)
 
+    def inverse(self) -> "SiteCorrection":
+        return SiteCorrection(scale=1 / self.scale, bias=[-b / self.scale for b in self.bias])
+
     def check(self, classes: int) -> None:
         """Raise ValueError unless this has one finite bias for each class, and a finite scale."""
         if len(self.bias) != classes:

@@ -15,7 +15,7 @@ from nucfl.calibration.query import Query, StoredPredictions
 from nucfl.client.update import ContextStore, LocalUpdate, WeightedPenalty
 from nucfl.core import Answer
 from nucfl.errors import InputError
-from nucfl.evaluation.evaluator import Assessment
+from nucfl.evaluation.assessment import Assessment
 from nucfl.models.building import extract_logits
 from nucfl.models.graph import find_leaves, find_squash
 from nucfl.protocol import records

@@ -13,7 +13,7 @@ from nucfl.config.sections import Config
 from nucfl.config.settings import validate
 from nucfl.core import Federation, Observer, Request, Total, UnansweredError, select_prefix
 from nucfl.errors import RunError, listing
-from nucfl.evaluation.evaluator import Assessment
+from nucfl.evaluation.assessment import Assessment
 from nucfl.protocol.answers import StatisticSum
 from nucfl.protocol.faults import Failure, explain_failures
 from nucfl.protocol.messages import ENVELOPE, Instruction, encode_requests, read_field

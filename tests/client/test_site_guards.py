@@ -3,7 +3,7 @@ import pytest
 
 from nucfl import InputError, RunError
 from nucfl.calibration.posthoc import temperature
-from nucfl.evaluation.evaluator import Assessment
+from nucfl.evaluation.assessment import Assessment
 from nucfl.study.config import load_config
 
 

@@ -6,7 +6,7 @@ from scipy.special import softmax
 from scipy.stats import binom, binomtest
 
 from nucfl.evaluation.scores import EDGES, at_or_above, histograms
-from nucfl.evaluation.thresholds import (
+from nucfl.evaluation.thresholds.fitting import (
     accept_threshold,
     error_bound,
     rows_for_sets,

@@ -13,7 +13,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 from nucfl.evaluation.classes import compare_with_base_rate, describe_classes, sum_by_class
 from nucfl.evaluation.scores import EDGES, histograms
-from nucfl.evaluation.thresholds import (
+from nucfl.evaluation.thresholds.fitting import (
     accept_threshold,
     class_set_thresholds,
     explain_no_threshold,

@@ -6,7 +6,8 @@ import pytest
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.query import StoredPredictions
 from nucfl.core import select_prefix
-from nucfl.evaluation.evaluator import Assessment, summarise_bins
+from nucfl.evaluation.assessment import Assessment
+from nucfl.evaluation.evaluator import summarise_bins
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import Summary
 from nucfl.study.config import load_config, resolve_values

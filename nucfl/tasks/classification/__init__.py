@@ -15,8 +15,9 @@ from nucfl.config.sections import Config
 from nucfl.core import Federation
 from nucfl.data.schema.naming import find_class
 from nucfl.errors import InputError
+from nucfl.evaluation.assessment import Assessment
 from nucfl.evaluation.bins import EvaluationBins, HoldoutBins
-from nucfl.evaluation.evaluator import Assessment, Evaluator, Metrics
+from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.evaluation.monitoring import HoldoutOutputs, describe_outputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores

@@ -15,7 +15,8 @@ from nucfl.core import Arrays, Federation, UnansweredError, select_prefix
 from nucfl.data.schema.naming import in_order
 from nucfl.evaluation.bins import HoldoutBins
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise_bins
-from nucfl.evaluation.thresholds import Thresholds, rows_for_sets
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.thresholds.fitting import rows_for_sets
 from nucfl.tasks.task import Subgroups
 
 if TYPE_CHECKING:

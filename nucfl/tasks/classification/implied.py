@@ -5,8 +5,8 @@ from nucfl.calibration.penalties import PENALTIES, PenaltyMethod
 from nucfl.calibration.posthoc import possible_methods, posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
+from nucfl.evaluation.assessment import Assessment
 from nucfl.evaluation.bins import EvaluationBins, HoldoutBins
-from nucfl.evaluation.evaluator import Assessment
 from nucfl.evaluation.monitoring import HoldoutOutputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores

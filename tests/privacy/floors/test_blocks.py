@@ -13,8 +13,9 @@ from nucfl.calibration.posthoc.temperature import Slopes, temperature_from_slope
 from nucfl.calibration.query import StoredPredictions
 from nucfl.core import Federation, published_floor
 from nucfl.evaluation import monitoring
+from nucfl.evaluation.assessment import Assessment
 from nucfl.evaluation.bins import EvaluationBins
-from nucfl.evaluation.evaluator import Assessment, Evaluator
+from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.intervals import count_pairs
 from nucfl.evaluation.risk_histogram import Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores, at_or_above

@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from pydantic import BaseModel, Field
 
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import Floats, Mask
+from nucfl.calibration.metrics import Floats
 from nucfl.core import Arrays, Federation, UnansweredError
 from nucfl.errors import listing
 from nucfl.evaluation.scores import EDGES, ConformalScores, at_or_above
+from nucfl.evaluation.thresholds.rule import Guarantees, Thresholds
 
 CONFIDENCE_LEVEL = 0.95
 
@@ -156,81 +156,6 @@ def _word_count(count: float, floor: int) -> str:
     return f"fewer than {floor}" if count < floor and floor > 1 else f"{count:.0f}"
 
 
-class Rule(BaseModel):
-    """How probabilities become decisions: accept or refer, a prediction set, and a risk flag.
-
-    Where a threshold is missing, the rule is cautious: it refers, lists every class, and flags.
-    """
-
-    accept_threshold: float | None = None
-    set_threshold: float | None = None
-    class_thresholds: list[float] | None = None  # in place of set_threshold, one for each class
-    positive: int | None = None  # the place of the class that evaluation.positive names
-    risk_threshold: float | None = None
-
-    @property
-    def has_sets(self) -> bool:
-        return self.set_threshold is not None or self.class_thresholds is not None
-
-    @property
-    def guarantee_kinds(self) -> int:
-        """How many of the three kinds of threshold there are."""
-        has_risk = self.risk_threshold is not None
-        return (self.accept_threshold is not None) + self.has_sets + has_risk
-
-    def accepts(self, probs: Floats) -> Mask:
-        least = np.inf if self.accept_threshold is None else self.accept_threshold
-        return np.asarray(probs.max(1) >= least)
-
-    def members(self, probs: Floats) -> Mask:
-        """Whether each class is in each row's prediction set, as rows x classes."""
-        return probs >= np.asarray(self.class_thresholds or self.set_threshold or 0.0)
-
-    def flags(self, probs: Floats) -> Mask:
-        """Whether each row's risk is high enough to act on. It needs `positive`."""
-        return probs[:, self.positive] >= (self.risk_threshold or 0.0)
-
-
-class Guarantees(BaseModel):
-    """The guarantees that are asked for: the keys of [decision], and what they depend on."""
-
-    max_error: float | None = None
-    coverage: float | None = None
-    per_class: bool = False
-    sensitivity: float | None = None
-    positive: int | None = None
-    grouped: bool = False  # the conformal rows are then one for each group
-
-    @property
-    def wanted(self) -> bool:
-        return bool(self.max_error or self.coverage or self.sensitivity)
-
-    @property
-    def unit(self) -> str:
-        return "groups" if self.grouped else "rows"
-
-
-class Thresholds(Rule, Guarantees):
-    """A threshold is None where it was not asked for or, with a note, cannot be guaranteed."""
-
-    rows: int = 0
-    class_rows: list[int] | None = None  # where a guarantee rests on the rows of single classes
-    sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they rest on
-    lacks_guarantee: bool = Field(default=False, exclude=True)  # one that was asked for
-
-    def hide_counts(self, floor: int) -> None:
-        """A count under `floor` becomes 0, and so does one that subtraction would give."""
-        if self.class_rows:
-            self.class_rows = [count if count >= floor else 0 for count in self.class_rows]
-            if self.rows - sum(self.class_rows) < floor:
-                self.rows = sum(self.class_rows)
-        self.rows = self.rows if self.rows >= floor else 0
-
-    def thresholds(self) -> dict[str, object]:
-        """Return this class's fields alone, for a model's card or a summary."""
-        return self.model_dump(include=set(Thresholds.model_fields))
-
-
 def fit_thresholds(
     federation: Federation,
     calibrator: Calibrator,
@@ -243,6 +168,7 @@ def fit_thresholds(
     `advice` tells the user how to get more conformal rows.
     """
     result = Thresholds(**wanted.model_dump(include=set(Guarantees.model_fields)))
+    result.risk_threshold = result.threshold
     if not result.wanted:
         return result
     by_class = wanted.per_class or wanted.sensitivity is not None
