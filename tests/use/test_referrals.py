@@ -13,7 +13,7 @@ from nucfl.cli.use import predict
 from nucfl.errors import InputError
 from nucfl.use.audit import audit_file
 
-ACCEPT_ALL = {"max_error": 0.5, "accept_threshold": 0.0, "coverage": 0.9, "set_threshold": 0.9}
+ACCEPT_ALL = {"max_error": 0.5, "accept_threshold": 0.0, "coverage": 0.9, "set_threshold": 0.3}
 
 
 @pytest.fixture
