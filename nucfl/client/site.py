@@ -134,7 +134,12 @@ class Site:
             is_large = _MOST_REGRESSIONS * rows.sizes["train"] >= rows.plan.agreed.rows
             with_regression = bool(self._keep or rows.is_among_few) or (in_detail and is_large)
             own, summary = task.fit_own_model(
-                self.name, card, splits, in_detail, with_regression=with_regression
+                self.name,
+                card,
+                splits,
+                in_detail,
+                with_regression=with_regression,
+                folds=config.evaluation.folds,
             )
         if self._keep and (table := table_of(splits["test" if is_external else "train"])):
             summary.importance = task.weigh_own_inputs(own, table)

@@ -58,6 +58,11 @@ def tabulate_joining(summaries: Sequence[SiteSummary]) -> TextTable | None:
             " Held-out rows may have helped to choose and calibrate the federation's model, which "
             "flatters it a little."
         )
+    if any(each.measured_on == "sites" for each in compared):
+        footnote += (
+            " The other two come from the fit that left the site out, which is a little hard on "
+            "the finished model."
+        )
     return TextTable(
         ["Site", "Rows measured", *models, "Gain", "95% interval"],
         rows,

@@ -16,6 +16,7 @@ from nucfl.report.joining import tabulate_joining
 from nucfl.report.overview import list_inputs, list_steps
 from nucfl.report.plots import beta_by_site, by_round, describe_model, sites_calibration
 from nucfl.report.regression import describe_regression
+from nucfl.report.validation import describe_validation
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import SiteSummary, read_simulated_sites, read_site_summary
 from nucfl.runs.records import RoundRecord, Scope, SiteResult
@@ -58,6 +59,7 @@ def write_run_page(run: Path) -> Path:
             "sites": sites_calibration(sites, stage == "calibrated", marks_worst),
         }
         regression = describe_regression(gallery, summary, card)
+        validation = describe_validation(gallery, summary)
         plots = {name: gallery.add(name, figure) for name, figure in figures.items()}
 
     return write_html(
@@ -75,6 +77,7 @@ def write_run_page(run: Path) -> Path:
         comparison=compare_simulated_sites(task, run),
         joining=compare_with_regressions(run),
         regression=regression,
+        validation=validation,
         scopes=_word_scopes(summary.scope),
         no_sites=_MASKED if is_masked else "No site shared metrics that can be shown.",
         marks_worst=marks_worst,

@@ -90,7 +90,8 @@ class SiteSummary(BaseModel):
     rows: dict[str, int]  # by split
     class_mix: list[float]
     # A site with no test rows is measured on its holdout, each row by a fit that left it out.
-    measured_on: Literal["test", "holdout"] | None = None
+    # Under evaluation.folds it is measured on its training rows, by a fit without their fold.
+    measured_on: Literal["test", "holdout", "folds", "sites"] | None = None
     federation: Metrics | None = None  # the federation's model, on those rows
     own: Metrics | None = None
     gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss

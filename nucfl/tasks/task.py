@@ -172,10 +172,12 @@ class Task(ABC):
         in_detail: bool = True,
         *,
         with_regression: bool = False,
+        folds: int | str | None = None,
     ) -> tuple[Card, SiteSummary]:
         """Correct the model for a site that trained it. `in_detail` adds the intervals.
 
         `with_regression` compares it with a regression on the site's rows alone, if it has a table.
+        With `folds`, the test split is the training rows, predicted out of fold.
         """
 
     @abstractmethod

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from nucfl.runs.records import Summary
 
 _OF_A_RISK: dict[str, tuple[str, Scale, float | None]] = {
-    "observed_to_expected": ("Observed to expected (O/E)", "log", 1),
-    "intercept": ("Calibration intercept", "plain", 0),
-    "slope": ("Calibration slope", "plain", 1),
+    "observed_to_expected": ("O/E", "log", 1),
+    "intercept": ("Intercept", "plain", 0),
+    "slope": ("Slope", "plain", 1),
     "auroc": ("AUROC", "logit", None),
 }
 

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from nucfl.calibration import site_correction
+from nucfl.calibration.blocks import identify_people
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats, Labels, Mask, bin_sums, compute_metrics, softmax
 from nucfl.calibration.query import Pool, Predictions, StoredPredictions, take_rows
+from nucfl.config.sections import BY_SITE
 from nucfl.core import Split
 from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.evaluation.intervals import Z
@@ -40,6 +42,7 @@ def fit_own_model(
     basis: Literal["member", "labelled"] = "member",
     *,
     with_regression: bool = False,
+    folds: int | str | None = None,
 ) -> tuple[Card, SiteSummary]:
     """Training and calibration rows fit the correction, and conformal rows the thresholds.
 
@@ -63,7 +66,7 @@ def fit_own_model(
     advice = "Raise data.holdout" if basis == "member" else "Give more labelled rows"
     thresholds = fit_thresholds(pool, own.calibrator, card, classes, advice)
     summary.lacks_guarantee = thresholds.lacks_guarantee
-    _measure(summary, rows, correction, thresholds, in_detail, with_regression)
+    _measure(summary, rows, correction, thresholds, in_detail, with_regression, folds)
 
     held_out = np.concatenate(
         [rows.probs[split][first_of_each_group(splits[split])] for split in _HOLDOUT]
@@ -163,6 +166,16 @@ class _Rows:
                 probs[folds == fold] = correction(probs[folds == fold])
         return probs
 
+    def correct_out_of_fold(self) -> Floats:
+        """Correct each test row as training rows are, by a fit that saw none of its person's."""
+        test, probs = self.splits["test"], self.probs["test"]
+        parts, corrected = identify_people(test) % site_correction.FOLDS, probs.copy()
+        for out in (parts == part for part in np.unique(parts)):
+            labels = test.labels[~out]
+            fit = site_correction.fit_correction(probs[~out], labels, len(labels), self.source)
+            corrected[out] = fit(probs[out])
+        return corrected
+
     def join(self, names: tuple[Split, ...]) -> StoredPredictions:
         """Join these splits, with the federation's calibration folded into the logits."""
         splits = [self.splits[name] for name in names]
@@ -188,10 +201,16 @@ def _measure(
     thresholds: Thresholds,
     in_detail: bool,
     with_regression: bool,
+    folds: int | str | None,
 ) -> None:
     """Compare the two models, on rows that did not fit the correction that judges them."""
     no_guarantee = Thresholds(positive=thresholds.positive, grouped=thresholds.grouped)
-    if len((before := rows.join(("test",))).labels):
+    if folds:
+        before, is_left_out = rows.join(("test",)), folds == BY_SITE
+        summary.measured_on = "sites" if is_left_out else "folds"
+        # A fit without this site may need a correction that the final one, which had it, does not.
+        own = rows.correct_out_of_fold() if correction or is_left_out else None
+    elif len((before := rows.join(("test",))).labels):
         summary.measured_on = "test"
         own = correction(rows.probs["test"]) if correction else None
     elif len((before := rows.join(_HOLDOUT)).labels):
@@ -216,13 +235,13 @@ def _measure(
     )
     summary.federation, summary.own = evaluate(before, no_guarantee), evaluate(after, thresholds)
     if with_regression:
-        names: tuple[Split, ...] = ("test",) if summary.measured_on == "test" else _HOLDOUT
+        names: tuple[Split, ...] = _HOLDOUT if summary.measured_on == "holdout" else ("test",)
         losses = -after.logits[np.arange(len(before.labels)), after.labels]
-        measured = [rows.splits[name] for name in names]
+        measured = None if folds else [rows.splits[name] for name in names]
         summary.alone = compare_with_own_regression(rows.splits["train"], measured, losses)
     gains = (after.logits - before.logits)[np.arange(len(before.labels)), before.labels]
     gains = gains[first_of_each_group(before)]
     # A few rows may lack the rare, large losses that offset the gains, so they get no interval.
-    if correction and len(gains) >= _FEWEST_FOR_INTERVAL:
+    if own is not None and len(gains) >= _FEWEST_FOR_INTERVAL:
         margin = Z * gains.std(ddof=1) / np.sqrt(len(gains))
         summary.gain_interval = float(gains.mean() - margin), float(gains.mean() + margin)

@@ -24,25 +24,35 @@ _MOST_WORK = 2 * 10**8
 
 
 def compare_with_own_regression(
-    train: Predictions, measured: Sequence[Predictions], own_losses: Floats
+    train: Predictions, measured: Sequence[Predictions] | None, own_losses: Floats
 ) -> SiteRegression | None:
-    """`own_losses` are the log losses of the site's own model on the `measured` splits, in turn."""
+    """`own_losses` are the log losses of the site's own model on the `measured` splits, in turn.
+
+    With no such splits they are of the training rows, on which the regression is cross-validated.
+    """
     if not len(train.labels) or (table := table_of(train)) is None:
         return None
     classes = len(table.schema.classes)
     if len(train.labels) * table.schema.encoded_shape[0] * classes > _MOST_WORK:
         return None
-    measured = [split for split in measured if len(split.labels)]
     x = np.concatenate(list(train.inputs()))
-    new = np.concatenate([batch for split in measured for batch in split.inputs()])
     # The least spread is that of an even flag, so that a rare one is penalised no less.
     centre, spread = x.mean(0), np.maximum(x.std(0), 0.5)
-    x, new = (((own - centre) / spread).clip(-_REACH, _REACH) for own in (x, new))
-    variance = _choose_variance(x, train.labels, identify_people(train), classes)
-    labels = np.concatenate([split.labels for split in measured])
-    losses = _fit_and_measure(x, train.labels, classes, variance, new, labels)
-    groups = [split.groups for split in measured if split.groups is not None]
-    people = np.unique_inverse(np.concatenate(groups))[1] if groups else np.arange(len(labels))
+    x, people = ((x - centre) / spread).clip(-_REACH, _REACH), identify_people(train)
+    variance = _choose_variance(x, train.labels, people, classes)
+    if measured is None:
+        # These parts differ from those that chose the penalty.
+        losses, parts, y = np.zeros(len(x)), people % (_FOLDS + 1), train.labels
+        for out in (parts == part for part in np.unique(parts)):
+            losses[out] = _fit_and_measure(x[~out], y[~out], classes, variance, x[out], y[out])
+    else:
+        measured = [split for split in measured if len(split.labels)]
+        new = np.concatenate([batch for split in measured for batch in split.inputs()])
+        new = ((new - centre) / spread).clip(-_REACH, _REACH)
+        labels = np.concatenate([split.labels for split in measured])
+        losses = _fit_and_measure(x, train.labels, classes, variance, new, labels)
+        ids = [split.groups for split in measured if split.groups is not None]
+        people = np.unique_inverse(np.concatenate(ids))[1] if ids else np.arange(len(labels))
     return SiteRegression(nll=losses.mean(), gain_interval=_interval(losses - own_losses, people))
 
 

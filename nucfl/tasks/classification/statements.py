@@ -113,11 +113,12 @@ def compare_models(summaries: Sequence[SiteSummary]) -> TextTable | None:
         return [f"{accuracy:.2%}", f"{last:.2%}", f"{nll:.3f}"]
 
     short = [each.site for each in summaries if each.lacks_guarantee]
+    is_left_out = any(each.measured_on == "sites" for each in summaries)
     before, own = zip(*pairs, strict=True)
     return TextTable(
         ["Model", "Accuracy", "At worst" if many else "ECE", "NLL"],
         [
-            ["The federation's", *describe(before)],
+            ["Without the site" if is_left_out else "The federation's", *describe(before)],
             ["Each site's own" if many else "This site's own", *describe(own)],
         ],
         caption,
