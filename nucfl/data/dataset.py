@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nucfl.config.data import ReadOptions
-from nucfl.data.findings import Finding, data_error, does_not_fit
+from nucfl.data.findings import Finding, Stop, data_error, does_not_fit
 from nucfl.data.identity import Checksums
 from nucfl.data.images.dicom import Display
 from nucfl.data.images.files import ImageFiles
@@ -72,7 +72,8 @@ class Dataset:
     unfound: Mapping[str, str] = field(default_factory=dict)  # other such names, with their keys
     # For each input whose bounds leave few people between them: those beyond its emptier end.
     clipped: Mapping[str, int] = field(default_factory=dict)
-    # What the reader and the checks mended or noted.
+    # What the reader and the checks mended or noted. New rows may also have a stop here, since
+    # `monitor` reads such a file all the same. `nucfl.drift` raises it.
     findings: tuple[Finding, ...] = ()
     confirmed: Collection[str] = ()  # the names in data.confirm, with LABELS for the label's
     # The hash of the backbone that prepared `x`, and of what each row was made from.
@@ -145,8 +146,8 @@ class Dataset:
 
     @property
     def notes(self) -> list[str]:
-        """The findings as sentences."""
-        return [str(finding) for finding in self.findings]
+        """What was mended or noted, as sentences."""
+        return [str(finding) for finding in self.findings if not isinstance(finding, Stop)]
 
     def fingerprint(self) -> str:
         """Checkpoints hold digests of this, so its value must never change."""
@@ -253,6 +254,8 @@ class NewDataset(Dataset):
     unused: Sequence["Cells"] = ()  # a table's columns that are not inputs
     files: Sequence[str] = ()  # each image's path inside its folder
     reasons: Sequence[str] = ()  # why each row is referred whatever its confidence, or ""
+    # By column: each row's category if the model lacks it, and else "". `x` has NaN for those.
+    unknown: Mapping[str, NDArray[np.object_]] = field(default_factory=dict)
     has_named_groups: bool = False  # and not ones that were found, whose ids other files may reuse
 
     @classmethod
@@ -281,4 +284,6 @@ class NewDataset(Dataset):
         rows = np.asarray(indices, dtype=np.int64)
         files, reasons = (own and [own[row] for row in rows] for own in (self.files, self.reasons))
         unused = [replace(cells, index=cells.index[rows]) for cells in self.unused]
-        return replace(super().take(rows), files=files, reasons=reasons, unused=unused)
+        unknown = {name: own[rows] for name, own in self.unknown.items()}
+        taken = replace(super().take(rows), unused=unused, unknown=unknown)
+        return replace(taken, files=files, reasons=reasons)

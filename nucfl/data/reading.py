@@ -170,7 +170,7 @@ def read(
     if schema is None:
         dataset = read_labelled(source, options, own or options, not backbone, test, at_site)
     else:
-        dataset = _read_new(source, options, schema, keep)
+        dataset = images.check_new_scans(_read_new(source, options, schema, keep), options)
         if backbone is None:
             dataset = _conform(dataset, options, schema)
     return backbone.prepare(dataset, options) if backbone else dataset
@@ -267,7 +267,7 @@ def _read_new(source: Any, options: ReadOptions, schema: Schema, keep: Keep) -> 
             rows = read_new_images(opened, options, schema, labelled)
         else:
             rows = read_new_table(opened, options, schema, labelled)
-            reader.check_new_table(opened, rows, options, schema)
+            rows = reader.check_new_table(opened, rows, options, schema)
         if labelled:
             rows = grouping.group_new_rows(rows, options, opened)
     return rows

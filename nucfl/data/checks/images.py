@@ -1,17 +1,21 @@
 """Checks for images that decode without error, but not to the picture that they hold."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from nucfl.config.data import PIXELS
+from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.checks import ParsedSource
+from nucfl.data.dataset import Dataset, NewDataset
 from nucfl.data.findings import Finding, Mend, Note, Remedy, Stop, is_confirmed
 from nucfl.data.images.contrast import FLAT_LEVELS, Contrast
 from nucfl.errors import listing
+from nucfl.evaluation.intervals import wilson_interval
 
 # The end of a series may rightly show nothing, so dark pictures stop a run only from this share.
 _MANY = 1 / 4
+_STRICT = 3  # times the variance, which makes a 95% bound one of 3.4 standard errors
 
 
 def check_scan_contrast(source: ParsedSource) -> Iterator[Finding]:
@@ -20,28 +24,62 @@ def check_scan_contrast(source: ParsedSource) -> Iterator[Finding]:
     if dataset.kind != "images" or is_confirmed(PIXELS, options):
         return
     scans = dataset.image_files(options).measure()
-    if any(scan.has_short_table for scan in scans.values()):
-        yield Mend(
-            "A VOI table holds other bits than it declares, and was scaled by those it holds."
-        )
-    flat, has_sure_fault = _find_flat(scans)
+    yield from _check_tables(scans)
+    flat, sure = _find_flat(scans)
     if not flat:
         return
     is_many, has_window = len(flat) >= _MANY * len(scans), PIXELS in options.bounds
     if has_window:  # a server chooses it, so what follows from it must not turn on a few people
         ids = (sign.ids[flat] for sign in source.signs if sign.strength in ("named", "strong"))
         is_many &= min([len(flat), *(len(np.unique(own)) for own in ids)]) >= source.floor
-    count = f"{len(flat):,} of {len(scans):,} DICOM or 16-bit images come out nearly flat in 8 bits"
-    if not is_many and (has_window or not has_sure_fault):
-        yield Note(f"{count}, as in a viewer with the same window.")
-        return
+    if not is_many and (has_window or not sure):
+        yield Note(f"{_count_flat(scans, flat)}, as in a viewer with the same window.")
+    else:
+        yield _stop_at_flat(dataset, options, scans, flat)
+
+
+def check_new_scans(rows: NewDataset, options: ReadOptions) -> NewDataset:
+    """The same for a model's new rows, while they are still paths. A flat one is referred.
+
+    A few files may be dark by chance, so the share that stops them must be beyond it.
+    """
+    if rows.kind != "images" or is_confirmed(PIXELS, options):
+        return rows
+    scans = rows.image_files(options).measure()
+    rows, (flat, sure) = rows.with_findings(*_check_tables(scans)), _find_flat(scans)
+    if len(sure) < len(scans) and wilson_interval(len(flat), len(scans), _STRICT)[0] < _MANY:
+        # It takes many files that leave two bits unused to show that they are on another scale.
+        flat = sorted({*sure, *(row for row in flat if scans[row].is_flat)})
+        found: Finding = Note(f"{_count_flat(scans, flat)}, so they are referred.")
+    elif flat:
+        found = _stop_at_flat(rows, options, scans, flat)
+    if not flat:
+        return rows
+    reasons = np.where(np.isin(np.arange(len(rows)), flat), "nearly flat in 8 bits", "")
+    return replace(rows, reasons=reasons.tolist()).with_findings(found)
+
+
+def _check_tables(scans: Mapping[int, Contrast]) -> Iterator[Mend]:
+    if any(scan.has_short_table for scan in scans.values()):
+        yield Mend(
+            "A VOI table holds other bits than it declares, and was scaled by those it holds."
+        )
+
+
+def _count_flat(scans: Mapping[int, Contrast], flat: Sequence[int]) -> str:
+    return f"{len(flat):,} of {len(scans):,} DICOM or 16-bit images come out nearly flat in 8 bits"
+
+
+def _stop_at_flat(
+    dataset: Dataset, options: ReadOptions, scans: Mapping[int, Contrast], flat: list[int]
+) -> Stop:
     window, remedies = _propose_window(list(scans.values())), []
     advice = "No one window suits them all, so save them on one scale, or with 8 bits."
     if window and window != options.bounds.get(PIXELS):
         advice = "Say in data.bounds which values are black and white."
         remedies = [Remedy("bounds", {PIXELS: window})]
-    yield Stop(
-        f"{count}: {listing(np.asarray(dataset.x)[flat], most=3)}. {advice}",
+    return Stop(
+        f"{_count_flat(scans, flat)}: {listing(np.asarray(dataset.x)[flat], most=3)}. {advice}",
         "bad-values",
         "data.bounds",
         remedies=remedies,
@@ -49,8 +87,8 @@ def check_scan_contrast(source: ParsedSource) -> Iterator[Finding]:
     )
 
 
-def _find_flat(scans: Mapping[int, Contrast]) -> tuple[list[int], bool]:
-    """The rows that are nearly flat, and whether one of them cannot be meant so."""
+def _find_flat(scans: Mapping[int, Contrast]) -> tuple[list[int], set[int]]:
+    """The rows that are nearly flat, and those of them that cannot be meant so."""
     deep = {row: s for row, s in scans.items() if s.full_scale and s.high > s.low}
     sure = {row for row, s in deep.items() if s.high * 255 <= FLAT_LEVELS * s.full_scale}
     sure |= {row for row, s in scans.items() if s.is_white}
@@ -61,7 +99,7 @@ def _find_flat(scans: Mapping[int, Contrast]) -> tuple[list[int], bool]:
         span = max(s.high for s in deep.values()) - min(s.low for s in deep.values())
         dim = set(deep) if 4 * span <= max(s.full_scale for s in deep.values()) else dim
     flat |= dim if len(dim) >= _MANY * len(scans) else set()
-    return sorted(flat | sure), bool(sure)
+    return sorted(flat | sure), sure
 
 
 def _propose_window(scans: Sequence[Contrast]) -> list[float] | None:

@@ -1,6 +1,5 @@
 """What reading a table found in the columns that are used, and whether its text is garbled."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence, Set
 from typing import TYPE_CHECKING
@@ -14,8 +13,6 @@ from nucfl.data.schema.schema import Schema
 
 if TYPE_CHECKING:
     from nucfl.data.tables.table import Cells, Table
-
-log = logging.getLogger("nucfl")
 
 _ACCENTED = "\xc0-\xd6\xd8-\xf6\xf8-\xff"
 _LOWER, _CONSONANT = "[a-z\xdf-\xf6\xf8-\xff]", "[b-df-hj-np-tv-xzB-DF-HJ-NP-TV-XZ]"
@@ -44,15 +41,16 @@ def check_table(source: ParsedSource) -> Iterator[Finding]:
         yield from found or _check_partly_utf8(table, source.options)
 
 
-def check_new_table(table: "Table", rows: NewDataset, options: ReadOptions, schema: Schema) -> None:
+def check_new_table(
+    table: "Table", rows: NewDataset, options: ReadOptions, schema: Schema
+) -> NewDataset:
     """The same for a model's new rows. Text that it learnt as garbled must stay garbled."""
     unused = {cells.position for cells in rows.unused}
     read = [cells for cells in table.columns if cells.position not in unused]
     known = {name for column in schema.columns for name in (column.name, *column.categories)}
     found = [*table.findings_in(read), *_check_encoding(table, read, options, known)]
     raise_stops(found := unconfirmed(found, options), table.origin, options)
-    for finding in found:
-        log.warning(f"{table.origin}: {finding}")
+    return rows.with_findings(*found)
 
 
 def _check_encoding(

@@ -15,6 +15,20 @@ from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing
 
 
+def name_unknown(
+    x: NDArray[Any], columns: Sequence[Column], schema: Schema
+) -> dict[str, NDArray[np.object_]]:
+    """For each column that has some: each row's category if the model lacks it, or else ""."""
+    agreed = {column.name: {*column.categories} for column in schema.columns if column.categories}
+    found = {}
+    for values, own in zip(x.T, columns, strict=True):
+        if (known := agreed.get(own.name)) and not {*own.categories} <= known:
+            # NaN sorts last, so a missing value finds the text that is appended.
+            names = np.array([*("" if n in known else n for n in own.categories), ""], object)
+            found[own.name] = names[np.searchsorted(own.codes, values)]
+    return found
+
+
 def check_unnamed(
     x: NDArray[Any], columns: Sequence[Column], schema: Schema, origin: str
 ) -> Iterator[Finding]:

@@ -1,6 +1,5 @@
 """A table, DataFrame or array of new rows, read by a finished model's schema."""
 
-import logging
 import math
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Keep, NewDataset
 from nucfl.data.dictionary.absent import check_lacking, unmapped_stop
 from nucfl.data.dictionary.mapping import map_table
-from nucfl.data.dictionary.unnamed import check_unnamed
+from nucfl.data.dictionary.unnamed import check_unnamed, name_unknown
 from nucfl.data.findings import Mend, collecting, does_not_fit, raise_stops, unconfirmed
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import compact, conform_columns
@@ -40,8 +39,6 @@ from nucfl.data.tables.values import (
 from nucfl.errors import InputError, listing
 
 _FEW_ROWS = 100
-
-log = logging.getLogger("nucfl")
 
 
 def read_new_table(
@@ -123,9 +120,7 @@ def _read_content(table: Table, options: ReadOptions, schema: Schema) -> NewData
         raise header.not_found(table.origin, [cells.heading for cells in named])
     if options.image:
         paths, mends = read_paths(table, cells, options)
-        for mend in mends:
-            log.warning(f"{table.origin}: {mend}")
-        return NewDataset.of(paths, schema, table.origin, "images", named)
+        return NewDataset.of(paths, schema, table.origin, "images", named).with_findings(*mends)
     unused = [other for other in named if other is not cells]
     return NewDataset.of(read_texts(cells), schema, table.origin, "array", unused)
 
@@ -145,12 +140,13 @@ def _read_columns(table: Table, options: ReadOptions, schema: Schema) -> NewData
             elif column.kind == "category":
                 columns[place], x[:, place] = reader.categories(cells, column.categories)
     raise_stops(findings, table.origin, options)
-    for mend in (*findings, *check_unnamed(x, columns, schema, table.origin)):
-        if isinstance(mend, Mend):
-            log.warning(mend.about(table.origin))
+    # Whether unknown categories stop a file is for `nucfl.drift`, which counts people.
+    findings += (f for f in check_unnamed(x, columns, schema, table.origin) if isinstance(f, Mend))
+    unknown = name_unknown(x, columns, schema)
     unused = [cells for cells in table.columns if cells.name and cells.name not in found]
     x = conform_columns(x, columns, schema, table.origin)
-    return NewDataset.of(x, schema, table.origin, "table", unused)
+    rows = NewDataset.of(x, schema, table.origin, "table", unused)
+    return replace(rows, unknown=unknown).with_findings(*findings)
 
 
 def _read_flat_rows(table: Table, options: ReadOptions, schema: Schema) -> NewDataset:

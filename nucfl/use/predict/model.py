@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.config.data import ReadOptions
+from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.config.settings import validate
 from nucfl.data.dataset import UNLABELLED, Dataset, Keep, NewDataset
 from nucfl.data.dictionary.names import merge_entries
 from nucfl.data.dictionary.sites import for_new_file
+from nucfl.data.findings import Stop
 from nucfl.data.reading import read
 from nucfl.data.schema.encoder import Encoder, as_tensor
 from nucfl.data.schema.naming import column_key
@@ -50,6 +51,7 @@ log = logging.getLogger("nucfl")
 
 # The keys that `--set` may change: for any new file, and for one whose labels are used.
 FILE_KEYS = (
+    "bounds",
     "columns",
     "confirm",
     "decimal",
@@ -192,6 +194,9 @@ class Model:
         if self.study:
             options = for_new_file(source, options, self.study)
         rows = read(source, options, schema, backbone=backbone, keep=keep)
+        if keep != "labels":  # `adapt` and `monitor` put these among their own notes
+            for finding in (each for each in rows.findings if not isinstance(each, Stop)):
+                log.warning(finding.about(rows.origin))
         return refer_rows(rows, schema)
 
     def reasons_to_refer(self, x: Any) -> list[str]:
@@ -260,7 +265,10 @@ class FinishedBackbone:
             cut = find_cut(np.asarray(dataset.x), takes)
         if backbone.frozen:
             rows = spool(self._features(rows, blank), (len(rows), backbone.width), np.float32)
-        reasons = np.select([blank, cut], ["blank", "longer than this model reads"], "").tolist()
+        earlier = np.array(dataset.reasons or "")
+        reasons = np.select(
+            [blank, cut], ["blank", "longer than this model reads"], earlier
+        ).tolist()
         return replace(dataset, x=load_if_small(rows), kind=self.schema.kind, reasons=reasons)
 
     def _features(self, rows: Rows, blank: NDArray[np.bool_]) -> Iterator[NDArray[Any]]:
@@ -320,6 +328,9 @@ def change_options(
         names = listing(f"data.{key}" for key in keys)
         raise InputError(f"Here --set only says how to read the input: {names}.")
     options = validate(ReadOptions, {**trained.model_dump(), **changes}, "data")
+    if "bounds" in changes and options.bounds.keys() != {PIXELS}:
+        raise InputError(f"Of data.bounds, --set takes only data.bounds.{PIXELS} here.")
+    options = options.model_copy(update={"bounds": trained.bounds | options.bounds})
     entries = merge_entries(trained.map, options.map)
     confirm = list(dict.fromkeys([*trained.confirm, *options.confirm]))
     return options.model_copy(update={"map": entries, "confirm": confirm})
