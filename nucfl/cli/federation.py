@@ -186,7 +186,7 @@ def client(
     try:
         from nucfl.deploy.join import join
 
-        join(
+        kept = join(
             site_kit,
             data,
             state,
@@ -204,7 +204,7 @@ def client(
         raise Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, before)
-    show("The run has finished.")
+    show(f"The run has finished. {kept}".rstrip())
 
 
 def _word_approve_command(kit: Path) -> str:

@@ -63,9 +63,10 @@ def adapt(
 ) -> None:
     """Fit a finished model to a new site's rows."""
     from nucfl.cli.display import show_site
-    from nucfl.use.adapt import adapt_model
+    from nucfl.use.adapt import adapt_model, choose_place
 
-    show_site(*adapt_model(run, data, out, assignments or ()), out)
+    card, summary = adapt_model(run, data, out, assignments or ())
+    show_site(card, summary, choose_place(out, card))
 
 
 def monitor(

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from flwr.app import Context, Message
@@ -32,9 +33,19 @@ from nucfl.runtime.system import is_disk_full
 
 Trained = tuple[int, dict[str, float]]  # the steps taken, and the details that were measured
 TrainingLoop = Callable[[Trainer], Trained]
-Keep = Callable[[Mapping[str, Tensor], Card, SiteSummary], None]
 
 log = logging.getLogger("nucfl")
+
+
+class Keep(Protocol):
+    """Where a real site's own model goes."""
+
+    def receiving(self) -> AbstractContextManager[None]:
+        """It sees any error in fitting or keeping the model, before a protection hides that."""
+
+    def __call__(
+        self, weights: Mapping[str, Tensor], card: Card, summary: SiteSummary, rows: SiteRows
+    ) -> None: ...
 
 
 def _refuse_overflow(logits: Floats) -> Floats:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import get_args
 
@@ -102,7 +103,8 @@ class Site:
             case requests.Describe():
                 return self._describe(job.rows())
             case requests.Delivery():
-                return self._receive(request, job, rules)
+                with self._keep.receiving() if self._keep else nullcontext():
+                    return self._receive(request, job, rules)
         raise TypeError(f"{request.name} has no site's half")
 
     def _describe(self, rows: SiteRows) -> Answer:
@@ -153,7 +155,7 @@ class Site:
         if self._keep is None:
             changes = SiteModel.of(federation, own, summary)
             return Answer(details={requests.OWN_MODEL: changes.model_dump_json()})
-        self._keep(weights, own, summary)
+        self._keep(weights, own, summary, rows)
         return Answer()
 
     def _load_rows(self, rules: Rules, instruction: Instruction, is_joining: bool) -> SiteRows:

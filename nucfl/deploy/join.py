@@ -36,8 +36,8 @@ def join(
     masker: Masker,
     approved: Terms | Literal["any"] | None = None,
     approve_command: str = "nucfl approve",
-) -> None:
-    """Check the data, then answer the server until its run has finished."""
+) -> str:
+    """Check the data, and answer the server until its run has finished. Say where the model is."""
     policy = replace(policy, own=options or ReadOptions())
     if isinstance(approved, dict):
         approved = approved | {CONFIRM: policy.own.confirm}
@@ -84,8 +84,9 @@ def join(
         site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)
         left_out = Node(kit, client_app(site.handle), patience).run()
         # A site that has written its model has it, even if its word of that came too late.
-        if left_out and not keep.was_sent:
+        if left_out and not (keep.kept or keep.failure):
             raise RunError(f"The run has finished without this site. The server says:\n{left_out}")
+    return keep.kept
 
 
 def _has_only_own_keys(options: ReadOptions) -> bool:

@@ -98,7 +98,8 @@ class SiteSummary(BaseModel):
     alone: SiteRegression | None = None
     importance: Importance | None = None  # on its own rows. A simulated site has none
     lacks_guarantee: bool = False  # one that was asked for, and that its rows cannot support
-    data: str | None = None  # the path of a real site's rows
+    # The path of a real site's rows. Of an adapted model: that of its source, or the simulation's.
+    data: str | None = None
     privacy: PrivacyStatement | None = None
     notes: list[str] = Field(default_factory=list)
 

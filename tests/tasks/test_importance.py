@@ -36,7 +36,9 @@ def test_the_run_and_each_site_report_the_mean_size_of_the_shares(run, base, rea
     done = run({"privacy.secure_aggregation": "updates"}, engine=sites)
     tables = [pd.read_csv(path) for path in base["data"]["sites"]]
     own = read_site_summary(tmp_path / "own")
-    adapted = adapt_model(done.path, sites.paths["b"], tmp_path / "adapted", [])[1]
+    adapted = adapt_model(
+        done.path, sites.paths["b"], tmp_path / "adapted", ["data.confirm=training_rows"]
+    )[1]
     for folder, rows, importance in (
         (done.path, pd.concat(tables), done.summary["importance"]),
         (tmp_path / "own", tables[0], own.importance.model_dump()),
