@@ -31,7 +31,7 @@ class Identity(BaseModel, frozen=True, protected_namespaces=()):
         return self.model_dump(exclude_defaults=True)
 
     def __str__(self) -> str:
-        parts = [f"Model {self.model_id}", f"outcome {visible(self.outcome)}"]
+        parts = [f"Model {self.model_id} predicts {visible(self.outcome)}"]
         parts += [f"study {self.study}"] * bool(self.study)
         source = f"made from the federation's model {self.federation_model_id}"
         return "; ".join(parts + [source] * bool(self.federation_model_id)) + "."

@@ -88,6 +88,7 @@ def test_sets_and_decisions_follow_the_thresholds(make_run, patients_csv):
     promises = {"max_error": 0.1, "accept_threshold": middle, "coverage": 0.9}
     rows = predicted(make_run(patients_csv, set_threshold=middle, **promises), patients_csv)
     own = ["label", "confidence", "p_cold", "p_flu", "p_well", "set", "decision", "reason"]
+    own += ["model_outcome", "model_study", "model_id"]
     assert list(rows[0]) == ["row", "input_label", *own]
     for row, p in zip(rows, probs, strict=True):
         label = ["cold", "flu", "well"][p.argmax()]

@@ -12,6 +12,7 @@ from nucfl.errors import InputError
 from nucfl.evaluation.monitoring import Drift
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.html import write_html
+from nucfl.runs.identity import Identity
 from nucfl.runtime.files import Output, has_json_keys, write_atomically, writing
 from nucfl.tasks.wording import Verdict
 from nucfl.use.monitor.checks import FALSE_ALARMS, Findings, GuaranteeCheck, check_rows
@@ -38,10 +39,12 @@ def monitor_file(
     options = change_options(card.reading, parse_assignments(assignments), LABELLED_KEYS)
     rows = read_new_rows(data, model, options)
 
-    # The name depends only on what was fitted, so that it outlasts the card's gaining fields.
     fitted = card.model_dump_json(include=_FITTED, exclude_defaults=True)
     name = hashlib.sha256(fitted.encode()).hexdigest()[:16]
-    path = out / f"history-{name}.safetensors"
+    released = out / f"history-{name}.safetensors"
+    # Only a model of an earlier release, which names no study, can have begun its history there.
+    is_begun = card.identity.study is None and released.exists()
+    path = released if is_begun else out / f"history-{card.identity.model_id}.safetensors"
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / "lock"):
@@ -50,7 +53,7 @@ def monitor_file(
             with output.replacing() as staged:
                 text = findings.model_dump_json(indent=1, by_alias=True)
                 write_atomically(staged / record.name, text + "\n")
-                _write_page(findings, staged)
+                _write_page(findings, card.identity, staged)
             if history.looks:
                 history.save(path)
     return findings, out / "report.html"
@@ -100,7 +103,8 @@ def _word_outputs(check: Drift) -> str:
     )
 
 
-def _write_page(findings: Findings, out: Path) -> None:
+def _write_page(findings: Findings, identity: Identity, out: Path) -> None:
     whose = f"The model for {findings.site}" if findings.site else "The federation's model"
     values = {"findings": findings, "verdict": judge(findings), "false_alarms": FALSE_ALARMS}
+    values["identity"] = identity
     write_html(out / "report.html", "monitor.html", title=f"{whose}, on {findings.file}", **values)

@@ -115,7 +115,8 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     schema = model.card.data_schema
     signature = _choose_signature(model.backbone, schema)
     program = _trace(model, signature)
-    for key, value in (_metadata(model.card) | signature.metadata).items():
+    identity = model.card.identity.model_dump()
+    for key, value in (_metadata(model.card) | signature.metadata | identity).items():
         program.model.metadata_props[key] = json.dumps(value, ensure_ascii=False)
     with output.replacing() as staged:
         program.save(staged / out.name)
@@ -125,6 +126,7 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     for name in others:
         log.info(f"Its weights are in {name}, which must stay beside it.")
     log.info(f"Wrote {out}. Input: {signature.wording}. Output: {listing(schema.classes)}.")
+    log.info("%s", model.card.identity)
     if schema.columns:
         names = listing((column.name for column in schema.columns), most=30)
         log.info(f"The columns are {names}; NaN is a missing value.")

@@ -51,6 +51,7 @@ def predict_file(
         with Output("predict", out).replacing() as staged:
             table.to_csv(staged / out.name, errors="backslashreplace", compression=None, **_CSV)
         log.info(f"Wrote {len(table):,} predictions to {out}.")
+    log.info("%s", card.identity)
     if explanation:
         log.info(state_method(explanation, np.array(inputs.reasons) == ""))
     _state_guarantees(card, table)

@@ -44,6 +44,10 @@ def tabulate_predictions(
     if explanation:
         shares = tabulate_shares(explanation, labels.tolist())
         own |= {str(name): column.to_numpy() for name, column in shares.items()}
+    # These come last, so that a program that reads the others by position still can.
+    own |= {
+        name: np.full(len(probs), escape(v), object) for name, v in card.identity.columns.items()
+    }
     files = (os.fsencode(name).decode(errors="backslashreplace") for name in inputs.files)
     keys = list(map(escape, files)) or range(1, len(probs) + 1)
     copied = {"file" if inputs.files else "row": keys}
