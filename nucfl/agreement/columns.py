@@ -15,6 +15,10 @@ _STEPS = 2.0 ** (np.arange(-36, 72) / 3)
 _EDGES = np.unique([*-_STEPS[::3], *_STEPS, *_CODES, *np.nextafter(_CODES, np.inf)])
 CELLS = len(_EDGES) + 1
 _IS_CODE = np.isin(np.insert(_EDGES, 0, np.nan), _CODES)
+# Each cell's low and high, with few digits. A whole number's own cell ends just above it.
+ENDS = np.where(np.isin(_EDGES, np.nextafter(_CODES, np.inf)), _EDGES + 1e-4, _EDGES)
+ENDS = np.array([-np.inf, *(float(f"{edge:.6g}") for edge in ENDS), np.inf])
+ENDS = np.column_stack([ENDS[:-1], ENDS[1:]])
 _POSITIONS = np.cumsum(np.isin(np.insert(_EDGES, 0, np.nan), [*-_STEPS, *_STEPS]))  # on that scale
 
 # Among real hospitals, the chance that one's value exceeds the others' has not passed this.

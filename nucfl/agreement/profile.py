@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
@@ -21,6 +22,8 @@ from nucfl.data.people.copies import RowHashes
 from nucfl.data.schema.features import inputs_last
 from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import people_of
+from nucfl.drift.federation import Cells, describe_federation
+from nucfl.drift.reference import InputReference
 from nucfl.errors import Fault, InputError
 
 # These keep the sums small. The classes and the features beyond them are not compared.
@@ -79,8 +82,8 @@ class Sample:
         """`rows` are in random order."""
         profile, labels = Profile.of(schema), rows.match_labels(schema)
         firsts = np.sort(np.unique(people_of(rows), return_index=True)[1])
-        most = np.clip(_MOST_VALUES // math.prod(schema.shape), 500, _MOST_PEOPLE)
-        chosen = firsts[labels[firsts] < profile.classes][: most if profile.features else 0]
+        most = _most_people(schema) if profile.features else 0
+        chosen = firsts[labels[firsts] < profile.classes][:most]
         kept = rows.take(chosen).conform(schema)
         return cls(schema, np.asarray(kept.x, np.float64), kept.y)
 
@@ -149,6 +152,32 @@ class Sample:
     @cached_property
     def _profile(self) -> Profile:
         return Profile.of(self.schema)
+
+
+def publish_profile(
+    schema: Schema, histograms: Floats | None, examples: Sequence[int], sparse: Sequence[str]
+) -> InputReference:
+    """The sites' summed histograms as a model keeps them. `examples` are each site's rows."""
+    cells = {}
+    # An image's histogram is of single pixels, which no new file is compared by.
+    for place, counts in enumerate([] if histograms is None or schema.is_image else histograms):
+        counts = counts.sum(0)
+        if schema.columns and (column := schema.columns[place]).kind == "category":
+            places = np.arange(len(column.codes))
+            places = (
+                places if is_text(schema, place) else columns.find_cells(column.codes.astype(float))
+            )
+            # A profile has no cell for the categories beyond its last.
+            cells[place] = Cells(np.pad(counts, (0, len(places)))[places])
+        else:
+            cells[place] = Cells(counts, columns.ENDS, columns.are_codes(counts))
+    rows = sum(min(count, _most_people(schema)) for count in examples)
+    return describe_federation(schema, cells, len(examples), rows, sparse)
+
+
+def _most_people(schema: Schema) -> int:
+    """In one site's profile."""
+    return int(np.clip(_MOST_VALUES // math.prod(schema.shape), 500, _MOST_PEOPLE))
 
 
 def is_text(schema: Schema, place: int) -> bool:

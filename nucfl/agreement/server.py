@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from nucfl.agreement import labels
-from nucfl.agreement.profile import Profile, Sample
+from nucfl.agreement.profile import Profile, Sample, publish_profile
 from nucfl.agreement.reference import MARK, Reference, Verdict, judge, judge_together
 from nucfl.agreement.wording import Holder, word_class_names, word_column, word_copy, word_swap
 from nucfl.config.data import ReadOptions
 from nucfl.core import Arrays, UnansweredError
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Finding, is_confirmed, list_stops, unconfirmed
+from nucfl.data.schema.floors import FEWEST_PUBLISHED
 from nucfl.data.schema.schema import Schema, merge_schemas
+from nucfl.drift.reference import InputReference
 from nucfl.errors import RunError, SitesError, listing, visible
 from nucfl.protocol.answers import read_answer
 from nucfl.runs.checkpoint import ServerState
@@ -20,6 +23,7 @@ from nucfl.server.roster import Roster
 from nucfl.server.screening import Screening
 
 _MOST_STOPS = 12
+_MOST_PROFILED = 5000  # columns of all sites together
 
 log = logging.getLogger("nucfl")
 
@@ -38,6 +42,9 @@ class Agreement(Screening):
         state, seen = sites.state, dict[str, Arrays]()
         if self._compares_sites:
             self._raise(dict(self._compare_class_names(described)))
+            # Where the moments are masked, only this shows that a site has none of a column.
+            large = (own for own in described.values() if own.rows >= FEWEST_PUBLISHED)
+            state.sparse = sorted({c.name for s in large for c in s.columns if c.kind == "empty"})
         if not files and (not self._compares_sites or len(sites.roster.transport.names) < 2):
             return
         try:
@@ -80,6 +87,18 @@ class Agreement(Screening):
         verdicts = self._ask(Reference.model_validate(state.reference), roster, [name])
         self._end({Holder(site): verdict for site, verdict in verdicts.items()}, state)
         return name in verdicts
+
+    def describe_inputs(self, sites: SiteFederation) -> InputReference:
+        """Real sites send no profile for this. A partition's do, unless that would take long."""
+        state, schema, histograms = sites.state, sites.schema, None
+        is_small = 0 < len(schema.columns) * len(state.sites) <= _MOST_PROFILED
+        if state.reference:
+            histograms = Reference.model_validate(state.reference).unpack(schema)["histograms"]
+        elif is_small and not self._compares_sites:
+            with suppress(UnansweredError):  # as in a private run
+                histograms = sites.sum(Profile.of(schema)).sums["histograms"]
+        examples = [member.examples for member in state.sites.values()]
+        return publish_profile(schema, histograms, examples, state.sparse)
 
     def _ask(self, reference: Reference, roster: Roster, names: list[str]) -> dict[str, Verdict]:
         """A site that gives no verdict is left out, and is asked again when it returns."""

@@ -24,6 +24,7 @@ from nucfl.data.dictionary.sites import check_mapped
 from nucfl.data.findings import Mend, raise_stops, unconfirmed
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData, people_of
+from nucfl.drift.reference import describe_site
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
 from nucfl.protocol import requests
@@ -145,6 +146,10 @@ class Site:
             )
         if self._keep and (table := table_of(splits["test" if is_external else "train"])):
             summary.importance = task.weigh_own_inputs(own, table)
+        # A simulated site's is published, so it takes the consent that a profile does.
+        if self._keep or not (reading.is_private or rules.policy.share == "none"):
+            parts = rows.data.train, rows.data.holdout, rows.data.test
+            own.input_reference = describe_site(parts, rows.plan.agreed, not self._keep)
         summary.notes += [each.message for each in rows.unnamed if isinstance(each, Mend)]
         summary.privacy = rules.state_privacy(rows)
         for protection in rules.protections:

@@ -209,7 +209,7 @@ def word_remedies(stops: Sequence[Stop], options: ReadOptions) -> list[str]:
         lines += ["If these settings say what you mean, put them in the config:", "", "[data]"]
         lines += [as_line(key, v) for key, v in settings.items()]
     if subjects := [stop.subject for stop in stops if stop.subject]:
-        names = _as_toml(list(dict.fromkeys([*options.confirm, *subjects])))
+        names = as_toml(list(dict.fromkeys([*options.confirm, *subjects])))
         # As a comment, it does nothing if it is pasted with the rest.
         if settings:
             return [*lines, f"# Or, if they are right as they are: confirm = {names}"]
@@ -251,17 +251,17 @@ def _look_up(values: Any, path: Sequence[str]) -> Any:
 
 
 def as_line(path: Sequence[str], value: Any) -> str:
-    return f"{as_key(path)} = {_as_toml(value)}"
+    return f"{as_key(path)} = {as_toml(value)}"
 
 
 def as_key(path: Sequence[str]) -> str:
     return ".".join(tomli_w.dumps({name: 0}).rpartition(" = ")[0] for name in path)
 
 
-def _as_toml(value: Any) -> str:
+def as_toml(value: Any) -> str:
     """A list or a table stays on one line, where tomli-w would give each item its own."""
     if isinstance(value, list):
-        return f"[{', '.join(map(_as_toml, value))}]"
+        return f"[{', '.join(map(as_toml, value))}]"
     if isinstance(value, Mapping):
-        return f"{{ {', '.join(f'{as_key([k])} = {_as_toml(v)}' for k, v in value.items())} }}"
+        return f"{{ {', '.join(f'{as_key([k])} = {as_toml(v)}' for k, v in value.items())} }}"
     return tomli_w.dumps({"": value}).partition(" = ")[2].strip()

@@ -151,6 +151,14 @@ class Delivery(Request):
     details: ClassVar = {OWN_MODEL: Detail("its own model")}  # only a simulated site sends it
 
     # A site takes these from its plan, which its gate has checked, or has no use for them.
-    NOT_SENT: ClassVar = {"model", "data_schema", "reading", "scope", "held_out", "held_out_low"}
+    NOT_SENT: ClassVar = {
+        "model",
+        "data_schema",
+        "reading",
+        "scope",
+        "held_out",
+        "held_out_low",
+        "input_reference",
+    }
 
     card: dict[str, Any]

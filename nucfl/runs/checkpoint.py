@@ -42,6 +42,7 @@ class ServerState(BaseModel):
     data_schema: Schema | None = None
     architecture: str | None = None  # what model.name came to, if that is auto
     reference: dict[str, Any] | None = None  # what a site that joins later is compared with
+    sparse: list[str] = Field(default_factory=list)  # the columns that some site had mostly empty
     marks: dict[str, str] = Field(default_factory=dict)  # the first site whose rows gave each
     probe: Probe | None = None  # of a model that was given as a function
     frozen_hash: str | None = None  # None in a run of format 1, where nothing is frozen

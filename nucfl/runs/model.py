@@ -17,6 +17,7 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.data import ReadOptions
 from nucfl.data.schema.schema import Schema
+from nucfl.drift.reference import InputReference
 from nucfl.errors import InputError, suggestion
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.monitoring import bound_histograms, pack_reference, unpack_histograms
@@ -51,6 +52,7 @@ class Card(Thresholds):
     # Where those had to be merged they moved each row up, and these moved it down.
     held_out_low: list[dict[int, int]] | None = None
     commonest: dict[str, str] = Field(default_factory=dict)  # by column, for --explain's baseline
+    input_reference: InputReference | None = None  # what new files are compared with
     is_finished: bool = True  # not in a failed run's last weights
     site: str | None = None  # whose own model this is
     correction: SiteCorrection | None = None

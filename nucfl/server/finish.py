@@ -127,6 +127,7 @@ def finish(
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
     changes = {**fitted, **thresholds.thresholds(), "scope": summary.scope, **outputs}
     card = card.model_copy(update=changes)
+    card.input_reference = run.screening.describe_inputs(federation)
     card.commonest, summary.importance = task.weigh_inputs(federation, card)
     return summary, card
 

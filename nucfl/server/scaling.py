@@ -2,18 +2,25 @@
 
 from collections.abc import Callable
 
-from nucfl.core import UnansweredError
+from nucfl.core import Arrays, UnansweredError
 from nucfl.data.schema.schema import Schema
+from nucfl.drift.federation import list_sparse
 from nucfl.errors import QuorumLostError, listing
-from nucfl.protocol.requests import Scaling
+from nucfl.protocol.requests import InputMoments, Scaling
 from nucfl.server.federation import SiteFederation
 
 
 def scale_inputs(federation: SiteFederation, request: Scaling) -> None:
     """Put the scaling into the agreed schema."""
-    state = federation.state
+    state, names = federation.state, [column.name for column in federation.schema.columns]
+
+    def note_sparse(_: str, sums: Arrays) -> None:
+        if isinstance(request, InputMoments) and names:
+            sparse = list_sparse(names, request.decode(sums), int(sums["rows"]))
+            state.sparse = sorted({*state.sparse, *sparse})
+
     try:
-        total = federation.sum(request)
+        total = federation.sum(request, note_sparse)
         state.data_schema = request.scale(federation.schema, total.sums)
         if request.is_exact:
             federation.roster.dismiss(state.sites.keys() - total.sites)

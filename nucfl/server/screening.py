@@ -7,6 +7,7 @@ from typing import ClassVar
 from nucfl.core import Request
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.schema import Schema
+from nucfl.drift.reference import InputReference
 from nucfl.errors import SitesError
 from nucfl.runs.checkpoint import ServerState
 from nucfl.server.federation import SiteFederation
@@ -27,6 +28,10 @@ class Screening(ABC):
     @abstractmethod
     def admit(self, state: ServerState, roster: Roster, name: str) -> bool:
         """For a late or external site. False if it did not answer."""
+
+    @abstractmethod
+    def describe_inputs(self, sites: SiteFederation) -> InputReference:
+        """What the finished model is to compare new files with."""
 
 
 def admit_latecomers(sites: SiteFederation, screening: Screening) -> None:

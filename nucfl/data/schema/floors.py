@@ -152,10 +152,15 @@ def coarsen(schema: Schema) -> Schema:
     return schema.model_copy(update={"moments": moments, "columns": columns})
 
 
+def gap_unit(rows: int) -> int:
+    """A model's schema counts each input's gaps in steps of so many rows."""
+    return max(FEWEST_PUBLISHED, rows // _STEPS_PER_DEVIATION)
+
+
 def _round(moments: Moments, rows: int, is_image: bool) -> Moments:
     present = moments.count + moments.withheld
     if not is_image and 0 < present < rows:
-        unit = max(FEWEST_PUBLISHED, rows // _STEPS_PER_DEVIATION)
+        unit = gap_unit(rows)
         present = max(1, rows - unit * max(1, round((rows - present) / unit)))
     if moments.count < FEWEST_PUBLISHED:
         return Moments(withheld=present)

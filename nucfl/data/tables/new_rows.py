@@ -11,9 +11,18 @@ from numpy.typing import NDArray
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Keep, NewDataset
 from nucfl.data.dictionary.absent import check_lacking, unmapped_stop
+from nucfl.data.dictionary.answers import is_no_answer, match_values
 from nucfl.data.dictionary.mapping import map_table
 from nucfl.data.dictionary.unnamed import check_unnamed, name_unknown
-from nucfl.data.findings import Mend, collecting, does_not_fit, raise_stops, unconfirmed
+from nucfl.data.findings import (
+    Mend,
+    Remedy,
+    Stop,
+    collecting,
+    does_not_fit,
+    raise_stops,
+    unconfirmed,
+)
 from nucfl.data.memory import NEW_INPUT
 from nucfl.data.schema.conform import compact, conform_columns
 from nucfl.data.schema.features import FLOAT32_MAX, Column
@@ -36,9 +45,9 @@ from nucfl.data.tables.values import (
     read_paths,
     read_texts,
 )
-from nucfl.errors import InputError, listing
+from nucfl.errors import InputError, listing, visible
 
-_FEW_ROWS = 100
+_FEW_ROWS, _FEW_WORDS = 100, 10
 
 
 def read_new_table(
@@ -132,21 +141,49 @@ def _read_columns(table: Table, options: ReadOptions, schema: Schema) -> NewData
     x = np.full((len(table), len(columns)), np.nan, np.float32)
     headings = {cells.name: cells.heading for cells in table.columns}
     findings = list(check_lacking(table.origin, headings, schema, options))
+    recoded = []
     for place, column in enumerate(columns):
         cells = found[column.name]
         with collecting(findings):
-            if column.kind == "number":
+            if column.kind == "number" and (stop := _check_words(reader, cells, schema)):
+                recoded.append(stop)
+            elif column.kind == "number":
                 x[:, place] = reader.numbers(cells)
             elif column.kind == "category":
                 columns[place], x[:, place] = reader.categories(cells, column.categories)
-    raise_stops(findings, table.origin, options)
+    if any(isinstance(finding, Stop) for finding in findings):
+        raise_stops([*findings, *unconfirmed(recoded, options)], table.origin, options)
     # Whether unknown categories stop a file is for `nucfl.drift`, which counts people.
     findings += (f for f in check_unnamed(x, columns, schema, table.origin) if isinstance(f, Mend))
     unknown = name_unknown(x, columns, schema)
     unused = [cells for cells in table.columns if cells.name and cells.name not in found]
     x = conform_columns(x, columns, schema, table.origin)
     rows = NewDataset.of(x, schema, table.origin, "table", unused)
-    return replace(rows, unknown=unknown).with_findings(*findings)
+    return replace(rows, unknown=unknown).with_findings(*findings, *recoded)
+
+
+def _check_words(reader: ColumnReader, cells: Cells, schema: Schema) -> Stop | None:
+    """A flag or a scale that is now written in words, such as Y and N.
+
+    The stop goes with the rows, so that it is told with those of the other columns.
+    """
+    if len(cells.values) > _FEW_WORDS or reader.is_number(cells).any():
+        return None
+    if not (words := reader.stray_words(cells)) or all(map(is_no_answer, words)):
+        return None
+    blanks = [word for word in words if is_no_answer(word)]
+    is_flag = schema.moments[schema.input_names.index(cells.name)].lower_code == 0
+    values = match_values([w for w in words if w not in blanks], ("0", "1")) if is_flag else {}
+    entry = {"values": {word: int(value) for word, value in values.items()}, "missing": blanks}
+    return Stop(
+        f"Column {visible(cells.heading)} has {listing(words)}, where the model takes "
+        f"{'0 and 1' if is_flag else 'a number'}. Give it `values` in data.map.",
+        "bad-values",
+        "data.map",
+        (cells.position,),
+        [Remedy(("map", cells.name, key), own) for key, own in entry.items() if own and values],
+        subject=cells.name,
+    )
 
 
 def _read_flat_rows(table: Table, options: ReadOptions, schema: Schema) -> NewDataset:

@@ -22,6 +22,8 @@ from nucfl.config.sections import Config, Decision
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config, parse_assignments
 from nucfl.data.findings import Stop, is_confirmed, raise_stops
+from nucfl.drift.reference import describe_sample
+from nucfl.drift.sample import Sample
 from nucfl.errors import InputError, visible
 from nucfl.models.regression import regression_of
 from nucfl.runs.folder import RunFolder
@@ -56,7 +58,7 @@ def adapt_model(
     asked = {key: values.pop(key) for key in list(values) if key in ("decision", "evaluation")}
     card = _change_guarantees(as_source(model.card), asked)
     options = change_options(card.reading, values, LABELLED_KEYS)
-    rows = read_new_rows(data, model, options)
+    rows = read_new_rows(data, model, options, stops=True)
     if card.wanted and options.named_group and rows.data.groups is None and len(rows.labelled):
         raise InputError(
             f"{data} has no {options.group} (data.group), and a guarantee must count each person "
@@ -70,6 +72,8 @@ def adapt_model(
     # That is confirmed of one file, and not of those that this model will be adapted to.
     options = options.model_copy(update={"confirm": [n for n in options.confirm if n != _TRAINED]})
     card = card.model_copy(update={"reading": options, "grouped": rows.data.groups is not None})
+    # It is about these rows alone, so it does not keep the reference of its source's site.
+    card.input_reference = describe_sample(Sample.of(rows.data, card.data_schema), card.data_schema)
     name = visible(data.resolve().name if data.is_dir() else data.stem)
 
     # No guarantee covers a row that is referred, and its outputs would only mislead the fit.

@@ -25,6 +25,7 @@ from nucfl.data.schema.encoder import Encoder, as_tensor
 from nucfl.data.schema.naming import column_key
 from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import Rows, chunks, load_if_small, spool
+from nucfl.drift.stop import refuse_unread, stop_if_shifted
 from nucfl.errors import InputError, listing
 from nucfl.models.backbones.module import (
     Backbone,
@@ -136,7 +137,7 @@ class Model:
         is_frame = isinstance(x, pd.DataFrame)
         # A few rows with nothing to copy are read much faster.
         has_only_inputs = is_frame and {column_key(str(n)) for n in x} <= {*schema.input_names}
-        inputs = self.read(x, keep="inputs" if has_only_inputs else "columns")
+        inputs = self.read(x, keep="inputs" if has_only_inputs else "columns", stops=True)
         table, _ = self.tabulate(inputs, explain, str)
         return restore_frame(table, x, inputs) if is_frame and len(x) == len(table) else table
 
@@ -184,9 +185,16 @@ class Model:
         return {**self.module.state_dict(), **stored}
 
     def read(
-        self, source: Any, options: ReadOptions | None = None, keep: Keep = "columns"
+        self,
+        source: Any,
+        options: ReadOptions | None = None,
+        keep: Keep = "columns",
+        stops: bool = False,
     ) -> NewDataset:
-        """New rows in the schema's layout, with the reasons for which any are referred."""
+        """New rows in the schema's layout, with the reasons for which any are referred.
+
+        With `stops`, a file whose columns have shifted is refused.
+        """
         schema = self.card.data_schema
         source = frame_records(source, schema)
         backbone = FinishedBackbone(self.backbone, schema) if self.backbone else None
@@ -194,7 +202,10 @@ class Model:
         if self.study:
             options = for_new_file(source, options, self.study)
         rows = read(source, options, schema, backbone=backbone, keep=keep)
+        if stops:
+            stop_if_shifted(rows, schema, self.card.input_reference, options)
         if keep != "labels":  # `adapt` and `monitor` put these among their own notes
+            refuse_unread(rows, options)
             for finding in (each for each in rows.findings if not isinstance(each, Stop)):
                 log.warning(finding.about(rows.origin))
         return refer_rows(rows, schema)
@@ -308,9 +319,9 @@ class NewRows:
         return self.take(self.data.one_per_group(seed=0))
 
 
-def read_new_rows(path: Path, model: Model, options: ReadOptions) -> NewRows:
+def read_new_rows(path: Path, model: Model, options: ReadOptions, stops: bool = False) -> NewRows:
     """Read a file as `predict` does, with its labels and groups, and run the model on it."""
-    rows = model.read(path, options, keep="labels")
+    rows = model.read(path, options, keep="labels", stops=stops)
     if not len(rows):
         raise InputError(f"{path} has no rows.")
     if options.named_group and rows.groups is None:

@@ -41,7 +41,7 @@ def predict_file(
     card = model.card
     if explain:
         check_explicable(card.data_schema)
-    inputs = model.read(source)
+    inputs = model.read(source, stops=True)
     if not len(inputs.x):
         raise InputError(f"{source} has no rows to predict.")
     table, explanation = model.tabulate(inputs, explain, escape_formula)
