@@ -246,7 +246,8 @@ def _check_parameters(request: Request, plan: Plan) -> None:
     try:
         request.check_parameters(classes, inputs)
         if isinstance(request, requests.Delivery):
-            _read_card(request, plan).calibrator.check(classes)
+            (card := _read_card(request, plan)).calibrator.check(classes)
+            card.check(classes)
     except ValueError as error:
         raise InputError(
             f"The server asks for {request.wording} with parameters that do not suit the model: "

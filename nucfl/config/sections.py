@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -157,8 +158,25 @@ class Evaluation(Settings):
 class Decision(Settings):
     max_error: float | None = Field(default=None, gt=0, lt=1)
     coverage: float | None = Field(default=None, gt=0, lt=1)
-    per_class: bool = False
+    per_class: bool | None = None  # None is true for a risk: two classes, or evaluation.positive
     sensitivity: float | None = Field(default=None, gt=0, lt=1)
+    threshold: float | None = Field(default=None, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _flags_in_one_way(self) -> Self:
+        if self.sensitivity and self.threshold:
+            raise ValueError(
+                "decision.threshold and decision.sensitivity would each set the risk at which to "
+                "flag. Keep one: the report gives the sensitivity at an agreed threshold"
+            )
+        return self
+
+    @staticmethod
+    def giving_way(stored: Mapping[str, Any], asked: object) -> dict[str, Any]:
+        """A stored section, less its way of flagging if the section `asked` chooses another."""
+        ways = {"sensitivity", "threshold"}
+        is_replaced = isinstance(asked, Mapping) and bool(ways & asked.keys())
+        return {key: value for key, value in stored.items() if not (is_replaced and key in ways)}
 
     @property
     def wanted(self) -> bool:

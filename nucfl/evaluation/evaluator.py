@@ -187,7 +187,7 @@ class Evaluator:
         metrics.by_class = by_class
 
     def _sum_risks(
-        self, federation: core.Federation, kind: type[Risks]
+        self, federation: core.Federation, kind: type[Risks], threshold: float | None = None
     ) -> tuple[RiskSums, dict[str, risk_metrics.RiskMetrics | None]]:
         """Return the total, and the metrics of each site whose own sums the server can see."""
         by_site: dict[str, risk_metrics.RiskMetrics | None] = {}
@@ -197,7 +197,8 @@ class Evaluator:
             by_site[site] = risk_metrics.measure_site_risks(sums, self.sites_in_detail)
             heads[site] = Headcount.of(sums)
 
-        return RiskSums(federation.sum(kind(**self._risk_fields), record).sums, heads), by_site
+        query = kind(**self._risk_fields, threshold=threshold)
+        return RiskSums(federation.sum(query, record).sums, heads), by_site
 
     @property
     def _risk_fields(self) -> dict[str, Any]:
@@ -209,15 +210,14 @@ class Evaluator:
     ) -> tuple[risk_metrics.ClinicalMetrics | None, RiskSums | None]:
         if self.positive is None:
             return None, None
+        threshold = self.thresholds.flags_from(len(self.classes))
         try:
-            risks, by_site = self._sum_risks(federation, Risks)
+            risks, by_site = self._sum_risks(federation, Risks, threshold)
         except core.UnansweredError as cause:
             federation.note(f"The risks are not evaluated, because {cause}.")
             return None, None
         name, named = self.classes[self.positive], self.thresholds.positive is not None
-        clinical = risk_metrics.measure_overall_risks(
-            risks.overall, name, named, self.thresholds.risk_threshold
-        )
+        clinical = risk_metrics.measure_overall_risks(risks.overall, name, named, threshold)
         clinical.sites = by_site if len(by_site) > 1 else {}
         for column, levels in self.subgroups.items():
             query = SubgroupRisks(**self._risk_fields, column=column, levels=list(levels))

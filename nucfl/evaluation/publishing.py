@@ -13,7 +13,13 @@ import numpy as np
 from nucfl.calibration.merging import Cuts, choose_withheld
 from nucfl.calibration.metrics import bin_index
 from nucfl.core import Arrays, select_prefix
-from nucfl.evaluation.risk_histogram import MAIN_THRESHOLDS, Headcount, RiskHistogram, is_coarse
+from nucfl.evaluation.risk_histogram import (
+    MAIN_THRESHOLDS,
+    Headcount,
+    RiskHistogram,
+    count_below,
+    is_coarse,
+)
 from nucfl.evaluation.risk_metrics import ClinicalMetrics, RiskMetrics, measure_curve
 from nucfl.evaluation.scores import at_or_above
 from nucfl.evaluation.thresholds import Thresholds
@@ -57,17 +63,20 @@ def publish_metrics(
 
     # The cuts that decisions make come first, and the curves take what room is left.
     clinical = metrics.clinical
-    if clinical and clinical.at_threshold and not admit(clinical.at_threshold.threshold):
-        clinical.at_threshold = None
+    if risks and clinical and (point := clinical.at_threshold):
+        is_shown = risk_cuts.admit(count_below(risks.overall, point.threshold))
+        clinical.at_threshold = point if is_shown else None
     misplaced = abs(sums["calibrated/lost"]).max() > _MOST_MISPLACED * sums["classes/rows"].min()
     if is_mixed := risks is not None and is_coarse(risks.overall):
         _withhold_coarse(metrics, is_binary, note)
     if is_binary and (is_mixed or misplaced or not admit(0.5)):
         for each in metrics.by_class:
             each.predicted = each.precision = each.error = each.error_interval = None
-    if (least := rule.accept_threshold) is not None:
+    if rule.accept_threshold is not None:
         if is_binary:
-            is_shown = least <= 0.5 or (admit(least) and admit(1 - least - 1e-12))
+            least = rule.accepts_from(2)
+            high, low = least[rule.outcome], 1 - least[1 - rule.outcome] - 1e-12
+            is_shown = max(least) <= 0.5 or (admit(max(high, 0.5)) and admit(min(low, 0.5)))
         else:
             is_shown = cuts.admit(float(sums["referred_people"]))
         if not is_shown:

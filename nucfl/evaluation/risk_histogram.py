@@ -43,10 +43,13 @@ def sum_risks(
     blocks: Blocks | None = None,
     people: Labels | None = None,
     floor: int = 1,
+    threshold: float | None = None,
 ) -> dict[str, Floats]:
     """Sum the events, non-events, risks and log-odds in each cell, and the two losses.
 
     `lost_ranks` is how much of the events' summed rank, as shares of the rows, the blocks hide.
+    A `threshold` may lie inside a cell, so `beyond` has that cell's events, non-events and people
+    that reach it.
     """
     with np.errstate(divide="ignore"):
         logits = (np.log(risks) - np.log1p(-risks)).clip(-WIDEST_LOGIT, WIDEST_LOGIT)
@@ -64,10 +67,23 @@ def sum_risks(
         "people": np.bincount(cell, weigh_rows(people), len(RISK_EDGES)).astype(np.float64),
         "people_by_outcome": count_people(people, ~events, 2),
     }
+    if threshold is not None:
+        beyond = (cell == _cell_of(threshold)) & (means >= threshold)
+        parts = events, ~events, weigh_rows(people)
+        sums["beyond"] = np.array([own[beyond].sum() for own in parts], np.float64)
     if groups is not None:
         places = _BLOCKS[cell + len(RISK_EDGES) * ~events]
         sums["pairs"] = count_pairs(places, groups, 2 * len(_BLOCK_EDGES), floor)
     return sums
+
+
+def _cell_of(risk: float) -> int:
+    return int(np.searchsorted(RISK_EDGES, risk, side="right")) - 1
+
+
+def count_below(sums: Mapping[str, Floats], threshold: float) -> float:
+    """The people under the threshold for which these sums were made."""
+    return float(sums["people"][: _cell_of(threshold) + 1].sum() - sums["beyond"][2])
 
 
 def _rank(values: Floats) -> Floats:
@@ -89,14 +105,23 @@ class RiskHistogram:
     grouping: Grouping
 
     @classmethod
-    def from_sums(cls, sums: Mapping[str, Floats]) -> "RiskHistogram":
-        rows = sums["cells"][:2].sum(0)
-        used = rows > 0
-        events, non_events, risks, logits = sums["cells"][:, used]
-        counts = np.concatenate([events, non_events])
-        grouping = Grouping(counts, sums.get("pairs"), _BLOCKS[np.tile(used, 2)])
-        means = risks / rows[used], logits / rows[used]
-        return cls(RISK_EDGES[used], events, non_events, *means, grouping)
+    def from_sums(
+        cls, sums: Mapping[str, Floats], threshold: float | None = None
+    ) -> "RiskHistogram":
+        """With the `threshold` for which the sums were made, its cell is divided there."""
+        cells, edges, blocks = sums["cells"], RISK_EDGES, _BLOCKS.reshape(2, -1)
+        if threshold is not None and (rows := sums["beyond"][:2].sum()):
+            at = _cell_of(threshold)
+            upper = np.append(sums["beyond"][:2], cells[2:, at] * rows / cells[:2, at].sum())
+            cells = np.insert(cells, at + 1, upper, axis=1)
+            cells[:, at] -= upper
+            edges = np.insert(edges, at + 1, threshold)
+            blocks = np.insert(blocks, at + 1, blocks[:, at], axis=1)
+        used = cells[:2].sum(0) > 0
+        events, non_events, risks, logits = cells[:, used]
+        counts, rows = np.concatenate([events, non_events]), events + non_events
+        grouping = Grouping(counts, sums.get("pairs"), blocks[:, used].ravel())
+        return cls(edges[used], events, non_events, risks / rows, logits / rows, grouping)
 
     @cached_property
     def rows(self) -> Floats:
@@ -158,6 +183,7 @@ class Risks(Query):
     calibrator: Calibrator
     positive: int = Field(ge=0)
     grouped: bool = False
+    threshold: float | None = Field(default=None, ge=0, le=1)  # at which rows are flagged
 
     def compute(self, predictions: Predictions) -> Arrays:
         return self._sum_over(Neighbours(predictions, by_subgroup=self.split == "test"))(
@@ -174,7 +200,9 @@ class Risks(Query):
             own = None if index is None else Blocks(np.unique(index[rows], return_inverse=True)[1])
             own_groups = None if groups is None else groups[rows]
             people, floor = neighbours.people[rows], predictions.floor
-            return sum_risks(risks[rows], events[rows], own_groups, own, people, floor)
+            return sum_risks(
+                risks[rows], events[rows], own_groups, own, people, floor, self.threshold
+            )
 
         return sum_rows
 
@@ -184,9 +212,13 @@ class Risks(Query):
             raise ValueError(f"there is no class {self.positive} among {classes}")
 
     def shapes(self, classes: int) -> Shapes:
-        return risk_shapes(self.grouped)
+        return risk_shapes(self.grouped) | ({} if self.threshold is None else {"beyond": (3,)})
 
     def is_possible(self, answer: Arrays) -> bool:
+        if self.threshold is not None:
+            beyond, whole = answer["beyond"][:2], answer["cells"][:2, _cell_of(self.threshold)]
+            if not (are_counts(beyond) and (beyond <= whole).all()):
+                return False
         return _are_risks(answer) and bool(count_outcomes(answer).any())
 
 

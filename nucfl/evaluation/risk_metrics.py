@@ -92,7 +92,7 @@ class ClinicalMetrics(RiskMetrics):
 
     positive: str
     named: bool  # whether evaluation.positive names it; if not, it is the second of two classes
-    at_threshold: OperatingPoint | None = None  # the one that decision.sensitivity chose
+    at_threshold: OperatingPoint | None = None  # at the risk from which rows are flagged
     sites: dict[str, RiskMetrics | None] = Field(default_factory=dict)
     site_rows: Literal["test", "holdout"] = "test"
     subgroups: dict[str, dict[str, RiskMetrics | None]] = Field(default_factory=dict)
@@ -223,7 +223,7 @@ def _restore_ranks(result: RiskMetrics, shift: float, sites: float) -> None:
 
 
 def measure_operating_point(histogram: RiskHistogram, threshold: float) -> OperatingPoint:
-    """`threshold` is one of RISK_EDGES."""
+    """`threshold` is one of the edges that the histogram's cells can have."""
     event, flagged = histogram.is_event, np.tile(histogram.edges >= threshold, 2)
     rows, odds = histogram.rows.sum(), threshold / (1 - threshold)
     estimates = {
@@ -290,7 +290,9 @@ def measure_overall_risks(
     metrics = measure_risks(sums, ALL_THRESHOLDS if named else MAIN_THRESHOLDS)
     result = ClinicalMetrics(**dict(metrics), positive=positive, named=named)
     if threshold is not None and not is_coarse(sums):
-        result.at_threshold = measure_operating_point(RiskHistogram.from_sums(sums), threshold)
+        result.at_threshold = measure_operating_point(
+            RiskHistogram.from_sums(sums, threshold), threshold
+        )
     return result
 
 

@@ -9,7 +9,7 @@ from nucfl.calibration.losses import LOSSES, PER_ROW_LOSSES
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.config.plugins import look_up
 from nucfl.config.policy import FEWEST_PEOPLE
-from nucfl.config.sections import AUTO, BY_SITE, SITE_SOURCES, Config
+from nucfl.config.sections import AUTO, BY_SITE, SITE_SOURCES, Config, Decision
 from nucfl.config.values import merge_config
 from nucfl.errors import Fault, InputError, missing_extra
 from nucfl.privacy.secagg.mode import WITHOUT_MASKS, masks_everything
@@ -66,7 +66,8 @@ def simulated_floor(config: Config) -> int:
 
 def budgeted_keys(config: Config) -> tuple[str, ...]:
     """The keys, or sections, by which a run has shared its budget out. A resume must keep them."""
-    return ("rounds", "posthoc.", "evaluation.", "decision.") if config.privacy.epsilon else ()
+    guarantees = (f"decision.{key}" for key in Decision.model_fields if key != "threshold")
+    return ("rounds", "posthoc.", "evaluation.", *guarantees) if config.privacy.epsilon else ()
 
 
 def declares_schema(config: Config) -> bool:

@@ -51,6 +51,9 @@ def migrate_model_2(content: Content) -> None:
     schema = content["data_schema"]
     if schema["kind"] == "images" or schema.get("backbone"):
         content["reading"].setdefault("confirm", []).append(VOI_TABLE)
+    # It also accepted the rows of any site, whether or not its guarantee covered them.
+    missing = content.get("scope", {}).get("decision", {}).get("missing")
+    content["needs_site"] = bool(missing) and content.get("accept_threshold") is not None
 
 
 def migrate_site_summary(content: Content) -> None:
@@ -67,10 +70,11 @@ def migrate_config(values: Content) -> Content:
     """config.toml holds every key, so one that it lacks is from before that key existed."""
     values.setdefault("posthoc", {}).setdefault("shrink", False)
     values.setdefault("training", {}).setdefault("keep", "last")
-    # An unset data.group is never written, so data.confirm dates the file for both.
+    # An unset data.group or per_class is never written, so data.confirm dates the file for all.
     if "confirm" not in (data := values.setdefault("data", {})):
         data["confirm"] = [EVERY_INPUT]
         data.setdefault("group", NO_GROUP)
+        values.setdefault("decision", {}).setdefault("per_class", False)
     return values
 
 
@@ -91,6 +95,7 @@ def with_earlier_defaults(values: Content) -> Content:
         "model": {"name": "linear" if model.get("backbone") else "mlp"},
         "training": {"keep": "last", **rates},
         "posthoc": {"method": "temperature"},
+        "decision": {"per_class": False},
         "data": {"confirm": [EVERY_INPUT], "group": NO_GROUP},
     }
     return merge_config(earlier, values)

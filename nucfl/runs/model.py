@@ -22,6 +22,7 @@ from nucfl.errors import InputError, suggestion
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.monitoring import bound_histograms, pack_reference, unpack_histograms
 from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.thresholds.rule import Kind
 from nucfl.models.trial import Probe
 from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
 from nucfl.runs.identity import Identity
@@ -100,6 +101,7 @@ class SiteSummary(BaseModel):
     alone: SiteRegression | None = None
     importance: Importance | None = None  # on its own rows. A simulated site has none
     lacks_guarantee: bool = False  # one that was asked for, and that its rows cannot support
+    borrowed: list[Kind] = Field(default_factory=list)  # the thresholds that are the federation's
     # The path of a real site's rows. Of an adapted model: that of its source, or the simulation's.
     data: str | None = None
     privacy: PrivacyStatement | None = None
@@ -140,6 +142,7 @@ class SiteModel(BaseModel):
         """Rebuild the site's own card from the federation's."""
         # The site was sent none of these, so it cannot have listed them as changed.
         unsent: dict[str, Any] = {"scope": {}, "held_out": None, "held_out_low": None}
+        unsent["needs_site"] = False  # it was sent its own
         return Card.model_validate({**dict(federation), **unsent, **self.changes})
 
 
@@ -158,12 +161,20 @@ def read_simulated_sites(run: Path) -> dict[str, SiteModel]:
 
 
 def find_site_card(run: Path, card: Card, site: str) -> Card:
-    """Return a simulated site's card, given that of the model in the folder `run`."""
+    """Return a simulated site's card, given that of the model in the folder `run`.
+
+    A real run's folder has only the federation's, which may need to be told whose rows it is given.
+    """
     if card.site == site:
         return card
     if card.site is not None:
         raise InputError(f"{run} holds the model of {card.site} alone. Name no site.")
-    if not (sites := read_simulated_sites(run)):
+    if not (sites := read_simulated_sites(run)) and card.needs_site:
+        scope = card.scope["decision"]
+        if site not in (names := [*scope.sites, *scope.missing]):
+            raise InputError(f"The run of {run} had no site {site}. {suggestion(site, names)}")
+        return card.model_copy(update={"needs_site": site in scope.missing})
+    if not sites:
         raise InputError(
             f"{run} holds no models of simulated sites. A real site's is in the --out folder of "
             "its nucfl client. A simulation that lacks them gains them with nucfl run --resume."

@@ -110,7 +110,7 @@ def finish(
         summary.temperature = calibrator.temperature
         summary.posthoc.intercept = calibrator.intercept
     thresholds = task.fit_thresholds(federation, config, calibrator)
-    if config.decision.wanted:
+    if config.decision.wanted or config.decision.threshold:
         summary.decision, covered["decision"] = DecisionResult(**dict(thresholds)), thresholds.sites
     measure = partial(task.measure, config=config, calibrator=calibrator, thresholds=thresholds)
     summary.external = external.evaluate(federation, measure)
@@ -119,6 +119,11 @@ def finish(
     for learner in learners:
         learner.review(run, summary, measure)
     summary.scope = {key: federation.roster.scope(sites) for key, sites in covered.items() if sites}
+    if decision := summary.decision:
+        is_partial = "decision" in summary.scope and bool(summary.scope["decision"].missing)
+        decision.needs_site = is_partial and decision.accept_threshold is not None
+        decision.unprotected = task.find_unprotected(thresholds, summary.metrics)
+        thresholds = decision
     for sentence in _word_scope(summary.scope):
         state.note(sentence)
     outputs = task.describe_outputs(federation, calibrator) if config.data.holdout else {}
@@ -171,14 +176,19 @@ def deliver(
     folder: RunFolder,
 ) -> None:
     """Send the model to `sites`, and strike those that took it out of `summary.undelivered`."""
-    request = Delivery(card=card.model_dump(mode="json", exclude=Delivery.NOT_SENT))
     transport, present = roster.transport, [site for site in sites if site in roster.candidates]
-    messages = roster.address(present, summary.rounds, request, {ARRAYS: weights})
+    covered, messages = set(card.scope["decision"].sites if "decision" in card.scope else ()), {}
+    # In place of the whole scope, each site is told whether the guarantees cover it.
+    for is_covered in (True, False):
+        sent = card.model_dump(mode="json", exclude=Delivery.NOT_SENT)
+        request = Delivery(card=sent | {"needs_site": not is_covered})
+        group = [site for site in present if (site in covered) == is_covered]
+        messages |= roster.address(group, summary.rounds, request, {ARRAYS: weights})
     failures, simulated = {}, {}
     for reply in transport.exchange(messages.values()):
         site = transport.names[reply.metadata.src_node_id]
         try:
-            if text := read_answer(reply, request.name).details.get(OWN_MODEL):
+            if text := read_answer(reply, Delivery.name).details.get(OWN_MODEL):
                 simulated[site] = SiteModel.model_validate_json(str(text))
         except ValueError as error:
             failures[site] = str(error)

@@ -18,6 +18,7 @@ from nucfl.config.sections import (
     BUILT_IN_MODELS,
     SITE_SOURCES,
     Config,
+    Decision,
     check_backbone,
     choose_rates,
 )
@@ -148,7 +149,8 @@ def config_for_resume(folder: Path, source: Source, assignments: Sequence[str] =
         if isinstance(asked, Mapping) and key in asked:  # before the keys that it rules out
             name = f"{section}.{key}"
             check_resumable({name: before[section].get(key)}, {name: asked[key]})
-    config = check_config(merge_config(before, changes))
+    decision = Decision.giving_way(before.get("decision", {}), changes.get("decision"))
+    config = check_config(merge_config(before | {"decision": decision}, changes))
     check_resumable(fixed_keys(validate(Config, before)), fixed_keys(config))
     return config
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nucfl.evaluation.monitoring import MonitoredGuarantee
     from nucfl.evaluation.selection_loss import SelectionLoss
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
+    from nucfl.evaluation.thresholds.rule import Kind
     from nucfl.evaluation.validation import SiteEstimates
     from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import Importance, RoundMetrics, Summary
@@ -240,6 +241,10 @@ class Task(ABC):
         self, metrics: Metrics, summary: Summary | None = None
     ) -> TextTable | None:
         """The model beside simpler ones. With a run's `summary`, also what each stage added."""
+
+    @abstractmethod
+    def find_unprotected(self, thresholds: Thresholds, metrics: Metrics | None) -> dict[Kind, int]:
+        """What the model's file keeps of the shortfalls, as `Thresholds.unprotected`."""
 
     @abstractmethod
     def state_shortfalls(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from nucfl.errors import listing
 from nucfl.evaluation.monitoring import plausible_miss_rate
 from nucfl.evaluation.thresholds import Thresholds
 
 if TYPE_CHECKING:
-    from nucfl.runs.model import SiteSummary
+    from nucfl.runs.model import Card, SiteSummary
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,25 @@ def state_gain(summary: "SiteSummary") -> str | None:
 
 def state_coverage_range(card: Thresholds) -> str | None:
     """A site has few conformal rows, so its coverage may be far from the guaranteed average."""
-    if not (card.coverage and card.set_threshold is not None):
+    if not (card.coverage and card.set_threshold is not None) or card.borrows("sets"):
         return None
     low, high = (1 - plausible_miss_rate(card.coverage, card.rows, level) for level in (0.05, 0.95))
     return (
         f"The sets' coverage is guaranteed on average. With {card.rows:,} conformal {card.unit}, "
         f"nine holdouts in ten give between {low:.0%} and {high:.0%}."
     )
+
+
+def state_scope(card: "Card") -> str | None:
+    """Say whose rows a model's guarantees are for."""
+    if not (card.guarantee_kinds or card.needs_site):
+        return None
+    if card.site:
+        borrowed = len(card.fallback.kinds) if card.fallback else 0
+        which = "This site's own guarantees" if borrowed else "The guarantees"
+        is_own = card.guarantee_kinds > borrowed
+        return f"{which} hold for rows like those of {card.site}." if is_own else None
+    if not (scope := card.scope.get("decision")):
+        return "The guarantees hold for rows like the federation's."
+    mix = f"The guarantees hold for rows like the mix of those at {listing(scope.sites)}."
+    return f"{mix} They do not cover {listing(scope.missing)}." if scope.missing else mix

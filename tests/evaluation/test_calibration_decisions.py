@@ -6,15 +6,15 @@ from scipy.special import softmax
 from scipy.stats import binom, binomtest
 
 from nucfl.evaluation.scores import EDGES, at_or_above, histograms
-from nucfl.evaluation.thresholds.fitting import (
-    accept_threshold,
-    error_bound,
-    rows_for_sets,
-    rows_for_threshold,
-    set_threshold,
-)
+from nucfl.evaluation.thresholds.accepting import Candidates, error_bound, rows_for_threshold
+from nucfl.evaluation.thresholds.sets import rows_for_sets, set_threshold
 
 TRIALS = 400
+
+
+def accept_threshold(counts, max_error):
+    chosen = Candidates.of(counts, max_error).choose()
+    return chosen and chosen[0]
 
 
 def binary(confidence, wrong):

@@ -1,11 +1,12 @@
 """Guarantees for each class, the sensitivity threshold, and each class's metrics."""
 
+import re
 from functools import partial
 
 import numpy as np
 import pytest
 from mapie.classification import SplitConformalClassifier
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 from scipy.stats import binom, norm
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import precision_recall_fscore_support
@@ -13,12 +14,9 @@ from statsmodels.stats.proportion import proportion_confint
 
 from nucfl.evaluation.classes import compare_with_base_rate, describe_classes, sum_by_class
 from nucfl.evaluation.scores import EDGES, histograms
-from nucfl.evaluation.thresholds.fitting import (
-    accept_threshold,
-    class_set_thresholds,
-    explain_no_threshold,
-    sensitivity_threshold,
-)
+from nucfl.evaluation.thresholds.accepting import Candidates
+from nucfl.evaluation.thresholds.fitting import explain_no_threshold
+from nucfl.evaluation.thresholds.sets import class_set_thresholds, sensitivity_threshold
 
 TRIALS = 300
 histograms_by_class = partial(histograms, per_class=True)
@@ -98,43 +96,43 @@ def test_the_error_guarantee_holds_for_the_rare_class_too():
     # Log-odds are normal about -2.5 for a negative and 1 for a positive, one row in five.
     rng, broken, pooled_broken, given = np.random.default_rng(0), 0, 0, 0
 
-    def error_of_positives(threshold):
-        edge = np.log(max(threshold, 0.5) / (1 - max(threshold, 0.5)))
-        wrong, right = norm.cdf(-edge, 1), norm.sf(edge, 1)
-        return wrong / (wrong + right)
+    def worst_error(thresholds):
+        low, high = logit(np.maximum(np.broadcast_to(thresholds, 2), 0.5)) * [-1, 1]
+        (rejected, missed), (alarms, found) = norm.cdf(low, [-2.5, 1]), norm.sf(high, [-2.5, 1])
+        return max(missed / (missed + found), alarms / (alarms + rejected))
 
     for _ in range(TRIALS // 3):
         labels = 1 * (rng.random(2000) < 0.2)
         counts = histograms_by_class(two_columns(expit(rng.normal(3.5 * labels - 2.5))), labels)
-        pooled_broken += error_of_positives(accept_threshold(counts.sum(0), 0.1)) > 0.1
-        if (threshold := accept_threshold(counts, 0.1)) is not None:
+        pooled_broken += worst_error(Candidates.of(counts.sum(0), 0.1).choose()) > 0.1
+        if (thresholds := Candidates.of(counts, 0.1).choose()) is not None:
             given += 1
-            broken += error_of_positives(threshold) > 0.1
+            broken += worst_error(thresholds) > 0.1
     assert given > 0.9 * TRIALS / 3
     assert broken <= binom.ppf(0.999, TRIALS // 3, 0.05)
     assert pooled_broken == TRIALS // 3
 
 
-def test_no_threshold_is_not_blamed_on_rows_that_were_right():
+def test_no_threshold_is_blamed_on_the_rows_that_were_tested():
     rank = np.arange(400)
-    wrong = (rank >= 100) & (rank % 4 == 0)
+    wrong = rank % 4 == 0
     counts = histograms(two_columns(expit(-8 + rank * 0.0199)), 1 * wrong)
-    assert accept_threshold(counts, 0.05) is None
-    reason = explain_no_threshold(counts, 0.05, None, "rows")
-    start = int(reason.split()[6])
-    assert 153 <= start <= 156
-    assert f"got {wrong[:start].sum()} of the" in reason
-    assert "most confident would pass alone" in reason
+    candidates = Candidates.of(counts, 0.05)
+    assert candidates.choose() is None
+    errors, rows = re.search(
+        r"got (\d+) of (\d+)", explain_no_threshold(counts, candidates, None, "rows")
+    ).groups()
+    assert int(rows) >= 153 and int(errors) == wrong[: int(rows)].sum()
 
 
 def test_the_reason_names_the_class_at_fault():
     labels = np.repeat([0, 1], [500, 40])
     counts = histograms_by_class(two_columns(np.full(540, 0.06)), labels)
-    assert accept_threshold(counts, 0.1) is None
-    reason = explain_no_threshold(counts, 0.1, ["well", "ill"], "rows")
-    assert "got 40 of the 40 most confident conformal rows of class ill wrong" in reason
-    assert "pass alone" not in reason
-    reason = explain_no_threshold(counts, 0.05, ["well", "ill"], "groups")
+    candidates = Candidates.of(counts, 0.1)
+    assert candidates.choose() is None
+    reason = explain_no_threshold(counts, candidates, ["well", "ill"], "rows")
+    assert "got 40 of 40 conformal rows of class ill wrong" in reason
+    reason = explain_no_threshold(counts, Candidates.of(counts, 0.05), ["well", "ill"], "groups")
     assert "it takes 59 conformal groups of class ill, and there are 40" in reason
 
 

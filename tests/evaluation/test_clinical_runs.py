@@ -198,12 +198,14 @@ def test_a_guarantee_that_fails_a_rare_class_is_warned_of_and_then_protects_it(
     for seed, path in enumerate(base["data"]["sites"]):
         write_patients(path, 1500, seed, base=-3, strength=0.6)
     guarantees = {"data.holdout": 0.5, "decision.max_error": 0.1, "decision.coverage": 0.9}
-    pooled = run(guarantees)
+    pooled = run(guarantees | {"decision.per_class": False})
     show_summary(RunFolder(pooled.path).summary(), pooled.path)
     printed = capsys.readouterr().out
     assert "The model is better than giving everyone the prevalence." in printed
     assert "never predicts" not in printed and "base rate" not in printed
-    assert 'The error guarantee does not protect "ill"' in printed
+    assert 'The prediction sets do not protect "ill"' in printed
+    assert pooled.summary["decision"]["accept_threshold"] is None
+    assert "No prediction is accepted" in " ".join(pooled.summary["notes"])
     assert "Accept every prediction" not in printed
     assert "cover at least 90% of rows, on average over holdouts" in printed
     assert pooled.summary["by_class"][0]["covered"] < 0.1

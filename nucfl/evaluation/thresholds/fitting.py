@@ -1,11 +1,12 @@
-"""A model's decision thresholds, fitted to summed histograms of the conformal split's scores.
+"""Fitting a model's thresholds to the summed histograms of the conformal split's scores.
 
 Each gives one guarantee: a bound on the error of accepted rows, the coverage of prediction sets,
 or the sensitivity of a risk threshold.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,223 +14,201 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.metrics import Floats
 from nucfl.core import Arrays, Federation, UnansweredError
 from nucfl.errors import listing
-from nucfl.evaluation.scores import EDGES, ConformalScores, at_or_above
-from nucfl.evaluation.thresholds.rule import Guarantees, Thresholds
+from nucfl.evaluation.scores import ConformalScores
+from nucfl.evaluation.thresholds.accepting import Candidates, error_bound, rows_for_threshold
+from nucfl.evaluation.thresholds.rule import Guarantees, Kind, Thresholds
+from nucfl.evaluation.thresholds.sets import (
+    class_set_thresholds,
+    rows_for_sets,
+    sensitivity_threshold,
+    set_threshold,
+)
 
-CONFIDENCE_LEVEL = 0.95
-
-
-def error_bound(errors: float, rows: float) -> float:
-    """The one-sided Clopper-Pearson upper bound on an error rate."""
-    from scipy.special import betaincinv
-
-    return 1.0 if errors >= rows else float(betaincinv(errors + 1, rows - errors, CONFIDENCE_LEVEL))
-
-
-def rows_for_threshold(max_error: float) -> int:
-    """The fewest rows that can support the guarantee, if none of them is wrong."""
-    return math.ceil(math.log(1 - CONFIDENCE_LEVEL) / math.log1p(-max_error))
+# With fewer rows of a class, chance alone could make the model miss them all.
+_FEWEST_MISSED = 10
+_NO_ACCEPTING = "To act on a rare outcome, flag its risk with decision.threshold"
 
 
-def rows_for_sets(coverage: float, sites: int) -> int:
-    return math.ceil(round(coverage * sites / (1 - coverage), 9))
+@dataclass(frozen=True)
+class Gap:
+    """Why a guarantee that was asked for is not given."""
 
+    lack: str
+    cause: str
+    advice: str = ""
+    wants_rows: bool = True  # if not, more rows would not help
 
-def set_threshold(counts: Floats, coverage: float, sites: int) -> float | None:
-    """The probability from which a class joins the set (Lu et al. 2023); None if rows are too few.
-
-    Taking the lower edge of the quantile's cell can only make the sets larger.
-    """
-    covered = at_or_above(counts[2])
-    rank = math.ceil(round(coverage * (covered[0] + sites), 9))
-    return float(EDGES[covered >= rank][-1]) if rank <= covered[0] else None
-
-
-def class_set_thresholds(counts: Floats, coverage: float) -> list[float]:
-    """For each class, the probability from which it joins the set: 0 if its rows are too few.
-
-    Which site a row of one class comes from is a matter of chance, so the pooled rows are one
-    sample of that class in the federation, and need no allowance for the number of sites.
-    """
-    return [set_threshold(own, coverage, 1) or 0.0 for own in counts]
-
-
-def sensitivity_threshold(counts: Floats, sensitivity: float) -> float | None:
-    """The highest risk threshold that finds this share of positives, with 95% confidence.
-
-    `counts` are the positive class's histograms. Misses only grow with the threshold, so trying
-    every threshold is still one test.
-    """
-    found = at_or_above(counts[2])
-    threshold = None
-    for edge, hits in zip(EDGES, found, strict=True):
-        if error_bound(found[0] - hits, found[0]) > 1 - sensitivity:
-            break
-        threshold = float(edge)
-    return threshold
-
-
-# The walk starts where this many errors would still pass, so that one unlucky row cannot end it.
-_SPARE_ERRORS = 3
-
-
-def _first_cell(rows: Floats, max_error: float) -> int:
-    """The highest cell to test, or -1. It depends on confidences alone, never on errors."""
-    spare = max(
-        (k for k in range(_SPARE_ERRORS + 1) if error_bound(k, rows[0] / 2) <= max_error), default=0
-    )
-    return sum(error_bound(spare, count) <= max_error for count in rows) - 1
-
-
-def _count_accepted(
-    counts: Floats, straddling: Floats | None, max_error: float
-) -> tuple[Floats, int]:
-    """Each table's rows and errors that count as accepted at each edge, and the first to test."""
-    from scipy.special import betaincinv
-
-    counts = counts.reshape(-1, 3, len(EDGES))
-    above = at_or_above(counts)[:, :2]
-    first = min(_first_cell(rows, max_error) for rows in above[:, 0])
-    if straddling is None or first < 0 or not straddling.any():
-        return above, first
-    # Near the top, blocks that straddle outweigh the whole ones, and would end the walk at once. So
-    # it starts where the confidences alone, taken at their word, promise the lowest bound.
-    straddling = straddling.reshape(-1, 2, len(EDGES))
-    correct = at_or_above(counts[:, 0] * EDGES)
-    errors = above[:, 0] - correct + straddling[:, 0] * (1 - EDGES)
-    bounds = betaincinv(errors + 1, correct, CONFIDENCE_LEVEL)[:, : first + 1].max(0)
-    return above + straddling[:, 1:], int(np.nan_to_num(bounds, nan=1).argmin())
-
-
-def accept_threshold(
-    counts: Floats, max_error: float, straddling: Floats | None = None
-) -> float | None:
-    """The lowest confidence at which to accept, or None if the rows support no guarantee.
-
-    `counts` are `histograms`, or one for each class. Thresholds are tested from high to low until
-    one fails for some class, so the whole walk is one 95% test.
-    """
-    (above, first), threshold = _count_accepted(counts, straddling, max_error), None
-    for cell in range(first, -1, -1):
-        if any(error_bound(errors, rows) > max_error for rows, errors in above[:, :, cell]):
-            break
-        threshold = float(EDGES[cell])
-    return threshold
-
-
-def explain_no_threshold(
-    counts: Floats,
-    max_error: float,
-    classes: Sequence[str] | None,
-    unit: str,
-    straddling: Floats | None = None,
-    floor: int = 1,
-) -> str:
-    """Say why there is no threshold. `classes` name the histograms, and `unit` their rows."""
-    above, cell = _count_accepted(counts, straddling, max_error)
-    kinds = [f"conformal {unit} of class {name}" for name in classes or ()] or [f"conformal {unit}"]
-    fewest, needed = int(above[:, 0, 0].argmin()), max(rows_for_threshold(max_error), floor)
-    if (found := int(above[fewest, 0, 0])) < needed:
-        there_are = f"there are {_word_count(found, floor)}"
-        return f"the holdout is too small (it takes {needed} {kinds[fewest]}, and {there_are})"
-    if floor > 1:  # the counts below would be those of a few blocks
-        return "the model is wrong too often even on its most confident blocks of people"
-
-    bounds = [error_bound(errors, rows) for rows, errors in above[:, :2, cell]]
-    worst = int(np.argmax(bounds))
-    rows, errors = above[worst, :2].astype(int)
-    cause = (
-        f"the model got {errors[cell]} of the {rows[cell]} most confident {kinds[worst]} wrong, "
-        "so even there its error could be as high as "
-        f"{math.ceil(1000 * bounds[worst]) / 10:g}%"
-    )
-    passing = [n for n, e in zip(rows, errors, strict=True) if error_bound(e, n) <= max_error]
-    if surest := max((n for n in passing if n < rows[cell]), default=0):
-        cause += (
-            f". The {surest} most confident would pass alone, but picking them once their errors "
-            "are known would void the 95% confidence"
+    @property
+    def note(self) -> str:
+        return (
+            f"{self.lack}: {self.cause}. {self.advice}."
+            if self.advice
+            else f"{self.lack}, because {self.cause}."
         )
-    return cause
-
-
-def _word_count(count: float, floor: int) -> str:
-    return f"fewer than {floor}" if count < floor and floor > 1 else f"{count:.0f}"
 
 
 def fit_thresholds(
+    federation: Federation, calibrator: Calibrator, wanted: Guarantees, classes: Sequence[str]
+) -> Thresholds:
+    """Each guarantee that is wanted gets its threshold, or else a note that says why not."""
+    result, gaps = choose_thresholds(federation, calibrator, wanted, classes, "Raise data.holdout")
+    for note in dict.fromkeys(gap.note for gap in gaps.values()):
+        federation.note(note)
+    result.lacks_guarantee = bool(gaps)
+    return result
+
+
+def choose_thresholds(
     federation: Federation,
     calibrator: Calibrator,
     wanted: Guarantees,
     classes: Sequence[str],
-    advice: str = "Raise data.holdout",
-) -> Thresholds:
-    """Each guarantee that is wanted gets its threshold, or else a note that says why not.
-
-    `advice` tells the user how to get more conformal rows.
-    """
+    advice: str,
+) -> tuple[Thresholds, dict[Kind, Gap]]:
+    """`advice` tells the user how to get more conformal rows."""
     result = Thresholds(**wanted.model_dump(include=set(Guarantees.model_fields)))
     result.risk_threshold = result.threshold
-    if not result.wanted:
-        return result
+    # A row is accepted only if its set holds its label, so the sets come first.
+    asked: dict[Kind, float | None] = {
+        "sets": wanted.coverage,
+        "accept": wanted.max_error,
+        "flags": wanted.sensitivity,
+    }
+    if not (levels := {kind: level for kind, level in asked.items() if level}):
+        return result, {}
     by_class = wanted.per_class or wanted.sensitivity is not None
+    with_classes = "accept" in levels and not by_class
+    query = ConformalScores(calibrator=calibrator, per_class=by_class, with_classes=with_classes)
     try:
-        total = federation.sum(ConformalScores(calibrator=calibrator, per_class=by_class))
+        total = federation.sum(query)
     except UnansweredError as cause:
-        federation.note(f"No guarantee is given, because {cause}.")
-        result.lacks_guarantee = True
-        return result
+        return result, dict.fromkeys(levels, Gap("No guarantee is given", str(cause)))
     counts, result.sites = total.sums["counts"], total.sites
     result.rows = int(counts[..., 0, :].sum())
     result.class_rows = counts[:, 0].sum(1).astype(int).tolist() if by_class else None
-    for note in _set_thresholds(result, total.sums, classes, advice, federation.floor):
-        federation.note(note)
-        result.lacks_guarantee = True
+    fitter = _Fitter(result, total.sums, classes, advice, federation.floor)
+    steps = {"sets": fitter.fit_sets, "accept": fitter.fit_accepting, "flags": fitter.fit_flags}
+    gaps = {kind: gap for kind, level in levels.items() if (gap := steps[kind](level))}
     result.hide_counts(federation.floor)
-    return result
+    return result, gaps
 
 
-def _set_thresholds(
-    result: Thresholds, sums: Arrays, classes: Sequence[str], advice: str, floor: int
-) -> Iterator[str]:
-    """Set each threshold that was asked for, and yield a note where the rows cannot support it."""
-    counts, straddling, unit = sums["counts"], sums["straddling"], result.unit
-    pooled = counts.sum(0) if result.class_rows else counts
-    if result.class_rows:  # a threshold from a class of a few people would describe them
-        counts = counts * (np.array(result.class_rows) >= floor)[:, None, None]
-    if (max_error := result.max_error) is not None:
-        tested, names = (counts, classes) if result.per_class else (pooled, None)
+class _Fitter:
+    """Each step sets one kind of threshold in `result`, or says why the rows cannot support it."""
+
+    def __init__(
+        self, result: Thresholds, sums: Arrays, classes: Sequence[str], advice: str, floor: int
+    ) -> None:
+        self.result, self.sums, self.classes = result, sums, classes
+        self.advice, self.floor, self.unit = advice, floor, result.unit
+        self.pooled = self.by_class = sums["counts"]
+        if result.class_rows:
+            self.pooled = sums["counts"].sum(0)
+            # A threshold from a class of a few people would describe them.
+            self.by_class = sums["counts"] * (np.array(result.class_rows) >= floor)[:, None, None]
+
+    def fit_sets(self, coverage: float) -> Gap | None:
+        result, asked = self.result, f"{100 * coverage:g}% coverage"
+        if result.per_class:
+            result.class_thresholds = class_set_thresholds(self.by_class, coverage)
+            needed, rows = max(rows_for_sets(coverage, 1), self.floor), self.by_class[:, 0].sum(1)
+            rare = [name for name, own in zip(self.classes, rows, strict=True) if own < needed]
+            cause = f"{asked} of a class takes {needed} of its conformal {self.unit}"
+            cause += ", and there are fewer"
+            lack = f"Every prediction set holds {listing(rare)}"
+            return Gap(lack, cause, self.advice) if rare else None
+        result.set_threshold = set_threshold(self.pooled, coverage, len(result.sites))
+        if result.set_threshold is not None:
+            return None
+        needed = rows_for_sets(coverage, len(result.sites))
+        cause = f"{asked} takes {needed} conformal {self.unit}, and there are {result.rows}"
+        return Gap("No prediction sets are guaranteed", cause, self.advice)
+
+    def fit_accepting(self, max_error: float) -> Gap | None:
+        result, straddling = self.result, self.sums["straddling"]
+        counts, names = (self.by_class, self.classes) if result.per_class else (self.pooled, None)
         if result.class_rows and not result.per_class:
             straddling = straddling.sum(0)
-        result.accept_threshold = accept_threshold(tested, max_error, straddling)
-        if result.accept_threshold is None:
-            cause = explain_no_threshold(tested, max_error, names, unit, straddling, floor)
-            yield (
-                f"No accept threshold can guarantee an error of at most {100 * max_error:g}%: "
-                f"{cause}. {advice} or raise decision.max_error."
-            )
-    if (coverage := result.coverage) is not None and result.per_class:
-        result.class_thresholds = class_set_thresholds(counts, coverage)
-        needed = max(rows_for_sets(coverage, 1), floor)
-        if rare := [name for k, name in enumerate(classes) if counts[k, 0].sum() < needed]:
-            yield (
-                f"Every prediction set holds {listing(rare)}: {100 * coverage:g}% coverage of a "
-                f"class takes {needed} of its conformal {unit}, and there are fewer. {advice}."
-            )
-    elif coverage is not None:
-        result.set_threshold = set_threshold(pooled, coverage, len(result.sites))
-        if result.set_threshold is None:
-            yield (
-                f"No prediction sets are guaranteed: {100 * coverage:g}% coverage takes "
-                f"{rows_for_sets(coverage, len(result.sites))} conformal {unit}, and there are "
-                f"{result.rows}. {advice}."
-            )
-    if (sensitivity := result.sensitivity) is not None and result.positive is not None:
-        cases = counts[result.positive]
-        result.risk_threshold = sensitivity_threshold(cases, sensitivity)
-        if result.risk_threshold is None:
-            yield (
-                f"No risk threshold is guaranteed, so every row is flagged: {100 * sensitivity:g}% "
-                f"sensitivity takes {max(rows_for_threshold(1 - sensitivity), floor)} conformal "
-                f"{unit} of class {classes[result.positive]}, and there are "
-                f"{_word_count(cases[0].sum(), floor)}. {advice} or lower decision.sensitivity."
-            )
+        sets_from = result.class_thresholds or [result.set_threshold or 0.0]
+        candidates = Candidates.of(counts, max_error, straddling, sets_from)
+        lack = f"No accept threshold can guarantee an error of at most {100 * max_error:g}%"
+        if result.per_class and (cause := self._find_missed_class()):
+            return Gap(f"{lack} in each class", cause, _NO_ACCEPTING, wants_rows=False)
+        if (chosen := candidates.choose()) is None:
+            cause = explain_no_threshold(counts, candidates, names, self.unit, self.floor)
+            lack += " in each class" * result.per_class
+            return Gap(lack, cause, f"{self.advice} or raise decision.max_error")
+        if not result.per_class and (gap := self._refuse_empty_guarantee(max_error)):
+            return gap
+        result.accept_from(chosen)
+        return None
+
+    def fit_flags(self, sensitivity: float) -> Gap | None:
+        cases = self.by_class[outcome := self.result.outcome]
+        self.result.risk_threshold = sensitivity_threshold(cases, sensitivity)
+        if self.result.risk_threshold is not None:
+            return None
+        needed = max(rows_for_threshold(1 - sensitivity), self.floor)
+        cause = (
+            f"{100 * sensitivity:g}% sensitivity takes {needed} conformal {self.unit} of class "
+            f"{self.classes[outcome]}, and there are {_word_count(cases[0].sum(), self.floor)}"
+        )
+        advice = f"{self.advice}, lower decision.sensitivity, or agree on a decision.threshold"
+        return Gap("No risk threshold is guaranteed, so flagged is left empty", cause, advice)
+
+    def _count_classes(self) -> Floats:
+        """Each class's rows, its correct rows, and its rows as the probabilities expect them."""
+        if "classes" in self.sums:
+            return self.sums["classes"]
+        rows, errors = self.sums["counts"][:, :2].sum(2).T
+        return np.array([rows, rows - errors, 0 * rows])
+
+    def _find_missed_class(self) -> str | None:
+        rows, correct, _ = self._count_classes()
+        missed = (rows >= max(_FEWEST_MISSED, self.floor)) & (correct == 0)
+        names = listing(self.classes[k] for k in np.flatnonzero(missed))
+        cause = f"the model predicts none of the conformal {self.unit} of class {names} rightly"
+        return cause if missed.any() else None
+
+    def _refuse_empty_guarantee(self, max_error: float) -> Gap | None:
+        """A guarantee over all classes is empty if it can be kept by giving up on the rare ones."""
+        lack = "No prediction is accepted"
+        if cause := self._find_missed_class():
+            return Gap(lack, cause, _NO_ACCEPTING, wants_rows=False)
+        sizes = self._count_classes().max(0)
+        if sizes.max() < (1 - max_error) * self.result.rows:
+            return None
+        cause = (
+            f"always answering {self.classes[sizes.argmax()]} would also err on at most "
+            f"{100 * max_error:g}% of rows, so that guarantee would protect no other class"
+        )
+        advice = "Set decision.per_class = true, or lower decision.max_error"
+        return Gap(lack, cause, advice, wants_rows=False)
+
+
+def explain_no_threshold(
+    counts: Floats, candidates: Candidates, classes: Sequence[str] | None, unit: str, floor: int = 1
+) -> str:
+    """Say why no candidate passed. `classes` name the histograms, and `unit` their rows."""
+    kinds = [f"conformal {unit} of class {name}" for name in classes or ()] or [f"conformal {unit}"]
+    sizes = counts[..., 0, :].sum(-1).reshape(-1)
+    needed = max(rows_for_threshold(candidates.max_error), floor)
+    if sizes.min() < needed:
+        there_are = f"there are {_word_count(sizes.min(), floor)}"
+        return (
+            f"the holdout is too small (it takes {needed} {kinds[sizes.argmin()]}, and {there_are})"
+        )
+    if floor > 1:  # the counts below would be those of a few blocks
+        return "the model is wrong too often even on its most confident blocks of people"
+    rows, errors = candidates.rows[0].astype(int), candidates.errors[0].astype(int)
+    bounds = list(map(error_bound, errors, rows))
+    worst = int(np.argmax(bounds))
+    return (
+        f"where its confidences promised most, the model got {errors[worst]} of {rows[worst]} "
+        f"{kinds[worst]} wrong, so even there its error could be as high as "
+        f"{math.ceil(1000 * bounds[worst]) / 10:g}%"
+    )
+
+
+def _word_count(count: float, floor: int) -> str:
+    return f"fewer than {floor}" if count < floor and floor > 1 else f"{count:.0f}"

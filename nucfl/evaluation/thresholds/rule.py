@@ -91,6 +91,11 @@ class Rule(BaseModel):
             return own
         return list(map(max, own, self._sets_from(classes)))
 
+    def accept_from(self, confidences: list[float]) -> None:
+        """Set the accept threshold of each predicted class, or the one of them all."""
+        self.accept_threshold = max(confidences)
+        self.accept_thresholds = confidences if len(set(confidences)) > 1 else None
+
     def flags_from(self, classes: int) -> float | None:
         """The risk from which a row is flagged, on this model's own probabilities.
 

@@ -258,6 +258,8 @@ def _accounted_settings(config: Config) -> dict[str, Any]:
     # The hash covers the rows too, so these keys, which only choose and read them, can stay out.
     settings["data"] = {k: v for k, v in settings["data"].items() if k not in _UNHASHED_DATA}
     settings["data"]["group"] = config.data.named_group
+    del settings["decision"]["threshold"]  # it is applied to the finished model, and reads no row
+    settings["decision"]["per_class"] = bool(config.decision.per_class)
     settings["evaluation"] |= {"bins": 20, "every": 1}
     posthoc = {"method": "temperature", "source": "federated", "shrink": True, "rounds": 20}
     return settings | {"posthoc": posthoc}

@@ -23,7 +23,8 @@ from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
-from nucfl.tasks.classification import evaluation, own_model, stages, statements, verdict
+from nucfl.evaluation.thresholds.rule import Kind
+from nucfl.tasks.classification import decisions, evaluation, own_model, stages, statements, verdict
 from nucfl.tasks.classification.by_site import estimate_by_site
 from nucfl.tasks.classification.explanation import importance, shares
 from nucfl.tasks.task import Subgroups, Task
@@ -60,8 +61,6 @@ class Classification(Task):
     judge = staticmethod(verdict.judge)
     state_faults = staticmethod(verdict.state_faults)
     tabulate_baselines = staticmethod(stages.tabulate_baselines)
-    state_shortfalls = staticmethod(statements.state_shortfalls)
-    state_guarantees = staticmethod(statements.state_guarantees)
     describe_run = staticmethod(statements.describe_run)
     compare_models = staticmethod(statements.compare_models)
 
@@ -105,7 +104,16 @@ class Classification(Task):
     def guarantees(self, config: Config) -> Guarantees:
         name, grouped = config.evaluation.positive, self.is_grouped or bool(config.data.named_group)
         positive = None if name is None else find_class(name, self.classes, "evaluation.positive")
-        return Guarantees(**dict(config.decision), positive=positive, grouped=grouped)
+        asked = dict(decision := config.decision)
+        if decision.threshold and positive is None and self.outputs > 2:
+            raise InputError(
+                f"decision.threshold flags the risk of one class, and there are {self.outputs}. "
+                "Name it in evaluation.positive."
+            )
+        if decision.per_class is None:  # an average would hide the outcome, which is often rare
+            is_risk = positive is not None or self.outputs == 2
+            asked["per_class"] = is_risk and bool(decision.max_error or decision.coverage)
+        return Guarantees(**asked, positive=positive, grouped=grouped)
 
     def fit_calibrator(
         self, federation: Federation, config: Config, calibrated_rows: int = 0
@@ -133,6 +141,15 @@ class Classification(Task):
         if card.positive is None:
             return self.classes[1] if self.outputs == 2 else None
         return self.classes[card.positive]
+
+    def find_unprotected(self, thresholds: Thresholds, metrics: Metrics | None) -> dict[Kind, int]:
+        return decisions.find_unprotected(thresholds, metrics, self.classes)
+
+    def state_shortfalls(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
+        return decisions.state_shortfalls(thresholds, metrics, self.classes)
+
+    def state_guarantees(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
+        return decisions.state_guarantees(thresholds, metrics, self.classes)
 
     def title(self, positive: str | None, column: str) -> str:
         outcome = "of" if column == "label" else f"that {column} is"

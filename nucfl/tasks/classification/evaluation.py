@@ -16,7 +16,7 @@ from nucfl.data.schema.naming import in_order
 from nucfl.evaluation.bins import HoldoutBins
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise_bins
 from nucfl.evaluation.thresholds import Thresholds
-from nucfl.evaluation.thresholds.fitting import rows_for_sets
+from nucfl.evaluation.thresholds.sets import rows_for_sets
 from nucfl.tasks.task import Subgroups
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def list_guarantees(
 
     guarantees = []
     for suffix, (inside, count) in scopes.items():
-        if card.max_error and card.accept_threshold is not None:
+        if card.max_error and card.accept_threshold is not None and not card.needs_site:
             name, rate = f"Accepted, and wrong{suffix}", card.max_error
             guarantees.append(MonitoredGuarantee(name, rate, rate, each, inside & accepted, wrong))
         # With fewer rows the class is in every set, or their number is too small to be published.

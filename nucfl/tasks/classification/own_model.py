@@ -21,8 +21,11 @@ from nucfl.core import Split
 from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.evaluation.intervals import Z
 from nucfl.evaluation.monitoring import first_of_each_group, output_histograms, pack_histograms
-from nucfl.evaluation.thresholds import Thresholds, fit_thresholds
+from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.thresholds.fallback import Offer, fit_site_thresholds
+from nucfl.evaluation.thresholds.rule import HELD_IN
 from nucfl.runtime.seeds import derive_rng
+from nucfl.tasks.classification.decisions import find_unprotected
 from nucfl.tasks.classification.evaluation import evaluate_rows
 from nucfl.tasks.classification.site_regression import compare_with_own_regression
 
@@ -46,7 +49,8 @@ def fit_own_model(
 ) -> tuple[Card, SiteSummary]:
     """Training and calibration rows fit the correction, and conformal rows the thresholds.
 
-    `card` says which guarantees are wanted. Without `in_detail`, metrics have no intervals.
+    `card` says which guarantees are wanted, and has the thresholds to fall back on. Without
+    `in_detail`, metrics have no intervals.
     """
     from nucfl.runs.model import SiteSummary  # late, because it imports PyTorch
 
@@ -64,13 +68,18 @@ def fit_own_model(
     own = card.model_copy(update={"site": name, "correction": correction, "scope": {}})
     pool = Pool(splits.__getitem__, len(classes), summary.notes.append, name)
     advice = "Raise data.holdout" if basis == "member" else "Give more labelled rows"
-    thresholds = fit_thresholds(pool, own.calibrator, card, classes, advice)
+    firsts = {split: first_of_each_group(splits[split]) for split in _HOLDOUT}
+    held_out = np.concatenate([rows.probs[split][own] for split, own in firsts.items()])
+    outcomes = np.concatenate([splits[split].labels[own] for split, own in firsts.items()])
+    # Another site's model holds the federation's thresholds only where it fell back on them.
+    kinds = [kind for kind in HELD_IN if card.site is None or card.borrows(kind)]
+    offer = Offer(card, kinds, basis == "member" and not card.needs_site, held_out, outcomes)
+    thresholds = fit_site_thresholds(pool, own.calibrator, offer, classes, advice)
     summary.lacks_guarantee = thresholds.lacks_guarantee
+    summary.borrowed = thresholds.fallback.kinds if thresholds.fallback else []
     _measure(summary, rows, correction, thresholds, in_detail, with_regression, folds)
+    thresholds.unprotected = find_unprotected(thresholds, summary.own, classes)
 
-    held_out = np.concatenate(
-        [rows.probs[split][first_of_each_group(splits[split])] for split in _HOLDOUT]
-    )
     outputs = pack_histograms(output_histograms(held_out)) if len(held_out) else None
     changes = {**thresholds.thresholds(), "held_out": outputs, "held_out_low": None}
     return own.model_copy(update=changes), summary
@@ -114,7 +123,7 @@ def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card,
         mix = source
         notes.append("The mix does not measurably differ, so the probabilities are unchanged.")
     changes = {
-        **Thresholds(positive=card.positive, grouped=card.grouped).thresholds(),
+        **card.without_guarantees().thresholds(),
         "site": name,
         "correction": correction,
         "held_out": pack_histograms(output_histograms(probs)),
@@ -204,7 +213,7 @@ def _measure(
     folds: int | str | None,
 ) -> None:
     """Compare the two models, on rows that did not fit the correction that judges them."""
-    no_guarantee = Thresholds(positive=thresholds.positive, grouped=thresholds.grouped)
+    no_guarantee = thresholds.without_guarantees()
     if folds:
         before, is_left_out = rows.join(("test",)), folds == BY_SITE
         summary.measured_on = "sites" if is_left_out else "folds"

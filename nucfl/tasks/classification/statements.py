@@ -1,4 +1,4 @@
-"""A classifier's guarantees in words, and its metrics as the terminal's tables."""
+"""A classifier's metrics as the terminal's tables."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nucfl.errors import listing
-from nucfl.evaluation.classes import ClassMetrics
 from nucfl.evaluation.evaluator import Metrics
-from nucfl.evaluation.intervals import wilson_interval
-from nucfl.evaluation.thresholds import Thresholds
+from nucfl.evaluation.thresholds.fallback import NAMES
 from nucfl.tasks.classification.stages import tabulate_baselines
 from nucfl.tasks.classification.verdict import judge
-from nucfl.tasks.wording import TextTable, label, percent, quote
+from nucfl.tasks.wording import TextTable, label, percent
 
 if TYPE_CHECKING:
     from nucfl.runs.model import SiteSummary
@@ -114,6 +112,10 @@ def compare_models(summaries: Sequence[SiteSummary]) -> TextTable | None:
 
     short = [each.site for each in summaries if each.lacks_guarantee]
     is_left_out = any(each.measured_on == "sites" for each in summaries)
+    footnotes = [f"Held-out rows cannot support every guarantee at {listing(short)}."] * bool(short)
+    for kind, name in NAMES.items():
+        if sites := [each.site for each in summaries if kind in each.borrowed]:
+            footnotes.append(f"With too few rows, {listing(sites)} took the federation's {name}.")
     before, own = zip(*pairs, strict=True)
     return TextTable(
         ["Model", "Accuracy", "At worst" if many else "ECE", "NLL"],
@@ -122,65 +124,5 @@ def compare_models(summaries: Sequence[SiteSummary]) -> TextTable | None:
             ["Each site's own" if many else "This site's own", *describe(own)],
         ],
         caption,
-        f"Held-out rows cannot support every guarantee at {listing(short)}."
-        if many and short
-        else "",
+        " ".join(footnotes) if many else "",
     )
-
-
-def state_guarantees(thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
-    shortfalls, lines = state_shortfalls(thresholds, metrics), []
-    scope = " in each class" if thresholds.per_class else ""
-    if thresholds.max_error and (least := thresholds.accept_threshold) is not None:
-        which = f"Accept from confidence {least:.2%}" if least else "Accept every prediction"
-        if shortfalls and not least:
-            which = "Over all classes together, with no row referred"
-        lines.append(
-            f"{which}: at most {100 * thresholds.max_error:g}% of those accepted are wrong{scope}, "
-            "with 95% confidence."
-        )
-    if thresholds.coverage and thresholds.has_sets:
-        lines.append(
-            f"Prediction sets cover at least {100 * thresholds.coverage:g}% of rows{scope}, on "
-            "average over holdouts."
-        )
-    if thresholds.sensitivity and thresholds.risk_threshold is not None:
-        lines.append(
-            f"Flag from risk {thresholds.risk_threshold:.2%}: that finds at least "
-            f"{100 * thresholds.sensitivity:g}% of the cases, with 95% confidence."
-        )
-    return shortfalls + lines
-
-
-def state_shortfalls(thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
-    """Give a sentence for each guarantee that some class's test rows clearly fall short of."""
-    by_class = metrics.by_class if metrics else []
-    wrong = [
-        (wilson_interval(each.accepted_error * rows, rows)[0], each)
-        for each in by_class
-        if each.accepted_error is not None and (rows := (each.accepted or 0) * each.rows)
-    ]
-    missed = [(1 - each.covered_interval[1], each) for each in by_class if each.covered_interval]
-    sentences = []
-    if worst := _find_worst(wrong, thresholds.max_error):
-        sentences.append(
-            f"The error guarantee does not protect {quote(worst.name)}: of the accepted rows of "
-            f"that class, {worst.accepted_error:.0%} were wrong."
-        )
-    if worst := _find_worst(missed, thresholds.coverage and 1 - thresholds.coverage):
-        sentences.append(
-            f"The prediction sets do not protect {quote(worst.name)}: they held it for "
-            f"{worst.covered:.0%} of its {worst.rows:,} rows."
-        )
-    # A guarantee for each class holds on average over holdouts, and some class will fall short.
-    if not sentences or thresholds.per_class:
-        return []
-    return [*sentences, "With decision.per_class = true, the guarantees hold for each class."]
-
-
-def _find_worst(
-    bounds: Sequence[tuple[float, ClassMetrics]], allowed: float | None
-) -> ClassMetrics | None:
-    """`bounds` are the lower ends of each class's rate of failure."""
-    bound, worst = max(bounds, key=lambda pair: pair[0], default=(0.0, None))
-    return worst if allowed is not None and bound > allowed else None

@@ -86,7 +86,7 @@ def adapt_model(
             alone = replace(model, module=regression).logits(usable.data.x)
             predictions = replace(predictions, regression_logits=alone)
         card, summary = task_of(card.data_schema).fit_to_unseen_rows(name, card, predictions)
-    elif "decision" in asked:
+    elif asked.get("decision", {}).keys() - {"threshold"}:
         raise InputError(
             f"A guarantee takes labels, and {data} has none (data.label: {options.label})."
         )
@@ -136,14 +136,17 @@ def _adds_labels(out: Path, card: Card) -> bool:
 
 def _change_guarantees(card: Card, asked: dict[str, Any]) -> Card:
     classes = card.data_schema.classes
+    stored = card.model_dump(include=set(Decision.model_fields))
+    if not (card.max_error or card.coverage):  # nothing was chosen, so the default applies
+        del stored["per_class"]
     before = {
-        "decision": card.model_dump(include=set(Decision.model_fields)),
+        "decision": Decision.giving_way(stored, asked.get("decision")),
         "evaluation": {"positive": None if card.positive is None else classes[card.positive]},
     }
     config = validate(Config, merge_config(before, asked))
     if config.evaluation.model_fields_set != {"positive"}:
         raise InputError("Of [evaluation], --set takes only evaluation.positive here.")
-    return card.model_copy(update=dict(task_of(card.data_schema).guarantees(config)))
+    return card.asking(task_of(card.data_schema).guarantees(config))
 
 
 def _check_count(usable: NewRows, rows: NewRows, fewest: int, what: str) -> None:

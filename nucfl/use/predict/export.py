@@ -24,6 +24,7 @@ from nucfl.models.backbones.recipe import ImageInput
 from nucfl.models.backbones.texts import NO_TOKEN
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output, under_utf8_name
+from nucfl.use.predict.guarantees import log_guarantees
 from nucfl.use.predict.model import Model, feature_bounds
 from nucfl.use.predict.output import check_destination
 from nucfl.use.predict.referrals import fewest_inputs, find_ranges
@@ -134,6 +135,7 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
         log.info(f"The file holds no data.map: give {listing(mapped)} as the study has them.")
     if worded := [column.name for column in schema.columns if not column.coded_by_value]:
         log.info(f"Give {listing(worded)} as the codes in the file's `columns` metadata.")
+    log_guarantees(model.card)
 
 
 def _is_export(path: Path) -> bool:

@@ -17,6 +17,7 @@ from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output, escape_formula
 from nucfl.use.predict.explanation import check_explicable, state_method
+from nucfl.use.predict.guarantees import log_guarantees
 from nucfl.use.predict.model import Model
 
 log = logging.getLogger("nucfl")
@@ -95,34 +96,10 @@ def _resembles_predictions(path: Path) -> bool:
 def _state_guarantees(card: Card, table: pd.DataFrame) -> None:
     if card.calibrator_method == "none" and not card.site and card.model != REGRESSION:
         log.info("This model has had no calibration step. nucfl adapt fits one to labelled rows.")
-    if not (card.max_error or card.coverage or card.sensitivity):
-        log.info("For accept-or-refer and prediction sets, train with a [decision] section.")
-    if card.max_error is not None and card.accept_threshold is None:
-        log.warning(
-            f"The holdout could not support at most {100 * card.max_error:g}% errors at any "
-            "confidence, so every row is referred."
-        )
-    elif card.max_error is not None:
-        accepted = (table["decision"] == "accept").sum()
-        log.info(
-            f"Accepted {accepted:,} of {len(table):,}, at a confidence of "
-            f"{card.accept_threshold:.1%} or more. The guarantee of at most "
-            f"{100 * card.max_error:g}% errors among them holds for data like "
-            f"{card.site or 'the federation'}'s."
-        )
-    if card.coverage is not None and not card.has_sets:
-        log.warning(
-            f"The holdout was too small for {100 * card.coverage:g}% coverage, or stayed at the "
-            "sites, so every set holds all classes."
-        )
-    if card.sensitivity is not None and card.risk_threshold is None:
-        log.warning(
-            f"The holdout was too small for {100 * card.sensitivity:g}% sensitivity, or stayed at "
-            "the sites, so every row is flagged."
-        )
-    elif card.sensitivity is not None:
-        log.info(
-            f"Flagged {(table['flagged'] == 'yes').sum():,} of {len(table):,}, at a risk of "
-            f"{card.risk_threshold:.2%} or more, to find at least {100 * card.sensitivity:g}% of "
-            "the cases."
-        )
+    if not (card.wanted or card.threshold):
+        log.info("For accept-or-refer, prediction sets and flags, train with a [decision] section.")
+    if card.accept_threshold is not None:
+        log.info(f"Accepted {(table['decision'] == 'accept').sum():,} of {len(table):,}.")
+    if card.risk_threshold is not None:
+        log.info(f"Flagged {(table['flagged'] == 'yes').sum():,} of {len(table):,}.")
+    log_guarantees(card)
