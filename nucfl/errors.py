@@ -27,6 +27,7 @@ FAULTS = {
     "not-implied": "the study that it approved does not imply this request, or not so often",
     "past-limit": "a setting is past a limit that no approval lifts",
     "too-few-rows": "the plan leaves it too few rows to train on; lower data.holdout or data.test",
+    "trained-on": "its rows are ones that the given model was trained on",
     "data-changed": "its data has changed since it joined the run, or its privacy ledger has",
     "code-not-allowed": "its operator has not allowed the code or backbone, with --allow",
     "bad-model": "it cannot load or run the model, loss or algorithm",
@@ -81,6 +82,10 @@ class InputError(ValueError):
 
 class NeedsSettingsError(InputError):
     """A file cannot be read with these [data] keys, but other values of them may fix that."""
+
+
+class NoSourceError(InputError):
+    """There is no finished model where model.source says."""
 
 
 class SitesError(InputError):

@@ -161,6 +161,16 @@ class Agreement(Screening):
         return list_stops(stops, "The study", self._options, _MOST_STOPS)
 
 
+class ClassNames(Agreement):
+    """For a given model. Sites whose risks or patients differ are what it is tested on."""
+
+    def begin(
+        self, sites: SiteFederation, described: Mapping[str, Schema], files: Sequence[Dataset]
+    ) -> None:
+        if self._compares_sites:
+            self._raise(dict(self._compare_class_names(described)))
+
+
 def _read_zero_as_missing(state: ServerState, column: str, site: str) -> None:
     assert state.data_schema
     zeros = sorted({*state.data_schema.missing_zeros, column})

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from nucfl.errors import visible
+from nucfl.report.given import state_given
 from nucfl.report.pages import compare_simulated_sites, compare_with_regressions
 from nucfl.report.regression.table import tabulate_briefly
 from nucfl.report.validation import state_method, tabulate_pooled
@@ -23,6 +24,7 @@ def show_summary(summary: Summary, path: Path) -> None:
     task, metrics, decision = task_of(summary), summary.metrics, summary.decision
     _warn(task.state_faults(metrics))
     _show([tabulate_briefly(summary)])
+    _show(state_given(summary))
     _show([state_method(summary), *task.describe_run(summary), tabulate_pooled(summary)])
     _show(task.state_guarantees(decision, metrics) if decision else [])
     joining = compare_with_regressions(path)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
-from nucfl.errors import InputError, listing, suggestion
+from nucfl.errors import InputError, NoSourceError, listing, suggestion
 from nucfl.runtime.home import home_folder
 from nucfl.runtime.terminal import show, word_command
 
@@ -168,7 +168,13 @@ def client(
     if approve not in (None, "any"):
         from nucfl.study.config import load_real_config, planned_config, study_terms
 
-        study = load_real_config(approve, assignments or [])
+        try:
+            study = load_real_config(approve, assignments or [])
+        except NoSourceError as error:
+            raise InputError(
+                f"{error} A site needs no copy of it: leave out --approve, and approve the study "
+                "when it is shown with the model's hash."
+            ) from error
         approved = study_terms(planned_config(study))
         layers.append(read_toml(Path(approve)))
         # Another study may be approved later, but these limits are the operator's own words.

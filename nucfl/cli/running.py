@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from nucfl.config.given import GIVEN
 from nucfl.config.plugins import is_custom
 from nucfl.config.sections import REGRESSION, Config
 from nucfl.engines.launch import Engine, launch, prepare
@@ -59,7 +60,7 @@ def run_and_show(
                 started.append(event.out)
 
         resumed = out if resume else None
-        rounds = 0 if config.model.name == REGRESSION else config.rounds
+        rounds = 0 if config.model.name in (REGRESSION, GIVEN) else config.rounds
         with track_run(track, resumed) as trackers, show_progress(rounds) as progress:
             listeners: list[Listener] = [note_folder, *trackers, progress]
             finished = launch(config, make_engine(), out, resume, listeners)
@@ -80,7 +81,11 @@ def run_and_show(
 
 def resume_command(arguments: list[str], out: Path, config: Config, file: Path | None) -> str:
     """A resume reads no config file, so it must be told where the modules beside that file are."""
-    names = (config.model.name, config.strategy.name, config.calibration.loss)
+    names = (
+        config.model.architecture or config.model.name,
+        config.strategy.name,
+        config.calibration.loss,
+    )
     path = {"PYTHONPATH": file.parent} if file and any(map(is_custom, names)) else {}
     return word_command(["nucfl", *arguments, "--out", out, "--resume"], path)
 

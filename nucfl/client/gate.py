@@ -155,7 +155,8 @@ class Gate:
         """Refuse a run that the site's policy does not allow, before its code is imported."""
         if self._rules and (self._rules.config is config or self._rules.config == config):
             return self._rules
-        for name in (config.model.name, config.strategy.name, config.calibration.loss):
+        model = config.model.architecture or config.model.name
+        for name in (model, config.strategy.name, config.calibration.loss):
             if is_custom(name) and not self.policy.simulated and name not in self.policy.allow:
                 raise InputError(
                     f"The server asks for the code {name}, which this site's operator has not "

@@ -29,6 +29,7 @@ class LocalModel:
             device,
             freezes=plan.frozen_hash is not None,
             backbone=backbone,
+            given=plan.given,
         )
         self.encoder = Encoder(schema).to(device)
         self._array_names = set(self.network.arrays(copy=False))

@@ -37,6 +37,7 @@ from nucfl.data.splits import (
     pool,
     split_holdout,
     split_site,
+    split_untrained,
 )
 from nucfl.errors import Fault, InputError
 from nucfl.protocol.messages import Plan
@@ -50,6 +51,9 @@ def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> 
     if not isinstance(data, Mapping):
         if config.evaluation.is_external(name):
             return SiteData(train=data.take([]), holdout=data.take([]), test=data)
+        if not config.trains:
+            holdout = config.data.holdout if config.data.test else 1
+            return split_untrained(data, name, config.seed, holdout)
         return split_site(data, name, config.seed, config.data.holdout, config.data.test)
     sites = [divide(dataset, own_name, config) for own_name, dataset in data.items()]
     return SiteData(
@@ -62,11 +66,11 @@ def divide(data: Dataset | Mapping[str, Dataset], name: str, config: Config) -> 
 def check_people(data: SiteData, held: int, min_rows: int = 0) -> None:
     """The scaling sums and the updates of a handful of people would give their rows away.
 
-    `held` counts the people in the site's file. An external site only tests.
+    `held` counts the people in the site's file. A site with no training rows only tests.
     """
     people, purpose = data.train.count_people(), "train on"
-    if not len(data.train) + len(data.holdout):
-        people, purpose = data.test.count_people(), "test on"
+    if not len(data.train):
+        people, purpose = data.naming_rows.count_people(), "test on"
     if people < (needed := max(min_rows, min(FEWEST_TRAINING_PEOPLE, held // 2))):
         unit = "rows" if data.train.people is None else "people"
         raise InputError(

@@ -36,6 +36,7 @@ from nucfl.tasks.identity import as_source, identify
 from nucfl.tasks.inputs import table_of
 
 _MOST_REGRESSIONS = 100
+_FEWEST_IN_DETAIL = 100  # test rows, among many simulated sites of a given model
 
 Read = Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]]
 
@@ -111,7 +112,8 @@ class Site:
     def _describe(self, rows: SiteRows) -> Answer:
         description = requests.Description(
             data_schema=rows.schema(with_moments=False),
-            examples=len(rows.data.train) or len(rows.data.test),  # an external site trains on none
+            # An external site trains on none, and so does every site of a given model.
+            examples=len(rows.data.train) or len(rows.data.holdout) + len(rows.data.test),
             share=self.gate.policy.share,
             digest=rows.digest,
         )
@@ -130,7 +132,13 @@ class Site:
         task, splits = job.model().task, {split: _predict(job, split) for split in disjoint}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
         in_detail = bool(self._keep or config.evaluation.positive)
-        if is_external := config.evaluation.is_external(self.name):
+        is_external = config.evaluation.is_external(self.name)
+        if card.given and not is_external:
+            in_detail |= bool(rows.plan.sites) or rows.sizes["test"] >= _FEWEST_IN_DETAIL
+            own, summary = task.fit_own_to_given(
+                self.name, card, splits, in_detail, with_given=bool(self._keep)
+            )
+        elif is_external:
             own, summary = task.fit_to_unseen_rows(self.name, card, splits["test"], in_detail)
         else:
             # Where a simulation has many sites, only the larger fit one.
@@ -258,7 +266,7 @@ def _check_parameters(request: Request, plan: Plan) -> None:
 
 def _read_card(request: requests.Delivery, plan: Plan) -> Card:
     sent = {key: value for key, value in request.card.items() if key not in request.NOT_SENT}
-    planned = {"model": plan.model, "data_schema": plan.agreed}
+    planned = {"model": plan.model, "data_schema": plan.agreed.for_model(), "given": plan.given}
     return Card.model_validate(sent | planned | {"reading": plan.config.read_options()})
 
 

@@ -194,7 +194,13 @@ def _cell(
         chosen = anchor_paths(merge_config(values, {"seed": seed, "posthoc": posthoc}), folder)
         try:
             chosen = merge_config(chosen, forced)
-            return load_config(with_earlier_defaults(chosen) if is_older else chosen)
+            checked = load_config(with_earlier_defaults(chosen) if is_older else chosen)
+            if not checked.trains:
+                raise InputError(
+                    'nucfl compare compares ways of training, and model.name = "given" trains '
+                    "nothing. Its own report compares the model as given with its recalibration."
+                )
+            return checked
         except InputError as error:
             places = [setting, f"methods.{method}", variant and f"posthoc.{variant}"]
             raise InputError(f"in {', '.join(filter(None, places))}: {error}") from error

@@ -89,6 +89,10 @@ class ReadOptions(_FileKeys):
     is_private: bool = Field(default=False, exclude=True)
     # The site whose file this is, which chooses the entry of data.site_map.
     site: str | None = Field(default=None, exclude=True)
+    # Under model.name = "given" nothing is trained, and a column may hold the risk of a class.
+    trains: bool = Field(default=True, exclude=True)
+    risk_column: str | None = Field(default=None, exclude=True)
+    risk_of: str | None = Field(default=None, exclude=True)
 
     def for_site(self, name: str | None) -> Self:
         """For a file that holds this one site's rows."""
@@ -118,7 +122,7 @@ class Data(_FileKeys):
     partition: Literal["iid", "dirichlet", "natural"] = "dirichlet"
     alpha: float = Field(default=0.5, gt=0)
     holdout: float = Field(default=0.1, ge=0, lt=1)
-    test: float = Field(default=0.2, ge=0, lt=1)
+    test: float = Field(default=0.2, ge=0, le=1)
     share: Share | dict[str, Share] = "statistics"
     augment: bool = False
 
@@ -132,8 +136,6 @@ class Data(_FileKeys):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.holdout + self.test >= 1:
-            raise ValueError("data.holdout + data.test must be under 1, to leave rows to train on")
         if self.image and self.text:
             raise ValueError("data.image and data.text are both set; a model takes one of them")
         if self.sites and self.source != "digits":

@@ -109,6 +109,8 @@ def plan_settings(config: Config, server_evaluates: bool) -> dict[str, Any]:
         values["data"]["test"] = 0.0
     if config.posthoc.source not in SITE_SOURCES:
         values["posthoc"]["source"] = _SERVERS_FILE
+    if config.model.source:
+        values["model"]["source"] = _SERVERS_FILE
     return values
 
 

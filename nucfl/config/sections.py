@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from nucfl.config.data import Data, ReadOptions
+from nucfl.config.given import GIVEN, check_given, split_shares
 from nucfl.config.plugins import is_custom
 from nucfl.config.settings import Names, Settings
 from nucfl.errors import InputError, suggestion
@@ -22,7 +23,7 @@ from nucfl.errors import InputError, suggestion
 SIMILARITIES = ("cosine", "linear-cka", "rbf-cka")
 AUTO, REGRESSION, REGRESSION_AND_NETWORK = "auto", "regression", "regression+mlp"
 # These are named here, so that a config can be checked without PyTorch.
-BUILT_IN_MODELS = (AUTO, REGRESSION, "linear", "mlp", "cnn", "alexnet", "resnet34")
+BUILT_IN_MODELS = (AUTO, REGRESSION, GIVEN, "linear", "mlp", "cnn", "alexnet", "resnet34")
 AUTO_CHOICES = (REGRESSION_AND_NETWORK, REGRESSION, "linear", "mlp")
 # By optimiser. Without batch normalisation, as in a transformer, pretrained weights need the lower.
 USUAL_RATES = {"sgd": 0.01, "adamw": 0.001}
@@ -39,6 +40,11 @@ class ModelChoice(Settings):
     finetune: bool = False
     penalty: NonNegativeFloat | Literal["auto"] = 0.0
     splines: Names = Field(default_factory=list)
+    risk_column: str | None = Field(default=None, min_length=1)
+    source: str | None = Field(default=None, min_length=1)
+    # These two are filled in from model.source, so that sites approve the model and not its path.
+    source_hash: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
+    architecture: str | None = None
 
     @model_validator(mode="after")
     def _suits_the_model(self) -> Self:
@@ -260,6 +266,29 @@ class Config(Settings):
         unused = ["test"] if keeps_holdout else ["test", "holdout"]
         return {**values, "data": dict.fromkeys(unused, 0.0) | _given(values, "data")}
 
+    @model_validator(mode="before")  # this one too
+    @classmethod
+    def _given_splits(cls, values: Any) -> Any:
+        is_given = _given(values, "model").get("name") == GIVEN
+        if not (is_given and isinstance(values.get("data", {}), dict | Data)):
+            return values
+        posthoc, data = Posthoc.model_construct(**_given(values, "posthoc")), _given(values, "data")
+        is_fitted = posthoc.method != "none" and posthoc.source in SITE_SOURCES
+        needs_holdout = is_fitted or Decision.model_construct(**_given(values, "decision")).wanted
+        return {**values, "data": data | split_shares(data, needs_holdout)}
+
+    @model_validator(mode="after")
+    def _splits_suit_the_model(self) -> Self:
+        check_given(self)
+        if self.data.holdout + self.data.test >= 1 + 1e-6 * (not self.trains):
+            limit = "under 1, to leave rows to train on" if self.trains else "at most 1"
+            raise ValueError(f"data.holdout + data.test must be {limit}")
+        return self
+
+    @property
+    def trains(self) -> bool:
+        return self.model.name != GIVEN
+
     @model_validator(mode="before")
     @classmethod
     def _private_default_posthoc(cls, values: Any) -> Any:
@@ -306,10 +335,13 @@ class Config(Settings):
     def reads_selection(self) -> bool:
         """Whether held-out rows may choose a round, or judge a network beside a regression."""
         name = REGRESSION if self.evaluation.folds else self.model.name
-        return name == AUTO or (self.training.keep == "best" and name != REGRESSION)
+        return name == AUTO or (self.training.keep == "best" and name not in (REGRESSION, GIVEN))
 
     def read_options(self, only_set: bool = False) -> ReadOptions:
         options = self.data.read_options(self.evaluation.subgroups, only_set)
+        if not self.trains:
+            risk = {"risk_column": self.model.risk_column, "risk_of": self.evaluation.positive}
+            options = options.model_copy(update={"trains": False, **risk})
         return options.model_copy(update={"is_private": True}) if self.privacy.epsilon else options
 
 
@@ -330,7 +362,7 @@ def check_backbone(config: Config) -> Config:
             "A frozen backbone sees each image once, so data.augment can do nothing. Remove it, "
             "or set model.finetune = true."
         )
-    if model.name not in (AUTO, *_HEADS) and not is_custom(model.name):
+    if model.name not in (AUTO, GIVEN, *_HEADS) and not is_custom(model.name):
         raise InputError(
             f"With model.backbone, model.name is the head on its features: {' or '.join(_HEADS)}, "
             f"or your own module:name. It cannot be {model.name}."

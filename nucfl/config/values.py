@@ -148,6 +148,7 @@ def anchor_paths(values: Values, folder: Path) -> dict[str, Any]:
         ("data", "test_source", ()),
         ("data", "sites", ()),
         ("posthoc", "source", SITE_SOURCES),
+        ("model", "source", ("",)),
     ]
     # A backbone is a path only if it is written as one, or is there. Otherwise it names a model.
     backbone = model.get("backbone") if isinstance(model := values.get("model"), Mapping) else None

@@ -80,6 +80,9 @@ class Dataset:
     backbone: str | None = None
     keys: Keys | None = None
     checksums: Checksums | None = None  # only at a real site
+    # The column of model.risk_column, and how many of the file's rows were left out for lacking it.
+    risk_column: str | None = None
+    without_risk: int = 0
 
     def __len__(self) -> int:
         return len(self.y)
@@ -243,6 +246,7 @@ class Dataset:
             bounds=dict(self.bounds),
             codes=list(self.codes),
             backbone=self.backbone,
+            risk_column=self.risk_column,
             is_grouped=self.groups is not None,
         )
 

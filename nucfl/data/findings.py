@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from nucfl.config.data import EVERY_INPUT, ReadOptions
+from nucfl.config.given import TRAINING_ROWS
 from nucfl.data.schema.naming import column_key, is_listed
 from nucfl.errors import Fault, InputError, NeedsSettingsError
 
@@ -98,6 +99,16 @@ def data_error(
 ) -> DataError:
     """With `origin`, the message is a predicate such as "has no rows.", and follows that name."""
     return Stop(message, code, key, prefix=f"{origin} " if origin else "").error()
+
+
+def trained_on_error(evidence: str) -> DataError:
+    return data_error(
+        "trained-on",
+        f"{evidence} A model does too well on the rows that it was trained on, so this would be no "
+        "validation. Give the sites other rows. If these are other people, or that is what you "
+        f'want, say so under [data]: confirm = ["{TRAINING_ROWS}"]',
+        "data.confirm",
+    )
 
 
 def malformed(origin: object, problem: str, key: str | None = None) -> DataError:

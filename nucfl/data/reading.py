@@ -24,6 +24,7 @@ from nucfl.data.checks import (
     missing_codes,
     owner,
     reader,
+    risks,
     spellings,
     units,
     values,
@@ -90,6 +91,7 @@ CHECKS: list[Check] = [
     owner.check_owner_ignores,
     remedies.check_is_table,
     remedies.check_classes_match,
+    risks.check_risks,
     *VALUE_CHECKS,
     spellings.check_class_spellings,
     labels.check_stray_labels,
@@ -103,6 +105,7 @@ CHECKS: list[Check] = [
 TEST_SET_CHECKS: list[Check] = [
     reader.check_table,
     labels.check_numbers_among_words,
+    risks.check_risks,
     *VALUE_CHECKS,
     images.check_scan_contrast,
 ]
@@ -240,6 +243,7 @@ def read_labelled(
                 checksums = Checksums.of_rows(parsed.dataset.x)
             else:  # a row is known by the file's own cells, whatever is made of them
                 known = Checksums.of_table(opened)
+                known = known[parsed.risks.kept.nonzero()[0]] if parsed.risks else known
                 checksums = replace(known, renamed=parsed.renamed, mapping=dump_mapping(options))
             dataset = replace(dataset, checksums=checksums)
     # The limit takes no run's seed, so that a site holds the same rows in every run.

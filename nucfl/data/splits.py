@@ -25,6 +25,13 @@ class SiteData:
     holdout: Dataset
     test: Dataset
 
+    @property
+    def naming_rows(self) -> Dataset:
+        """The rows in which enough people must hold a name for the site to send it."""
+        if len(self.train):
+            return self.train
+        return pool([self.holdout, self.test]) if len(self.holdout) else self.test
+
 
 def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: float) -> SiteData:
     """Three disjoint splits, each in random order. Training always keeps a row.
@@ -52,6 +59,16 @@ def split_site(dataset: Dataset, name: str, seed: int, holdout: float, test: flo
             problem = f"{name} has so few groups (data.group) that none is left to train on."
             raise data_error("too-few-rows", f"{problem} Hold out less.", "data.group")
     return SiteData(dataset.take(for_training), dataset.take(kept_back), dataset.take(for_test))
+
+
+def split_untrained(dataset: Dataset, name: str, seed: int, holdout: float) -> SiteData:
+    """Where nothing is trained: the holdout that `split_site` gives, and the rest as test rows."""
+    if holdout >= 1:
+        return SiteData(
+            dataset.take([]), split_site(dataset, name, seed, 0, 0).train, dataset.take([])
+        )
+    split = split_site(dataset, name, seed, holdout, 0)
+    return SiteData(train=split.test, holdout=split.holdout, test=split.train)
 
 
 def split_holdout(holdout: Dataset, seed: int) -> tuple[Dataset, Dataset]:
@@ -151,7 +168,7 @@ def _count_in(moments: Moments, rows: int) -> Moments:
 def _name_common(schema: Schema, site: SiteData, floor: int) -> Schema:
     """Leave out the names that fewer than `floor` people hold. Their rows stay as they are."""
     # A name's weights come from its training rows, so those are the ones to count.
-    rows, columns = site.train if len(site.train) else site.test, []
+    rows, columns = site.naming_rows, []
     people = people_of(rows)
     for place, column in enumerate(site.train.columns):
         values = np.asarray(rows.x)[:, place]

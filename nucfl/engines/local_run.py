@@ -90,6 +90,8 @@ def is_small(config: Config, sites: Collection[Dataset]) -> bool:
     Only the built-in dense models count, since the cost of any other is unknown.
     """
     name, training, rounds, steps = config.model.name, config.training, config.rounds, 0.0
+    if not config.trains:  # one pass over the rows
+        return True
     if name not in (AUTO, REGRESSION, "linear", "mlp") or config.model.finetune:
         return False
     if name == REGRESSION:

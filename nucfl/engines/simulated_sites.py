@@ -23,6 +23,7 @@ from nucfl.data.dictionary.sites import check_site_names
 from nucfl.data.simulation import SimulatedData, declare_digits
 from nucfl.data.splits import people_of
 from nucfl.errors import InputError, list_reasons, suggestion
+from nucfl.learners.given.overlap import check_rows
 from nucfl.privacy.choice import SitePrivacy
 from nucfl.privacy.rules import declares_schema, simulated_floor
 from nucfl.privacy.secagg.simulated import simulated_masker
@@ -43,6 +44,7 @@ class SimulatedSite:
 
 def simulated_sites(config: Config, federation: SimulatedData) -> list[SimulatedSite]:
     check_site_names(config, federation.own_names)
+    check_rows(config, federation.sites)
     share = config.data.share
     by_name = share if isinstance(share, dict) else dict.fromkeys(federation.sites, share)
     for name in by_name.keys() - federation.sites.keys():
@@ -94,7 +96,7 @@ def simulated_app(
 def check_plan(config: Config, sites: list[SimulatedSite], has_test_set: bool) -> None:
     """Say where a real site would refuse the split, and stop if every one would."""
     data = config.data.model_copy(update={"test": 0}) if has_test_set else config.data
-    if data.holdout + data.test <= 0.5:
+    if data.holdout + data.test <= 0.5 or not config.trains:
         return
     refusals = {}
     sites = [site for site in sites if not config.evaluation.is_external(site.name)]

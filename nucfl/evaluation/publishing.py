@@ -87,7 +87,7 @@ def publish_metrics(
             measured |= _merge_bins(select_prefix(stage, sums), cuts, rule.positive == 0)
     if clinical and risks:
         clinical.thresholds = [point for point in clinical.thresholds if admit(point.threshold)]
-        metrics.clinical = _publish_risks(clinical, risks, risk_cuts, listed, floor, note)
+        metrics.clinical = publish_risks(clinical, risks, risk_cuts, listed, floor, note)
         # As for a site that is withheld, a wrong mean risk must still be seen.
         if not metrics.clinical and clinical.p_value < _UNLIKELY:
             is_low = clinical.prevalence > clinical.mean_risk
@@ -139,7 +139,7 @@ def _merge_bins(sums: Arrays, cuts: Cuts, is_first_positive: bool) -> dict[str, 
     }
 
 
-def _publish_risks(
+def publish_risks(
     clinical: ClinicalMetrics,
     risks: RiskSums,
     cuts: Cuts,

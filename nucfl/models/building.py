@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nucfl.config.given import GIVEN
 from nucfl.config.plugins import is_custom, look_up
 from nucfl.config.sections import REGRESSION, REGRESSION_AND_NETWORK
 from nucfl.errors import Fault, InputError
 from nucfl.models.architectures import ARCHITECTURES, Shape
+from nucfl.models.given import Risk
 from nucfl.models.regression import Regression, RegressionAndNetwork
 from nucfl.runtime.devices import seed_device
 
 _BUILDERS = ARCHITECTURES | {REGRESSION: Regression, REGRESSION_AND_NETWORK: RegressionAndNetwork}
+_BUILDERS[GIVEN] = Risk
 
 
 def model_error(problem: str) -> InputError:

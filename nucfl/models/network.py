@@ -16,6 +16,7 @@ from nucfl.config.plugins import is_custom
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.models.architectures import Shape
 from nucfl.models.building import build_module, model_error
+from nucfl.models.given import Given, as_given
 from nucfl.runtime.devices import convolve_channels_first, has_channels_last
 
 if TYPE_CHECKING:
@@ -50,9 +51,10 @@ class Network:
         seed: int = 0,
         freezes: bool = True,
         backbone: "ChosenBackbone | None" = None,
+        given: Given | None = None,
     ) -> None:
         self._backbone, trained = backbone, backbone.trainable_part() if backbone else None
-        self.module = build_module(name, shape, classes, seed, trained).to(device)
+        self.module = as_given(build_module(name, shape, classes, seed, trained), given).to(device)
         # Batch normalisation absorbs large steps. They undo any other pretrained backbone.
         self.is_delicate = trained is not None and not any(
             isinstance(layer, _BatchNorm) for layer in trained.modules()

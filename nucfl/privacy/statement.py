@@ -54,7 +54,8 @@ def state_own_privacy(
     statement, privacy = state_privacy(config, examples, sent), config.privacy
     if privacy.epsilon and not policy.epsilon:
         statement.not_covered.insert(0, _NOT_INSISTED.format("--epsilon"))
-    if privacy.secure_aggregation and not policy.secure_aggregation:
+    is_masked = privacy.secure_aggregation is True or (config.trains and privacy.secure_aggregation)
+    if is_masked and not policy.secure_aggregation:
         statement.not_covered.insert(0, masks.NOT_INSISTED)
     return statement
 
@@ -64,7 +65,9 @@ def _headline(config: Config, delta: float | None, simulated: bool) -> str:
     sentences = ["The sites were simulated, so one party held every row."] if simulated else []
     if epsilon:
         sentences.append(dp.state_guarantee(config, delta))
-    if masked:
+    if not config.trains and masked is not True:
+        sentences.append("No site sent a model update. The server saw each site's own sums.")
+    elif masked:
         sentences.append(masks.state_guarantee(config))
     elif epsilon:
         sentences.append("The server saw each site's own update and sums, with their noise.")
@@ -78,10 +81,15 @@ def _headline(config: Config, delta: float | None, simulated: bool) -> str:
 
 def _limits(config: Config, simulated: bool) -> list[str]:
     epsilon, masked, limits = config.privacy.epsilon, config.privacy.secure_aggregation, []
+    masked = masked if config.trains else masked is True
     if epsilon:
         limits += dp.list_limits(config)
     elif masked:
         limits.append("Nothing bounds what the sums and the model give away, which can be rows.")
+    elif not config.trains:
+        limits.append(
+            "Nothing bounds what a site's sums give away, and one over few rows hides little."
+        )
     else:
         limits += [
             "A server can reconstruct rows from a site's updates, and a sum over few rows hides "

@@ -15,6 +15,7 @@ from nucfl.config.values import check_values
 from nucfl.core import Request
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import Fault, InputError
+from nucfl.models.given import Given
 from nucfl.protocol.faults import UNNAMED_VERSION
 from nucfl.protocol.records import ALGORITHM
 
@@ -43,6 +44,7 @@ class Plan(Settings):
     mapped: dict[str, list[str]] = Field(default_factory=dict)
     data_schema: Schema | None = None  # None until the sites have agreed on one
     architecture: str | None = None  # what model.name came to, if that is auto
+    given: Given | None = None  # of model.name = "given"
     # Of the model's frozen tensors. None in a run that sends them every round, as buffers.
     frozen_hash: str | None = None
     backbone_hash: str | None = None  # of the files of model.backbone
@@ -55,7 +57,9 @@ class Plan(Settings):
     @property
     def model(self) -> str:
         """The name of the model to build. Only the config, which is approved, can name code."""
-        if (name := self.config.model.name) != AUTO:
+        if bool(self.given) == self.config.trains:
+            raise outdated("the model that the server has given")
+        if (name := self.config.model.architecture or self.config.model.name) != AUTO:
             return name
         if self.architecture not in AUTO_CHOICES:
             raise outdated("the model that the server has chosen")

@@ -153,6 +153,7 @@ class Delivery(Request):
     # A site takes these from its plan, which its gate has checked, or has no use for them.
     NOT_SENT: ClassVar = {
         "model",
+        "given",
         "data_schema",
         "reading",
         "scope",

@@ -33,6 +33,8 @@ def list_inputs(card: Card) -> Inputs:
     for place, column in enumerate(schema.columns):
         if column.kind == "category":
             columns.append((column.name, listing(column.categories, most=_MOST_CATEGORIES)))
+        elif column.name == schema.risk_column:
+            columns.append((column.name, "a risk from 0 to 1"))
         elif place in unused and place in with_gaps:
             columns.append((column.name, "only whether it is missing"))
         elif column.kind == "number" and place not in unused:

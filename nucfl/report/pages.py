@@ -11,6 +11,7 @@ import tomli_w
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.evaluation.evaluator import Measurement, beyond_noise
 from nucfl.report.drawing import Gallery
+from nucfl.report.given import describe_given
 from nucfl.report.html import write_html
 from nucfl.report.joining import tabulate_joining
 from nucfl.report.overview import list_inputs, list_steps
@@ -58,6 +59,9 @@ def write_run_page(run: Path) -> Path:
             "beta": beta_by_site(history),
             "sites": sites_calibration(sites, stage == "calibrated", marks_worst),
         }
+        after = summary.metrics if summary.posthoc else None
+        as_given = summary.given.metrics if summary.given else None
+        given = describe_given(gallery, task, as_given, after, _members(run))
         regression = describe_regression(gallery, summary, card)
         validation = describe_validation(gallery, summary)
         plots = {name: gallery.add(name, figure) for name, figure in figures.items()}
@@ -78,6 +82,7 @@ def write_run_page(run: Path) -> Path:
         comparison=compare_simulated_sites(task, run),
         joining=compare_with_regressions(run),
         regression=regression,
+        given=given,
         validation=validation,
         scopes=_word_scopes(summary.scope),
         no_sites=_MASKED if is_masked else "No site shared metrics that can be shown.",
@@ -147,6 +152,8 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
         metrics = summary.own.model_copy(update=stages)
     with Gallery(out / "plots") as gallery:
         model = describe_model(gallery, task, metrics, card, "the site's correction")
+        is_changed = card.correction or card.calibrator_method != "none"
+        given = describe_given(gallery, task, summary.given, metrics if is_changed else None)
     positive = None if card.positive is None else classes[card.positive]
     shares = zip_longest(classes, summary.class_mix, card.class_mix or ())
     return write_html(
@@ -161,6 +168,7 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
         steps=list_steps(shown_as, card, model["verdict"]),
         model=model,
         gain=state_gain(summary),
+        given=given,
         coverage_range=state_coverage_range(card),
         comparison=task.compare_models([summary]),
         joining=tabulate_joining([summary]),

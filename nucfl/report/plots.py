@@ -26,12 +26,12 @@ _MOST_NAMED = 30  # sites or subgroups along an axis
 
 
 def plot_model(
-    metrics: Metrics | None, method: str, max_error: float | None
+    metrics: Metrics | None, method: str, max_error: float | None, untouched: str = "As trained"
 ) -> dict[str, Figure | None]:
     """Draw the plots of a model's page, by name. Those that its metrics cannot give are None."""
     raw, calibrated = (metrics.raw, metrics.calibrated) if metrics else (None, None)
     clinical, measured = (metrics.clinical, metrics.measured) if metrics else (None, None)
-    before = (f"Before {method}" if calibrated else "As trained", raw, BEFORE) if raw else None
+    before = (f"Before {method}" if calibrated else untouched, raw, BEFORE) if raw else None
     after = (f"After {method}", calibrated, AFTER) if calibrated else None
     stages = [stage for stage in (before, after) if stage]
     has_curve = raw and "risk_curve" in raw  # a private run's sites send none
@@ -281,7 +281,10 @@ def describe_model(
     thresholds, external = thresholds or Thresholds(), summary.external if summary else {}
     by_site = metrics.clinical.sites if metrics and metrics.clinical else {}
     sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value if pair[1] else 2)
-    figures = plot_model(metrics, method, thresholds.max_error)
+    is_given = summary.given if summary else getattr(thresholds, "given", None)
+    figures = plot_model(
+        metrics, method, thresholds.max_error, "As given" if is_given else "As trained"
+    )
     figures["risk-by-site"] = plot_places({name: own for name, own in sites if own})
     return {
         "sections": task.report_sections(metrics),

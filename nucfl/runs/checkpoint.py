@@ -12,6 +12,7 @@ from safetensors.numpy import save
 from nucfl.config.data import Share
 from nucfl.core import Arrays, add_prefix, select_prefix
 from nucfl.data.schema.schema import Schema
+from nucfl.models.given import Given
 from nucfl.models.trial import Probe
 from nucfl.runs import migrations
 from nucfl.runs.folder import header, read_tensors
@@ -41,6 +42,7 @@ class ServerState(BaseModel):
     round: int = 0
     data_schema: Schema | None = None
     architecture: str | None = None  # what model.name came to, if that is auto
+    given: Given | None = None
     reference: dict[str, Any] | None = None  # what a site that joins later is compared with
     sparse: list[str] = Field(default_factory=list)  # the columns that some site had mostly empty
     marks: dict[str, str] = Field(default_factory=dict)  # the first site whose rows gave each

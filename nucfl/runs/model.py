@@ -23,6 +23,7 @@ from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.monitoring import bound_histograms, pack_reference, unpack_histograms
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.thresholds.rule import Kind
+from nucfl.models.given import Given
 from nucfl.models.trial import Probe
 from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
 from nucfl.runs.identity import Identity
@@ -40,6 +41,7 @@ class Card(Thresholds):
     identity: Identity = Identity()
     model: str
     probe: Probe | None = None  # of a model that was given as a function
+    given: Given | None = None  # of model.name = "given"
     data_schema: Schema
     reading: ReadOptions
     calibrator_method: str = "none"
@@ -97,6 +99,7 @@ class SiteSummary(BaseModel):
     measured_on: Literal["test", "holdout", "folds", "sites"] | None = None
     federation: Metrics | None = None  # the federation's model, on those rows
     own: Metrics | None = None
+    given: Metrics | None = None  # a given model as it is, on all a real site's rows
     gain_interval: tuple[float, float] | None = None  # 95%, of the fall in mean log loss
     alone: SiteRegression | None = None
     importance: Importance | None = None  # on its own rows. A simulated site has none

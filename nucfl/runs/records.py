@@ -143,6 +143,14 @@ class PrivacyStatement(BaseModel):
     sites: dict[str, SiteCost] = {}
 
 
+class GivenResult(BaseModel):
+    risk_column: str | None = None
+    source_hash: str | None = None
+    without_risk: int = 0  # the rows that real sites left out, but for any that had only a few
+    # Of the model as it was given. Its risks are those of the test and calibration rows together.
+    metrics: Metrics | None = None
+
+
 class Summary(BaseModel):
     format: int = FORMAT
     identity: Identity | None = None  # None in a run of an earlier release
@@ -152,6 +160,7 @@ class Summary(BaseModel):
     mean_beta: float = 0.0
     model: str | None = None  # what model.name came to. None in a run from before it could be auto
     regression: RegressionResult | None = None
+    given: GivenResult | None = None
     coefficients: list[Coefficient] = Field(default_factory=list)  # of model.name = "regression"
     # The factor on what a network adds to the regression: 0 unless held-out rows favour it.
     network_share: float | None = None

@@ -83,7 +83,10 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
         on_event(event)
 
     model, options = run.model, for_model(config.read_options())
-    card = Card(model=model.name, probe=state.probe, data_schema=model.schema, reading=options)
+    schema = model.schema.for_model()
+    card = Card(
+        model=model.name, probe=state.probe, given=state.given, data_schema=schema, reading=options
+    )
     try:
         summary, card = finish(run, external, card, study.learners(model.name), emit)
     except RunError as error:
@@ -148,6 +151,8 @@ def _start(
 ) -> Run:
     """Agree on the schema, build the model, and refuse what cannot work before saving anything."""
     config, state = study.config, roster.state
+    for learner in study.learners(config.model.name):
+        learner.prepare(state)
     backbone = choose_backbone(config, state.data_schema)
     holdout = read_holdout(config, started.test, backbone)
     descriptions = roster.gather(backbone.digest if backbone else None)
@@ -174,6 +179,8 @@ def _start(
     federation = replace(federation, model=model)
     run = Run(config, folder, state, model, federation, study.analysis, study.screening)
     for learner in study.learners(model.name):
+        if not state.model:
+            learner.initialise(model)
         _check_consent(learner.needs(run), run.federation)
     study.analysis.check(run)
 

@@ -146,7 +146,8 @@ def _fit_calibrator(run: Run, calibrated_rows: int) -> Fit | None:
             return replace(run.task.fit_calibrator(pool, run.config, calibrated_rows), sites=())
         return run.analysis.fit_calibrator(run, calibrated_rows)
     except UnansweredError as cause:
-        if not calibrated_rows:  # a regression is calibrated as it is
+        # A regression is calibrated as it is, and a given model may be meant to stay as it is.
+        if not calibrated_rows and (run.config.trains or run.config.data.holdout):
             run.state.note(
                 f"The model is delivered uncalibrated, because {cause}. Use a site's own model, "
                 "which that site corrects on its own rows, or fit one with nucfl adapt."
@@ -229,6 +230,7 @@ def deliver_again(roster: Roster, folder: RunFolder) -> Summary:
         None,
         bool(state.frozen_hash),
         backbone,
+        card.given,
     )
     module = model.network.module
     module.load_state_dict({name: weights[name] for name in module.state_dict()})

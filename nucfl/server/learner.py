@@ -12,8 +12,10 @@ from nucfl.config.sections import Config
 from nucfl.core import Request
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.protocol.records import from_record
+from nucfl.runs.checkpoint import ServerState
 from nucfl.runs.events import Listener, RoundEvaluated, RoundFinished
 from nucfl.runs.records import RoundMetrics, RoundRecord, Summary
+from nucfl.server.model import ServerModel
 from nucfl.server.publishing import publish_round
 from nucfl.server.run import Run
 from nucfl.server.screening import admit_latecomers
@@ -41,6 +43,12 @@ class Learner(ABC, Generic[State]):
 
     def __init__(self, config: Config) -> None:
         self.config = config
+
+    def prepare(self, state: ServerState) -> None:
+        """Settle what it knows of the model before the sites describe their data."""
+
+    def initialise(self, model: ServerModel) -> None:
+        """Replace a new model's random weights, before its first checkpoint."""
 
     @abstractmethod
     def needs(self, run: Run) -> Mapping[str, Sequence[type[Request]]]:

@@ -18,6 +18,7 @@ from nucfl.data.schema.encoder import Encoder, LazyTensor, check_augment
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
+from nucfl.models.given import Given
 from nucfl.models.network import Network, hash_arrays, infer
 from nucfl.models.regression import regression_of
 from nucfl.models.trial import SUBJECT, probe_model, try_model
@@ -64,6 +65,7 @@ class ServerModel:
         holdout: Dataset | None,
         freezes: bool = True,
         backbone: ChosenBackbone | None = None,
+        given: Given | None = None,
     ) -> None:
         if config.data.augment:
             check_augment(schema.shape)
@@ -75,7 +77,7 @@ class ServerModel:
         # Without rows the server computes next to nothing, and need not have the sites' hardware.
         device = choose_device(config.training.device if self.test or self.holdout else "cpu")
         seed = derive_seed(config.seed, "model")
-        self.network = Network(name, shape, classes, device, seed, freezes, backbone)
+        self.network = Network(name, shape, classes, device, seed, freezes, backbone, given)
         self._encoder = Encoder(schema).to(device)
         self.record = to_record(self.network.arrays())
 
@@ -136,9 +138,11 @@ def start_model(
     assert schema is not None
     if not state.model:
         shape = (backbone.load().width,) if backbone else schema.encoded_shape
-        freezes = _try_custom_code(config, schema, shape, state)
-        return ServerModel(config, name, schema, test, holdout, freezes, backbone)
-    model = ServerModel(config, name, schema, test, holdout, bool(state.frozen_hash), backbone)
+        freezes = not config.trains or _try_custom_code(config, schema, shape, state)
+        return ServerModel(config, name, schema, test, holdout, freezes, backbone, state.given)
+    model = ServerModel(
+        config, name, schema, test, holdout, bool(state.frozen_hash), backbone, state.given
+    )
     if model.network.frozen_arrays():
         model.network.load(load_frozen(folder.frozen_path))
     model.adopt(to_record(state.model))

@@ -77,6 +77,7 @@ class Roster:
             mapped=self._mapped,
             data_schema=self.state.data_schema,
             architecture=self.state.architecture,
+            given=self.state.given,
             frozen_hash=self.state.frozen_hash,
             backbone_hash=self.backbone_hash,
         ).model_dump_json()

@@ -63,7 +63,8 @@ def read_values(source: Source, assignments: Sequence[str]) -> dict[str, Any]:
 
 def check_config(values: Mapping[str, Any]) -> Config:
     """Every rule that a config can be held to before the data is known."""
-    config = choose_rates(check_backbone(validate(Config, values)))
+    config = validate(Config, _with_source(values))
+    config = choose_rates(check_backbone(config))
     look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
     algorithm = choose_algorithm(config.strategy)
     loss_settings(config.calibration)
@@ -77,6 +78,19 @@ def check_config(values: Mapping[str, Any]) -> Config:
     check_posthoc(config.posthoc)
     check_privacy(config, algorithm, chose_loss="loss" in values.get("calibration", {}))
     return config
+
+
+def _with_source(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With the defaults that model.source gives. A study that has them all needs no file."""
+    if not (isinstance(model := values.get("model"), Mapping) and model.get("source")):
+        return values
+    # The other sections may need those defaults, as decision.sensitivity needs a positive class.
+    config = validate(Config, {key: values[key] for key in ("model", "data") if key in values})
+    if config.model.source_hash and not Path(str(config.model.source)).exists():
+        return values
+    from nucfl.learners.given.source import fill_from_source  # late, because it imports PyTorch
+
+    return fill_from_source(values, config)
 
 
 def holdout_users(config: Config) -> list[str]:
@@ -132,7 +146,7 @@ def study_terms(planned: Config) -> dict[str, Any]:
 
 
 # These change no result. The sites' descriptions vouch for moved files.
-_PATHS = ("data.source", "data.sites")
+_PATHS = ("data.source", "data.sites", "model.source")
 _HARMLESS = ("strategy.timeout", "strategy.min_clients", "training.device", *_PATHS)
 # These leave the finished rounds as they were.
 _AFTER_TRAINING = ("posthoc.", "evaluation.", "decision.", "data.test_source", "data.share")
@@ -159,6 +173,8 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     fixed = {k: v for k, v in flatten_config(config).items() if not k.startswith(_MAY_CHANGE)}
     if is_local(config.model.name):  # the name holds for one process, so its outputs are compared
         del fixed["model.name"]
+    if config.model.source_hash:  # its key begins as that of the path does
+        fixed["model.source_hash"] = config.model.source_hash
     fixed["evaluation.external"] = sorted(config.evaluation.external)
     fixed["evaluation.folds"] = config.evaluation.folds
     # [decision] reserves rows that nothing may have been fitted to, as a steered penalty is.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from nucfl.agreement.server import Agreement
+from nucfl.agreement.server import Agreement, ClassNames
 from nucfl.calibration.objective import loss_settings
 from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows
@@ -17,6 +17,8 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import AUTO, REGRESSION, REGRESSION_AND_NETWORK, Config
 from nucfl.core import Disclosure, Request, published_floor
 from nucfl.errors import InputError
+from nucfl.learners.given.learner import GivenModel, Unscaled
+from nucfl.learners.given.site import HoldToModel
 from nucfl.learners.regression.bending import BendingRegression
 from nucfl.learners.regression.choice import choose_model
 from nucfl.learners.regression.named import NamedRegression
@@ -51,6 +53,8 @@ _BEGIN_WITH_REGRESSION = (AUTO, REGRESSION, REGRESSION_AND_NETWORK)
 
 def choose_learners(config: Config, model: str) -> list[Learner[Any]]:
     """A run takes them in turn. `model` is what model.name came to, or else that name."""
+    if not config.trains:
+        return [GivenModel(config)]
     is_named = config.model.name == REGRESSION
     regression = NamedRegression(config) if is_named else BendingRegression(config)
     if config.evaluation.folds:
@@ -70,6 +74,8 @@ def make_rules(
     requests += [*Agreement.requests, *known_queries(), *more]
     requests += [query for algorithm in ALGORITHMS.values() for query in algorithm.queries]
     requests += [request for protection in protections for request in protection.requests]
+    if not config.trains:  # it goes first, so that it sees the model behind each answer
+        protections = [HoldToModel(config, policy), *protections]
     return Rules(config, policy, {request.name: request for request in requests}, protections)
 
 
@@ -133,6 +139,7 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         run = "" if transport.is_simulated else state.experiment
         return propose(planned, study_terms(planned), transport.names.values(), run).hash
 
+    screening = Agreement if config.trains else ClassNames
     return Study(
         config,
         name=name_study,
@@ -141,8 +148,8 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         changed=changed_keys(config, folder),
         choose_model=choose_regression if config.evaluation.folds else choose_model,
         learners=partial(choose_learners, config),
-        analysis=choose_analysis(config),
-        screening=Agreement(config.read_options(), started.real_sites or config.data.has_own_files),
+        analysis=choose_analysis(config) if config.trains else Unscaled(),
+        screening=screening(config.read_options(), started.real_sites or config.data.has_own_files),
         disclose=disclose,
         state_privacy=state_run_privacy,
         floor=published_floor(floor),

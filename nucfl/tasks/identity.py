@@ -22,7 +22,7 @@ _DIGITS = 12
 _DECISIVE = {
     *Guarantees.model_fields,
     *Rule.model_fields,
-    *("data_schema", "calibrator_method", "calibrator_values", "correction", "site"),
+    *("data_schema", "calibrator_method", "calibrator_values", "correction", "site", "given"),
 }
 _DECISIVE_READING = {"label", "label_map", "map", "missing", "image", "text"}
 

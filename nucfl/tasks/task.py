@@ -153,6 +153,32 @@ class Task(ABC):
         """The measures that a forest plot shows, at each site whose own may be published."""
 
     @abstractmethod
+    def measure_as_given(
+        self,
+        summary: Summary,
+        federation: Federation,
+        config: Config,
+        subgroups: Subgroups,
+        server_rows: Predictions | None,
+    ) -> Metrics | None:
+        """A given model without its recalibration. `summary` has the metrics with it."""
+
+    @abstractmethod
+    def find_reversed(self, metrics: Metrics) -> list[str]:
+        """Where the labels seem to mean the opposite of what the model takes them to."""
+
+    @abstractmethod
+    def fit_own_to_given(
+        self,
+        name: str,
+        card: Card,
+        splits: Mapping[Split, Predictions],
+        in_detail: bool,
+        with_given: bool,
+    ) -> tuple[Card, SiteSummary]:
+        """As `fit_own_model`, where no row trained. `with_given` also measures it as it came."""
+
+    @abstractmethod
     def describe_outputs(self, federation: Federation, calibrator: Calibrator) -> dict[str, Any]:
         """The card's fields that `monitor` and `adapt` start from, or none if no site answers."""
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from nucfl.client.rows import count_floored_people, name_splits
+from nucfl.client.rows import count_floored_people, divide, name_splits
 from nucfl.config.data import SHARES, ReadOptions
 from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
@@ -59,7 +59,12 @@ def check_file(path: Path, config: Config, min_rows: int, name: str | None = Non
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
     test = 0 if data.test_source else data.test
-    site = split_site(dataset, options.site or path.stem, config.seed, data.holdout, test)
+    name = options.site or path.stem
+    site = (
+        split_site(dataset, name, config.seed, data.holdout, test)
+        if config.trains
+        else divide(dataset, name, planned_config(config))
+    )
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.client.rows import check_people
@@ -79,13 +84,19 @@ def check_file(path: Path, config: Config, min_rows: int, name: str | None = Non
     roles["Ignored"] = ", ".join(data.ignore)
     roles["Mapped"] = ", ".join(mapping_of(options))
     others = " ".join(f"{role}: {name}." for role, name in roles.items() if name)
-    table = _tabulate_inputs(dataset, schema, units_of(options), with_sums=not private)
+    table = _tabulate_inputs(
+        dataset, schema, units_of(options), with_sums=config.trains and not private
+    )
     inputs = [
         tabulate(table, tablefmt="plain", disable_numparse=True),
         "",
         "The schema holds these inputs' names, the last column above, and the classes' names. Its",
         "sums are over the training rows, which depend on the seed and the site's name.",
     ]
+    if not config.trains:
+        inputs[-2:] = [
+            "The schema holds these columns' names and categories, and the classes' names."
+        ]
     return [
         f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
         *_describe_rows(dataset, site, protects_people(config)),

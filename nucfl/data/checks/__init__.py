@@ -20,6 +20,7 @@ from nucfl.data.schema.declared import apply_declarations
 
 if TYPE_CHECKING:
     from nucfl.data.people.signs import Sign
+    from nucfl.data.tables.risks import RiskColumn
     from nucfl.data.tables.table import Cells, Table
 
 
@@ -48,6 +49,7 @@ class ParsedSource:
     inputs: list["Cells"] = field(default_factory=list)
     ignored: list["Cells"] = field(default_factory=list)
     label: LabelColumn | None = None
+    risks: "RiskColumn | None" = None  # under model.risk_column. It is none of `inputs`
     categories: dict["Cells", dict[str, int]] = field(default_factory=dict)  # the rows of each
     numbers: dict["Cells", NDArray[np.float64]] = field(default_factory=dict)  # by distinct value
 
@@ -60,4 +62,5 @@ class ParsedSource:
             pixels = decode_thumbnails(dataset.image_files(options), options.image_size)
             dataset = replace(dataset, x=pixels)
         dataset = dataset.with_absent_columns()
-        return apply_declarations(dataset, options, self.decode and not options.text, self.floor)
+        dataset = apply_declarations(dataset, options, self.decode and not options.text, self.floor)
+        return self.risks.add_to(dataset) if self.risks else dataset

@@ -56,6 +56,8 @@ class _Leak(NamedTuple):
 
 
 def check_leakage(source: ParsedSource) -> Iterator[Finding]:
+    if not source.options.trains:  # a given model's inputs were chosen before it saw these rows
+        return
     if len(source.dataset.classes) < 2 or not (features := Features.of(source)):
         return
     leaks: dict[int, str] = {}

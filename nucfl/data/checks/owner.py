@@ -73,6 +73,7 @@ def check_owner_ignores(source: ParsedSource) -> Iterator[Finding]:
         "data.group": ([options.named_group], [own.group]),
         "data.image": ([options.image], [own.image]),
         "data.text": ([options.text], [own.text]),
+        "model.risk_column": ([options.risk_column], [own.risk_column]),
         "evaluation.subgroups": (options.subgroups, own.subgroups),
     }
     for key, (asked, allowed) in roles.items():

@@ -30,7 +30,7 @@ class Absences:
 
 def declared_inputs(options: ReadOptions) -> dict[str, str]:
     """The inputs that the settings name, each with the first setting that does."""
-    if options.image or options.text:
+    if options.image or options.text or (options.risk_column and not options.inputs):
         return {}
     others = {EVERY_INPUT, PIXELS, *_roles(options), *map(column_key, options.ignore)}
     found: dict[str, str] = {}
@@ -66,7 +66,7 @@ def find_absences(file: "Table", table: "Table", options: ReadOptions, at_site: 
             findings.append(replace(stop, study_remedy=_correct_list(name, heading, options)))
     stopped = {finding.subject for finding in findings}
     optional = [name for name, entry in entries.items() if entry.source == ""]
-    expected = [*declared, *(() if options.inputs else optional)]
+    expected = [*declared, *(() if options.inputs or options.risk_column else optional)]
     inputs = [name for name in dict.fromkeys(expected) if name not in held and name not in roles]
     if told := [name for name in inputs if name not in stopped]:
         findings.append(_missing_here(told))
@@ -74,7 +74,7 @@ def find_absences(file: "Table", table: "Table", options: ReadOptions, at_site: 
         if column_key(name) in held:
             continue
         unfound[name] = "data.ignore"
-        if not (options.inputs or options.image or options.text):
+        if not (options.inputs or options.image or options.text or options.risk_column):
             findings += _check_ignored(origin, name, free, options)
     return Absences(inputs, unfound, findings)
 

@@ -39,7 +39,7 @@ def map_table(table: Table, options: ReadOptions) -> MappedTable:
     mapped, taken, passed = whole.table, set[str](), dict(whole.passed)
     for site, rows in _rows_by_site(sites, options):
         own = options.model_copy(update={"site": site})
-        part = _map_columns(_take(table, rows), mapping_of(own), own)
+        part = _map_columns(take_rows(table, rows), mapping_of(own), own)
         mapped = _replace_rows(mapped, part.table, rows)
         taken |= set(part.sources.values())
         passed |= part.passed
@@ -147,7 +147,7 @@ def _rows_by_site(sites: Cells, options: ReadOptions) -> Iterator[tuple[str, Mas
             yield site, (names == site_key(site))[sites.index]
 
 
-def _take(table: Table, rows: Mask) -> Table:
+def take_rows(table: Table, rows: Mask) -> Table:
     columns = []
     for cells in table.columns:
         used, index = np.unique_inverse(cells.index[rows])

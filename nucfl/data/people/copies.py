@@ -96,6 +96,17 @@ def find_near_copies(rows: Dataset, owners: Ids) -> Ids | None:
     return RowHashes(rows, without=changing).copies(owners)
 
 
+def count_known(own: NDArray[Any], known: NDArray[Any]) -> int:
+    """How many of these rows' hashes are among the `known` ones, or 0 if chance explains that.
+
+    New rows of few or coarse inputs match by chance, as often as the known ones match each other.
+    """
+    counts, found = np.unique_counts(known).counts, int(np.isin(own, known).sum())
+    chance = counts[counts > 1].sum() / max(len(known), 1)
+    variance = len(own) * chance * (1 - chance) * (1 + 2 * len(own) / max(len(known), 1))
+    return found if found > len(own) * chance + 4 * np.sqrt(variance + 1) else 0
+
+
 def count_copies(ids: Ids) -> int:
     return int(np.count_nonzero(ids != BLANK)) - count(ids[ids != BLANK])
 

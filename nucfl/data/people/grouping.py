@@ -31,7 +31,10 @@ def read_signs(source: ParsedSource, split: str) -> list[Sign]:
     rows, group, signs = source.dataset, source.options.named_group, list[Sign]()
     if source.table:
         signs += columns.table_signs(source)
-        if not _is_settled(signs):
+        if source.risks:
+            # Nothing can learn a patient by heart, so a doubt counts only for the floors.
+            signs = [replace(s, strength="faint") if s.strength == "weak" else s for s in signs]
+        elif not _is_settled(signs):
             signs[:0] = columns.alike_signs(source)
     elif source.arrays:
         signs += columns.array_signs(

@@ -38,7 +38,7 @@ class Encoder(nn.Module):
         flagged = [] if schema.is_image else schema.features_with_missing
         inputs = range(len(schema.moments)) if schema.is_image else scaled
         # Empty moments have a mean of 0 and a deviation of 1, so codes pass as they are.
-        codes, names = set(schema.codes), schema.input_names
+        codes, names = {*schema.codes, schema.risk_column}, schema.input_names
         moments = [Moments() if names[i] in codes else schema.moments[i] for i in inputs]
         unused = set(schema.unused_features)  # dividing by infinity makes them 0
         deviations = [

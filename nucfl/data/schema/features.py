@@ -13,6 +13,7 @@ from nucfl.data.schema.naming import in_order, is_number
 from nucfl.data.storage import LazyRows, Rows, chunks
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+SUREST = 1e-6  # a given risk counts as at least so far from 0 and 1, which have no log-odds
 _VALUES_PER_CHUNK = 2**20
 
 

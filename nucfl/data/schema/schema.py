@@ -57,11 +57,20 @@ class Schema(StrictModel):
     min_rows: int = Field(default=0, ge=0)
     # Whether rows come in groups at any site, so that errors and intervals must allow for them.
     is_grouped: bool = False
+    # The column of model.risk_column. It reaches the model first, and unscaled.
+    risk_column: str | None = None
 
     @model_serializer(mode="wrap")
     def _omit_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Privacy ledgers hold hashes of schemas that lack these fields."""
-        optional = ("rare_classes", "min_rows", "missing_zeros", "is_grouped", "absent")
+        optional: tuple[str, ...] = (
+            "rare_classes",
+            "min_rows",
+            "missing_zeros",
+            "is_grouped",
+            "absent",
+        )
+        optional += ("risk_column",)
         return {k: value for k, value in serialize(self).items() if value or k not in optional}
 
     @model_validator(mode="after")
@@ -83,12 +92,31 @@ class Schema(StrictModel):
             raise ValueError("there must be moments for each channel or feature")
         if not {*self.bounds, *self.codes} <= set(self.input_names):
             raise ValueError("bounds and codes must name inputs")
+        if self.risk_column and self.risk_column not in names:
+            raise ValueError("the risk must be one of the columns")
         return self
 
     def names_in(self, key: str) -> list[str]:
         """The classes, or a column's categories."""
         found = (column.categories for column in self.columns if column.name == key)
         return self.classes if key == LABELS else next(found, [])
+
+    def for_model(self) -> "Schema":
+        """As a model's card holds it. The columns beside a given risk only describe the cohort."""
+        if not (name := self.risk_column):
+            return self
+        return Schema(
+            kind="table",
+            shape=(1,),
+            classes=self.classes,
+            columns=[Column(name=name, kind="number")],
+            rows=0,
+            moments=[Moments()],
+            bounds={name: (0, 1)},
+            min_rows=self.min_rows,
+            is_grouped=self.is_grouped,
+            risk_column=name,
+        )
 
     @property
     def is_image(self) -> bool:
@@ -112,7 +140,8 @@ class Schema(StrictModel):
     def feature_order(self) -> list[int]:
         """Features in the model's order, which does not depend on any file's. Codes come first."""
         places = {name: place for place, name in enumerate(self.input_names)}
-        ordered = dict.fromkeys([*self.codes, *(sorted(places) if self.columns else places)])
+        first = [self.risk_column] if self.risk_column else self.codes
+        ordered = dict.fromkeys([*first, *(sorted(places) if self.columns else places)])
         return [places[name] for name in ordered]
 
     @property
@@ -130,7 +159,7 @@ class Schema(StrictModel):
     @property
     def unused_features(self) -> list[int]:
         """Numbers that vary for too few people. A weight on one would be about those few."""
-        if self.min_rows <= 1 or self.is_image:
+        if self.min_rows <= 1 or self.is_image or self.risk_column:
             return []
         # A backbone's own inputs send no sums that could show whether they vary.
         codes, names = set(self.codes if self.backbone else ()), self.input_names
@@ -175,6 +204,7 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
         codes=list(dict.fromkeys(code for s in (reference, *sites.values()) for code in s.codes)),
         missing_zeros=reference.missing_zeros,
         backbone=reference.backbone,
+        risk_column=reference.risk_column,
         min_rows=max(site.min_rows for site in sites.values()),
         is_grouped=any(site.is_grouped for site in sites.values()),
     )

@@ -12,7 +12,7 @@ from nucfl.data.checks.identifiers import identifier_stop
 from nucfl.data.checks.labels import many_labels_stop
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.absent import find_absences
-from nucfl.data.dictionary.mapping import map_table
+from nucfl.data.dictionary.mapping import map_table, take_rows
 from nucfl.data.dictionary.names import find_near, headings_of
 from nucfl.data.dictionary.remedies import find_remedies, offer_blank_label
 from nucfl.data.dictionary.units import check_units
@@ -38,6 +38,7 @@ from nucfl.data.schema.naming import (
 from nucfl.data.schema.schema import LABELS, MAX_CATEGORIES
 from nucfl.data.tables import values
 from nucfl.data.tables.header import training_header
+from nucfl.data.tables.risks import find_risks
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import ColumnReader, Values, find_column, refuse_missing
 from nucfl.errors import suggestion
@@ -67,6 +68,9 @@ def read_table(table: Table, source: ParsedSource) -> None:
     table, source.renamed = mapped.table, mapped.sources
     of_names = [*absences.findings, *check_units(table.origin, mapped.sources, options)]
     findings += unconfirmed(of_names, options)
+    if options.risk_column:
+        source.risks = find_risks(table, options, at_site=source.floor > 1)
+        table = take_rows(table, source.risks.kept)
     named = (options.label, options.site_column, options.named_group, options.image or options.text)
     label, site, group, content = (table.find(name) if name else None for name in named)
     source.table = table
@@ -159,7 +163,9 @@ def _choose_inputs(
         absent = (name for name in _named(options, key) if column_key(name) not in names)
         findings += [table.lacks_column(name, f"data.{key}").stop for name in absent]
     others = [cells for cells in table.columns if cells not in (label, *taken)]
-    if options.image or options.text:
+    if options.risk_column:
+        others = [cells for cells in others if cells.name != column_key(options.risk_column)]
+    if options.image or options.text or (options.risk_column and not options.inputs):
         source.ignored = others
         return
     left_out = {column_key(name) for name in options.ignore}
@@ -176,7 +182,7 @@ def _choose_inputs(
         elif (cells.spellings != "").any() and not _is_row_index(cells):
             problem = f"has values but no name in column {cells.position}. Name it or remove it."
             findings.append(malformed(table.origin, problem, "data.columns").stop)
-    if not source.inputs:
+    if not (source.inputs or options.risk_column):
         problem = "has no column to learn from beside the label."
         findings.append(malformed(table.origin, problem, "data.ignore").stop)
 
@@ -198,6 +204,9 @@ def _check_settings(options: ReadOptions) -> None:
         if (other := roles.get(column_key(name), "")) in (*_KEYS_OF_ONE_COLUMN, "ignore"):
             message = f"{name} is in both data.{other} and data.inputs. Keep one."
             raise data_error("bad-setting", message, "data.inputs")
+    if (other := roles.get(column_key(options.risk_column or ""))) not in (None, "numeric"):
+        message = f"{options.risk_column} is in both data.{other} and model.risk_column. Keep one."
+        raise data_error("bad-setting", message, "model.risk_column")
     if options.inputs and (options.image or options.text):
         message = "With data.image or data.text, that column is the only input. Remove data.inputs."
         raise data_error("bad-setting", message, "data.inputs")

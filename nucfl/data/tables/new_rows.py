@@ -37,6 +37,7 @@ from nucfl.data.schema.naming import (
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.header import model_header
+from nucfl.data.tables.risks import check_range, read_risks
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import (
     ColumnReader,
@@ -145,7 +146,10 @@ def _read_columns(table: Table, options: ReadOptions, schema: Schema) -> NewData
     for place, column in enumerate(columns):
         cells = found[column.name]
         with collecting(findings):
-            if column.kind == "number" and (stop := _check_words(reader, cells, schema)):
+            if column.name == schema.risk_column:
+                x[:, place] = risks = read_risks(table, cells, options)[0]
+                findings += check_range(risks, cells.heading, ("map", column.name))
+            elif column.kind == "number" and (stop := _check_words(reader, cells, schema)):
                 recoded.append(stop)
             elif column.kind == "number":
                 x[:, place] = reader.numbers(cells)
@@ -219,7 +223,7 @@ def read_few_rows(frame: pd.DataFrame, options: ReadOptions, schema: Schema) -> 
     # Numbers in data.missing are matched with a tolerance, which only `ColumnReader` applies.
     if schema.missing_zeros or any(is_number(normalize_value(w)) for w in options.missing):
         return None
-    if options.map or options.site_map:
+    if options.map or options.site_map or schema.risk_column:
         return None
     if any(keep_apart(declared, options) for declared in options.categories.values()):
         return None

@@ -107,7 +107,12 @@ def choose_backbone(config: Config, agreed: Schema | None = None) -> ChosenBackb
         return None
     digest = hash_folder(find_folder(name, as_released=EVERY_INPUT in config.data.confirm))
     if agreed and agreed.backbone != digest:
-        raise bad_backbone(name, "has changed since this run began. Restore it, or start anew.")
+        raise bad_backbone(
+            name,
+            "has changed since this run began. Restore it, or start anew."
+            if config.trains
+            else "is not the one that model.source was trained on.",
+        )
     backbone = allow_backbone(config, digest, None)
     assert backbone
     backbone.load()  # so that a bad one is named before any site is kept waiting

@@ -181,6 +181,13 @@ def restore_backbone(state: dict[str, Tensor]) -> Backbone:
     return backbone.requires_grad_(not frozen)
 
 
+def split_backbone(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The model's own entries of `state`, and the keys of [model] that name its backbone."""
+    recipe = Recipe.model_validate_json(state[_RECIPE].numpy().tobytes())
+    own = {k: v for k, v in state.items() if k != _RECIPE and not k.startswith(_FROZEN)}
+    return own, {"backbone": recipe.name, "finetune": len(own) + 1 == len(state)}
+
+
 def input_rows(dataset: Dataset, options: ReadOptions, recipe: Recipe) -> LazyRows:
     """Token ids, or pixels with channels last. Nothing is computed until they are read."""
     takes, x, origin = recipe.input, np.asarray(dataset.x), dataset.origin

@@ -51,7 +51,10 @@ class Approval(Protection):
 
     def _describe(self, plan: Plan, read: Callable[[], SiteData]) -> Iterator[str]:
         config, privacy, floor = self.config, self.config.privacy, self.policy.min_rows
-        yield _MASKING[privacy.secure_aggregation or False]
+        if config.trains or privacy.secure_aggregation is True:
+            yield _MASKING[privacy.secure_aggregation or False]
+        else:
+            yield "The server sees this site's own statistics."
         yield from (
             f"BUT: {each}" for each in list_weaknesses(config, choose_algorithm(config.strategy))
         )
@@ -70,11 +73,7 @@ class Approval(Protection):
         yield f"Sites: {', '.join(plan.sites)}."
         if external := config.evaluation.external:
             yield f"These only test the finished model: {', '.join(external)}."
-        backbone = f" on {config.model.backbone}" if config.model.backbone else ""
-        yield (
-            f"It trains the model {config.model.name}{backbone} with {config.strategy.name}, for "
-            f"{config.rounds} rounds. The coordinator and every site get that model."
-        )
+        yield _describe_model(config)
         try:
             yield from _describe_rows(data := read(), config)
             yield from _describe_mapping(self.policy)
@@ -91,6 +90,22 @@ class Approval(Protection):
             yield from ("Its settings, where they are not the defaults:", *changed)
 
 
+def _describe_model(config: Config) -> str:
+    model = config.model
+    backbone = f" on {model.backbone}" if model.backbone else ""
+    if config.trains:
+        return (
+            f"It trains the model {model.name}{backbone} with {config.strategy.name}, for "
+            f"{config.rounds} rounds. The coordinator and every site get that model."
+        )
+    given = f"the risk in the column {model.risk_column}"
+    if model.source:
+        given = (
+            f"the finished model {model.architecture}{backbone} whose hash is {model.source_hash}"
+        )
+    return f"It trains nothing, and sends no model update. It validates and recalibrates {given}."
+
+
 def _describe_mapping(policy: SitePolicy) -> Iterator[str]:
     for name, entry in mapping_of(policy.own).items():
         source = f" from its column {entry.source}" if entry.source else ""
@@ -98,7 +113,7 @@ def _describe_mapping(policy: SitePolicy) -> Iterator[str]:
 
 
 def _describe_rare_classes(site: SiteData, floor: int) -> Iterator[str]:
-    rows = site.train if len(site.train) else site.test
+    rows = site.naming_rows
     held = np.concatenate([site.train.y, site.holdout.y, site.test.y])
     if len(rare := np.setdiff1d(held, common_values(rows.y, people_of(rows), floor))) and floor > 1:
         yield (
@@ -135,6 +150,8 @@ def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
         people = f"They are of {count:,} people, known by {known}. No id leaves this site."
     train, holdout, test = (f"{len(split):,}" for split in splits)
     sizes = f"{train} to train on, {holdout} held out and {test} to test on"
+    if not config.trains:
+        sizes = f"{holdout} to recalibrate on and {test} to test on"
     if protects_people(config):
         sizes = f"{train}, which are split by a secret of this site's"
     yield f"Rows: {sizes}. {people}"

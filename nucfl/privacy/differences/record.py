@@ -17,6 +17,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 from safetensors.numpy import save
 
+from nucfl.data.schema.schema import Schema
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.differences.study import LEFT_OUT, Facts, Mask, StoredStudy
 from nucfl.runs.folder import header, read_tensors
@@ -61,6 +62,19 @@ class Record:
 
     def studies(self) -> Iterator[StoredStudy]:
         return map(_read, sorted(self.folder.glob("*.study")))
+
+    def add_model(self, run: Sequence[str], schema: Schema) -> None:
+        """A model is known by its scaling sums, which only its training rows give."""
+        path = self.folder / f"{self._name(run)}.{self._name_model(schema)}.model"
+        write_atomically(path, b"", mode=0o600)
+
+    def studies_of(self, schema: Schema) -> Iterator[StoredStudy]:
+        """Those that trained the model which has this schema."""
+        for mark in self.folder.glob(f"*.{self._name_model(schema)}.model"):
+            yield from map(_read, self.folder.glob(f"{mark.name.partition('.')[0]}-*.study"))
+
+    def _name_model(self, schema: Schema) -> str:
+        return self._name([schema.model_dump_json(include={"moments", "classes"})])
 
     def _name(self, words: Sequence[str]) -> str:
         return hmac.new(self.key, json.dumps(list(words)).encode(), "sha256").hexdigest()[:32]

@@ -10,7 +10,7 @@ from nucfl.calibration.metrics import compute_metrics, softmax
 from nucfl.calibration.objective import Loss, Objective, choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc.method import Fit
-from nucfl.calibration.query import Query
+from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
 from nucfl.core import Federation
 from nucfl.data.schema.naming import find_class
@@ -24,7 +24,15 @@ from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
 from nucfl.evaluation.thresholds.rule import Kind
-from nucfl.tasks.classification import decisions, evaluation, own_model, stages, statements, verdict
+from nucfl.tasks.classification import (
+    as_given,
+    decisions,
+    evaluation,
+    own_model,
+    stages,
+    statements,
+    verdict,
+)
 from nucfl.tasks.classification.by_site import estimate_by_site
 from nucfl.tasks.classification.explanation import importance, shares
 from nucfl.tasks.task import Subgroups, Task
@@ -34,6 +42,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from nucfl.runs.model import Card
+    from nucfl.runs.records import Summary
 
 
 class Classification(Task):
@@ -57,6 +66,8 @@ class Classification(Task):
     fit_own_model = staticmethod(own_model.fit_own_model)
     fit_to_unseen_rows = staticmethod(own_model.fit_to_unseen_rows)
     fit_to_unlabelled_rows = staticmethod(own_model.fit_to_unlabelled_rows)
+    fit_own_to_given = staticmethod(as_given.fit_own_model)
+    find_reversed = staticmethod(as_given.find_reversed)
     list_guarantees = staticmethod(evaluation.list_guarantees)
     judge = staticmethod(verdict.judge)
     state_faults = staticmethod(verdict.state_faults)
@@ -150,6 +161,22 @@ class Classification(Task):
 
     def state_guarantees(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
         return decisions.state_guarantees(thresholds, metrics, self.classes)
+
+    def measure_as_given(
+        self,
+        summary: Summary,
+        federation: Federation,
+        config: Config,
+        subgroups: Subgroups,
+        server_rows: Predictions | None,
+    ) -> Metrics | None:
+        wanted = self.guarantees(config)
+        plain = Thresholds(positive=wanted.positive, grouped=wanted.grouped)
+        if server_rows:
+            return as_given.measure_rows(
+                server_rows, summary.classes, plain, config.evaluation.bins
+            )
+        return as_given.measure_at_sites(summary, federation, config, plain, subgroups)
 
     def title(self, positive: str | None, column: str) -> str:
         outcome = "of" if column == "label" else f"that {column} is"

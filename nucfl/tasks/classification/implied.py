@@ -24,6 +24,8 @@ def classification_queries(config: Config) -> dict[type[Query], int]:
         times |= {Assessment: 1, Risks: 1, SubgroupRisks: len(evaluation.subgroups)}
     if not (data.image or data.text or config.model.backbone):
         times |= {CommonestCategories: 1, MeanShares: 1}
+    if not config.trains and data.holdout:  # the model as given, beside its recalibration
+        times |= {Risks: 2, HoldoutRisks: 1, SubgroupRisks: 2 * len(evaluation.subgroups)}
     if not data.holdout:
         return times
     times |= {HoldoutOutputs: 1, ConformalScores: int(config.decision.wanted)}

@@ -51,7 +51,7 @@ def _state_stages(summary: Summary, final: float) -> list[str]:
     losses = {name: baseline.log_loss for name, baseline in summary.baselines.items()}
     start, trained = losses.get(PREVALENCE), losses.get(UNCALIBRATED, final)
     first = "Training" if (regression := losses.get(REGRESSION)) is None else "The regression"
-    sentences = []
+    first, sentences = "The given model" if summary.given else first, []
     if start is not None:
         sentences.append(_state_change(first, start, trained if regression is None else regression))
     if regression is not None and summary.rounds:

@@ -49,7 +49,7 @@ def describe_run(summary: Summary) -> list[str | TextTable]:
 def _tabulate_stages(summary: Summary, metrics: Metrics) -> TextTable:
     # Noised bins give only the accuracy and the ECE.
     shown = {key: column for key, column in _COLUMNS.items() if key in metrics.raw}
-    stages = {"As trained": metrics.raw}
+    stages = {"As given" if summary.given else "As trained": metrics.raw}
     if metrics.calibrated and summary.posthoc:
         name, temperature = summary.posthoc.method.capitalize(), summary.temperature
         if temperature and (intercept := summary.posthoc.intercept) is not None:

@@ -13,6 +13,11 @@ _MOST_STATED = 100
 
 
 def check_explicable(schema: Schema) -> None:
+    if schema.risk_column:
+        raise InputError(
+            f"This model only recalibrates the risk in {schema.risk_column}, and knows nothing of "
+            "what went into that risk. Predict without --explain."
+        )
     if schema.is_image or schema.backbone:
         kind = "images or text through a backbone" if schema.backbone else "images"
         raise InputError(

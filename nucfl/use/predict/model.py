@@ -36,6 +36,7 @@ from nucfl.models.backbones.module import (
 )
 from nucfl.models.backbones.texts import TextInput, find_cut
 from nucfl.models.building import build_module
+from nucfl.models.given import as_given
 from nucfl.models.network import infer
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
@@ -104,6 +105,7 @@ class Model:
             backbone = restore_backbone(state) if schema.backbone else None
             trained = backbone if backbone and not backbone.frozen else None
             module = build_module(card.model, schema.encoded_shape, len(schema.classes), 0, trained)
+            module = as_given(module, card.given)
             module.load_state_dict(state)
         except RuntimeError as error:
             raise InputError(
