@@ -84,11 +84,18 @@ def monitor(
     ] = None,
 ) -> None:
     """Test whether a model has stopped being right. Exit status 3 is an alarm."""
-    from nucfl.use.monitor import judge, monitor_file
+    from nucfl.use.monitor import monitor_file
+    from nucfl.use.monitor.wording import judge, tabulate_measures
 
     findings, page = monitor_file(run, data, out, site, assignments or ())
     notes = [f"Note: {note}" for note in findings.notes]
-    show(*judge(findings).lines, *notes, f"Report: {page}")
+    show(*judge(findings).lines)
+    if table := tabulate_measures(findings):
+        # A line for each measure, since a narrow terminal would cut so wide a table.
+        for name, look, so_far, reference, allowed, _ in table.rows:
+            show(f"{name}: {look}; so far {so_far}; reference {reference}; allowed {allowed}.")
+        show(table.footnote)
+    show(*notes, f"Report: {page}")
     if findings.alarm:
         raise Exit(ALARM)
 

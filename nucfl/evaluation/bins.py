@@ -76,6 +76,7 @@ def ece_uncertainty(top: metrics.Floats, pairs: metrics.Floats | None = None) ->
     outward = max(outward, inward - 2 * abs(accuracy - summed.sum() / count))
     low = max(0.0, estimate - max(margin, ceiling, inward))
     return {
+        **({} if pairs is None else {"design_effect": inflation}),
         "ece_interval": [low, min(1.0, estimate + max(margin, float(outward)))],
         "noise_floor": float(floors.mean()),
         "noise_ceiling": ceiling,

@@ -2,7 +2,7 @@
 
 The test for drift needs no labels. Each class's probability gets a two-sample Kolmogorov-Smirnov
 test against held-out rows, with Bonferroni's correction over the classes (Rabanser et al. 2019).
-Its level holds for one look at one sample.
+The holdout is the same at every look, so its noise has a bound of its own, beside each file's.
 
 The test of a guaranteed rate of misses is valid however often it is looked at. Its evidence is an
 e-process: a mixture of likelihood ratios, each for a higher rate that began at one of the looks.
@@ -35,8 +35,9 @@ _EXCESSES = np.array([0.02, 0.05, 0.1, 0.2, 0.4])
 
 class Drift(BaseModel):
     alarm: bool
+    differs: bool  # it raises no alarm where the held-out rows are a mix of sites
     distance: float  # the largest gap between the two samples' cumulative shares, in any class
-    limit: float  # the distance from which these numbers of rows raise an alarm
+    limit: float  # the distance from which these numbers of rows differ
     most_changed: str  # the class that has that gap
     held_out_rows: int
     rows: int
@@ -92,9 +93,17 @@ def pack_reference(low: Floats, high: Floats, floor: int) -> dict[str, Any]:
 
 
 def measure_drift(
-    held_out: Floats, new: Floats, level: float, classes: Sequence[str], low: Floats | None = None
+    held_out: Floats,
+    new: Floats,
+    level: float,
+    classes: Sequence[str],
+    low: Floats | None = None,
+    share: float = 1.0,
 ) -> Drift:
     """Compare two `output_histograms`. Rows from one population alarm with chance under `level`.
+
+    Half of the level is the chance of an unlucky holdout. Of the other half, this file spends
+    `share`. Each half gives a bound of Dvoretzky, Kiefer and Wolfowitz, and the limit is their sum.
 
     With `low`, the held-out rows are known to lie between that and `held_out`. The distance is then
     the least that they can have, so false alarms only become rarer.
@@ -104,11 +113,14 @@ def measure_drift(
     most = least if low is None else low.cumsum(1) / old_rows
     distances = np.maximum(least - shares, shares - most).max(1)
     tests = 1 if len(new) == 2 else len(new)  # one of two probabilities fixes the other
-    effective_rows = old_rows * new_rows / (old_rows + new_rows)
-    significant = math.sqrt(math.log(2 * tests / level) / (2 * effective_rows))
+    significant = sum(
+        math.sqrt(math.log(2 * tests / own) / (2 * rows))
+        for own, rows in ((level / 2, old_rows), (level / 2 * share, new_rows))
+    )
     column, limit = int(distances[:tests].argmax()), max(significant, LEAST_DISTANCE)
     return Drift(
         alarm=bool(distances[column] >= limit),
+        differs=bool(distances[column] >= limit),
         distance=distances[column],
         limit=limit,
         most_changed=classes[column],
@@ -154,10 +166,21 @@ class HoldoutOutputs(Query):
         return are_counts(counts) and bool(rows[0] >= 1 and agree and mass.min() >= 0)
 
 
-def describe_outputs(federation: Federation, calibrator: Calibrator) -> dict[str, Any]:
+class EvaluationOutputs(HoldoutOutputs):
+    """The same of the test rows, for a run that has no holdout."""
+
+    name = "test-outputs"
+    wording = "histograms of the model's outputs on the test rows"
+    split = "test"
+
+
+def describe_outputs(
+    federation: Federation, calibrator: Calibrator, has_holdout: bool = True
+) -> dict[str, Any]:
     """The model card's `class_mix` and `held_out`, or nothing where no site sends their sums."""
+    query = (HoldoutOutputs if has_holdout else EvaluationOutputs)(calibrator=calibrator)
     try:
-        sums = federation.sum(HoldoutOutputs(calibrator=calibrator)).sums
+        sums = federation.sum(query).sums
     except UnansweredError:
         return {}  # the commands that need them say so
     mass = sums["mass"] + 1  # so that no class's share is 0

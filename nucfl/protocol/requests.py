@@ -160,6 +160,7 @@ class Delivery(Request):
         "held_out",
         "held_out_low",
         "input_reference",
+        "reference",
     }
 
     card: dict[str, Any]

@@ -1,7 +1,7 @@
 """Bringing what an earlier release stored to today's shape, so that other code sees no other.
 
 Each function changes the parsed content of one kind of file, before that is validated. It must
-leave a damaged file for the validation to report. A monitor's history has only ever had format 1.
+leave a damaged file for the validation to report.
 """
 
 from contextlib import suppress
@@ -64,6 +64,11 @@ def migrate_site_summary(content: Content) -> None:
     content["lacks_guarantee"] = content.pop("lacks_promise", False)
     if isinstance(rows := content.get("rows"), dict):
         content["rows"] = {_SPLITS_OF_FORMAT_1.get(name, name): n for name, n in rows.items()}
+
+
+def migrate_history_1(content: Content) -> None:
+    """A monitor's history of format 1 had a key for each person counted, and knew no other file."""
+    content["sizes"], content["files"] = [look["rows"] for look in content["looks"]], []
 
 
 def migrate_config(values: Content) -> Content:

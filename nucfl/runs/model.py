@@ -21,6 +21,7 @@ from nucfl.drift.reference import InputReference
 from nucfl.errors import InputError, suggestion
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.monitoring import bound_histograms, pack_reference, unpack_histograms
+from nucfl.evaluation.reference import Reference
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.thresholds.rule import Kind
 from nucfl.models.given import Given
@@ -54,6 +55,7 @@ class Card(Thresholds):
     held_out: list[dict[int, int]] | None = None
     # Where those had to be merged they moved each row up, and these moved it down.
     held_out_low: list[dict[int, int]] | None = None
+    reference: Reference = Reference()  # its measures on held-out rows, for `nucfl monitor`
     commonest: dict[str, str] = Field(default_factory=dict)  # by column, for --explain's baseline
     input_reference: InputReference | None = None  # what new files are compared with
     is_finished: bool = True  # not in a failed run's last weights
@@ -128,7 +130,8 @@ class SiteModel(BaseModel):
 
     @classmethod
     def of(cls, federation: Card, own: Card, summary: SiteSummary) -> Self:
-        changed = {name for name, value in own if value != getattr(federation, name)} - {"identity"}
+        changed = {name for name, value in own if value != getattr(federation, name)}
+        changed -= {"identity", "reference"}
         return cls(changes=own.model_dump(mode="json", include=changed), summary=summary)
 
     def hide_counts(self, floor: int) -> None:
@@ -146,6 +149,8 @@ class SiteModel(BaseModel):
         # The site was sent none of these, so it cannot have listed them as changed.
         unsent: dict[str, Any] = {"scope": {}, "held_out": None, "held_out_low": None}
         unsent["needs_site"] = False  # it was sent its own
+        # Its reference follows from its published metrics, so it shows nothing that they withhold.
+        unsent["reference"] = Reference.of(self.summary.own)
         return Card.model_validate({**dict(federation), **unsent, **self.changes})
 
 

@@ -15,6 +15,7 @@ from nucfl.config.sections import Evaluation
 from nucfl.core import UnansweredError
 from nucfl.errors import InputError, QuorumLostError, RunError, list_reasons, listing, suggestion
 from nucfl.evaluation.evaluator import Metrics
+from nucfl.evaluation.reference import Reference
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.records import ARRAYS, to_record
@@ -126,7 +127,14 @@ def finish(
         thresholds = decision
     for sentence in _word_scope(summary.scope):
         state.note(sentence)
-    outputs = task.describe_outputs(federation, calibrator) if config.data.holdout else {}
+    data = config.data
+    is_simulated = federation.roster.transport.is_simulated
+    is_partition = is_simulated and not data.has_own_files and data.partition != "natural"
+    outputs: dict[str, Any] = {
+        "reference": Reference.of(summary.metrics, is_mix=len(sites) > 1 and not is_partition)
+    }
+    if data.holdout or summary.evaluated_on == "sites":
+        outputs |= task.describe_outputs(federation, calibrator, bool(data.holdout))
     summary.notes, summary.undelivered = state.notes, sorted(state.sites)
 
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nucfl.evaluation.evaluator import Metrics
     from nucfl.evaluation.monitoring import MonitoredGuarantee
     from nucfl.evaluation.selection_loss import SelectionLoss
+    from nucfl.evaluation.spending import Measure
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
     from nucfl.evaluation.thresholds.rule import Kind
     from nucfl.evaluation.validation import SiteEstimates
@@ -179,8 +180,13 @@ class Task(ABC):
         """As `fit_own_model`, where no row trained. `with_given` also measures it as it came."""
 
     @abstractmethod
-    def describe_outputs(self, federation: Federation, calibrator: Calibrator) -> dict[str, Any]:
-        """The card's fields that `monitor` and `adapt` start from, or none if no site answers."""
+    def describe_outputs(
+        self, federation: Federation, calibrator: Calibrator, has_holdout: bool = True
+    ) -> dict[str, Any]:
+        """The card's fields that `monitor` and `adapt` start from, or none if no site answers.
+
+        They are of the test rows where there is no holdout.
+        """
 
     @abstractmethod
     def weigh_inputs(
@@ -218,6 +224,14 @@ class Task(ABC):
         self, name: str, card: Card, logits: Floats
     ) -> tuple[Card, SiteSummary]:
         """Correct the model for independent rows that have no labels."""
+
+    @abstractmethod
+    def record_outcomes(self, card: Card, rows: Predictions) -> Floats:
+        """What `monitor` keeps of each labelled row, which is all that its measures read."""
+
+    @abstractmethod
+    def list_measures(self, card: Card) -> list[Measure]:
+        """What `monitor` shows and tests of labelled rows, against the card's reference."""
 
     @abstractmethod
     def list_guarantees(

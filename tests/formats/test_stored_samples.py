@@ -112,7 +112,11 @@ def test_a_monitors_history_goes_on_and_counts_no_row_twice(command):
     command("monitor", "site", "data/later.csv")
     now, before = read_json("site/monitor/monitor.json"), read_json("expected/monitor.json")
     assert len(list(Path("site/monitor").glob("history-*"))) == 1
-    assert now["promises"] == [pytest.approx(check) for check in before["promises"]]
+    for check, released in zip(now["promises"], before["promises"], strict=True):
+        # The guarantees now share their level with more tests, so the sets' margin is wider.
+        assert check.pop("allowed") >= released.pop("allowed") and check == pytest.approx(released)
+    assert now["looks"][0].items() >= before["looks"][0].items()
+    assert [look["rows"] for look in now["looks"]] == [40, 0, 80] and now["rows_so_far"] == 120
     assert all(check["tested_rows"] > check["rows"] for check in now["promises"])
 
 

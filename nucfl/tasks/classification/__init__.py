@@ -18,7 +18,7 @@ from nucfl.errors import InputError
 from nucfl.evaluation.assessment import Assessment
 from nucfl.evaluation.bins import EvaluationBins, HoldoutBins
 from nucfl.evaluation.evaluator import Evaluator, Metrics
-from nucfl.evaluation.monitoring import HoldoutOutputs, describe_outputs
+from nucfl.evaluation.monitoring import EvaluationOutputs, HoldoutOutputs, describe_outputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
@@ -28,6 +28,7 @@ from nucfl.tasks.classification import (
     as_given,
     decisions,
     evaluation,
+    monitored,
     own_model,
     stages,
     statements,
@@ -49,7 +50,7 @@ class Classification(Task):
     penalties = PENALTIES
     queries = (
         *(EvaluationBins, HoldoutBins, SelectionLoss, Assessment, ConformalScores),
-        *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, Samples),
+        *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, EvaluationOutputs, Samples),
         *(importance.CommonestCategories, importance.MeanShares),
     )
     loss_query = SelectionLoss
@@ -68,6 +69,8 @@ class Classification(Task):
     fit_to_unlabelled_rows = staticmethod(own_model.fit_to_unlabelled_rows)
     fit_own_to_given = staticmethod(as_given.fit_own_model)
     find_reversed = staticmethod(as_given.find_reversed)
+    record_outcomes = staticmethod(monitored.record_outcomes)
+    list_measures = staticmethod(monitored.list_measures)
     list_guarantees = staticmethod(evaluation.list_guarantees)
     judge = staticmethod(verdict.judge)
     state_faults = staticmethod(verdict.state_faults)

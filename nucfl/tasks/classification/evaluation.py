@@ -107,11 +107,12 @@ def list_guarantees(
     if card.per_class and card.class_rows:
         scopes = {f", class {n}": (labels == k, card.class_rows[k]) for k, n in enumerate(classes)}
     each = level / len(scopes)
-    accepted, wrong = card.accepts(probs) & ~referred, probs.argmax(1) != labels
-    uncovered = ~card.members(probs)[np.arange(len(labels)), labels] & ~referred
+    accepted, wrong = card.accepts(probs), probs.argmax(1) != labels
+    uncovered = ~card.members(probs)[np.arange(len(labels)), labels]
 
     guarantees = []
-    for suffix, (inside, count) in scopes.items():
+    for suffix, (among, count) in scopes.items():
+        inside = among & ~referred  # counted as hits, referred rows would hide the others' misses
         if card.max_error and card.accept_threshold is not None and not card.needs_site:
             name, rate = f"Accepted, and wrong{suffix}", card.max_error
             guarantees.append(MonitoredGuarantee(name, rate, rate, each, inside & accepted, wrong))
@@ -125,8 +126,6 @@ def list_guarantees(
             )
     if card.sensitivity and card.positive is not None and card.risk_threshold is not None:
         name, rate = f"Not flagged, though {classes[card.positive]}", 1 - card.sensitivity
-        unflagged = ~card.flags(probs) & ~referred
-        guarantees.append(
-            MonitoredGuarantee(name, rate, rate, level, labels == card.positive, unflagged)
-        )
+        cases = (labels == card.positive) & ~referred
+        guarantees.append(MonitoredGuarantee(name, rate, rate, level, cases, ~card.flags(probs)))
     return [guarantee for guarantee in guarantees if guarantee.allowed < 1]

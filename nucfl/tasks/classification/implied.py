@@ -7,7 +7,7 @@ from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.evaluation.assessment import Assessment
 from nucfl.evaluation.bins import EvaluationBins, HoldoutBins
-from nucfl.evaluation.monitoring import HoldoutOutputs
+from nucfl.evaluation.monitoring import EvaluationOutputs, HoldoutOutputs
 from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
@@ -27,7 +27,7 @@ def classification_queries(config: Config) -> dict[type[Query], int]:
     if not config.trains and data.holdout:  # the model as given, beside its recalibration
         times |= {Risks: 2, HoldoutRisks: 1, SubgroupRisks: 2 * len(evaluation.subgroups)}
     if not data.holdout:
-        return times
+        return times | ({EvaluationOutputs: 1} if config.tests_at_sites else {})
     times |= {HoldoutOutputs: 1, ConformalScores: int(config.decision.wanted)}
     times |= dict.fromkeys(PENALTIES.get(config.calibration.loss, PenaltyMethod()).queries, 1)
     if not data.test:

@@ -21,6 +21,7 @@ from nucfl.core import Split
 from nucfl.evaluation.evaluator import Evaluator, Metrics
 from nucfl.evaluation.intervals import Z
 from nucfl.evaluation.monitoring import first_of_each_group, output_histograms, pack_histograms
+from nucfl.evaluation.reference import Reference
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.thresholds.fallback import Offer, fit_site_thresholds
 from nucfl.evaluation.thresholds.rule import HELD_IN
@@ -80,8 +81,13 @@ def fit_own_model(
     _measure(summary, rows, correction, thresholds, in_detail, with_regression, folds)
     thresholds.unprotected = find_unprotected(thresholds, summary.own, classes)
 
+    if not len(held_out):
+        # Test rows stand in. Under folds, only training rows have the final model's outputs.
+        unseen: Split = "train" if folds else "test"
+        held_out = rows.probs[unseen][first_of_each_group(splits[unseen])]
     outputs = pack_histograms(output_histograms(held_out)) if len(held_out) else None
     changes = {**thresholds.thresholds(), "held_out": outputs, "held_out_low": None}
+    changes["reference"] = Reference.of(summary.own)
     return own.model_copy(update=changes), summary
 
 
@@ -128,6 +134,7 @@ def fit_to_unlabelled_rows(name: str, card: Card, logits: Floats) -> tuple[Card,
         "correction": correction,
         "held_out": pack_histograms(output_histograms(probs)),
         "held_out_low": None,
+        "reference": Reference(),
         "scope": {},
     }
     summary = SiteSummary(

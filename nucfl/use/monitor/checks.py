@@ -1,150 +1,77 @@
-"""One look at new rows: the test of the model's outputs, and the tests of its guarantees."""
+"""One look at new rows: which tests it runs, and how they share the chance of a false alarm."""
 
-import math
-from collections.abc import Iterable
-from datetime import UTC, datetime
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import BaseModel, Field
-
-from nucfl.calibration.query import StoredPredictions
-from nucfl.data.storage import chunks
 from nucfl.errors import InputError, visible
 from nucfl.evaluation import monitoring
+from nucfl.evaluation.intervals import upper_tail
+from nucfl.evaluation.spending import share_of_look
 from nucfl.runs.model import Card
-from nucfl.tasks import task_of
-from nucfl.use.monitor.history import History, Look, RowKeys
+from nucfl.use.monitor.findings import Findings
+from nucfl.use.monitor.history import History
+from nucfl.use.monitor.labelled import check_labels, choose_rows
 from nucfl.use.predict.model import NewRows
 
-FORMAT = 1
-FALSE_ALARMS = 0.05  # for all the tests together
+# The chance that each kind of test ever raises a false alarm, over all looks.
+LEVELS = {
+    "measures": 0.02,
+    "guarantees": 0.015,
+    "inputs": 0.01,
+    "outputs": 0.004,
+    "referrals": 0.001,
+}
+FALSE_ALARMS = sum(LEVELS.values())
+_MOST_REFERRED = 0.5
 _NO_HOLDOUT = (
-    "the model holds no record of its outputs on a holdout. Use a site's own model, or one that "
-    "nucfl adapt has fitted."
+    "the model holds no record of its outputs on held-out rows. Use a site's own model, or one "
+    "that nucfl adapt has fitted."
 )
 
 
-class GuaranteeCheck(BaseModel):
-    name: str
-    alarm: bool
-    guaranteed: float = Field(serialization_alias="promised")
-    allowed: float
-    misses: int  # in this file
-    rows: int
-    tested_misses: int  # in all the looks that the evidence rests on
-    tested_rows: int
-
-
-class Findings(BaseModel):
-    """The content of monitor.json. The aliases here and above are keys that programs read."""
-
-    format: int = FORMAT
-    file: str
-    site: str | None
-    rows: int
-    labelled: int = 0  # one for each group
-    counted_before: int = 0
-    referred: int
-    outputs: monitoring.Drift | None = None
-    guarantees: list[GuaranteeCheck] = Field(default_factory=list, serialization_alias="promises")
-    looks: list[Look] = Field(default_factory=list)
-    notes: list[str] = Field(default_factory=list)
-
-    @property
-    def alarm(self) -> bool:
-        return any(check and check.alarm for check in (self.outputs, *self.guarantees))
-
-
 def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
-    """The labelled rows that are new become a look in `history`."""
+    """The file, and its labelled rows that are new, join `history`."""
     findings = Findings(
         file=visible(Path(rows.data.origin).name),
         site=card.site,
         rows=len(rows.data),
         referred=int(rows.referred.sum()),
+        reference_rows=card.reference.rows,
+        reference_cases=card.reference.cases,
     )
-    labelled, kinds = rows.take(rows.labelled).independent(), card.guarantee_kinds
-    if not card.held_out and not (kinds and len(labelled.data)):
-        lack = "the rows have no labels" if kinds else "the model gives no guarantee"
-        raise InputError(f"There is nothing to test: {lack}, and {_NO_HOLDOUT}")
-    # The shares depend on the model alone, so they stay the same from look to look.
-    level = FALSE_ALARMS / (kinds + bool(card.held_out))
-    if card.held_out:
-        old = monitoring.unpack_histograms(card.held_out)
-        new = monitoring.output_histograms(card.federation_calibrator(rows.independent().logits))
-        low = monitoring.unpack_histograms(card.held_out_low) if card.held_out_low else None
-        findings.outputs = monitoring.measure_drift(old, new, level, card.data_schema.classes, low)
-    if kinds and len(labelled.data):
-        predictions = StoredPredictions(labelled.logits, labelled.data.y)
-        task = task_of(card.data_schema)
-        guarantees = task.list_guarantees(card, predictions, labelled.referred, level)
-        _check_guarantees(findings, guarantees, _identify(rows.take(rows.labelled), card), history)
+    _check_without_labels(findings, card, rows.take(choose_rows(rows)), history)
+    if len(rows.labelled):
+        levels = divide_levels(card.guarantee_kinds)
+        check_labels(findings, card, rows.take(rows.labelled), history, levels)
+    elif not (findings.outputs or findings.alarm):
+        raise InputError(f"There is nothing to test: the rows have no labels, and {_NO_HOLDOUT}")
     findings.looks = history.looks
     findings.notes = _explain(findings, card, len(rows.labelled))
     findings.notes += rows.data.notes
     return findings
 
 
-def _check_guarantees(
-    findings: Findings,
-    guarantees: list[monitoring.MonitoredGuarantee],
-    keys: RowKeys,
-    history: History,
-) -> None:
-    new, included = history.find_new(keys), history.find_included(keys)
-    findings.labelled, findings.counted_before = len(new), int((~new).sum())
-    look = Look(
-        time=f"{datetime.now(UTC):%Y-%m-%d %H:%M}Z",
-        file=findings.file,
-        rows=int(new.sum()),
-        repeats=int(keys.repeated[new].sum()),
-        counts={guarantee.name: guarantee.count(new) for guarantee in guarantees},
-    )
-    if look.rows:
-        history.add(look, keys.keys[new])
-    for guarantee in guarantees:
-        counts, earlier = history.since_alarm(guarantee.name)
-        if monitoring.log_evidence(counts, guarantee.allowed, earlier) >= -math.log(
-            guarantee.level
-        ):
-            look.alarms.append(guarantee.name)
-        misses, applicable = guarantee.count(new | ~new)
-        check = GuaranteeCheck(
-            name=guarantee.name,
-            # An alarm stands for as long as the rows that raised it are in the file.
-            alarm=any(guarantee.name in each.alarms for each in (look, *included)),
-            guaranteed=guarantee.guaranteed,
-            allowed=guarantee.allowed,
-            misses=misses,
-            rows=applicable,
-            tested_misses=sum(misses for misses, _ in counts),
-            tested_rows=sum(rows for _, rows in counts),
+def divide_levels(guarantee_kinds: int) -> tuple[float, float]:
+    """The level of all the measures, and of each kind of guarantee. They depend on the model alone,
+    so they stay the same from look to look."""
+    if not guarantee_kinds:
+        return LEVELS["measures"] + LEVELS["guarantees"], 0.0
+    return LEVELS["measures"], LEVELS["guarantees"] / guarantee_kinds
+
+
+def _check_without_labels(findings: Findings, card: Card, rows: NewRows, history: History) -> None:
+    """`rows` are one of each group. Each test spends `share` of its level on this file."""
+    new = monitoring.output_histograms(card.federation_calibrator(rows.logits))
+    share = share_of_look(history.number_file(new.tobytes()))
+    if card.held_out:
+        old, classes = monitoring.unpack_histograms(card.held_out), card.data_schema.classes
+        low = monitoring.unpack_histograms(card.held_out_low) if card.held_out_low else None
+        findings.outputs = monitoring.measure_drift(
+            old, new, LEVELS["outputs"], classes, low, share
         )
-        findings.guarantees.append(check)
-
-
-def _identify(rows: NewRows, card: Card) -> RowKeys:
-    """A key for each of `rows.independent()`. A named group counts once, whichever of its rows is
-    given. Any other is known by the values of its first row, which a growing file keeps."""
-    data = rows.data
-    if data.groups is not None:
-        chosen = data.one_per_group(seed=0)
-        if data.has_named_groups:
-            return RowKeys.of(group.tobytes() for group in data.groups[chosen])
-        _, first, index = np.unique(data.groups, return_index=True, return_inverse=True)
-        data = data.take(first[index[chosen]])
-    values: Iterable[NDArray[Any]] = chain.from_iterable(chunks(data.x))
-    if card.data_schema.backbone and data.x.ndim == 2 and data.x.dtype.kind == "f":
-        # A backbone's features change in their last digits with the other rows of the batch.
-        values = (x > x.mean() for x in values)
-    elif card.data_schema.backbone and data.x.ndim == 2:
-        # Token ids are filled up to the longest text of the batch.
-        values = (x[: max(data.x.shape[1], (x >= 0).sum())] for x in values)
-    return RowKeys.of(x.tobytes() + y.tobytes() for x, y in zip(values, data.y, strict=True))
+        # Any one site's rows differ from a mix of sites, though the model be right for them.
+        findings.outputs.alarm &= not (card.site is None and card.reference.is_mix)
+    chance = upper_tail(int(rows.referred.sum()), len(rows.referred), _MOST_REFERRED)
+    findings.is_mostly_referred = chance <= LEVELS["referrals"] * share
 
 
 def _measure_slack(card: Card) -> float:
@@ -158,42 +85,56 @@ def _measure_slack(card: Card) -> float:
 def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
     """Note what was not tested, and what else a reader could take wrongly."""
     notes, outputs = [], findings.outputs
-    alarms = [look for look in findings.looks if look.alarms]
-    if alarms and not any(check.alarm for check in findings.guarantees):
+    alarms = [look for look in findings.looks if look.alarms and not look.is_withdrawn]
+    if alarms and not any(check.alarm for check in (*findings.measures, *findings.guarantees)):
         notes.append(
             f"This same model raised an alarm on {alarms[-1].time}, with {alarms[-1].file}. "
-            "Its guarantees are now being tested afresh."
+            "It is now being tested afresh."
         )
-    if not card.guarantee_kinds:
-        notes.append("The model gives no guarantee, so labels have nothing to test.")
-    elif not labelled:
+    if not labelled:
         notes.append(
-            f"No labels were found (data.label is {card.reading.label}), so the guarantees were "
-            "not tested. A change in the outcomes alone would go unseen."
+            f"No labels were found (data.label is {card.reading.label}), so the model's "
+            f"predictions{' and guarantees' * bool(card.guarantee_kinds)} were not tested against "
+            "outcomes. A change in the outcomes alone would go unseen."
         )
     elif labelled < findings.rows:
         notes.append(
-            f"{findings.rows - labelled:,} rows have no label. The guarantees' tests hold only if "
-            "which rows get one does not depend on the model's being wrong."
+            f"{findings.rows - labelled:,} rows have no label. The tests hold only if which rows "
+            "get one does not depend on the outcome, as it does where deaths are recorded sooner."
+        )
+    if labelled and not all(check.reference for check in findings.measures):
+        notes.append(
+            "The model holds no reference for some measures, so those are compared with what right "
+            "predictions would give. One that nucfl adapt has fitted holds its own."
+        )
+    if findings.referred:
+        notes.append(
+            f"The model cannot judge {findings.referred:,} of the {findings.rows:,} rows. They "
+            "count in every measure, and neither for nor against a guarantee."
         )
     if card.has_sets and not card.rows:
         notes.append("The prediction sets were not tested, because they rest on so few people.")
+    if findings.relabelled:
+        notes.append(
+            f"{findings.relabelled:,} rows had another label in an earlier look. They now count "
+            "with this one."
+        )
     if findings.counted_before:
-        unit = "groups" if card.grouped else "rows"
+        unit = "groups" if findings.labelled < labelled or card.grouped else "rows"
         notes.append(
             f"{findings.counted_before:,} of the {findings.labelled:,} labelled {unit} were "
-            "counted in an earlier look, and not again."
+            "counted in an earlier look. No row counts twice."
         )
     if outputs is None:
         notes.append(f"The outputs were not tested, because {_NO_HOLDOUT}")
+    elif card.site is None and card.reference.is_mix:
+        notes.append(
+            "This is the federation's model, and any one site's rows differ from the mix of all. "
+            "So its outputs alone raise no alarm. To test them, use the site's own model."
+        )
     elif outputs.limit + _measure_slack(card) > 0.5:
         notes.append(
             f"With {outputs.held_out_rows:,} held-out rows and {outputs.rows:,} new ones, "
             f"{'no' if outputs.limit > 1 else 'only a gross'} change in the outputs can be found."
-        )
-    elif outputs.alarm and card.site is None:
-        notes.append(
-            "This is the federation's model, whose holdout is the mix of all sites. Any one site "
-            "differs from that mix, so monitor a site's rows with its own model."
         )
     return notes

@@ -16,7 +16,7 @@ from nucfl.use.predict.output import predict_file
 
 # Each of these keys holds a number of people or rows that some figure describes.
 COUNTS = {"count", "rows", "people", "examples", "predicted", "class_rows", "class_mix_rows"}
-COUNTS |= {"changed_predictions", "held_out", "held_out_low"}
+COUNTS |= {"changed_predictions", "held_out", "held_out_low", "cases"}
 EVERYTHING = {
     "evaluation": {"positive": "b", "subgroups": ["sex", "origin"]},
     "decision": {"coverage": 0.8, "per_class": True, "sensitivity": 0.6, "max_error": 0.35},
@@ -134,7 +134,7 @@ def test_every_command_works_on_the_published_models(run, clinics, tmp_path):
     card, _ = adapt_model(result.path, new, tmp_path / "adapted", [])
     assert card.has_sets and card.held_out and card.held_out_low is None
     pd.read_csv(new).eval("u = u + 1.5").to_csv(new, index=False)
-    assert monitor_file(result.path, new, tmp_path / "later", None, [])[0].outputs.alarm
+    assert monitor_file(result.path, new, tmp_path / "later", None, [])[0].outputs.differs
 
 
 def test_sites_of_one_block_report_a_model_that_is_always_right(run, tmp_path):

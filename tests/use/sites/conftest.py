@@ -11,8 +11,10 @@ from nucfl.cli import main
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
 from nucfl.data.schema.schema import merge_schemas
+from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.monitoring import describe_outputs
-from nucfl.evaluation.thresholds import Guarantees, fit_thresholds
+from nucfl.evaluation.reference import Reference
+from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
 from nucfl.models.building import build_module
 from nucfl.runs.model import Card, save_model
 
@@ -53,10 +55,12 @@ def finished(tmp_path, save):
         rows, calibrator = draw_rows(1000 + seed, holdout), Calibrator()
         labels = np.searchsorted(CLASSES, rows.label)
         pool = Pool.of(2 * rows[list("abc")].to_numpy(), labels, print)
+        metrics = Evaluator(calibrator, Thresholds(), CLASSES).evaluate(pool)
         card = Card(
             model="linear",
             data_schema=schema,
             reading=ReadOptions(group=group),
+            reference=Reference.of(metrics) if with_outputs else Reference(),
             **fit_thresholds(pool, calibrator, Guarantees(**guarantees), CLASSES).thresholds(),
             **describe_outputs(pool, calibrator) if with_outputs else {},
         )

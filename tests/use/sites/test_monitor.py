@@ -7,7 +7,7 @@ from PIL import Image
 
 import nucfl
 from nucfl.calibration.query import Pool
-from nucfl.data.dataset import Dataset
+from nucfl.data.dataset import NewDataset
 from nucfl.engines.launch import Simulation, launch
 from nucfl.evaluation.monitoring import describe_outputs
 from nucfl.evaluation.thresholds import fit_thresholds
@@ -31,7 +31,7 @@ def alarms(run):
 
 def as_new(rows, groups=None):
     x, y = rows[list("abc")].to_numpy(), np.searchsorted(["cold", "flu", "well"], rows.label)
-    return NewRows(Dataset(x, y, [], "new.csv", groups=groups), 2 * x, np.zeros(len(y), bool))
+    return NewRows(NewDataset(x, y, [], "new.csv", groups=groups), 2 * x, np.zeros(len(y), bool))
 
 
 def test_an_alarm_stands_for_its_rows_and_is_remembered_for_others(finished, draw, save, command):
@@ -54,7 +54,7 @@ def test_only_labels_show_a_change_in_outcomes_and_none_are_needed_for_a_new_mix
 ):
     run, rows = finished(**BOTH), draw(1, 300)
     status, said = command("monitor", run, save(rows.drop(columns="label")))
-    assert status == 0 and "guarantees were not tested" in said and "holds for one look" in said
+    assert status == 0 and "guarantees were not tested" in said
     assert command("monitor", run, save(rows.assign(label=rows.label.to_numpy()[::-1])))[0] == 3
     assert "outputs" not in alarms(run)
     assert command("monitor", run, save(draw(2, 300, (0.8, 0.1, 0.1)).assign(label="")))[0] == 3
@@ -79,8 +79,9 @@ def test_a_patient_counts_once(finished, draw, save, command):
     assert status == 0 and "share a value of patient count as one" in said
     status, said = command("monitor", run, save(both.rename(columns={"id": "chart_id"})))
     assert status == 2 and "add --set data.group=chart_id" in said
-    status, said = command("monitor", run, save(both.drop(columns="id")))
-    assert status == 3 and "has no id (data.group)" in said
+    status, said = command("monitor", run, nameless := save(both.drop(columns="id")))
+    assert status == 2 and "has no id (data.group)" in said and "data.group=none" in said
+    assert command("monitor", run, nameless, "--set", "data.group=none")[0] == 3
 
 
 def test_a_growing_file_counts_no_patient_again_once_some_have_come_back(
@@ -168,7 +169,8 @@ def test_a_damaged_history_is_not_silently_restarted(finished, draw, save, comma
 
 
 def test_with_nothing_to_test_it_does_not_say_that_all_is_well(finished, draw, save, command):
-    status, said = command("monitor", finished(with_outputs=False), save(draw(1, 50)))
+    unlabelled = save(draw(1, 50).drop(columns="label"))
+    status, said = command("monitor", finished(with_outputs=False), unlabelled)
     assert status == 2 and "nothing to test" in said
 
 
