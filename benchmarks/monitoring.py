@@ -81,7 +81,7 @@ class Trial:
             return bool(look.alarms), False
         new = output_histograms(np.column_stack([1 - drawn[0], drawn[0]]))
         share = share_of_look(len(self.history.looks))
-        drift = measure_drift(self.held_out, new, LEVELS["outputs"], "ab", share=share)
+        drift = measure_drift(self.held_out, new, LEVELS["outputs"] * share, "ab")
         return bool(look.alarms), drift.alarm
 
 

@@ -2,7 +2,8 @@
 
 The test for drift needs no labels. Each class's probability gets a two-sample Kolmogorov-Smirnov
 test against held-out rows, with Bonferroni's correction over the classes (Rabanser et al. 2019).
-The holdout is the same at every look, so its noise has a bound of its own, beside each file's.
+Each file spends a share of the level, so all the looks together stay within it, and with them the
+chance of a holdout that is unlucky enough to alarm again and again.
 
 The test of a guaranteed rate of misses is valid however often it is looked at. Its evidence is an
 e-process: a mixture of likelihood ratios, each for a higher rate that began at one of the looks.
@@ -98,12 +99,8 @@ def measure_drift(
     level: float,
     classes: Sequence[str],
     low: Floats | None = None,
-    share: float = 1.0,
 ) -> Drift:
     """Compare two `output_histograms`. Rows from one population alarm with chance under `level`.
-
-    Half of the level is the chance of an unlucky holdout. Of the other half, this file spends
-    `share`. Each half gives a bound of Dvoretzky, Kiefer and Wolfowitz, and the limit is their sum.
 
     With `low`, the held-out rows are known to lie between that and `held_out`. The distance is then
     the least that they can have, so false alarms only become rarer.
@@ -113,10 +110,7 @@ def measure_drift(
     most = least if low is None else low.cumsum(1) / old_rows
     distances = np.maximum(least - shares, shares - most).max(1)
     tests = 1 if len(new) == 2 else len(new)  # one of two probabilities fixes the other
-    significant = sum(
-        math.sqrt(math.log(2 * tests / own) / (2 * rows))
-        for own, rows in ((level / 2, old_rows), (level / 2 * share, new_rows))
-    )
+    significant = math.sqrt(math.log(2 * tests / level) * (1 / old_rows + 1 / new_rows) / 2)
     column, limit = int(distances[:tests].argmax()), max(significant, LEAST_DISTANCE)
     return Drift(
         alarm=bool(distances[column] >= limit),

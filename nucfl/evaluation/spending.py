@@ -20,7 +20,7 @@ import numpy as np
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.evaluation.reference import Estimate
 
-# A person with more rows than this share of people have weighs no more than those do.
+# No person brings more rows to a test than this share of people have.
 _USUAL_PEOPLE = 0.98
 
 
@@ -45,6 +45,21 @@ class Window:
         names, index = np.unique_inverse(self.people)
         return index if len(names) < len(index) else None
 
+    def thin(self) -> "Window":
+        """Keep only an even spread of the rows of a person who has unusually many.
+
+        One such person would otherwise set the mean and the ranks that judge all the others.
+        """
+        if self.groups is None:
+            return self
+        sizes = np.bincount(self.groups)
+        most = np.quantile(sizes, _USUAL_PEOPLE, method="lower")
+        order = np.lexsort((self.outcomes[:, 0], self.groups))
+        ranks = np.arange(len(order)) - (sizes.cumsum() - sizes).repeat(sizes)
+        steps = np.minimum(1, most / sizes).repeat(sizes)
+        kept = order[np.floor((ranks + 1) * steps + 0.5) > np.floor(ranks * steps + 0.5)]
+        return Window(self.outcomes[kept], self.people[kept])
+
     def p_value(self, excess: "Excess") -> float:
         """The chance of values like these, if their true mean is at most 0."""
         from scipy.optimize import brentq
@@ -52,10 +67,8 @@ class Window:
 
         values, worst = excess.values, excess.worst
         if self.groups is not None:
-            sizes = np.bincount(self.groups)
-            most = np.quantile(sizes, _USUAL_PEOPLE, method="lower")
-            values = np.bincount(self.groups, values) * np.minimum(1, most / sizes)
-            worst *= most
+            values = np.bincount(self.groups, values)
+            worst *= np.bincount(self.groups).max()
         if values.sum() <= 0:
             return 1.0
 
@@ -108,7 +121,7 @@ class Measure(ABC):
         The first window has half of `level`, and the others share the rest.
         """
         others, found = len(windows) - 1, []
-        for place, window in enumerate(windows):
+        for place, window in enumerate(map(Window.thin, windows)):
             share = 1.0 if not others else 0.5 / (others if place else 1)
             excesses = list(self.excesses(window))
             for excess in excesses:

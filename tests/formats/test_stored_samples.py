@@ -112,9 +112,12 @@ def test_a_monitors_history_goes_on_and_counts_no_row_twice(command):
     command("monitor", "site", "data/later.csv")
     now, before = read_json("site/monitor/monitor.json"), read_json("expected/monitor.json")
     assert len(list(Path("site/monitor").glob("history-*"))) == 1
-    for check, released in zip(now["promises"], before["promises"], strict=True):
-        # The guarantees now share their level with more tests, so the sets' margin is wider.
-        assert check.pop("allowed") >= released.pop("allowed") and check == pytest.approx(released)
+    (accepted, sets), released = now["promises"], before["promises"][1]
+    # The guarantees now share their level with more tests, so the sets' margin is wider.
+    assert sets.pop("allowed") >= released.pop("allowed") and sets == pytest.approx(released)
+    # A row with an empty set is no longer accepted, but the release's counts stand.
+    earlier = [accepted[f"tested_{count}"] - accepted[count] for count in ("misses", "rows")]
+    assert earlier == before["looks"][0]["counts"]["Accepted, and wrong"]
     assert now["looks"][0].items() >= before["looks"][0].items()
     assert [look["rows"] for look in now["looks"]] == [40, 0, 80] and now["rows_so_far"] == 120
     assert all(check["tested_rows"] > check["rows"] for check in now["promises"])

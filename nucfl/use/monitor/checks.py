@@ -66,7 +66,7 @@ def _check_without_labels(findings: Findings, card: Card, rows: NewRows, history
         old, classes = monitoring.unpack_histograms(card.held_out), card.data_schema.classes
         low = monitoring.unpack_histograms(card.held_out_low) if card.held_out_low else None
         findings.outputs = monitoring.measure_drift(
-            old, new, LEVELS["outputs"], classes, low, share
+            old, new, LEVELS["outputs"] * share, classes, low
         )
         # Any one site's rows differ from a mix of sites, though the model be right for them.
         findings.outputs.alarm &= not (card.site is None and card.reference.is_mix)
