@@ -21,6 +21,7 @@ Shapes = dict[str, tuple[int, ...]]
 # The whole holdout is for "calibration", unless [decision] sets half aside as "conformal".
 # Either way, "selection" is the half that is never set aside.
 Split = Literal["train", "calibration", "conformal", "test", "selection"]
+Reads = Split | Literal["all"]  # or every row that the study uses
 # How a request meets a site's floor. Its sums are each over the "whole" split; or it keeps its own
 # "cells" to `Predictions.floor`; or the floor is "waived" by the policy that allows the request.
 Floored = Literal["whole", "cells", "waived"]
@@ -70,12 +71,15 @@ class Request(Settings):
 
     name: ClassVar[str]
     wording: ClassVar[str]  # what leaves, as it stands in a sentence
-    split: ClassVar[Split | None] = None  # the rows that it reads; None if it is not a sum
+    split: ClassVar[Reads | None] = None  # the rows that it reads; None if it is not a sum
     share: ClassVar[Share] = "statistics"  # the least policy that allows it
     details: ClassVar[Mapping[str, Detail]] = {}
     # An update or a gradient can give rows away, so real sites mask it by default.
     is_update: ClassVar[bool] = False
     has_one_cohort: ClassVar[bool] = False  # a run's sums of it are all over the same sites
+    subject: ClassVar[str] = ""  # masked sums that share one are too, but wait for no site
+    # It leaves only "alone", for the server to read, or only "pooled" in a masked sum.
+    sent: ClassVar[Literal["alone", "pooled"] | None] = None
     most_answers: ClassVar[int | None] = None  # that a run needs, where no config changes that
     is_per_round: ClassVar[bool] = False  # it steers training, so it is asked of each round's model
     floored: ClassVar[Floored | None] = "whole"  # with None, a site that has a floor withholds it

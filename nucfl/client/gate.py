@@ -123,6 +123,7 @@ class Rules:
     protections: Sequence[Protection]
     # For a real site's own report.
     state_privacy: Callable[[SiteRows], PrivacyStatement | None] = lambda rows: None
+    describe_rows: Callable[[SiteSummary, SiteRows], None] = lambda summary, rows: None
 
     @property
     def splits_rows(self) -> bool:
@@ -172,7 +173,7 @@ class Gate:
         """The reply to `requests`. `answer(request, job)` is the site's unprotected half."""
         answers, disclosures = {}, {}
         for request in requests:
-            rows = job.rows().people[request.split] if request.split else None
+            rows = job.rows().count_people(request.split) if request.split else None
             disclosure = disclosures[request.name] = rules.disclose(type(request), rows)
             work: Work = partial(answer, request)
             for protection in rules.protections:

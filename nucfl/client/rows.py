@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
-from nucfl.core import Split
+from nucfl.core import Reads, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.absent import held_columns
 from nucfl.data.dictionary.sites import check_categories
@@ -104,6 +104,10 @@ def count_floored_people(splits: Mapping[Split, Dataset]) -> dict[Split, int]:
     return people | {"selection": min(people["selection"], others)}
 
 
+def count_everyone(data: SiteData) -> int:
+    return len(np.unique(people_of(data.train, data.holdout, data.test)))
+
+
 class SiteRows:
     """A site's rows under one plan."""
 
@@ -113,6 +117,7 @@ class SiteRows:
         self.name = name
         self.data, self.plan, self.device, self._policy = data, plan, device, policy
         self.held = data  # before any protection left people out
+        self.is_guarded = False  # whether one may have, which the server must not learn
         self.splits = name_splits(data, plan.config)
         # What the server may be told. A protection may replace them as it admits the rows.
         self.sizes = {split: len(rows) for split, rows in self.splits.items()}
@@ -134,6 +139,10 @@ class SiteRows:
         if plan.data_schema and plan.data_schema.min_rows > 1:
             for rows in self._all:
                 rows.refuse_rare_labels(plan.data_schema)
+
+    def count_people(self, rows: Reads) -> int:
+        """The people by whom a sum over these rows must keep the floor."""
+        return count_everyone(self.data) if rows == "all" else self.people[rows]
 
     @cached_property
     def unnamed(self) -> list[Finding]:

@@ -90,6 +90,10 @@ class Site:
         except Exception as error:  # noqa: BLE001 - a model may raise anything
             return self.gate.send_error(error, message)
 
+    def read_rows(self, instruction: Instruction) -> SiteRows:
+        """Its rows as a run with that plan divides them."""
+        return self._load_rows(self.gate.admit(instruction.plan.config), instruction, True)
+
     def _answer(self, rules: Rules, request: Request, job: Job) -> Answer:
         match request:
             case Query():
@@ -168,6 +172,7 @@ class Site:
         if self._keep is None:
             changes = SiteModel.of(federation, own, summary)
             return Answer(details={requests.OWN_MODEL: changes.model_dump_json()})
+        rules.describe_rows(summary, rows)
         self._keep(weights, own, summary, rows)
         return Answer()
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, compress
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -35,6 +35,17 @@ SourceSplit = Literal["train", "test", "val"]
 Keep = Literal["inputs", "columns", "labels"]
 # The label of a new row whose outcome is not known.
 UNLABELLED = -1
+
+
+class Limited(NamedTuple):
+    """What data.limit left out."""
+
+    rows: int = 0
+    people: int = 0  # who have no row left
+    affected: int = 0  # people who lost any row
+
+
+UNLIMITED = Limited()
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +94,10 @@ class Dataset:
     # The column of model.risk_column, and how many of the file's rows were left out for lacking it.
     risk_column: str | None = None
     without_risk: int = 0
+    # Each row's place among all that its source held, for the list of where they went.
+    places: NDArray[np.int64] | None = None
+    source_rows: int = 0
+    limited: Limited = UNLIMITED
 
     def __len__(self) -> int:
         return len(self.y)
@@ -98,6 +113,7 @@ class Dataset:
             ids=None if self.ids is None else self.ids[rows],
             patients=None if self.patients is None else self.patients[rows],
             keys=None if self.keys is None else self.keys[rows],
+            places=None if self.places is None else self.places[rows],
             checksums=self.checksums and self.checksums[rows],
             side_columns={name: values[rows] for name, values in self.side_columns.items()},
         )
@@ -110,11 +126,19 @@ class Dataset:
     def count_people(self) -> int:
         return len(self) if self.people is None else len(np.unique(self.people))
 
+    def numbered(self) -> Self:
+        """As a whole source, whose rows keep their places through every later cut."""
+        return replace(self, places=np.arange(len(self)), source_rows=len(self))
+
     def limit(self, rows: int | None, seed: int) -> Self:
         """At most this many rows, drawn at random and kept in their order."""
         if rows is None or rows >= len(self):
             return self
-        return self.take(np.sort(derive_rng(seed, "limit").permutation(len(self))[:rows]))
+        order = derive_rng(seed, "limit").permutation(len(self))
+        kept, others = self.take(np.sort(order[:rows])), order[rows:]
+        affected = len(others if self.people is None else np.unique(self.people[others]))
+        people = self.count_people() - kept.count_people()
+        return replace(kept, limited=Limited(len(others), people, affected))
 
     def one_per_group(self, seed: int) -> NDArray[np.int64]:
         """The indices of independent rows: one drawn from each group, or all if there are none."""

@@ -234,7 +234,7 @@ def read_labelled(
             parsed.findings += unconfirmed(check(parsed), options)
         raise_stops(parsed.findings, parsed.dataset.origin, options)
         dataset = replace(parsed.finished, findings=(*parsed.findings, *parsed.finished.findings))
-        dataset = grouping.group_rows(parsed, dataset, is_test=test)
+        dataset = grouping.group_rows(parsed, dataset, is_test=test).numbered()
         if at_site:
             names = {column_key(name) for name in options.confirm}
             names |= {LABELS} if is_confirmed(options.label, options) else set()

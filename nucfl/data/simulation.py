@@ -12,7 +12,7 @@ import numpy as np
 
 from nucfl.config.data import BUILT_IN_DATA, IN_MEMORY, Data, ReadOptions
 from nucfl.data.arrays import from_arrays
-from nucfl.data.dataset import Dataset
+from nucfl.data.dataset import UNLIMITED, Dataset, Limited
 from nucfl.data.dictionary.absent import check_unfound
 from nucfl.data.dictionary.names import name_file, own_site
 from nucfl.data.findings import (
@@ -51,6 +51,7 @@ class SimulatedData:
     test: Dataset | None
     notes: Sequence[str] = ()  # the findings, for the run's notes
     own_names: Sequence[str] = ()  # of the sites that are real ones, which data.site_map may name
+    limited: Limited = UNLIMITED  # what data.limit left out of one source, before it had sites
 
 
 def read_simulated_data(
@@ -77,6 +78,7 @@ def read_simulated_data(
     def prepare(rows: Dataset) -> Dataset:
         return backbone.prepare(rows, options) if backbone else rows
 
+    limited = UNLIMITED
     test, is_built_in = None, not data.sites and data.source in BUILT_IN_DATA
     findings = _check_column_keys(data) if is_built_in else []
     raise_stops(findings := unconfirmed(findings, options), "The data", options)
@@ -103,7 +105,8 @@ def read_simulated_data(
                 if split == "val":
                     findings.append(Mend(f"{path} has no test set, so its validation set is used."))
         files = {path.name: source}
-        sites = partition(prepare(source.limit(data.limit, seed)), data, seed)
+        limited = (kept := source.numbered().limit(data.limit, seed)).limited
+        sites = partition(prepare(replace(kept, limited=UNLIMITED)), data, seed)
         if data.site_column and source.columns:
             findings += find_equal_sites(sites)
     if data.test_source:
@@ -115,7 +118,8 @@ def read_simulated_data(
     raise_stops(findings := unconfirmed(findings, options), "The data", options)
     notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
     own_names = list(files) if data.sites else source.site_names if data.site_column else ()
-    return SimulatedData(sites, test and prepare(test), [*notes, *map(str, findings)], own_names)
+    notes += map(str, findings)
+    return SimulatedData(sites, test and prepare(test), notes, own_names, limited)
 
 
 def _check_column_keys(data: Data) -> list[Finding]:

@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.dataset import Dataset
+from nucfl.data.dataset import Dataset, Limited
 from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Column, Moments, measure
 from nucfl.data.schema.floors import cap_extremes, common_values, find_rare_classes, floor_moments
@@ -204,12 +204,15 @@ def pool(datasets: Sequence[Dataset]) -> Dataset:
         groups.append(np.arange(start, start := start + len(d)) if d.groups is None else d.groups)
     is_grouped = any(d.groups is not None for d in datasets)
     keys = [d.keys for d in datasets if d.keys is not None]
+    places = [d.places for d in datasets if d.places is not None]
     # Sites may use the same ids for different people, who then count as fewer than they are.
     has_patients = any(d.patients is not None for d in datasets)
     return replace(
         datasets[0],
         patients=np.concatenate([people_of(d) for d in datasets]) if has_patients else None,
         checksums=None,
+        places=np.concatenate(places) if places else None,
+        limited=Limited(*map(sum, zip(*(d.limited for d in datasets), strict=True))),
         x=concatenate([d.x for d in datasets]),
         y=np.concatenate([d.y for d in datasets]),
         site_ids=None,

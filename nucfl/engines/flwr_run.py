@@ -18,6 +18,7 @@ from nucfl.config.sections import Config
 from nucfl.data.simulation import SimulatedData, read_simulated_data
 from nucfl.engines.launch import launch
 from nucfl.engines.simulated_sites import simulated_app, simulated_sites
+from nucfl.engines.splits import list_splits
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.privacy.choice import choose_aggregator
@@ -100,7 +101,10 @@ def _main(grid: Grid, context: Context) -> None:
 
     def engine(config: Config, folder: RunFolder) -> AbstractContextManager[Started]:
         aggregator = choose_aggregator(config, folder, Aggregator(transport))
-        return nullcontext(Started(aggregator, data.test, data.notes))
+        splits = partial(list_splits, config, data, sites)
+        return nullcontext(
+            Started(aggregator, data.test, data.notes, limited=data.limited, list_splits=splits)
+        )
 
     finished = launch(config, engine, out, False, [progress])
     log.info("The report is %s", finished.out.absolute() / "report.html")

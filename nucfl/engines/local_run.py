@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -22,6 +22,7 @@ from nucfl.engines.grid import BaseGrid, InlineGrid
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
 from nucfl.engines.ray_start import start_ray
 from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
+from nucfl.engines.splits import list_splits
 from nucfl.learners.selection import count_patience
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.privacy.choice import choose_aggregator
@@ -55,6 +56,7 @@ def start_sites(
     check_plan(config, sites, data.test is not None)
     names = {FIRST_NODE + index: site.name for index, site in enumerate(sites)}
     sampled = sample_size(len(sites), config.strategy.fraction)
+    splits = partial(list_splits, config, data, sites)
 
     @cache
     def store_of(node: int) -> DiskStore:
@@ -65,7 +67,7 @@ def start_sites(
     def start(grid: BaseGrid, workers: int) -> Started:
         transport = Transport(grid, names, timeout, workers, grid.wait, grid.cancel)
         aggregator = choose_aggregator(config, folder, BlockAggregator(transport))
-        return Started(aggregator, data.test, data.notes)
+        return Started(aggregator, data.test, data.notes, limited=data.limited, list_splits=splits)
 
     if engine == "auto":
         is_quick = choose_device(device).type == "cpu" and is_small(config, data.sites.values())

@@ -74,21 +74,29 @@ def simulated_sites(config: Config, federation: SimulatedData) -> list[Simulated
     return sites
 
 
+def start_site(
+    site: SimulatedSite,
+    store_for: Callable[[Context], StateStore],
+    names: tuple[str, ...] = (),
+    models: ModelCache | None = None,
+) -> Site:
+    """`names` are those of all the sites, with whom it masks its sums."""
+    policy = SitePolicy(site.share, site.min_rows, simulated=True, own=site.own)
+    gate = make_gate(SitePrivacy(policy, masker_for=partial(simulated_masker, site.name, names)))
+    return Site(site.name, lambda *_: site.data, gate, store_for, models=models)
+
+
 def simulated_app(
     sites: list[SimulatedSite], store_for: Callable[[Context], StateStore]
 ) -> ClientApp:
     models, names = ModelCache(), tuple(site.name for site in sites)
 
     @cache
-    def start_site(index: int) -> Site:
-        site = sites[index]
-        masker_for = partial(simulated_masker, site.name, names)
-        policy = SitePolicy(site.share, site.min_rows, simulated=True, own=site.own)
-        gate = make_gate(SitePrivacy(policy, masker_for=masker_for))
-        return Site(site.name, lambda *_: site.data, gate, store_for, models=models)
+    def site_at(index: int) -> Site:
+        return start_site(sites[index], store_for, names, models)
 
     def handle(message: Message, context: Context) -> Message:
-        return start_site(int(context.node_config["partition-id"])).handle(message, context)
+        return site_at(int(context.node_config["partition-id"])).handle(message, context)
 
     return client_app(handle)
 

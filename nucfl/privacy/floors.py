@@ -43,6 +43,8 @@ class Floors(Protection):
                 permits(policy.share, detail.share) and (key != OWN_MODEL or policy.simulated)
             )
         )
+        if request.sent == "pooled" and not self._pools_updates:
+            return so_far.withhold("it leaves only in a masked sum")
         if floor <= 1 or request.split is None or request.floored == "waived":
             return so_far
         if request.floored is None and self._cell_floor > 1:

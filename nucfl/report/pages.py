@@ -10,6 +10,7 @@ import tomli_w
 
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.evaluation.evaluator import Measurement, beyond_noise
+from nucfl.report.cohort import describe_cohort
 from nucfl.report.drawing import Gallery
 from nucfl.report.given import describe_given
 from nucfl.report.html import write_html
@@ -62,6 +63,7 @@ def write_run_page(run: Path) -> Path:
         after = summary.metrics if summary.posthoc else None
         as_given = summary.given.metrics if summary.given else None
         given = describe_given(gallery, task, as_given, after, _members(run))
+        cohort = describe_cohort(gallery, summary.cohort)
         regression = describe_regression(gallery, summary, card)
         validation = describe_validation(gallery, summary)
         plots = {name: gallery.add(name, figure) for name, figure in figures.items()}
@@ -81,6 +83,7 @@ def write_run_page(run: Path) -> Path:
         steps=card and list_steps(run, card, model["verdict"], next(iter(_members(run)), None)),
         comparison=compare_simulated_sites(task, run),
         joining=compare_with_regressions(run),
+        cohort=cohort,
         regression=regression,
         given=given,
         validation=validation,
@@ -154,6 +157,7 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
         model = describe_model(gallery, task, metrics, card, "the site's correction")
         is_changed = card.correction or card.calibrator_method != "none"
         given = describe_given(gallery, task, summary.given, metrics if is_changed else None)
+        cohort = describe_cohort(gallery, summary.cohort)
     positive = None if card.positive is None else classes[card.positive]
     shares = zip_longest(classes, summary.class_mix, card.class_mix or ())
     return write_html(
@@ -163,6 +167,7 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
         title=f"{task.title(positive, card.reading.label)}, for {summary.site}",
         summary=summary,
         card=card,
+        cohort=cohort,
         identity=card.identity,
         inputs=list_inputs(card),
         steps=list_steps(shown_as, card, model["verdict"]),

@@ -49,6 +49,7 @@ class RunFolder:
         self.unfinished_path = self.path / "unfinished.safetensors"  # a failed run's last weights
         self.sites_path = self.path / "sites.json"  # simulated sites' own models
         self.site_path = self.path / "site.json"  # only in a site's folder
+        self.splits_path = self.path / "splits.csv"  # in a simulation's folder, and a site's
         self.tables_dir = self.path / "tables"
         self.checkpoint_dir = self.path / "checkpoint"
         self.checkpoint_path = self.checkpoint_dir / "server.safetensors"
@@ -66,6 +67,13 @@ class RunFolder:
         text = page.read_text("utf-8", "replace") if page.is_file() else ""
         names = sorted(set(re.findall(r' download="([a-z0-9.=_-]+\.csv)"', text)))
         return [self.tables_dir / name for name in names if (self.tables_dir / name).is_file()]
+
+    def may_write_splits(self) -> bool:
+        """A run from before there was a splits.csv may hold the user's own file of that name."""
+        if not self.splits_path.exists():
+            return True
+        with self.splits_path.open("rb") as file:
+            return file.readline(100).strip() in (b"site,row,split", b"site,row,split,fold")
 
     def check(self, resume: bool) -> None:
         """Refuse a folder that this run must not, or cannot, use."""

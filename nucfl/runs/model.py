@@ -26,6 +26,7 @@ from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.thresholds.rule import Kind
 from nucfl.models.given import Given
 from nucfl.models.trial import Probe
+from nucfl.runs.cohort import Cohort
 from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
 from nucfl.runs.identity import Identity
 from nucfl.runs.migrations import migrate_model_1, migrate_model_2, migrate_site_summary
@@ -107,6 +108,8 @@ class SiteSummary(BaseModel):
     importance: Importance | None = None  # on its own rows. A simulated site has none
     lacks_guarantee: bool = False  # one that was asked for, and that its rows cannot support
     borrowed: list[Kind] = Field(default_factory=list)  # the thresholds that are the federation's
+    cohort: Cohort | None = None  # of a real site, with nothing withheld
+    splits: str | None = Field(default=None, exclude=True)  # its splits.csv, a file of its own
     # The path of a real site's rows. Of an adapted model: that of its source, or the simulation's.
     data: str | None = None
     privacy: PrivacyStatement | None = None

@@ -10,6 +10,7 @@ from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.risk_metrics import ClinicalMetrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.validation import Validation
+from nucfl.runs.cohort import Cohort
 from nucfl.runs.identity import Identity
 from nucfl.runs.migrations import migrate_summary
 
@@ -176,6 +177,7 @@ class Summary(BaseModel):
     baselines: dict[str, Baseline] = Field(default_factory=dict)
     validation: Validation | None = None  # under evaluation.folds
     importance: Importance | None = None
+    cohort: Cohort | None = None  # None in a run from before there was one
     posthoc: PosthocResult | None = None
     decision: DecisionResult | None = None
     sites: dict[str, SiteResult]

@@ -7,16 +7,18 @@ from typing import Any
 
 from nucfl.config.sections import AUTO, Config
 from nucfl.core import Request
-from nucfl.data.dataset import Dataset
+from nucfl.data.dataset import UNLIMITED, Dataset, Limited
 from nucfl.data.dictionary.names import for_model
 from nucfl.data.dictionary.sites import check_server_file
 from nucfl.errors import DivergedError, InputError, QuorumLostError, RunError
 from nucfl.models.backbones.chosen import choose_backbone
 from nucfl.runs.checkpoint import ServerState, load_checkpoint
+from nucfl.runs.cohort import Cohort
 from nucfl.runs.events import Event, HistoryWriter, Listener, RoundEvaluated
 from nucfl.runs.folder import RunFolder, check_resumable
 from nucfl.runs.model import Card, save_model
 from nucfl.runs.records import PrivacyStatement, Summary
+from nucfl.runtime.files import write_atomically
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.federation import SiteFederation
 from nucfl.server.finish import ExternalSites, deliver, deliver_again, finish
@@ -47,6 +49,7 @@ class Study:
     learners: Callable[[str], Sequence[Learner[Any]]]  # of that model
     analysis: Analysis
     screening: Screening
+    describe_cohort: Callable[[SiteFederation, Mapping[str, Roster], Summary], Cohort]
     disclose: Disclose
     state_privacy: Callable[[ServerState, bool], PrivacyStatement]  # of a simulation, or not
     floor: int  # the fewest people that a figure in the run's folder may describe
@@ -60,6 +63,8 @@ class Started:
     test: Dataset | None = None  # the server's own test set
     notes: Sequence[str] = ()  # about the files that the engine read
     real_sites: bool = False  # they bring their own data, whatever the config says
+    limited: Limited = UNLIMITED  # what data.limit left out of a source that was cut into sites
+    list_splits: Callable[[ServerState], str] | None = None  # a simulation's splits.csv
 
 
 def coordinate(study: Study, started: Started, folder: RunFolder, on_event: Listener) -> Summary:
@@ -98,11 +103,14 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
     if standing is not summary:
         log.warning("Fewer sites answered than before, so nothing is replaced.")
         return deliver_again(roster, folder)
+    summary.cohort = study.describe_cohort(run.federation, external.present, summary)
     summary.privacy = study.state_privacy(state, transport.is_simulated)
     card = identify(card, model.network.state_dict(), study.name(state))
     summary.identity = card.identity
     with folder.replacing_results(summary, study.values) as staged:
         save_model(staged.model_path, model.network.state_dict(), card)
+        if started.list_splits and folder.may_write_splits():
+            write_atomically(staged.splits_path, started.list_splits(state))
     deliver(roster, summary.undelivered, model.record, card, summary, folder)
     for name, own_roster in external.present.items():
         deliver(own_roster, [name], model.record, card, summary, folder)

@@ -12,6 +12,9 @@ from nucfl.agreement.server import Agreement, ClassNames
 from nucfl.calibration.objective import loss_settings
 from nucfl.client.gate import Gate, Protection, Rules
 from nucfl.client.rows import SiteRows
+from nucfl.cohort.requests import REQUESTS as COHORT_REQUESTS
+from nucfl.cohort.server import CohortTable
+from nucfl.cohort.site import describe_own_rows
 from nucfl.config.data import SHARES, Share
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import AUTO, REGRESSION, REGRESSION_AND_NETWORK, Config
@@ -71,7 +74,7 @@ def make_rules(
 ) -> Rules:
     """`more` are the requests of the user's own code, which is not imported here."""
     requests: list[type[Request]] = [Describe, InputMoments, *_learners_requests(config), Delivery]
-    requests += [*Agreement.requests, *known_queries(), *more]
+    requests += [*Agreement.requests, *known_queries(), *COHORT_REQUESTS, *more]
     requests += [query for algorithm in ALGORITHMS.values() for query in algorithm.queries]
     requests += [request for protection in protections for request in protection.requests]
     if not config.trains:  # it goes first, so that it sees the model behind each answer
@@ -109,6 +112,7 @@ def make_gate(privacy: SitePrivacy, write_log: Callable[[str], None] | None = No
                 privacy.approvals, config, rules.policy, terms, usual, rules.list_leaving
             )
             rules = replace(rules, protections=[approval, *rules.protections])
+        rules = replace(rules, describe_rows=describe_own_rows)
         return replace(rules, state_privacy=partial(_state_own_privacy, rules, policy))
 
     return Gate(policy, rules_for, write_log)
@@ -150,6 +154,7 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
         learners=partial(choose_learners, config),
         analysis=choose_analysis(config) if config.trains else Unscaled(),
         screening=screening(config.read_options(), started.real_sites or config.data.has_own_files),
+        describe_cohort=CohortTable(planned, started.limited),
         disclose=disclose,
         state_privacy=state_run_privacy,
         floor=published_floor(floor),

@@ -253,6 +253,10 @@ class Task(ABC):
     def risk_class(self, card: Card) -> str | None:
         """The class whose risk the model gives, or None if it only tells classes apart."""
 
+    @abstractmethod
+    def event(self, config: Config) -> int | None:
+        """The place of the class whose rows count as events, or None if no risk is judged."""
+
     def name_outcome(self, card: Card) -> str:
         """The label's column and, for a risk, its class."""
         name = self.risk_class(card)

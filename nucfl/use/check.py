@@ -210,6 +210,8 @@ def list_leaving(site: SiteData, config: Config, min_rows: int) -> list[str]:
                 continue
             if request.split is None or protects_people(config):  # its sizes are not known yet
                 items.append(str(disclosure))
+            elif request.split == "all":
+                items.append(f"{disclosure} (all rows)")
             elif cause := rules.disclose(request, people[request.split]).withheld:
                 items.append(f"{disclosure.wording} (withheld with these settings: {cause})")
             else:

@@ -64,6 +64,7 @@ class Differences(Protection):
 
     def admit(self, rows: SiteRows) -> None:
         """Without a key, a server that knew all rows but one could test its guesses at that one."""
+        rows.is_guarded = True
         if rows.floor > 1:
             rows.digest = hmac.new(self._key, "".join(self._run).encode(), "sha256").hexdigest()
 

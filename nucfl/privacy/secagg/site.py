@@ -55,6 +55,8 @@ class Masks(Protection):
 
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
         if is_masked(self._config, request):
+            if request.sent == "alone":
+                return so_far.withhold("every sum is masked")
             so_far = replace(so_far, protections=(*so_far.protections, "masked"))
             # Zeros would count towards the threshold, and hide nobody else's values.
             so_far = so_far.withhold("no rows") if rows == 0 else so_far

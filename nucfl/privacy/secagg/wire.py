@@ -95,6 +95,8 @@ def name_rows(request: Request, message: Message) -> str | None:
     Those that steer training have no name. Choosing the best round must compare two models on the
     same sites' rows, and a site that is lost by then must stop neither that nor the calibration.
     """
+    if request.subject:
+        return request.subject
     if request.has_one_cohort:
         return str(request.split)
     if request.is_update or request.is_per_round:

@@ -151,6 +151,10 @@ class Classification(Task):
         bins = config.evaluation.bins
         return Evaluator(calibrator, thresholds, self.classes, bins, subgroups).evaluate(federation)
 
+    def event(self, config: Config) -> int | None:
+        positive = self.guarantees(config).positive
+        return 1 if positive is None and self.outputs == 2 else positive
+
     def risk_class(self, card: Card) -> str | None:
         if card.positive is None:
             return self.classes[1] if self.outputs == 2 else None

@@ -60,6 +60,8 @@ def write_site_folder(
             save_model(new.model_path, weights, card)
             for name, content in (others or {}).items():
                 write_atomically(staged / name, content)
+            if summary.splits:
+                write_atomically(new.splits_path, summary.splits)
             write_report(staged, shown_as=out)
             moving = old.list_tables()
             if old.model_path.exists() and not filecmp.cmp(old.model_path, new.model_path, False):
@@ -77,12 +79,12 @@ def write_site_folder(
 
 def _site_files(folder: RunFolder) -> tuple[Path, ...]:
     named = (folder.path / name for name in ("report.html", RECORD))
-    return folder.model_path, *named, folder.site_path
+    return folder.model_path, *named, folder.splits_path, folder.site_path
 
 
 def _list_belongings(folder: RunFolder) -> list[Path]:
     """The files that describe the folder's model. Any others are the user's, and stay."""
-    own = [*_site_files(folder), folder.path / "splits.csv", *folder.path.glob("plots/*")]
+    own = [*_site_files(folder), *folder.path.glob("plots/*")]
     return [path for path in own if path.is_file()] + folder.list_tables()
 
 
