@@ -17,6 +17,7 @@ from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
 from nucfl.core import Arrays, Split
 from nucfl.data.schema.encoder import LazyTensor
+from nucfl.domain.tails import Observed
 from nucfl.models.network import infer
 from nucfl.models.regression import regression_of
 from nucfl.protocol.records import FOLDS, from_record, records_of
@@ -69,6 +70,12 @@ class SplitPredictions:
     def inputs(self) -> Iterator[Floats]:
         for raw in self.rows.tensors(self.split)[0].split(256):
             yield self.model.encoder(raw.to(self.rows.device)).cpu().numpy().astype(np.float64)
+
+    def observe(self) -> Observed:
+        rows, blanked = self.rows.splits[self.split], self.rows.blanked
+        if self.split == "train" and blanked is not None:
+            rows = rows.take(np.flatnonzero(~blanked.cpu().numpy()))
+        return Observed.of(rows, self.rows.plan.agreed)
 
     def table(self) -> InputRows | None:
         rows = self.rows

@@ -17,13 +17,16 @@ from nucfl.client.predictions import SplitPredictions, predict_split
 from nucfl.client.rows import SiteRows, check_people, divide, keep_floors
 from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
-from nucfl.core import Answer, Request, Split
+from nucfl.core import Answer, Request, Split, published_floor
 from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.names import for_model
 from nucfl.data.dictionary.sites import check_mapped
 from nucfl.data.findings import Mend, raise_stops, unconfirmed
 from nucfl.data.reading import CheckOnly, Preparer
 from nucfl.data.splits import SiteData, people_of
+from nucfl.domain.estimate import add_own_gaps, add_own_ranges
+from nucfl.domain.record import Domain
+from nucfl.domain.tails import Observed
 from nucfl.drift.reference import describe_site
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
@@ -132,6 +135,7 @@ class Site:
         published = for_model(reading.model_copy(update={"site": None}))
         federation = card.model_copy(update={"reading": published})
         card = as_source(card).model_copy(update={"reading": for_model(reading, rows.lacking)})
+        card.learnt_domain = _widen_domain(card, rows, is_published=self._keep is None)
         disjoint = (split for split in get_args(Split) if split != "selection")
         task, splits = job.model().task, {split: _predict(job, split) for split in disjoint}
         # A simulation may have thousands of sites, and nobody reads each one's intervals.
@@ -273,6 +277,15 @@ def _read_card(request: requests.Delivery, plan: Plan) -> Card:
     sent = {key: value for key, value in request.card.items() if key not in request.NOT_SENT}
     planned = {"model": plan.model, "data_schema": plan.agreed.for_model(), "given": plan.given}
     return Card.model_validate(sent | planned | {"reading": plan.config.read_options()})
+
+
+def _widen_domain(card: Card, rows: SiteRows, is_published: bool) -> Domain | None:
+    """A site's own model does not refer what is usual there, however rare in the federation."""
+    train, floor = rows.data.train, published_floor(rows.floor) if is_published else 1
+    observed = Observed.of(train if len(train) else rows.data.test, card.data_schema)
+    own = add_own_gaps(domain := card.domain, observed, floor)
+    own = add_own_ranges(own, observed, floor) if len(train) else own
+    return card.learnt_domain if own == domain else own
 
 
 def _predict(job: Job, split: Split) -> Predictions:

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -194,7 +194,9 @@ def hash_arrays(arrays: Mapping[str, NDArray[Any]]) -> str:
     return digest.hexdigest()[:32]
 
 
-def infer(module: nn.Module, encoder: nn.Module, raw: Tensor | LazyTensor) -> NDArray[np.float64]:
+def infer(
+    module: nn.Module, encoder: Callable[[Tensor], Tensor], raw: Tensor | LazyTensor
+) -> NDArray[np.float64]:
     """Return the logits of raw rows, in evaluation mode."""
     device = next(chain(module.parameters(), module.buffers())).device
     module.eval()

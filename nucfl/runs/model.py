@@ -17,6 +17,8 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.data import ReadOptions
 from nucfl.data.schema.schema import Schema
+from nucfl.domain.moments import infer_domain
+from nucfl.domain.record import Domain
 from nucfl.drift.reference import InputReference
 from nucfl.errors import InputError, suggestion
 from nucfl.evaluation.evaluator import Metrics
@@ -59,9 +61,14 @@ class Card(Thresholds):
     reference: Reference = Reference()  # its measures on held-out rows, for `nucfl monitor`
     commonest: dict[str, str] = Field(default_factory=dict)  # by column, for --explain's baseline
     input_reference: InputReference | None = None  # what new files are compared with
+    learnt_domain: Domain | None = None  # from the sites' tails, or a site's own rows
     is_finished: bool = True  # not in a failed run's last weights
     site: str | None = None  # whose own model this is
     correction: SiteCorrection | None = None
+
+    @property
+    def domain(self) -> Domain:
+        return self.learnt_domain or infer_domain(self.data_schema)
 
     @property
     def calibrator(self) -> Calibrator:

@@ -13,6 +13,7 @@ from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit
 from nucfl.config.sections import Evaluation
 from nucfl.core import UnansweredError
+from nucfl.domain.estimate import learn_domain
 from nucfl.errors import InputError, QuorumLostError, RunError, list_reasons, listing, suggestion
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.reference import Reference
@@ -141,6 +142,7 @@ def finish(
     changes = {**fitted, **thresholds.thresholds(), "scope": summary.scope, **outputs}
     card = card.model_copy(update=changes)
     card.input_reference = run.screening.describe_inputs(federation)
+    card.learnt_domain = learn_domain(federation, card.data_schema)
     card.commonest, summary.importance = task.weigh_inputs(federation, card)
     return summary, card
 

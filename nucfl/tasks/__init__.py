@@ -8,6 +8,7 @@ from nucfl.calibration.posthoc import POSTHOC_METHODS, posthoc_method
 from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.data.schema.schema import Schema
+from nucfl.domain.tails import InputTails
 from nucfl.tasks.classification import Classification
 from nucfl.tasks.classification.implied import classification_queries
 from nucfl.tasks.task import Task
@@ -31,9 +32,14 @@ def known_queries() -> tuple[type[Query], ...]:
     """List the queries of every task, since a site joins a run before the schema is agreed."""
     of_calibrators = (posthoc_method(name).queries for name in POSTHOC_METHODS)
     of_penalties = (penalty.queries for penalty in Classification.penalties.values())
-    return tuple(chain(Classification.queries, *of_calibrators, *of_penalties))
+    return tuple(chain(Classification.queries, *of_calibrators, *of_penalties, [InputTails]))
 
 
 def implied_queries(config: Config) -> dict[type[Query], int]:
     """For each known query, the most answers that the study needs in any one round."""
-    return dict.fromkeys(known_queries(), 0) | classification_queries(config)
+    has_columns = not (config.data.image or config.data.text or config.model.backbone)
+    return (
+        dict.fromkeys(known_queries(), 0)
+        | {InputTails: int(has_columns)}
+        | classification_queries(config)
+    )

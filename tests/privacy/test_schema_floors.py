@@ -15,8 +15,8 @@ from nucfl.data.schema.features import Moments
 from nucfl.data.schema.floors import coarsen
 from nucfl.data.schema.schema import merge_schemas
 from nucfl.data.splits import describe, split_site
+from nucfl.domain.moments import infer_domain
 from nucfl.protocol.answers import read_answer
-from nucfl.use.predict.referrals import find_ranges
 
 
 @pytest.fixture
@@ -225,7 +225,7 @@ def test_rounding_keeps_the_scale_and_knows_a_flag_from_a_measurement(told):
         true, kept = (column(schema, name)[1] for schema in (exact, rounded))
         assert abs(kept.mean - true.mean) < true.deviation / 20
         assert kept.deviation == pytest.approx(true.deviation, rel=0.15)
-    ranges = dict(zip(rounded.input_names, find_ranges(rounded), strict=True))
+    ranges = infer_domain(rounded).ranges
     assert (ranges["sex"], ranges["rare"]) == ((1, 2), (0, 1)) and ranges["half"][1] > 5
     assert rounded.rows - column(rounded, "age")[1].count >= 10
 

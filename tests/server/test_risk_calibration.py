@@ -82,7 +82,9 @@ def test_the_default_makes_the_mean_risk_right_and_a_regression_stays_its_equati
 def test_onnx_has_the_intercept(run, tmp_path):
     result, (x, _) = run(), patients(50, 9)
     export_onnx(result.path, tmp_path / "risk.onnx")
-    [exported] = onnxruntime.InferenceSession(tmp_path / "risk.onnx").run(None, {"input": x})
+    [exported] = onnxruntime.InferenceSession(tmp_path / "risk.onnx").run(
+        ["probabilities"], {"input": x}
+    )
     assert result.summary["posthoc"]["intercept"]
     assert exported == pytest.approx(nucfl.load(result.path).predict_proba(x), abs=1e-5)
 

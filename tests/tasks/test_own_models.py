@@ -97,7 +97,9 @@ def test_a_sites_model_is_predicted_exported_and_monitored_as_its_own(run, tmp_p
     assert pd.read_csv(tmp_path / "p.csv").filter(like="p_").values == pytest.approx(expected)
     assert [status("monitor", done.path, new, "--site", name) for name in "ab"] == [0, 3]
     assert status("export", done.path, "--site", "a", "--out", tmp_path / "a.onnx") == 0
-    [exported] = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"input": x})
+    [exported] = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(
+        ["probabilities"], {"input": x}
+    )
     assert np.quantile(np.abs(exported - expected), 0.99) < 1e-4
 
     capsys.readouterr()

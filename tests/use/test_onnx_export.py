@@ -60,7 +60,7 @@ def test_table_with_missing_values_and_categories(make_run, patients, patients_c
     run = make_run(patients_csv, reading={"categorical": ["pain"]}, coverage=0.9, set_threshold=0.2)
     session = exported(run)
     facts = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-    assert facts["format"] == 2
+    assert facts["format"] == 3
     assert (facts["classes"], facts["set_threshold"]) == (["cold", "flu", "well"], 0.2)
     assert [column["name"] for column in facts["columns"]] == list(patients)[:4]
     patients.loc[2, ["pain", "sex"]] = np.nan
@@ -142,7 +142,7 @@ def test_the_metadata_gives_predicts_sets_and_flags(make_run, patients_csv, tmp_
     facts = {key: json.loads(value) for key, value in metadata.items()}
     predict_file(run, patients_csv, tmp_path / "out.csv")
     found, probs = pd.read_csv(tmp_path / "out.csv"), Model.load(run).predict_proba(patients_csv)
-    assert facts["format"] == 2
+    assert facts["format"] == 3
     members = probs >= facts["class_thresholds"]
     assert found["set"].tolist() == ["|".join(np.array(facts["classes"])[row]) for row in members]
     assert (

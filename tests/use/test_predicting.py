@@ -125,7 +125,7 @@ def test_new_categories_and_gaps_are_reported(make_run, patients, patients_csv, 
     model = Model.load(make_run(patients_csv))
     odd = model.predict_proba(patients.assign(sex="x", age=None))
     assert "no site named x" in caplog.text
-    assert "Some rows lack age" in caplog.text
+    assert "30 unseen category: sex; missing, unlike in training: age" in caplog.text
     usual = model.predict_proba(patients.assign(sex="?", age=patients["age"].mean()))
     np.testing.assert_allclose(odd, usual, atol=1e-6)
     assert model.predict_proba([[80, 50, 1, "m"], [None] * 4]).sum(1) == pytest.approx([1, 1])

@@ -19,6 +19,7 @@ from nucfl.privacy.dp.query import NoisedQuery
 from nucfl.protocol.requests import Scaling
 
 _BYTES = (0.0, 255.0)
+_GAP_DEVIATIONS = 2.5
 
 
 def declared_schema(train: Dataset, reading: ReadOptions, rows: int) -> Schema:
@@ -156,7 +157,9 @@ class NoisedScaling(NoisedQuery, Scaling):
             # A deviation that noise had made tiny would blow the input up.
             variance = np.clip(variance, min(max(2 * noise, 1e-12), 1 / 3), 1)
             count, half = moments[place].count, (high - low) / 2
-            count = min(count, math.ceil(schema.rows * present / rows))
+            # Gaps that noise could explain would let a model accept rows with such a gap.
+            if absent > _GAP_DEVIATIONS * deviation:
+                count = min(count, math.ceil(schema.rows * present / rows))
             moments[place] = Moments(
                 count=count, mean=low + half * (1 + mean), squares=count * variance * half**2
             )

@@ -58,7 +58,7 @@ def adapt_model(
     asked = {key: values.pop(key) for key in list(values) if key in ("decision", "evaluation")}
     card = _change_guarantees(as_source(model.card), asked)
     options = change_options(card.reading, values, LABELLED_KEYS)
-    rows = read_new_rows(data, model, options, stops=True)
+    rows = read_new_rows(data, model, options, stops=True, is_own=True)
     if card.wanted and options.named_group and rows.data.groups is None and len(rows.labelled):
         raise InputError(
             f"{data} has no {options.group} (data.group), and a guarantee must count each person "
@@ -74,6 +74,7 @@ def adapt_model(
     card = card.model_copy(update={"reading": options, "grouped": rows.data.groups is not None})
     # It is about these rows alone, so it does not keep the reference of its source's site.
     card.input_reference = describe_sample(Sample.of(rows.data, card.data_schema), card.data_schema)
+    card.learnt_domain = model.own_domain(rows.data)
     name = visible(data.resolve().name if data.is_dir() else data.stem)
 
     # No guarantee covers a row that is referred, and its outputs would only mislead the fit.

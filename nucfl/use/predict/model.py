@@ -1,7 +1,7 @@
 """A finished model, from new rows to calibrated probabilities."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,31 +10,31 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nucfl.calibration.metrics import Floats, Labels
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.config.settings import validate
-from nucfl.data.dataset import UNLABELLED, Dataset, Keep, NewDataset
+from nucfl.data.dataset import UNLABELLED, Keep, NewDataset
 from nucfl.data.dictionary.names import merge_entries
 from nucfl.data.dictionary.sites import for_new_file
 from nucfl.data.findings import Stop
 from nucfl.data.reading import read
 from nucfl.data.schema.encoder import Encoder, as_tensor
 from nucfl.data.schema.naming import column_key
-from nucfl.data.schema.schema import Schema
-from nucfl.data.storage import Rows, chunks, load_if_small, spool
+from nucfl.data.storage import Rows
+from nucfl.domain.estimate import add_own_gaps
+from nucfl.domain.record import Domain
+from nucfl.domain.tails import Observed
 from nucfl.drift.stop import refuse_unread, stop_if_shifted
 from nucfl.errors import InputError, listing
 from nucfl.models.backbones.module import (
     Backbone,
-    extract,
-    input_rows,
     restore_backbone,
     store_backbone,
 )
-from nucfl.models.backbones.texts import TextInput, find_cut
 from nucfl.models.building import build_module
 from nucfl.models.given import as_given
 from nucfl.models.network import infer
@@ -44,9 +44,11 @@ from nucfl.runtime.progress import progress_bar
 from nucfl.tasks import task_of
 from nucfl.tasks.identity import open_model
 from nucfl.tasks.inputs import Explanation, InputRows
+from nucfl.use.predict.backbone import FinishedBackbone
 from nucfl.use.predict.explanation import check_explicable, tabulate_shares
+from nucfl.use.predict.guard import Guard
 from nucfl.use.predict.records import frame_records
-from nucfl.use.predict.referrals import clip_extreme_inputs, refer_rows
+from nucfl.use.predict.referrals import refer_rows
 from nucfl.use.predict.table import Escape, restore_frame, tabulate_predictions
 
 log = logging.getLogger("nucfl")
@@ -170,8 +172,8 @@ class Model:
     def tabulate(
         self, inputs: NewDataset, explain: bool, escape: Escape
     ) -> tuple[pd.DataFrame, Explanation | None]:
-        raw = clip_extreme_inputs(inputs.x, self.card.data_schema)
-        probs, explanation = self.probabilities(raw), self.shares(raw) if explain else None
+        probs = self.card.calibrator(self.logits(inputs.x, clips=True))
+        explanation = self.shares(inputs.x) if explain else None
         return tabulate_predictions(inputs, probs, self.card, explanation, escape), explanation
 
     def shares(self, raw: Rows) -> Explanation:
@@ -179,7 +181,8 @@ class Model:
             return task_of(self.card.data_schema).explain(self.card, self.inputs(raw), advance)
 
     def inputs(self, raw: Rows) -> InputRows:
-        return InputRows(self.card.data_schema, np.asarray(raw, np.float32), self.logits)
+        clipped = self.guard.clip(torch.tensor(np.asarray(raw, np.float32)))
+        return InputRows(self.card.data_schema, clipped.numpy(), self.logits)
 
     def state_dict(self) -> dict[str, Tensor]:
         """All the tensors of its file."""
@@ -192,10 +195,12 @@ class Model:
         options: ReadOptions | None = None,
         keep: Keep = "columns",
         stops: bool = False,
+        is_own: bool = False,
     ) -> NewDataset:
         """New rows in the schema's layout, with the reasons for which any are referred.
 
-        With `stops`, a file whose columns have shifted is refused.
+        With `stops`, a file whose columns have shifted is refused. With `is_own`, the model is
+        about to be fitted to the rows, so they are held to `own_domain`.
         """
         schema = self.card.data_schema
         source = frame_records(source, schema)
@@ -210,7 +215,12 @@ class Model:
             refuse_unread(rows, options)
             for finding in (each for each in rows.findings if not isinstance(each, Stop)):
                 log.warning(finding.about(rows.origin))
-        return refer_rows(rows, schema)
+        return refer_rows(rows, Guard(schema, self.own_domain(rows)) if is_own else self.guard)
+
+    def own_domain(self, rows: NewDataset) -> Domain:
+        """The domain once the model is fitted to these rows. Only labels can vouch for a gap."""
+        labelled = rows.take(np.flatnonzero(rows.y != UNLABELLED))
+        return add_own_gaps(self.card.domain, Observed.of_new(labelled, self.card.data_schema))
 
     def reasons_to_refer(self, x: Any) -> list[str]:
         """For each row, why the model cannot judge it whatever its confidence, or empty text."""
@@ -219,12 +229,12 @@ class Model:
     def probabilities(self, raw: Rows) -> Floats:
         return self.card.calibrator(self.logits(raw))
 
-    def logits(self, raw: Rows) -> Floats:
-        """The logits of rows that already have the schema's layout."""
+    def logits(self, raw: Rows, clips: bool = False) -> Floats:
+        """Of rows in the schema's layout. With `clips`, a wild value is no error, so refer it."""
         if not len(raw):
             return np.zeros((0, len(self.classes)))
         try:
-            logits = infer(self.module, self._encoder, as_tensor(raw))
+            logits = infer(self.module, self._encode if clips else self._encoder, as_tensor(raw))
         except IndexError as error:
             if not (codes := self.card.data_schema.codes):
                 raise
@@ -235,6 +245,14 @@ class Model:
                 "those it was trained on. Check that row."
             )
         return logits
+
+    @cached_property
+    def guard(self) -> Guard:
+        return Guard(self.card.data_schema, self.card.domain)
+
+    def _encode(self, raw: Tensor) -> Tensor:
+        encoded: Tensor = self._encoder(self.guard.clip(raw))
+        return encoded
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -261,49 +279,6 @@ def _refuse_unfinished(run: Path) -> InputError:
 
 
 @dataclass(frozen=True)
-class FinishedBackbone:
-    """Prepares new rows a few at a time, however many there are, and caches nothing."""
-
-    backbone: Backbone
-    schema: Schema
-
-    def prepare(self, dataset: Dataset, options: ReadOptions) -> Dataset:
-        assert isinstance(dataset, NewDataset)
-        backbone = self.backbone
-        rows: Rows = input_rows(dataset, options, backbone.recipe)
-        # Tokens and features no longer show which rows are blank, so that is found here.
-        blank, cut = np.zeros((2, len(rows)), bool)
-        if isinstance(takes := backbone.recipe.input, TextInput):
-            blank[:] = [not text.strip() for text in np.asarray(dataset.x)]
-            cut = find_cut(np.asarray(dataset.x), takes)
-        if backbone.frozen:
-            rows = spool(self._features(rows, blank), (len(rows), backbone.width), np.float32)
-        earlier = np.array(dataset.reasons or "")
-        reasons = np.select(
-            [blank, cut], ["blank", "longer than this model reads"], earlier
-        ).tolist()
-        return replace(dataset, x=load_if_small(rows), kind=self.schema.kind, reasons=reasons)
-
-    def _features(self, rows: Rows, blank: NDArray[np.bool_]) -> Iterator[NDArray[Any]]:
-        """Images of one colour are marked in `blank` as they are decoded."""
-        done, bounds = 0, feature_bounds(self.schema)
-        with progress_bar("Computing features", len(rows)) as advance:
-            for chunk in chunks(rows, 64):
-                if chunk.ndim > 2:
-                    blank[done : done + len(chunk)] = np.ptp(chunk, axis=(1, 2)).max(1) == 0
-                yield extract(self.backbone, chunk).clip(*bounds)
-                done += len(chunk)
-                advance(len(chunk))
-
-
-def feature_bounds(schema: Schema) -> NDArray[np.float32]:
-    """The low and high that data.bounds kept each of a frozen backbone's features between."""
-    largest = np.finfo(np.float32).max
-    bounds = [schema.bounds.get(name, (-largest, largest)) for name in schema.input_names]
-    return np.array(bounds, np.float32).T
-
-
-@dataclass(frozen=True)
 class NewRows:
     data: NewDataset  # a row with no label has UNLABELLED
     logits: Floats
@@ -321,14 +296,16 @@ class NewRows:
         return self.take(self.data.one_per_group(seed=0))
 
 
-def read_new_rows(path: Path, model: Model, options: ReadOptions, stops: bool = False) -> NewRows:
+def read_new_rows(
+    path: Path, model: Model, options: ReadOptions, stops: bool = False, is_own: bool = False
+) -> NewRows:
     """Read a file as `predict` does, with its labels and groups, and run the model on it."""
-    rows = model.read(path, options, keep="labels", stops=stops)
+    rows = model.read(path, options, keep="labels", stops=stops, is_own=is_own)
     if not len(rows):
         raise InputError(f"{path} has no rows.")
     if options.named_group and rows.groups is None:
         log.warning(f"{path} has no {options.group} (data.group), so each row counts as a group.")
-    logits = model.logits(clip_extreme_inputs(rows.x, model.card.data_schema))
+    logits = model.logits(rows.x, clips=True)
     return NewRows(rows, logits, np.array(rows.reasons) != "")
 
 

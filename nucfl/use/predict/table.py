@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nucfl.calibration.metrics import Floats
+from nucfl.calibration.metrics import Floats, Mask
 from nucfl.data.dataset import NewDataset
 from nucfl.data.schema.naming import column_key, map_labels
 from nucfl.runs.model import Card
 from nucfl.tasks.inputs import Explanation
+from nucfl.use.predict.decisions import decide
 from nucfl.use.predict.explanation import tabulate_shares
 
 Escape = Callable[[str], str]
@@ -24,17 +27,20 @@ def tabulate_predictions(
 ) -> pd.DataFrame:
     """`escape` is applied to all of a user's text."""
     classes, reasons = card.data_schema.classes, np.array(inputs.reasons, dtype=object)
-    unusable = reasons != ""
+    decisions = decide(card, probs, reasons != "")
     labels = np.array([escape(name) for name in classes], dtype=object)
     own = {"label": labels[probs.argmax(1)], "confidence": probs.max(1)}
     own |= {f"p_{name}": column for name, column in zip(classes, probs.T, strict=True)}
     if card.coverage is not None:
-        names = np.array([re.sub(r"([|\\])", r"\\\1", name) for name in classes], dtype=object)
-        members = card.members(probs) | unusable[:, None]
-        own["set"] = [escape("|".join(names[row])) for row in members]
-    if card.sensitivity is not None:
-        own["flagged"] = np.where(card.flags(probs) | unusable, "yes", "no")
-    own["decision"], own["reason"] = _decide(probs, reasons, card)
+        own["set"] = _name_sets(decisions.members, classes, escape)
+    if decisions.flagged is not None:
+        own["flagged"] = _choose(decisions.flagged, "no", "yes")
+    elif card.wants_flags:
+        own["flagged"] = np.full(len(probs), "", object)
+    own["decision"] = _choose(decisions.accept + 2 * decisions.refer, "", "accept", "refer")
+    for doubt, rows in decisions.doubts.items():
+        reasons[rows & (reasons == "")] = doubt
+    own["reason"] = reasons
     label = column_key(card.reading.label)
     truth = [cells for cells in inputs.unused if cells.name == label]
     if truth and (card.reading.label_map or label not in ("label", "true_label")):
@@ -60,16 +66,18 @@ def tabulate_predictions(
     return pd.DataFrame(copied | own)
 
 
-def _decide(probs: Floats, reasons: NDArray[Any], card: Card) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return each row's decision and reason. With no error guarantee, no row is accepted."""
-    if card.max_error is None:
-        return np.where(reasons == "", "", "refer"), reasons
-    if card.accept_threshold is None:
-        reasons = np.where(reasons == "", "no confidence is high enough", reasons)
-    else:
-        doubtful = (reasons == "") & ~card.accepts(probs)
-        reasons = np.where(doubtful, "low confidence", reasons)
-    return np.where(reasons == "", "accept", "refer"), reasons
+def _choose(places: NDArray[Any], *texts: str) -> NDArray[np.object_]:
+    return np.array(texts, object)[places.astype(np.intp)]
+
+
+def _name_sets(members: Mask, classes: Sequence[str], escape: Escape) -> list[str]:
+    names = [re.sub(r"([|\\])", r"\\\1", name) for name in classes]
+
+    @cache
+    def name(row: bytes) -> str:
+        return escape("|".join(compress(names, row)))
+
+    return list(map(name, map(bytes, members.view(np.uint8))))
 
 
 def restore_frame(table: pd.DataFrame, frame: pd.DataFrame, inputs: NewDataset) -> pd.DataFrame:
