@@ -1,9 +1,12 @@
 """What a model needs, and what to do with it next, for the top of its page."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from nucfl.data.dictionary.names import units_of
+import numpy as np
+
+from nucfl.data.dictionary.names import mapping_of, units_of
 from nucfl.errors import listing
 from nucfl.runs.model import Card
 from nucfl.runtime.terminal import word_command
@@ -16,7 +19,8 @@ _EXAMPLE_FILES = {"table": "{}.csv", "array": "{}.npz", "images": "{}-images"}
 @dataclass(frozen=True)
 class Inputs:
     sentence: str
-    columns: list[tuple[str, str]]  # each one's name and values; none unless the rows are a table
+    # Of a table alone: each column's name, its values, and whether a row may lack it.
+    columns: list[tuple[str, str, bool]]
 
 
 @dataclass(frozen=True)
@@ -28,20 +32,9 @@ class Step:
 def list_inputs(card: Card) -> Inputs:
     """Only the columns that the model reads. A site's file may hold others."""
     schema, reading = card.data_schema, card.reading
-    unused, with_gaps = set(schema.unused_features), set(schema.features_with_missing)
-    columns, units = [], units_of(reading)
-    for place, column in enumerate(schema.columns):
-        if column.kind == "category":
-            columns.append((column.name, listing(column.categories, most=_MOST_CATEGORIES)))
-        elif column.name == schema.risk_column:
-            columns.append((column.name, "a risk from 0 to 1"))
-        elif place in unused and place in with_gaps:
-            columns.append((column.name, "only whether it is missing"))
-        elif column.kind == "number" and place not in unused:
-            number = f"a number in {units[column.name]}" if column.name in units else "a number"
-            columns.append((column.name, number + ", or missing" * (place in with_gaps)))
+    columns = list(_describe_columns(card))
     if schema.columns:
-        names = listing((label(name) for name, _ in columns), most=20)
+        names = listing((label(name) for name, *_ in columns), most=20)
         needs = f"{len(columns):,} input{'s' * (len(columns) != 1)}: {names}"
     elif reading.text:
         needs = f"the text in the column {reading.text}"
@@ -55,6 +48,36 @@ def list_inputs(card: Card) -> Inputs:
     elif schema.is_grouped:
         row = "A row is one record of a patient or case, who may have several."
     return Inputs(f"{row} The model needs {needs}.", columns)
+
+
+def _describe_columns(card: Card) -> Iterator[tuple[str, str, bool]]:
+    """The ranges and the gaps are those that `predict` holds a row to."""
+    schema, domain = card.data_schema, card.domain
+    unused, with_gaps = set(schema.unused_features), set(schema.features_with_missing)
+    units, entries = units_of(card.reading), mapping_of(card.reading)
+    for place, column in enumerate(schema.columns):
+        name = column.name
+        if column.kind == "category":
+            values = listing(column.categories, most=_MOST_CATEGORIES)
+            values += ", or another" * (name in domain.open_ended)
+        elif name == schema.risk_column:
+            values = "a risk from 0 to 1"
+        elif place in unused and place in with_gaps:
+            values = "only whether it is missing"
+        elif column.kind == "number" and place not in unused:
+            values = f"a number in {units[name]}" if name in units else "a number"
+            if limits := domain.ranges.get(name):
+                values += ", from {} to {}".format(*map(_round, limits))
+        else:
+            continue
+        if (entry := entries.get(name)) and (entry.source or entry.changes_values):
+            values += f" (data.map makes it from the file's {entry.source or name})"
+        yield name, values, name in domain.optional or place in unused
+
+
+def _round(limit: float) -> str:
+    digits = max(3, len(f"{abs(limit):.0f}"))
+    return np.format_float_positional(limit + 0.0, digits, fractional=False, trim="-")
 
 
 def list_steps(

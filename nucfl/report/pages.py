@@ -15,6 +15,8 @@ from nucfl.report.drawing import Gallery
 from nucfl.report.given import describe_given
 from nucfl.report.html import write_html
 from nucfl.report.joining import tabulate_joining
+from nucfl.report.methods import describe_methods
+from nucfl.report.model_card import describe_run_model, describe_site_model
 from nucfl.report.overview import list_inputs, list_steps
 from nucfl.report.plots import beta_by_site, by_round, describe_model, sites_calibration
 from nucfl.report.regression import describe_regression
@@ -79,6 +81,8 @@ def write_run_page(run: Path) -> Path:
         model=model,
         is_risk=is_risk,
         identity=card.identity if card else summary.identity,
+        model_card=card and describe_run_model(card, summary, config, model["verdict"]),
+        methods=card and describe_methods(summary, card, config),
         inputs=card and list_inputs(card),
         steps=card and list_steps(run, card, model["verdict"], next(iter(_members(run)), None)),
         comparison=compare_simulated_sites(task, run),
@@ -169,6 +173,7 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
         card=card,
         cohort=cohort,
         identity=card.identity,
+        model_card=describe_site_model(card, summary, model["verdict"]),
         inputs=list_inputs(card),
         steps=list_steps(shown_as, card, model["verdict"]),
         model=model,

@@ -14,6 +14,7 @@ from nucfl.evaluation.intervals import exact_interval
 from nucfl.evaluation.risk_metrics import Agreement, ClinicalMetrics, OperatingPoint
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, WIDTH, Gallery, canvas
+from nucfl.report.risk_distribution import plot_risks_by_outcome
 from nucfl.runs.records import RoundRecord, Summary
 from nucfl.tasks import Task
 from nucfl.tasks.wording import label
@@ -43,6 +44,7 @@ def plot_model(
         "ece": ece_and_noise(stages) if stages else None,
         "error-coverage": error_by_coverage(stages, max_error, measured) if has_curve else None,
         "risk-curve": plot_risk_curve(clinical.curve) if clinical else None,
+        "risk-by-outcome": plot_risks_by_outcome(clinical.curve) if clinical else None,
         "thresholds": plot_thresholds(acted_on) if acted_on else None,
         "net-benefit": plot_net_benefit(acted_on) if acted_on else None,
     }

@@ -155,6 +155,7 @@ class GivenResult(BaseModel):
 class Summary(BaseModel):
     format: int = FORMAT
     identity: Identity | None = None  # None in a run of an earlier release
+    software: dict[str, str] = Field(default_factory=dict)  # the versions that the server ran
     rounds: int
     kept_round: int = 0  # the round whose model this is; 0 if no round of SGD is in it
     classes: list[str]

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import Any
 
+from nucfl import __version__
 from nucfl.config.sections import AUTO, Config
 from nucfl.core import Request
 from nucfl.data.dataset import UNLIMITED, Dataset, Limited
@@ -106,7 +108,7 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
     summary.cohort = study.describe_cohort(run.federation, external.present, summary)
     summary.privacy = study.state_privacy(state, transport.is_simulated)
     card = identify(card, model.network.state_dict(), study.name(state))
-    summary.identity = card.identity
+    summary.identity, summary.software = card.identity, _list_versions()
     with folder.replacing_results(summary, study.values) as staged:
         save_model(staged.model_path, model.network.state_dict(), card)
         if started.list_splits and folder.may_write_splits():
@@ -115,6 +117,10 @@ def coordinate(study: Study, started: Started, folder: RunFolder, on_event: List
     for name, own_roster in external.present.items():
         deliver(own_roster, [name], model.record, card, summary, folder)
     return summary
+
+
+def _list_versions() -> dict[str, str]:
+    return {"nucfl": __version__, "Flower": version("flwr"), "PyTorch": version("torch")}
 
 
 def _restore_state(study: Study, folder: RunFolder, server_evaluates: bool) -> ServerState:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import Importance, RoundMetrics, Summary
     from nucfl.tasks.inputs import Explanation, InputRows
-    from nucfl.tasks.wording import TextTable, Verdict
+    from nucfl.tasks.wording import CardParts, TextTable, Verdict
 
 Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
 
@@ -261,6 +261,10 @@ class Task(ABC):
         """The label's column and, for a risk, its class."""
         name = self.risk_class(card)
         return card.reading.label + ("" if name is None else f" = {name}")
+
+    @abstractmethod
+    def describe_for_card(self, card: Card, metrics: Metrics | None) -> CardParts:
+        """What the model predicts and how well, for its model card."""
 
     @abstractmethod
     def title(self, positive: str | None, column: str) -> str:

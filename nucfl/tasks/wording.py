@@ -43,6 +43,16 @@ class TextTable:
     footnote: str = ""
 
 
+@dataclass(frozen=True)
+class CardParts:
+    """What a task says on a model card."""
+
+    purpose: str
+    outcomes: str = ""  # how many of each the measured rows had
+    performance: TextTable | None = None  # each measure's name, value and interval
+    limits: Sequence[str] = ()
+
+
 def percent(fraction: float | None, digits: int = 1) -> str:
     return "" if fraction is None else f"{fraction:.{digits}%}"
 

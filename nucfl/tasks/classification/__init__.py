@@ -36,8 +36,9 @@ from nucfl.tasks.classification import (
 )
 from nucfl.tasks.classification.by_site import estimate_by_site
 from nucfl.tasks.classification.explanation import importance, shares
+from nucfl.tasks.classification.model_card import describe_for_card
 from nucfl.tasks.task import Subgroups, Task
-from nucfl.tasks.wording import quote
+from nucfl.tasks.wording import CardParts, quote
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -184,6 +185,9 @@ class Classification(Task):
                 server_rows, summary.classes, plain, config.evaluation.bins
             )
         return as_given.measure_at_sites(summary, federation, config, plain, subgroups)
+
+    def describe_for_card(self, card: Card, metrics: Metrics | None) -> CardParts:
+        return describe_for_card(card, self.risk_class(card), metrics)
 
     def title(self, positive: str | None, column: str) -> str:
         outcome = "of" if column == "label" else f"that {column} is"

@@ -18,6 +18,7 @@ import numpy as np
 
 from nucfl.calibration.query import StoredPredictions
 from nucfl.config.data import ReadOptions
+from nucfl.config.given import TRAINING_ROWS
 from nucfl.config.sections import Config, Decision
 from nucfl.config.settings import validate
 from nucfl.config.values import merge_config, parse_assignments
@@ -43,7 +44,6 @@ log = logging.getLogger("nucfl")
 
 _FEWEST_LABELLED = 10
 _FEWEST_UNLABELLED = 100
-_TRAINED = "training_rows"  # in data.confirm
 
 
 def adapt_model(
@@ -70,7 +70,9 @@ def adapt_model(
         confirmed = change_options(ReadOptions(), values, LABELLED_KEYS)
         notes.append(_confirm_training_rows(trained, rows, confirmed))
     # That is confirmed of one file, and not of those that this model will be adapted to.
-    options = options.model_copy(update={"confirm": [n for n in options.confirm if n != _TRAINED]})
+    options = options.model_copy(
+        update={"confirm": [n for n in options.confirm if n != TRAINING_ROWS]}
+    )
     card = card.model_copy(update={"reading": options, "grouped": rows.data.groups is not None})
     # It is about these rows alone, so it does not keep the reference of its source's site.
     card.input_reference = describe_sample(Sample.of(rows.data, card.data_schema), card.data_schema)
@@ -116,12 +118,12 @@ def _confirm_training_rows(trained: int, rows: NewRows, confirmed: ReadOptions) 
         f"holds rows that the model was trained on ({trained:,} of {len(rows.data):,}), which "
         "makes every metric and guarantee from it too good to be true."
     )
-    if not is_confirmed(_TRAINED, confirmed):
+    if not is_confirmed(TRAINING_ROWS, confirmed):
         advice = (
             "Give only other rows, or use the own model that a site of the run has already. If "
-            f"they only look the same, add --set data.confirm={_TRAINED}."
+            f"they only look the same, add --set data.confirm={TRAINING_ROWS}."
         )
-        stop = Stop(f"{problem} {advice}", prefix=f"{rows.data.origin} ", subject=_TRAINED)
+        stop = Stop(f"{problem} {advice}", prefix=f"{rows.data.origin} ", subject=TRAINING_ROWS)
         raise_stops([stop], rows.data.origin, confirmed)
     return f"As data.confirm allows, this file seems to be one that {problem}"
 

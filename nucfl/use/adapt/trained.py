@@ -18,6 +18,7 @@ from safetensors.numpy import save
 from torch import Tensor
 
 from nucfl.client.rows import SiteRows, divide
+from nucfl.config.given import GIVEN
 from nucfl.config.sections import Config
 from nucfl.config.settings import validate
 from nucfl.data.dataset import Dataset
@@ -38,7 +39,6 @@ from nucfl.use.predict import Model
 
 FORMAT = 1
 RECORD = "training-rows.safetensors"
-_GIVEN = "given"  # a model.name that trains on nothing
 _FEWEST_ROWS = 20  # two smaller files may be equal by chance
 _FALSE_STOPS = 1e-6
 # Another site's patients may have these rare rows more often than this site's own do.
@@ -96,7 +96,7 @@ def hash_rows(rows: Dataset, schema: Schema) -> Ids:
 
 def record_training(rows: SiteRows, weights: Mapping[str, Tensor], card: Card) -> dict[str, bytes]:
     """Write a real site's record into its home, and return the copy for its model's folder."""
-    if not len(rows.data.train) or rows.plan.config.model.name == _GIVEN:
+    if not len(rows.data.train):
         return {}
     facts = _Facts(weights=hash_weights(weights))
     arrays: dict[str, NDArray[np.int64]] = vars(TrainingRows.of(rows.data, card.data_schema))
@@ -118,25 +118,43 @@ def find_origin(run: Path) -> str | None:
 def count_trained(model: Model, new: Dataset, path: Path, run: Path, out: Path) -> int:
     """How many of the rows in `path` the model in the folder `run` is known to be trained on."""
     schema, origin = model.card.data_schema, find_origin(run)
-    known = list(_read_records(hash_weights(model.state_dict()), (run, out)))
+    weights = model.state_dict()
+    if model.card.given:  # it wraps the weights that another run trained
+        weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+    known = list(_read_records(hash_weights(weights), (run, out)))
     files: Sequence[Path] = ()
     # Files that have moved, or that can no longer be read as they were, show no more than bytes.
     with suppress(InputError):
         if origin and RunFolder(Path(origin)).config_path.is_file():
-            config = validate(Config, migrate_config(RunFolder(Path(origin)).config_values()))
-            if config.model.name != _GIVEN:
+            if config := _read_training_config(Path(origin)):
                 named = map(Path, config.data.sites or [config.data.source])
                 files = [
                     p for p in named if p.exists() and not config.evaluation.is_external(p.stem)
                 ]
                 known += _read_simulation(config, files, schema) if files else []
-        elif origin and not known and (files := [p for p in [Path(origin)] if p.exists()]):
-            whole = model.read(files[0], keep="inputs")
+        elif origin and not (known or model.card.given) and Path(origin).exists():
+            whole = model.read((files := [Path(origin)])[0], keep="inputs")
             known.append(TrainingRows(np.sort(hash_rows(whole, schema)), np.zeros(0, np.int64)))
     hashes = hash_rows(new, schema)
     if not known:
         return len(new) * any(p.samefile(path) or filecmp.cmp(p, path, False) for p in files)
     return max(own.count_in(hashes) for own in known)
+
+
+def _read_training_config(run: Path) -> Config | None:
+    """That of the run which trained the weights. A given model's was an earlier one, or none."""
+    seen = set()
+    while RunFolder(run).config_path.is_file() and run.resolve() not in seen:
+        seen.add(run.resolve())
+        config = validate(Config, migrate_config(RunFolder(run).config_values()))
+        if config.model.name != GIVEN:
+            return config
+        if not config.model.source:
+            break
+        source = Path(config.model.source)
+        run = source.parent if source.is_file() else source
+        run = Path(find_origin(run) or run)
+    return None
 
 
 def _read_records(weights: str, folders: Sequence[Path]) -> Iterator[TrainingRows]:
