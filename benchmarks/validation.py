@@ -42,7 +42,7 @@ def fit_pooled(table, keys, run):
     numbers = inputs.select_dtypes("number")
     parts = [((numbers - numbers.mean()) / numbers.std()).fillna(0), numbers.isna()]
     parts.append(pd.get_dummies(inputs.drop(columns=numbers.columns), dummy_na=True))
-    folds = pd.read_csv(run.path / "splits.csv").sort_values("row").fold.factorize()[0]
+    folds = pd.read_csv(Path(run["out"], "splits.csv")).sort_values("row").fold.factorize()[0]
     fit = LogisticRegression(C=1e4, solver="newton-cholesky")
     x = pd.concat(parts, axis=1).to_numpy(float)
     risks = cross_val_predict(fit, x, labels, cv=PredefinedSplit(folds), method="predict_proba")
@@ -59,15 +59,15 @@ def main(folder):
             run = validate(
                 table := table.reset_index(drop=True), keys, Path(work), folds, "regression"
             )
-            risk, (auroc, slope) = run.summary["validation"]["risk"], fit_pooled(table, keys, run)
+            risk, (auroc, slope) = run["validation"]["risk"], fit_pooled(table, keys, run)
             print(
                 f"| {read.__name__} | {folds} | {risk['auroc']:.4f} | {auroc:.4f} "
                 f"| {risk['slope']:.3f} | {slope:.3f} |"
             )
         run = validate(*ist(Path(folder)), Path(work), "sites", "auto")
-        own = read_simulated_sites(run.path)
+        own = read_simulated_sites(Path(run["out"]))
         print("| Country | Patients | AUROC | Left out | After its own correction | Noise |")
-        for name, site in run.summary["clinical"]["sites"].items():
+        for name, site in run["clinical"]["sites"].items():
             if site["rows"] >= _LARGE:
                 after, (low, high) = own[name].summary.own.clinical, site["prevalence_interval"]
                 print(

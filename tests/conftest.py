@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-pytest_plugins = ["output_fixtures", "run_fixtures"]
+pytest_plugins = ["output_fixtures", "run_fixtures", "wards"]
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None)
 hypothesis.settings.load_profile("repeatable")

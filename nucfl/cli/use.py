@@ -95,6 +95,8 @@ def monitor(
         for name, look, so_far, reference, allowed, _ in table.rows:
             show(f"{name}: {look}; so far {so_far}; reference {reference}; allowed {allowed}.")
         show(table.footnote)
+    if findings.inputs and (lines := [*findings.inputs.tabulate(), *findings.inputs.settings]):
+        show("", *lines, "")
     show(*notes, f"Report: {page}")
     if findings.alarm:
         raise Exit(ALARM)

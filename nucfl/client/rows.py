@@ -276,3 +276,12 @@ def keep_floors(rows: SiteRows, joined_with: str) -> Plan:
     if not schema or schema.min_rows or joined_with == rows.digest:
         return plan
     return plan.model_copy(update={"data_schema": schema.model_copy(update={"min_rows": 1})})
+
+
+def word_splits(site: SiteData, config: Config) -> str:
+    train, holdout, test = (f"{len(split):,}" for split in (site.train, site.holdout, site.test))
+    if not config.trains:
+        return f"{holdout} to recalibrate on and {test} to test on"
+    if config.evaluation.folds:
+        return f"{train} to train on, each also tested by a fit without it, and {holdout} held out"
+    return f"{train} to train on, {holdout} held out and {test} to test on"

@@ -74,6 +74,7 @@ class InputMoves(BaseModel):
     inputs: list[InputMove]  # those that moved come first, and then the larger moves
     shifts: list[str] = Field(default_factory=list)  # why `predict` would stop
     settings: list[str] = Field(default_factory=list)  # the lines that settle those
+    alarm: bool = False
 
     @property
     def moved(self) -> list[InputMove]:
@@ -127,6 +128,7 @@ def compare_inputs(
         inputs=moves,
         shifts=[stop.message for stop in stops],
         settings=word_settings(stops, options, bool(schema.columns)),
+        alarm=bool(stops) or any(move.moved for move in moves),
     )
 
 

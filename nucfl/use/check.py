@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from nucfl.client.rows import count_floored_people, divide, name_splits
+from nucfl.client.rows import count_floored_people, divide, name_splits, word_splits
 from nucfl.config.data import SHARES, ReadOptions
 from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
@@ -99,7 +99,7 @@ def check_file(path: Path, config: Config, min_rows: int, name: str | None = Non
         ]
     return [
         f"{path} is usable{', with the warnings above' if dataset.notes else ''}.",
-        *_describe_rows(dataset, site, protects_people(config)),
+        *_describe_rows(dataset, site, config),
         *([others] if dataset.columns or data.image or data.text else []),
         *describe_dictionary(dataset, config, options),
         "",
@@ -109,13 +109,13 @@ def check_file(path: Path, config: Config, min_rows: int, name: str | None = Non
     ]
 
 
-def _describe_rows(dataset: Dataset, site: SiteData, is_secret: bool) -> list[str]:
+def _describe_rows(dataset: Dataset, site: SiteData, config: Config) -> list[str]:
     groups = "" if dataset.groups is None else f" in {len(np.unique(dataset.groups)):,} groups"
     counts = np.bincount(dataset.y, minlength=len(dataset.classes))
     classes = (f"{name} ({n:,})" for name, n in zip(dataset.classes, counts, strict=True))
     lines = [
-        f"{len(dataset):,} rows{groups}: {'about ' * is_secret}{len(site.train):,} to train on, "
-        f"{len(site.holdout):,} held out and {len(site.test):,} to test on.",
+        f"{len(dataset):,} rows{groups}: {'about ' * protects_people(config)}"
+        f"{word_splits(site, config)}.",
         f"Classes, with their rows: {listing(classes, most=len(counts))}.",
     ]
     if dataset.grouped_by:

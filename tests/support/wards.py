@@ -2,6 +2,9 @@
 
 import numpy as np
 import pandas as pd
+import pytest
+
+import nucfl
 
 
 def ward(count, seed, age=60):
@@ -23,3 +26,18 @@ def ward(count, seed, age=60):
     table.loc[rng.random(count) < 0.04, "bili"] = np.nan
     risk = (table.age - 60) / 15 + (table.glucose - 110) / 25 + (table.smoker == "yes") - 1
     return table.assign(outcome=(risk + rng.logistic(size=count) > 0) * 1)
+
+
+@pytest.fixture(scope="session")
+def hospitals(tmp_path_factory):
+    """One finished run of three hospitals, of which one measures no lactate."""
+    folder = tmp_path_factory.mktemp("hospitals")
+    tables = {"north": ward(700, 1), "south": ward(700, 2, age=68), "west": ward(300, 3)}
+    tables["west"]["lactate"] = None
+    for name, table in tables.items():
+        table.to_csv(folder / f"{name}.csv", index=False)
+    data = {"sites": [str(folder / f"{name}.csv") for name in tables], "label": "outcome"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NUCFL_HOME", str(folder / "home"))
+        nucfl.run({"data": data, "model": {"name": "regression"}}, folder / "run", "inline")
+    return folder / "run"

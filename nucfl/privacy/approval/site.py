@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nucfl.client.gate import Protection
+from nucfl.client.rows import word_splits
 from nucfl.config.policy import SitePolicy
-from nucfl.config.sections import Config
+from nucfl.config.sections import BY_SITE, REGRESSION, Config
 from nucfl.core import Disclosure
 from nucfl.data.dictionary.names import mapping_of, units_of
 from nucfl.data.schema.floors import common_values
@@ -93,6 +94,11 @@ class Approval(Protection):
 def _describe_model(config: Config) -> str:
     model = config.model
     backbone = f" on {model.backbone}" if model.backbone else ""
+    if model.name == REGRESSION or config.evaluation.folds:
+        folds = config.evaluation.folds
+        left_out = "each site" if folds == BY_SITE else f"each of {folds} folds"
+        again = f", and again without {left_out}" if folds else ""
+        return f"It fits a regression{again}. The coordinator and every site get that model."
     if config.trains:
         return (
             f"It trains the model {model.name}{backbone} with {config.strategy.name}, for "
@@ -148,10 +154,7 @@ def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
         found = f"{' or '.join(rows.grouped_by)} that their rows share"
         known = data.named_group if len(rows.grouped_by) == 1 and data.named_group else found
         people = f"They are of {count:,} people, known by {known}. No id leaves this site."
-    train, holdout, test = (f"{len(split):,}" for split in splits)
-    sizes = f"{train} to train on, {holdout} held out and {test} to test on"
-    if not config.trains:
-        sizes = f"{holdout} to recalibrate on and {test} to test on"
+    sizes = word_splits(site, config)
     if protects_people(config):
-        sizes = f"{train}, which are split by a secret of this site's"
+        sizes = f"{len(site.train):,}, which are split by a secret of this site's"
     yield f"Rows: {sizes}. {people}"

@@ -51,7 +51,9 @@ def monitor_file(
                 text = findings.model_dump_json(indent=1, by_alias=True)
                 write_atomically(staged / record.name, text + "\n")
                 write_page(findings, card, staged)
-            history.save(path)
+            # Misread rows would count a second time once the file was mended.
+            if not (findings.inputs and findings.inputs.shifts):
+                history.save(path)
     return findings, out / "report.html"
 
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from nucfl.drift.moves import compare_inputs
+from nucfl.drift.sample import FEWEST_PEOPLE
 from nucfl.errors import InputError, visible
 from nucfl.evaluation import monitoring
 from nucfl.evaluation.intervals import upper_tail
@@ -38,11 +40,11 @@ def check_rows(card: Card, rows: NewRows, history: History) -> Findings:
         reference_rows=card.reference.rows,
         reference_cases=card.reference.cases,
     )
-    _check_without_labels(findings, card, rows.take(choose_rows(rows)), history)
+    _check_without_labels(findings, card, rows, history)
     if len(rows.labelled):
         levels = divide_levels(card.guarantee_kinds)
         check_labels(findings, card, rows.take(rows.labelled), history, levels)
-    elif not (findings.outputs or findings.alarm):
+    elif not (findings.inputs or findings.outputs or findings.alarm):
         raise InputError(f"There is nothing to test: the rows have no labels, and {_NO_HOLDOUT}")
     findings.looks = history.looks
     findings.notes = _explain(findings, card, len(rows.labelled))
@@ -59,19 +61,29 @@ def divide_levels(guarantee_kinds: int) -> tuple[float, float]:
 
 
 def _check_without_labels(findings: Findings, card: Card, rows: NewRows, history: History) -> None:
-    """`rows` are one of each group. Each test spends `share` of its level on this file."""
+    """Each test spends `share` of its level on this file."""
+    data, rows = rows.data, rows.take(choose_rows(rows))
     new = monitoring.output_histograms(card.federation_calibrator(rows.logits))
     share = share_of_look(history.number_file(new.tobytes()))
+    level = LEVELS["inputs"] * share
+    inputs = compare_inputs(data, card.data_schema, card.input_reference, card.reading, level)
+    if inputs.shifts or inputs.people >= FEWEST_PEOPLE:
+        findings.inputs = inputs
+        inputs.alarm &= bool(inputs.shifts) or _is_of_one_site(card, inputs.is_own)
     if card.held_out:
         old, classes = monitoring.unpack_histograms(card.held_out), card.data_schema.classes
         low = monitoring.unpack_histograms(card.held_out_low) if card.held_out_low else None
         findings.outputs = monitoring.measure_drift(
             old, new, LEVELS["outputs"] * share, classes, low
         )
-        # Any one site's rows differ from a mix of sites, though the model be right for them.
-        findings.outputs.alarm &= not (card.site is None and card.reference.is_mix)
+        findings.outputs.alarm &= _is_of_one_site(card, card.site is not None)
     chance = upper_tail(int(rows.referred.sum()), len(rows.referred), _MOST_REFERRED)
     findings.is_mostly_referred = chance <= LEVELS["referrals"] * share
+
+
+def _is_of_one_site(card: Card, is_own: bool) -> bool:
+    """Any one site's rows differ from a mix of sites, though the model be right for them."""
+    return is_own or (card.site is None and not card.reference.is_mix)
 
 
 def _measure_slack(card: Card) -> float:
@@ -125,9 +137,19 @@ def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
             f"{findings.counted_before:,} of the {findings.labelled:,} labelled {unit} were "
             "counted in an earlier look. No row counts twice."
         )
+    if (inputs := findings.inputs) and inputs.shifts and labelled:
+        notes.append(
+            "Later looks will not count these rows, since their inputs may be misread. Give the "
+            "file again once that is settled."
+        )
+    elif inputs and inputs.moved and not inputs.alarm:
+        notes.append(
+            "The inputs were compared with those of all the sites together, from which any one "
+            "site's differ. So only a move that would stop nucfl predict raises an alarm."
+        )
     if outputs is None:
         notes.append(f"The outputs were not tested, because {_NO_HOLDOUT}")
-    elif card.site is None and card.reference.is_mix:
+    elif not _is_of_one_site(card, card.site is not None):
         notes.append(
             "This is the federation's model, and any one site's rows differ from the mix of all. "
             "So its outputs alone raise no alarm. To test them, use the site's own model."

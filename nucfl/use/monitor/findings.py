@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, Field
 
+from nucfl.drift.moves import InputMoves
 from nucfl.evaluation.monitoring import Drift
 from nucfl.evaluation.reference import Estimate
 from nucfl.use.monitor.history import Figures, Look
@@ -46,6 +47,7 @@ class Findings(BaseModel):
     reference_rows: int = 0
     reference_cases: int | None = None
     measures: list[MeasureCheck] = Field(default_factory=list)
+    inputs: InputMoves | None = None
     outputs: Drift | None = None
     guarantees: list[GuaranteeCheck] = Field(default_factory=list, serialization_alias="promises")
     looks: list[Look] = Field(default_factory=list)
@@ -53,5 +55,5 @@ class Findings(BaseModel):
 
     @property
     def alarm(self) -> bool:
-        checks = (self.outputs, *self.measures, *self.guarantees)
+        checks = (self.inputs, self.outputs, *self.measures, *self.guarantees)
         return self.is_mostly_referred or any(check and check.alarm for check in checks)

@@ -14,6 +14,8 @@ from nucfl.use.monitor.checks import FALSE_ALARMS
 from nucfl.use.monitor.findings import Findings, MeasureCheck
 from nucfl.use.monitor.wording import judge, tabulate_measures, word_estimate
 
+_MOST_INPUTS = 100
+
 
 def write_page(findings: Findings, card: Card, out: Path) -> None:
     with Gallery(out / "plots") as gallery:
@@ -30,6 +32,7 @@ def write_page(findings: Findings, card: Card, out: Path) -> None:
         plots=plots,
         word_estimate=word_estimate,
         false_alarms=FALSE_ALARMS,
+        most_inputs=_MOST_INPUTS,
     )
 
 

@@ -1,5 +1,7 @@
 """What a look found, in the words of the terminal and the page."""
 
+from nucfl.drift.moves import InputMoves
+from nucfl.errors import listing
 from nucfl.evaluation.monitoring import Drift
 from nucfl.evaluation.reference import Estimate
 from nucfl.evaluation.spending import Limits
@@ -13,13 +15,18 @@ _REFIT = "refit on recent labelled rows: nucfl adapt."
 def judge(findings: Findings) -> Verdict:
     outputs, broken = findings.outputs, [check for check in findings.guarantees if check.alarm]
     failed = [check for check in findings.measures if check.alarm]
-    sentences = [*map(_word_departure, failed)]
+    shifts = findings.inputs.shifts if findings.inputs else []
+    sentences = [*shifts[:_MOST_LISTED], *map(_word_departure, failed)]
     if findings.is_mostly_referred:
         sentences.append(f"It cannot judge {findings.referred:,} of the {findings.rows:,} rows.")
     sentences += [_word_outputs(outputs)] if outputs and outputs.alarm else []
     sentences += map(_word_guarantee, (broken or findings.guarantees)[:_MOST_LISTED])
     sentences += [_word_outputs(outputs)] if outputs and not outputs.alarm else []
-    if broken:
+    sentences += [_word_inputs(findings.inputs)] if findings.inputs else []
+    if shifts:
+        headline = "Alarm: some inputs have shifted so far that the model's results are wrong."
+        sentences.append("nucfl predict stops at this file. Mend it, or say how to read it.")
+    elif broken:
         headline = "Alarm: the model no longer meets its guarantees."
         sentences.append(f"Stop relying on them, and {_REFIT}")
     elif failed:
@@ -37,7 +44,7 @@ def judge(findings: Findings) -> Verdict:
         sentences.append(
             "That is no proof that all is well: a small change takes many rows to show."
         )
-    if any(check.needs_training for check in failed):
+    if any(check.needs_training for check in failed) and not shifts:
         sentences.append("That mends calibration. If the model still errs more, train it again.")
     return Verdict([headline], sentences, findings.alarm)
 
@@ -108,6 +115,13 @@ def _word_guarantee(check: GuaranteeCheck) -> str:
     if is_over and not check.alarm and check.allowed > check.guaranteed:
         verdict += f", as a valid threshold from this holdout may miss up to {check.allowed:.1%}"
     return f"{check.name}: {found}, against {100 * check.guaranteed:.4g}% guaranteed; {verdict}."
+
+
+def _word_inputs(moves: InputMoves) -> str:
+    whose = "this site's own rows" if moves.is_own else "the training rows"
+    if not moves.moved:
+        return f"No input has measurably moved from {whose}."
+    return f"These inputs have moved from {whose}: {listing(m.name for m in moves.moved)}."
 
 
 def _word_outputs(check: Drift) -> str:

@@ -169,7 +169,7 @@ def test_a_damaged_history_is_not_silently_restarted(finished, draw, save, comma
 
 
 def test_with_nothing_to_test_it_does_not_say_that_all_is_well(finished, draw, save, command):
-    unlabelled = save(draw(1, 50).drop(columns="label"))
+    unlabelled = save(draw(1, 10).drop(columns="label"))
     status, said = command("monitor", finished(with_outputs=False), unlabelled)
     assert status == 2 and "nothing to test" in said
 
