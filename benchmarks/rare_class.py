@@ -17,6 +17,7 @@ def main(path, seeds="20"):
     data = {"source": path, "label": "result", "site_column": "site", "group": "subject_id"}
     base = {"rounds": 5, "data": data, "model.name": "linear", "training.epochs": 1}
     base |= {"evaluation": {"positive": "positive", "every": 0}, "decision.coverage": 0.9}
+    base["decision.per_class"] = False
     results = []
     for seed in range(int(seeds)):
         with tempfile.TemporaryDirectory() as folder:

@@ -70,8 +70,11 @@ def test_a_risks_card_agrees_with_its_test_set_and_with_what_predict_refers(run,
         ),
         (
             {
-                "model.name": "linear", "rounds": 1, "privacy.epsilon": 5,
-                "data.classes": ["ill", "well"], "data.bounds": {"*": [0, 250]},
+                "model.name": "linear",
+                "rounds": 1,
+                "privacy.epsilon": 5,
+                "data.classes": ["ill", "well"],
+                "data.bounds": {"*": [0, 250]},
                 "data.categories": {"ward": ["east", "west"]},
             },
             ["noised", "Accuracy", "from 0 to 250", "could not be reported"],

@@ -87,7 +87,9 @@ def test_labels_under_another_heading_are_not_passed_over(look):
 
 def test_without_labels_the_columns_that_moved_are_named(look):
     rows = ward(600, 15).drop(columns="outcome")
-    status, said, found = look(rows.assign(pulse=rows.pulse + 14, bili=rows.bili.where(rows.age > 57)))
+    status, said, found = look(
+        rows.assign(pulse=rows.pulse + 14, bili=rows.bili.where(rows.age > 57))
+    )
     moved = {each["name"]: each["moved"] for each in found["inputs"]["inputs"] if each["moved"]}
     assert status == 3 and moved == {"pulse": ["level"], "bili": ["gaps"]}
     assert "have moved from this site's own rows: pulse, bili" in said
