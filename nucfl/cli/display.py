@@ -29,7 +29,7 @@ def show_summary(summary: Summary, path: Path) -> None:
     _show(task.state_guarantees(decision, metrics) if decision else [])
     joining = compare_with_regressions(path)
     _show([compare_simulated_sites(task, path), joining.caption if joining else None])
-    _show([summary.identity and str(summary.identity)])
+    _show([str(summary.identity) if summary.identity else None])
     show(f"Run folder: {path}\nReport:     {path / 'report.html'}")
 
 

@@ -30,8 +30,11 @@ def start_table(layout: Layout, config: Config) -> Cohort:
     cohort = Cohort(label=config.data.label, event=event, is_folded=bool(config.evaluation.folds))
     for block in layout.inputs:
         name = schema.columns[block.place].name
-        kind = "number" if block.kind == "moments" else "flag" if block.is_flag else "category"
-        cohort.inputs[name] = CohortInput(kind=kind, unit=units.get(name))
+        is_number = block.kind == "moments"
+        cohort.inputs[name] = CohortInput(
+            kind="number" if is_number else "flag" if block.is_flag else "category",
+            unit=units.get(name),
+        )
     if len(schema.columns) > MOST_INPUTS:
         cohort.notes.append(f"Only the first {MOST_INPUTS} inputs are described.")
     if many := [column.name for column in schema.columns if len(column.categories) > MOST_LEVELS]:
@@ -151,7 +154,7 @@ def count_limited(limited: Limited, floor: int) -> Count:
 def list_steps(config: Config, is_grouped: bool, only_tests: bool) -> list[str]:
     data, has_holdout = config.data, bool(config.data.holdout) and not only_tests
     has_conformal = has_holdout and config.decision.wanted
-    steps = {"read": True, "limit": data.limit, "train": not only_tests}
+    steps = {"read": True, "limit": bool(data.limit), "train": not only_tests}
     steps |= {"calibration": has_holdout, "conformal": has_conformal}
-    steps |= {"unused": has_conformal and is_grouped, "test": only_tests or data.test}
+    steps |= {"unused": has_conformal and is_grouped, "test": only_tests or bool(data.test)}
     return [step for step, is_taken in steps.items() if is_taken]

@@ -35,7 +35,7 @@ def close_block(block: Block, held: Mask, enough: Mask, sizes: Numbers, also: Ma
     hidden = (held & ~enough).any(1) | also
     if not hidden.any():
         return hidden
-    is_large = enough[:, held[hidden].any(0)].all(1) & ~(held & ~enough).any(1)
+    is_large = np.asarray(enough[:, held[hidden].any(0)].all(1) & ~(held & ~enough).any(1))
     if block.kind == "events":  # those of the other splits may be published elsewhere
         is_large &= np.array(STAGES) == "train"
     if block.is_whole or not is_large.any():
@@ -123,7 +123,7 @@ def choose_complements(
     is_spent = np.zeros(len(names), bool)  # it withholds its size, and so everything
     for block in (block for block in layout.blocks if not overall[block.cells].all()):
         cells, pooled = block.cells, bounds["pooled"][block.cells]
-        is_whole = hides[:, cells].all(1)
+        is_whole = np.asarray(hides[:, cells].all(1))
         # Sites that withhold the whole block are in `pooled`, and the others' people are unknown.
         views = (pooled > 0) | held[cells] & hides[~is_whole, cells].any(0)[:, None]
         if (views.any(1) & overall[cells]).any():  # these are known only as one sum

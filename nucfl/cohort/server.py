@@ -137,7 +137,7 @@ class _Exchange:
                 raise UnansweredError(f"too few people are sure to make {layout.floor} in all")
             if is_by_site:
                 complements = self._choose_complements(summed, hidden[0])
-        cells = {"hidden": _list(hidden[0]), "hidden_by_outcome": _list(hidden[-1])}
+        cells: dict[str, Any] = {"hidden": _list(hidden[0]), "hidden_by_outcome": _list(hidden[-1])}
         total = self.federation.ask(CohortTotal(**self._sizes, **cells), sites)
         if layout.floor > 1 and set(total.sites) != set(sites):
             raise UnansweredError("a site left while it was being added up")
@@ -190,7 +190,7 @@ def _follow_metrics(more: Complements, layout: Layout, summary: Summary, config:
 def _explain_silence(roster: Roster) -> str:
     if all(roster.disclose(kind, "samples").withheld for kind in (CohortColumn, CohortTotal)):
         return "a private run sends no exact counts. Each real site's own report has its table"
-    if not any(map(roster.consenting, (CohortColumn, CohortTotal))):
+    if not (roster.consenting(CohortColumn) or roster.consenting(CohortTotal)):
         return "no site consents to send statistics. Each real site's own report has its table"
     return "too few of the sites that share statistics were present"
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -239,7 +240,7 @@ def write_page(
             ece = gallery.add(f"{stem}-ece", _ece_by_method(table))
             rounds = gallery.add(f"{stem}-rounds", _ece_by_round(table))
             sections.append({"title": table.setting, "rows": rows, "ece": ece, "rounds": rounds})
-        values = {"problems": problems, "headings": headings, "legend": legend}
+        values: dict[str, Any] = {"problems": problems, "headings": headings, "legend": legend}
         write_html(staged / _PAGE, _PAGE, title=title, sections=sections, **values)
     return out / _PAGE
 

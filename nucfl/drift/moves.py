@@ -91,7 +91,7 @@ class InputMoves(BaseModel):
         if not (moved := self.moved):
             return []
         cells = [each.cells for each in moved[:most]]
-        lines = tabulate(cells, self.headings, "plain", disable_numparse=True).splitlines()
+        lines = str(tabulate(cells, self.headings, "plain", disable_numparse=True)).splitlines()
         return lines + [f"and {len(moved) - most:,} more"] * (len(moved) > most)
 
 

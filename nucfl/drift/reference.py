@@ -73,7 +73,7 @@ class InputFigures(_Stored, frozen=True):
         if not (people := counts[is_kept].sum()):
             return None
         shares = (counts / people).round(3).tolist()
-        kept = {names[k]: shares[k] for k in np.flatnonzero(is_kept)}
+        kept = {names[k]: shares[k] for k in np.flatnonzero(is_kept).tolist()}
         return cls(categories=kept, **_count(people, hidden + counts.sum() - people, floor))
 
     @classmethod
@@ -142,12 +142,13 @@ def describe_sample(sample: Sample, schema: Schema, floor: int = 1) -> InputRefe
     inputs, moments = {}, _measure(x, floor)
     for place, (name, values) in enumerate(zip(schema.input_names, x.T, strict=True)):
         values, own = values[~np.isnan(values)], moments[place]
+        known: dict[str, float] = {}
         if schema.columns and (column := schema.columns[place]).kind != "number":
             counts = (values[:, None] == column.codes).sum(0)
-            figures, known = InputFigures.of_categories(column.categories, counts, floor), {}
+            figures = InputFigures.of_categories(column.categories, counts, floor)
         else:
             has_cells = len(moments) <= MOST_WITH_CELLS
-            figures, known = _of_numbers(values, floor) if has_cells else None, {}
+            figures = _of_numbers(values, floor) if has_cells else None
             if own.count >= max(floor, 2):
                 known = {"mean": own.mean, "deviation": own.deviation * own.varies}
         # Gaps are counted in whole floors, as are those who have a value.

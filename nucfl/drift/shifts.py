@@ -113,7 +113,7 @@ def check_numbers(own: Expected, values: Floats) -> Iterator[Shift]:
         yield shift
         return
     if codes := _find_missing_codes(own, values):
-        is_code = np.isin(values.astype(np.float32), np.float32(codes))
+        is_code = np.isin(values.astype(np.float32), np.array(codes, np.float32))
         problem = (
             f"is {listing(map(word_number, codes))} in {is_code.mean():.0%} of its values, which "
             f"may stand for a missing one: before, it had {word_values(own)}"
@@ -163,7 +163,7 @@ def _find_missing_codes(own: Expected, values: Floats) -> list[float]:
             and _exceeds(count, len(values), limit)
         ):
             codes.append(float(str(value)))
-    rest = holders[~np.isin(distinct, np.float32(codes))].sum()
+    rest = holders[~np.isin(distinct, np.array(codes, np.float32))].sum()
     return codes if 2 * rest < holders.sum() or rest < _SOME_OUTSIDE * len(values) else []
 
 

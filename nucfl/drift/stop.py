@@ -164,7 +164,7 @@ def word_settings(stops: Sequence[Stop], options: ReadOptions, is_table: bool = 
         settings[path] = value
     names = list(dict.fromkeys(stop.subject for stop in stops if stop.subject))
     names = names if is_table or len(names) <= _MOST_TOLD else [EVERY_INPUT]
-    confirm = {("confirm",): [*options.confirm, *names]}
+    confirm: dict[tuple[str, ...], Any] = {("confirm",): [*options.confirm, *names]}
     lines = ["If these settings say what you mean, add them:", *_as_lines(settings)] * bool(
         settings
     )

@@ -24,7 +24,7 @@ def list_splits(
         experiment=state.experiment,
         settings=settings,
         data_schema=state.data_schema,
-        backbone_hash=state.data_schema and state.data_schema.backbone,
+        backbone_hash=state.data_schema.backbone if state.data_schema else None,
     )
     instruction = Instruction(plan.model_dump_json())
     lines = [line for site in sites for line in _trace_site(site, instruction)]

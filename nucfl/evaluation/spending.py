@@ -67,7 +67,7 @@ class Window:
 
         values, worst = excess.values, excess.worst
         if self.groups is not None:
-            values = np.bincount(self.groups, values)
+            values = np.bincount(self.groups, values).astype(np.float64)
             worst *= np.bincount(self.groups).max()
         if values.sum() <= 0:
             return 1.0

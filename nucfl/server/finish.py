@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, Message
 
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit
@@ -188,7 +188,8 @@ def deliver(
 ) -> None:
     """Send the model to `sites`, and strike those that took it out of `summary.undelivered`."""
     transport, present = roster.transport, [site for site in sites if site in roster.candidates]
-    covered, messages = set(card.scope["decision"].sites if "decision" in card.scope else ()), {}
+    covered = set(card.scope["decision"].sites if "decision" in card.scope else ())
+    messages: dict[str, Message] = {}
     # In place of the whole scope, each site is told whether the guarantees cover it.
     for is_covered in (True, False):
         sent = card.model_dump(mode="json", exclude=Delivery.NOT_SENT)

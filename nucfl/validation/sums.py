@@ -52,8 +52,8 @@ class FoldSums(RegressionRequest):
         return super().disclose(config)
 
     def of_fold(self, fold: str) -> NewtonSums:
-        fields = {"class_rows": self.class_rows, "hidden": self.hidden}
-        return NewtonSums(coefficients=self.coefficients[fold], **fields)
+        own = self.coefficients[fold]
+        return NewtonSums(coefficients=own, class_rows=self.class_rows, hidden=self.hidden)
 
     def read(self, total: Arrays) -> dict[str, Arrays]:
         """Each fold's sums. They travel under its place, since a site's name may be any text."""
@@ -92,10 +92,10 @@ class FoldSums(RegressionRequest):
                 rest = design.labels[chunk][kept], own, counts[chunk][kept]
                 sums[fold] = add_answers(sums.get(fold), sum_derivatives([x[kept]], *rest, None))
         answer: Arrays = {}
-        for at, (fold, own) in enumerate(sums.items()):
-            variances = noise_variances(own.pop("squares"), self.class_rows, design.labels, job)
-            _blur(own, variances * (job.floor > 1), weights[fold], fold, job)
-            answer |= add_prefix(str(at), own)
+        for at, (fold, total) in enumerate(sums.items()):
+            variances = noise_variances(total.pop("squares"), self.class_rows, design.labels, job)
+            _blur(total, variances * (job.floor > 1), weights[fold], fold, job)
+            answer |= add_prefix(str(at), total)
         return Answer(answer)
 
 

@@ -31,7 +31,9 @@ def check_risks(source: ParsedSource) -> Iterator[Finding]:
     yield from column.findings
     places: list[tuple[str, tuple[str, ...], NDArray[np.bool_]]] = []
     for number, site in enumerate(rows.site_names):
-        places.append((f" at {site}", ("site_map", site, name), rows.site_ids == number))
+        places.append(
+            (f" at {site}", ("site_map", site, name), np.asarray(rows.site_ids == number))
+        )
     whole = ("", ("map", name), np.ones(len(rows), bool))
 
     def find(where: str, path: tuple[str, ...], own: NDArray[np.bool_]) -> list[Stop]:

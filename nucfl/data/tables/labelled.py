@@ -204,7 +204,7 @@ def _check_settings(options: ReadOptions) -> None:
         if (other := roles.get(column_key(name), "")) in (*_KEYS_OF_ONE_COLUMN, "ignore"):
             message = f"{name} is in both data.{other} and data.inputs. Keep one."
             raise data_error("bad-setting", message, "data.inputs")
-    if (other := roles.get(column_key(options.risk_column or ""))) not in (None, "numeric"):
+    if (other := roles.get(column_key(options.risk_column or ""), "numeric")) != "numeric":
         message = f"{options.risk_column} is in both data.{other} and model.risk_column. Keep one."
         raise data_error("bad-setting", message, "model.risk_column")
     if options.inputs and (options.image or options.text):

@@ -159,14 +159,14 @@ class _Fitter:
     def _count_classes(self) -> Floats:
         """Each class's rows, its correct rows, and its rows as the probabilities expect them."""
         if "classes" in self.sums:
-            return self.sums["classes"]
+            return np.asarray(self.sums["classes"])
         rows, errors = self.sums["counts"][:, :2].sum(2).T
         return np.array([rows, rows - errors, 0 * rows])
 
     def _find_missed_class(self) -> str | None:
         rows, correct, _ = self._count_classes()
         missed = (rows >= max(_FEWEST_MISSED, self.floor)) & (correct == 0)
-        names = listing(self.classes[k] for k in np.flatnonzero(missed))
+        names = listing(self.classes[k] for k in np.flatnonzero(missed).tolist())
         cause = f"the model predicts none of the conformal {self.unit} of class {names} rightly"
         return cause if missed.any() else None
 

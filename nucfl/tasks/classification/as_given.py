@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -52,7 +52,11 @@ def measure_at_sites(
     metrics = Metrics(raw=after.raw, risk_of=after.risk_of)
     if positive is None:
         return metrics
-    fields = {"calibrator": Calibrator(), "positive": positive, "grouped": plain.grouped}
+    fields: dict[str, Any] = {
+        "calibrator": Calibrator(),
+        "positive": positive,
+        "grouped": plain.grouped,
+    }
     tested, held = dict[str, Arrays](), dict[str, Arrays]()
     try:
         totals = [sites.sum(Risks(**fields), tested.__setitem__).sums]

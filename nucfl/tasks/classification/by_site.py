@@ -42,7 +42,7 @@ def _list_accuracies(summary: Summary) -> dict[str, Estimate]:
     found = {}
     for name, site in summary.sites.items():
         if site.rows == "test" and (own := site.calibrated or site.raw):
-            people = own.get("people", own["count"])
+            people = own.get("people") or own["count"]
             interval = wilson_interval(own["accuracy"] * people, people)
             found[name] = Estimate(estimate=own["accuracy"], interval=interval)
     return found

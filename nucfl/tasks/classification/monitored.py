@@ -166,7 +166,8 @@ class _Auroc(_Forecasts):
         (risks, events), (least, _) = self.read(window), self.limits(window)
         if least is None or events.all() or not events.any():
             return
-        placed = np.where(events, _place(risks, 1.0 - events), 1 - _place(risks, 1.0 * events))
+        cases = events.astype(np.float64)
+        placed = np.where(events, _place(risks, 1 - cases), 1 - _place(risks, cases))
         is_rare = events if events.mean() < 0.5 else ~events
         centres = np.where(is_rare, least, placed[events].mean())
         shares = np.where(is_rare, is_rare.mean(), 1 - is_rare.mean())

@@ -98,7 +98,9 @@ def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
     """Note what was not tested, and what else a reader could take wrongly."""
     notes, outputs = [], findings.outputs
     alarms = [look for look in findings.looks if look.alarms and not look.is_withdrawn]
-    if alarms and not any(check.alarm for check in (*findings.measures, *findings.guarantees)):
+    standing = [check.alarm for check in findings.measures]
+    standing += [check.alarm for check in findings.guarantees]
+    if alarms and not any(standing):
         notes.append(
             f"This same model raised an alarm on {alarms[-1].time}, with {alarms[-1].file}. "
             "It is now being tested afresh."

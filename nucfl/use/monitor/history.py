@@ -199,7 +199,7 @@ class History:
                     is_new &= ~np.isin(rows.keys, counted.keys[own])
         waiting: dict[int, list[int]] = {}
         for place in np.flatnonzero(is_open & np.isin(counted.inputs, rows.inputs[is_new])):
-            waiting.setdefault(int(counted.inputs[place]), []).append(place)
+            waiting.setdefault(int(counted.inputs[place]), []).append(int(place))
         for row in np.flatnonzero(is_new) if waiting else ():
             if same := waiting.get(int(rows.inputs[row])):
                 places[row] = same.pop()

@@ -125,8 +125,9 @@ def find_departure(
 def _report(measure: Measure, figures: Figures, looks: Sequence[Look], card: Card) -> MeasureCheck:
     earlier = (look.measures.get(measure.key) for look in reversed(looks))
     departure = next((each.departure for each in earlier if each and each.departure), None)
+    fields: dict[str, Any] = dict(figures) | {"departure": departure}
     return MeasureCheck(
-        **dict(figures) | {"departure": departure},
+        **fields,
         key=measure.key,
         name=measure.name,
         alarm=departure is not None,
