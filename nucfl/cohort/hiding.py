@@ -123,9 +123,9 @@ def choose_complements(
     is_spent = np.zeros(len(names), bool)  # it withholds its size, and so everything
     for block in (block for block in layout.blocks if not overall[block.cells].all()):
         cells, pooled = block.cells, bounds["pooled"][block.cells]
-        is_whole = np.asarray(hides[:, cells].all(1))
+        is_whole = hides[:, cells].all(1)
         # Sites that withhold the whole block are in `pooled`, and the others' people are unknown.
-        views = (pooled > 0) | held[cells] & hides[~is_whole, cells].any(0)[:, None]
+        views = (pooled > 0) | held[cells] & hides[~is_whole, cells].T.any(1, keepdims=True)
         if (views.any(1) & overall[cells]).any():  # these are known only as one sum
             merged = held[cells][overall[cells]].any(0)
             is_large = (bounds["least"][0] >= layout.floors)[cells][:, merged].all(1)

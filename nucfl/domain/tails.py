@@ -120,7 +120,7 @@ def _count_lower_half(cells: Labels, size: int, floor: int) -> Floats:
     """
     beyond = np.bincount(cells, minlength=size).cumsum()
     blocks = np.minimum(beyond, (len(cells) + 1) // 2) // floor
-    return (np.diff(blocks, prepend=0) * floor).astype(np.float64)
+    return np.asarray(np.diff(blocks, prepend=0) * floor, np.float64)
 
 
 @runtime_checkable
