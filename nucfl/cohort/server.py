@@ -65,7 +65,11 @@ class CohortTable:
         if len(sites) < federation.aggregator.min_cohort:
             raise UnansweredError(_explain_silence(federation.roster))
         is_masked = bool(federation.roster.consenting(CohortTotal))
-        is_pooled = federation.roster.transport.is_simulated or (is_masked and len(sites) > 1)
+        # A sum over one site cannot be masked, so that site's own column stands for all.
+        is_only_site = federation.roster.transport.is_simulated and len(federation.state.sites) == 1
+        is_pooled = is_only_site or (
+            len(sites) > 1 and (is_masked or federation.roster.transport.is_simulated)
+        )
         totals, complements = list[figures.Column](), Complements()
         if is_pooled:
             totals, complements, sites = exchange.pool(sites, is_by_site)

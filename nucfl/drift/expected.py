@@ -20,6 +20,7 @@ from nucfl.drift.reference import InputFigures, InputReference
 _DEVIATIONS, _BLIND_DEVIATIONS, _STRETCH = 3, 5, 1.25
 # A file is often of one age group, however few of them training had. Children are another matter.
 _AGE, _YOUNGEST_ADULT, _OLDEST = re.compile(r"(?<![a-z])(age|alter|edad)(?![a-z])"), 14, 120
+_SIGNED_VALUES = 3
 _ROWS_A_PERSON = 10  # assumed where the rows come in groups, and no profile counted the people
 
 
@@ -39,6 +40,14 @@ class Expected:
     flag: int | None = None  # the lower of its two values
     is_used: bool = True  # by the model
     federation: "Expected | None" = None  # where this is a site's own
+    is_signed: bool = False
+
+    def allow_signs(self, values: Floats) -> "Expected":
+        """Moments cannot tell a long tail above 0 from a spread across it, but new values can.
+        A missing code is one negative value, and a signed measurement has many."""
+        may_be_signed = not self.figures.cuts and (self.mean or 0) < 2 * self.deviation
+        is_signed = may_be_signed and len(np.unique(values[values < 0])) >= _SIGNED_VALUES
+        return replace(self, is_signed=True) if is_signed else self
 
     @property
     def categories(self) -> Mapping[str, float]:
@@ -104,7 +113,7 @@ class Expected:
     @property
     def _is_positive(self) -> bool:
         """As far as moments show it. A mean under a third of the deviation may be a centre."""
-        return 3 * (self.mean or 0) > self.deviation > 0
+        return not self.is_signed and 3 * (self.mean or 0) > self.deviation > 0
 
     @property
     def _lognormal(self) -> tuple[float, float]:

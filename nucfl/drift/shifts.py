@@ -109,6 +109,7 @@ def check_numbers(own: Expected, values: Floats) -> Iterator[Shift]:
     rows, values = len(values), values[~np.isnan(values)]
     if len(values) < FEWEST_PEOPLE or not own.is_used:
         return
+    own = own.allow_signs(values)
     if shift := _find_other_coding(own, values):
         yield shift
         return

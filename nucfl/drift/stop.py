@@ -126,7 +126,8 @@ def _word(shift: Shift, options: ReadOptions, is_table: bool) -> Stop:
         remedies += [Remedy("confirm", [name])] * shift.empties
     elif shift.key:
         example = {"factor": "NUMBER", "values": "{ ITS_VALUE = MODEL_VALUE, ... }"}[shift.key]
-        line = shlex.quote(f"data.map.{name}.{shift.key}={example}")
+        key = ".".join(options.locate(("map", name, shift.key)))
+        line = shlex.quote(f"data.{key}={example}")
         advice = f" Say how to convert it: --set {visible(line)}."
     return Stop(f"{visible(name)} {shift.problem}.{advice}", remedies=remedies, subject=name)
 

@@ -48,7 +48,7 @@ def test_a_server_cannot_widen_a_sites_policy(run, real_sites, monkeypatch, shar
     greedy = {"calibration.loss": "global-dca", "decision.coverage": 0.5}
     run(greedy, engine=sites)
     result = run({**greedy, "posthoc.source": "donated"}, engine=sites)
-    assert answered(sites, "a") == expected | ({"profile"} if expected else set())
+    assert answered(sites, "a") == expected | ({"profile", "tails"} if expected else set())
     assert ("loss" in result.history[0]["clients"]["a"]) == (share != "none")
     assert any(
         f"Withheld: logits and labels of up to 5 holdout rows (share = {share})" in line
@@ -103,7 +103,7 @@ def test_min_rows_withholds_each_sum_over_fewer(run, real_sites):
     sites = real_sites()
     sites.start("a", min_rows=12, share="samples")  # 12 rows in its holdout, and 12 to test
     summary = run({"decision.coverage": 0.5}, engine=sites).summary
-    assert answered(sites, "a") == {"profile", "test", "assessment"}
+    assert answered(sites, "a") == {"profile", "tails", "test", "assessment", "cohort-column"}
     assert summary["scope"]["decision"] == {"sites": ["b", "c"], "missing": ["a"]}
     assert "(--min-rows 12)" in str(sites.logs["a"])
     run({"posthoc.source": "donated"}, engine=sites)

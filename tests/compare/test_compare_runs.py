@@ -147,6 +147,7 @@ def test_a_sweep_from_before_shrinking_goes_on_only_with_the_exact_fit(out, tmp_
 def test_a_sweep_that_an_earlier_release_began_keeps_its_defaults(tmp_path):
     sweep = written(tmp_path, f"{BASE}[methods]\nplain = {{}}")
     earlier = ["model.name=mlp", "training.keep=last", "posthoc.method=temperature", "rounds=1"]
+    earlier += ["decision.per_class=false"]
     compare(sweep, out := tmp_path / "out", assignments=earlier)
     for path in out.glob("runs/*/*/*/*.json"):
         record = json.loads(path.read_text())

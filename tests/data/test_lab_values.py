@@ -76,11 +76,12 @@ def test_settings_go_before_the_limit(save):
     assert read_site(save(["<0.01"]), ReadOptions(confirm=["*"])).columns[0].categories == ["<0.01"]
 
 
-def test_new_rows_may_hold_limits(save, caplog):
+def test_new_rows_may_hold_limits(save):
     schema = read_site(save(NUMBERS), ReadOptions()).describe()
     assert read(pd.DataFrame({"crp": ["<0.5"]}), ReadOptions(), schema, keep="inputs").x == 0.5
-    assert read(save(["<0.5", ">90"]), ReadOptions(), schema).x[:2, 0].tolist() == [0.5, 90]
-    assert "In crp, a number after < or >" in caplog.text
+    rows = read(save(["<0.5", ">90"]), ReadOptions(), schema)
+    assert rows.x[:2, 0].tolist() == [0.5, 90]
+    assert "In crp, a number after < or >" in str(rows.notes)
 
 
 def test_a_limit_is_converted_with_its_column(save):

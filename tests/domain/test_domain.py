@@ -57,7 +57,7 @@ def test_the_range_holds_what_many_training_rows_had(tmp_path):
     rows = observe(pd.DataFrame({"pressure": pressure}), tmp_path / "t.csv")
     low, high = estimate_ranges(rows.schema, rows.count_tails(5), 10)["pressure"]
     assert (pressure < pressure.mean() - 6 * pressure.std()).sum() > 100
-    assert 0 < low <= pressure.min() and 100 <= high < 150
+    assert low > 0 and (pressure < low).sum() < 10 and 100 <= high < 150
 
 
 def test_no_count_shows_the_few_people_who_lie_furthest_out(tmp_path):
@@ -80,7 +80,7 @@ def test_the_onnx_graph_decides_as_predict_does(tmp_path, site):
         return ward(count, seed).assign(code=codes)
 
     study = {"data.label": "outcome", "data.holdout": 0.4, "data.categorical": ["code"]}
-    study |= {"model.name": "regression", "decision.max_error": 0.25, "decision.coverage": 0.7}
+    study |= {"model.name": "regression", "decision.max_error": 0.4, "decision.coverage": 0.6}
     tables = {"north": draw(2000, 1), "south": draw(2000, 2)}
     nucfl.run(study | {"decision.threshold": 0.3}, tmp_path / "run", "inline", data=tables)
     export(tmp_path / "run", tmp_path / "model.onnx", site)

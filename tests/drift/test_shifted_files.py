@@ -237,3 +237,17 @@ def test_an_array_stops_on_another_scale_but_not_for_holding_one_class(tmp_path)
     assert sum(len(model.predict(x[y == digit])) for digit in range(10)) == len(x)
     for factor in (16, 1 / 16):
         assert "- Feature" in stop_of(model, x[:100] * factor)
+
+
+@pytest.mark.parametrize("mean", [0.4, 0.7, 1.5])
+def test_a_measurement_of_both_signs_is_not_taken_for_a_positive_one(tmp_path, mean):
+    """The model has moments alone, which would also fit a long tail above 0."""
+    rng = np.random.default_rng(0)
+    old, new = (pd.DataFrame({"excess": rng.normal(mean, 1, 600)}) for _ in range(2))
+    old.assign(label=np.arange(600) % 2).to_csv(tmp_path / "old.csv", index=False)
+    schema = merge_schemas({"site": read_site(tmp_path / "old.csv", ReadOptions()).describe()})
+    weights = build_module("linear", schema.encoded_shape, 2).state_dict()
+    card = Card(model="linear", data_schema=schema, reading=ReadOptions())
+    save_model(tmp_path / "model.safetensors", weights, card)
+    assert set(nucfl.load(tmp_path).predict(new).reason) == {""}
+    assert "excess" in stop_of(nucfl.load(tmp_path), new * 18)

@@ -162,7 +162,9 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
     )
     assert (result.vector == without.vector).all()
     identity = result.summary["identity"] | {"study": without.summary["identity"]["study"]}
-    assert {**result.summary, "external": {}, "identity": identity} == without.summary
+    members_only = {"external": {}, "cohort": result.summary["cohort"] | {"external": {}}}
+    assert {**result.summary, **members_only, "identity": identity} == without.summary
+    assert list(result.summary["cohort"]["external"]) == ["c"]
 
     rows, found = pd.read_csv(last), result.summary["external"]["c"]["clinical"]
     risks = nucfl.load(result.path).predict_proba(rows)[:, 0]

@@ -39,6 +39,7 @@ MASKED = {"rounds": 2, "privacy.secure_aggregation": True, "evaluation.every": 0
 PRIVATE = {
     "rounds": 3,
     "privacy.epsilon": 2,
+    "decision.per_class": False,
     "data.classes": ["ill", "well"],
     "data.bounds": {"age": [0, 120]},
     "data.categories": {"ward": ["a", "b", "c"]},

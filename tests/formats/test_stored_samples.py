@@ -52,8 +52,12 @@ def read_rounds(path):
 
 def assert_predicts(command, expected, *arguments):
     command("predict", *arguments, "data/new.csv", "--out", "now.csv")
-    before = pd.read_csv(f"expected/{expected}.csv")
-    pd.testing.assert_frame_equal(pd.read_csv("now.csv")[before.columns], before, atol=1e-5)
+    before, now = pd.read_csv(f"expected/{expected}.csv"), pd.read_csv("now.csv")
+    # No training row lacked a ward, so those that do are now referred.
+    assert all(pd.read_csv(path).ward.notna().all() for path in PATHS)
+    lacking = pd.read_csv("data/new.csv").ward.isna()
+    assert set(now.decision[lacking]) == {"refer"}
+    pd.testing.assert_frame_equal(now[before.columns][~lacking], before[~lacking], atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,7 @@ def test_a_sites_model_is_adapted_in_its_own_folder_and_the_earlier_one_is_kept(
     command("predict", "site", "data/new.csv", "--out", "now.csv")
     now, released = pd.read_csv("now.csv"), pd.read_csv("expected/adapted.csv")
     assert now["p_ill"].values == pytest.approx(released["p_ill"].values, abs=2e-3)
-    assert (now["set"] != released["set"]).sum() <= 1
+    assert now["label"].tolist() == released["label"].tolist() and now["set"].notna().all()
     assert Path("site/earlier-1/model.safetensors").read_bytes() == before
     assert read_json("site/site.json")["rows"].keys() >= {"calibration", "conformal"}
 
@@ -114,7 +118,9 @@ def test_a_monitors_history_goes_on_and_counts_no_row_twice(command):
     assert len(list(Path("site/monitor").glob("history-*"))) == 1
     (accepted, sets), released = now["promises"], before["promises"][1]
     # The guarantees now share their level with more tests, so the sets' margin is wider.
-    assert sets.pop("allowed") >= released.pop("allowed") and sets == pytest.approx(released)
+    assert sets.pop("allowed") >= released.pop("allowed")
+    # Four rows lack a ward, and now count neither for nor against a guarantee.
+    assert sets == pytest.approx(released | {"rows": 76, "tested_rows": 116})
     # A row with an empty set is no longer accepted, but the release's counts stand.
     earlier = [accepted[f"tested_{count}"] - accepted[count] for count in ("misses", "rows")]
     assert earlier == before["looks"][0]["counts"]["Accepted, and wrong"]

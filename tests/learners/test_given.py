@@ -79,7 +79,7 @@ def test_the_report_leads_with_the_model_as_given(finished, capsys):
     assert "As given, at each site" in page and "Recalibrated" in page
     for text in (page, capsys.readouterr().out):
         assert "As given" in text
-        assert not [w for w in ("Trained at", "Training", " round", "β", "as trained") if w in text]
+        assert not [w for w in ("Trained at", "Training", " round", "β", "As trained") if w in text]
 
 
 def test_the_result_is_used_as_any_model_is(finished, tmp_path):
@@ -191,7 +191,10 @@ def test_real_sites_give_the_same_figures_and_keep_their_own(tmp_path, real_site
     for name in tables:
         sites.start(name, tmp_path / name if name == "south" else None, min_rows=5)
     summary = sites.launch(config := load_real_config(RISK), tmp_path / "run").summary
-    assert summary.given.metrics.clinical.model_dump() == given.model_dump()
+    # Each site's floor merges the cells of a curve in its own way.
+    curves = {"curve": True, "sites": {"__all__": {"curve", "thresholds"}}}
+    real = summary.given.metrics.clinical
+    assert real.model_dump(exclude=curves) == given.model_dump(exclude=curves)
     assert summary.given.without_risk == 25
     assert agrees(read_site_summary(tmp_path / "south").given.clinical, tables["south"].dropna())
     assert "<h2>As given, " in (tmp_path / "south" / "report.html").read_text()

@@ -61,7 +61,10 @@ def test_it_is_judged_with_its_calibration_and_can_be_given_again(first, tables,
     ("change", "words"),
     [
         (lambda t: t.drop(columns="glucose"), "lacks columns that the model needs: glucose"),
-        (lambda t: t.assign(glucose=t.glucose / 18), "glucose"),
+        (
+            lambda t: t.assign(glucose=t.glucose / 18),
+            r"(?s)glucose looks like.*site_map.west.glucose",
+        ),
         (lambda t: t.assign(sex=t.sex.map({"f": "w", "m": "h"})), "sex"),
         (lambda t: t.assign(died=t.died + 1), "label_map"),
         (lambda t: t.assign(died=1 - t.died), "the wrong way round .*at west"),

@@ -31,7 +31,7 @@ def test_parameter_counts(name, shape, classes, count):
 
 
 def test_a_config_knows_the_name_of_every_architecture():
-    assert set(BUILT_IN_MODELS) == {*ARCHITECTURES, "auto", "regression"}
+    assert set(BUILT_IN_MODELS) == {*ARCHITECTURES, "auto", "regression", "given"}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

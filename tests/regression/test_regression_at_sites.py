@@ -92,10 +92,12 @@ def test_no_sum_is_opened_without_a_site_and_the_fit_goes_on_when_it_is_back(run
 def test_a_site_refuses_a_smaller_cohort_that_an_edited_server_asks_for(run, start, monkeypatch):
     sites, study = start()
 
-    def ask(run, state, request):
-        return run.federation.ask(request, state.cohort[: 2 if state.steps else 3]).sums
+    sizes = iter([3])
 
-    monkeypatch.setattr("nucfl.learners.regression.learner._ask", ask)
+    def ask(run, cohort, request):
+        return run.federation.ask(request, cohort[: next(sizes, 2)]).sums
+
+    monkeypatch.setattr("nucfl.learners.regression.learner.ask_cohort", ask)
     monkeypatch.setattr("nucfl.privacy.secagg.journal.Journal.load_cohort", lambda *_: None)
     with pytest.raises(QuorumLostError):
         run(study, engine=sites)

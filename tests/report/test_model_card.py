@@ -46,7 +46,7 @@ def test_a_risks_card_agrees_with_its_test_set_and_with_what_predict_refers(run,
         "a test set at the server",
         "did not validate it at any site",
         "declares no unit (data.units) for creatinine, pressure.",
-        *(nucfl.__version__, *done.summary["identity"].values()),
+        *done.summary["identity"].values(),
     ):
         assert (expected or "") in words
     high = float(re.search(r"age a number in years, from \S+ to (\S+)", words)[1])

@@ -50,7 +50,7 @@ def test_a_real_run_ends_with_a_page_that_quotes_its_summary(tmp_path):
     assert f"T = {summary['temperature']:.4f}" in words
     assert "holds the true class at least 80%" in words
     assert "assume that new data is like the federation's" in words
-    assert len(plots_of(tmp_path / "run")) == 8
+    assert len(plots_of(tmp_path / "run")) == 9
     for name in plots_of(tmp_path / "run"):
         assert (tmp_path / "run" / "plots" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
     assert dict(matplotlib.rcParams) == settings

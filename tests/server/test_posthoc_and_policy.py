@@ -78,7 +78,7 @@ def test_promises_are_measured_on_the_test_rows(run, rows):
 def test_a_small_holdout_gets_no_promise(run):
     summary = run({"decision": {"max_error": 0.01, "coverage": 0.99}}).summary
     assert summary["decision"]["accept_threshold"] is summary["decision"]["set_threshold"] is None
-    assert "too small" in summary["notes"][0] and "conformal rows" in summary["notes"][1]
+    assert "too small" in str(summary["notes"]) and "297 conformal rows" in str(summary["notes"])
 
 
 def test_only_consenting_sites_donate_and_at_most_five_rows(run):

@@ -135,7 +135,8 @@ def test_a_site_with_no_holdout_inherits_no_guarantee_or_holdout(run, base, rows
         {**GUARANTEED, "data.sites": [*base["data"]["sites"], rows("tiny", 3)], "data.holdout": 0.1}
     )
     card = nucfl.load(done.path, site="tiny").card
-    assert (card.has_sets, card.held_out, card.scope) == (False, None, {})
+    assert (card.has_sets, card.scope) == (False, {})
+    assert sum(card.held_out[0].values()) == 1  # its own test row, and none of the federation's
     show_summary(RunFolder(done.path).summary(), done.path)
     assert "cannot support every guarantee at tiny." in capsys.readouterr().out
 

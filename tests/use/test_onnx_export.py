@@ -65,7 +65,7 @@ def test_table_with_missing_values_and_categories(make_run, patients, patients_c
     assert [column["name"] for column in facts["columns"]] == list(patients)[:4]
     patients.loc[2, ["pain", "sex"]] = np.nan
     age = patients["age"].mean() + 6 * patients["age"].std(ddof=0) * np.array([-1, 1])
-    assert facts["ranges"][1] == pytest.approx(age.tolist())
+    assert facts["ranges"][1] == pytest.approx([0, age[1]])  # its mean keeps well clear of 0
     assert (facts["ranges"][3], facts["fewest_inputs"]) == (None, 2)
     coded = patients.assign(sex=patients["sex"].map(facts["columns"][3]["codes"]))
     assert_same(session, coded.iloc[:, :4].to_numpy(float), Model.load(run).predict_proba(patients))

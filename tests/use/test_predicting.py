@@ -152,7 +152,9 @@ def test_bad_input_and_destinations(make_run, patients, patients_csv, tmp_path):
         "lacks columns that the model needs: age": lambda: model.predict_proba(
             patients.drop(columns="age")
         ),
-        "'old' is not a number": lambda: model.predict_proba(patients.assign(age="old")),
+        "age has old, where the model takes a number": lambda: model.predict_proba(
+            patients.assign(age="old")
+        ),
         "sex should be text": lambda: model.predict_proba(np.ones((2, 4))),
         "columns weight, age, pain, sex": lambda: model.predict_proba(np.ones((2, 3))),
         "does not exist": lambda: predict(run, tmp_path / "absent.csv"),

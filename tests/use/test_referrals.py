@@ -85,7 +85,9 @@ def test_images_that_are_blank_or_on_another_scale(make_run, predicted, tmp_path
 
 
 def test_every_bad_column_of_new_rows_is_named_at_once(make_run, predicted, patients, patients_csv):
-    with pytest.raises(InputError, match=r"(?s)3 problems.*needs: sex.*weight: 'big'.*age: 'old'"):
+    with pytest.raises(
+        InputError, match=r"(?s)3 problems.*needs: sex.*weight has big.*age has old"
+    ):
         predicted(
             make_run(patients_csv), patients.drop(columns="sex").assign(age="old", weight="big")
         )

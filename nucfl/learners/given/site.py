@@ -1,5 +1,6 @@
 """A site's half: holding its file to the given model, and the model to the approved hash."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -19,9 +20,11 @@ from nucfl.core import (
     are_counts,
     published_floor,
 )
+from nucfl.data.dataset import NewDataset
 from nucfl.data.dictionary.absent import check_lacking, held_columns
 from nucfl.data.findings import Finding, raise_stops, unconfirmed
 from nucfl.data.splits import people_of, pool
+from nucfl.drift.stop import find_shifts
 from nucfl.errors import Fault, InputError
 from nucfl.evaluation.bins import EvaluationBins
 from nucfl.models.given import AsGiven, hash_model
@@ -74,6 +77,10 @@ class HoldToModel(Protection):
             *rows.unnamed,
         ]
         raise_stops(unconfirmed(findings, own), whole.origin, own)
+        if not schema.risk_column:  # a site of a validation may well have other risks
+            new = NewDataset(**vars(whole.conform(schema)) | {"findings": ()})
+            stops = (replace(s, code="does-not-fit") for s in find_shifts(new, schema, None, own))
+            raise_stops(stops, whole.origin, own)
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         approved, plan = self._config.model.source_hash, job.instruction.plan

@@ -124,13 +124,13 @@ def test_a_tiny_site_still_trains_and_keeps_its_own_figures(run, clinics):
 def test_every_command_works_on_the_published_models(run, clinics, tmp_path):
     result = run({"data.sites": clinics([500, 300, 60, 12]), "decision.coverage": 0.6})
     [new] = map(type(tmp_path), clinics([150], seed=1))
-    assert read_simulated_sites(result.path)["s02"].changes["rows"] == 0
+    assert read_simulated_sites(result.path)["s02"].summary.borrowed == ["sets"]
     for site in (None, "s00", "s02"):
         predict_file(result.path, new, tmp_path / f"of-{site}.csv", site=site)
         assert pd.read_csv(tmp_path / f"of-{site}.csv")["set"].notna().any()
         findings, _ = monitor_file(result.path, new, None, site, [])
         assert findings.outputs and not findings.outputs.alarm
-    assert "sets were not tested" in str(findings.notes)
+    assert findings.guarantees  # those of the federation, whose thresholds it borrowed
     card, _ = adapt_model(result.path, new, tmp_path / "adapted", [])
     assert card.has_sets and card.held_out and card.held_out_low is None
     pd.read_csv(new).eval("u = u + 1.5").to_csv(new, index=False)

@@ -83,8 +83,9 @@ def test_the_traffic_of_a_default_run_holds_no_sites_own_update(base, real_sites
     assert not any(value in traffic for value in own)
     # Nor does it travel in another form: the only arrays that leave are uniform bytes.
     sent = [pair for *_, reply in default.exchanged for pair in reply.content.items()]
-    assert {name for name, _ in sent} == {ENVELOPE, records.METRICS, wire.MASKED + "update"}
-    vectors = [from_record(own)[wire.VECTOR] for name, own in sent if name.startswith(wire.MASKED)]
+    masked = [wire.MASKED + "update", wire.MASKED + "cohort-total"]
+    assert {name for name, _ in sent} == {ENVELOPE, records.METRICS, *masked}
+    vectors = [from_record(own)[wire.VECTOR] for name, own in sent if name == masked[0]]
     assert len(vectors) == 3 * 3
     assert all(chisquare(np.bincount(v >> 4, minlength=16)).pvalue > 1e-9 for v in vectors)
 
@@ -367,9 +368,8 @@ def test_the_statement_and_the_report_say_what_was_masked(run):
     statement = masked.summary["privacy"]
     assert statement["secure_aggregation"] == "updates"
     assert "each site's own statistics" in statement["headline"]
-    assert [own["what"] for own in statement["sent"] if own["protection"] != "none"] == [
-        "a model update"
-    ]
+    update, cohort = (own["what"] for own in statement["sent"] if own["protection"] != "none")
+    assert update == "a model update" and cohort.startswith("for the table of the cohort")
     sent = {own["what"] for own in statement["sent"]}
     assert sent >= {"the update's norm", "its public identity key", "the training loss"}
     everything = run({"privacy.secure_aggregation": True, "rounds": 1})

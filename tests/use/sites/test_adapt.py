@@ -100,7 +100,7 @@ def test_an_earlier_model_is_kept_and_guarantees_can_be_asked_for(
         (lambda rows: rows[:5], [], "at least 10 labelled rows"),
         (lambda rows: rows[:50].drop(columns="label"), [], "at least 100 rows without labels"),
         (lambda rows: rows.assign(label="mumps"), [], "labels mumps"),
-        (lambda rows: rows.assign(a=rows.a + 500), [], "check their units"),
+        (lambda rows: rows.assign(a=rows.a + 500), [], "a looks like another unit"),
         (lambda rows: rows.drop(columns="b"), [], "lacks columns"),
         (lambda rows: rows.assign(label=""), ["--set=decision.coverage=0.9"], "takes labels"),
         (lambda rows: rows, ["--set=decision.coverage=9"], "decision.coverage"),

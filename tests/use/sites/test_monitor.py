@@ -156,7 +156,7 @@ def test_arrays_and_image_folders_bring_their_labels(tmp_path, command, monkeypa
     for data, labelled in (("swapped.npz", 120), ("images", 40), ("images/dark", 0)):
         command("monitor", "run", data)
         assert findings(tmp_path / "run")["labelled"] == labelled
-        assert ("True class not in the set" in alarms(tmp_path / "run")) == bool(labelled)
+        assert ("not in the set, class dark" in str(alarms(tmp_path / "run"))) == bool(labelled)
 
 
 @pytest.mark.parametrize("damage", [b"", b"not a history"])
