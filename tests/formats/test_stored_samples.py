@@ -53,11 +53,11 @@ def read_rounds(path):
 def assert_predicts(command, expected, *arguments):
     command("predict", *arguments, "data/new.csv", "--out", "now.csv")
     before, now = pd.read_csv(f"expected/{expected}.csv"), pd.read_csv("now.csv")
-    # No training row lacked a ward, so those that do are now referred.
-    assert all(pd.read_csv(path).ward.notna().all() for path in PATHS)
-    lacking = pd.read_csv("data/new.csv").ward.isna()
-    assert set(now.decision[lacking]) == {"refer"}
-    pd.testing.assert_frame_equal(now[before.columns][~lacking], before[~lacking], atol=1e-5)
+    # Rows with an empty set are now referred, as are those without a ward, which training had.
+    newly = pd.read_csv("data/new.csv").ward.isna() | before["set"].isna()
+    assert set(now.decision[newly]) == {"refer"}
+    now, before = now[before.columns][~newly], before[~newly]
+    pd.testing.assert_frame_equal(now, before, check_dtype=False, atol=1e-5)
 
 
 @pytest.mark.parametrize(

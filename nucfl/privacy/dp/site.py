@@ -61,6 +61,11 @@ _OUTSIDE_EPSILON = (
     "without noise. Keep them at the site, and share the federation's model instead."
 )
 _UNHASHED_DATA = ("confirm", "inputs", "units", "map", "site_map", "image_path")
+# An earlier release's ledger was hashed without these keys.
+_HASHED_IF_SET = {
+    "model": ("penalty", "splines", "risk_column", "source", "source_hash", "architecture"),
+    "evaluation": ("folds",),
+}
 
 
 class Noise(Protection):
@@ -252,9 +257,8 @@ def _accounted_settings(config: Config) -> dict[str, Any]:
     settings = config.model_dump(mode="json", exclude=ignored)
     settings["privacy"]["secure_aggregation"] = config.privacy.secure_aggregation is True
     settings["strategy"] |= {"fraction": 1.0, "timeout": 600.0, "min_clients": None}
-    for key in ("penalty", "splines"):  # an earlier release's ledger was hashed without these
-        if not settings["model"][key]:
-            del settings["model"][key]
+    for section, keys in _HASHED_IF_SET.items():
+        settings[section] = {k: v for k, v in settings[section].items() if v or k not in keys}
     # The hash covers the rows too, so these keys, which only choose and read them, can stay out.
     settings["data"] = {k: v for k, v in settings["data"].items() if k not in _UNHASHED_DATA}
     settings["data"]["group"] = config.data.named_group
