@@ -61,7 +61,7 @@ class InputMove(BaseModel):
         """For a table with `InputMoves.headings`."""
         size = ""
         if self.size is not None:
-            size = f"{100 * self.size:+.0f} points" if self.category else f"{self.size:+.2f} SD"
+            size = f"{100 * self.size:+z.1f} points" if self.category else f"{self.size:+z.2f} SD"
         sides = self.reference, self.new
         gaps = ("" if side.missing is None else f"{side.missing:.0%}" for side in sides)
         result = ", ".join(["shifted"] * self.is_shifted + [*self.moved]) or "no"

@@ -73,7 +73,7 @@ def show(browser, page, width):
 
 @pytest.mark.parametrize("width", [1280, 360])
 @pytest.mark.parametrize(
-    ("name", "plots"), [("run", 8), ("many", 8), ("audit", 4), ("risks", 8), ("comparison", 2)]
+    ("name", "plots"), [("run", 8), ("many", 8), ("audit", 4), ("risks", 9), ("comparison", 2)]
 )
 def test_a_page_stands_alone_and_fits_the_screen(browser, pages, name, plots, width):
     show(browser, pages[name], width)

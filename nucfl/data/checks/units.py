@@ -30,7 +30,7 @@ _CONVERSIONS = {
         "weight|wt|birthweight": [Conversion(2.2046), Conversion(1000)],
         "height|ht": [Conversion(2.54), Conversion(39.37), Conversion(100)],
         "calcium": [Conversion(4.008)],
-        "pa?c?o2|pafi": [Conversion(7.5)],
+        "pa?c?o2|pafi|(r?[sd]|sys|dia|mean)?bp|systolic|diastolic": [Conversion(7.5)],
         "alb|albumin|ha?emoglobin|hgb|hb|crp": [Conversion(10)],
         "bili|bilirubin": [Conversion(17.1)],
         "gluc?|glucose|sugar": [Conversion(18)],

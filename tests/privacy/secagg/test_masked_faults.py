@@ -158,7 +158,8 @@ def test_a_site_that_withholds_leaves_the_cohort_and_sends_no_zeros(
     assert masked.history[0]["metrics"] == pytest.approx(plain.history[0]["metrics"], abs=1e-5)
     np.testing.assert_allclose(masked.vector, plain.vector, rtol=0, atol=1e-6)
     sent = {record for name, _, reply in sites.exchanged if name == "c" for record in reply.content}
-    assert sent - {"nucfl"} == {VECTOR_RECORD + n for n in ("profile", "input-moments", "update")}
+    of_training_rows = ("profile", "input-moments", "tails", "update")
+    assert sent - {"nucfl"} == {VECTOR_RECORD + name for name in of_training_rows}
     assert any("Withheld" in line and "--min-rows 20" in line for line in sites.logs["c"])
 
 
