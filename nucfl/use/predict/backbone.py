@@ -52,7 +52,8 @@ class FinishedBackbone:
         with progress_bar("Computing features", len(rows)) as advance:
             for chunk in chunks(rows, 64):
                 if chunk.ndim > 2:
-                    blank[done : done + len(chunk)] = is_flat(by_input(torch.tensor(chunk)))
+                    flat = is_flat(by_input(torch.tensor(chunk)))
+                    blank[done : done + len(chunk)] = flat.numpy()
                 yield extract(self.backbone, chunk).clip(*bounds)
                 done += len(chunk)
                 advance(len(chunk))
