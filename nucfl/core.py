@@ -152,6 +152,7 @@ class Federation:
     """Whatever holds rows: the sites of a run, the nodes of a Flower app, or one local pool."""
 
     classes: int
+    output: int | None = None  # which of a model's risks its queries are about, as in `Query`
     floor: int = 1  # the fewest people that a figure made from its sums may describe
 
     def each(self, request: Request) -> Iterator[tuple[str, Arrays]]:

@@ -9,10 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
+from pydantic import NonNegativeInt, SerializerFunctionWrapHandler, model_serializer
+
 from nucfl.core import Arrays, Federation, Floored, Request, Split
 
 if TYPE_CHECKING:
     from nucfl.calibration.metrics import Floats, Labels, Mask
+
+
+Reading = Literal["known", "every", "outcomes"]
 
 
 class Predictions(Protocol):
@@ -20,6 +25,10 @@ class Predictions(Protocol):
 
     @property
     def labels(self) -> Labels: ...
+
+    @property
+    def outcomes(self) -> Floats | None:
+        """Each row's time and event, or its findings, where a class is not the whole outcome."""
 
     @property
     def logits(self) -> Floats: ...
@@ -59,6 +68,17 @@ class Query(Request):
     # Under a floor it is given blurred logits: "fully" if it is asked about model after model.
     blurred: ClassVar[Literal["fully", "lightly"] | None] = "lightly"
 
+    # It reads the rows whose outcome is "known", or "every" row, or the "outcomes" with no model.
+    reads: ClassVar[Reading] = "known"
+
+    # A model of a time or of findings has risks, each of which `Task.view` shows as two classes.
+    output: NonNegativeInt | None = None
+
+    @model_serializer(mode="wrap")
+    def _omit_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Privacy ledgers hold hashes of queries that lack this field."""
+        return {k: v for k, v in serialize(self).items() if k != "output" or v is not None}
+
     def compute(self, predictions: Predictions) -> Arrays:
         raise NotImplementedError
 
@@ -84,6 +104,7 @@ class StoredPredictions:
     side_columns: Mapping[str, Any] = field(default_factory=dict)
     floor: int = 1
     regression_logits: Floats | None = None
+    outcomes: Floats | None = None
 
     @property
     def people(self) -> Labels | None:
@@ -102,7 +123,7 @@ class BlurredPredictions:
     def __init__(self, exact: Predictions, blur: Callable[[Floats, str], Floats]) -> None:
         self.labels, self.groups, self.people = exact.labels, exact.groups, exact.people
         self.side_columns, self.floor = exact.side_columns, exact.floor
-        self.features, self.inputs = exact.features, exact.inputs
+        self.features, self.inputs, self.outcomes = exact.features, exact.inputs, exact.outcomes
         # What a network adds gets noise of its own size, so that a small gain can still be seen.
         if (alone := exact.regression_logits) is None:
             self.regression_logits, self.logits = None, blur(exact.logits, "model")
@@ -116,7 +137,8 @@ def take_rows(rows: Predictions, places: Labels | Mask) -> StoredPredictions:
     columns = {name: values[places] for name, values in rows.side_columns.items()}
     alone = None if rows.regression_logits is None else rows.regression_logits[places]
     logits, labels = rows.logits[places], rows.labels[places]
-    return StoredPredictions(logits, labels, groups, columns, regression_logits=alone)
+    outcomes = None if rows.outcomes is None else rows.outcomes[places]
+    return StoredPredictions(logits, labels, groups, columns, 1, alone, outcomes)
 
 
 class Pool(Federation):

@@ -12,6 +12,7 @@ from flwr.app import Context, Message
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats
+from nucfl.calibration.query import Predictions
 from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
 from nucfl.client.training import Trainer
@@ -67,7 +68,8 @@ class Job:
     floor: int = 1  # the fewest people in any cell of a query's answer
     is_pooled: bool = False  # the server opens this answer only in a sum over all sites
     screen: Callable[[Floats], Floats] = _refuse_overflow
-    blur: Callable[[Floats, str], Floats] | None = None  # given logits, and whose they are
+    # It is given some rows, logits of those rows, and which part of the model they are from.
+    blur: Callable[[Predictions, Floats, str], Floats] | None = None
     train: Callable[[TrainingLoop, Trainer], Trained] = lambda loop, trainer: loop(trainer)
     memo: dict[str, Any] = field(default_factory=dict)  # what the message's requests share
 

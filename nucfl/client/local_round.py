@@ -48,7 +48,8 @@ def _make_trainer(
     rows: SiteRows, model: LocalModel, penalty: PenaltyMethod, lr: float, seed: int
 ) -> Trainer:
     config, network, (raw, labels) = rows.plan.config, model.network, rows.tensors("train")
-    settings, targets = config.training, model.task.encode(labels)
+    settings, people = config.training, rows.splits["train"].people
+    targets = model.task.encode(labels, rows.outcomes("train"), people, rows.fewest_cases)
     objective = model.task.objective(model.base_loss, penalty, targets, model.algorithm.logit_shift)
     seed_device(network.device, derive_seed(seed, "dropout"))
     generator = torch.Generator().manual_seed(seed)

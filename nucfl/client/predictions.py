@@ -12,6 +12,7 @@ from flwr.app import ArrayRecord
 from torch import Tensor
 
 from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.query import StoredPredictions
 from nucfl.client.gate import Job
 from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
@@ -37,6 +38,10 @@ class SplitPredictions:
     @cached_property
     def labels(self) -> Labels:
         return self.rows.tensors(self.split)[1].cpu().numpy()
+
+    @cached_property
+    def outcomes(self) -> Floats | None:
+        return self.rows.outcomes(self.split)
 
     @cached_property
     def logits(self) -> Floats:
@@ -128,3 +133,11 @@ def predict_split(job: Job, split: Split) -> SplitPredictions:
         return SplitPredictions(*parts)
     sent = records_of(job.message.content, ArrayRecord).get(FOLDS, ArrayRecord())
     return OutOfFoldPredictions(*parts, fits=from_record(sent))
+
+
+def read_outcomes(job: Job, split: Split) -> StoredPredictions:
+    """The split's rows with no logits, for a query that may come before there is a model."""
+    rows, schema = job.rows().splits[split], job.rows().plan.agreed
+    logits, labels = np.zeros((len(rows), 0)), rows.match_labels(schema)
+    outcomes = job.rows().outcomes(split)
+    return StoredPredictions(logits, labels, rows.people, floor=job.floor, outcomes=outcomes)

@@ -224,6 +224,14 @@ class SiteRows:
         rare = find_rare_classes(labels, people_of(self.data.train), self.floor)
         return torch.from_numpy(np.isin(labels, rare)).to(self.device) if len(rare) else None
 
+    @property
+    def fewest_cases(self) -> int:
+        """With fewer cases of a finding, the site's update would be about those few."""
+        return self.floor if self._has_floors and self.is_among_few else 1
+
+    def outcomes(self, split: Split) -> NDArray[np.float64] | None:
+        return self.splits[split].match_outcomes(self.plan.agreed)
+
     def _hide_rare_values(self, x: NDArray[np.float32]) -> Tensor:
         """Rows whose inputs will not train do not count as holders of a value."""
         kept = np.ones(len(x), bool) if self.blanked is None else ~self.blanked.cpu().numpy()

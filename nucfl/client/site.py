@@ -9,11 +9,12 @@ from typing import get_args
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from nucfl.calibration.blocks import total_people
 from nucfl.calibration.query import BlurredPredictions, Predictions, Query
 from nucfl.client.gate import Gate, Job, Keep, Rules, SiteRequest
 from nucfl.client.local_round import train_round
 from nucfl.client.model import LocalModel, ModelCache
-from nucfl.client.predictions import SplitPredictions, predict_split
+from nucfl.client.predictions import SplitPredictions, predict_split, read_outcomes
 from nucfl.client.rows import SiteRows, check_people, divide, keep_floors
 from nucfl.client.update import StateStore
 from nucfl.config.data import ReadOptions
@@ -100,7 +101,7 @@ class Site:
     def _answer(self, rules: Rules, request: Request, job: Job) -> Answer:
         match request:
             case Query():
-                return Answer(request.compute(_predict(job, request.split)))
+                return _answer_query(request, job)
             case SiteRequest():
                 return request.answer(job)
             case requests.LocalTraining():
@@ -172,7 +173,7 @@ class Site:
             protection.annotate(summary, rows)
         weights = job.model().network.state_dict() if self._keep else {}
         own = identify(own, weights)
-        summary.identity = own.identity
+        summary.identity, summary.outcome = own.identity, own.data_schema.outcome
         if self._keep is None:
             changes = SiteModel.of(federation, own, summary)
             return Answer(details={requests.OWN_MODEL: changes.model_dump_json()})
@@ -259,12 +260,19 @@ class Site:
 def _check_parameters(request: Request, plan: Plan) -> None:
     if request.split is None and not isinstance(request, requests.Delivery):
         return
-    classes, inputs = task_of(plan.agreed).outputs, plan.agreed.encoded_shape[0]
+    task, classes, inputs = (
+        task_of(plan.agreed),
+        len(plan.agreed.classes),
+        plan.agreed.encoded_shape[0],
+    )
     try:
+        if isinstance(request, Query):
+            task.check_query(request)
         request.check_parameters(classes, inputs)
         if isinstance(request, requests.Delivery):
-            (card := _read_card(request, plan)).calibrator.check(classes)
-            card.check(classes)
+            for card in task.split_card(_read_card(request, plan)):
+                card.calibrator.check(classes)
+                card.check(classes)
     except ValueError as error:
         raise InputError(
             f"The server asks for {request.wording} with parameters that do not suit the model: "
@@ -291,4 +299,16 @@ def _widen_domain(card: Card, rows: SiteRows, is_published: bool) -> Domain | No
 def _predict(job: Job, split: Split) -> Predictions:
     predictions: SplitPredictions = job.memo.setdefault(split, predict_split(job, split))
     predictions.floor = job.floor
-    return BlurredPredictions(predictions, job.blur) if job.blur else predictions
+    return predictions
+
+
+def _answer_query(query: Query, job: Job) -> Answer:
+    if query.reads == "outcomes":
+        return Answer(query.compute(read_outcomes(job, query.split)))
+    whole = _predict(job, query.split)
+    rows = job.model().task.view(whole, query.output, query.reads)
+    # The gate has counted the split's people, but not those whose outcome is known.
+    if rows is not whole and total_people(rows) < job.floor:
+        return Answer(withheld=f"that outcome is known for fewer than {job.floor} of its people")
+    blurred = BlurredPredictions(rows, partial(job.blur, rows)) if job.blur else rows
+    return Answer(query.compute(blurred))

@@ -27,7 +27,8 @@ def start_table(layout: Layout, config: Config) -> Cohort:
     """Its headings, with no figure yet."""
     schema, units = layout.schema, units_of(config.read_options())
     event = None if layout.event is None else schema.classes[layout.event]
-    cohort = Cohort(label=config.data.label, event=event, is_folded=bool(config.evaluation.folds))
+    label = config.data.labels[0]
+    cohort = Cohort(label=label, event=event, is_folded=bool(config.evaluation.folds))
     for block in layout.inputs:
         name = schema.columns[block.place].name
         is_number = block.kind == "moments"

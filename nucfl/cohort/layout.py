@@ -60,7 +60,7 @@ class Layout:
         self._add("limit", 1)
         self._add("splits", len(STAGES))
         self._add("events", len(STAGES))
-        classes = task.classes if len(task.classes) <= MOST_LEVELS else ()
+        classes = task.classes if task.has_classes and len(task.classes) <= MOST_LEVELS else ()
         self._add("outcome", len(classes), levels=classes)
         self.outcomes = classes if schema.columns and len(classes) <= _MOST_OUTCOMES else ()
         self.groups = 1 + len(self.outcomes)

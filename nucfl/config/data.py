@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from nucfl.config.mapping import ColumnMap
+from nucfl.config.outcomes import OutcomeKind
 from nucfl.config.settings import Names, Settings
 
 Share = Literal["none", "statistics", "samples"]
@@ -27,7 +28,9 @@ OWN_KEYS = ("map", "site_map", "confirm", "image_path")
 class _FileKeys(Settings):
     """The keys of [data] that say how a file is read."""
 
-    label: str = "label"
+    label: str | list[str] = "label"
+    label_separator: str | None = Field(default=None, min_length=1)
+    time: str | None = Field(default=None, min_length=1)
     columns: Names = Field(default_factory=list)
     inputs: Names = Field(default_factory=list)
     units: dict[str, str] = Field(default_factory=dict)
@@ -74,6 +77,30 @@ class _FileKeys(Settings):
     def _one_spelling_of_none(cls, group: str | None) -> str | None:
         return NO_GROUP if group and group.lower() == NO_GROUP else group
 
+    @field_validator("label")
+    @classmethod
+    def _distinct_findings(cls, label: str | list[str]) -> str | list[str]:
+        names = [label] if isinstance(label, str) else label
+        if not 0 < len({name.strip().lower() for name in names}) == len(names) <= 200:
+            raise ValueError("as a list, data.label names 1 to 200 different columns")
+        return label
+
+    @property
+    def labels(self) -> list[str]:
+        """The column of the label, or those of the findings."""
+        return [self.label] if isinstance(self.label, str) else self.label
+
+    @property
+    def outcome_kind(self) -> OutcomeKind | None:
+        """None for one class a row."""
+        if self.time:
+            return "time"
+        return "findings" if self.label_separator or self._lists_findings else None
+
+    @property
+    def _lists_findings(self) -> bool:
+        return isinstance(self.label, list)
+
     @property
     def named_group(self) -> str | None:
         """The column, array or folder that data.group names. Rows may be grouped without one."""
@@ -83,6 +110,9 @@ class _FileKeys(Settings):
 class ReadOptions(_FileKeys):
     """How a source is read. A finished model stores these, to read new files in the same way."""
 
+    label: str = "label"  # of a list, the first, by which a file's header is found
+    findings: Names = Field(default_factory=list)  # that list
+    event: str | None = None  # with `time`, the label's value that evaluation.positive names
     # The columns of evaluation.subgroups. They are no inputs, so a model does not store them.
     subgroups: tuple[str, ...] = Field(default=(), exclude=True)
     # Whether an epsilon is for the unit that data.group names, which the rows then cannot change.
@@ -93,6 +123,18 @@ class ReadOptions(_FileKeys):
     trains: bool = Field(default=True, exclude=True)
     risk_column: str | None = Field(default=None, exclude=True)
     risk_of: str | None = Field(default=None, exclude=True)
+
+    @property
+    def labels(self) -> list[str]:
+        return self.findings or [self.label]
+
+    @property
+    def outcome_columns(self) -> list[str]:
+        return [*self.labels, *filter(None, [self.time])]
+
+    @property
+    def _lists_findings(self) -> bool:
+        return bool(self.findings)
 
     def for_site(self, name: str | None) -> Self:
         """For a file that holds this one site's rows."""
@@ -155,5 +197,7 @@ class Data(_FileKeys):
     def read_options(self, subgroups: Sequence[str] = (), only_set: bool = False) -> ReadOptions:
         """With `only_set`, a key that was left at its default does not count as set."""
         keys = self.model_dump(include=set(_FileKeys.model_fields), exclude_unset=only_set)
+        if self._lists_findings:
+            keys |= {"label": self.labels[0], "findings": self.labels}
         options = ReadOptions(**keys)
         return options.model_copy(update={"subgroups": tuple(subgroups)}) if subgroups else options

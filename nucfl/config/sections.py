@@ -16,6 +16,7 @@ from pydantic import (
 
 from nucfl.config.data import Data, ReadOptions
 from nucfl.config.given import GIVEN, check_given, split_shares
+from nucfl.config.outcomes import check_outcome
 from nucfl.config.plugins import is_custom
 from nucfl.config.settings import Names, Settings
 from nucfl.errors import InputError, suggestion
@@ -148,6 +149,7 @@ class Evaluation(Settings):
     subgroups: Names = Field(default_factory=list)
     external: Names = Field(default_factory=list)
     folds: int | Literal["sites"] | None = None
+    horizon: float | None = Field(default=None, gt=0, lt=1e30)
 
     @field_validator("folds", mode="before")
     @classmethod
@@ -285,6 +287,11 @@ class Config(Settings):
             raise ValueError(f"data.holdout + data.test must be {limit}")
         return self
 
+    @model_validator(mode="after")
+    def _suits_the_outcome(self) -> Self:
+        check_outcome(self)
+        return self
+
     @property
     def trains(self) -> bool:
         return self.model.name != GIVEN
@@ -306,7 +313,7 @@ class Config(Settings):
             raise ValueError("[decision] rests on the sites' holdouts: set data.holdout above 0")
         if decision.per_class and not (decision.max_error or decision.coverage):
             raise ValueError("decision.per_class needs decision.coverage or decision.max_error")
-        if decision.sensitivity and not self.evaluation.positive:
+        if decision.sensitivity and not (self.evaluation.positive or self.data.outcome_kind):
             raise ValueError("decision.sensitivity needs evaluation.positive, the class to find")
         return self
 
@@ -339,6 +346,8 @@ class Config(Settings):
 
     def read_options(self, only_set: bool = False) -> ReadOptions:
         options = self.data.read_options(self.evaluation.subgroups, only_set)
+        if self.data.time:
+            options = options.model_copy(update={"event": self.evaluation.positive})
         if not self.trains:
             risk = {"risk_column": self.model.risk_column, "risk_of": self.evaluation.positive}
             options = options.model_copy(update={"trains": False, **risk})

@@ -26,7 +26,7 @@ from nucfl.errors import InputError, listing
 
 MAX_ARRAY_BYTES = 16 * 2**30
 CONTINUOUS = "A continuous outcome is not supported."
-SEVERAL_FINDINGS = "Several findings in one row's label are not supported yet."
+SEVERAL_FINDINGS = "Several findings take a table or manifest, with a list as data.label."
 _CUT_THEM = f"{CONTINUOUS} Cut it into a few classes before saving it."
 # zipfile raises RuntimeError for a password or an unknown compression.
 BAD_ARCHIVE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, gzip.BadGzipFile)

@@ -18,6 +18,7 @@ from nucfl.data.images.files import ImageFiles
 from nucfl.data.schema.conform import conform_columns, conform_pixels, conform_shape, pixel_range
 from nucfl.data.schema.features import Column, Moments, measure
 from nucfl.data.schema.naming import MISSING, in_order, map_labels, match_classes, normalize_value
+from nucfl.data.schema.outcome import Outcome, conform_outcomes
 from nucfl.data.schema.schema import Kind, Schema
 from nucfl.data.storage import Keys, Rows, as_keys, chunks, hash_key, load_if_small, transform
 from nucfl.errors import InputError, listing
@@ -98,6 +99,9 @@ class Dataset:
     places: NDArray[np.int64] | None = None
     source_rows: int = 0
     limited: Limited = UNLIMITED
+    # Of a time to an event, or several findings. data/schema/outcome.py has their layout.
+    outcome: Outcome | None = None
+    outcomes: NDArray[np.float64] | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -108,6 +112,7 @@ class Dataset:
             self,
             x=self.x[rows],
             y=self.y[rows],
+            outcomes=None if self.outcomes is None else self.outcomes[rows],
             site_ids=None if self.site_ids is None else self.site_ids[rows],
             groups=None if self.groups is None else self.groups[rows],
             ids=None if self.ids is None else self.ids[rows],
@@ -182,7 +187,8 @@ class Dataset:
         digest = hashlib.sha256(repr(layout).encode())
         # A backbone's features differ in their last digits between passes, so their keys are used.
         inputs = chunks(self.x if self.keys is None else self.keys)
-        for array in chain(inputs, [self.y], [] if self.groups is None else [self.groups]):
+        others = (own for own in (self.y, self.groups, self.outcomes) if own is not None)
+        for array in chain(inputs, others):
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
@@ -214,7 +220,14 @@ class Dataset:
             x = transform(x, partial(conform, schema=schema, origin=self.origin))
         y = self.match_labels(schema)
         agreed = replace(self, classes=schema.classes, declared=schema.declared, absent=())
+        agreed = replace(agreed, outcome=schema.outcome, outcomes=self.match_outcomes(schema))
         return replace(agreed, x=x, y=y, columns=schema.columns)
+
+    def match_outcomes(self, schema: Schema) -> NDArray[np.float64] | None:
+        """`outcomes`, with the schema's findings."""
+        if self.outcomes is None or not (self.outcome and schema.outcome):
+            return None
+        return conform_outcomes(self.outcomes, self.outcome.findings, schema.outcome.findings)
 
     def match_labels(self, schema: Schema) -> NDArray[np.int64]:
         """The labels as indices into the schema's classes."""
@@ -272,6 +285,7 @@ class Dataset:
             backbone=self.backbone,
             risk_column=self.risk_column,
             is_grouped=self.groups is not None,
+            outcome=self.outcome,
         )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from nucfl.config.data import BUILT_IN_DATA, ReadOptions
+from nucfl.config.outcomes import WORDS
 from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data import arrays
 from nucfl.data.arrays import NamedArrays, label_new_arrays, load_inputs, read_arrays
@@ -216,6 +217,9 @@ def read_labelled(
     split: SourceSplit = (find_test_split(source, options) if test else None) or "train"
     parsed = ParsedSource(options, own, decode, FEWEST_PEOPLE if at_site else 1)
     with open_source(source, training_header(options), options) as opened:
+        if options.outcome_kind and isinstance(opened, NamedArrays | ImageFolder):
+            problem = f"is no table or manifest, so it cannot hold {WORDS[options.outcome_kind]}."
+            raise does_not_fit(str(source), problem)
         if isinstance(opened, NamedArrays):
             parsed.arrays, parsed.dataset = opened, read_arrays(opened, split, options)
         elif isinstance(opened, ImageFolder):

@@ -181,15 +181,22 @@ def _name_common(schema: Schema, site: SiteData, floor: int) -> Schema:
             columns.append(Column.of(column.name, list(named)))
     named_classes = [schema.classes[k] for k in common_values(rows.y, people, floor)]
     if schema.declared:  # the list is public, and does not show whether a few hold a class or none
-        changes = {"rare_classes": sorted(set(schema.classes) - set(named_classes))}
+        changes: dict[str, object] = {
+            "rare_classes": sorted(set(schema.classes) - set(named_classes))
+        }
     else:
         changes = {"classes": named_classes}
+    if (outcome := rows.outcome) and outcome.findings and not outcome.is_listed:
+        assert rows.outcomes is not None
+        is_common = (len(np.unique(people[own == 1])) >= floor for own in rows.outcomes.T)
+        findings = list(compress(outcome.findings, is_common))
+        changes["outcome"] = outcome.model_copy(update={"findings": findings})
     return schema.model_copy(update={"columns": columns, **changes})
 
 
 def pool(datasets: Sequence[Dataset]) -> Dataset:
     """All rows as one data set, for centralised training."""
-    layouts = [(d.kind, d.x.shape[1:], list(d.classes), list(d.columns)) for d in datasets]
+    layouts = [(d.kind, d.x.shape[1:], [*d.classes], [*d.columns], d.outcome) for d in datasets]
     if any(layout != layouts[0] for layout in layouts):
         # The schema comes from the files' categories, so any rows of the same files pool alike.
         blank = {
@@ -204,6 +211,7 @@ def pool(datasets: Sequence[Dataset]) -> Dataset:
         groups.append(np.arange(start, start := start + len(d)) if d.groups is None else d.groups)
     is_grouped = any(d.groups is not None for d in datasets)
     keys = [d.keys for d in datasets if d.keys is not None]
+    outcomes = [d.outcomes for d in datasets if d.outcomes is not None]
     places = [d.places for d in datasets if d.places is not None]
     # Sites may use the same ids for different people, who then count as fewer than they are.
     has_patients = any(d.patients is not None for d in datasets)
@@ -215,6 +223,7 @@ def pool(datasets: Sequence[Dataset]) -> Dataset:
         limited=Limited(*map(sum, zip(*(d.limited for d in datasets), strict=True))),
         x=concatenate([d.x for d in datasets]),
         y=np.concatenate([d.y for d in datasets]),
+        outcomes=np.concatenate(outcomes) if outcomes else None,
         site_ids=None,
         site_names=(),
         groups=np.concatenate(groups) if is_grouped else None,

@@ -137,6 +137,7 @@ class InputTails(Query):
         "a category that no site named, and how many have few inputs"
     )
     split: ClassVar[Split] = "train"
+    reads = "every"
     floored = "cells"
     blurred = None
 

@@ -31,6 +31,7 @@ from nucfl.evaluation.risk_histogram import (
     count_outcomes,
 )
 from nucfl.evaluation.scores import EDGES, at_or_above
+from nucfl.evaluation.survival import SurvivalMetrics
 from nucfl.evaluation.thresholds import Rule, Thresholds
 
 
@@ -77,6 +78,11 @@ class Metrics(BaseModel):
     withheld_risk: Literal["too low", "too high"] | None = None
     baselines: dict[str, Baseline] = Field(default_factory=dict)  # the simplest first
     measured: MeasuredDecision | None = None
+    # With a time to an event, all the above is about the risk by the horizon.
+    survival: SurvivalMetrics | None = None
+    # With several findings, `raw` and `calibrated` are means over those of each.
+    findings: dict[str, "Metrics | None"] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)  # about one finding
     changed_predictions: int | None = 0  # None where it may be too few people to show
     sites: tuple[str, ...] = Field(default=(), exclude=True)  # those whose rows they are from
 

@@ -9,15 +9,17 @@ with no reference at all is held to the prior alone.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from pydantic import BaseModel
 
-from nucfl.evaluation.evaluator import Measurement, Metrics
 from nucfl.evaluation.intervals import Interval, Z, wilson_interval
 from nucfl.evaluation.risk_histogram import sum_risks
 from nucfl.evaluation.risk_metrics import RiskMetrics, measure_risks
+
+if TYPE_CHECKING:
+    from nucfl.evaluation.evaluator import Measurement, Metrics
 
 # A margin allows for this many standard errors of the reference. A measure with no ideal value has
 # only its reference to go by, and takes more.
@@ -61,7 +63,7 @@ class Reference(BaseModel):
     between_sites: dict[str, float] = {}  # the deviation of each measure's true value
 
     @classmethod
-    def of(cls, metrics: Metrics | None, is_mix: bool = False) -> Self:
+    def of(cls, metrics: "Metrics | None", is_mix: bool = False) -> Self:
         reference = cls(is_mix=is_mix)
         # The intervals below would not allow for a private run's noise.
         if metrics is None or "privacy_noise" in metrics.final:
@@ -113,7 +115,7 @@ def _describe_risks(risks: RiskMetrics) -> dict[str, Estimate | None]:
     }
 
 
-def _describe_errors(measured: Measurement) -> dict[str, Estimate | None]:
+def _describe_errors(measured: "Measurement") -> dict[str, Estimate | None]:
     """One less the confidence is a risk too: that of the likeliest class being wrong."""
     error, expected = 1 - measured["accuracy"], max(1 - measured["confidence"], 1e-9)
     rows = measured["count"] / (effect := measured.get("design_effect", 1.0))

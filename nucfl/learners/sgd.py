@@ -15,7 +15,7 @@ from flwr.app import ArrayRecord, ConfigRecord
 from pydantic import Field
 
 from nucfl.calibration.penalties import PenaltyMethod
-from nucfl.calibration.query import Query, StoredPredictions
+from nucfl.calibration.query import Query
 from nucfl.config.sections import Config
 from nucfl.core import Arrays, Request, Total, UnansweredError
 from nucfl.errors import DivergedError, RunError, listing
@@ -216,9 +216,9 @@ def _adopt(run: Run, arrays: ArrayRecord, updates: UpdateSum, number: int) -> Ro
     model = run.model
     model.adopt(arrays)
     if model.test and _is_due(run, number):
-        predictions = StoredPredictions(*model.predict(model.test))
-        if np.isfinite(predictions.logits).all():
-            return run.task.round_metrics(run.task.round_query(run.config).compute(predictions))
+        if np.isfinite((predictions := model.predict_test()).logits).all():
+            sums = run.task.round_query(run.config).compute(run.task.view(predictions))
+            return run.task.round_metrics(sums)
     elif not model.network.overflows():
         return None
     losses = {name: own[LOSS] for name, own in updates.metrics.items() if LOSS in own}

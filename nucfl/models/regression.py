@@ -74,8 +74,10 @@ class Regression(nn.Module):
         return terms.flatten(1) @ self.slopes.flatten(0, 1) + self.intercept
 
     def set_weights(self, weights: NDArray[np.float64]) -> None:
-        """They are by class, against the first, and then the intercept and each term in use."""
-        by_term = self.slopes.new_tensor(np.insert(weights, 0, 0.0, axis=0).T)
+        """They are by output, and then the intercept and each term in use. Classes lack the first,
+        which is their reference."""
+        lacking = len(self.intercept) - len(weights)
+        by_term = self.slopes.new_tensor(np.pad(weights, ((lacking, 0), (0, 0))).T)
         with torch.no_grad():
             self.intercept.copy_(by_term[0])
             self.slopes[self.terms.used] = by_term[1:]

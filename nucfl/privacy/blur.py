@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from nucfl.calibration.blocks import identify_people
 from nucfl.calibration.metrics import Floats, Labels
-from nucfl.calibration.query import Query
+from nucfl.calibration.query import Predictions, Query
 from nucfl.client.gate import Job, Protection, Trained, TrainingLoop, Work
 from nucfl.client.training import Trainer
 from nucfl.core import Answer, Disclosure, Request
 from nucfl.data.schema.floors import count_holders
-from nucfl.data.splits import people_of
 from nucfl.models.network import Network
 from nucfl.protocol.messages import TRAIN
 from nucfl.protocol.records import UPDATE_NORM
@@ -93,17 +93,16 @@ def _pair(person: Labels, values: Labels) -> tuple[Labels, Labels]:
     return np.unique(pairs, return_index=True, return_inverse=True)[1:]
 
 
-def _blur_split(job: Job, query: Query, logits: Floats, part: str) -> Floats:
+def _blur_split(job: Job, query: Query, split: Predictions, logits: Floats, part: str) -> Floats:
     """Two strengths never share their noise, or it could be subtracted."""
     assert query.blurred
-    rows = job.rows()
-    split = rows.splits[query.split]
-    labels, people = rows.tensors(query.split)[1].cpu().numpy(), people_of(split)
+    rows, labels, people = job.rows(), split.labels, identify_people(split)
     subgroups = split.side_columns.values() if query.split == "test" else ()
     if query.blurred == "lightly" and _is_crowd(labels, people, subgroups, rows.floor):
         return logits
     # A training message brings the model of the round before.
     number = job.instruction.round - (job.message.metadata.message_type == TRAIN)
+    part += "" if query.output is None else f" {query.output}"
     rng = derive_rng(0, rows.secret, number, query.split, query.blurred, part)
     return blur_logits(logits, labels, people, rows.floor, query.blurred, rng)
 

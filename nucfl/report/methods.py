@@ -22,6 +22,7 @@ def describe_methods(summary: Summary, card: Card, config: Values) -> list[tuple
         steps["The model"] = _state_given(summary)
     else:
         steps |= {
+            "Outcome": _state_outcome(summary),
             "Missing values": _state_missing(card),
             "Form of the inputs": _state_inputs(summary, card, config),
             "Regression": _state_regression(summary, config),
@@ -78,6 +79,19 @@ def _state_given(summary: Summary) -> Iterator[str]:
         yield "A row without a risk was left out."
 
 
+def _state_outcome(summary: Summary) -> Iterator[str]:
+    if summary.outcome and summary.outcome.findings:
+        yield "A finding that is unknown in a row added nothing to the loss or to any figure."
+    elif summary.outcome:
+        ends = ", ".join(f"{time:g}" for time in summary.outcome.grid)
+        yield (
+            f"The model gives a hazard for each of the intervals that end at {ends}. The risk by "
+            f"{summary.outcome.horizon:g} was calibrated and measured with inverse probability of "
+            "censoring weights, from each site's own Kaplan-Meier estimate. A competing event "
+            "counted as censoring."
+        )
+
+
 def _state_missing(card: Card) -> Iterator[str]:
     schema = card.data_schema
     if schema.is_image or schema.backbone:
@@ -124,8 +138,13 @@ def _state_regression(summary: Summary, config: Values) -> Iterator[str]:
     if not (fit := summary.regression):
         return
     kind = "Logistic" if len(summary.classes) == 2 else "Multinomial"
+    model = f"{kind} regression with {fit.terms:,} terms, counting the intercept,"
+    if fit.family == "separate":
+        model = f"For each finding, a {model[0].lower()}{model[1:]}"
+    elif fit.family == "cox":
+        model = f"Cox regression with {fit.terms - 1:,} terms, sites as strata and Breslow's ties,"
     yield (
-        f"{kind} regression with {fit.terms:,} terms, counting the intercept, on {fit.rows:,} "
+        f"{model} on {fit.rows:,} "
         f"rows. It took {fit.steps} step{'s' * (fit.steps != 1)} of Newton's method on the sites' "
         "sums, and has no term for a site."
     )

@@ -74,7 +74,8 @@ def write_run_page(run: Path) -> Path:
         run / "report.html",
         "run.html",
         saves_tables=True,
-        title=task.title(positive if is_named else None, config["data"]["label"]),
+        title=task.title(positive if is_named else None, str(config["data"]["label"])),
+        names=task.names,
         run_name=run.resolve().name,
         summary=summary,
         method=method,
@@ -182,7 +183,7 @@ def write_site_page(out: Path, shown_as: Path) -> Path:
         coverage_range=state_coverage_range(card),
         comparison=task.compare_models([summary]),
         joining=tabulate_joining([summary]),
-        mix=sorted(shares, key=lambda row: -row[1])[:_MOST_CLASSES],
+        mix=sorted(shares, key=lambda row: -(row[1] or 0))[:_MOST_CLASSES],
     )
 
 

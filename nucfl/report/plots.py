@@ -11,9 +11,15 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFor
 from nucfl.calibration.metrics import Floats
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.intervals import exact_interval
-from nucfl.evaluation.risk_metrics import Agreement, ClinicalMetrics, OperatingPoint
+from nucfl.evaluation.risk_metrics import (
+    FEWEST_OUTCOMES,
+    Agreement,
+    ClinicalMetrics,
+    OperatingPoint,
+)
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, WIDTH, Gallery, canvas
+from nucfl.report.outcomes import plot_kaplan_meier
 from nucfl.report.risk_distribution import plot_risks_by_outcome
 from nucfl.runs.records import RoundRecord, Summary
 from nucfl.tasks import Task
@@ -27,10 +33,14 @@ _MOST_NAMED = 30  # sites or subgroups along an axis
 
 
 def plot_model(
-    metrics: Metrics | None, method: str, max_error: float | None, untouched: str = "As trained"
+    metrics: Metrics | None,
+    method: str,
+    max_error: float | None,
+    untouched: str = "As trained",
+    has_bins: bool = True,
 ) -> dict[str, Figure | None]:
     """Draw the plots of a model's page, by name. Those that its metrics cannot give are None."""
-    raw, calibrated = (metrics.raw, metrics.calibrated) if metrics else (None, None)
+    raw, calibrated = (metrics.raw, metrics.calibrated) if metrics and has_bins else (None, None)
     clinical, measured = (metrics.clinical, metrics.measured) if metrics else (None, None)
     before = (f"Before {method}" if calibrated else untouched, raw, BEFORE) if raw else None
     after = (f"After {method}", calibrated, AFTER) if calibrated else None
@@ -284,12 +294,22 @@ def describe_model(
     by_site = metrics.clinical.sites if metrics and metrics.clinical else {}
     sites = sorted(by_site.items(), key=lambda pair: pair[1].p_value if pair[1] else 2)
     is_given = summary.given if summary else getattr(thresholds, "given", None)
-    figures = plot_model(
-        metrics, method, thresholds.max_error, "As given" if is_given else "As trained"
-    )
+    sections, untouched = task.report_sections(metrics), "As given" if is_given else "As trained"
+    has_bins = "reliability" in sections
+    figures = plot_model(metrics, method, thresholds.max_error, untouched, has_bins)
     figures["risk-by-site"] = plot_places({name: own for name, own in sites if own})
+    if metrics and metrics.survival:
+        figures["kaplan-meier"] = plot_kaplan_meier(metrics.survival)
+    for number, own in enumerate(metrics.findings.values() if metrics else (), 1):
+        risks = own.clinical if own else None
+        is_shown = risks and min(risks.observed, risks.rows - risks.observed) >= FEWEST_OUTCOMES
+        figures[f"finding-{number}"] = plot_risk_curve(risks.curve) if risks and is_shown else None
+    overviews = {name: task.tabulate_overview(own) for name, own in external.items()}
     return {
-        "sections": task.report_sections(metrics),
+        "outcome": getattr(task, "outcome", None),
+        "overview": metrics and task.tabulate_overview(metrics),
+        "external_overviews": {name: table for name, table in overviews.items() if table},
+        "sections": sections,
         "metrics": metrics,
         "thresholds": thresholds,
         "classes": task.classes,

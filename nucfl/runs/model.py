@@ -16,6 +16,7 @@ from torch import Tensor
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.site_correction import SiteCorrection
 from nucfl.config.data import ReadOptions
+from nucfl.data.schema.outcome import Outcome
 from nucfl.data.schema.schema import Schema
 from nucfl.domain.moments import infer_domain
 from nucfl.domain.record import Domain
@@ -39,18 +40,11 @@ FORMAT = 3
 SITE_FORMAT = 2  # of site.json and sites.json
 
 
-class Card(Thresholds):
-    """The metadata of a model file. Its field names are stored, so a change needs a migration."""
+class Fitted(Thresholds):
+    """What is fitted to a model's logits once it is trained. Each finding has its own."""
 
-    identity: Identity = Identity()
-    model: str
-    probe: Probe | None = None  # of a model that was given as a function
-    given: Given | None = None  # of model.name = "given"
-    data_schema: Schema
-    reading: ReadOptions
     calibrator_method: str = "none"
     calibrator_values: dict[str, list[Any]] = Field(default_factory=dict)
-    scope: dict[str, Scope] = Field(default_factory=dict)  # as in the summary
     # These describe the probabilities before any correction: their mean on the federation's
     # holdout, and their histograms on the holdout of the population that this model is for.
     class_mix: list[float] | None = None
@@ -59,16 +53,7 @@ class Card(Thresholds):
     # Where those had to be merged they moved each row up, and these moved it down.
     held_out_low: list[dict[int, int]] | None = None
     reference: Reference = Reference()  # its measures on held-out rows, for `nucfl monitor`
-    commonest: dict[str, str] = Field(default_factory=dict)  # by column, for --explain's baseline
-    input_reference: InputReference | None = None  # what new files are compared with
-    learnt_domain: Domain | None = None  # from the sites' tails, or a site's own rows
-    is_finished: bool = True  # not in a failed run's last weights
-    site: str | None = None  # whose own model this is
     correction: SiteCorrection | None = None
-
-    @property
-    def domain(self) -> Domain:
-        return self.learnt_domain or infer_domain(self.data_schema)
 
     @property
     def calibrator(self) -> Calibrator:
@@ -77,6 +62,38 @@ class Card(Thresholds):
     @property
     def federation_calibrator(self) -> Calibrator:
         return Calibrator(method=self.calibrator_method, values=self.calibrator_values)
+
+
+class Card(Fitted):
+    """The metadata of a model file. Its field names are stored, so a change needs a migration."""
+
+    identity: Identity = Identity()
+    model: str
+    probe: Probe | None = None  # of a model that was given as a function
+    given: Given | None = None  # of model.name = "given"
+    data_schema: Schema
+    reading: ReadOptions
+    scope: dict[str, Scope] = Field(default_factory=dict)  # as in the summary
+    commonest: dict[str, str] = Field(default_factory=dict)  # by column, for --explain's baseline
+    input_reference: InputReference | None = None  # what new files are compared with
+    learnt_domain: Domain | None = None  # from the sites' tails, or a site's own rows
+    is_finished: bool = True  # not in a failed run's last weights
+    site: str | None = None  # whose own model this is
+    findings: dict[str, Fitted] = Field(default_factory=dict)
+    # What a site adds to each interval's log hazard. `correction` then sets the curve's level.
+    baseline: list[float] = Field(default_factory=list)
+
+    @property
+    def domain(self) -> Domain:
+        return self.learnt_domain or infer_domain(self.data_schema)
+
+    @property
+    def guarantee_kinds(self) -> int:
+        return max([super().guarantee_kinds, *(f.guarantee_kinds for f in self.findings.values())])
+
+    @property
+    def is_calibrated(self) -> bool:
+        return any(own.calibrator_method != "none" for own in (self, *self.findings.values()))
 
 
 def save_model(path: Path, state_dict: Mapping[str, Tensor], card: Card) -> None:
@@ -99,6 +116,7 @@ class SiteSummary(BaseModel):
     identity: Identity | None = None
     site: str
     classes: list[str]
+    outcome: Outcome | None = None
     # What fitted the correction: a site of the run, or a file that was given to `nucfl adapt`.
     basis: Literal["member", "labelled", "unlabelled"]
     is_corrected: bool = True  # if not, its probabilities are the federation's
@@ -146,9 +164,11 @@ class SiteModel(BaseModel):
 
     def hide_counts(self, floor: int) -> None:
         """Hide the counts under `floor` among the changes, none of which a prediction reads."""
-        counts = {key: self.changes[key] for key in ("rows", "class_rows") if key in self.changes}
-        (hidden := Thresholds(**counts)).hide_counts(floor)
-        self.changes |= {key: getattr(hidden, key) for key in counts}
+        for changes in (self.changes, *self.changes.get("findings", {}).values()):
+            counts = {key: changes[key] for key in ("rows", "class_rows") if key in changes}
+            (hidden := Thresholds(**counts)).hide_counts(floor)
+            changes |= {key: getattr(hidden, key) for key in counts}
+            changes.pop("reference", None)  # a finding's would show figures that are withheld
         if packed := self.changes.pop("held_out", None):
             outputs = unpack_histograms([{int(k): n for k, n in row.items()} for row in packed])
             if outputs[0].sum() >= floor:

@@ -4,10 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, model_validator
 
+from nucfl.data.schema.outcome import Outcome
 from nucfl.evaluation.baselines import Baseline
 from nucfl.evaluation.classes import BaseRate, ClassMetrics
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.risk_metrics import ClinicalMetrics
+from nucfl.evaluation.survival import SurvivalMetrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.validation import Validation
 from nucfl.runs.cohort import Cohort
@@ -15,6 +17,8 @@ from nucfl.runs.identity import Identity
 from nucfl.runs.migrations import migrate_summary
 
 FORMAT = 1
+# One regression on the classes, a logistic one for each finding, or Cox's.
+Family = Literal["multinomial", "separate", "cox"]
 RoundMetrics = dict[str, float | int]
 _ROUND_METRICS = ("accuracy", "ece", "sce", "nll", "brier", "confidence", "count")
 _METRICS = (
@@ -26,6 +30,8 @@ _METRICS = (
     "risk_of",
     "withheld_risk",
     "baselines",
+    "survival",
+    "findings",
 )
 
 
@@ -83,7 +89,7 @@ class Coefficient(BaseModel):
     term: str  # such as "intercept", "age", "age above 60", "sex = male" or "age is missing"
     estimate: float
     se: float | None  # None where a penalty has shrunk the estimate, so that none is exact
-    ratio: float | None  # the odds ratio. None if it is beyond a float's range
+    ratio: float | None  # of odds or hazards. None if it is beyond a float's range
     ratio_interval: tuple[float, float] | None  # 95%
     outcome: str  # the class whose odds these are, against the reference class
     column: str | None = None  # None for the intercept
@@ -98,6 +104,9 @@ class RegressionResult(BaseModel):
     reference_levels: dict[str, str] = {}  # by column
     fills: dict[str, float] = {}  # by column: what a missing number counts as
     is_clustered: bool = False  # the errors allow for data.group
+    family: Family = "multinomial"
+    # Of Cox's model: the cumulative hazard at each time of the grid, where every term is 0.
+    baseline: list[float] = []
 
 
 class Importance(BaseModel):
@@ -159,6 +168,7 @@ class Summary(BaseModel):
     rounds: int
     kept_round: int = 0  # the round whose model this is; 0 if no round of SGD is in it
     classes: list[str]
+    outcome: Outcome | None = None  # a time to an event, or several findings
     mean_beta: float = 0.0
     model: str | None = None  # what model.name came to. None in a run from before it could be auto
     regression: RegressionResult | None = None
@@ -176,6 +186,8 @@ class Summary(BaseModel):
     risk_of: str | None = None
     withheld_risk: Literal["too low", "too high"] | None = None
     baselines: dict[str, Baseline] = Field(default_factory=dict)
+    survival: SurvivalMetrics | None = None
+    findings: dict[str, Metrics | None] = Field(default_factory=dict)
     validation: Validation | None = None  # under evaluation.folds
     importance: Importance | None = None
     cohort: Cohort | None = None  # None in a run from before there was one

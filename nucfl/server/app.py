@@ -182,6 +182,9 @@ def _start(
         schemas = {name: own.data_schema for name, own in descriptions.items()}
         study.screening.begin(federation, schemas, [rows for rows in files if rows])
     external.check()
+    if (outcome := federation.schema.outcome) and not outcome.is_settled:
+        settled = task_of(federation.schema).settle(federation, config, federation.schema)
+        state.data_schema = federation.schema.model_copy(update={"outcome": settled})
     roster.update_plan()
     scaling = None if state.is_scaled else study.analysis.scaling(federation.schema)
     # Exact sums decide how many inputs the model has. Noised ones cost budget, so they come last.

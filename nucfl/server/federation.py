@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from flwr.app import Message
 
+from nucfl.calibration.query import Query
 from nucfl.core import Arrays, Federation, Observer, Request, Total, UnansweredError
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import QuorumLostError, RunError, SitesError, list_reasons
@@ -15,7 +16,6 @@ from nucfl.runs.checkpoint import ServerState
 from nucfl.server.aggregator import Aggregator
 from nucfl.server.model import ServerModel
 from nucfl.server.roster import Roster
-from nucfl.tasks import task_of
 
 _TOO_RARE = ("rare-class", "rare-values")
 
@@ -29,9 +29,11 @@ class SiteFederation(Federation):
     round: int | None = None  # the one under way; otherwise requests belong to the last
     needs_quorum: bool = True  # a round's own evaluation does not
     floor: int = 1
+    output: int | None = None
+    notes: list[str] | None = None  # where those about one of several risks go
 
     def __post_init__(self) -> None:
-        self.classes = task_of(self.schema).outputs
+        self.classes = len(self.schema.classes)
 
     @property
     def schema(self) -> Schema:
@@ -50,6 +52,8 @@ class SiteFederation(Federation):
         """The sum over `sites`."""
         if not sites:
             raise UnansweredError(self.explain_silence(request))
+        if isinstance(request, Query) and self.output is not None:
+            request = request.model_copy(update={"output": self.output})
         content = {ARRAYS: self.model.record} if self.model else {}
         total = self._start_sum(request, sites, observe)
         quorum = min(len(sites), self.roster.quorum(len(sites))) if self.needs_quorum else 0
@@ -107,7 +111,10 @@ class SiteFederation(Federation):
         return f"no site consents to send {request.wording} (that takes share = {request.share})"
 
     def note(self, sentence: str) -> None:
-        self.state.note(sentence)
+        if self.notes is None:
+            self.state.note(sentence)
+        elif sentence not in self.notes:
+            self.notes.append(sentence)
 
     def _start_sum(
         self, request: Request, sites: Sequence[str], observe: Observer | None = None

@@ -71,10 +71,11 @@ class ExternalSites:
         metrics = {}
         for name in self._names:
             try:
-                roster = self.present[name] = self._gather(name)
+                roster = self.present[name] = self.present.get(name) or self._gather(name)
                 alone = replace(members, roster=roster, state=roster.state)
                 metrics[name] = measure(alone, subgroups=roster.subgroups)
                 members.state.notes += [f"At {name}: {note}" for note in roster.state.notes]
+                roster.state.notes = []
             except (InputError, RunError, UnansweredError) as cause:
                 members.note(
                     f"The external site {name} was not evaluated: {str(cause).rstrip('.')}. "
@@ -100,11 +101,36 @@ def finish(
 ) -> tuple[Summary, Card]:
     """Let the learners finish, and then calibrate, choose thresholds and evaluate."""
     learnt = learn(learners, run, emit)
-    config, state, task, federation = run.config, run.state, run.task, run.federation
+    state, task, federation = run.state, run.task, run.federation
     sites = {name: SiteResult(examples=state.sites[name].examples) for name in sorted(state.sites)}
     summary = Summary(rounds=state.round, classes=run.model.schema.classes, sites=sites, **learnt)
-    summary.model = card.model
-    calibrator, covered, summary.floor = Calibrator(), {}, federation.floor
+    summary.model, summary.floor = card.model, federation.floor
+    summary.outcome, judged = card.data_schema.outcome, []
+    for output in task.risks:
+        # What is noted about one of many risks stays beside its figures.
+        own, notes = summary.model_copy(deep=True), list[str]()
+        about = replace(federation, output=output, notes=notes if task.risks[1:] else None)
+        judged.append(_judge(replace(run, federation=about), external, own, card, learners))
+        own.notes = notes
+    summary, card = task.join_risks(judged, federation)
+    summary.notes, summary.undelivered = state.notes, sorted(state.sites)
+    card.input_reference = run.screening.describe_inputs(federation)
+    card.learnt_domain = learn_domain(federation, card.data_schema)
+    first = replace(federation, output=task.risks[0])
+    card.commonest, summary.importance = task.weigh_inputs(first, card)
+    return summary, card
+
+
+def _judge(
+    run: Run,
+    external: ExternalSites,
+    summary: Summary,
+    card: Card,
+    learners: Sequence[Learner[Any]],
+) -> tuple[Summary, Card]:
+    """Calibrate, choose thresholds and evaluate, for the classes or for one of a model's risks."""
+    config, task, federation = run.config, run.task, run.federation
+    calibrator, covered = Calibrator(), {}
     if fit := _fit_calibrator(run, summary.calibrated_rows):
         method, source = fit.method, config.posthoc.source
         calibrator, covered["calibration"] = Calibrator.of(method, fit.values), fit.sites
@@ -127,24 +153,17 @@ def finish(
         decision.unprotected = task.find_unprotected(thresholds, summary.metrics)
         thresholds = decision
     for sentence in _word_scope(summary.scope):
-        state.note(sentence)
+        federation.note(sentence)
     data = config.data
     is_simulated = federation.roster.transport.is_simulated
     is_partition = is_simulated and not data.has_own_files and data.partition != "natural"
-    outputs: dict[str, Any] = {
-        "reference": Reference.of(summary.metrics, is_mix=len(sites) > 1 and not is_partition)
-    }
+    is_mix = len(summary.sites) > 1 and not is_partition
+    outputs: dict[str, Any] = {"reference": Reference.of(summary.metrics, is_mix)}
     if data.holdout or summary.evaluated_on == "sites":
         outputs |= task.describe_outputs(federation, calibrator, bool(data.holdout))
-    summary.notes, summary.undelivered = state.notes, sorted(state.sites)
-
     fitted = {"calibrator_method": calibrator.method, "calibrator_values": calibrator.values}
     changes = {**fitted, **thresholds.thresholds(), "scope": summary.scope, **outputs}
-    card = card.model_copy(update=changes)
-    card.input_reference = run.screening.describe_inputs(federation)
-    card.learnt_domain = learn_domain(federation, card.data_schema)
-    card.commonest, summary.importance = task.weigh_inputs(federation, card)
-    return summary, card
+    return summary, card.model_copy(update=changes)
 
 
 def _fit_calibrator(run: Run, calibrated_rows: int) -> Fit | None:
@@ -152,13 +171,13 @@ def _fit_calibrator(run: Run, calibrated_rows: int) -> Fit | None:
     if run.config.posthoc.method == "none":
         return None
     try:
-        if pool := run.model.holdout_pool(run.state.note):
+        if pool := run.model.holdout_pool(run.federation.note, run.federation.output):
             return replace(run.task.fit_calibrator(pool, run.config, calibrated_rows), sites=())
         return run.analysis.fit_calibrator(run, calibrated_rows)
     except UnansweredError as cause:
         # A regression is calibrated as it is, and a given model may be meant to stay as it is.
         if not calibrated_rows and (run.config.trains or run.config.data.holdout):
-            run.state.note(
+            run.federation.note(
                 f"The model is delivered uncalibrated, because {cause}. Use a site's own model, "
                 "which that site corrects on its own rows, or fit one with nucfl adapt."
             )

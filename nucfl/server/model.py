@@ -1,6 +1,7 @@
 """The server's own copy of the model, and any rows that the server holds."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import ArrayRecord, RecordDict
@@ -71,7 +72,7 @@ class ServerModel:
             check_augment(schema.shape)
         self.schema, shape, classes = schema, schema.encoded_shape, task_of(schema).outputs
         self.name, self._freezes = name, freezes
-        self._test_rows = test
+        self._test_rows, self._holdout_rows = test, holdout
         self.test = test.tensors(schema) if test is not None else None
         self.holdout = holdout.tensors(schema) if holdout is not None else None
         # Without rows the server computes next to nothing, and need not have the sites' hardware.
@@ -95,20 +96,21 @@ class ServerModel:
     def predict_test(self) -> StoredPredictions:
         rows = self._test_rows
         assert self.test is not None and rows is not None
-        regression, (logits, labels) = regression_of(self.network.module), self.predict(self.test)
-        alone = infer(regression, self._encoder, self.test[0]) if regression else None
-        return StoredPredictions(
-            logits, labels, rows.groups, rows.side_columns, regression_logits=alone
-        )
+        found = self._predict_rows(rows, self.test)
+        return replace(found, groups=rows.groups, side_columns=rows.side_columns)
 
-    def holdout_pool(self, note: Callable[[str], object]) -> Pool | None:
+    def holdout_pool(self, note: Callable[[str], object], output: int | None = None) -> Pool | None:
         """The predictions for the server's own holdout file, if it has one."""
-        if not self.holdout:
+        if not (self.holdout and self._holdout_rows):
             return None
-        part = regression_of(self.network.module)
-        alone = infer(part, self._encoder, self.holdout[0]) if part else None
-        rows = StoredPredictions(*self.predict(self.holdout), regression_logits=alone)
-        return Pool(lambda _: rows, rows.logits.shape[1], note)
+        found = self._predict_rows(self._holdout_rows, self.holdout)
+        rows = task_of(self.schema).view(found, output)
+        return Pool(lambda _: rows, len(self.schema.classes), note)
+
+    def _predict_rows(self, rows: Dataset, tensors: Labelled) -> StoredPredictions:
+        regression, outcomes = regression_of(self.network.module), rows.match_outcomes(self.schema)
+        alone = infer(regression, self._encoder, tensors[0]) if regression else None
+        return StoredPredictions(*self.predict(tensors), regression_logits=alone, outcomes=outcomes)
 
     def attachments(self) -> RecordDict:
         """What is sent only to a site that reports that it lacks it."""

@@ -12,6 +12,7 @@ from nucfl.calibration.objective import loss_settings
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc import check_posthoc
 from nucfl.config.data import DEFAULT_CLIENTS
+from nucfl.config.outcomes import check_algorithm
 from nucfl.config.plugins import is_local, look_up
 from nucfl.config.policy import SERVER_ONLY, flatten, plan_settings
 from nucfl.config.sections import (
@@ -68,6 +69,7 @@ def check_config(values: Mapping[str, Any]) -> Config:
     look_up("model.name", config.model.name, dict.fromkeys(BUILT_IN_MODELS))
     algorithm = choose_algorithm(config.strategy)
     loss_settings(config.calibration)
+    check_algorithm(config, reads_classes=algorithm.needs_class_counts or bool(algorithm.queries))
     if algorithm.needs_sgd and config.training.optimizer != "sgd":
         raise InputError(
             f"{config.strategy.name} works out each site's mean gradient from the steps of SGD, "
@@ -177,6 +179,9 @@ def fixed_keys(config: Config) -> dict[str, Any]:
         fixed["model.source_hash"] = config.model.source_hash
     fixed["evaluation.external"] = sorted(config.evaluation.external)
     fixed["evaluation.folds"] = config.evaluation.folds
+    if config.data.time:  # these two say what the event is, and what the model's outputs are
+        fixed["evaluation.horizon"] = config.evaluation.horizon
+        fixed["evaluation.positive"] = config.evaluation.positive
     # [decision] reserves rows that nothing may have been fitted to, as a steered penalty is.
     if _is_steered(config):
         fixed |= config.decision.as_fixed

@@ -25,6 +25,7 @@ from nucfl.learners.given.site import HoldToModel
 from nucfl.learners.regression.bending import BendingRegression
 from nucfl.learners.regression.choice import choose_model
 from nucfl.learners.regression.named import NamedRegression
+from nucfl.learners.regression.separate import SeparateRegressions
 from nucfl.learners.sgd import SGD
 from nucfl.privacy.approval.site import Approval, propose
 from nucfl.privacy.choice import SitePrivacy, choose_analysis
@@ -62,8 +63,9 @@ def choose_learners(config: Config, model: str) -> list[Learner[Any]]:
     regression = NamedRegression(config) if is_named else BendingRegression(config)
     if config.evaluation.folds:
         return [regression, CrossValidation(config, regression)]
-    first: list[Learner[Any]] = [regression] * (model in _BEGIN_WITH_REGRESSION)
-    return first + [SGD(config)] * (model != REGRESSION)
+    first = SeparateRegressions(config, regression) if config.data.outcome_kind else regression
+    learners: list[Learner[Any]] = [first] * (model in _BEGIN_WITH_REGRESSION)
+    return learners + [SGD(config)] * (model != REGRESSION)
 
 
 def make_rules(

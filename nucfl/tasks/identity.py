@@ -8,6 +8,7 @@ one that no file stores is worked out at each load. So what is hashed must not c
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from nucfl.evaluation.thresholds import Guarantees, Rule
 from nucfl.runs.identity import Identity
-from nucfl.runs.model import Card, find_site_card, load_model
+from nucfl.runs.model import Card, Fitted, find_site_card, load_model
 from nucfl.tasks import task_of
 
 _DIGITS = 12
@@ -23,14 +24,18 @@ _DECISIVE = {
     *Guarantees.model_fields,
     *Rule.model_fields,
     *("data_schema", "calibrator_method", "calibrator_values", "correction", "site", "given"),
+    "baseline",
 }
-_DECISIVE_READING = {"label", "label_map", "map", "missing", "image", "text"}
+_DECISIVE_READING = {"label", "label_map", "map", "missing", "image", "text", "time", "event"}
 
 
 def identify(card: Card, weights: Mapping[str, Tensor], study: str | None = None) -> Card:
     """Name a finished model. A site's own keeps the study and the federation's id of its source."""
     source = card.identity.federation_model_id
     content = card.model_dump(mode="json", include=_DECISIVE, exclude_defaults=True)
+    if card.findings:
+        dump = partial(Fitted.model_dump, mode="json", include=_DECISIVE, exclude_defaults=True)
+        content["findings"] = {name: dump(own) for name, own in card.findings.items()}
     content |= card.reading.model_dump(include=_DECISIVE_READING, exclude_defaults=True)
     # A function's name may hold for one process only.
     content |= {"model": None if card.probe else card.model}

@@ -11,24 +11,27 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from nucfl.calibration.calibrator import Calibrator
-    from nucfl.calibration.metrics import Floats, Mask
+    from nucfl.calibration.metrics import Floats, Labels, Mask
     from nucfl.calibration.objective import Loss
     from nucfl.calibration.penalties import PenaltyMethod
     from nucfl.calibration.posthoc.method import Fit
-    from nucfl.calibration.query import Predictions, Query
+    from nucfl.calibration.query import Predictions, Query, Reading
     from nucfl.config.sections import Calibration, Config
     from nucfl.core import Arrays, Federation, Split
+    from nucfl.data.schema.outcome import Outcome
+    from nucfl.data.schema.schema import Schema
     from nucfl.evaluation.evaluator import Metrics
     from nucfl.evaluation.monitoring import MonitoredGuarantee
     from nucfl.evaluation.selection_loss import SelectionLoss
     from nucfl.evaluation.spending import Measure
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
+    from nucfl.evaluation.thresholds.decisions import Decisions
     from nucfl.evaluation.thresholds.rule import Kind
     from nucfl.evaluation.validation import SiteEstimates
     from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import Importance, RoundMetrics, Summary
     from nucfl.tasks.inputs import Explanation, InputRows
-    from nucfl.tasks.wording import CardParts, TextTable, Verdict
+    from nucfl.tasks.wording import CardParts, Escape, TextTable, Verdict
 
 Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
 
@@ -51,6 +54,8 @@ class Task(ABC):
     queries: ClassVar[tuple[type[Query], ...]]  # beside those of the calibrators and penalties
     loss_query: ClassVar[type[SelectionLoss]]  # by which a round is chosen
 
+    has_classes: ClassVar[bool] = True  # whether a row's class says anything
+
     # Labels and training
 
     @property
@@ -59,8 +64,10 @@ class Task(ABC):
         """The number of logits that a model gives for each row."""
 
     @abstractmethod
-    def encode(self, labels: Tensor) -> Tensor:
-        """The objective's targets, for labels that conform to the schema."""
+    def encode(
+        self, labels: Tensor, outcomes: Floats | None, people: Labels | None, fewest_cases: int
+    ) -> Tensor:
+        """The objective's targets. No output may train on fewer people's cases than that."""
 
     @abstractmethod
     def link(self, logits: Floats) -> Floats:
@@ -84,7 +91,60 @@ class Task(ABC):
         hook, which is given their counts.
         """
 
+    # Risks. After training, each is calibrated and judged by itself, as a classifier.
+
+    @property
+    def names(self) -> list[str]:
+        """Of the columns of `predict_proba`."""
+        return list(self.classes)
+
+    @property
+    def risks(self) -> Sequence[int | None]:
+        """The `Query.output` of each. None stands for the model's logits as they are."""
+        return (None,)
+
+    def check_query(self, query: Query) -> None:
+        """Raise ValueError if it does not suit the model. A site asks before it reads a row."""
+        if query.output is not None or query.reads == "outcomes":
+            raise ValueError("it has one class a row")
+
+    def view(
+        self, rows: Predictions, output: int | None = None, reads: Reading = "known"
+    ) -> Predictions:
+        """The rows as a classifier's, for one risk. With no `output`, for all known outputs."""
+        return rows
+
+    def reduce(self, logits: Tensor, output: int | None) -> Tensor:
+        """That classifier's logits."""
+        return logits
+
+    def split_card(self, card: Card) -> list[Card]:
+        """That classifier's card, for each risk."""
+        return [card]
+
+    def join_risks(
+        self, judged: Sequence[tuple[Summary, Card]], federation: Federation
+    ) -> tuple[Summary, Card]:
+        """The run's results, from those of each risk."""
+        return judged[0]
+
+    @abstractmethod
+    def conclude(
+        self, card: Card, logits: Tensor, probs: Sequence[Tensor], decisions: Sequence[Decisions]
+    ) -> dict[str, Tensor]:
+        """What the model gives for each row, by the names of an ONNX file's outputs."""
+
+    @abstractmethod
+    def list_columns(
+        self, card: Card, outputs: Mapping[str, Any], decisions: Sequence[Decisions], escape: Escape
+    ) -> dict[str, Any]:
+        """The same, as arrays, for the first columns of a table of predictions."""
+
     # The server's steps
+
+    def settle(self, federation: Federation, config: Config, schema: Schema) -> Outcome | None:
+        """Complete the schema's `outcome`, after the sites join and before there is a model."""
+        return schema.outcome
 
     @abstractmethod
     def check(self, config: Config) -> None:
@@ -283,6 +343,10 @@ class Task(ABC):
     @abstractmethod
     def state_faults(self, metrics: Metrics | None) -> list[str]:
         """Warn of a model that is of no use, however well it is calibrated."""
+
+    def tabulate_overview(self, metrics: Metrics) -> TextTable | None:
+        """A table with which the model's page opens."""
+        return None
 
     @abstractmethod
     def tabulate_baselines(

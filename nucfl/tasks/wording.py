@@ -1,6 +1,6 @@
 """The values in which a task hands words to a page or the terminal, and wording that all share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,8 @@ from nucfl.evaluation.thresholds import Thresholds
 
 if TYPE_CHECKING:
     from nucfl.runs.model import Card, SiteSummary
+
+Escape = Callable[[str], str]  # it is applied to all of a user's text in a table
 
 
 @dataclass(frozen=True)

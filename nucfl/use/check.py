@@ -79,7 +79,8 @@ def check_file(path: Path, config: Config, min_rows: int, name: str | None = Non
         if private
         else describe(site, min_rows)
     )
-    roles = {"Label": data.label, "Image": data.image, "Text": data.text}
+    roles = {"Label": ", ".join(data.labels), "Time": data.time}
+    roles |= {"Image": data.image, "Text": data.text}
     roles |= {"Group": data.named_group, "Site": data.site_column}
     roles["Ignored"] = ", ".join(data.ignore)
     roles["Mapped"] = ", ".join(mapping_of(options))
@@ -118,6 +119,13 @@ def _describe_rows(dataset: Dataset, site: SiteData, config: Config) -> list[str
         f"{word_splits(site, config)}.",
         f"Classes, with their rows: {listing(classes, most=len(counts))}.",
     ]
+    if dataset.outcome and dataset.outcome.findings and dataset.outcomes is not None:
+        cases, known = (dataset.outcomes == 1).sum(0), np.isfinite(dataset.outcomes).sum(0)
+        found = [
+            f"{n} ({c:,} of {k:,})"
+            for n, c, k in zip(dataset.outcome.findings, cases, known, strict=True)
+        ]
+        lines[1] = f"Findings, with their cases among the known rows: {', '.join(found)}."
     if dataset.grouped_by:
         lines.append(f"A group's rows share {' or '.join(dataset.grouped_by)}.")
     if not dataset.columns and not dataset.backbone:

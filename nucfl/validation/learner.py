@@ -15,12 +15,12 @@ from nucfl.evaluation.validation import Validation
 from nucfl.learners.regression.choice import why_too_wide, why_withheld
 from nucfl.learners.regression.learner import Newton, NewtonState, ask_cohort, regression_in
 from nucfl.learners.regression.newton import Fit, Problem, take_step
-from nucfl.learners.regression.sums import ROWS_PER_TERM
+from nucfl.learners.regression.sums import MOST_VALUES, ROWS_PER_TERM
 from nucfl.runs.records import Summary
 from nucfl.server.federation import SiteFederation
 from nucfl.server.learner import Learner, Measure, Step
 from nucfl.server.run import Run
-from nucfl.validation.sums import MOST_STEPS, MOST_VALUES, FoldSums, count_values
+from nucfl.validation.sums import MOST_STEPS, FoldSums, count_values
 
 log = logging.getLogger("nucfl")
 

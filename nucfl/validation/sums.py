@@ -10,6 +10,7 @@ from nucfl.client.gate import Job
 from nucfl.config.sections import BY_SITE, Config
 from nucfl.core import Answer, Arrays, Disclosure, Shapes, add_answers, add_prefix, select_prefix
 from nucfl.learners.regression.sums import (
+    MOST_VALUES,
     NewtonSums,
     RegressionRequest,
     SiteDesign,
@@ -20,7 +21,6 @@ from nucfl.learners.regression.sums import (
 from nucfl.runtime.seeds import derive_rng
 
 MOST_STEPS = 30
-MOST_VALUES = 2**22  # in one answer, which holds a Hessian for each fold
 
 
 def count_values(folds: int, coefficients: int) -> int:

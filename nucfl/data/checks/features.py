@@ -60,10 +60,10 @@ class Features:
         ids, names = self.source.dataset.site_ids, self.source.dataset.site_names
         if ids is None or not self.source.options.site_column:
             return
-        starts = np.cumsum(np.bincount(ids))[:-1]
+        starts = np.cumsum(np.bincount(ids := ids[self.rows]))[:-1]
         for name, rows in zip(names, np.split(np.argsort(ids, stable=True), starts), strict=False):
             if len(rows) >= _FEWEST_ROWS:
-                yield replace(self, x=self.x[rows], rows=rows, site=name)
+                yield replace(self, x=self.x[rows], rows=self.rows[rows], site=name)
 
     @property
     def where(self) -> str:

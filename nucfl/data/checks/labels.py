@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nucfl.data.arrays import CONTINUOUS, SEVERAL_FINDINGS
+from nucfl.data.arrays import CONTINUOUS
 from nucfl.data.checks import ParsedSource
 from nucfl.data.checks.features import Features, are_several
 from nucfl.data.checks.identifiers import identifier_stop, identifies_people, numbers_identify
@@ -145,7 +145,8 @@ def check_several_findings(source: ParsedSource) -> Iterator[Finding]:
         where = f" in {label.cells.heading}" if label else ""
         yield Stop(
             f"has labels such as {example[:60]!r}{where}, which list several findings. "
-            f"{SEVERAL_FINDINGS} Give each row one class, or say in data.label_map which it is.",
+            "To predict each of them, set data.label_separator. Or else give each row one class, "
+            "or say in data.label_map which it is.",
             "bad-labels",
             "data.label_map",
             (label.cells.position,) if label else (),

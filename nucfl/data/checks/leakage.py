@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -61,9 +63,10 @@ def check_leakage(source: ParsedSource) -> Iterator[Finding]:
     if len(source.dataset.classes) < 2 or not (features := Features.of(source)):
         return
     leaks: dict[int, str] = {}
-    for part in (features, *features.by_site()):
-        for place, leak in find_leaks(part).items():
-            leaks.setdefault(place, f"gives the outcome away{part.where}: {leak.words}.")
+    for name, own in _list_outcomes(features):
+        for part in (own, *own.by_site()):
+            for place, leak in find_leaks(part).items():
+                leaks.setdefault(place, f"gives {name} away{part.where}: {leak.words}.")
     for place, words in leaks.items():
         feature = features.inputs[place]
         column = f"a column, {feature}," if feature.columns else f"an input, number {feature.name},"
@@ -82,6 +85,18 @@ def check_leakage(source: ParsedSource) -> Iterator[Finding]:
             f"{source.dataset.origin} ",
             subject=feature.name,
         )
+
+
+def _list_outcomes(features: Features) -> Iterator[tuple[str, Features]]:
+    """The rows, or each finding with the rows for which it is known."""
+    dataset = features.source.dataset
+    if not (dataset.outcome and dataset.outcome.findings and dataset.outcomes is not None):
+        yield "the outcome", features
+        return
+    for name, values in zip(dataset.outcome.findings, dataset.outcomes.T, strict=True):
+        source, known = copy(features.source), np.flatnonzero(~np.isnan(values))
+        source.dataset = replace(dataset, y=(values == 1).astype(np.int64))
+        yield name, replace(features, source=source, x=features.x[known], rows=known)
 
 
 def find_leaks(features: Features) -> dict[int, _Leak]:

@@ -69,7 +69,8 @@ def check_owner_ignores(source: ParsedSource) -> Iterator[Finding]:
     """A column that its owner keeps out of the model must not be read in another role instead."""
     options, own = source.options, source.own
     roles: dict[str, tuple[Sequence[str | None], Sequence[str | None]]] = {
-        "data.label": ([options.label], [own.label]),
+        "data.label": (options.labels, own.labels),
+        "data.time": ([options.time], [own.time]),
         "data.group": ([options.named_group], [own.group]),
         "data.image": ([options.image], [own.image]),
         "data.text": ([options.text], [own.text]),

@@ -44,7 +44,9 @@ def _roles(options: ReadOptions) -> dict[str, str]:
     group = None if options.group == NO_GROUP else options.group
     named = {"data.label": options.label, "data.site_column": options.site_column}
     named |= {"data.group": group, "data.image": options.image, "data.text": options.text}
-    return {column_key(name): key for key, name in named.items() if name}
+    named |= {"data.time": options.time}
+    roles = {column_key(name): key for key, name in named.items() if name}
+    return dict.fromkeys(map(column_key, options.labels), "data.label") | roles
 
 
 def find_absences(file: "Table", table: "Table", options: ReadOptions, at_site: bool) -> Absences:

@@ -22,6 +22,11 @@ def is_no_answer(text: str) -> bool:
     return _NO_ANSWER.fullmatch(normalize_value(text)) is not None
 
 
+def read_truth(text: str) -> bool | None:
+    """None unless it is a usual way to write yes or no."""
+    return _TRUTH.get(normalize_value(text))
+
+
 def match_values(own: Collection[str], wanted: Sequence[str]) -> dict[str, str]:
     """The wanted value for each of a file's that is not one, or nothing unless all have one.
 

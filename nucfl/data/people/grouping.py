@@ -248,7 +248,7 @@ def group_new_rows(rows: NewDataset, options: ReadOptions, source: object = None
         # A writer is a site in training, but here a few writers' rows would count as many people's.
         split = "test" if source.has("test") else "train"
         signs += columns.array_signs(source, split, len(rows), options, also="writer")
-    roles = {column_key(name) for name in (options.label, options.site_column) if name}
+    roles = {column_key(name) for name in (*options.outcome_columns, options.site_column) if name}
     for cells in rows.unused:
         if group and cells.name == column_key(group):
             signs.append(columns.column_sign(cells, "named"))

@@ -13,6 +13,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from nucfl.data.findings import does_not_fit
 from nucfl.data.schema import naming
 from nucfl.data.schema.features import Column, Moments, StrictModel, channel_axis
+from nucfl.data.schema.outcome import Outcome, merge_outcomes
 from nucfl.errors import InputError, SitesError, listing
 
 MAX_CLASSES = 10_000
@@ -59,6 +60,7 @@ class Schema(StrictModel):
     is_grouped: bool = False
     # The column of model.risk_column. It reaches the model first, and unscaled.
     risk_column: str | None = None
+    outcome: Outcome | None = None  # None for one class a row
 
     @model_serializer(mode="wrap")
     def _omit_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -70,7 +72,7 @@ class Schema(StrictModel):
             "is_grouped",
             "absent",
         )
-        optional += ("risk_column",)
+        optional += ("risk_column", "outcome")
         return {k: value for k, value in serialize(self).items() if value or k not in optional}
 
     @model_validator(mode="after")
@@ -205,6 +207,7 @@ def merge_schemas(descriptions: Mapping[str, Schema]) -> Schema:
         missing_zeros=reference.missing_zeros,
         backbone=reference.backbone,
         risk_column=reference.risk_column,
+        outcome=merge_outcomes(site.outcome for site in sites.values()),
         min_rows=max(site.min_rows for site in sites.values()),
         is_grouped=any(site.is_grouped for site in sites.values()),
     )

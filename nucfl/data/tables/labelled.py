@@ -38,12 +38,13 @@ from nucfl.data.schema.naming import (
 from nucfl.data.schema.schema import LABELS, MAX_CATEGORIES
 from nucfl.data.tables import values
 from nucfl.data.tables.header import training_header
+from nucfl.data.tables.outcomes import add_outcomes
 from nucfl.data.tables.risks import find_risks
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import ColumnReader, Values, find_column, refuse_missing
 from nucfl.errors import suggestion
 
-_KEYS_OF_ONE_COLUMN = ("label", "image", "text", "site_column", "group")
+_KEYS_OF_ONE_COLUMN = ("label", "time", "image", "text", "site_column", "group")
 _ROLES = (*_KEYS_OF_ONE_COLUMN, "ignore", "categorical", "categories", "numeric", "codes")
 _COMPATIBLE = (
     {"site_column", "group", "ignore"},
@@ -73,15 +74,18 @@ def read_table(table: Table, source: ParsedSource) -> None:
         table = take_rows(table, source.risks.kept)
     named = (options.label, options.site_column, options.named_group, options.image or options.text)
     label, site, group, content = (table.find(name) if name else None for name in named)
-    source.table = table
-    _choose_inputs(table, source, label, [site, group, content])
+    source.table, outcome_columns = table, options.outcome_columns
+    _choose_inputs(table, source, label, [site, group, content, *map(table.find, outcome_columns)])
     set_ids_aside(source)
     reader = ColumnReader(table, [*source.inputs, *filter(None, (label, site))], options)
     x, columns, levels = np.empty((len(table), len(source.inputs)), np.float32), [], {}
     dataset = Dataset(x, np.zeros(len(table), np.int64), (), table.origin, "table")
     source.dataset = dataset = replace(dataset, absent=absences.inputs, unfound=absences.unfound)
     spellings = {}
-    if label:
+    if options.outcome_kind:
+        with collecting(findings):
+            dataset = add_outcomes(dataset, table, options)
+    elif label:
         with collecting(findings):
             y, classes = _read_labels(source, reader, label)
             dataset = replace(dataset, y=y, classes=classes)
@@ -153,7 +157,7 @@ def _choose_inputs(
 ) -> None:
     """Sort the columns that have no other role. Absent and nameless ones add to the findings."""
     options, findings = source.options, source.findings
-    if label is None:
+    if label is None and not options.outcome_kind:
         label = _guess_label(table, options)
         headings = [cells.heading for cells in table.columns]
         stop = training_header(options).not_found(table.origin, headings).stop
@@ -188,7 +192,7 @@ def _choose_inputs(
 
 
 def _named(options: ReadOptions, key: str) -> list[str]:
-    value = getattr(options, key)
+    value = options.labels if key == "label" else getattr(options, key)
     return [value] if isinstance(value, str) else list(value or [])
 
 

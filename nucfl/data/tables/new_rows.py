@@ -37,6 +37,7 @@ from nucfl.data.schema.naming import (
 from nucfl.data.schema.schema import Schema
 from nucfl.data.tables.formats import from_frame
 from nucfl.data.tables.header import model_header
+from nucfl.data.tables.outcomes import add_new_outcomes
 from nucfl.data.tables.risks import check_range, read_risks
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import (
@@ -56,7 +57,7 @@ def read_new_table(
 ) -> NewDataset:
     """Columns that the model does not use are kept as they are, so they cannot cause an error."""
     mapped = map_table(table, options)
-    table, used = mapped.table, [*schema.input_names, *[options.label] * labelled]
+    table, used = mapped.table, [*schema.input_names, *options.outcome_columns * labelled]
     passed = {name: source for name, source in mapped.passed.items() if is_listed(name, used)}
     stops = (unmapped_stop(table.origin, *entry, is_new=True) for entry in passed.items())
     raise_stops(unconfirmed(stops, options), table.origin, options)
@@ -68,6 +69,8 @@ def read_new_table(
         rows = _read_flat_rows(table, options, schema)
     if not labelled or not rows.unused:
         return rows
+    if schema.outcome:
+        return add_new_outcomes(rows, table, options, schema.outcome)
     written = {"label", "confidence", column_key(f"p_{schema.classes[0]}")}
     if column_key(options.label) == "label" and written <= {cells.name for cells in rows.unused}:
         raise InputError(

@@ -102,7 +102,7 @@ class GivenModel(Learner[Nothing]):
         rows = run.model.predict_test() if run.model.test else None
         metrics = run.task.measure_as_given(summary, sites, config, sites.roster.subgroups, rows)
         summary.given.metrics = metrics
-        names = filter(None, (config.data.label, config.model.risk_column))
+        names = filter(None, (*config.data.labels, config.model.risk_column))
         is_settled = any(is_confirmed(name, config.read_options()) for name in names)
         if metrics and not is_settled and (places := run.task.find_reversed(metrics)):
             raise InputError(

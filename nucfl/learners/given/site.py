@@ -78,7 +78,7 @@ class HoldToModel(Protection):
         ]
         raise_stops(unconfirmed(findings, own), whole.origin, own)
         if not schema.risk_column:  # a site of a validation may well have other risks
-            new = NewDataset(**vars(whole.conform(schema)) | {"findings": ()})
+            new = NewDataset(**vars(replace(whole.conform(schema), findings=())))
             stops = (replace(s, code="does-not-fit") for s in find_shifts(new, schema, None, own))
             raise_stops(stops, whole.origin, own)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nucfl.config.outcomes import WORDS
 from nucfl.config.sections import Config
 from nucfl.data.schema.naming import column_key
 from nucfl.data.schema.schema import Schema
@@ -54,6 +55,11 @@ def _open(path: Path, *stamp: int) -> Source:
     state, card = load_model(path)
     if not card.is_finished:
         raise InputError(f"model.source: {path} is from a run that has not finished.")
+    if outcome := card.data_schema.outcome:
+        raise InputError(
+            f"model.source: {path} predicts {WORDS[outcome.kind]}, and a given model predicts one "
+            "class a row. nucfl adapt measures and corrects it at a new site."
+        )
     weights, backbone = split_backbone(state) if card.data_schema.backbone else (state, {})
     if card.given:  # it was itself given once, and its calibrators come first
         weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}

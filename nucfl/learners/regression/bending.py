@@ -12,9 +12,10 @@ from nucfl.data.schema.encoder import list_encoded_inputs
 from nucfl.data.schema.schema import Schema
 from nucfl.learners.regression.learner import Newton
 from nucfl.learners.regression.newton import INDICATOR, INTERCEPT, NUMBER, PIECE, Problem
-from nucfl.learners.regression.sums import MOST_COEFFICIENTS
+from nucfl.learners.regression.sums import most_coefficients
 from nucfl.models.regression import FAR, PIECES, Terms
 from nucfl.server.run import Run
+from nucfl.tasks import task_of
 
 _REACH, _STEPS_PER_SPREAD = 3.0, 32
 _TAIL_GAIN = 0.5  # an inner piece rises from 0 to 1, and the outer two have no end
@@ -43,7 +44,8 @@ class BendingRegression(Newton):
     def place_terms(self, terms: Terms, schema: Schema, first: Arrays) -> None:
         """Scale each number by its quantiles, which a long tail does not move, and cut it there."""
         quantiles = find_quantiles(schema, first)
-        room = MOST_COEFFICIENTS // (len(schema.classes) - 1) - 1 - len(terms.centre)
+        most = most_coefficients(len(task_of(schema).risks))
+        room = most // (len(schema.classes) - 1) - 1 - len(terms.centre)
         for place, exact in quantiles.items():
             spread = measure_spread(exact)
             # A model's file holds these, rounded as its means are.

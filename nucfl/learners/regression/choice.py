@@ -5,7 +5,7 @@ import math
 from nucfl.config.sections import REGRESSION, REGRESSION_AND_NETWORK
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing
-from nucfl.learners.regression.sums import MOST_COEFFICIENTS, NewtonSums
+from nucfl.learners.regression.sums import NewtonSums, most_coefficients
 from nucfl.server.federation import SiteFederation
 from nucfl.tasks import task_of
 
@@ -37,9 +37,9 @@ def choose_model(sites: SiteFederation, has_holdout_file: bool) -> str:
 
 def why_too_wide(schema: Schema, pieces: int = 0) -> str:
     count = (1 + math.prod(schema.encoded_shape) + pieces) * (len(schema.classes) - 1)
-    if count <= MOST_COEFFICIENTS:
+    if count <= (most := most_coefficients(len(task_of(schema).risks))):
         return ""
-    return f"it would have {count:,} coefficients, and Newton's method takes {MOST_COEFFICIENTS:,}"
+    return f"it would have {count:,} coefficients, and Newton's method takes {most:,}"
 
 
 def why_withheld(sites: SiteFederation) -> str:

@@ -1,6 +1,6 @@
 """The regression that model.name names: exact unless it has a penalty, and with coefficients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -63,31 +63,46 @@ class NamedRegression(Newton):
         )
 
     def explain(self, run: Run, state: NewtonState, result: RegressionResult) -> list[Coefficient]:
-        schema, terms, fit = run.model.schema, regression_in(run).terms, Fit(**state.fit)
-        laid_out = design.lay_out(terms, schema, state.first)
-        problem = self.pose(terms, schema, state.first)
+        schema = run.model.schema
+        problem = self.pose(regression_in(run).terms, schema, state.first)
         # The fit's reference is the first class, and the report's is never the outcome of interest.
         reference = int(run.task.guarantees(self.config).positive == 0)
         by_class = np.eye(len(schema.classes))[:, 1:]
         contrast = np.delete(by_class - by_class[reference], reference, 0)
-        result.reference_class, result.is_clustered = (
-            schema.classes[reference],
-            bool(state.by_person),
-        )
-        result.reference_levels, result.fills = laid_out.reference_levels, laid_out.fills
-        if hidden := [schema.input_names[place] for place in laid_out.hidden]:
-            run.state.note(
-                f"Under {schema.min_rows} rows in all lack a named category in {listing(hidden)}. "
-                "They count as their site's commonest, so the fit differs a little from pooling."
-            )
-        covariance = None
-        if problem.penalty == 0:
-            _note_trouble(run, laid_out, problem, fit)
-            change = np.kron(contrast, np.eye(len(laid_out.terms)))
-            covariance = change @ _allow_for_groups(problem, fit, state.by_person) @ change.T
+        result.reference_class = schema.classes[reference]
         outcomes = [name for name in schema.classes if name != result.reference_class]
-        fit = replace(fit, coefficients=contrast @ fit.coefficients)
-        return design.list_coefficients(laid_out, fit, covariance, outcomes)
+        fit, sums = Fit(**state.fit), (state.first, state.by_person)
+        return explain_fit(run, result, problem, fit, *sums, outcomes, contrast)
+
+
+def explain_fit(
+    run: Run,
+    result: RegressionResult,
+    problem: Problem,
+    fit: Fit,
+    first: Arrays,
+    by_person: Arrays,
+    outcomes: list[str],
+    contrast: Floats | None = None,
+) -> list[Coefficient]:
+    """Complete the `result`. `contrast` takes the fit's classes to the `outcomes`."""
+    schema, contrast = run.model.schema, np.eye(1) if contrast is None else contrast
+    laid_out = design.lay_out(regression_in(run).terms, schema, first)
+    result.is_clustered = bool(by_person)
+    result.reference_levels, result.fills = laid_out.reference_levels, laid_out.fills
+    if hidden := [schema.input_names[place] for place in laid_out.hidden]:
+        run.state.note(
+            f"Under {schema.min_rows} rows in all lack a named category in {listing(hidden)}. "
+            "They count as their site's commonest, so the fit differs a little from pooling."
+        )
+    covariance = None
+    if problem.penalty == 0:
+        about = f"For {outcomes[0]}: " * (len(run.task.risks) > 1)
+        _note_trouble(lambda sentence: run.state.note(about + sentence), laid_out, problem, fit)
+        change = np.kron(contrast, np.eye(len(laid_out.terms)))
+        covariance = change @ _allow_for_groups(problem, fit, by_person) @ change.T
+    fit = replace(fit, coefficients=contrast @ fit.coefficients)
+    return design.list_coefficients(laid_out, fit, covariance, outcomes)
 
 
 def _allow_for_groups(problem: Problem, fit: Fit, by_person: Arrays) -> Floats:
@@ -99,8 +114,10 @@ def _allow_for_groups(problem: Problem, fit: Fit, by_person: Arrays) -> Floats:
     return correction * fit.covariance @ problem.read(by_person)[1] @ fit.covariance
 
 
-def _note_trouble(run: Run, laid_out: design.Design, problem: Problem, fit: Fit) -> None:
-    names, note = np.array([term.name for term in laid_out.terms]), run.state.note
+def _note_trouble(
+    note: Callable[[str], object], laid_out: design.Design, problem: Problem, fit: Fit
+) -> None:
+    names = np.array([term.name for term in laid_out.terms])
     if fit.is_collinear.any():
         note(
             f"The regression leaves out {listing(names[fit.is_collinear].tolist())}, which is "
@@ -120,6 +137,6 @@ def _note_trouble(run: Run, laid_out: design.Design, problem: Problem, fit: Fit)
     if problem.counts.min() < _EVENTS_PER_TERM * (terms := (~fit.is_collinear).sum() - 1):
         note(
             f"The rarest class has under {_EVENTS_PER_TERM} rows for each of the regression's "
-            f"{terms} terms, so its odds ratios may be too far from 1. For prediction, "
+            f"{terms} terms, so its ratios may be too far from 1. For prediction, "
             'model.penalty = "auto" is sounder.'
         )

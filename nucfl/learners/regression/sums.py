@@ -22,6 +22,7 @@ from nucfl.runtime.seeds import derive_rng
 
 LEVELS = np.array([0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97])
 MOST_COEFFICIENTS = 1000
+MOST_VALUES = 2**22  # in one answer
 MOST_STEPS = 40
 # With fewer rows than this for each term, exact sums of products could be solved for the rows.
 ROWS_PER_TERM = 3
@@ -29,6 +30,11 @@ ROWS_PER_TERM = 3
 MOST_VISITS = 10
 _BLOCK, _MOST_BLOCKS = 5, 50
 _VALUES_PER_CHUNK = 2**21
+
+
+def most_coefficients(fits: int = 1) -> int:
+    """Of each of so many regressions, whose Hessians travel in one answer."""
+    return min(MOST_COEFFICIENTS, math.isqrt(2 * MOST_VALUES // fits) - 1)
 
 
 class RegressionRequest(SiteRequest):

@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord
 from pydantic import BaseModel
 from safetensors.numpy import save
 
+from nucfl.calibration.query import Query
 from nucfl.client.gate import Job, Protection, Work
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
@@ -83,7 +84,10 @@ class Allowance(Protection):
         study = _hash(settings, str(self._policy.min_rows), job.rows().digest)
         folder = state / plan.experiment / "replies" / study / f"{job.instruction.round}"
         name = _hash(job.memo[_KEY], request.model_dump_json())
-        return folder / request.name / f"{name}.safetensors"
+        # Each of a model's risks has its own allowance. The site has checked that it exists.
+        output = request.output if isinstance(request, Query) else None
+        kind = request.name if output is None else f"{request.name}-{output}"
+        return folder / kind / f"{name}.safetensors"
 
 
 def _refuse(request: Request, how: str) -> InputError:

@@ -81,7 +81,8 @@ class Approval(Protection):
             check_rows(data.train, plan, floor)
             yield from _describe_rare_classes(data, 1 if privacy.epsilon else floor)
         except InputError as error:
-            yield f"THIS SITE'S DATA DOES NOT SUIT THE STUDY, whose outcome is {config.data.label}:"
+            outcome = ", ".join(config.data.labels)
+            yield f"THIS SITE'S DATA DOES NOT SUIT THE STUDY, whose outcome is {outcome}:"
             yield from (f"  {line}" for line in str(error).splitlines())
             yield "  The server has not been told. After mending the file, start the site again."
             yield "  Approving tells the server the kind of fault, even if one patient causes it."
@@ -132,8 +133,13 @@ def _describe_rare_classes(site: SiteData, floor: int) -> Iterator[str]:
 def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
     data, rows, splits = config.data, site.train, (site.train, site.holdout, site.test)
     content = data.image or data.text
-    outcome = f"the column {data.label}" if rows.columns or content else "each row's label"
-    yield f"Outcome: {outcome}, with the classes {', '.join(rows.classes)}."
+    outcome = f"the column {data.labels[0]}" if rows.columns or content else "each row's label"
+    if data.time:
+        yield f"Outcome: the time in {data.time}, until the event in {data.labels[0]}."
+    elif rows.outcome:
+        yield f"Outcomes: the findings {', '.join(rows.outcome.findings)}."
+    else:
+        yield f"Outcome: {outcome}, with the classes {', '.join(rows.classes)}."
     if rows.columns:
         units = {name: f" (in {unit})" for name, unit in units_of(config.read_options()).items()}
         inputs = (column.name + units.get(column.name, "") for column in rows.columns)

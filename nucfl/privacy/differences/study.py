@@ -159,7 +159,7 @@ class Study:
 
     def _partitions(self) -> dict[str, tuple[str, NDArray[np.generic]]]:
         """The label and the subgroups, each with its column in the file and its rows' values."""
-        label = self._own_name(column_key(self._config.data.label)) or ""
+        label = self._own_name(column_key(self._config.data.labels[0])) or ""
         found = {"label": (label, np.concatenate([rows.y for rows in self._splits]))}
         for name in self._splits[0].side_columns:
             levels = np.concatenate([rows.side_columns[name] for rows in self._splits])

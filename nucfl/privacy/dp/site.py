@@ -64,7 +64,8 @@ _UNHASHED_DATA = ("confirm", "inputs", "units", "map", "site_map", "image_path")
 # An earlier release's ledger was hashed without these keys.
 _HASHED_IF_SET = {
     "model": ("penalty", "splines", "risk_column", "source", "source_hash", "architecture"),
-    "evaluation": ("folds",),
+    "data": ("label_separator", "time"),
+    "evaluation": ("folds", "horizon"),
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nucfl.report.drawing import Gallery
 from nucfl.report.regression.equation import explain_terms, write_equation
 from nucfl.report.regression.forest import draw_forest
-from nucfl.report.regression.table import list_lines, tabulate_coefficients
+from nucfl.report.regression.table import list_lines, name_ratio, tabulate_coefficients
 from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
 from nucfl.tasks.wording import TextTable
@@ -26,7 +26,9 @@ def describe_regression(
     """None unless the run has coefficients. There is no card if the model's file was moved."""
     if not (summary.regression and (table := tabulate_coefficients(summary))):
         return None
-    figure, caption = draw_forest(list_lines(summary), summary.regression.reference_class)
+    ratio, fit = name_ratio(summary), summary.regression
+    against = fit.reference_class if fit.family == "multinomial" else ""
+    figure, caption = draw_forest(list_lines(summary), ratio, against)
     equation = write_equation(summary, card.calibrator if card else None)
-    plot = gallery.add("odds-ratios", figure)
+    plot = gallery.add(f"{ratio.lower().replace(' ', '-')}s", figure)
     return RegressionSection(table, plot, caption, equation, explain_terms(summary, card))

@@ -17,6 +17,8 @@ _NEGLIGIBLE = 1e-9
 def write_equation(summary: Summary, calibrator: Calibrator | None) -> str:
     """With no calibrator, it is the equation before any calibration."""
     assert summary.regression
+    if summary.regression.family != "multinomial":
+        return _write_risks(summary)
     reference = summary.regression.reference_class
     outcomes = [name for name in summary.classes if name != reference]
     numbers = [""] if len(outcomes) == 1 else [str(k + 1) for k in range(len(outcomes))]
@@ -81,6 +83,25 @@ def _find_affine(calibrator: Calibrator, classes: int, reference: int) -> Floats
     trials = derive_rng(0, "equation").normal(0, 2, (50, classes - 1))
     is_affine = np.allclose(calibrate(trials), constant + trials @ factors, 0, 1e-7)
     return np.column_stack([constant, factors.T]) if is_affine else None
+
+
+def _write_risks(summary: Summary) -> str:
+    """Of Cox's model, or of each finding."""
+    assert summary.regression and summary.outcome
+    blocks, baseline = [], summary.regression.baseline
+    for outcome in dict.fromkeys(each.outcome for each in summary.coefficients):
+        own = [each for each in summary.coefficients if each.outcome == outcome]
+        terms = [(each.estimate, "" if each.column is None else f"[{each.term}]") for each in own]
+        heading = "The log hazard ratio" if baseline else f"The log-odds of {quote(outcome)}"
+        blocks.append(f"{heading}:\nz = " + _add(terms, "\n    "))
+    pairs = zip(summary.outcome.grid, baseline, strict=True)
+    risks = [f"risk by {time:g} = 1 - exp(-{hazard:.9g} * exp(z))" for time, hazard in pairs]
+    blocks.append("\n".join(risks or ["risk = 1 / (1 + exp(-z))"]))
+    blocks.append(
+        "That is the risk before any recalibration. The model's file holds that step, and nucfl "
+        "predict applies it."
+    )
+    return "\n\n".join(blocks)
 
 
 def explain_terms(summary: Summary, card: Card | None) -> list[str]:

@@ -20,7 +20,7 @@ _TICKS = ((10, 100), (3, 10, 30), (2, 5), (1.5, 2, 3), (1.25, 1.5), (1.1, 1.2), 
 _LEAST_REACH = 0.025
 
 
-def draw_forest(lines: Sequence[Line], reference_class: str) -> tuple[Figure | None, str]:
+def draw_forest(lines: Sequence[Line], ratio: str, against: str) -> tuple[Figure | None, str]:
     """The figure and its caption. It is drawn in log-odds, where no ratio overflows."""
     shown = shorten(lines, _MOST_TERMS)
     if not shown:
@@ -54,11 +54,11 @@ def draw_forest(lines: Sequence[Line], reference_class: str) -> tuple[Figure | N
     axes.set_yticks(range(len(shown)), names, fontsize=8)
     margin = 0.04 * (high - low)
     axes.set(xlim=(low - margin, high + margin), ylim=(len(shown) - 0.4, -0.6))
-    axes.set_xlabel("Odds ratio (log scale)")
+    axes.set_xlabel(f"{ratio} (log scale)")
 
     has_errors = any(own.se is not None for own in fitted)
     sentences = [
-        f"Squares are odds ratios against {quote(reference_class)}.",
+        f"Squares are {ratio.lower()}s{against and f' against {quote(against)}'}.",
         "Strokes are 95% intervals." if has_errors else "They are penalised, so have no intervals.",
         "A hollow dot is a reference level." * (len(fitted) < len(shown)),
         "A triangle lies beyond the axis." * any(abs(own.estimate) > _WIDEST for own in fitted),

@@ -66,8 +66,16 @@ def word_shortening(shown: Sequence[Line], lines: Sequence[Line]) -> str:
 def tabulate_coefficients(summary: Summary) -> TextTable | None:
     if not (summary.regression and summary.coefficients):
         return None
-    has_errors, has_outcomes = _has_errors(summary), len(summary.classes) > 2
-    headings = ["Term", *["Outcome"] * has_outcomes, "Odds ratio", *["95% interval"] * has_errors]
+    has_errors, has_outcomes = (
+        _has_errors(summary),
+        len({c.outcome for c in summary.coefficients}) > 1,
+    )
+    headings = [
+        "Term",
+        *["Outcome"] * has_outcomes,
+        name_ratio(summary),
+        *["95% interval"] * has_errors,
+    ]
     headings += ["Coefficient", *["Standard error"] * has_errors]
     rows = []
     for line in list_lines(summary):
@@ -84,7 +92,10 @@ def tabulate_briefly(summary: Summary) -> TextTable | None:
     """The odds ratios alone, in as many lines as suit a terminal."""
     if not (summary.regression and summary.coefficients):
         return None
-    has_errors, has_outcomes = _has_errors(summary), len(summary.classes) > 2
+    has_errors, has_outcomes = (
+        _has_errors(summary),
+        len({c.outcome for c in summary.coefficients}) > 1,
+    )
     shown = shorten(lines := list_lines(summary), _MOST_IN_TERMINAL)
     rows = [
         [
@@ -97,11 +108,16 @@ def tabulate_briefly(summary: Summary) -> TextTable | None:
     if shortening := word_shortening(shown, lines):
         shortening += " The report has them all."
     return TextTable(
-        ["Term", *["Outcome"] * has_outcomes, "Odds ratio", *["95% interval"] * has_errors],
+        ["Term", *["Outcome"] * has_outcomes, name_ratio(summary), *["95% interval"] * has_errors],
         rows,
         _caption(summary),
         f"{shortening} {_footnote(summary)}".strip(),
     )
+
+
+def name_ratio(summary: Summary) -> str:
+    is_cox = summary.regression and summary.regression.family == "cox"
+    return "Hazard ratio" if is_cox else "Odds ratio"
 
 
 def _has_errors(summary: Summary) -> bool:
@@ -137,8 +153,14 @@ def _word_ratio(line: Line) -> tuple[str, str]:
 def _caption(summary: Summary) -> str:
     assert summary.regression
     outcome = quote(summary.coefficients[0].outcome) if len(summary.classes) == 2 else "each class"
+    reference = quote(summary.regression.reference_class)
+    subject = {
+        "multinomial": f"Odds ratios of {outcome} against {reference}",
+        "separate": "Odds ratios of each finding",
+        "cox": "Hazard ratios, with each site as a stratum",
+    }[summary.regression.family]
     return (
-        f"Odds ratios of {outcome} against {quote(summary.regression.reference_class)}, from "
+        f"{subject}, from "
         f"{summary.regression.rows:,} training rows. A number's is for one more of its own units, "
         "with the other inputs held fixed."
     )

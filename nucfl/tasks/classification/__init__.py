@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nucfl.calibration.calibrator import Calibrator, Samples, fit_calibrator
-from nucfl.calibration.metrics import compute_metrics, softmax
+from nucfl.calibration.metrics import Floats, Labels, compute_metrics, softmax
 from nucfl.calibration.objective import Loss, Objective, choose_base_loss
 from nucfl.calibration.penalties import PENALTIES
 from nucfl.calibration.posthoc.method import Fit
 from nucfl.calibration.query import Predictions, Query
 from nucfl.config.sections import Config
-from nucfl.core import Federation
+from nucfl.core import Federation, Split
 from nucfl.data.schema.naming import find_class
 from nucfl.errors import InputError
 from nucfl.evaluation.assessment import Assessment
@@ -23,9 +23,11 @@ from nucfl.evaluation.risk_histogram import HoldoutRisks, Risks, SubgroupRisks
 from nucfl.evaluation.scores import ConformalScores
 from nucfl.evaluation.selection_loss import SelectionLoss
 from nucfl.evaluation.thresholds import Guarantees, Thresholds, fit_thresholds
+from nucfl.evaluation.thresholds.decisions import Decisions
 from nucfl.evaluation.thresholds.rule import Kind
 from nucfl.tasks.classification import (
     as_given,
+    columns,
     decisions,
     evaluation,
     monitored,
@@ -37,19 +39,20 @@ from nucfl.tasks.classification import (
 from nucfl.tasks.classification.by_site import estimate_by_site
 from nucfl.tasks.classification.explanation import importance, shares
 from nucfl.tasks.classification.model_card import describe_for_card
+from nucfl.tasks.inputs import Explanation, InputRows
 from nucfl.tasks.task import Subgroups, Task
-from nucfl.tasks.wording import CardParts, quote
+from nucfl.tasks.wording import CardParts, Escape, quote
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from nucfl.runs.model import Card
+    from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import Summary
 
 
 class Classification(Task):
     penalties = PENALTIES
-    queries = (
+    queries: ClassVar[tuple[type[Query], ...]] = (
         *(EvaluationBins, HoldoutBins, SelectionLoss, Assessment, ConformalScores),
         *(Risks, HoldoutRisks, SubgroupRisks, HoldoutOutputs, EvaluationOutputs, Samples),
         *(importance.CommonestCategories, importance.MeanShares),
@@ -64,8 +67,6 @@ class Classification(Task):
     describe_outputs = staticmethod(describe_outputs)
     weigh_inputs = staticmethod(importance.weigh_inputs)
     weigh_own_inputs = staticmethod(importance.weigh_own_inputs)
-    explain = staticmethod(shares.explain)
-    fit_own_model = staticmethod(own_model.fit_own_model)
     fit_to_unseen_rows = staticmethod(own_model.fit_to_unseen_rows)
     fit_to_unlabelled_rows = staticmethod(own_model.fit_to_unlabelled_rows)
     fit_own_to_given = staticmethod(as_given.fit_own_model)
@@ -83,7 +84,9 @@ class Classification(Task):
     def outputs(self) -> int:
         return len(self.classes)
 
-    def encode(self, labels: Tensor) -> Tensor:
+    def encode(
+        self, labels: Tensor, outcomes: Floats | None, people: Labels | None, fewest_cases: int
+    ) -> Tensor:
         """A target is the place of the row's class in `classes`."""
         return labels.long()
 
@@ -96,6 +99,18 @@ class Classification(Task):
     ) -> Objective:
         counts = targets.bincount(minlength=self.outputs).float()
         return Objective(base, penalty, logit_shift(counts))
+
+    def conclude(
+        self, card: Card, logits: Tensor, probs: Sequence[Tensor], decisions: Sequence[Decisions]
+    ) -> dict[str, Tensor]:
+        outputs = {"probabilities": probs[0], **decisions[0].by_output()}
+        return {name: own for name, own in outputs.items() if own is not None}
+
+    def list_columns(
+        self, card: Card, outputs: Mapping[str, Any], decisions: Sequence[Decisions], escape: Escape
+    ) -> dict[str, Any]:
+        probs = outputs["probabilities"]
+        return columns.list_columns(self.classes, card, probs, decisions[0], escape)
 
     def check(self, config: Config) -> None:
         is_risk = self.is_risk(config)
@@ -151,6 +166,23 @@ class Classification(Task):
     ) -> Metrics:
         bins = config.evaluation.bins
         return Evaluator(calibrator, thresholds, self.classes, bins, subgroups).evaluate(federation)
+
+    def fit_own_model(
+        self,
+        name: str,
+        card: Card,
+        splits: Mapping[Split, Predictions],
+        in_detail: bool = True,
+        *,
+        with_regression: bool = False,
+        folds: int | str | None = None,
+    ) -> tuple[Card, SiteSummary]:
+        return own_model.fit_own_model(
+            name, card, splits, in_detail, with_regression=with_regression, folds=folds
+        )
+
+    def explain(self, card: Card, rows: InputRows, advance: Callable[[int], None]) -> Explanation:
+        return shares.explain(card, rows, advance)
 
     def event(self, config: Config) -> int | None:
         positive = self.guarantees(config).positive

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from nucfl.calibration.query import StoredPredictions
 from nucfl.config.data import ReadOptions
 from nucfl.config.given import TRAINING_ROWS
 from nucfl.config.sections import Config, Decision
@@ -84,7 +83,7 @@ def adapt_model(
     if len(rows.labelled):
         usable = usable.take(usable.labelled)
         _check_count(usable, rows, _FEWEST_LABELLED, "labelled rows")
-        predictions = StoredPredictions(usable.logits, usable.data.y, usable.data.groups)
+        predictions = usable.predictions
         if regression := regression_of(model.module):
             alone = replace(model, module=regression).logits(usable.data.x)
             predictions = replace(predictions, regression_logits=alone)
@@ -102,6 +101,7 @@ def adapt_model(
         summary.notes.append(f"{left_out:,} rows were left out, as unlabelled or unfit to judge.")
     summary.notes = [*notes, *summary.notes, *rows.data.notes]
     card = identify(card, model.state_dict())
+    summary.outcome = card.data_schema.outcome
     summary.identity, summary.data = card.identity, find_origin(folder)
     place = out if _adds_labels(out, card) else choose_place(out, card)
     if summary.basis == "unlabelled":
@@ -178,7 +178,8 @@ def _fit_without_labels(
         raise InputError(
             f"{rows.data.origin} has no labels (data.label: {card.reading.label}), and the model "
             "lacks the federation's class mix, which adapting without labels starts from. Its run "
-            "was private or older, or no site shared holdout statistics. Give labelled rows."
+            "was private or older or of several findings, or no site shared holdout statistics. "
+            "Give labelled rows."
         )
     _check_count(usable, rows, _FEWEST_UNLABELLED, f"{card.unit} without labels")
     return task_of(card.data_schema).fit_to_unlabelled_rows(name, card, usable.logits)

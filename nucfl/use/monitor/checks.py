@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from nucfl.drift.moves import compare_inputs
 from nucfl.drift.sample import FEWEST_PEOPLE
 from nucfl.errors import InputError, visible
@@ -9,6 +11,7 @@ from nucfl.evaluation import monitoring
 from nucfl.evaluation.intervals import upper_tail
 from nucfl.evaluation.spending import share_of_look
 from nucfl.runs.model import Card
+from nucfl.tasks import task_of
 from nucfl.use.monitor.findings import Findings
 from nucfl.use.monitor.history import History
 from nucfl.use.monitor.labelled import check_labels, choose_rows
@@ -63,7 +66,9 @@ def divide_levels(guarantee_kinds: int) -> tuple[float, float]:
 def _check_without_labels(findings: Findings, card: Card, rows: NewRows, history: History) -> None:
     """Each test spends `share` of its level on this file."""
     data, rows = rows.data, rows.take(choose_rows(rows))
-    new = monitoring.output_histograms(card.federation_calibrator(rows.logits))
+    task = task_of(card.data_schema)
+    logits = task.reduce(torch.from_numpy(rows.logits), task.risks[0]).numpy()
+    new = monitoring.output_histograms(card.federation_calibrator(logits))
     share = share_of_look(history.number_file(new.tobytes()))
     level = LEVELS["inputs"] * share
     inputs = compare_inputs(data, card.data_schema, card.input_reference, card.reading, level)
@@ -149,8 +154,13 @@ def _explain(findings: Findings, card: Card, labelled: int) -> list[str]:
             "The inputs were compared with those of all the sites together, from which any one "
             "site's differ. So only a move that would stop nucfl predict raises an alarm."
         )
+    if labelled and not any(check.this_look for check in findings.measures):
+        notes.append(
+            "These rows give no measure: too few have a known outcome, as when follow-up ends "
+            "before the model's horizon."
+        )
     if outputs is None:
-        notes.append(f"The outputs were not tested, because {_NO_HOLDOUT}")
+        notes += [f"The outputs were not tested, because {_NO_HOLDOUT}"] * (not card.findings)
     elif not _is_of_one_site(card, card.site is not None):
         notes.append(
             "This is the federation's model, and any one site's rows differ from the mix of all. "

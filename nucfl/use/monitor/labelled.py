@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Labels, Mask
-from nucfl.calibration.query import StoredPredictions
 from nucfl.data.people.signs import BLANK
 from nucfl.data.storage import chunks
 from nucfl.evaluation.monitoring import MonitoredGuarantee, log_evidence
@@ -62,8 +61,7 @@ def check_labels(
     is_counted = (is_unseen & ~is_known[chosen]) | relabels
     findings.labelled, findings.counted_before = len(chosen), int((~is_counted).sum())
     one = rows.take(chosen)
-    predictions = StoredPredictions(one.logits, one.data.y)
-    guarantees = task.list_guarantees(card, predictions, one.referred, levels[1])
+    guarantees = task.list_guarantees(card, one.predictions, one.referred, levels[1])
     look = Look(
         time=f"{datetime.now(UTC):%Y-%m-%d %H:%M}Z",
         file=findings.file,
@@ -168,7 +166,8 @@ def _identify(rows: NewRows, chosen: Labels, card: Card) -> tuple[RowKeys, Label
     data, first = rows.data, chosen
     names = data.groups if data.has_named_groups else None
     inputs, whole = [], []
-    for place, (x, y) in enumerate(zip(_read_contents(rows, card), data.y, strict=True)):
+    labels = data.y if data.outcomes is None else np.nan_to_num(data.outcomes, nan=-1)
+    for place, (x, y) in enumerate(zip(_read_contents(rows, card), labels, strict=True)):
         name = b"" if names is None else names[place].tobytes()
         inputs.append(hash_row(name + x)[:8])
         whole.append(hash_row(name + x + y.tobytes()))
@@ -185,8 +184,7 @@ def _identify(rows: NewRows, chosen: Labels, card: Card) -> tuple[RowKeys, Label
         owners = data.groups
     elif data.ids is not None:  # nobody has two rows here, but may have had one in another file
         owners = np.where(data.ids == BLANK, owners, data.ids & np.iinfo(np.int64).max)
-    predictions = StoredPredictions(rows.logits, data.y)
-    outcomes = task_of(card.data_schema).record_outcomes(card, predictions)
+    outcomes = task_of(card.data_schema).record_outcomes(card, rows.predictions)
     hashes = np.frombuffer(b"".join(inputs), "<u8")
     return people, Labelled(keys, hashes, owners, outcomes, np.zeros(len(keys), np.int64))
 

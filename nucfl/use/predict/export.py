@@ -49,7 +49,7 @@ def export_onnx(run: Path, out: Path, site: str | None = None) -> None:
     for name in others:
         log.info(f"Its weights are in {name}, which must stay beside it.")
     log.info(
-        f"Wrote {out}. Input: {wording}. Classes: {listing(schema.classes)}. Outputs: "
+        f"Wrote {out}. Input: {wording}. Classes: {listing(model.classes)}. Outputs: "
         f"{listing(pipeline.output_names)}. Rely on no row for which `refer` is true."
     )
     log.info("%s", model.card.identity)
@@ -134,4 +134,8 @@ def _metadata(model: Model) -> dict[str, object]:
     limits = {"ranges": guard.ranges, "fewest_inputs": guard.fewest_inputs}
     if schema.backbone:  # the limits are those of its features, which the file's user never sees
         limits = dict.fromkeys(limits)
-    return {"format": FORMAT, "classes": schema.classes, "columns": columns, **guarantees, **limits}
+    if schema.outcome:
+        thresholds = {name: own.risk_threshold for name, own in card.findings.items()}
+        guarantees |= {"times": schema.outcome.grid, "horizon": schema.outcome.horizon}
+        guarantees |= {"risk_thresholds": thresholds}
+    return {"format": FORMAT, "classes": model.classes, "columns": columns, **guarantees, **limits}

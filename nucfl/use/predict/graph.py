@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from nucfl.calibration.posthoc import posthoc_method
 from nucfl.data.schema.encoder import Encoder
 from nucfl.models.backbones.texts import NO_TOKEN, TextInput, token_rows
+from nucfl.tasks import task_of
 from nucfl.use.predict.backbone import feature_bounds
-from nucfl.use.predict.decisions import decide
 from nucfl.use.predict.guard import by_input, is_flat
+from nucfl.use.predict.heads import Heads
 from nucfl.use.predict.model import Model
 
 # Two runtimes round a network's sums differently, by less than this in log-odds. Thresholds are
@@ -54,26 +55,18 @@ class Screening(nn.Module):
 class Pipeline(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        card, schema, calibrator = model.card, model.card.data_schema, model.card.calibrator
+        card, schema = model.card, model.card.data_schema
         self.screening, self.encoder, self.network = Screening(model), Encoder(schema), model.module
-        self._method, self._names = posthoc_method(calibrator.method), list(calibrator.values)
-        self._rule, self._correction = card, calibrator.correction
         # A threshold may be closer to 1 than float32 can tell.
-        is_fine = self._method.needs_float64 or card.wanted or card.wants_flags
-        self._dtype = torch.float64 if is_fine else torch.float32
-        for name, value in calibrator.tensors().items():
-            self.register_buffer(name, value.to(self._dtype))
-        self.output_names = ["probabilities", "refer", "accept", "set"]
-        self.output_names += ["flagged"] * (card.risk_threshold is not None)
+        is_fine = posthoc_method(card.calibrator_method).needs_float64
+        is_fine = is_fine or card.wanted or card.wants_flags
+        self.heads = Heads(card, torch.float64 if is_fine else torch.float32, _ROUNDING)
+        row = torch.zeros(1, task_of(schema).outputs), torch.zeros(1, dtype=torch.bool)
+        self.output_names = [*self.heads(*row)[0]]
         self.output_names += ["faults"] * (not schema.is_image and not schema.backbone)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         raw, faults, unusable = self.screening(*inputs)
-        logits = self.network(self.encoder(raw)).to(self._dtype)
-        probs = self._method.apply({name: getattr(self, name) for name in self._names}, logits)
-        probs = self._correction.apply(probs) if self._correction else probs
-        # Where the model overflows, `predict` stops. A graph cannot, so it refers the row.
-        unusable = unusable | probs.isnan().any(1)
-        decisions = decide(self._rule, probs + _ROUNDING * probs * (1 - probs), unusable)
-        outputs = {"probabilities": probs.float(), "faults": faults, **decisions.by_output()}
-        return tuple(outputs[name] for name in self.output_names)
+        outputs = self.heads(self.network(self.encoder(raw)), unusable)[0] | {"faults": faults}
+        named = (outputs[name] for name in self.output_names)
+        return tuple(own.float() if own.is_floating_point() else own for own in named)

@@ -2,6 +2,7 @@
 
 import logging
 
+from nucfl.errors import listing
 from nucfl.runs.model import Card
 from nucfl.tasks import task_of
 from nucfl.tasks.wording import state_scope
@@ -32,9 +33,12 @@ def _state_gaps(card: Card) -> list[str]:
             f"The holdout was too small for {100 * card.coverage:g}% coverage, or stayed at the "
             "sites, so every set holds all classes."
         )
-    if card.sensitivity and card.risk_threshold is None:
+    unflagged = [name for name, own in card.findings.items() if own.risk_threshold is None]
+    if card.sensitivity and (unflagged if card.findings else card.risk_threshold is None):
+        which = f" for {listing(unflagged, most=20)}" * bool(unflagged)
         gaps.append(
             f"The holdout was too small for {100 * card.sensitivity:g}% sensitivity, or stayed at "
-            "the sites, so flagged is left empty. decision.threshold flags at an agreed risk."
+            f"the sites, so flagged is left empty{which}. decision.threshold flags at an agreed "
+            "risk."
         )
     return gaps

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.query import StoredPredictions
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.config.settings import validate
 from nucfl.data.dataset import UNLABELLED, Keep, NewDataset
@@ -44,12 +45,14 @@ from nucfl.runtime.progress import progress_bar
 from nucfl.tasks import task_of
 from nucfl.tasks.identity import open_model
 from nucfl.tasks.inputs import Explanation, InputRows
+from nucfl.tasks.wording import Escape
 from nucfl.use.predict.backbone import FinishedBackbone
 from nucfl.use.predict.explanation import check_explicable, tabulate_shares
 from nucfl.use.predict.guard import Guard
+from nucfl.use.predict.heads import Heads
 from nucfl.use.predict.records import frame_records
 from nucfl.use.predict.referrals import refer_rows
-from nucfl.use.predict.table import Escape, restore_frame, tabulate_predictions
+from nucfl.use.predict.table import restore_frame, tabulate_predictions
 
 log = logging.getLogger("nucfl")
 
@@ -67,7 +70,7 @@ FILE_KEYS = (
     "sheet",
     "text",
 )
-LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "group")
+LABELLED_KEYS = (*FILE_KEYS, "label", "label_map", "time", "group")
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,11 +105,11 @@ class Model:
             card = card.model_copy(update={"model": code or card.model})
         elif code not in (None, card.model):
             raise InputError(f"{path} names its own model, {card.model}. Leave out model=.")
-        schema = card.data_schema
+        schema, outputs = card.data_schema, task_of(card.data_schema).outputs
         try:
             backbone = restore_backbone(state) if schema.backbone else None
             trained = backbone if backbone and not backbone.frozen else None
-            module = build_module(card.model, schema.encoded_shape, len(schema.classes), 0, trained)
+            module = build_module(card.model, schema.encoded_shape, outputs, 0, trained)
             module = as_given(module, card.given)
             module.load_state_dict(state)
         except RuntimeError as error:
@@ -120,8 +123,8 @@ class Model:
 
     @property
     def classes(self) -> list[str]:
-        """The class of each column of `predict_proba`."""
-        return list(self.card.data_schema.classes)
+        """The class, or the finding, of each column of `predict_proba`."""
+        return task_of(self.card.data_schema).names
 
     def predict(self, x: Any, explain: bool = False) -> pd.DataFrame:
         """What `nucfl predict` writes: each row's label, probabilities, decision and reason.
@@ -172,9 +175,10 @@ class Model:
     def tabulate(
         self, inputs: NewDataset, explain: bool, escape: Escape
     ) -> tuple[pd.DataFrame, Explanation | None]:
-        probs = self.card.calibrator(self.logits(inputs.x, clips=True))
+        unusable = np.array(inputs.reasons, dtype=object) != ""
+        found = self.heads.on_arrays(self.logits(inputs.x, clips=True), unusable)
         explanation = self.shares(inputs.x) if explain else None
-        return tabulate_predictions(inputs, probs, self.card, explanation, escape), explanation
+        return tabulate_predictions(inputs, *found, self.card, explanation, escape), explanation
 
     def shares(self, raw: Rows) -> Explanation:
         with progress_bar("Explaining", len(raw)) as advance:
@@ -227,12 +231,13 @@ class Model:
         return list(self.read(x, keep="inputs").reasons)
 
     def probabilities(self, raw: Rows) -> Floats:
-        return self.card.calibrator(self.logits(raw))
+        outputs, _ = self.heads.on_arrays(self.logits(raw), np.zeros(len(raw), bool))
+        return np.asarray(outputs["probabilities"])
 
     def logits(self, raw: Rows, clips: bool = False) -> Floats:
         """Of rows in the schema's layout. With `clips`, a wild value is no error, so refer it."""
         if not len(raw):
-            return np.zeros((0, len(self.classes)))
+            return np.zeros((0, task_of(self.card.data_schema).outputs))
         try:
             logits = infer(self.module, self._encode if clips else self._encoder, as_tensor(raw))
         except IndexError as error:
@@ -245,6 +250,10 @@ class Model:
                 "those it was trained on. Check that row."
             )
         return logits
+
+    @cached_property
+    def heads(self) -> Heads:
+        return Heads(self.card)
 
     @cached_property
     def guard(self) -> Guard:
@@ -287,6 +296,11 @@ class NewRows:
     @property
     def labelled(self) -> Labels:
         return np.flatnonzero(self.data.y != UNLABELLED)
+
+    @property
+    def predictions(self) -> StoredPredictions:
+        data = self.data
+        return StoredPredictions(self.logits, data.y, data.groups, outcomes=data.outcomes)
 
     def take(self, places: Labels) -> "NewRows":
         return NewRows(self.data.take(places), self.logits[places], self.referred[places])

@@ -94,9 +94,9 @@ def _resembles_predictions(path: Path) -> bool:
 
 
 def _state_guarantees(card: Card, table: pd.DataFrame) -> None:
-    if card.calibrator_method == "none" and not card.site and card.model != REGRESSION:
+    if not card.is_calibrated and not card.site and card.model != REGRESSION:
         log.info("This model has had no calibration step. nucfl adapt fits one to labelled rows.")
-    if not (card.wanted or card.threshold):
+    if not (card.wanted or card.threshold or card.data_schema.outcome):
         log.info("For accept-or-refer, prediction sets and flags, train with a [decision] section.")
     if card.accept_threshold is not None:
         log.info(f"Accepted {(table['decision'] == 'accept').sum():,} of {len(table):,}.")

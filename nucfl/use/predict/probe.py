@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 from nucfl.errors import RunError
 from nucfl.models.backbones.recipe import ImageInput
 from nucfl.runtime.files import under_utf8_name
-from nucfl.use.predict.decisions import decide
 from nucfl.use.predict.graph import Screening
 from nucfl.use.predict.guard import UNSEEN, Guard
+from nucfl.use.predict.heads import Heads
 from nucfl.use.predict.model import Model
 
 Probe = Mapping[str, NDArray[Any]]  # some rows of each of the file's inputs, by name
 
 _ROWS, _TABLE_ROWS = 9, 32
 _TOLERANCE = 1e-3
+_LEEWAY = (-1e-3, 1e-3)  # in log-odds
 
 
 def make_probe(model: Model) -> Probe:
@@ -72,8 +73,10 @@ def verify(path: Path, model: Model, probe: Probe) -> None:
     with torch.no_grad():
         screened = Screening(model)(*map(torch.from_numpy, probe.values()))
     raw, faults, unusable = (part.numpy() for part in screened)
-    probs = model.probabilities(raw)
-    errors = np.abs(found["probabilities"] - probs).max(1)
+    logits = model.logits(raw)
+    own = model.heads.on_arrays(logits, unusable)[0] | {"faults": faults}
+    numbers = [name for name, values in found.items() if values.dtype.kind == "f"]
+    errors = np.abs(np.hstack([found.pop(name) - own[name] for name in numbers])).max(1)
     # One row may fall on the other side of a step in a binning calibrator.
     if not np.sort(errors)[-2] <= _TOLERANCE:
         raise RunError(
@@ -81,12 +84,11 @@ def verify(path: Path, model: Model, probe: Probe) -> None:
             "in probability, so nothing was written. Does its forward pass draw random numbers?"
         )
     # A threshold may lie between the two probabilities of a row, and then either is right.
-    own, exported = (
-        {"faults": faults, **decide(model.card, each, unusable).by_output()}
-        for each in (probs, found.pop("probabilities").astype(np.float64))
-    )
+    near = [Heads(model.card, rounding=own).on_arrays(logits, unusable)[0] for own in _LEEWAY]
     for name, values in found.items():
-        if not ((values == own[name]) | (values == exported[name])).all():
+        is_same = np.any([values == each.get(name, faults) for each in (own, *near)], 0)
+        # As above, the row at a calibrator's step may differ.
+        if not is_same[errors <= _TOLERANCE].all():
             raise RunError(
                 f"The exported {model.card.model} gives another `{name}` than nucfl predict does, "
                 "so nothing was written. Try other releases of onnxscript and onnxruntime."
