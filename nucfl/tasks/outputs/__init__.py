@@ -24,6 +24,7 @@ from nucfl.config.sections import Config
 from nucfl.core import Arrays, Federation, Request, Split
 from nucfl.data.schema.outcome import Outcome
 from nucfl.errors import InputError
+from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.reference import Reference
 from nucfl.evaluation.thresholds import Guarantees, Thresholds
 from nucfl.tasks.classification import Classification, evaluation, own_model
@@ -171,7 +172,7 @@ class BinaryOutputs(Classification):
     def guarantees(self, config: Config) -> Guarantees:
         for key, reason in list_refused_decisions(config.decision, self.outcome.kind).items():
             raise InputError(f"{key} cannot go with {WORDS[self.outcome.kind]}: {reason}.")
-        grouped = self.is_grouped or self.repeats_rows or bool(config.data.named_group)
+        grouped = self.is_grouped or bool(config.data.named_group)
         asked = config.decision.model_dump(exclude={"per_class"})
         return Guarantees(**asked, positive=1, grouped=grouped)
 
@@ -191,9 +192,22 @@ class BinaryOutputs(Classification):
                 "Nothing was evaluated, since no row of the test set has a known outcome."
             )
             return ()
-        return evaluation.evaluate(
-            summary, federation, config, calibrator, thresholds, subgroups, known
-        )
+        rule = self._allow_for_repeats(thresholds)
+        return evaluation.evaluate(summary, federation, config, calibrator, rule, subgroups, known)
+
+    def measure(
+        self,
+        federation: Federation,
+        config: Config,
+        calibrator: Calibrator,
+        thresholds: Thresholds,
+        subgroups: Subgroups,
+    ) -> Metrics:
+        rule = self._allow_for_repeats(thresholds)
+        return super().measure(federation, config, calibrator, rule, subgroups)
+
+    def _allow_for_repeats(self, thresholds: Thresholds) -> Thresholds:
+        return thresholds.model_copy(update={"grouped": thresholds.grouped or self.repeats_rows})
 
     # A site's own model
 

@@ -16,6 +16,7 @@ from nucfl.evaluation.survival import Curve
 from nucfl.tasks.survival.censoring import split_intervals
 
 _FEWEST_FOR_A_CURVE = 100  # people at a site
+_FEWEST_FOR_A_SHAPE = 20  # events. With fewer, a baseline would show when each of them came
 _PRIOR_EVENTS = 5  # at the federation's rate, in each interval of a site's own baseline
 
 
@@ -119,6 +120,8 @@ def fit_own_baseline(rows: Sequence[Predictions], grid: Sequence[float]) -> list
     outcomes = np.concatenate([each.outcomes for each in filled if each.outcomes is not None])
     hazards = np.exp(np.concatenate([each.logits for each in filled]).clip(-30, 30))
     events, expected = sum_exposure(outcomes, grid, hazards)
+    if events.sum() < _FEWEST_FOR_A_SHAPE:
+        return []
     expected *= events.sum() / max(expected.sum(), 1e-30)
     # Two decimals are enough for a curve, and do not give the counts away.
     return list(np.log((events + _PRIOR_EVENTS) / (expected + _PRIOR_EVENTS)).round(2).tolist())

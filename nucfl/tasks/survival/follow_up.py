@@ -33,7 +33,7 @@ _STEPS = np.unique(
     np.concatenate([np.outer(_DECADES, [1, 1.5, 2, 3, 4, 5, 7]).ravel(), *_ROUND.values()]).round(6)
 )
 _INTERVALS, _FEWEST_EVENTS, _FEWEST_FOLLOWED = 10, 20, 10
-_OTHER_UNIT = 8  # the ratio of two sites' risks by one time, beyond which their units must differ
+_SHORTER, _HIGHER = 5, 2  # the factors on follow-up and on risk that together show another unit
 
 
 class FollowUp(Query):
@@ -151,27 +151,28 @@ def _choose_grid(total: Arrays, steps: Floats, at: int) -> list[float]:
 
 
 def _check_units(sites: Mapping[str, Arrays], config: Config, steps: Floats, floor: int) -> None:
-    """Shorter follow-up changes no risk by a time that both sites reach. Another unit does."""
-    name = config.data.time or ""
+    """Another unit makes a site's follow-up look far shorter, and its early risk far higher.
+
+    Honestly shorter follow-up has only the first, and sicker patients mostly only the second.
+    """
+    name, names = config.data.time or "", list(sites)
     if len(sites) < 2 or is_confirmed(name, config.read_options()):
         return
-    events, followed = (
-        np.array([own[k] for own in sites.values()]) for k in ("events", "followed")
+    events, followed, everyone = (
+        np.array([own[key] for own in sites.values()]) for key in ("events", "followed", "everyone")
     )
-    everyone = np.array([own["everyone"] for own in sites.values()])[:, None]
-    # Both bounds allow for the blocks and for three standard errors.
-    least = (events - 3 * np.sqrt(events)) / (everyone + floor)
-    most = (events + floor + 3 * np.sqrt(events + floor)) / (events + followed).clip(1)
-    is_apart = least > _OTHER_UNIT * most.min(0)
-    # A sicker site stays apart. One in another unit ends with a risk that the other reaches too.
-    final = events[:, -1] / everyone[:, 0].clip(1)
-    is_apart &= final[:, None] < _OTHER_UNIT / 2 * final[most.argmin(0)]
-    if is_apart.any():
-        (site, step), names = np.argwhere(is_apart)[0], list(sites)
+    # The first step that nine in ten of a site's people do not reach.
+    ends = (followed <= everyone[:, None] / 10).argmax(1)
+    # Both bounds allow for the blocks and for two standard errors.
+    least = (events - 2 * np.sqrt(events)) / (everyone[:, None] + floor)
+    most = (events + floor + 2 * np.sqrt(events + floor)) / (events + followed).clip(1)
+    is_higher = least[np.arange(len(ends)), ends] > _HIGHER * most[:, ends]
+    if (pairs := np.argwhere(is_higher & (steps[ends, None] >= _SHORTER * steps[ends]))).size:
+        other, site = pairs[0]
         raise InputError(
-            f"{name} seems to be in another unit at {names[site]} than at "
-            f"{names[most[:, step].argmin()]}: by {steps[step]:g}, over {_OTHER_UNIT} times "
-            f"as many of its patients have had the event. Convert it there with "
-            f"data.map.{name}.factor. If "
-            f'the times are right as they are, say so under [data]: confirm = ["{name}"]'
+            f"{name} seems to be in another unit at {names[site]}, where follow-up ends by about "
+            f"{steps[ends[site]]:g}, than at {names[other]}, where it goes on to about "
+            f"{steps[ends[other]]:g} and events come far later. Convert it with that site's "
+            f"data.map.{name}.factor. If the times are right as they are, say so under [data]: "
+            f'confirm = ["{name}"]'
         )
