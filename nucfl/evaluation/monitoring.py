@@ -135,6 +135,7 @@ class HoldoutOutputs(Query):
 
     name = "outputs"
     wording = "histograms of the model's outputs on the holdout"
+    reads = "every"  # new rows are compared with all of these, whether or not an outcome is known
     floored = "cells"
 
     calibrator: Calibrator

@@ -198,3 +198,11 @@ def test_texts_through_a_backbone(run, tmp_path):
     model = {"name": "auto", "backbone": str(bert(tmp_path / "bert"))}
     found = nucfl.load(run({"data": data, "model": model, "rounds": 10, "training.lr": 0.05}).path)
     assert roc_auc_score(kinds[:80], found.predict_proba(tmp_path / "a.csv")) > 0.8
+
+
+def test_a_table_in_memory_is_cut_into_sites_and_resumed(tmp_path):
+    study = {"data.label": NAMES, "data.clients": 6, "rounds": 1, "training.device": "cpu"}
+    first = nucfl.run(study, tmp_path / "run", "inline", data=(table := examined(1500, 3)))
+    again = nucfl.run({"rounds": 2}, tmp_path / "run", "inline", resume=True, data=table)
+    assert first["regression"] == again["regression"] and list(again["findings"]) == NAMES
+    assert error_of(nucfl.load(tmp_path / "run")) < 0.035

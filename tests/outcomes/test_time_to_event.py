@@ -61,7 +61,7 @@ def test_the_regression_is_coxs_with_sites_as_strata(run, tables, tmp_path, mask
 
 
 def test_errors_allow_for_a_patients_repeated_rows(run, tables, tmp_path):
-    """A copy of each row adds no information. With no ties, the robust errors are then unchanged."""
+    """A copy of each row adds no information, so the robust errors stay about the same."""
     alone = run(ALL_ROWS)
     twice = {
         name: pd.concat([own.assign(patient=[f"{name}{k}" for k in own.index])] * 2)
@@ -222,3 +222,22 @@ def test_it_is_exported_adapted_and_monitored(run, tmp_path):
     assert not look(own, followed(1500, 24, **sicker)).alarm
     with pytest.raises(InputError, match=r"decision\.coverage cannot go with a time"):
         adapt_model(result.path, Path(path), own, ["decision.coverage=0.9"])
+
+
+def test_monitors_reference_is_of_all_rows_and_not_of_those_whose_outcome_is_known(run, tmp_path):
+    save(tmp_path, **{name: followed(3000, seed, leaves=250) for seed, name in enumerate("abc")})
+    result, [path] = run({"data.holdout": 0.4}), save(tmp_path, later=followed(4000, 9)[[*EFFECTS]])
+    for site in (None, "a"):
+        assert monitor_file(result.path, Path(path), None, site, [])[0].outputs.distance < 0.05
+
+
+def test_a_second_horizon_is_not_measured_on_the_same_people(run, real_sites):
+    sites = real_sites()
+    for name in "abc":
+        sites.start(name, min_rows=5)
+    study = {"privacy.secure_aggregation": "updates"}
+    rows = [
+        run(study | {"evaluation.horizon": horizon}, engine=sites).summary["clinical"]["rows"]
+        for horizon in (365, 365, 366)
+    ]
+    assert rows[0] == rows[1] >= rows[2] + 30

@@ -127,6 +127,8 @@ class Study:
         keys |= {"map": self._mapping} if self._mapping else {}
         # Either of these can keep a few people's codes, which would otherwise count as missing.
         keys |= {key: own for key in ("confirm", "numeric") if (own := getattr(config.data, key))}
+        # Two horizons may lie on either side of one person's time.
+        keys |= {"horizon": config.evaluation.horizon} if config.data.time else {}
         floor = max(FEWEST_PEOPLE, config.privacy.min_rows or 0)
         sums["settings"] = (
             SETS @ sizes * _checksum([keys, floor, config.data.image_size, *self._few])
@@ -160,7 +162,11 @@ class Study:
     def _partitions(self) -> dict[str, tuple[str, NDArray[np.generic]]]:
         """The label and the subgroups, each with its column in the file and its rows' values."""
         label = self._own_name(column_key(self._config.data.labels[0])) or ""
-        found = {"label": (label, np.concatenate([rows.y for rows in self._splits]))}
+        values = np.concatenate([rows.y for rows in self._splits])
+        if outcomes := [rows.outcomes for rows in self._splits if rows.outcomes is not None]:
+            whole = np.nan_to_num(np.concatenate(outcomes), nan=-1)
+            values = np.unique(whole, axis=0, return_inverse=True)[1].ravel()
+        found = {"label": (label, values)}
         for name in self._splits[0].side_columns:
             levels = np.concatenate([rows.side_columns[name] for rows in self._splits])
             column = str(self._own_name(column_key(name)))

@@ -266,7 +266,7 @@ class Findings(BinaryOutputs):
         limits = ["It assumes that whether a finding is known says nothing of its presence."]
         if fixed := self.outcome.fixed_risks:
             limits.append(f"It had too few cases to learn {listing(fixed, most=20)}.")
-        return CardParts(purpose, limits=limits)
+        return CardParts(purpose, "", metrics and results.tabulate_for_card(metrics), limits)
 
     def judge(
         self,

@@ -91,6 +91,10 @@ def join_site_summaries(whole: SiteSummary, parts: Mapping[str, SiteSummary]) ->
         whole.borrowed = sorted({*whole.borrowed, *own.borrowed})
         if own.own:
             own.own.notes = own.notes
+    # The findings' gains may move together, so their intervals' ends are averaged.
+    if gains := [own.gain_interval for own in parts.values() if own.gain_interval]:
+        low, high = (sum(ends) / len(parts) for ends in zip(*gains, strict=True))
+        whole.gain_interval = low, high
     whole.own = join_metrics({name: own.own for name, own in parts.items()})
     if before := join_metrics({name: own.federation for name, own in parts.items()}):
         whole.federation = before.model_copy(update={"findings": {}})

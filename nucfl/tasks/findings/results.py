@@ -73,6 +73,15 @@ def tabulate(metrics: Metrics, is_brief: bool = False) -> TextTable:
     return TextTable(headings, rows, footnote=footnote)
 
 
+def tabulate_for_card(metrics: Metrics) -> TextTable | None:
+    rows = [
+        [f"AUROC of {label(name)}", f"{own.auroc:.2f}", "{:.2f} to {:.2f}".format(*interval)]
+        for name, own in list_judged(metrics).items()
+        if own.auroc is not None and (interval := own.auroc_interval)
+    ]
+    return TextTable(["Measure", "Value", "95% interval"], rows) if rows else None
+
+
 def _word(value: float | None, interval: tuple[float, float] | None) -> str:
     bounds = " ({:.2f} to {:.2f})".format(*interval) if interval else ""
     return "" if value is None else f"{value:.2f}{bounds}"

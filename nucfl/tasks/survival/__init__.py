@@ -27,7 +27,12 @@ from nucfl.data.schema.outcome import Outcome
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError
 from nucfl.evaluation.evaluator import Metrics
-from nucfl.evaluation.monitoring import MonitoredGuarantee
+from nucfl.evaluation.monitoring import (
+    MonitoredGuarantee,
+    first_of_each_group,
+    output_histograms,
+    pack_histograms,
+)
 from nucfl.evaluation.spending import Measure, Window
 from nucfl.evaluation.survival import SurvivalMetrics
 from nucfl.evaluation.thresholds import Thresholds
@@ -194,6 +199,7 @@ class TimeToEvent(BinaryOutputs):
         summary.notes += [wording.state_short(self.horizon, card)] * (corrected is None)
         fitting = [splits["train"], splits["calibration"]]
         own.baseline = curves.fit_own_baseline(fitting, self.outcome.grid)
+        self._record_outputs(own, splits["calibration" if fitting[1].labels.size else "test"])
         if summary.own and in_detail:
             summary.own.survival = self._rank(splits["test"])
         return own, summary
@@ -205,9 +211,16 @@ class TimeToEvent(BinaryOutputs):
         own, summary = corrected or unchanged_model(name, card, "labelled", {"calibration": rows})
         summary.notes += [wording.state_short(self.horizon, card)] * (corrected is None)
         own.baseline = curves.fit_own_baseline([rows], self.outcome.grid)
+        self._record_outputs(own, rows)
         if summary.own:
             summary.own.survival = self._rank(rows)
         return own, summary
+
+    def _record_outputs(self, card: Card, rows: Predictions) -> None:
+        """Of all the rows. Those with a known outcome are sicker, and unlike a new file's."""
+        if len(rows.labels):
+            logits = self.view(rows, 0, "every").logits[first_of_each_group(rows)]
+            card.held_out = pack_histograms(output_histograms(card.federation_calibrator(logits)))
 
     def fit_to_unlabelled_rows(
         self, name: str, card: Card, logits: Floats
