@@ -96,7 +96,7 @@ def birds(folder):
 
 
 def draw(rng, rows, censors=True):
-    """Weibull times whose hazard falls. About 40% are censored, 22% before the horizon."""
+    """Weibull times whose hazard falls. 44% are censored, 18% before the horizon."""
     x = pd.DataFrame(rng.normal(size=(rows, 3)), columns=list(EFFECTS))
     x["treated"] = 1.0 * (x.treated > 0)
     hazard = 0.55 * np.exp(x @ pd.Series(EFFECTS))  # cumulative, by the horizon
