@@ -5,7 +5,11 @@ import pytest
 from nucfl.compare.sweep import jobs_of, read_sweep
 from nucfl.errors import InputError
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*/*.toml"))
+EXAMPLES = [
+    path
+    for folder in ("paper", "study")
+    for path in sorted((Path(__file__).parents[2] / "examples" / folder).glob("*.toml"))
+]
 METHODS = '[methods.plain]\ncalibration.loss = "none"\n[methods.NUCFL]\n'
 
 

@@ -123,8 +123,9 @@ def test_many_honest_classes_pass(seed):
 )
 def test_several_findings_in_a_cell_stop_with_that_cause(labels):
     frame = table(N).assign(label=np.resize(labels, N))
-    assert "Several findings" in str(error := refusal(frame)) and "separator" not in str(error)
-    with pytest.raises(InputError, match="Several findings"):
+    assert "several findings" in str(error := refusal(frame))
+    assert "data.label_separator" in str(error)
+    with pytest.raises(InputError, match="several findings"):
         read(InMemory((frame.iloc[:, :3].to_numpy(), np.resize(labels, N))), ReadOptions())
 
 

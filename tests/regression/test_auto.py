@@ -81,7 +81,7 @@ def test_where_newton_cannot_serve_it_says_what_it_chose(auto, changes, model, w
 def test_a_table_that_is_too_wide_gets_a_network_only_with_enough_rows(
     auto, monkeypatch, count, model
 ):
-    monkeypatch.setattr("nucfl.learners.regression.choice.MOST_COEFFICIENTS", 20)
+    monkeypatch.setattr("nucfl.learners.regression.sums.MOST_COEFFICIENTS", 20)
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(count, 30))).add_prefix("x")
     summary = auto(table.assign(label=(table.x0 + table.x1 + table.x2 > 0) * 1)).summary
     assert summary["model"] == model and "31 coefficients" in " ".join(summary["notes"])

@@ -117,7 +117,9 @@ def test_a_penalised_fit_shows_no_interval_and_says_why():
     exact = summarise([0.2, 0.5, -0.3], 0.1)
     strokes = [
         [line for line in figure.axes[0].lines if np.ptp(line.get_xdata()) > 0]
-        for figure, _ in (draw_forest(list_lines(each), "no") for each in (summary, exact))
+        for figure, _ in (
+            draw_forest(list_lines(each), "Odds ratio", "no") for each in (summary, exact)
+        )
     ]
     assert strokes[0] == []
     assert strokes[1][0].get_xdata() == pytest.approx([0.5 - 0.196, 0.5 + 0.196], abs=1e-4)
@@ -132,7 +134,7 @@ def test_many_terms_are_cut_to_the_clearest_and_extreme_ones_stay_legible():
         ["1.00012", "1.00010 to 1.00014"],
         ["too large", "unbounded"],
     ]
-    assert "beyond the axis" in draw_forest(list_lines(summary), "no")[1]
+    assert "beyond the axis" in draw_forest(list_lines(summary), "Odds ratio", "no")[1]
 
 
 def test_a_spline_is_shown_whole_or_not_at_all():
@@ -150,4 +152,4 @@ def test_without_the_models_file_the_equation_says_what_it_lacks(make_run):
 def test_the_bending_regression_shows_no_ratios(make_run):
     regression = summarise([0.0], None, penalty="auto").regression
     page = write_report(make_run(regression=regression)).read_text()
-    assert "has no odds ratios or intervals" in page and "Forest plot" not in page
+    assert "has no ratios or intervals" in page and "Forest plot" not in page

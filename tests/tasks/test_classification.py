@@ -24,7 +24,8 @@ TASK = task_of(SUMMARY)
 
 
 def test_the_objective_shifts_the_logits_by_the_sites_class_counts():
-    logits, targets = torch.tensor(LOGITS[:4]).float(), TASK.encode(torch.tensor([0, 0, 0, 1]))
+    logits = torch.tensor(LOGITS[:4]).float()
+    targets = TASK.encode(torch.tensor([0, 0, 0, 1]), None, None, 1)
     base = TASK.base_loss(Config().calibration)
     objective = TASK.objective(base, TASK.penalties["dca"], targets, lambda counts: counts)
     expected = F.cross_entropy(logits + torch.tensor([3, 1, 0]), targets)

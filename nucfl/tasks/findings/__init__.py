@@ -266,7 +266,8 @@ class Findings(BinaryOutputs):
         limits = ["It assumes that whether a finding is known says nothing of its presence."]
         if fixed := self.outcome.fixed_risks:
             limits.append(f"It had too few cases to learn {listing(fixed, most=20)}.")
-        return CardParts(purpose, "", metrics and results.tabulate_for_card(metrics), limits)
+        table = results.tabulate_for_card(metrics) if metrics else None
+        return CardParts(purpose, "", table, limits)
 
     def judge(
         self,
