@@ -11,6 +11,7 @@ from nucfl.config.sections import AUTO, BY_SITE, REGRESSION
 from nucfl.errors import listing
 from nucfl.runs.model import Card
 from nucfl.runs.records import Summary
+from nucfl.tasks import task_of
 
 Values = Mapping[str, Any]  # as config.toml holds them
 
@@ -22,7 +23,7 @@ def describe_methods(summary: Summary, card: Card, config: Values) -> list[tuple
         steps["The model"] = _state_given(summary)
     else:
         steps |= {
-            "Outcome": _state_outcome(summary),
+            "Outcome": iter(task_of(summary).state_methods()),
             "Missing values": _state_missing(card),
             "Form of the inputs": _state_inputs(summary, card, config),
             "Regression": _state_regression(summary, config),
@@ -77,19 +78,6 @@ def _state_given(summary: Summary) -> Iterator[str]:
         yield f"The risks were read from the column {summary.given.risk_column}."
     if summary.given and summary.given.risk_column:
         yield "A row without a risk was left out."
-
-
-def _state_outcome(summary: Summary) -> Iterator[str]:
-    if summary.outcome and summary.outcome.findings:
-        yield "A finding that is unknown in a row added nothing to the loss or to any figure."
-    elif summary.outcome:
-        ends = ", ".join(f"{time:g}" for time in summary.outcome.grid)
-        yield (
-            f"The model gives a hazard for each of the intervals that end at {ends}. The risk by "
-            f"{summary.outcome.horizon:g} was calibrated and measured with inverse probability of "
-            "censoring weights, from each site's own Kaplan-Meier estimate. A competing event "
-            "counted as censoring."
-        )
 
 
 def _state_missing(card: Card) -> Iterator[str]:

@@ -76,6 +76,7 @@ def write_run_page(run: Path) -> Path:
         saves_tables=True,
         title=task.title(positive if is_named else None, str(config["data"]["label"])),
         names=task.names,
+        has_classes=task.has_classes,
         run_name=run.resolve().name,
         summary=summary,
         method=method,

@@ -7,6 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
+from nucfl.errors import listing
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
     from nucfl.calibration.query import Predictions, Query, Reading
     from nucfl.config.sections import Calibration, Config
     from nucfl.core import Arrays, Federation, Split
+    from nucfl.data.dataset import Dataset
     from nucfl.data.schema.outcome import Outcome
     from nucfl.data.schema.schema import Schema
     from nucfl.evaluation.evaluator import Metrics
@@ -55,6 +60,7 @@ class Task(ABC):
     loss_query: ClassVar[type[SelectionLoss]]  # by which a round is chosen
 
     has_classes: ClassVar[bool] = True  # whether a row's class says anything
+    has_sets: ClassVar[bool] = True  # whether it can give prediction sets, and accept or refer
 
     # Labels and training
 
@@ -139,6 +145,14 @@ class Task(ABC):
         self, card: Card, outputs: Mapping[str, Any], decisions: Sequence[Decisions], escape: Escape
     ) -> dict[str, Any]:
         """The same, as arrays, for the first columns of a table of predictions."""
+
+    def list_metadata(self, card: Card) -> dict[str, object]:
+        """What an ONNX file adds to its metadata, so that its outputs can be read."""
+        return {}
+
+    def identify_outcome(self, card: Card) -> list[object]:
+        """What two models with the same label and classes must share to predict the same thing."""
+        return []
 
     # The server's steps
 
@@ -316,6 +330,20 @@ class Task(ABC):
     @abstractmethod
     def event(self, config: Config) -> int | None:
         """The place of the class whose rows count as events, or None if no risk is judged."""
+
+    def state_label(self, config: Config, label: str) -> str:
+        """The line of a study that tells a site what is predicted. `label` says where it stands."""
+        return f"Outcome: {label}, with the classes {', '.join(self.classes)}."
+
+    def count_labels(self, rows: Dataset) -> str:
+        """The line of `nucfl check` that shows what the rows hold."""
+        counts = np.bincount(rows.y, minlength=len(self.classes))
+        classes = (f"{name} ({n:,})" for name, n in zip(self.classes, counts, strict=True))
+        return f"Classes, with their rows: {listing(classes, most=len(counts))}."
+
+    def state_methods(self) -> list[str]:
+        """What a paper's methods must say of this kind of outcome."""
+        return []
 
     def name_outcome(self, card: Card) -> str:
         """The label's column and, for a risk, its class."""

@@ -25,7 +25,7 @@ from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import SiteData, describe, split_site
 from nucfl.data.storage import chunks, without_cache
-from nucfl.errors import InputError, listing
+from nucfl.errors import InputError
 from nucfl.models.backbones.folders import is_on_disk
 from nucfl.privacy.dp.accounting import protects_people
 from nucfl.privacy.dp.scaling import declared_schema
@@ -35,6 +35,7 @@ from nucfl.privacy.statement import ERRORS
 from nucfl.strategies.algorithms import choose_algorithm
 from nucfl.study.config import planned_config
 from nucfl.study.parts import preview_rules
+from nucfl.tasks import task_of
 from nucfl.use.proposals import describe_dictionary, find_site, read_for_study
 
 _MOST_FEATURES = 20
@@ -112,20 +113,11 @@ def check_file(path: Path, config: Config, min_rows: int, name: str | None = Non
 
 def _describe_rows(dataset: Dataset, site: SiteData, config: Config) -> list[str]:
     groups = "" if dataset.groups is None else f" in {len(np.unique(dataset.groups)):,} groups"
-    counts = np.bincount(dataset.y, minlength=len(dataset.classes))
-    classes = (f"{name} ({n:,})" for name, n in zip(dataset.classes, counts, strict=True))
     lines = [
         f"{len(dataset):,} rows{groups}: {'about ' * protects_people(config)}"
         f"{word_splits(site, config)}.",
-        f"Classes, with their rows: {listing(classes, most=len(counts))}.",
+        task_of(dataset).count_labels(dataset),
     ]
-    if dataset.outcome and dataset.outcome.findings and dataset.outcomes is not None:
-        cases, known = (dataset.outcomes == 1).sum(0), np.isfinite(dataset.outcomes).sum(0)
-        found = [
-            f"{n} ({c:,} of {k:,})"
-            for n, c, k in zip(dataset.outcome.findings, cases, known, strict=True)
-        ]
-        lines[1] = f"Findings, with their cases among the known rows: {', '.join(found)}."
     if dataset.grouped_by:
         lines.append(f"A group's rows share {' or '.join(dataset.grouped_by)}.")
     if not dataset.columns and not dataset.backbone:

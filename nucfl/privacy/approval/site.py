@@ -21,6 +21,7 @@ from nucfl.privacy.site_limits import check_rows
 from nucfl.privacy.statement import ERRORS
 from nucfl.protocol.messages import Plan
 from nucfl.strategies.algorithms import choose_algorithm
+from nucfl.tasks import task_of
 
 _MASKING = {
     False: "NO MASKS (secure_aggregation = false). The server sees this site's own model updates, "
@@ -134,12 +135,7 @@ def _describe_rows(site: SiteData, config: Config) -> Iterator[str]:
     data, rows, splits = config.data, site.train, (site.train, site.holdout, site.test)
     content = data.image or data.text
     outcome = f"the column {data.labels[0]}" if rows.columns or content else "each row's label"
-    if data.time:
-        yield f"Outcome: the time in {data.time}, until the event in {data.labels[0]}."
-    elif rows.outcome:
-        yield f"Outcomes: the findings {', '.join(rows.outcome.findings)}."
-    else:
-        yield f"Outcome: {outcome}, with the classes {', '.join(rows.classes)}."
+    yield task_of(rows).state_label(config, outcome)
     if rows.columns:
         units = {name: f" (in {unit})" for name, unit in units_of(config.read_options()).items()}
         inputs = (column.name + units.get(column.name, "") for column in rows.columns)

@@ -34,6 +34,7 @@ from nucfl.tasks.wording import CardParts, Escape, TextTable, Verdict
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from nucfl.data.dataset import Dataset
     from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import Importance, Summary
 
@@ -251,6 +252,18 @@ class Findings(BinaryOutputs):
         return None
 
     # Words
+
+    def state_label(self, config: Config, label: str) -> str:
+        return f"Outcomes: the findings {', '.join(self.names)}."
+
+    def count_labels(self, rows: Dataset) -> str:
+        assert rows.outcomes is not None
+        cases, known = (rows.outcomes == 1).sum(0), np.isfinite(rows.outcomes).sum(0)
+        found = (f"{n} ({c:,} of {k:,})" for n, c, k in zip(self.names, cases, known, strict=True))
+        return f"Findings, with their cases among the known rows: {', '.join(found)}."
+
+    def state_methods(self) -> list[str]:
+        return ["A finding that is unknown in a row added nothing to the loss or to any figure."]
 
     def event(self, config: Config) -> int | None:
         return None

@@ -65,6 +65,7 @@ class BinaryOutputs(Classification):
     penalties: ClassVar = {name: PENALTIES[name] for name in ("dca", "mdca")}
     queries: ClassVar[tuple[type[Query], ...]] = (OutputLoss, Cases)
     loss_query = OutputLoss
+    has_sets = False
 
     @abstractmethod
     def link_outputs(self, logits: Tensor) -> Tensor:
@@ -73,6 +74,14 @@ class BinaryOutputs(Classification):
     @abstractmethod
     def log_odds(self, logits: Tensor, output: int) -> Tensor:
         """Those of one risk."""
+
+    def list_metadata(self, card: Card) -> dict[str, object]:
+        thresholds = {name: own.risk_threshold for name, own in card.findings.items()}
+        outcome = self.outcome
+        return {"times": outcome.grid, "horizon": outcome.horizon, "risk_thresholds": thresholds}
+
+    def identify_outcome(self, card: Card) -> list[object]:
+        return [self.outcome.findings, self.outcome.horizon, card.reading.time, card.reading.event]
 
     @abstractmethod
     def weigh_outputs(self, outcomes: Floats) -> tuple[Floats, Floats]:

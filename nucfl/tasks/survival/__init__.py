@@ -276,6 +276,19 @@ class TimeToEvent(BinaryOutputs):
 
     # Words
 
+    def state_label(self, config: Config, label: str) -> str:
+        data = config.data
+        return f"Outcome: the time in {data.time}, until the event in {data.labels[0]}."
+
+    def state_methods(self) -> list[str]:
+        ends = ", ".join(f"{time:g}" for time in self.outcome.grid)
+        return [
+            f"The model gives a hazard for each of the intervals that end at {ends}. The risk by "
+            f"{self.horizon:g} was calibrated and measured with inverse probability of censoring "
+            "weights, from each site's own Kaplan-Meier estimate. A competing event counted as "
+            "censoring."
+        ]
+
     def name_outcome(self, card: Card) -> str:
         reading = card.reading
         event = f" = {reading.event}" if reading.event else ""

@@ -82,10 +82,7 @@ def _describe_outcome(card: Card) -> list[object]:
     entry = mapping_of(reading).get(label, ColumnMap())
     renamings = [_list_changes(each) for each in (entry.values, reading.label_map)]
     described: list[object] = [label, card.data_schema.classes, _describe_source(label, entry)]
-    described += renamings
-    if outcome := card.data_schema.outcome:
-        described += [outcome.findings, outcome.horizon, reading.time, reading.event]
-    return described
+    return [*described, *renamings, *task_of(card.data_schema).identify_outcome(card)]
 
 
 def _list_changes(names: dict[str, str]) -> list[tuple[str, str]]:

@@ -14,6 +14,7 @@ from nucfl.evaluation.thresholds import Guarantees, Rule
 from nucfl.models.backbones.recipe import ImageInput
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output
+from nucfl.tasks import task_of
 from nucfl.use.predict.graph import Pipeline
 from nucfl.use.predict.guarantees import log_guarantees
 from nucfl.use.predict.model import Model
@@ -134,8 +135,5 @@ def _metadata(model: Model) -> dict[str, object]:
     limits = {"ranges": guard.ranges, "fewest_inputs": guard.fewest_inputs}
     if schema.backbone:  # the limits are those of its features, which the file's user never sees
         limits = dict.fromkeys(limits)
-    if schema.outcome:
-        thresholds = {name: own.risk_threshold for name, own in card.findings.items()}
-        guarantees |= {"times": schema.outcome.grid, "horizon": schema.outcome.horizon}
-        guarantees |= {"risk_thresholds": thresholds}
+    guarantees |= task_of(schema).list_metadata(card)
     return {"format": FORMAT, "classes": model.classes, "columns": columns, **guarantees, **limits}

@@ -16,6 +16,7 @@ from nucfl.errors import InputError, visible
 from nucfl.runs.folder import RunFolder
 from nucfl.runs.model import Card
 from nucfl.runtime.files import Output, escape_formula
+from nucfl.tasks import task_of
 from nucfl.use.predict.explanation import check_explicable, state_method
 from nucfl.use.predict.guarantees import log_guarantees
 from nucfl.use.predict.model import Model
@@ -96,7 +97,7 @@ def _resembles_predictions(path: Path) -> bool:
 def _state_guarantees(card: Card, table: pd.DataFrame) -> None:
     if not card.is_calibrated and not card.site and card.model != REGRESSION:
         log.info("This model has had no calibration step. nucfl adapt fits one to labelled rows.")
-    if not (card.wanted or card.threshold or card.data_schema.outcome):
+    if task_of(card.data_schema).has_sets and not (card.wanted or card.threshold):
         log.info("For accept-or-refer, prediction sets and flags, train with a [decision] section.")
     if card.accept_threshold is not None:
         log.info(f"Accepted {(table['decision'] == 'accept').sum():,} of {len(table):,}.")
