@@ -144,7 +144,7 @@ class Correction:
         self._parameters, self._steps = _NamedParameters(message, model), 0
         start, store = self._parameters.weights, ContextStore(context)
         self._update = LocalUpdate(
-            message, algorithm, self._parameters, start, store, "", examples, lr
+            message, assignment, algorithm, self._parameters, start, store, "", examples, lr
         )
         # The server cannot tell a frozen parameter from another, and expects a value for each.
         self._frozen = {

@@ -25,7 +25,7 @@ from nucfl.errors import DivergedError, Fault, InputError, UnapprovedError
 from nucfl.models.network import Network
 from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.faults import AWAITS_APPROVAL, BAD_INPUT, SITE_FAILED, encode_fault
-from nucfl.protocol.messages import Instruction, Plan
+from nucfl.protocol.messages import Assignment, Instruction, Plan
 from nucfl.protocol.records import size_of
 from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import PrivacyStatement
@@ -64,6 +64,7 @@ class Job:
     context: Context
     rows: Callable[[], SiteRows]
     model: Callable[[], LocalModel]  # it holds the weights that were sent
+    assignment: Callable[[], Assignment]  # of a round of training
     # A protection may replace these five.
     floor: int = 1  # the fewest people in any cell of a query's answer
     is_pooled: bool = False  # the server opens this answer only in a sum over all sites
@@ -141,6 +142,24 @@ class Rules:
         """All that may leave in this run."""
         return [each for each in map(self.disclose, self.requests.values()) if not each.withheld]
 
+    def protect(
+        self, job: Job, requests: Sequence[Request], answer: Callable[..., Answer]
+    ) -> tuple[dict[str, Answer], dict[str, Disclosure]]:
+        """What may leave, by request. `answer(request, job)` is the site's unprotected half."""
+        answers, disclosures = {}, {}
+        for request in requests:
+            rows = job.rows().count_people(request.split) if request.split else None
+            disclosure = disclosures[request.name] = self.disclose(type(request), rows)
+            work: Work = partial(answer, request)
+            for protection in self.protections:
+                work = partial(protection.answer, request, work=work)
+            own = Answer(withheld=disclosure.withheld) if disclosure.withheld else work(job)
+            details = {
+                key: value for key, value in own.details.items() if key in disclosure.details
+            }
+            answers[request.name] = replace(own, details=details)
+        return answers, disclosures
+
 
 class Gate:
     """`make_rules` may refuse a config."""
@@ -153,10 +172,12 @@ class Gate:
     ) -> None:
         self.policy, self._make_rules, self._write_log = policy, make_rules, write_log
         self._rules: Rules | None = None
+        self._config: Config | None = None
 
     def admit(self, config: Config) -> Rules:
         """Refuse a run that the site's policy does not allow, before its code is imported."""
-        if self._rules and (self._rules.config is config or self._rules.config == config):
+        if self._rules and (self._config is config or self._config == config):
+            self._config = config  # comparing takes as long as a small site's step
             return self._rules
         model = config.model.architecture or config.model.name
         for name in (model, config.strategy.name, config.calibration.loss):
@@ -166,25 +187,13 @@ class Gate:
                     f"allowed. If you trust it, start nucfl client with --allow {name}.",
                     public=Fault("code-not-allowed", name),
                 )
-        self._rules = self._make_rules(config)
+        self._rules, self._config = self._make_rules(config), config
         return self._rules
 
     def send(
         self, rules: Rules, job: Job, requests: Sequence[Request], answer: Callable[..., Answer]
     ) -> Message:
-        """The reply to `requests`. `answer(request, job)` is the site's unprotected half."""
-        answers, disclosures = {}, {}
-        for request in requests:
-            rows = job.rows().count_people(request.split) if request.split else None
-            disclosure = disclosures[request.name] = rules.disclose(type(request), rows)
-            work: Work = partial(answer, request)
-            for protection in rules.protections:
-                work = partial(protection.answer, request, work=work)
-            own = Answer(withheld=disclosure.withheld) if disclosure.withheld else work(job)
-            details = {
-                key: value for key, value in own.details.items() if key in disclosure.details
-            }
-            answers[request.name] = replace(own, details=details)
+        answers, disclosures = rules.protect(job, requests, answer)
         content = encode_answers(answers)
         if self._write_log:
             line = _word_reply(answers, disclosures, size_of(content))

@@ -26,7 +26,9 @@ def train_round(job: Job, store: StateStore) -> Answer:
     config, examples = plan.config, rows.sizes["train"]
     lr = config.training.rate_in(number, config.rounds, network.is_delicate)
     start = read_vector(message, records.ARRAYS, network)
-    local = LocalUpdate(message, algorithm, network, start, store, plan.experiment, examples, lr)
+    local = LocalUpdate(
+        message, job.assignment(), algorithm, network, start, store, plan.experiment, examples, lr
+    )
     penalty = WeightedPenalty(message, network, start, model.similarities)
     trainer = _make_trainer(rows, model, penalty.method, lr, rows.training_seed(number))
 

@@ -32,7 +32,7 @@ from nucfl.drift.reference import describe_site
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone, allow_backbone
 from nucfl.protocol import requests
-from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Instruction, Plan
+from nucfl.protocol.messages import ASK, DESCRIBE, TRAIN, Assignment, Instruction, Plan
 from nucfl.runs.model import Card, SiteModel
 from nucfl.runtime.devices import choose_device
 from nucfl.tasks import task_of
@@ -45,9 +45,11 @@ _FEWEST_IN_DETAIL = 100  # test rows, among many simulated sites of a given mode
 Read = Callable[[ReadOptions, Preparer | None], Dataset | Mapping[str, Dataset]]
 
 
-def client_app(handle: Callable[[Message, Context], Message]) -> ClientApp:
+def client_app(
+    handle: Callable[[Message, Context], Message], app: ClientApp | None = None
+) -> ClientApp:
     """A ClientApp that gives each of nucfl's messages to `handle`."""
-    app = ClientApp()
+    app = app or ClientApp()
     for message_type in (DESCRIBE, ASK, TRAIN):
         category, _, action = message_type.partition(".")
         getattr(app, category)(action or "default")(handle)
@@ -75,24 +77,39 @@ class Site:
     def handle(self, message: Message, context: Context) -> Message:
         """Whatever happens, the reply comes from the gate."""
         try:
-            instruction = Instruction.read(message)
-            rules = self.gate.admit(instruction.plan.config)
-            for protection in rules.protections:
-                protection.approve(
-                    instruction.plan, partial(self._load_data, rules, instruction.plan)
-                )
-            # Training goes last, since the other requests are about the model as it was sent.
-            asked = instruction.parse_requests(rules.requests)
-            asked.sort(key=lambda request: isinstance(request, requests.LocalTraining))
-            for request in asked:
-                _check_parameters(request, instruction.plan)
-            is_joining = all(isinstance(request, requests.Describe) for request in asked)
-            rows = cache(partial(self._load_rows, rules, instruction, is_joining))
-            model = cache(lambda: self._load_model(rules, rows(), message))
-            job = Job(message, instruction, context, rows, model)
+            instruction, assignment = Instruction.read(message), partial(Assignment.read, message)
+            rules, job, asked = self._admit(message, instruction, assignment, context)
             return self.gate.send(rules, job, asked, partial(self._answer, rules))
         except Exception as error:  # noqa: BLE001 - a model may raise anything
             return self.gate.send_error(error, message)
+
+    def take_turn(
+        self, message: Message, instruction: Instruction, assignment: Assignment, context: Context
+    ) -> dict[str, Answer]:
+        """Answer a message that several simulated sites share. Its arrays are the model's own."""
+        rules, job, asked = self._admit(message, instruction, lambda: assignment, context)
+        return rules.protect(job, asked, partial(self._answer, rules))[0]
+
+    def _admit(
+        self,
+        message: Message,
+        instruction: Instruction,
+        assignment: Callable[[], Assignment],
+        context: Context,
+    ) -> tuple[Rules, Job, list[Request]]:
+        plan = instruction.plan
+        rules = self.gate.admit(plan.config)
+        for protection in rules.protections:
+            protection.approve(plan, partial(self._load_data, rules, plan))
+        # Training goes last, since the other requests are about the model as it was sent.
+        asked = instruction.parse_requests(rules.requests)
+        asked.sort(key=lambda request: isinstance(request, requests.LocalTraining))
+        for request in asked:
+            _check_parameters(request, plan)
+        is_joining = all(isinstance(request, requests.Describe) for request in asked)
+        rows = cache(partial(self._load_rows, rules, instruction, is_joining))
+        model = cache(lambda: self._load_model(rules, rows(), message))
+        return rules, Job(message, instruction, context, rows, model, assignment), asked
 
     def read_rows(self, instruction: Instruction) -> SiteRows:
         """Its rows as a run with that plan divides them."""

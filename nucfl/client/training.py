@@ -7,6 +7,8 @@ classes would import the compiler, which takes an edge device many seconds.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -133,20 +135,14 @@ def make_backward(
 
 
 def make_sgd(network: Network, settings: Training, lr: float) -> Callable[[], None]:
-    return partial(
-        sgd,
-        [network.weights],
-        [network.gradient],
-        [torch.zeros_like(network.weights)] if settings.momentum else [None],
-        fused=has_fused_sgd(network.device) and settings.momentum > 0,
-        foreach=False,
-        weight_decay=settings.weight_decay,
-        momentum=settings.momentum,
-        lr=lr,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
-    )
+    options: dict[str, Any] = {"lr": lr, "dampening": 0.0, "nesterov": False, "maximize": False}
+    options |= {"weight_decay": settings.weight_decay, "momentum": settings.momentum}
+    tensors = [network.weights], [network.gradient]
+    if not (has_fused_sgd(network.device) and settings.momentum):
+        return partial(sgd, *tensors, [None], foreach=False, **options)
+    # `sgd` would choose this kernel, after sorting its tensors for as long as the kernel takes.
+    velocity, steps = [torch.empty_like(network.weights)], count()
+    return lambda: torch._fused_sgd_(*tensors, velocity, is_first_step=not next(steps), **options)
 
 
 def make_adamw(network: Network, settings: Training, lr: float) -> Callable[[], None]:

@@ -150,6 +150,7 @@ class LocalUpdate:
     def __init__(
         self,
         message: Message,
+        assignment: Assignment,
         algorithm: Algorithm,
         parameters: Parameters,
         start: Tensor,
@@ -158,7 +159,7 @@ class LocalUpdate:
         examples: int,
         lr: float,
     ) -> None:
-        self._assignment = assignment = Assignment.read(message)
+        self._assignment = assignment
         self._algorithm, self._parameters = algorithm, parameters
         self._store, self._experiment = store, experiment
         state = store.load(experiment, assignment.accepted) if assignment.accepted else {}

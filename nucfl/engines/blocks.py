@@ -3,16 +3,21 @@
 Blocks follow from the cohort alone, so the weights do not depend on the engine or its workers.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from nucfl.protocol.answers import Sum
+from nucfl.core import Answer
+from nucfl.engines.simulated_sites import SimulatedApp
+from nucfl.protocol.answers import Sum, size_of_answers
+from nucfl.protocol.broadcast import Broadcast, Turn
 from nucfl.protocol.faults import Failure
-from nucfl.protocol.messages import ENVELOPE
+from nucfl.protocol.messages import TRAIN, Assignment, Instruction
 from nucfl.protocol.records import size_of
+from nucfl.protocol.requests import LocalTraining
 from nucfl.runtime.devices import check_devices
 from nucfl.server.aggregator import Aggregator
 from nucfl.strategies.algorithm import Sums
@@ -43,35 +48,43 @@ class BlockReply(Message):
     sums: Sums
     metrics: dict[str, Mapping[str, float]]
     failures: dict[str, Failure]
-    others: dict[str, Message]  # each site's reply to the round's other requests
+    others: dict[str, dict[str, Answer]]  # each site's answers to the round's other requests
     bytes_sent = bytes_received = 0  # what its sites would have exchanged with a real server
 
 
 class Block(Message):
-    """Several sites' training messages, which a transport treats as one."""
+    """The first site's training message, and the turns of all the sites that answer it."""
 
-    def __init__(self, messages: Mapping[str, Message], updates: UpdateSum) -> None:
-        self.messages, self._updates = messages, updates
+    def __init__(self, messages: Broadcast, updates: UpdateSum) -> None:
+        self.turns, self._updates = messages.turns, updates
         first = next(iter(messages.values()))
         super().__init__(first.content, first.metadata.dst_node_id, first.metadata.message_type)
 
-    def run(self, handle: Callable[[Message], Message]) -> Message:
+    def run(self, app: SimulatedApp, contexts: Mapping[int, Context]) -> Message:
         """Return the sum, or the first error that a site gives."""
-        result = BlockReply(RecordDict(), reply_to=self)
-        updates = self._updates.among([*self.messages])
+        result, updates = BlockReply(RecordDict(), reply_to=self), self._updates
+        updates, instruction = updates.among(updates.asked), Instruction.read(self)
+        shared_bytes = size_of(self.content) - _size_of_turn(next(iter(self.turns.values())))
         result.others = {}
-        for site, message in self.messages.items():
-            if (reply := handle(message)).has_error():
-                return Message(reply.error, reply_to=self)
-            result.bytes_sent += size_of(message.content)
-            result.bytes_received += size_of(reply.content)
-            updates.take(site, reply)
-            if ENVELOPE in reply.content and site not in updates.failures:
-                reply.content = RecordDict({ENVELOPE: reply.content[ENVELOPE]})
-                result.others[site] = reply
+        for name, turn in self.turns.items():
+            context, own = contexts[turn.node], replace(instruction, digest=turn.digest)
+            site = app.site_of(context)
+            try:
+                answers = site.take_turn(self, own, turn.assignment, context)
+            except Exception as error:  # noqa: BLE001 - a model may raise anything
+                return site.gate.send_error(error, self)
+            result.bytes_sent += shared_bytes + _size_of_turn(turn)
+            result.bytes_received += size_of_answers(answers)
+            updates.take(name, answers.pop(LocalTraining.name))
+            if answers and name not in updates.failures:
+                result.others[name] = answers
         result.sums, result.metrics = updates.sums, updates.metrics
         result.failures = updates.failures
         return result
+
+
+def _size_of_turn(turn: Turn) -> int:
+    return len(turn.assignment.model_dump_json()) + len(turn.digest)
 
 
 class BlockAggregator(Aggregator):
@@ -82,22 +95,23 @@ class BlockAggregator(Aggregator):
         if not isinstance(updates, UpdateSum) or (size := block_size(updates)) == 1:
             super().add_up(messages, sums, quorum)
             return
-        groups = (updates.asked[start : start + size] for start in range(0, len(messages), size))
-        blocks = [Block({s: messages[s] for s in sites}, updates.among(sites)) for sites in groups]
+        assert isinstance(messages, Broadcast)
+        groups = [updates.asked[start : start + size] for start in range(0, len(messages), size)]
+        blocks = [Block(messages.among(sites), updates.among(sites)) for sites in groups]
         with closing(self.transport.exchange(blocks)) as replies:
-            for block, reply in zip(blocks, replies, strict=True):
+            for sites, block, reply in zip(groups, blocks, replies, strict=True):
                 if not isinstance(reply, BlockReply):
                     # One by one, each site gets its own deadline, resends and verdict.
-                    own = updates.among([*block.messages])
-                    super().add_up(block.messages, [own, *others], 0)
+                    own = updates.among(sites)
+                    super().add_up(messages.among(sites), [own, *others], 0)
                     _merge(updates, own)
                     continue
                 self.transport.bytes_sent += reply.bytes_sent - size_of(block.content)
                 self.transport.bytes_received += reply.bytes_received
                 _merge(updates, reply)
                 for other in others:
-                    for site, answer in reply.others.items():
-                        other.take(site, answer)
+                    for site, answers in reply.others.items():
+                        other.take(site, answers[other.request.name])
 
 
 def _merge(updates: UpdateSum, part: UpdateSum | BlockReply) -> None:
@@ -107,17 +121,21 @@ def _merge(updates: UpdateSum, part: UpdateSum | BlockReply) -> None:
         updates.count(site, metrics)
 
 
-def split_job(message: Message) -> Sequence[Message]:
-    return [*message.messages.values()] if isinstance(message, Block) else [message]
+def list_nodes(job: Message) -> dict[int, Assignment | None]:
+    """The nodes that answer a block or a single message, and their assignments if they train."""
+    if isinstance(job, Block):
+        return {turn.node: turn.assignment for turn in job.turns.values()}
+    is_training = job.metadata.message_type == TRAIN
+    return {job.metadata.dst_node_id: Assignment.read(job) if is_training else None}
 
 
-def run_job(message: Message, app: ClientApp, contexts: Mapping[int, Context]) -> Message:
+def run_job(job: Message, app: ClientApp, contexts: Mapping[int, Context]) -> Message:
     """Answer a block or a single message. `contexts` holds those of its nodes."""
-
-    def handle(own: Message) -> Message:
-        reply = app(own, contexts[own.metadata.dst_node_id])
-        if reply.has_error():
-            check_devices()
-        return reply
-
-    return message.run(handle) if isinstance(message, Block) else handle(message)
+    if isinstance(job, Block):
+        assert isinstance(app, SimulatedApp)
+        reply = job.run(app, contexts)
+    else:
+        reply = app(job, contexts[job.metadata.dst_node_id])
+    if reply.has_error():
+        check_devices()
+    return reply

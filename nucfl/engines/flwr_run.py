@@ -17,7 +17,7 @@ from nucfl.client.update import ContextStore
 from nucfl.config.sections import Config
 from nucfl.data.simulation import SimulatedData, read_simulated_data
 from nucfl.engines.launch import launch
-from nucfl.engines.simulated_sites import simulated_app, simulated_sites
+from nucfl.engines.simulated_sites import SimulatedApp, simulated_sites
 from nucfl.engines.splits import list_splits
 from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import choose_backbone
@@ -45,7 +45,7 @@ def _experiment(path: str, assignments: str, nodes: int) -> tuple[Config, Simula
 
 @lru_cache(maxsize=1)
 def _sites_app(path: str, assignments: str, nodes: int) -> ClientApp:
-    return simulated_app(simulated_sites(*_experiment(path, assignments, nodes)), ContextStore)
+    return SimulatedApp(simulated_sites(*_experiment(path, assignments, nodes)), ContextStore)
 
 
 def _settings(context: Context) -> tuple[str, str]:

@@ -21,7 +21,7 @@ from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.grid import BaseGrid, InlineGrid
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
 from nucfl.engines.ray_start import start_ray
-from nucfl.engines.simulated_sites import check_plan, simulated_app, simulated_sites
+from nucfl.engines.simulated_sites import SimulatedApp, check_plan, simulated_sites
 from nucfl.engines.splits import list_splits
 from nucfl.learners.selection import count_patience
 from nucfl.models.backbones.chosen import choose_backbone
@@ -80,7 +80,7 @@ def start_sites(
                 yield start(grid, grid.workers)
         return
     threads = plan_workers(device, sampled, usable_cpus(), local_gpus(device)).threads
-    app = simulated_app(sites, lambda context: store_of(context.node_id))
+    app = SimulatedApp(sites, lambda context: store_of(context.node_id))
     inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
     with torch.random.fork_rng(devices=[]):  # the sites seed the caller's generator
         yield start(inline, 1)

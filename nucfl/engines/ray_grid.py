@@ -14,14 +14,14 @@ from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from nucfl.client.update import STATE_PREFIX, ContextStore, StateStore
 from nucfl.config.plugins import Function, import_functions
-from nucfl.engines.blocks import run_job, split_job
+from nucfl.engines.blocks import list_nodes, run_job
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.grid import LocalGrid, node_context
 from nucfl.engines.ray_start import SHOW_GPUS
-from nucfl.engines.simulated_sites import SimulatedSite, simulated_app
+from nucfl.engines.simulated_sites import SimulatedApp, SimulatedSite
 from nucfl.errors import InputError, listing
 from nucfl.protocol.faults import SITE_FAILED
-from nucfl.protocol.messages import TRAIN, Assignment, Instruction
+from nucfl.protocol.messages import Assignment, Instruction
 from nucfl.protocol.records import records_of
 from nucfl.runtime.devices import Workers, local_gpus, plan_workers
 
@@ -43,14 +43,13 @@ class _Actor:
     ) -> None:
         import_functions(functions)
         torch.set_num_threads(threads)
-        self._app = simulated_app(sites, partial(ContextStore, keeps_accepted=False))
+        self._app = SimulatedApp(sites, partial(ContextStore, keeps_accepted=False))
 
     def start(self) -> None:
         """Return once Ray has found room for the worker."""
 
     def run(self, job: Message, states: States) -> tuple[Message, States]:
-        nodes = [message.metadata.dst_node_id for message in split_job(job)]
-        contexts = {node: node_context(node, states.get(node)) for node in nodes}
+        contexts = {node: node_context(node, states.get(node)) for node in list_nodes(job)}
         reply = run_job(job, self._app, contexts)
         return reply, {node: own.state for node, own in contexts.items() if own.state}
 
@@ -120,17 +119,19 @@ class RayGrid(LocalGrid):
             if len(worker.jobs) >= (_DEPTH if len(self.queued) > len(ready) else 1):
                 return
             message = self.queued.pop(next(iter(self.queued)))
-            states = {own.metadata.dst_node_id: self._load_state(own) for own in split_job(message)}
-            states = {node: state for node, state in states.items() if state}
+            loaded = {
+                n: self._load_state(message, n, own) for n, own in list_nodes(message).items()
+            }
+            states = {node: state for node, state in loaded.items() if state}
             worker.jobs.append((worker.actor.run.remote(message, states), message))
 
-    def _load_state(self, message: Message) -> RecordDict | None:
+    def _load_state(
+        self, message: Message, node: int, assignment: Assignment | None
+    ) -> RecordDict | None:
         """A worker has no disk of ours, so the site's state travels with the message."""
-        node = message.metadata.dst_node_id
         kept = self._config_records.get(node)
         records = RecordDict({**kept}) if kept else None
-        token = message.metadata.message_type == TRAIN and Assignment.read(message).accepted
-        if not token:
+        if not (assignment and (token := assignment.accepted)):
             return records
         context, experiment = node_context(node, records), Instruction.read(message).plan.experiment
         with suppress(InputError):  # the site finds it missing, and tells the server
@@ -138,13 +139,12 @@ class RayGrid(LocalGrid):
             ContextStore(context).save(experiment, token, state, None)
         return context.state
 
-    def _save_state(self, message: Message, records: RecordDict | None) -> None:
-        node = message.metadata.dst_node_id
+    def _save_state(
+        self, message: Message, node: int, assignment: Assignment | None, records: RecordDict | None
+    ) -> None:
         self._config_records[node] = records_of(records, ConfigRecord) if records else {}
-        if not records or message.metadata.message_type != TRAIN:
-            return
-        assignment, experiment = Assignment.read(message), Instruction.read(message).plan.experiment
-        if STATE_PREFIX + assignment.attempt in records:
+        if records and assignment and STATE_PREFIX + assignment.attempt in records:
+            experiment = Instruction.read(message).plan.experiment
             state = ContextStore(node_context(node, records)).load(experiment, assignment.attempt)
             self._store_of(node).save(experiment, assignment.attempt, state, assignment.accepted)
 
@@ -166,8 +166,8 @@ class RayGrid(LocalGrid):
             reply = Message(Error(SITE_FAILED, reason), reply_to=message)
         else:
             del worker.jobs[0]
-            for own in split_job(message):
-                self._save_state(own, states.get(own.metadata.dst_node_id))
+            for node, assignment in list_nodes(message).items():
+                self._save_state(message, node, assignment, states.get(node))
         self.replies[message_id] = reply
 
     def _replace(self, worker: _Worker) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
-from flwr.app import Context, Message
+from flwr.app import Context
 from flwr.clientapp import ClientApp
 
 from nucfl.agreement.server import Agreement
@@ -79,26 +79,30 @@ def start_site(
     store_for: Callable[[Context], StateStore],
     names: tuple[str, ...] = (),
     models: ModelCache | None = None,
+    device: str | None = None,
 ) -> Site:
     """`names` are those of all the sites, with whom it masks its sums."""
     policy = SitePolicy(site.share, site.min_rows, simulated=True, own=site.own)
     gate = make_gate(SitePrivacy(policy, masker_for=partial(simulated_masker, site.name, names)))
-    return Site(site.name, lambda *_: site.data, gate, store_for, models=models)
+    return Site(site.name, lambda *_: site.data, gate, store_for, device, models)
 
 
-def simulated_app(
-    sites: list[SimulatedSite], store_for: Callable[[Context], StateStore]
-) -> ClientApp:
-    models, names = ModelCache(), tuple(site.name for site in sites)
+class SimulatedApp(ClientApp):
+    """It acts as whichever site a message is for."""
 
-    @cache
-    def site_at(index: int) -> Site:
-        return start_site(sites[index], store_for, names, models)
+    def __init__(
+        self,
+        sites: list[SimulatedSite],
+        store_for: Callable[[Context], StateStore],
+        device: str | None = None,
+    ) -> None:
+        super().__init__()
+        models, names = ModelCache(), tuple(site.name for site in sites)
+        self._start = cache(lambda at: start_site(sites[at], store_for, names, models, device))
+        client_app(lambda message, context: self.site_of(context).handle(message, context), self)
 
-    def handle(message: Message, context: Context) -> Message:
-        return site_at(int(context.node_config["partition-id"])).handle(message, context)
-
-    return client_app(handle)
+    def site_of(self, context: Context) -> Site:
+        return self._start(int(context.node_config["partition-id"]))
 
 
 def check_plan(config: Config, sites: list[SimulatedSite], has_test_set: bool) -> None:

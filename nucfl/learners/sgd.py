@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from pydantic import Field
 
 from nucfl.calibration.penalties import PenaltyMethod
@@ -21,7 +21,7 @@ from nucfl.core import Arrays, Request, Total, UnansweredError
 from nucfl.errors import DivergedError, RunError, listing
 from nucfl.learners.selection import Selection, choose_selector
 from nucfl.protocol.faults import check_quorum, quorum_error
-from nucfl.protocol.messages import encode_requests
+from nucfl.protocol.messages import ENVELOPE, encode_requests
 from nucfl.protocol.records import EXAMPLES, from_record, to_record
 from nucfl.protocol.requests import BETA, LOSS, LocalTraining
 from nucfl.runs.records import RoundMetrics, RoundRecord, SiteRound
@@ -102,13 +102,9 @@ class SGD(Learner[SGDState]):
             nucfl = NUCFL.from_config(inner, config.calibration)
         strategy, setup = nucfl or inner, _make_setup(run, state, number, factor, queries)
         transport, roster = federation.aggregator.transport, federation.roster
-        sent = strategy.configure_train(
-            number, run.model.record, ConfigRecord(), transport.grid, setup
-        )
+        strategy.configure_train(number, run.model.record, ConfigRecord(), transport.grid, setup)
         updates, quorum = inner.updates, roster.quorum(roster.sampled(len(roster.nodes)))
-        totals = federation.run_round(
-            dict(zip(updates.asked, sent, strict=True)), updates, queries, quorum
-        )
+        totals = federation.run_round(inner.messages, updates, queries, quorum)
         if lost := updates.lost_state:
             run.state.note(f"In round {number}, {listing(lost)} had lost its algorithm state.")
             return _reset(run, state, number)
@@ -181,7 +177,8 @@ def _make_setup(
         previous_update=state.previous_update,
         penalty_factor=1.0 if factor is None else factor,
         layers=run.model.network.layer_sizes,
-        envelope=lambda site: roster.envelope(site, number, encoded),
+        records=RecordDict({ENVELOPE: roster.envelope("", number, encoded)}),
+        digests={name: member.digest for name, member in run.state.sites.items()},
     )
 
 

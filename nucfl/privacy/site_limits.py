@@ -8,7 +8,7 @@ from nucfl.data.schema.floors import FEWEST_HOLDERS, FEWEST_PUBLISHED, find_rare
 from nucfl.data.splits import people_of
 from nucfl.errors import DivergedError, Fault, InputError, listing
 from nucfl.privacy.limits import HIGHEST_LOSS, check_forgetting
-from nucfl.protocol.messages import SMALLEST_SUM, Assignment, Plan
+from nucfl.protocol.messages import SMALLEST_SUM, Plan
 from nucfl.protocol.requests import LOSS, LocalTraining
 
 
@@ -45,7 +45,7 @@ class SiteLimits(Protection):
         if not isinstance(request, LocalTraining):
             return work(job)
         rows = job.rows()
-        size, mean_size = rows.sizes["train"], Assignment.read(job.message).mean_examples
+        size, mean_size = rows.sizes["train"], job.assignment().mean_examples
         check_forgetting(rows.plan.config, job.model().algorithm, size / (mean_size or size))
         answer = work(job)
         # A private run measures no loss, and its noise covers any step.

@@ -2,32 +2,46 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from nucfl.core import Answer, Arrays, Observer, Request
 from nucfl.protocol.faults import Failure, failure_of, read_error
 from nucfl.protocol.messages import ENVELOPE
-from nucfl.protocol.records import METRICS, pack, to_record, unpack
+from nucfl.protocol.records import METRICS, pack, size_of_arrays, size_of_values, to_record, unpack
 
 _SUMS, _TEXT, _REFUSAL = "sums", "text", "refusal"
 
 
 def encode_answers(answers: Mapping[str, Answer]) -> RecordDict:
     """By the request's name. Models and numbers go where Flower's own clients put them."""
-    content, fields, numbers = RecordDict(), dict[str, str | bytes](), dict[str, float]()
-    for name, answer in answers.items():
+    content, (fields, numbers) = RecordDict(), _list_values(answers)
+    for answer in answers.values():
         content.update({record: to_record(arrays) for record, arrays in answer.records.items()})
+    if fields:
+        content[ENVELOPE] = ConfigRecord({**fields})
+    if numbers:
+        content[METRICS] = MetricRecord({**numbers})
+    return content
+
+
+def size_of_answers(answers: Mapping[str, Answer]) -> int:
+    """What `size_of` would give for their encoding, without making it."""
+    records = (arrays for answer in answers.values() for arrays in answer.records.values())
+    fields, numbers = _list_values(answers)
+    return size_of_values(fields) + size_of_values(numbers) + sum(map(size_of_arrays, records))
+
+
+def _list_values(answers: Mapping[str, Answer]) -> tuple[dict[str, str | bytes], dict[str, float]]:
+    fields, numbers = dict[str, str | bytes](), dict[str, float]()
+    for name, answer in answers.items():
         own = {_SUMS: answer.sums and pack(answer.sums), _TEXT: answer.text}
         for key, value in (*own.items(), (_REFUSAL, answer.refusal), *answer.details.items()):
             if isinstance(value, int | float):
                 numbers[key] = value
             elif isinstance(value, str | bytes) and value:
                 fields[f"{name}.{key}"] = value
-    if fields:
-        content[ENVELOPE] = ConfigRecord({**fields})
-    if numbers:
-        content[METRICS] = MetricRecord({**numbers})
-    return content
+    return fields, numbers
 
 
 def read_answer(reply: Message, name: str) -> Answer:
@@ -69,14 +83,14 @@ class Sum:
         """Whether the caller will ask again whatever the total is, so none should be opened."""
         return False
 
-    def take(self, site: str, reply: Message) -> None:
-        """Count a site's reply, or record why not."""
+    def take(self, site: str, reply: Message | Answer) -> None:
+        """Count a site's reply, or record why not. Sites in a block give bare answers."""
         try:
             self.add(site, reply)
         except ValueError as error:
             self.failures[site] = failure_of(error)
 
-    def add(self, site: str, reply: Message) -> None:
+    def add(self, site: str, reply: Message | Answer) -> None:
         raise NotImplementedError
 
 
@@ -88,13 +102,14 @@ class StatisticSum(Sum):
         self.classes, self._observe = classes, observe
         self.sums: Arrays = {}
 
-    def add(self, site: str, reply: Message) -> None:
-        answer = read_answer(reply, self.request.name)
+    def add(self, site: str, reply: Message | Answer) -> None:
+        answer = reply if isinstance(reply, Answer) else read_answer(reply, self.request.name)
         if not answer.sums:
             self.withheld[site] = answer.refusal
             return
-        self.request.check(answer.sums, self.classes)
-        self.sums = self.request.add(self.sums, answer.sums)
+        sums = {name: np.asarray(array) for name, array in answer.sums.items()}
+        self.request.check(sums, self.classes)
+        self.sums = self.request.add(self.sums, sums)
         self.counted.append(site)
         if self._observe:
-            self._observe(site, answer.sums)
+            self._observe(site, sums)

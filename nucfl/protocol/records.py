@@ -100,9 +100,17 @@ def unpack(packed: object) -> Arrays:
 def size_of(content: RecordDict) -> int:
     """In bytes, without Flower's framing."""
     # Flower's own count_bytes raises on an empty value, which a site could send.
+    return sum(map(size_of_values, content.values()))
+
+
+def size_of_values(record: Mapping[str, object]) -> int:
     size = 0
-    for record in content.values():
-        for key, value in record.items():
-            payload = value.data if isinstance(value, Array) else value
-            size += len(key) + (len(payload) if isinstance(payload, str | bytes) else 8)
+    for key, value in record.items():
+        payload = value.data if isinstance(value, Array) else value
+        size += len(key) + (len(payload) if isinstance(payload, str | bytes) else 8)
     return size
+
+
+def size_of_arrays(arrays: Arrays) -> int:
+    """That of their record, without making it."""
+    return sum(len(k) + len(_header(a.dtype, a.shape)) + a.nbytes for k, a in arrays.items())

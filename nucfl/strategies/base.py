@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -13,11 +14,12 @@ from flwr.serverapp.strategy import Strategy
 
 from nucfl.errors import DivergedError, InputError, RunError
 from nucfl.protocol import records
+from nucfl.protocol.broadcast import Broadcast, Turn
 from nucfl.protocol.faults import Failure, check_quorum
-from nucfl.protocol.messages import ENVELOPE, TRAIN, Assignment
+from nucfl.protocol.messages import Assignment
 from nucfl.protocol.records import Arrays, from_record, to_record
 from nucfl.runtime.seeds import derive_rng
-from nucfl.strategies.algorithm import Algorithm, Round, State, Sums
+from nucfl.strategies.algorithm import Algorithm, Round, State
 from nucfl.strategies.updates import ParameterLayout, Participant, UpdateSum, has_overflowed
 
 log = logging.getLogger("nucfl")
@@ -39,24 +41,26 @@ class Setup:
     previous_update: Arrays = field(default_factory=dict)
     penalty_factor: float = 1.0
     layers: Sequence[int] | None = None  # by default, each array is one
-    envelope: Callable[[str], ConfigRecord] | None = None  # for a site's message
+    records: RecordDict = field(default_factory=RecordDict)  # more that every site is sent
+    digests: Mapping[str, str] = field(default_factory=dict)  # of each site's data
 
 
 @dataclass(frozen=True)
 class _SentRound:
     setup: Setup
     this: Round
-    messages: list[Message]  # a wrapping strategy may add to them
+    messages: Iterable[Message]  # in a stock app a list, to which a wrapping strategy may add
     grid: Grid
 
 
 class AlgorithmStrategy(Strategy):
-    """`configure_train` makes a round's messages and `updates`, the sum that their replies go into.
+    """`configure_train` makes a round's `messages`, and `updates`, the sum of their replies.
 
     `aggregate_train` takes the replies, or that sum if an aggregator has filled it already. It
     leaves the algorithm's new state in `state`.
     """
 
+    messages: Broadcast
     updates: UpdateSum
     state: State
     _config: Mapping[str, float] = {}  # added to the ConfigRecord of each training message
@@ -108,7 +112,7 @@ class AlgorithmStrategy(Strategy):
             derive_rng(self._seed, "algorithm", server_round),
         )
         starts = algorithm.starts(setup.state, layout.weights, this)
-        shared = RecordDict({records.ARRAYS: arrays})
+        shared = RecordDict({records.ARRAYS: arrays, **setup.records})
         shared[records.CONFIG] = ConfigRecord(
             {**config, **self._config, "server-round": server_round}
         )
@@ -125,9 +129,9 @@ class AlgorithmStrategy(Strategy):
         }
         self.updates = UpdateSum(algorithm, layout, participants, setup.attempt)
         self.updates.states = setup.tokens
-        self._sent = _SentRound(
-            setup, this, self._address(setup, this, [shared] * len(cohort)), grid
-        )
+        self.messages = Broadcast(shared, self._list_turns(setup), server_round)
+        messages = self.messages.values()
+        self._sent = _SentRound(setup, this, messages if is_given else list(messages), grid)
         return self._sent.messages
 
     def aggregate_train(
@@ -168,27 +172,24 @@ class AlgorithmStrategy(Strategy):
     ) -> MetricRecord | None:
         return FlowerFedAvg().aggregate_evaluate(server_round, replies)
 
-    def _address(self, setup: Setup, this: Round, contents: list[RecordDict]) -> list[Message]:
-        layout, messages = self.updates.layout, []
+    def _list_turns(self, setup: Setup) -> dict[str, Turn]:
+        layout, turns = self.updates.layout, {}
         kind, settings = type(self._algorithm).__name__.lower(), self._algorithm.model_dump_json()
         mean_examples = _mean(setup.examples)
-        for (name, own), shared in zip(self.updates.cohort.items(), contents, strict=True):
-            content = shared.copy()
-            content[records.ALGORITHM] = Assignment(
+        for name, own in self.updates.cohort.items():
+            assignment = Assignment(
                 algorithm=kind,
                 settings=settings,
                 slot=own.slot,
                 mean_examples=mean_examples,
                 attempt=setup.attempt,
                 accepted=setup.tokens.get(name),
-            ).to_record()
-            if setup.envelope:
-                content[ENVELOPE] = setup.envelope(name)
+            )
+            start = None
             if own.start is not None:
-                content[records.ARRAYS] = to_record(layout.assemble(own.start, layout.arrays))
-            node, group = setup.nodes[name], str(this.number)
-            messages.append(Message(content, node, TRAIN, group_id=group))
-        return messages
+                start = to_record(layout.assemble(own.start, layout.arrays))
+            turns[name] = Turn(setup.nodes[name], assignment, setup.digests.get(name, ""), start)
+        return turns
 
     def _add_replies(self, replies: Iterable[Message]) -> None:
         """A stock app has no aggregator. The order is the cohort's, so that the sums repeat."""
@@ -207,9 +208,9 @@ class AlgorithmStrategy(Strategy):
         if self._algorithm.needs_sizes and not sent.setup.examples and len({*sizes.values()}) > 1:
             # Nodes give their sizes only with an update, so this round took them to be equal.
             self._sent = replace(sent, setup=replace(sent.setup, examples=sizes))
-            messages = self._address(
-                self._sent.setup, sent.this, [m.content for m in sent.messages]
-            )
+            again = replace(self.messages, turns=self._list_turns(self._sent.setup))
+            pairs = zip(again, sent.messages, strict=True)
+            messages = [replace(again, shared=first.content)[name] for name, first in pairs]
             self._add_replies(sent.grid.send_and_receive(messages, timeout=_WAIT_FOR_NODES))
 
     def _sizes(self) -> dict[str, int]:
@@ -240,9 +241,10 @@ def _mean(examples: Mapping[str, int]) -> float:
 
 
 def _mean_metrics(replies: Iterable[Mapping[str, float]]) -> MetricRecord:
-    sums = Sums()
+    totals, rows = defaultdict[str, float](float), defaultdict[str, float](float)
     own = {records.EXAMPLES, records.EFFECTIVE_STEPS, records.KEEPS_STATE, records.UPDATE_NORM}
     for metrics in replies:
         for key in metrics.keys() - own:
-            sums.add(key, metrics[key], metrics[records.EXAMPLES])
-    return MetricRecord({key: float(sums.mean(key)) for key in sorted(sums.totals)})
+            totals[key] += metrics[key] * metrics[records.EXAMPLES]
+            rows[key] += metrics[records.EXAMPLES]
+    return MetricRecord({key: totals[key] / rows[key] for key in sorted(totals)})

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -71,13 +72,16 @@ class NUCFL(Strategy):
         setup: Setup | None = None,
     ) -> Iterable[Message]:
         self._sent = from_record(arrays)
-        arguments = (server_round, arrays, config, grid, *([setup] if setup else []))
-        messages = list(self._inner.configure_train(*arguments))  # type: ignore[arg-type]
         settings = self._penalty.model_dump() | {"factor": setup.penalty_factor if setup else 1.0}
         own = RecordDict({records.PENALTY: ConfigRecord(settings)})
         previous = setup.previous_update if setup else self.previous_update
         if previous and server_round > 1:
             own[records.PREVIOUS_UPDATE] = to_record(previous)
+        if setup:
+            assert isinstance(self._inner, AlgorithmStrategy)
+            setup = replace(setup, records=RecordDict({**setup.records, **own}))
+            return self._inner.configure_train(server_round, arrays, config, grid, setup)
+        messages = list(self._inner.configure_train(server_round, arrays, config, grid))
         for message in messages:
             message.content.update(own)
         return messages

@@ -1,7 +1,7 @@
 """One round's updates: laying a model out as a vector, checking each reply, and adding it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord
 
+from nucfl.core import Answer
 from nucfl.errors import InputError, listing
 from nucfl.protocol import records
 from nucfl.protocol.answers import Sum
@@ -117,11 +118,11 @@ class UpdateSum(Sum):
     def must_restart(self) -> bool:
         return bool(self.lost_state)
 
-    def add(self, site: str, reply: Message) -> None:
+    def add(self, site: str, reply: Message | Answer) -> None:
         algorithm, layout, own = self.algorithm, self.layout, self.cohort[site]
         metrics = self.read_metrics(site, reply)
-        examples = int(metrics[records.EXAMPLES])
-        arrays, extras = read_model(reply, layout), _read_extras(reply, layout)
+        examples, sent = int(metrics[records.EXAMPLES]), _read_records(reply)
+        arrays, extras = _find_model(sent, layout), _find_extras(sent, layout)
         steps = metrics.get(records.EFFECTIVE_STEPS, math.nan)
         lacks_steps = (algorithm.needs_sgd or algorithm.keeps_site_state) and not (
             0 < steps < math.inf
@@ -132,12 +133,9 @@ class UpdateSum(Sum):
         change = (layout.weights if own.start is None else own.start) - weights
         update = Update(own.slot, examples, steps, weights, change, extras)
         fold_update(self.sums, algorithm, update, layout, arrays)
-        # einsum needs no BLAS threads, which would compete with the sites for the cores.
-        self.count(
-            site, metrics | {records.UPDATE_NORM: math.sqrt(np.einsum("i,i", change, change))}
-        )
+        self.count(site, metrics | {records.UPDATE_NORM: math.sqrt(np.vdot(change, change))})
 
-    def read_metrics(self, site: str, reply: Message) -> dict[str, float]:
+    def read_metrics(self, site: str, reply: Message | Answer) -> dict[str, float]:
         metrics, joined = read_metrics(reply), self.cohort[site].examples
         if joined not in (None, examples := int(metrics[records.EXAMPLES])):
             raise ValueError(f"it reports {examples} rows, having joined with {joined}")
@@ -167,16 +165,16 @@ def fold_update(
     layout.add_buffers(sums, arrays, update.examples)
 
 
-def read_metrics(reply: Message, examples_key: str = records.EXAMPLES) -> dict[str, float]:
+def read_metrics(reply: Message | Answer, examples_key: str = records.EXAMPLES) -> dict[str, float]:
     """Like the readers below, it raises ValueError with the reason to leave the update out."""
-    if reply.has_error():
+    sent: Iterable[Mapping[str, object]]
+    if isinstance(reply, Answer):
+        sent = [reply.details]
+    elif reply.has_error():
         raise read_error(reply.error)
-    metrics = {
-        key: value
-        for record in records_of(reply.content, MetricRecord).values()
-        for key, value in record.items()
-        if not isinstance(value, list)
-    }
+    else:
+        sent = records_of(reply.content, MetricRecord).values()
+    metrics = {k: v for record in sent for k, v in record.items() if isinstance(v, int | float)}
     examples = metrics.get(examples_key)
     if examples is None or not 1 <= examples < 2**53 or examples != int(examples):
         raise ValueError(f"its {examples_key} is {examples}, not a whole number from 1 up")
@@ -189,24 +187,32 @@ def read_metrics(reply: Message, examples_key: str = records.EXAMPLES) -> dict[s
 
 
 def read_model(reply: Message, layout: ParameterLayout) -> Arrays:
-    sent = records_of(reply.content, ArrayRecord)
-    models = [record for name, record in sent.items() if not name.startswith(records.EXTRA)]
+    return _find_model(_read_records(reply), layout)
+
+
+def _read_records(reply: Message | Answer) -> Mapping[str, Arrays]:
+    if isinstance(reply, Answer):
+        return reply.records
+    return {name: from_record(own) for name, own in records_of(reply.content, ArrayRecord).items()}
+
+
+def _find_model(sent: Mapping[str, Arrays], layout: ParameterLayout) -> Arrays:
+    models = [arrays for name, arrays in sent.items() if not name.startswith(records.EXTRA)]
     if len(models) != 1:
         raise ValueError(f"its reply holds {len(models)} models, not one")
-    return _read_arrays(models[0], layout.arrays)
+    return _check_arrays(models[0], layout.arrays)
 
 
-def _read_extras(reply: Message, layout: ParameterLayout) -> Arrays:
+def _find_extras(sent: Mapping[str, Arrays], layout: ParameterLayout) -> Arrays:
     like = {name: layout.arrays[name] for name in layout.parameters}
     return {
-        name.removeprefix(records.EXTRA): layout.flatten(_read_arrays(record, like))
-        for name, record in records_of(reply.content, ArrayRecord).items()
+        name.removeprefix(records.EXTRA): layout.flatten(_check_arrays(arrays, like))
+        for name, arrays in sent.items()
         if name.startswith(records.EXTRA)
     }
 
 
-def _read_arrays(record: ArrayRecord, like: Arrays) -> Arrays:
-    arrays = from_record(record)
+def _check_arrays(arrays: Arrays, like: Arrays) -> Arrays:
     if arrays.keys() != like.keys():
         raise ValueError("its arrays have other names than the model's")
     for name, array in arrays.items():

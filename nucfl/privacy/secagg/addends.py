@@ -19,7 +19,6 @@ from nucfl.privacy.secagg.bonawitz.site import Input
 from nucfl.privacy.secagg.bonawitz.values import RefusedError
 from nucfl.privacy.secagg.mode import WITHOUT_MASKS, masks_everything
 from nucfl.protocol.answers import StatisticSum, Sum
-from nucfl.protocol.messages import Assignment
 from nucfl.protocol.records import (
     ARRAYS,
     EFFECTIVE_STEPS,
@@ -122,7 +121,7 @@ class UpdateAddends(Addends):
         layout, trained = ParameterLayout(sent, model.network.buffer_names), answer.records[ARRAYS]
         vectors = {name: layout.flatten(arrays) for name, arrays in answer.records.items()}
         update = Update(
-            Assignment.read(job.message).slot,
+            job.assignment().slot,
             int(details[EXAMPLES]),
             details[EFFECTIVE_STEPS],
             vectors[ARRAYS],
