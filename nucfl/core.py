@@ -5,7 +5,7 @@ NumPy is imported late here, so that a config can be checked at once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -128,6 +128,7 @@ class Answer:
 
     sums: Arrays = field(default_factory=dict)  # small arrays, which travel as one value
     records: Mapping[str, Arrays] = field(default_factory=dict)  # large ones, by Flower record
+    rounded: Collection[str] = ()  # the names of the arrays in those that travel in 8 bits
     text: str = ""  # JSON, for an answer that is not a sum
     details: Mapping[str, float | str] = field(default_factory=dict)
     withheld: str = ""  # why there is no answer, for the site's own log

@@ -95,6 +95,10 @@ def client(
         ),
     ] = None,
     device: Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
+    max_steps: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Take at most so many steps a round, on a slow device."),
+    ] = None,
     share: Annotated[
         str, Option(help="What may leave beside model updates: none, statistics or samples.")
     ] = "statistics",
@@ -162,7 +166,9 @@ def client(
             )
     site_kit = read_site_kit(kit)
     state = state or kit / "state"
-    policy = SitePolicy(share, min_rows, allow or [], secure_aggregation, epsilon)
+    policy = SitePolicy(
+        share, min_rows, allow or [], secure_aggregation, epsilon, max_steps=max_steps
+    )
     layers = []
     approved: Any = approve
     if approve not in (None, "any"):

@@ -11,12 +11,16 @@ from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
 from nucfl.client.training import OPTIMIZERS, Batches, Trainer, make_backward, train
 from nucfl.client.update import LocalUpdate, StateStore, WeightedPenalty, read_vector
-from nucfl.core import Answer
+from nucfl.core import Answer, Arrays
+from nucfl.models.network import Network, list_rounded
 from nucfl.models.regression import RegressionAndNetwork
 from nucfl.protocol import records, requests
+from nucfl.protocol.rounding import round_values
 from nucfl.runtime.devices import deterministic, seed_device
 from nucfl.runtime.seeds import derive_seed
 from nucfl.strategies.algorithm import effective_steps
+
+_Concluded = tuple[dict[str, Arrays], dict[str, float]]  # the records to send, and the details
 
 
 def train_round(job: Job, store: StateStore) -> Answer:
@@ -38,12 +42,33 @@ def train_round(job: Job, store: StateStore) -> Answer:
         return steps, {requests.BETA: penalty.beta.mean, requests.LOSS: loss}
 
     steps, measured = job.train(loop, trainer)
-    extras, details = local.conclude(effective_steps(steps, config.training.momentum))
-    sent = {records.EXTRA + key: network.to_arrays(vector) for key, vector in extras.items()}
-    return Answer(
-        records={records.ARRAYS: network.arrays(copy=False), **sent},
-        details={records.EXAMPLES: examples, **details, **measured},
-    )
+    conclude = _conclude_rounded if list_rounded(config) else _conclude
+    vectors, details = conclude(local, network, effective_steps(steps, config.training.momentum))
+    details = {records.EXAMPLES: examples, **details, **measured}
+    return Answer(records=vectors, rounded=list_rounded(config), details=details)
+
+
+def _conclude(local: LocalUpdate, network: Network, steps: float) -> _Concluded:
+    extras, details = local.conclude(steps)
+    return {records.ARRAYS: network.arrays(copy=False), **_name_extras(network, extras)}, details
+
+
+def _conclude_rounded(local: LocalUpdate, network: Network, steps: float) -> _Concluded:
+    """The change is far smaller than the weights, so 8 bits hold it more finely."""
+    change = _round_off(local.local.start - network.weights)
+    # The algorithm's state must follow from the update that the server gets.
+    network.weights.copy_(local.local.start - change)
+    extras, details = local.conclude(steps, _round_off)
+    arrays = network.arrays(copy=False) | network.to_arrays(change)
+    return {records.CHANGE: arrays, **_name_extras(network, extras)}, details
+
+
+def _round_off(vector: Tensor) -> Tensor:
+    return torch.from_numpy(round_values(vector.cpu().numpy())).to(vector)
+
+
+def _name_extras(network: Network, extras: dict[str, Tensor]) -> dict[str, Arrays]:
+    return {records.EXTRA + name: network.to_arrays(vector) for name, vector in extras.items()}
 
 
 def _make_trainer(
@@ -69,4 +94,5 @@ def _make_trainer(
         OPTIMIZERS[settings.optimizer](network, settings, lr),
         objective,
         penalty,
+        rows.most_steps,
     )

@@ -144,6 +144,17 @@ class SiteRows:
         """The people by whom a sum over these rows must keep the floor."""
         return count_everyone(self.data) if rows == "all" else self.people[rows]
 
+    @property
+    def most_steps(self) -> int | None:
+        return self._policy.max_steps
+
+    @property
+    def people_in_round(self) -> int:
+        """Those whom a round of training reads. Under --max-steps it is about so many, or more."""
+        rows, people = self.sizes["train"], self.people["train"]
+        read = (self.most_steps or rows) * self.plan.config.training.batch_size
+        return people if read >= rows else people * read // rows
+
     @cached_property
     def unnamed(self) -> list[Finding]:
         """About the values that are none of the agreed categories."""

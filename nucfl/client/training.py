@@ -7,7 +7,7 @@ classes would import the compiler, which takes an edge device many seconds.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -77,6 +77,7 @@ class Trainer:
     step: Callable[[], None]  # the optimiser, which is new in each round
     objective: Objective  # what `backward` minimises
     penalty: PenaltyMethod  # the one in the objective
+    most_steps: int | None = None
 
 
 def train(
@@ -102,17 +103,20 @@ def train(
         for buffer, before in saved:
             buffer.copy_(before)
 
-    for _ in range(trainer.epochs):
-        penalty.beta.start_epoch()
-        for inputs, labels in trainer.batches:
-            if rows < 0 or (rows == 1) != (len(labels) == 1):
-                network.start_training(rows := len(labels))
-            one_pass = partial(backward, inputs, labels, penalty.next_weight())
-            algorithm.gradient(one_pass, network.weights, network.gradient)
-            if correct:
-                correct(network.gradient, network.weights)
-            trainer.step()
-            steps += 1
+    def list_batches() -> Iterator[tuple[Tensor, Tensor]]:
+        for _ in range(trainer.epochs):
+            penalty.beta.start_epoch()
+            yield from trainer.batches
+
+    for inputs, labels in islice(list_batches(), trainer.most_steps):
+        if rows < 0 or (rows == 1) != (len(labels) == 1):
+            network.start_training(rows := len(labels))
+        one_pass = partial(backward, inputs, labels, penalty.next_weight())
+        algorithm.gradient(one_pass, network.weights, network.gradient)
+        if correct:
+            correct(network.gradient, network.weights)
+        trainer.step()
+        steps += 1
     return steps, float(loss) / steps
 
 

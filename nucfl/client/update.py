@@ -1,5 +1,6 @@
 """The site's half of a round, and the state that it keeps, whoever runs the training loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -24,6 +25,7 @@ from nucfl.strategies.algorithm import Algorithm, Local
 
 FORMAT = 1
 STATE_PREFIX = "nucfl-state."
+_OWED = "nucfl-owed."
 
 
 class StateStore(Protocol):
@@ -163,6 +165,8 @@ class LocalUpdate:
         self._algorithm, self._parameters = algorithm, parameters
         self._store, self._experiment = store, experiment
         state = store.load(experiment, assignment.accepted) if assignment.accepted else {}
+        tensors = {name: as_tensor(array).to(start) for name, array in state.items()}
+        self._owed = {name: tensors.pop(name) for name in state if name.startswith(_OWED)}
         self.local = Local(
             start=start,
             received={
@@ -170,17 +174,27 @@ class LocalUpdate:
                 for name in message.content
                 if name.startswith(records.EXTRA)
             },
-            state={name: as_tensor(array).to(start) for name, array in state.items()},
+            state=tensors,
             relative_size=examples / (assignment.mean_examples or examples),
             lr=lr,
         )
         self.correct = algorithm.correction(self.local)
 
-    def conclude(self, effective_steps: float) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """Save the algorithm's state, and return its extra vectors and its metrics."""
+    def conclude(
+        self, effective_steps: float, round_off: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """Save the algorithm's state, and return its extra vectors and its metrics.
+
+        The server's state adds up the extras, and must stay the sum of the sites' states. So what
+        `round_off` takes from one is saved, and sent with the next.
+        """
         kept, extras = self._algorithm.conclude(
             self.local, self._parameters.weights, effective_steps
         )
+        if round_off:
+            exact = {name: own + self._owed.get(_OWED + name, 0.0) for name, own in extras.items()}
+            extras = {name: round_off(own) for name, own in exact.items()}
+            kept = kept and kept | {_OWED + name: exact[name] - extras[name] for name in extras}
         if kept:
             state = {name: tensor.cpu().numpy() for name, tensor in kept.items()}
             self._store.save(

@@ -36,6 +36,7 @@ class SitePolicy:
     pinned: Mapping[str, Any] = field(default_factory=dict)  # the values that a run must have
     simulated: bool = False  # the data and the code are the user's own
     own: ReadOptions = field(default_factory=ReadOptions)  # how its operator reads the file
+    max_steps: int | None = None  # of training in a round, for a slow device
 
     def read_options(self, config: Config) -> ReadOptions:
         return config.read_options().with_own(self.own)

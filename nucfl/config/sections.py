@@ -66,6 +66,7 @@ class Training(Settings):
     keep: Literal["last", "best"] = "best"
     device: str = "auto"
     mixed_precision: bool = False
+    update_bits: Literal[8, 32] = 32
 
     @field_validator("device")
     @classmethod

@@ -73,6 +73,8 @@ def join(
         record(f"started as {kit.name} for {kit.server}, with share = {policy.share}")
         if masker.pinned:
             record(f"masks with roster {masker.pinned}, in sums of at least {masker.min_cohort}")
+        if policy.max_steps:
+            record(f"takes at most {policy.max_steps} steps in a round")
         if policy.pinned:
             record(f"holds the server to its own {', '.join(policy.pinned)}")
         ledger, store = Ledger(kit.name, data, state), DiskStore(state)

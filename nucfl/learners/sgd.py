@@ -20,6 +20,7 @@ from nucfl.config.sections import Config
 from nucfl.core import Arrays, Request, Total, UnansweredError
 from nucfl.errors import DivergedError, RunError, listing
 from nucfl.learners.selection import Selection, choose_selector
+from nucfl.models.network import list_rounded
 from nucfl.protocol.faults import check_quorum, quorum_error
 from nucfl.protocol.messages import ENVELOPE, encode_requests
 from nucfl.protocol.records import EXAMPLES, from_record, to_record
@@ -38,6 +39,8 @@ class SGDState(Selection, frozen=True):
     algorithm: Arrays = Field(default_factory=dict, exclude=True)  # the server's half of its state
     tokens: dict[str, str] = Field(default_factory=dict)  # the names of the sites' halves
     previous_update: Arrays = Field(default_factory=dict, exclude=True)
+    # Under training.update_bits = 8, the model before rounding. Small updates add up in it.
+    unrounded: Arrays = Field(default_factory=dict, exclude=True)
     penalty: dict[str, float] = Field(default_factory=dict)  # of one that the server steers
 
 
@@ -102,7 +105,8 @@ class SGD(Learner[SGDState]):
             nucfl = NUCFL.from_config(inner, config.calibration)
         strategy, setup = nucfl or inner, _make_setup(run, state, number, factor, queries)
         transport, roster = federation.aggregator.transport, federation.roster
-        strategy.configure_train(number, run.model.record, ConfigRecord(), transport.grid, setup)
+        start = to_record(state.unrounded) if state.unrounded else run.model.record
+        strategy.configure_train(number, start, ConfigRecord(), transport.grid, setup)
         updates, quorum = inner.updates, roster.quorum(roster.sampled(len(roster.nodes)))
         totals = federation.run_round(inner.messages, updates, queries, quorum)
         if lost := updates.lost_state:
@@ -112,6 +116,8 @@ class SGD(Learner[SGDState]):
         arrays, _ = strategy.aggregate_train(number, updates)
         assert arrays is not None
 
+        unrounded = from_record(arrays) if setup.rounded else {}
+        arrays = to_record(unrounded, setup.rounded) if unrounded else arrays
         metrics = _adopt(run, arrays, updates, number)
         if _sites_evaluate(run, number) and not evaluates_late:
             with suppress(UnansweredError):  # the final evaluation says why
@@ -123,6 +129,7 @@ class SGD(Learner[SGDState]):
             "algorithm": inner.state,
             "tokens": {site: token for site, token in tokens.items() if token},
             "previous_update": nucfl.previous_update if nucfl else {},
+            "unrounded": unrounded,
             "penalty": steered,
         }
         if rider:
@@ -145,6 +152,8 @@ class SGD(Learner[SGDState]):
             state = selector.judge(state, number, from_record(run.model.record), selector.measure)
         betas = [beta for line in run.folder.history() for beta in line.betas]
         kept = selector.deliver(state, partial(self._after_training, run))
+        if rounded := list_rounded(run.config):  # each later request sends the model too
+            run.model.adopt(to_record(from_record(run.model.record), rounded))
         return kept | {"mean_beta": fmean(betas or [0.0])}
 
     def _after_training(self, run: Run) -> None:
@@ -178,6 +187,7 @@ def _make_setup(
         penalty_factor=1.0 if factor is None else factor,
         layers=run.model.network.layer_sizes,
         records=RecordDict({ENVELOPE: roster.envelope("", number, encoded)}),
+        rounded=list_rounded(run.config),
         digests={name: member.digest for name, member in run.state.sites.items()},
     )
 

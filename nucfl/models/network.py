@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from nucfl.config.plugins import is_custom
+from nucfl.config.sections import Config
 from nucfl.data.schema.encoder import LazyTensor
 from nucfl.models.architectures import Shape
 from nucfl.models.building import build_module, model_error
@@ -29,6 +30,11 @@ _VALUES_PER_BATCH = 200_000
 # PyTorch warns of a read-only array once in a process. A filter around every call is slow.
 with warnings.catch_warnings(action="ignore"):
     torch.from_numpy(np.frombuffer(bytes(8)))
+
+
+def list_rounded(config: Config) -> tuple[str, ...]:
+    """The arrays that travel in 8 bits. Buffers are few, and a rounded variance could be 0."""
+    return (PARAMETERS,) if config.training.update_bits == 8 else ()
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:

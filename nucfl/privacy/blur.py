@@ -118,7 +118,7 @@ def _is_crowd(labels: Labels, people: Labels, subgroups: Iterable[Any], floor: i
 def _train(job: Job, loop: TrainingLoop, trainer: Trainer) -> Trained:
     """The update is blurred before an algorithm derives its state or extra vectors from it."""
     rows, network = job.rows(), job.model().network
-    start, people = network.weights.clone(), rows.people["train"]
+    start, people = network.weights.clone(), rows.people_in_round
     steps, measured = job.train(loop, trainer)
     change = network.weights - start
     rng = derive_rng(rows.training_seed(job.instruction.round), "blur")

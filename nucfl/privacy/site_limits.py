@@ -1,7 +1,7 @@
 """The limits that a real site applies as it answers, since no config shows them."""
 
 from nucfl.client.gate import Job, Protection, Work
-from nucfl.client.rows import SiteRows
+from nucfl.client.rows import FEWEST_TRAINING_PEOPLE, SiteRows
 from nucfl.core import Answer, Request
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.floors import FEWEST_HOLDERS, FEWEST_PUBLISHED, find_rare_classes
@@ -40,6 +40,15 @@ def check_rows(train: Dataset, plan: Plan, floor: int) -> None:
 class SiteLimits(Protection):
     def admit(self, rows: SiteRows) -> None:
         check_rows(rows.data.train, rows.plan, rows.floor)
+        people, needed = rows.people_in_round, max(rows.floor, FEWEST_TRAINING_PEOPLE)
+        is_exposed = rows.floor > 1 and not rows.plan.config.privacy.epsilon
+        if is_exposed and people < min(needed, rows.people["train"]):
+            raise InputError(
+                f"With --max-steps {rows.most_steps} and this study's training.batch_size, an "
+                f"update would be about {people} people, and could give their rows away. Raise "
+                f"--max-steps until it is about {needed}.",
+                public=Fault("past-limit", "training.batch_size"),
+            )
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         if not isinstance(request, LocalTraining):

@@ -17,7 +17,7 @@ def encode_answers(answers: Mapping[str, Answer]) -> RecordDict:
     """By the request's name. Models and numbers go where Flower's own clients put them."""
     content, (fields, numbers) = RecordDict(), _list_values(answers)
     for answer in answers.values():
-        content.update({record: to_record(arrays) for record, arrays in answer.records.items()})
+        content.update({k: to_record(own, answer.rounded) for k, own in answer.records.items()})
     if fields:
         content[ENVELOPE] = ConfigRecord({**fields})
     if numbers:
@@ -27,9 +27,11 @@ def encode_answers(answers: Mapping[str, Answer]) -> RecordDict:
 
 def size_of_answers(answers: Mapping[str, Answer]) -> int:
     """What `size_of` would give for their encoding, without making it."""
-    records = (arrays for answer in answers.values() for arrays in answer.records.values())
+    sizes = (
+        size_of_arrays(r, own.rounded) for own in answers.values() for r in own.records.values()
+    )
     fields, numbers = _list_values(answers)
-    return size_of_values(fields) + size_of_values(numbers) + sum(map(size_of_arrays, records))
+    return size_of_values(fields) + size_of_values(numbers) + sum(sizes)
 
 
 def _list_values(answers: Mapping[str, Answer]) -> tuple[dict[str, str | bytes], dict[str, float]]:

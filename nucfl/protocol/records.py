@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from tokenize import TokenError
 from typing import Any, TypeVar
@@ -14,6 +14,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
+from nucfl.protocol import rounding
+
 Arrays = dict[str, NDArray[Any]]
 Kind = TypeVar("Kind")
 
@@ -23,10 +25,12 @@ EXAMPLES = "num-examples"
 # What nucfl's strategies add.
 ALGORITHM, PENALTY, PREVIOUS_UPDATE = "nucfl-algorithm", "nucfl-penalty", "nucfl-previous-update"
 EXTRA = "nucfl-extra."
+CHANGE = "nucfl-change"  # in place of ARRAYS: the parameters that were sent, less the trained ones
 FROZEN = "nucfl-frozen"
 FOLDS = "nucfl-folds"  # the coefficients of the fit without each fold, by its name
 UPDATE_NORM = "nucfl-update-norm"  # worked out by the server, unless the update is masked
 EFFECTIVE_STEPS, KEEPS_STATE = "effective-steps", "keeps-state"
+_ROUNDED = "nucfl.8-bit"
 
 
 def records_of(content: RecordDict, kind: type[Kind]) -> dict[str, Kind]:
@@ -35,8 +39,11 @@ def records_of(content: RecordDict, kind: type[Kind]) -> dict[str, Kind]:
     return {name: record for name, record in content.items() if isinstance(record, kind)}
 
 
-def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
-    return ArrayRecord({name: _encode(array) for name, array in arrays.items()})
+def to_record(arrays: Mapping[str, NDArray[Any]], rounded: Collection[str] = ()) -> ArrayRecord:
+    """The arrays that `rounded` names travel in 8 bits a value, and arrive as float32."""
+    return ArrayRecord(
+        {k: (_encode_rounded if k in rounded else _encode)(array) for k, array in arrays.items()}
+    )
 
 
 def from_record(record: ArrayRecord) -> Arrays:
@@ -53,7 +60,13 @@ def _encode(array: NDArray[Any]) -> Array:
     return Array(_name_of(array.dtype), array.shape, "numpy.ndarray", data)
 
 
+def _encode_rounded(array: NDArray[Any]) -> Array:
+    return Array("float32", array.shape, _ROUNDED, rounding.to_bytes(array))
+
+
 def _decode(array: Array) -> NDArray[Any]:
+    if array.stype == _ROUNDED:
+        return rounding.from_bytes(array.data, max(0, math.prod(array.shape))).reshape(array.shape)
     start = 10 + int.from_bytes(array.data[8:10], "little")
     shape, fortran, dtype = _parse_header(array.data[:start])
     if dtype.kind not in "biuf":
@@ -111,6 +124,10 @@ def size_of_values(record: Mapping[str, object]) -> int:
     return size
 
 
-def size_of_arrays(arrays: Arrays) -> int:
+def size_of_arrays(arrays: Arrays, rounded: Collection[str]) -> int:
     """That of their record, without making it."""
-    return sum(len(k) + len(_header(a.dtype, a.shape)) + a.nbytes for k, a in arrays.items())
+    size = 0
+    for name, array in arrays.items():
+        whole = len(_header(array.dtype, array.shape)) + array.nbytes
+        size += len(name) + (rounding.count_bytes(array.size) if name in rounded else whole)
+    return size

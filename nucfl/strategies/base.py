@@ -43,6 +43,7 @@ class Setup:
     layers: Sequence[int] | None = None  # by default, each array is one
     records: RecordDict = field(default_factory=RecordDict)  # more that every site is sent
     digests: Mapping[str, str] = field(default_factory=dict)  # of each site's data
+    rounded: Collection[str] = ()  # the names of the arrays that travel in 8 bits
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,13 @@ class AlgorithmStrategy(Strategy):
             derive_rng(self._seed, "algorithm", server_round),
         )
         starts = algorithm.starts(setup.state, layout.weights, this)
-        shared = RecordDict({records.ARRAYS: arrays, **setup.records})
+        sent = to_record(layout.arrays, setup.rounded) if setup.rounded else arrays
+        shared = RecordDict({records.ARRAYS: sent, **setup.records})
         shared[records.CONFIG] = ConfigRecord(
             {**config, **self._config, "server-round": server_round}
         )
         for name, vector in algorithm.broadcast(setup.state, layout.weights, this).items():
-            shared[records.EXTRA + name] = to_record(layout.unflatten(vector))
+            shared[records.EXTRA + name] = to_record(layout.unflatten(vector), setup.rounded)
         participants = {
             name: Participant(
                 slot,
@@ -187,7 +189,7 @@ class AlgorithmStrategy(Strategy):
             )
             start = None
             if own.start is not None:
-                start = to_record(layout.assemble(own.start, layout.arrays))
+                start = to_record(layout.assemble(own.start, layout.arrays), setup.rounded)
             turns[name] = Turn(setup.nodes[name], assignment, setup.digests.get(name, ""), start)
         return turns
 

@@ -76,7 +76,7 @@ class NUCFL(Strategy):
         own = RecordDict({records.PENALTY: ConfigRecord(settings)})
         previous = setup.previous_update if setup else self.previous_update
         if previous and server_round > 1:
-            own[records.PREVIOUS_UPDATE] = to_record(previous)
+            own[records.PREVIOUS_UPDATE] = to_record(previous, setup.rounded if setup else ())
         if setup:
             assert isinstance(self._inner, AlgorithmStrategy)
             setup = replace(setup, records=RecordDict({**setup.records, **own}))

@@ -129,8 +129,8 @@ class UpdateSum(Sum):
         )
         if lacks_steps or set(algorithm.extras) - extras.keys():
             raise ValueError("its reply lacks the algorithm's part (nucfl.client.Correction)")
-        weights = layout.flatten(arrays)
-        change = (layout.weights if own.start is None else own.start) - weights
+        start = layout.weights if own.start is None else own.start
+        weights, change = split_update(start, layout.flatten(arrays), records.CHANGE in sent)
         update = Update(own.slot, examples, steps, weights, change, extras)
         fold_update(self.sums, algorithm, update, layout, arrays)
         self.count(site, metrics | {records.UPDATE_NORM: math.sqrt(np.vdot(change, change))})
@@ -154,6 +154,11 @@ class UpdateSum(Sum):
         """The saved state that each counted site is to start from next."""
         keeping = {site: own.get(records.KEEPS_STATE) for site, own in self.metrics.items()}
         return {site: self.attempt if keeps else None for site, keeps in keeping.items()}
+
+
+def split_update(start: Vector, sent: Vector, is_change: bool) -> tuple[Vector, Vector]:
+    """A site's weights and their change, from whichever of the two it sent."""
+    return (start - sent, sent) if is_change else (sent, start - sent)
 
 
 def fold_update(

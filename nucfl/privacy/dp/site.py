@@ -254,7 +254,7 @@ class Noise(Protection):
 
 def _accounted_settings(config: Config) -> dict[str, Any]:
     """Ledgers hold a hash of these. Keys that the accounting ignores stand at fixed values."""
-    ignored = {"training": {"device"}, "privacy": {"min_rows"}}
+    ignored = {"training": {"device", "update_bits"}, "privacy": {"min_rows"}}
     settings = config.model_dump(mode="json", exclude=ignored)
     settings["privacy"]["secure_aggregation"] = config.privacy.secure_aggregation is True
     settings["strategy"] |= {"fraction": 1.0, "timeout": 600.0, "min_clients": None}

@@ -21,6 +21,7 @@ from nucfl.privacy.secagg.mode import WITHOUT_MASKS, masks_everything
 from nucfl.protocol.answers import StatisticSum, Sum
 from nucfl.protocol.records import (
     ARRAYS,
+    CHANGE,
     EFFECTIVE_STEPS,
     EXAMPLES,
     EXTRA,
@@ -31,7 +32,13 @@ from nucfl.protocol.records import (
 )
 from nucfl.protocol.requests import BETA, LOSS, InputMoments, LocalTraining
 from nucfl.strategies.algorithm import Sums, Update, Vector, effective_steps
-from nucfl.strategies.updates import DIVERGED_LOSS, ParameterLayout, UpdateSum, fold_update
+from nucfl.strategies.updates import (
+    DIVERGED_LOSS,
+    ParameterLayout,
+    UpdateSum,
+    fold_update,
+    split_update,
+)
 
 _WEIGHTS = "weights"
 # Training magnifies a difference in a weight's last bit, so only long words repeat a plain run.
@@ -43,7 +50,6 @@ _KINDS: tuple[tuple[Kind, Kind], ...] = (
     ("vector", "short-vector"),
     ("wide", "wide"),
 )
-WIDEST = len(_KINDS) - 1
 Details = Mapping[str, Mapping[str, float]]  # by site, where they travel without masks
 
 
@@ -52,6 +58,11 @@ class Addends:
     """A statistic's arrays are masked as they are."""
 
     config: Config
+
+    @property
+    def widest(self) -> int:
+        """How often a sum may be tried again in wider words, if a site's values do not fit."""
+        return 0
 
     def encode(self, answer: Answer, job: Job) -> Input:
         """At the site: what to mask, and the details that may go beside it."""
@@ -113,20 +124,32 @@ class UpdateAddends(Addends):
     keeps state are added under the masks too, so that a reply needs nothing beside them.
     """
 
+    @property
+    def widest(self) -> int:
+        """Each try tells the server something of one site's update. So where every sum is masked,
+        the only one is that from the narrow words of 8-bit updates to the usual ones."""
+        return self._is_narrow + (0 if masks_everything(self.config) else len(_KINDS) - 1)
+
+    @property
+    def _is_narrow(self) -> bool:
+        return self.config.training.update_bits == 8
+
     def encode(self, answer: Answer, job: Job) -> Input:
         details, model = {key: float(value) for key, value in answer.details.items()}, job.model()
         if not details.get(LOSS, 0.0) <= DIVERGED_LOSS:  # a masked update cannot be taken out again
             raise RefusedError("diverged")
         sent = from_record(records_of(job.message.content, ArrayRecord)[ARRAYS])
-        layout, trained = ParameterLayout(sent, model.network.buffer_names), answer.records[ARRAYS]
-        vectors = {name: layout.flatten(arrays) for name, arrays in answer.records.items()}
+        layout, is_change = (
+            ParameterLayout(sent, model.network.buffer_names),
+            CHANGE in answer.records,
+        )
+        trained = (extras := dict(answer.records)).pop(CHANGE if is_change else ARRAYS)
         update = Update(
             job.assignment().slot,
             int(details[EXAMPLES]),
             details[EFFECTIVE_STEPS],
-            vectors[ARRAYS],
-            layout.weights - vectors.pop(ARRAYS),
-            {name.removeprefix(EXTRA): vector for name, vector in vectors.items()},
+            *split_update(layout.weights, layout.flatten(trained), is_change),
+            {name.removeprefix(EXTRA): layout.flatten(own) for name, own in extras.items()},
         )
         fold_update(own := _Terms(), model.algorithm, update, layout, trained)
         arrays: Arrays = {
@@ -170,20 +193,23 @@ class UpdateAddends(Addends):
                 for steps in (1, batches / (1 - training.momentum))
             ]
         )
-        expected = _foresee(total, 1, 1)
+        expected, level = _foresee(total, 1, 1), widening - self._is_narrow
         shapes = {_WEIGHTS: (len(expected.terms),), BETA: (), KEEPS_STATE: ()}
         sections = [Section(name=n, shape=shape, kind="statistic") for n, shape in shapes.items()]
         for index, (name, term, _) in enumerate(expected.terms):
             own = weights[:, :, index]
             # A change has a narrow range, but its few bits need a tight bound on the weights.
             is_change = term is expected.terms[0][1] and np.array_equal(*own)
-            kind = _KINDS[max(widening, not is_change)][term.size > _MOST_EXACT_ENTRIES]
+            kind = _KINDS[max(level, not is_change)][term.size > _MOST_EXACT_ENTRIES]
+            if level < 0 and term.shape == total.layout.weights.shape:
+                # An algorithm's own sums add up over the rounds, and so would coarse words' noise.
+                kind = "half-change" if is_change else "short-change"
             # Dividing by a power of two loses no digits.
             bound = 2.0 ** math.ceil(math.log2(own.max(0).sum() or 1))
             sections.append(
                 Section(name=f"{index} {name}", shape=term.shape, kind=kind, total_weight=bound)
             )
-        kind = _KINDS[max(widening, 1)][0]
+        kind = _KINDS[max(level, 1)][0]
         sections += [
             Section(name=f"counter {name}", shape=own.shape, kind=kind, total_weight=len(sites))
             for name, own in expected.counters.items()

@@ -8,7 +8,7 @@ from flwr.app import Message
 
 from nucfl.config.sections import Config
 from nucfl.errors import InputError, listing
-from nucfl.privacy.secagg.addends import WIDEST, addends_of
+from nucfl.privacy.secagg.addends import addends_of
 from nucfl.privacy.secagg.bonawitz.messages import MIN_COHORT, PAIR, Context, IdentityRoster, Slot
 from nucfl.privacy.secagg.bonawitz.server import Collector, Unmasker
 from nucfl.privacy.secagg.journal import Journal, StoredSum
@@ -131,7 +131,7 @@ class SecureAggregator(Aggregator):
                 raise InputError(explain_failures(lacking))
             for site in () if self._compared else lacking:  # it has made itself a new key
                 self._members[site].is_outdated = True
-            if one.too_large and one.widening < WIDEST and not self._masks_all:
+            if one.too_large and one.widening < one.addends.widest:
                 # Without masks these updates would count, so all sites send wider words.
                 first.failures = {s: f for s, f in first.failures.items() if s not in one.too_large}
                 one.widening, one.too_large, is_collected = one.widening + 1, set(), False

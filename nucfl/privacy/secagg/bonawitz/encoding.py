@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt
 
-from nucfl.privacy.secagg.bonawitz.values import RefusedError, Value, frame, frame_list
+from nucfl.privacy.secagg.bonawitz.values import RefusedError, Value, frame, frame_list, sha256
 
 Vector = NDArray[np.uint8]
 Arrays = dict[str, NDArray[Any]]
@@ -27,11 +27,15 @@ class Ring:
     scale: float  # a word counts units of 1 / scale
     largest: float  # the largest magnitude that a site's entry may have
     is_weighted: bool = True  # if not, the range holds the largest entries of 128 sites
+    is_coarse: bool = False  # an entry may be under one unit, so it is rounded up or down at random
 
 
-Kind = Literal["change", "vector", "short-change", "short-vector", "wide", "statistic", "exact"]
+Kind = Literal[
+    "half-change", "change", "vector", "short-change", "short-vector", "wide", "statistic", "exact"
+]
 RINGS: dict[Kind, Ring] = {
-    # The sites' weights add up to at most 1, so these five sums stay within half their range.
+    # The sites' weights add up to at most 1, so these six sums stay within half their range.
+    "half-change": Ring(2, 2.0**14, 1.0, is_coarse=True),
     "change": Ring(8, 2.0**59, 8.0),
     "vector": Ring(16, 2.0**104, 2.0**22),
     "short-change": Ring(4, 2.0**27, 8.0),
@@ -151,7 +155,11 @@ def _to_words(values: NDArray[Any], share: float, kind: Kind) -> Vector:
     if kind == "exact":
         exact = (round(v * int(scale)).to_bytes(width, "little", signed=True) for v in values)
         return np.frombuffer(b"".join(exact), np.uint8)
-    whole = np.rint(values.astype(np.float64) * (share * scale))
+    units = values.astype(np.float64) * (share * scale)
+    if RINGS[kind].is_coarse:  # the values seed the draw, so that a resumed run repeats it
+        rng = np.random.default_rng(int.from_bytes(sha256(units.tobytes())))
+        units += rng.uniform(-0.5, 0.5, len(units))
+    whole = np.rint(units)
     if width <= 8:
         return whole.astype(f"<i{width}").view(np.uint8)
     rest, limbs = np.abs(whole), np.empty((len(whole), width // 4), "<u4")
