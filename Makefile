@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEVICE ?= cuda
 OLDEST_TESTS ?= tests/deploy tests/cli tests/engines/test_on_ray.py tests/server/test_transport.py
 
-.PHONY: run test test-slow test-oldest test-gpu lint
+.PHONY: run test test-slow test-oldest test-gpu test-arm lint
 
 run: .venv/ready
 	$(BIN)/nucfl run
@@ -24,6 +24,13 @@ test-oldest: .venv/oldest
 
 test-gpu: .venv/ready
 	NUCFL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -s tests/gpu
+
+# An emulated ARM site beside x86 ones.
+test-arm: .venv/ready .venv/arm/python
+	NUCFL_ARM_PYTHON=$(CURDIR)/.venv/arm/python $(BIN)/pytest -q -s tests/deploy/test_deployed_arm.py
+
+.venv/arm/python: pyproject.toml
+	tests/deploy/make-arm-python .venv/arm
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ x-participant: &participant
   security_opt: ["no-new-privileges:true"]
   environment:
     OMP_NUM_THREADS: ${NUCFL_THREADS:-1}
+    PYTHONPATH: /config # for a model or loss of your own
   depends_on:
     provision:
       condition: service_completed_successfully
@@ -23,7 +24,7 @@ x-site: &site
     - |
       test "${NUCFL_MASKED:-0}" = 0 || terms="--set privacy.secure_aggregation=true --roster $$(cat /kit/roster.txt)"
       exec nucfl client /kit --data "/data/${NUCFL_DATA_FILE:-site.npz}" \
-        --approve /config/experiment.toml --give-up-after 120 $$terms
+        --approve /config/experiment.toml --give-up-after 120 $$terms ${NUCFL_CLIENT_OPTIONS:-}
 
 services:
   provision:
@@ -34,6 +35,7 @@ services:
       dockerfile: deploy/Dockerfile
       args:
         BASE: ${NUCFL_BASE:-python:3.11-slim}
+        EXTRAS: ${NUCFL_EXTRAS:-}
         PIP_OPTIONS: ${NUCFL_PIP_OPTIONS:-}
     # Docker creates missing folders as root, so only root can hand them to the participants.
     user: root
@@ -68,6 +70,7 @@ services:
     volumes:
       - ./federation/kits/server:/kit:ro
       - ./federation/config:/config:ro
+      - ./federation/caches/server:/cache
       - ./federation/runs:/runs
 
   a:
@@ -75,6 +78,7 @@ services:
     volumes:
       - ./federation/kits/a:/kit
       - ./federation/homes/a:/nucfl-home
+      - ./federation/caches/a:/cache
       - ./federation/data/a:/data:ro
       - ./federation/config:/config:ro
 
@@ -83,6 +87,7 @@ services:
     volumes:
       - ./federation/kits/b:/kit
       - ./federation/homes/b:/nucfl-home
+      - ./federation/caches/b:/cache
       - ./federation/data/b:/data:ro
       - ./federation/config:/config:ro
 
@@ -91,6 +96,7 @@ services:
     volumes:
       - ./federation/kits/c:/kit
       - ./federation/homes/c:/nucfl-home
+      - ./federation/caches/c:/cache
       - ./federation/data/c:/data:ro
       - ./federation/config:/config:ro
 

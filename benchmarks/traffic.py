@@ -41,8 +41,9 @@ def compare(strategy, masks, seeds, rounds=30):
     changes = [100 * (new - old) for old, new in zip(before, after, strict=True)]
     return (
         f"8 bits, {strategy}, {'masked' if masks else 'plain'}: {sum(rounded) / sum(whole):.2f} of "
-        f"{statistics.mean(whole) / 1e6:.0f} MB; accuracy {statistics.mean(before):.2%}, changed by "
-        f"{statistics.mean(changes):+.2f} points ({min(changes):+.2f} to {max(changes):+.2f})"
+        f"{statistics.mean(whole) / 1e6:.0f} MB; accuracy {statistics.mean(before):.2%}, "
+        f"changed by {statistics.mean(changes):+.2f} points "
+        f"({min(changes):+.2f} to {max(changes):+.2f})"
     )
 
 

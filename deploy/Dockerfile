@@ -20,6 +20,10 @@ COPY --from=build /opt/nucfl /opt/nucfl
 ENV PATH=/opt/nucfl/bin:$PATH USER=nucfl HOME=/tmp PYTHONUNBUFFERED=1
 # A site refuses to start unless a folder is mounted there.
 ENV NUCFL_HOME=/nucfl-home NUCFL_HOME_IS_MOUNT=1
+# Decoded images and backbones are large, and /tmp may be in memory.
+ENV NUCFL_CACHE=/cache/rows HF_HOME=/cache/huggingface
+RUN mkdir -m 1777 /cache
+VOLUME /cache
 USER 1000:1000
 WORKDIR /tmp
 ENTRYPOINT ["nucfl"]

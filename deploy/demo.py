@@ -31,7 +31,8 @@ def write_digits(folders: list[Path]) -> None:
 def main(root: Path) -> None:
     data = [root / "data" / site for site in SITES]
     homes = [root / "homes" / site for site in SITES]
-    for folder in (*data, *homes, root / "config", root / "runs"):
+    caches = [root / "caches" / name for name in (*SITES, "server")]
+    for folder in (*data, *homes, *caches, root / "config", root / "runs"):
         folder.mkdir(parents=True, exist_ok=True)
     if not any(file for folder in data for file in folder.iterdir()):
         write_digits(data)

@@ -15,6 +15,8 @@ __all__ = ["InputError", "RunError", "load", "run"]
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+# gRPC's own resolver passes over the system's, which alone knows .local and NetBIOS names.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 
 def __getattr__(name: str) -> Any:

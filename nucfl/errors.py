@@ -50,6 +50,7 @@ FAULTS = {
     "diverged": "the model gives NaN or infinity there, so training diverged",
     "cannot-write": "it cannot write to its --out folder",
     "disk-full": "its disk is full",
+    "out-of-memory": "it has run out of memory",
     "failed": "it failed",
 }
 # Control characters, line separators, the marks that reorder a line, and the surrogates that stand

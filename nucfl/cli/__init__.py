@@ -37,6 +37,7 @@ for command in (
     federation.server,
     federation.client,
     federation.approve,
+    use.status,
     use.predict,
     use.export,
     use.adapt,

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from nucfl.config.given import GIVEN
 from nucfl.config.plugins import is_custom
-from nucfl.config.sections import REGRESSION, Config
+from nucfl.config.sections import Config
 from nucfl.engines.launch import Engine, launch, prepare
 from nucfl.runs.folder import RunFolder
 from nucfl.runtime.terminal import show, word_command
@@ -60,8 +59,7 @@ def run_and_show(
                 started.append(event.out)
 
         resumed = out if resume else None
-        rounds = 0 if config.model.name in (REGRESSION, GIVEN) else config.rounds
-        with track_run(track, resumed) as trackers, show_progress(rounds) as progress:
+        with track_run(track, resumed) as trackers, show_progress(config.most_rounds) as progress:
             listeners: list[Listener] = [note_folder, *trackers, progress]
             finished = launch(config, make_engine(), out, resume, listeners)
     except KeyboardInterrupt:

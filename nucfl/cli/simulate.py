@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption
-from nucfl.errors import RunError
+from nucfl.errors import InputError, RunError
 from nucfl.runtime.terminal import show
 
 
@@ -41,18 +41,30 @@ def run(
 
 
 def check(
-    path: Annotated[Path, Argument(help="A site's file or folder.")],
+    path: Annotated[Path, Argument(help="A site's file or folder, or a kit.")],
     config: ConfigArgument = None,
     assignments: SetOption = None,
     min_rows: Annotated[int, Option(metavar="N", min=0, help="As for nucfl client.")] = 5,
     site: Annotated[
         str | None, Option(metavar="NAME", help="Whose file it is, for data.site_map.")
     ] = None,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="With the server's kit, as for nucfl server.")
+    ] = None,
 ) -> None:
-    """Say whether a file is usable, and what would leave a real site.
+    """Say whether a file is usable, or a kit can reach its server.
 
-    It uses no network, and writes nothing.
+    For a file it says what would leave a real site, uses no network, and writes nothing. With the
+    server's kit, it listens until each site has checked its own.
     """
+    if listen or (path / "kit.json").is_file():
+        if config or assignments or site:
+            raise InputError("A kit is checked by itself. Leave out the config and the options.")
+        from nucfl.deploy.rehearsal import check_kit
+
+        for line in check_kit(path, listen):
+            show(line)
+        return
     from nucfl.config.sections import Config, check_backbone
     from nucfl.config.settings import validate
     from nucfl.config.values import anchor_paths, merge_config, parse_assignments, read_toml

@@ -102,6 +102,15 @@ def monitor(
         raise Exit(ALARM)
 
 
+def status(run: Annotated[Path, Argument(help="A run's folder.")]) -> None:
+    """Show what a run is doing now, and each site's state."""
+    from nucfl.runs.folder import RunFolder
+    from nucfl.status.reading import read_status
+    from nucfl.status.wording import for_terminal
+
+    show(for_terminal(read_status(run), RunFolder(run)))
+
+
 def report(run: Annotated[Path, Argument(help="A finished run's folder.")]) -> None:
     """Write a run's report.html and plots again."""
     from nucfl.report import write_report

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from flwr.app import Context, Message
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from nucfl.calibration.metrics import Floats
 from nucfl.calibration.query import Predictions
@@ -21,12 +21,13 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Disclosure, Request
 from nucfl.data.splits import SiteData
-from nucfl.errors import DivergedError, Fault, InputError, UnapprovedError
+from nucfl.errors import DivergedError, Fault, InputError, UnapprovedError, visible
 from nucfl.models.network import Network
 from nucfl.protocol.answers import encode_answers
 from nucfl.protocol.faults import AWAITS_APPROVAL, BAD_INPUT, SITE_FAILED, encode_fault
 from nucfl.protocol.messages import Assignment, Instruction, Plan
 from nucfl.protocol.records import size_of
+from nucfl.protocol.requests import LocalTraining
 from nucfl.runs.model import Card, SiteSummary
 from nucfl.runs.records import PrivacyStatement
 from nucfl.runtime.files import cannot_write
@@ -173,6 +174,8 @@ class Gate:
         self.policy, self._make_rules, self._write_log = policy, make_rules, write_log
         self._rules: Rules | None = None
         self._config: Config | None = None
+        self._shown: set[str] = set()
+        self._last_error = ""
 
     def admit(self, config: Config) -> Rules:
         """Refuse a run that the site's policy does not allow, before its code is imported."""
@@ -188,6 +191,7 @@ class Gate:
                     public=Fault("code-not-allowed", name),
                 )
         self._rules, self._config = self._make_rules(config), config
+        self._shown.clear()
         return self._rules
 
     def send(
@@ -198,6 +202,7 @@ class Gate:
         if self._write_log:
             line = _word_reply(answers, disclosures, size_of(content))
             self._write_log(f"round {job.instruction.round}: {line}")
+            self._show(job, answers, disclosures)
         return Message(content, reply_to=job.message)
 
     def send_error(self, cause: Exception, message: Message) -> Message:
@@ -214,9 +219,12 @@ class Gate:
             number = SITE_FAILED if fault.code == "disk-full" else BAD_INPUT
         elif isinstance(cause, DivergedError):
             fault, detail = Fault("diverged"), str(cause)
+        elif isinstance(cause, MemoryError | OutOfMemoryError):
+            fault = Fault("out-of-memory")
         error = encode_fault(number, fault, detail if self.policy.simulated else None)
-        if not self.policy.simulated:
+        if not self.policy.simulated and self._last_error != str(cause):
             log.error("%s", cause, exc_info=cause if fault.code == "failed" else None)
+        self._last_error = str(cause)
         try:
             if self._write_log:
                 self._write_log(f"sent an error: {error.reason}")
@@ -225,6 +233,22 @@ class Gate:
                 log.error("%s", unlogged)
             error = encode_fault(SITE_FAILED, unlogged.public)
         return Message(error, reply_to=message)
+
+    def _show(
+        self, job: Job, answers: Mapping[str, Answer], disclosures: Mapping[str, Disclosure]
+    ) -> None:
+        """The log has every reply. The operator is shown each kind once, and then the rounds."""
+        for name, answer in answers.items():
+            disclosure = disclosures[name]
+            line = f"Sent {disclosure}."
+            if answer.withheld:
+                line = f"Withheld {disclosure.wording} ({answer.withheld})."
+            if line not in self._shown:
+                log.info("%s", visible(line))
+            self._shown.add(line)
+        if (update := answers.get(LocalTraining.name)) and not update.withheld:
+            log.info("Round %d/%d", job.instruction.round, job.instruction.plan.config.rounds)
+            self._last_error = ""
 
 
 def _word_reply(

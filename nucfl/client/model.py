@@ -1,8 +1,8 @@
 """The model and the methods that a plan names, as a site holds them."""
 
 from collections.abc import Callable
+from functools import partial
 
-import torch
 from flwr.app import ArrayRecord, Message
 
 from nucfl.calibration.similarity import Similarity
@@ -10,6 +10,7 @@ from nucfl.data.schema.encoder import Encoder
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
 from nucfl.models.network import Network, hash_arrays
+from nucfl.models.placing import place_network
 from nucfl.protocol import records
 from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import from_record, records_of
@@ -18,20 +19,21 @@ from nucfl.tasks import task_of
 
 
 class LocalModel:
-    def __init__(self, plan: Plan, device: torch.device, backbone: ChosenBackbone | None) -> None:
-        self.plan, schema = plan, plan.agreed
+    def __init__(self, plan: Plan, device: str, backbone: ChosenBackbone | None) -> None:
+        self.plan, self.asked_device, schema = plan, device, plan.agreed
         self.algorithm, self.task = choose_algorithm(plan.config.strategy), task_of(schema)
         self.base_loss = self.task.base_loss(plan.config.calibration)
-        self.network = Network(
+        make = partial(
+            Network,
             plan.model,
             schema.encoded_shape,
             self.task.outputs,
-            device,
             freezes=plan.frozen_hash is not None,
             backbone=backbone,
             given=plan.given,
         )
-        self.encoder = Encoder(schema).to(device)
+        self.network = place_network(make, plan.model, schema.encoded_shape, device)
+        self.encoder = Encoder(schema).to(self.network.device)
         self._array_names = set(self.network.arrays(copy=False))
         self.similarities: dict[str, Similarity] = {}
         own_hash = hash_arrays(self.network.frozen_arrays())
@@ -61,11 +63,11 @@ class ModelCache:
     def get(
         self,
         plan: Plan,
-        device: torch.device,
+        device: str,
         backbone: ChosenBackbone | None,
         check: Callable[[LocalModel], None],
     ) -> LocalModel:
-        if self._model is None or (self._model.plan, self._model.network.device) != (plan, device):
+        if self._model is None or (self._model.plan, self._model.asked_device) != (plan, device):
             model = LocalModel(plan, device, backbone)
             check(model)
             self._model = model

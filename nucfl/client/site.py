@@ -265,7 +265,9 @@ class Site:
             for protection in rules.protections:
                 protection.check_model(model.network, rows)
 
-        model = self._models.get(rows.plan, rows.device, self._allow_backbone(rows.plan), check)
+        device = self._device or rows.plan.config.training.device
+        model = self._models.get(rows.plan, device, self._allow_backbone(rows.plan), check)
+        rows.device = model.network.device
         model.load(message)
         return model
 

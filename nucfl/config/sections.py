@@ -294,6 +294,11 @@ class Config(Settings):
         return self
 
     @property
+    def most_rounds(self) -> int:
+        """A regression and a given model have none."""
+        return self.rounds if self.trains and self.model.name != REGRESSION else 0
+
+    @property
     def trains(self) -> bool:
         return self.model.name != GIVEN
 

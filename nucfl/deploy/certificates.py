@@ -18,6 +18,7 @@ Key = ec.EllipticCurvePrivateKey
 AUTHORITY_LIFE = timedelta(days=3650)
 SERVER_LIFE = timedelta(days=825)
 RENEW_WITHIN = timedelta(days=180)
+SERVER_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "nucfl server")])
 
 
 def new_key() -> Key:
@@ -64,7 +65,7 @@ def server_certificate(
     names = [x509.IPAddress(ip) if (ip := as_ip(host)) else x509.DNSName(host) for host in hosts]
     issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
     return (
-        _builder(_name("nucfl server"), authority.subject, key, is_authority=False)
+        _builder(SERVER_NAME, authority.subject, key, is_authority=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(issuer, critical=False)

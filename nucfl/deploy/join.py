@@ -60,9 +60,12 @@ def join(
 
     make_home()
 
-    def record(line: str) -> None:
+    def write(line: str) -> None:
         with writing(state / SENT_LOG), (state / SENT_LOG).open("a", encoding="utf-8") as file:
             file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {visible(line)}\n")
+
+    def record(line: str) -> None:
+        write(line)
         log.info("%s", visible(line))
 
     with writing(state, "Name another folder with --state."):
@@ -80,7 +83,7 @@ def join(
         ledger, store = Ledger(kit.name, data, state), DiskStore(state)
         privacy = SitePrivacy(policy, ledger, lambda _: masker, state=state)
         privacy.approvals = Approvals(ApprovalRecord(kit.home), record, approved, approve_command)
-        gate = make_gate(privacy, record)
+        gate = make_gate(privacy, write)
         if policy.epsilon or ledger.awaits_migration:
             record(ledger.word_spent(options or ReadOptions(), policy.epsilon))
         site = Site(kit.name, read, gate, lambda _: store, device, keep=keep)

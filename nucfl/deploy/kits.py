@@ -113,7 +113,11 @@ def read_record(path: Path, model: type[Model]) -> Model:
     return read_file(path, model.model_validate_json)
 
 
-def _read_manifest(folder: Path, role: str) -> ServerManifest:
+def read_role(folder: Path) -> str:
+    return _read_manifest(folder).role
+
+
+def _read_manifest(folder: Path, role: str | None = None) -> ServerManifest:
     """Read either kind. A site's has no tables of keys, so they are empty."""
     if not (folder / MANIFEST).exists():
         example = "KITS/server" if role == "server" else "KITS/SITE"
@@ -122,7 +126,7 @@ def _read_manifest(folder: Path, role: str) -> ServerManifest:
             f"Give one of the folders that nucfl provision wrote, as in {example}."
         )
     manifest = read_record(folder / MANIFEST, ServerManifest)
-    if manifest.role != role:
+    if role not in (None, manifest.role):
         command = "server" if manifest.role == "server" else "client"
         raise InputError(f"{folder} is a {manifest.role}'s kit. Use it with nucfl {command}.")
     return manifest

@@ -16,6 +16,7 @@ import grpc
 from flwr.app import Message
 from grpc import ServicerContext, StatusCode
 
+from nucfl import __version__
 from nucfl.config.sections import Config
 from nucfl.data import read
 from nucfl.data.dictionary.names import own_site
@@ -26,7 +27,7 @@ from nucfl.deploy.identities import read_roster
 from nucfl.deploy.kits import ServerKit
 from nucfl.deploy.pending import PendingMessages
 from nucfl.engines import flower
-from nucfl.engines.flower import fleet_pb2, heartbeat_pb2, message_pb2
+from nucfl.engines.flower import fleet_pb2, heartbeat_pb2, message_pb2, run_pb2
 from nucfl.engines.grid import BaseGrid
 from nucfl.errors import InputError, SitesError, listing
 from nucfl.models.backbones.chosen import choose_backbone
@@ -113,6 +114,7 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         self.names = dict(enumerate(kit.sites, flower.FIRST_NODE))
         self.presence = {n: Presence(name, pending.wake_up) for n, name in self.names.items()}
         self._node_ids = {kit.sites[name]: node_id for node_id, name in self.names.items()}
+        self.checked: set[str] = set()  # the sites whose `nucfl check` has passed
         self._revoked = kit.revoked
         self._pending = pending
         self._wrong_clocks: set[int] = set()  # each is logged once, though its site keeps calling
@@ -161,13 +163,30 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         stored = self._pending.add_object(node_id, request.session_id, request.object_content)
         return message_pb2.PushObjectResponse(stored=stored)
 
+    def GetRun(self, request: Any, context: ServicerContext) -> Any:
+        """`nucfl check` calls this. It does not join, so it may run beside the site's client."""
+        node_id, now = self._identify(context), datetime.now(UTC).isoformat()
+        context.set_trailing_metadata([(wire.TIME_HEADER, now), (wire.RELEASE_HEADER, __version__)])
+        self._check_clock(node_id, context)
+        if (name := self.names[node_id]) not in self.checked:
+            log.info("%s has checked that it can reach this server.", name)
+        context.add_callback(partial(self.checked.add, name))  # the server may stop at the last
+        return run_pb2.GetRunResponse()
+
     def _refuse(self, request: Any, context: ServicerContext) -> Any:
         context.abort(StatusCode.UNIMPLEMENTED, "this server takes only nucfl client")
 
-    DeactivateNode = GetFab = GetRun = RegisterNode = UnregisterNode = _refuse
+    DeactivateNode = GetFab = RegisterNode = UnregisterNode = _refuse
 
     def _authenticate(self, context: ServicerContext) -> int:
         """Return the caller's node id. Abort any call that is not from a site's one process."""
+        node_id = self._identify(context)
+        self._check_clock(node_id, context)
+        process = dict(context.invocation_metadata()).get(wire.PROCESS_HEADER, "")
+        self.presence[node_id].admit(process, context)
+        return node_id
+
+    def _identify(self, context: ServicerContext) -> int:
         headers = dict(context.invocation_metadata())
         key, stamp = headers.get(wire.KEY_HEADER, b""), headers.get(wire.TIME_HEADER, "")
         if name := self._revoked.get(key):
@@ -178,8 +197,11 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
             context.abort(StatusCode.PERMISSION_DENIED, "its key is not registered")
         if not self._is_signed(stamp.encode(), headers.get(wire.SIGNATURE_HEADER, b""), key):
             context.abort(StatusCode.PERMISSION_DENIED, "another key signed the request")
+        return self._node_ids[key]
+
+    def _check_clock(self, node_id: int, context: ServicerContext) -> None:
+        stamp = dict(context.invocation_metadata())[wire.TIME_HEADER]
         age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
-        node_id = self._node_ids[key]
         if not -_SECONDS_AHEAD < age < _SECONDS_BEHIND:
             if node_id not in self._wrong_clocks:
                 self._wrong_clocks.add(node_id)
@@ -190,8 +212,6 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
                 )
             context.abort(StatusCode.UNAUTHENTICATED, "Invalid timestamp")
         self._wrong_clocks.discard(node_id)
-        self.presence[node_id].admit(headers.get(wire.PROCESS_HEADER, ""), context)
-        return node_id
 
 
 class Link(BaseGrid):
@@ -302,15 +322,18 @@ def serve(kit: ServerKit, listen: Address, config: Config, folder: RunFolder) ->
         aggregator = choose_aggregator(config, folder, plain, partial(read_roster, kit.folder))
         log.info("Listening on %s (gRPC over TLS).", listen)
         yield Started(aggregator, test, real_sites=True)
-        link.dismiss(_word_left_out(names.values(), folder.summary()))
+        link.dismiss(_word_left_out(plain.transport, folder.summary()))
 
 
-def _word_left_out(names: Iterable[str], summary: Summary) -> dict[str, str]:
-    absent = set(names) - summary.sites.keys() - summary.external.keys()
-    return dict.fromkeys(
-        absent, "This site took no part in it, and gets no model."
-    ) | dict.fromkeys(
+def _word_left_out(transport: Transport, summary: Summary) -> dict[str, str]:
+    absent = set(transport.names.values()) - summary.sites.keys() - summary.external.keys()
+    texts = dict.fromkeys(absent, "This site took no part in it, and gets no model.")
+    texts |= dict.fromkeys(
         summary.undelivered,
         "This site did not take its model. Once the cause is mended, start the site again, and "
         "ask for the server to be run with --resume.",
     )
+    causes = {name: transport.faults.get(name, "not connected").rstrip(".") for name in texts}
+    return {
+        name: f"{text}\nWhen it was last asked: {causes[name]}." for name, text in texts.items()
+    }

@@ -6,8 +6,6 @@ Unlike a stock SuperNode it never fetches an app bundle, starts no process and o
 import logging
 import math
 import secrets
-import socket
-import ssl
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -23,10 +21,11 @@ from grpc import RpcError, StatusCode
 
 from nucfl.deploy import wire
 from nucfl.deploy.certificates import public_pem, sign
+from nucfl.deploy.diagnosis import diagnose
 from nucfl.deploy.kits import SiteKit
 from nucfl.deploy.proxy import find_route
 from nucfl.engines import flower
-from nucfl.engines.flower import ErrorCode, fleet_pb2, heartbeat_pb2, message_pb2
+from nucfl.engines.flower import ErrorCode, fleet_pb2, heartbeat_pb2, message_pb2, run_pb2
 from nucfl.errors import InputError, RunError, visible
 from nucfl.runtime.devices import check_devices
 
@@ -34,14 +33,7 @@ log = logging.getLogger("nucfl")
 
 PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 3.0
-_NOT_YET_VALID = 9  # OpenSSL's code; a device without a clock battery starts in the past
-_WRONG_CLOCK = "this machine's clock differs from the server's; set the time on both"
 _STOPPED = "it has stopped, and this site rejoins by itself when it is started again"
-_REMEDIES = {
-    StatusCode.PERMISSION_DENIED: "Ask the coordinator for a new kit. "
-    "A site added during a run is known once the server is started again.",
-    StatusCode.ALREADY_EXISTS: "Stop the other one, or ask the coordinator for a kit of your own.",
-}
 _MOST_CHUNKS_IN_FLIGHT = 8
 _FAST_BYTES_PER_SECOND = 2 * wire.CHUNK_BYTES
 _OPTIONS = {
@@ -59,14 +51,32 @@ class WithdrawnError(Exception):
     """The server no longer offers the message, or no longer wants its reply."""
 
 
+class _Signer:
+    def __init__(self, kit: SiteKit, process: str) -> None:
+        self._kit, self._process = kit, process
+        self._signed = (-math.inf, "", b"")  # when, the time that was signed, and the signature
+
+    def sign(self) -> tuple[tuple[str, str | bytes], ...]:
+        """The headers of a call."""
+        signed_at, stamp, signature = self._signed
+        if time.monotonic() - signed_at > wire.SIGNATURE_SECONDS:
+            stamp = datetime.now(UTC).isoformat()
+            signature = sign(stamp.encode(), self._kit.key)
+            self._signed = time.monotonic(), stamp, signature
+        return (
+            (wire.KEY_HEADER, public_pem(self._kit.key)),
+            (wire.TIME_HEADER, stamp),
+            (wire.SIGNATURE_HEADER, signature),
+            (wire.PROCESS_HEADER, self._process),
+        )
+
+
 class Connection:
     """One authenticated gRPC connection from a site to its server."""
 
     def __init__(self, channel: grpc.Channel, kit: SiteKit, process: str) -> None:
         self._stub = flower.fleet_pb2_grpc.FleetStub(channel)
-        self._kit = kit
-        self._process = process
-        self._signed = (-math.inf, "", b"")  # when, the time that was signed, and the signature
+        self._signer = _Signer(kit, process)
         request = fleet_pb2.ActivateNodeRequest(
             public_key=public_pem(kit.key), heartbeat_interval=wire.CALL_SECONDS
         )
@@ -135,18 +145,7 @@ class Connection:
             stop.wait(earliest_next - time.monotonic())
 
     def _call(self, method: Any, request: Any) -> grpc.Future:
-        signed_at, stamp, signature = self._signed
-        if time.monotonic() - signed_at > wire.SIGNATURE_SECONDS:
-            stamp = datetime.now(UTC).isoformat()
-            signature = sign(stamp.encode(), self._kit.key)
-            self._signed = time.monotonic(), stamp, signature
-        headers = (
-            (wire.KEY_HEADER, public_pem(self._kit.key)),
-            (wire.TIME_HEADER, stamp),
-            (wire.SIGNATURE_HEADER, signature),
-            (wire.PROCESS_HEADER, self._process),
-        )
-        return method.future(request, timeout=wire.CALL_SECONDS, metadata=headers)
+        return method.future(request, timeout=wire.CALL_SECONDS, metadata=self._signer.sign())
 
     def _transfer(self, method: Any, requests: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         """Yield each request and its response. A fast link carries several at once."""
@@ -160,12 +159,24 @@ class Connection:
             count = min(count + 1, _MOST_CHUNKS_IN_FLIGHT) if fast else 1
 
 
+def _open_channel(kit: SiteKit) -> grpc.Channel:
+    credentials = grpc.ssl_channel_credentials(kit.authority)
+    options = _OPTIONS | find_route(kit.server.host).options
+    return grpc.secure_channel(f"dns:///{kit.server}", credentials, options.items())
+
+
+def knock(kit: SiteKit) -> dict[str, str]:
+    """Make one signed call without joining, and return the headers that the server ends it with."""
+    with _open_channel(kit) as channel:
+        method, headers = flower.fleet_pb2_grpc.FleetStub(channel).GetRun, _Signer(kit, "").sign()
+        _, call = method.with_call(run_pb2.GetRunRequest(), wire.CALL_SECONDS, headers)
+        return dict(call.trailing_metadata())
+
+
 @contextmanager
 def connect(kit: SiteKit, process: str) -> Iterator[Connection]:
     """Connect. By `process`, the server tells a reconnection from a second user of the kit."""
-    credentials = grpc.ssl_channel_credentials(kit.authority)
-    options = _OPTIONS | find_route(kit.server.host).options
-    with grpc.secure_channel(f"dns:///{kit.server}", credentials, options.items()) as channel:
+    with _open_channel(kit) as channel:
         connection, stop = Connection(channel, kit, process), threading.Event()
         threading.Thread(target=connection.beat_until, args=(stop,), daemon=True).start()
         try:
@@ -259,44 +270,3 @@ class Node:
 def _quote(text: str) -> str:
     """Each line is indented, so that none can pass for one of the site's own."""
     return "\n".join(f"  {visible(line)}" for line in text.split("\n")) if text else ""
-
-
-def diagnose(error: RpcError, kit: SiteKit, joined_before: bool) -> str:
-    """Tell the operator why a call failed. Raise InputError if trying again cannot help."""
-    code, details = error.code(), visible(error.details()).rstrip(".")
-    if code in _REMEDIES:
-        remedy = _REMEDIES[code]
-        raise InputError(f"{kit.server} refused {kit.name}: {details}. {remedy}") from error
-    if code == StatusCode.UNAUTHENTICATED and "timestamp" in details:
-        return _WRONG_CLOCK
-    route = find_route(kit.server.host)
-    if code == StatusCode.DEADLINE_EXCEEDED:
-        return f"it does not answer{route.words}"
-    if code != StatusCode.UNAVAILABLE:
-        return details
-    fault = None if route.proxy else _certificate_error(kit)
-    if fault is None:
-        return f"it cannot be reached{route.words} ({details.rpartition('last error: ')[2]})"
-    if fault.verify_code == _NOT_YET_VALID:
-        return _WRONG_CLOCK
-    distrust = f"its certificate is not trusted by this kit's CA ({fault.verify_message})"
-    if joined_before:  # the kit is right, so something on the way is answering instead
-        return distrust
-    raise InputError(
-        f"Refused to join {kit.server}: {distrust}. The site's and the server's kits must come "
-        "from the same nucfl provision folder, and a load balancer must pass TCP through."
-    ) from error
-
-
-def _certificate_error(kit: SiteKit) -> ssl.SSLCertVerificationError | None:
-    """gRPC reports a bad certificate as it does a server that is down, so ask TLS directly."""
-    context = ssl.create_default_context(cadata=kit.authority.decode())
-    context.set_alpn_protocols(["h2"])
-    try:
-        with socket.create_connection((kit.server.host, kit.server.port), timeout=3) as plain:
-            context.wrap_socket(plain, server_hostname=kit.server.host).close()
-    except ssl.SSLCertVerificationError as fault:
-        return fault
-    except OSError:
-        return None
-    return None

@@ -22,6 +22,7 @@ KEY_HEADER = "flwr-public-key-bin"
 TIME_HEADER = "flwr-timestamp"
 SIGNATURE_HEADER = "flwr-signature-bin"
 PROCESS_HEADER = "nucfl-process"
+RELEASE_HEADER = "nucfl-release"  # in the server's answer to `nucfl check`, beside its time
 
 _WRAPPED = "nucfl-wrapped-record"
 _FAREWELL = "nucfl-farewell"

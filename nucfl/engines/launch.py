@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -56,20 +56,27 @@ def launch(
     listeners: Sequence["Listener"] = (),
     with_report: bool = True,
 ) -> "RunFinished":
+    """`with_report` also keeps the run's status up to date."""
     from nucfl.runs.events import Event, RunFinished, RunStarted
 
+    told = list(listeners)
+
     def emit(event: Event) -> None:
-        for listener in listeners:
+        for listener in told:
             listener(event)
 
     folder = RunFolder(out or claim_next_folder())
     with folder.opened(resume, is_ours=out is None):
         emit(RunStarted(config, folder.path, resume))
-        with engine(config, folder) as started:
+        with engine(config, folder) as started, ExitStack() as stack:
             # These come after the engine, which may load them while it waits for Ray.
             from nucfl.server.app import coordinate
+            from nucfl.status.board import posting_status
             from nucfl.study.parts import make_study
 
+            if with_report:
+                posting = posting_status(folder, config, started.aggregator.transport)
+                told.insert(0, stack.enter_context(posting))
             study = make_study(config, folder, started)
             if started.real_sites and not study.changed and _lacks_only_report(folder):
                 summary = folder.summary()

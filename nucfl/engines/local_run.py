@@ -1,6 +1,7 @@
 """Reading a simulation's data, and giving its sites to Ray's workers or to this process."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -20,7 +21,7 @@ from nucfl.engines.blocks import BlockAggregator
 from nucfl.engines.flower import FIRST_NODE
 from nucfl.engines.grid import BaseGrid, InlineGrid
 from nucfl.engines.ray_grid import RayGrid, plan_ray_workers
-from nucfl.engines.ray_start import start_ray
+from nucfl.engines.ray_start import has_ray, start_ray
 from nucfl.engines.simulated_sites import SimulatedApp, check_plan, simulated_sites
 from nucfl.engines.splits import list_splits
 from nucfl.learners.selection import count_patience
@@ -32,6 +33,8 @@ from nucfl.runtime.devices import choose_device, local_gpus, plan_workers
 from nucfl.server.app import Started
 from nucfl.server.transport import Transport
 from nucfl.strategies.base import sample_size
+
+log = logging.getLogger("nucfl")
 
 # A step of the MLP on up to this many values takes about a millisecond, and Ray starts in ten
 # seconds or so.
@@ -45,7 +48,7 @@ def start_sites(
     config: Config, folder: RunFolder, given: Sequence[InMemory], engine: str, is_local: bool
 ) -> Iterator[Started]:
     device, timeout = config.training.device, config.strategy.timeout
-    if is_local:
+    if is_local and device != AUTO:  # a wrong one is named before the data is read
         choose_device(device)
     backbone, options = choose_backbone(config), config.read_options()
     data = read_simulated_data(config.data, config.seed, backbone, given=given, options=options)
@@ -57,6 +60,9 @@ def start_sites(
     names = {FIRST_NODE + index: site.name for index, site in enumerate(sites)}
     sampled = sample_size(len(sites), config.strategy.fraction)
     splits = partial(list_splits, config, data, sites)
+    is_quick = is_small(config, data.sites.values())
+    if device == AUTO and engine != "ray" and is_quick and config.trains:
+        device = "cpu"  # a GPU takes longer to start, and is no faster at such small steps
 
     @cache
     def store_of(node: int) -> DiskStore:
@@ -67,11 +73,22 @@ def start_sites(
     def start(grid: BaseGrid, workers: int) -> Started:
         transport = Transport(grid, names, timeout, workers, grid.wait, grid.cancel)
         aggregator = choose_aggregator(config, folder, BlockAggregator(transport))
-        return Started(aggregator, data.test, data.notes, limited=data.limited, list_splits=splits)
+        return Started(
+            aggregator,
+            data.test,
+            data.notes,
+            limited=data.limited,
+            list_splits=splits,
+            device=device,
+        )
 
     if engine == "auto":
-        is_quick = choose_device(device).type == "cpu" and is_small(config, data.sites.values())
-        engine = "inline" if is_quick else "ray"
+        engine = "inline" if is_quick and choose_device(device).type == "cpu" else "ray"
+        if engine == "ray" and not has_ray():
+            log.info(
+                "The sites take turns in this process. The simulation extra runs them side by side."
+            )
+            engine = "inline"
     if engine == "ray":
         with start_ray(None):
             plan = plan_ray_workers(device, sampled, is_local)
@@ -80,7 +97,7 @@ def start_sites(
                 yield start(grid, grid.workers)
         return
     threads = plan_workers(device, sampled, usable_cpus(), local_gpus(device)).threads
-    app = SimulatedApp(sites, lambda context: store_of(context.node_id))
+    app = SimulatedApp(sites, lambda context: store_of(context.node_id), device)
     inline = InlineGrid(app, names, min(threads, torch.get_num_threads()))
     with torch.random.fork_rng(devices=[]):  # the sites seed the caller's generator
         yield start(inline, 1)

@@ -20,7 +20,7 @@ from nucfl.engines.grid import LocalGrid, node_context
 from nucfl.engines.ray_start import SHOW_GPUS
 from nucfl.engines.simulated_sites import SimulatedApp, SimulatedSite
 from nucfl.errors import InputError, listing
-from nucfl.protocol.faults import SITE_FAILED
+from nucfl.protocol.faults import SITE_FAILED, read_error
 from nucfl.protocol.messages import Assignment, Instruction
 from nucfl.protocol.records import records_of
 from nucfl.runtime.devices import Workers, local_gpus, plan_workers
@@ -165,15 +165,27 @@ class RayGrid(LocalGrid):
             reason = f"its Ray worker failed {_ATTEMPTS} times ({cause})"
             reply = Message(Error(SITE_FAILED, reason), reply_to=message)
         else:
+            if (
+                reply.has_error()
+                and read_error(reply.error).code == "out-of-memory"
+                and self._pool[1:]
+            ):
+                self._retire(worker)
+                log.warning("Memory ran out, so the sites now share %d workers.", len(self._pool))
+                return
             del worker.jobs[0]
             for node, assignment in list_nodes(message).items():
                 self._save_state(message, node, assignment, states.get(node))
         self.replies[message_id] = reply
 
     def _replace(self, worker: _Worker) -> None:
-        """Give up on a dead or stuck worker, and put its messages at the front of the queue."""
+        self._retire(worker)
+        self._pool.append(self._start_worker())
+
+    def _retire(self, worker: _Worker) -> None:
+        """End a worker, and put its messages at the front of the queue."""
         self._ray.kill(worker.actor)
-        self._pool = [self._start_worker() if each is worker else each for each in self._pool]
+        self._pool = [each for each in self._pool if each is not worker]
         unanswered = {message.metadata.message_id: message for _, message in worker.jobs}
         self.queued = unanswered | self.queued
 

@@ -25,8 +25,12 @@ SHOW_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 log = logging.getLogger("nucfl")
 
 
+def has_ray() -> bool:
+    return find_spec("ray") is not None
+
+
 def check_ray() -> None:
-    if find_spec("ray") is not None:
+    if has_ray():
         return
     need = "This run needs Ray, or else --engine inline"
     if sys.platform == "win32" and sys.version_info >= (3, 13):

@@ -3,6 +3,7 @@
 The site's half is client/local_round.py.
 """
 
+import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -33,6 +34,8 @@ from nucfl.strategies.algorithms import choose_algorithm
 from nucfl.strategies.base import AlgorithmStrategy, Setup
 from nucfl.strategies.nucfl import NUCFL
 from nucfl.strategies.updates import UpdateSum
+
+log = logging.getLogger("nucfl")
 
 
 class SGDState(Selection, frozen=True):
@@ -108,6 +111,7 @@ class SGD(Learner[SGDState]):
         start = to_record(state.unrounded) if state.unrounded else run.model.record
         strategy.configure_train(number, start, ConfigRecord(), transport.grid, setup)
         updates, quorum = inner.updates, roster.quorum(roster.sampled(len(roster.nodes)))
+        transport.doing = f"The sites are training round {number}."
         totals = federation.run_round(inner.messages, updates, queries, quorum)
         if lost := updates.lost_state:
             run.state.note(f"In round {number}, {listing(lost)} had lost its algorithm state.")
@@ -210,7 +214,12 @@ def _check_updates(run: Run, updates: UpdateSum, number: int, quorum: int) -> No
     if updates.why_empty:
         text = f"Round {number} has no update, because {updates.why_empty}."
         raise quorum_error(text, updates.failures)
-    check_quorum(f"Round {number}", "updates", len(updates.counted), quorum, updates.failures)
+    known = run.state.latest_records[-1].left_out if run.state.latest_records else {}
+    check_quorum(
+        f"Round {number}", "updates", len(updates.counted), quorum, updates.failures, known
+    )
+    if back := sorted(known.keys() & updates.metrics.keys()):
+        log.info("Round %d has %s again.", number, listing(back))
     sites = run.state.sites
     for warning in compare_updates(
         updates.metrics, lambda site: run.analysis.update_noise(run.config, sites[site].examples)

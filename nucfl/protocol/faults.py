@@ -90,20 +90,27 @@ def explain_failures(failures: Mapping[str, Failure]) -> str:
 
 
 def check_quorum(
-    step: str, what: str, valid: int, needed: int, failures: Mapping[str, Failure]
+    step: str,
+    what: str,
+    valid: int,
+    needed: int,
+    failures: Mapping[str, Failure],
+    known: Mapping[str, str] | None = None,
 ) -> None:
-    """Raise if `step` cannot go on, and warn if it goes on without some sites."""
+    """Raise if `step` cannot go on. Warn of the sites that it lacks, unless that is `known`."""
     if valid < needed:
         text = f"{step} got {valid} valid {what} and needs {needed}. {explain_failures(failures)}"
         raise quorum_error(text, failures)
-    if failures:
-        log.warning("%s went on without: %s", step, explain_failures(failures))
+    if news := {site: own for site, own in failures.items() if (known or {}).get(site) != own.text}:
+        log.warning("%s went on without: %s", step, explain_failures(news))
 
 
 def quorum_error(text: str, failures: Mapping[str, Failure]) -> errors.RunError:
     """Its type tells the caller what to advise."""
     codes = {failure.code for failure in failures.values()}
-    if SUM_LOST in codes or (codes and codes <= {"failed", "bad-model", "budget-spent"}):
+    if SUM_LOST in codes or (
+        codes and codes <= {"failed", "out-of-memory", "bad-model", "budget-spent"}
+    ):
         # Trying again would not help.
         return errors.RunError(text)
     return errors.DivergedError(text) if "diverged" in codes else errors.QuorumLostError(text)

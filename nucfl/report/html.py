@@ -1,6 +1,7 @@
 """Writing a page from its template. Every value is escaped, so text from users stays text."""
 
 import math
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ def threshold(fraction: float) -> str:
     return percent(fraction, max(2, math.ceil(-math.log10(distance))) if distance > 0 else 0)
 
 
-def write_html(path: Path, template: str, *, saves_tables: bool = False, **values: Any) -> Path:
-    """Each table gains a link that saves it as CSV. `saves_tables` also writes them to tables/."""
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("nucfl.report"),
         autoescape=True,
@@ -32,7 +33,16 @@ def write_html(path: Path, template: str, *, saves_tables: bool = False, **value
     environment.filters |= {"percent": percent, "threshold": threshold, "thousands": "{:,}".format}
     environment.filters |= {"quote": quote, "listing": listing, "zip": zip}
     environment.globals["main_thresholds"] = MAIN_THRESHOLDS.tolist()
-    page, tables = link_tables(environment.get_template(template).render(values))
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def write_html(path: Path, template: str, *, saves_tables: bool = False, **values: Any) -> Path:
+    """Each table gains a link that saves it as CSV. `saves_tables` also writes them to tables/."""
+    page, tables = link_tables(render(template, **values))
     if saves_tables:
         folder = RunFolder(path.parent)
         for name, content in tables.items():

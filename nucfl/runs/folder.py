@@ -50,6 +50,8 @@ class RunFolder:
         self.sites_path = self.path / "sites.json"  # simulated sites' own models
         self.site_path = self.path / "site.json"  # only in a site's folder
         self.splits_path = self.path / "splits.csv"  # in a simulation's folder, and a site's
+        self.status_path = self.path / "status.json"
+        self.status_page_path = self.path / "status.html"
         self.tables_dir = self.path / "tables"
         self.checkpoint_dir = self.path / "checkpoint"
         self.checkpoint_path = self.checkpoint_dir / "server.safetensors"
@@ -86,10 +88,14 @@ class RunFolder:
         if not resume and self.path.exists() and not self._is_unused():
             raise InputError(f"{self.path} exists and is not an empty folder. Name another --out.")
 
+    @property
+    def _first_files(self) -> tuple[Path, ...]:
+        return self.config_path, self.status_path, self.status_page_path
+
     def _is_unused(self) -> bool:
         # A run that was killed before its first checkpoint leaves only these, and nothing of value.
         started = (self.checkpoint_dir / "lock").exists()
-        ours = (self.checkpoint_dir, self.config_path) if started else ()
+        ours = (self.checkpoint_dir, *self._first_files) if started else ()
         return self.path.is_dir() and all(
             path in ours or (started and path.suffix == files.PARTIAL)
             for path in self.path.iterdir()
@@ -121,7 +127,8 @@ class RunFolder:
         finally:
             if not resume and not self.checkpoint_path.exists():
                 shutil.rmtree(self.checkpoint_dir)
-                self.config_path.unlink(missing_ok=True)
+                for path in self._first_files:
+                    path.unlink(missing_ok=True)
                 if not existed and not any(self.path.iterdir()):
                     self.path.rmdir()
 

@@ -9,6 +9,7 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nucfl.errors import InputError, RunError
 
@@ -54,6 +55,8 @@ def _try_out(device: torch.device) -> str | None:
     # cuBLAS reads this when it starts, and gives the same sums every time only if it is set.
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # cuDNN's convolutions otherwise keep 10 bits, and thresholds would not hold on a CPU.
+        torch.backends.cudnn.allow_tf32 = False
     try:
         torch.ones(2, device=device).add(1).cpu()
     except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
@@ -70,7 +73,9 @@ def deterministic(device: torch.device) -> Iterator[None]:
     benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        # The fused kernels of attention repeat only in strict mode, which would refuse some models.
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
     finally:
         torch.use_deterministic_algorithms(False)
         torch.backends.cudnn.benchmark = benchmark
@@ -102,8 +107,12 @@ def seed_device(device: torch.device, seed: int) -> None:
         torch.mps.manual_seed(seed)
 
 
+@cache
 def has_mixed_precision(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 def precision(device: torch.device, mixed: bool) -> AbstractContextManager[object]:

@@ -67,6 +67,7 @@ class Started:
     real_sites: bool = False  # they bring their own data, whatever the config says
     limited: Limited = UNLIMITED  # what data.limit left out of a source that was cut into sites
     list_splits: Callable[[ServerState], str] | None = None  # a simulation's splits.csv
+    device: str | None = None  # the engine's choice, where training.device leaves it one
 
 
 def coordinate(study: Study, started: Started, folder: RunFolder, on_event: Listener) -> Summary:
@@ -192,7 +193,17 @@ def _start(
         scale_inputs(federation, scaling)
     if config.model.name == AUTO and not state.architecture:
         state.architecture = study.choose_model(federation, holdout is not None)
-    model = start_model(config, state, folder, started.test, holdout, backbone)
+    training = config.training.model_copy(
+        update={"device": started.device or config.training.device}
+    )
+    model = start_model(
+        config.model_copy(update={"training": training}),
+        state,
+        folder,
+        started.test,
+        holdout,
+        backbone,
+    )
     federation = replace(federation, model=model)
     run = Run(config, folder, state, model, federation, study.analysis, study.screening)
     for learner in study.learners(model.name):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from flwr.app import ArrayRecord, RecordDict
@@ -21,12 +22,12 @@ from nucfl.errors import InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
 from nucfl.models.given import Given
 from nucfl.models.network import Network, hash_arrays, infer
+from nucfl.models.placing import place_network
 from nucfl.models.regression import regression_of
 from nucfl.models.trial import SUBJECT, probe_model, try_model
 from nucfl.protocol.records import FROZEN, from_record, to_record
 from nucfl.runs.checkpoint import ServerState, load_frozen, save_checkpoint, save_frozen
 from nucfl.runs.folder import RunFolder
-from nucfl.runtime.devices import choose_device
 from nucfl.runtime.seeds import derive_seed
 from nucfl.tasks import task_of
 
@@ -76,10 +77,20 @@ class ServerModel:
         self.test = test.tensors(schema) if test is not None else None
         self.holdout = holdout.tensors(schema) if holdout is not None else None
         # Without rows the server computes next to nothing, and need not have the sites' hardware.
-        device = choose_device(config.training.device if self.test or self.holdout else "cpu")
+        device = config.training.device if self.test or self.holdout else "cpu"
         seed = derive_seed(config.seed, "model")
-        self.network = Network(name, shape, classes, device, seed, freezes, backbone, given)
-        self._encoder = Encoder(schema).to(device)
+        make = partial(
+            Network,
+            name,
+            shape,
+            classes,
+            seed=seed,
+            freezes=freezes,
+            backbone=backbone,
+            given=given,
+        )
+        self.network = place_network(make, name, shape, device)
+        self._encoder = Encoder(schema).to(self.network.device)
         self.record = to_record(self.network.arrays())
 
     def use_schema(self, schema: Schema) -> None:

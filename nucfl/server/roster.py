@@ -87,6 +87,7 @@ class Roster:
     ) -> dict[str, Message]:
         """Each site's message for a request that is not a round of training."""
         encoded, messages = encode_requests([request]), {}
+        self.transport.doing = f"The server is asking each site for {request.wording}."
         for site in sites:
             content = RecordDict({**arrays, ENVELOPE: self.envelope(site, number, encoded)})
             if request.split in ("test", None) and (models := self._fold_models(site)):
@@ -218,6 +219,7 @@ class Roster:
     ) -> tuple[dict[str, Description], dict[str, str], dict[str, str]]:
         """Descriptions; sites whose input is bad; and sites that failed in another way."""
         request, asked = encode_requests([Describe()]), []
+        self.transport.doing = "The server is waiting for sites to join."
         for site in sorted(nodes):
             content = RecordDict({ENVELOPE: self.envelope(site, 0, request)})
             asked.append(Message(content, nodes[site], DESCRIBE))

@@ -4,14 +4,16 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from nucfl.protocol.faults import AWAITS_APPROVAL, NO_REPLY, read_error
+from nucfl.protocol.messages import TRAIN
 from nucfl.protocol.records import size_of
+from nucfl.runs.status import SiteState, SiteStatus
 
 log = logging.getLogger("nucfl")
 _REPLY_BYTES_IN_MEMORY = 64 << 20
@@ -28,6 +30,7 @@ class _Call:
     not_before: float = 0.0
     reply: Message | None = None
     unapproved: Error | None = None  # the site's last word, while it waits for its operator
+    made: float = field(default_factory=time.monotonic)
 
     @property
     def node(self) -> int:
@@ -55,7 +58,10 @@ class Transport:
         self.names = dict(names)
         self.bytes_sent = self.bytes_received = 0
         self.attachments = RecordDict()  # sent only to a site that reports that it lacks them
-        self.refuse = refuse  # it tells real sites why the run cannot take their data
+        self.doing = ""  # a sentence on what the sites are being asked, for the run's status
+        self.faults: dict[str, str] = {}  # why a site's last reply could not be used
+        self._refuse = refuse
+        self._calls: dict[int, _Call] = {}  # of the exchange that is under way
         self._timeout = timeout
         self._workers, self.is_simulated = workers, workers is not None
         self._wait = wait
@@ -65,6 +71,32 @@ class Transport:
 
     def online(self) -> set[int]:
         return set(self.grid.get_node_ids()) & self.names.keys()
+
+    def refuse(self, by_site: Mapping[str, str]) -> None:
+        """Tell real sites why the run cannot take their data."""
+        self.faults |= dict.fromkeys(by_site, "the server cannot take its data")
+        self._refuse(by_site)
+
+    def list_sites(self) -> dict[str, SiteStatus]:
+        """It may be called from another thread."""
+        online, sites = self.online(), {}
+        for node, name in self.names.items():
+            call, reason = self._calls.get(node), self.faults.get(name, "")
+            state: SiteState = "left out" if reason else "ready"
+            if call and call.reply:
+                sites[name] = SiteStatus(state="left out" if call.reply.has_error() else "ready")
+                continue
+            if node not in online:
+                state = "away"
+            elif node in self._unapproved:
+                state, reason = "awaiting approval", ""
+            elif node in self._absent:
+                state = "late"
+            elif call:
+                state = "training" if call.message.metadata.message_type == TRAIN else "answering"
+            seconds = time.monotonic() - call.made if call else None
+            sites[name] = SiteStatus(state=state, seconds=seconds, reason=reason)
+        return sites
 
     def exchange(
         self,
@@ -86,6 +118,7 @@ class Transport:
         window = _REPLY_BYTES_IN_MEMORY // max(1, size_of(calls[0].message.content))
         window = min(max(window, (self._workers or 1) + 1), 8 * (self._workers or 32))
         queue, deadline = deque(calls), time.monotonic() + timeout
+        self._calls = {call.node: call for call in calls}
         del calls
         try:
             while queue:
@@ -106,8 +139,9 @@ class Transport:
                         if on_waiting:
                             on_waiting([self.names[c.node] for c in queue if c.node not in online])
                 replied += bool(head.reply and head.reply.has_content())
-                yield self._close(queue.popleft())
+                yield self._record(self._close(queue.popleft()))
         finally:
+            self._calls = {}
             for call in queue:
                 if call.id and call.reply is None:
                     self._cancel(call.id)
@@ -148,6 +182,13 @@ class Transport:
     def _lacks_attachments(self, call: _Call, error: Error) -> bool:
         unsent = self.attachments.keys() - call.message.content.keys()
         return bool(unsent) and read_error(error).code == "needs-frozen"
+
+    def _record(self, reply: Message) -> Message:
+        self._calls.pop(node := reply.metadata.src_node_id, None)  # or its reply stays in memory
+        self.faults.pop(self.names[node], None)
+        if reply.has_error():
+            self.faults[self.names[node]] = str(read_error(reply.error))
+        return reply
 
     def _close(self, call: _Call) -> Message:
         if call.reply is not None:

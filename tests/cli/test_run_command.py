@@ -56,14 +56,15 @@ def test_a_run_writes_its_folder_and_its_config_repeats_it(cli, tmp_path):
         ("--set=seed=0", False),
         ("--engine=ray", True),
         ("--ray-address=auto", True),
-        ("--set=training.epochs=500", True),
-        ("--set=model.name=cnn", True),
+        ("--set=model.name=cnn", False),
     ],
 )
-def test_only_a_small_run_does_without_ray(cli, monkeypatch, flag, needs_ray):
+def test_only_a_run_that_asks_for_ray_needs_it(cli, monkeypatch, flag, needs_ray):
     monkeypatch.setattr("nucfl.engines.ray_start.find_spec", lambda name: None)
     monkeypatch.setattr("nucfl.report.write_report", lambda path: None)
-    status, text = cli("--set=rounds=1", "--set=training.device=cpu", flag)
+    status, text = cli(
+        "--set=rounds=1", "--set=training.device=cpu", "--set=training.epochs=1", flag
+    )
     assert (status, "needs Ray" in text) == (2 * needs_ray, needs_ray)
 
 

@@ -2,12 +2,15 @@
 
 import os
 import sys
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 
 from nucfl.errors import InputError, RunError
 from nucfl.models.network import Network
+from nucfl.models.placing import place_network
 from nucfl.runtime import devices, usable_cpus
 
 
@@ -109,3 +112,61 @@ def test_a_containers_cpu_limit_bounds_the_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(os.path, "exists", lambda path: path in moved or real_exists(path))
     monkeypatch.setattr("builtins.open", lambda f, *a, **k: real_open(moved.get(f, f), *a, **k))
     assert usable_cpus() == 1
+
+
+def test_a_small_run_leaves_the_gpu_alone(machine, run, base, caplog):
+    machine("cuda")
+    del base["training"]["device"]
+    with caplog.at_level("INFO", "nucfl"):
+        run({"model.name": "mlp", "data.test_source": base["data"]["sites"].pop()}, engine="auto")
+    assert "Device: cpu" in caplog.text and "cuda" not in caplog.text
+
+
+def test_cudas_convolutions_keep_all_of_float32(machine, monkeypatch):
+    machine("cuda")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert devices.choose_device("auto").type == "cuda" and not torch.backends.cudnn.allow_tf32
+
+
+def test_cuda_trains_with_the_attention_that_repeats():
+    kernels = torch.backends.cuda
+    with devices.deterministic(torch.device("cuda")):
+        assert not (kernels.flash_sdp_enabled() or kernels.mem_efficient_sdp_enabled())
+    assert kernels.flash_sdp_enabled()
+
+
+def test_bfloat16_is_asked_of_the_named_gpu(monkeypatch):
+    current = []
+
+    @contextmanager
+    def select(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: current == [1])
+    ask = devices.has_mixed_precision.__wrapped__
+    assert [ask(torch.device("cuda", index)) for index in (0, 1)] == [False, True]
+
+
+class HoldsAPlainTensor(torch.nn.Linear):
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+        self.offsets = torch.ones(shape)
+
+    def forward(self, rows):
+        return super().forward(rows + self.offsets)
+
+
+def test_a_model_that_cannot_follow_to_the_device_gets_the_cpu_or_is_named(monkeypatch, caplog):
+    """Tensors on the meta device refuse to mix with the CPU's, as a GPU's do."""
+    monkeypatch.setattr("nucfl.models.placing.choose_device", lambda name: torch.device("meta"))
+
+    def place(name, asked):
+        return place_network(partial(Network, name, (4,), 3), name, (4,), asked).device.type
+
+    assert place("toys:small", "auto") == "meta" and not caplog.text
+    assert place(f"{__name__}:HoldsAPlainTensor", "auto") == "cpu" and "offsets" in caplog.text
+    with pytest.raises(InputError, match="tensor offsets stays on the CPU"):
+        place(f"{__name__}:HoldsAPlainTensor", "cuda")

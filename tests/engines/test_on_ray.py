@@ -277,3 +277,11 @@ def test_a_cluster_that_this_machine_cannot_join_is_bad_input(monkeypatch):
         address = f"127.0.0.1:{head.getsockname()[1]}"
         with pytest.raises(InputError, match=r"one of its nodes.*Python 3\.12"), start_ray(address):
             pass
+
+
+@pytest.mark.slow
+def test_sites_share_fewer_workers_after_memory_runs_out(run, tmp_path, caplog):
+    loss = {"loss": "toys:runs_out_of_memory_once", "marker": str(tmp_path / "marker")}
+    on_ray = run({"calibration": loss}, engine="ray")
+    assert "Memory ran out" in caplog.text and not any(r.get("left_out") for r in on_ray.history)
+    assert np.array_equal(on_ray.vector, run({"calibration": loss}).vector)

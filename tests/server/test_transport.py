@@ -105,3 +105,19 @@ def test_a_folded_reply_is_freed_without_the_garbage_collector(run, monkeypatch)
     finally:
         gc.enable()
     assert len(contents) == 9 and max(most_alive) <= 2
+
+
+def test_the_status_of_sites_that_work_are_away_or_are_late():
+    grid = Network([2, 3], {3: (0, 1e9)})
+    seen = []
+
+    def look(seconds):
+        seen.append({name: own.state for name, own in transport.list_sites().items()})
+        grid.wait(seconds)
+
+    transport = Transport(grid, {2: "a", 3: "b"}, 0.05, None, look, grid.cancel)
+    list(transport.exchange([Message(RecordDict(), node, "train") for node in (2, 3)]))
+    assert seen[0] == {"a": "training", "b": "away"} and seen[-1] == {"a": "ready", "b": "away"}
+    grid.outages = {}
+    late = transport.list_sites()["b"]
+    assert (late.state, late.reason) == ("late", "not connected")

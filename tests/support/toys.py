@@ -163,3 +163,12 @@ class Pushing(Algorithm):
 
     def correction(self, local):
         return lambda gradient, weights: gradient[:1].fill_(self.push)
+
+
+def runs_out_of_memory_once(logits, labels, *, marker: str):
+    """The server's own trial of a loss has no batch of 16 rows."""
+    if len(labels) == 16:
+        with suppress(FileExistsError):
+            Path(marker).touch(exist_ok=False)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+    return torch.nn.functional.cross_entropy(logits, labels)
