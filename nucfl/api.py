@@ -43,6 +43,11 @@ def run(
     track: "mlflow", "tensorboard", or a list of both.
 
     A run folder holds neither rows nor code, so a resume takes `data` and `model` again.
+
+    >>> import nucfl
+    >>> summary = nucfl.run({"rounds": 2, "data.clients": 3}, out="digits")
+    >>> summary["rounds"], summary["calibrated"]["accuracy"] > 0.8
+    (2, True)
     """
     from nucfl.data.memory import hold_data
 
@@ -90,6 +95,18 @@ def load(
     With `site`, it is that simulated site's own. A real site's --out folder is opened like a run.
     `model` is the function that the run was given, for a process that cannot find it by its name.
     `reading` says how to read new rows, with the keys of `predict --set`: {"data.sheet": "New"}.
+
+    >>> import nucfl
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> table = load_breast_cancer(as_frame=True).frame[["mean radius", "mean texture", "target"]]
+    >>> study = {"data.label": "target", "data.clients": 2, "model.name": "regression"}
+    >>> model = nucfl.load(nucfl.run(study, data=table)["out"])
+    >>> model.classes
+    ['0', '1']
+    >>> model.predict({"mean radius": 20.5, "mean texture": 25})["label"].item()
+    '0'
+    >>> model.predict_proba(table[:3]).shape
+    (3, 2)
     """
     from nucfl.use.predict import Model
 

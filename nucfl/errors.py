@@ -74,7 +74,15 @@ class Fault:
 
 
 class InputError(ValueError):
-    """Bad input (exit status 2). The message may quote data, so only `public` leaves a site."""
+    """Bad input (exit status 2). The message may quote data, so only `public` leaves a site.
+
+    >>> import nucfl
+    >>> try:
+    ...     nucfl.run({"round": 5})
+    ... except nucfl.InputError as error:
+    ...     print("rounds" in str(error))
+    True
+    """
 
     def __init__(self, message: str, *, public: Fault | None = None) -> None:
         super().__init__(message)
@@ -102,7 +110,15 @@ class UnapprovedError(InputError):
 
 
 class RunError(RuntimeError):
-    """The run failed (exit status 1)."""
+    """The run failed (exit status 1). Its finished rounds can be resumed.
+
+    >>> import nucfl
+    >>> try:
+    ...     nucfl.run({"training.lr": 1e6})
+    ... except nucfl.RunError as error:
+    ...     print("diverged" in str(error))
+    True
+    """
 
 
 class DivergedError(RunError):

@@ -136,6 +136,7 @@ def ece(probs: Any, labels: Any, bins: int = 20) -> float:
     `probs` is an array or tensor of rows x classes, and `labels` holds each row's class from 0.
     The confidences are put in `bins` bins of equal width.
 
+    >>> from nucfl.calibration import ece
     >>> ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
     0.25
     """
@@ -146,5 +147,9 @@ def sce(probs: Any, labels: Any, bins: int = 20) -> float:
     """The static calibration error: the ECE of each class's probability, averaged over classes.
 
     It takes the same arguments as `ece`.
+
+    >>> from nucfl.calibration import sce
+    >>> sce([[0.5, 0.25, 0.25]] * 4, [0, 0, 1, 2])
+    0.0
     """
     return _metrics(probs, labels, bins)["sce"]

@@ -75,7 +75,29 @@ class _NamedParameters:
 
 
 class Penalty:
-    """NUCFL's term. Make it once the model holds the weights that were sent; call it every step."""
+    """NUCFL's term. Make it once the model holds the weights that were sent; call it every step.
+
+    >>> import torch
+    >>> from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+    >>> from flwr.clientapp import ClientApp
+    >>> from nucfl.client import Penalty
+    >>> app, x, y = ClientApp(), torch.randn(32, 4), torch.arange(32) % 3
+    >>> @app.train()
+    ... def train(message, context):
+    ...     model = torch.nn.Linear(4, 3)
+    ...     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    ...     penalty = Penalty(message, model)
+    ...     for epoch in range(3):
+    ...         penalty.start_epoch()
+    ...         optimizer.zero_grad()
+    ...         logits = model(x)
+    ...         (torch.nn.functional.cross_entropy(logits, y) + penalty(logits, y)).backward()
+    ...         optimizer.step()
+    ...     content = RecordDict({"arrays": ArrayRecord(model.state_dict())})
+    ...     content["metrics"] = MetricRecord({"num-examples": len(y)})
+    ...     return Message(content, reply_to=message)
+    """
 
     def __init__(self, message: Message, model: nn.Module) -> None:
         if records.PENALTY not in message.content:
@@ -125,7 +147,29 @@ def _check_output(model: nn.Module, output: Tensor, rows: Tensor) -> None:
 
 
 class Correction:
-    """The site's half of nucfl's FedProx, FedNova, Scaffold or FedDyn, for a fresh SGD."""
+    """The site's half of nucfl's FedProx, FedNova, Scaffold or FedDyn, for a fresh SGD.
+
+    >>> import torch
+    >>> from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+    >>> from flwr.clientapp import ClientApp
+    >>> from nucfl.client import Correction
+    >>> app, x, y = ClientApp(), torch.randn(32, 4), torch.arange(32) % 3
+    >>> @app.train()
+    ... def train(message, context):
+    ...     model = torch.nn.Linear(4, 3)
+    ...     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    ...     correction = Correction(message, context, model, optimizer, len(y))
+    ...     for epoch in range(3):
+    ...         optimizer.zero_grad()
+    ...         torch.nn.functional.cross_entropy(model(x), y).backward()
+    ...         correction.step()
+    ...         optimizer.step()
+    ...     content = RecordDict({"arrays": ArrayRecord(model.state_dict())})
+    ...     content["metrics"] = MetricRecord({"num-examples": len(y)})
+    ...     correction.finish(content)
+    ...     return Message(content, reply_to=message)
+    """
 
     def __init__(
         self,
@@ -188,7 +232,16 @@ def _read_plain_sgd(optimizer: torch.optim.Optimizer) -> tuple[float, float]:
 
 
 def answer(message: Message, holdout: tuple[Any, Any], test: tuple[Any, Any]) -> Message:
-    """Reply to `nucfl.strategies.calibrate` with sums over two separate (logits, labels) pairs."""
+    """Reply to `nucfl.strategies.calibrate` with sums over two separate (logits, labels) pairs.
+
+    >>> from flwr.clientapp import ClientApp
+    >>> from nucfl.client import answer
+    >>> app = ClientApp()
+    >>> holdout = test = [[2.0, 0.0]] * 400, [0, 0, 0, 1] * 100  # real ones must not share rows
+    >>> @app.query("calibrate")
+    ... def reply(message, context):
+    ...     return answer(message, holdout, test)
+    """
     if ENVELOPE not in message.content:
         raise InputError("This message did not come from nucfl.strategies.calibrate.")
     answers = {}

@@ -108,7 +108,17 @@ def effective_steps(steps: int, momentum: float) -> float:
 
 
 class Algorithm(Settings):
-    """Subclass it, and declare your settings as fields: they become keys of [strategy]."""
+    """Subclass it, and declare your settings as fields: they become keys of [strategy].
+
+    >>> from nucfl.strategies import Algorithm
+    >>> class Damped(Algorithm):
+    ...     share: float = 0.5
+    ...
+    ...     def finish(self, state, weights, sums, this):
+    ...         return weights - self.share * sums.mean("change"), state
+    >>> Damped.additive  # so it runs under masks
+    True
+    """
 
     extras: ClassVar[tuple[str, ...]] = ()  # the vectors that `conclude` sends
     queries: ClassVar[tuple[type[Query], ...]] = ()  # what `after_training` asks

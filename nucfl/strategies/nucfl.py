@@ -31,7 +31,12 @@ def half_precision(update: Vector) -> Vector:
 
 
 class NUCFL(Strategy):
-    """Wraps any strategy. Clients add the penalty with `nucfl.client.Penalty`."""
+    """Wraps any strategy. Clients add the penalty with `nucfl.client.Penalty`.
+
+    >>> from flwr.serverapp.strategy import FedAvg
+    >>> from nucfl.strategies import NUCFL
+    >>> strategy = NUCFL(FedAvg(fraction_evaluate=0), loss="mdca", weight="cosine")
+    """
 
     def __init__(
         self,

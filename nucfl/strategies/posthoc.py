@@ -68,6 +68,11 @@ def calibrate(
     """Fit `temperature` on the nodes' holdouts, and measure `raw` and `calibrated` on their tests.
 
     The nodes reply from `@app.query("calibrate")` with `nucfl.client.answer`.
+
+    >>> from nucfl.strategies import calibrate
+    >>> def report(grid, arrays):
+    ...     measured = calibrate(grid, arrays)
+    ...     return measured["temperature"], measured["calibrated"]["ece"]
     """
     nodes = _Nodes(grid, arrays, timeout)
     config = validate(Config, {"evaluation": {"bins": bins}})

@@ -184,7 +184,9 @@ def fit_temperature(logits: Any, labels: Any) -> float:
     from 0. Rows with no error have no minimum, so their T is shrunk toward 1. A RuntimeWarning
     says so, or why T stops at a bound.
 
-    >>> round(fit_temperature([[np.log(9), 0]] * 4, [0, 0, 0, 1]), 6)
+    >>> from math import log
+    >>> from nucfl.calibration import fit_temperature
+    >>> round(fit_temperature([[log(9), 0]] * 4, [0, 0, 0, 1]), 6)
     2.0
     """
     temperature, warning = usable_temperature(*check_scores(logits, labels, "logits"))
