@@ -11,7 +11,7 @@ run: .venv/ready
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
-# These spend much of their time waiting for other processes, so three share two cores.
+# Many of these spend their time waiting for other processes, so three share two cores.
 test-slow: .venv/ready
 	$(BIN)/pytest -q -n 3 --dist worksteal -m slow
 

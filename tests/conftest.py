@@ -26,6 +26,14 @@ def row_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def unflushed():
+    """Flushing to the disk would be a tenth of the tests' time, and no power is cut here."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
     """Each test's sites start with no keys, approvals or ledger, and leave the user's alone."""

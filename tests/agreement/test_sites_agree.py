@@ -130,6 +130,7 @@ def test_a_small_site_is_found_too(study, stop_of, size, spoil):
     assert list(stop_of(study(spoil, sizes=(300, size, 300))).by_site) == ["y"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names", [{"ill": "sick", "well": "well"}, {"ill": "case", "well": "control"}]
 )
@@ -149,6 +150,7 @@ def test_unlike_but_honest_sites_run_without_a_word(study, run):
     assert run(study(older_men)).summary["notes"] == []
 
 
+@pytest.mark.slow
 def test_a_measurement_that_is_always_zero_at_a_site_is_missing_there(study, run, tmp_path):
     mended = run(study(column("glucose", lambda v: 0 * v)), tmp_path / "mended")
     assert "glucose is mostly 0 at y" in mended.summary["notes"][0]

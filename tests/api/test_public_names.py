@@ -26,6 +26,7 @@ def run_example(path):
     return example.globs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NAMES)
 def test_a_public_name_is_listed_and_its_example_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -136,6 +136,7 @@ def shrunk(logits, labels):
     return exact, shrink_temperature(exact, slopes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.4, 1.2, 3])
 @pytest.mark.parametrize("rows", [10, 60, 400])
 def test_the_shrunk_temperature_is_the_posterior_mode(outputs, rows, temperature):

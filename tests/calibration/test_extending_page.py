@@ -23,6 +23,7 @@ def prior(monkeypatch):
     monkeypatch.setitem(POSTHOC_METHODS, *re.search(r'`"(\w+)": "([\w:]+)"`', PAGE).groups())
 
 
+@pytest.mark.slow
 def test_it_reaches_the_sites_logs_and_the_report(run, real_sites):
     result = run({"posthoc.method": "prior"}, engine=(sites := real_sites()))
     assert sum("observed and expected rows by class" in line for line in sites.logs["a"]) == 20

@@ -47,6 +47,7 @@ def test_it_costs_no_extra_exchange(run, monkeypatch):
     assert len(exchanges) == 2 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign, lr, spread", [(1, 0.1, 0.5), (-1, 0.0005, 4)])
 def test_it_pushes_confidence_towards_accuracy_from_either_side(run, rows, sign, lr, spread):
     sites = [rows(name, 100, seed, spread=spread) for seed, name in enumerate("xy")]

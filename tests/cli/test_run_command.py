@@ -50,6 +50,7 @@ def test_a_run_writes_its_folder_and_its_config_repeats_it(cli, tmp_path):
     assert probs.shape == (3, 10) and np.allclose(probs.sum(1), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flag, needs_ray",
     [

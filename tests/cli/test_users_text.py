@@ -48,6 +48,7 @@ def patients(seed, rows=300):
     return pd.DataFrame(columns)
 
 
+@pytest.mark.slow
 def test_no_command_lets_a_name_act_on_the_terminal_or_start_a_line(command, monkeypatch):
     files = [f"a{FORGED}.csv", f"b{TITLE}.csv", "new.csv"]
     for seed, name in enumerate(files):
@@ -77,6 +78,7 @@ def test_ordinary_text_in_any_script_is_left_alone():
     assert visible("a\tb\r\x00" + os.fsdecode(b"\xe9")) == r"a\tb\r\x00\xe9"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_names_that_are_not_utf8_train_and_are_spelt_out_in_predictions(command, monkeypatch):
     # pytest would keep the log's raw records, which its workers cannot send.

@@ -34,6 +34,7 @@ def test_an_unexpected_error_leaves_as_its_type_alone(run, rows, real_sites, cap
     assert "4711" not in str(raised.value) + str(sites.logs) and "4711" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "share, expected",
     [
@@ -56,6 +57,7 @@ def test_a_server_cannot_widen_a_sites_policy(run, real_sites, monkeypatch, shar
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", ["none", "statistics"])
 def test_the_log_has_a_line_for_each_reply_with_its_size_and_its_loss(run, real_sites, share):
     sites = real_sites()
@@ -99,6 +101,7 @@ def test_a_simulation_stops_where_every_real_site_would_refuse(run, caplog):
     assert "A real site would refuse this plan. c:" in caplog.text
 
 
+@pytest.mark.slow
 def test_min_rows_withholds_each_sum_over_fewer(run, real_sites):
     sites = real_sites()
     sites.start("a", min_rows=12, share="samples")  # 12 rows in its holdout, and 12 to test
@@ -123,6 +126,7 @@ def test_min_rows_removes_a_small_class_from_ccvrs_moments(run, real_sites):
     assert not sent["products"][withheld].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_no_cell_is_in_any_reply_or_log_whatever_the_server_names(run, real_sites, tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -212,6 +216,7 @@ def test_the_penalty_record_is_the_one_that_the_site_trains_with(run, real_sites
     assert (record["loss"], record["scale"]) == ("mdca", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model, times", [("toys:partly_frozen", 1), ("toys:pretrained", 0)])
 def test_frozen_tensors_travel_once_or_not_at_all(run, real_sites, model, times):
     result = run({"model.name": model}, engine=(sites := real_sites()))

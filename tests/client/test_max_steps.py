@@ -9,6 +9,7 @@ from nucfl.protocol.records import ARRAYS, EFFECTIVE_STEPS, METRICS, from_record
 ALL_ROWS = {"data.holdout": 0, "data.test": 0, "training.keep": "last", "posthoc.method": "none"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fedavg", "fedprox", "fednova", "scaffold", "feddyn"])
 def test_a_cap_of_one_epochs_steps_is_one_epoch(run, real_sites, name):
     settings = {**ALL_ROWS, "strategy.name": name}
@@ -37,6 +38,7 @@ def test_fednova_gives_a_slow_site_its_whole_weight(run, real_sites):
     np.testing.assert_allclose(after, start - mean_steps * direction, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [32, 8])
 def test_a_slow_site_joins_a_masked_sum(run, real_sites, bits):
     def train(masks):

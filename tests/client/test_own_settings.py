@@ -34,6 +34,7 @@ def start(tmp_path, base, real_sites, monkeypatch):
     return go
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "own", "other"),
     [
@@ -59,6 +60,7 @@ def test_a_run_with_another_value_is_refused_before_anything_leaves(
     assert "a" in run({"rounds": 1, key: own}, engine=sites).history[0]["clients"]
 
 
+@pytest.mark.slow
 def test_its_epsilon_binds_each_run_and_their_total(run, start):
     sites = start("--set", "privacy.epsilon=2")
     for changes in ({}, PRIVATE | {"privacy.epsilon": 3}):
@@ -104,6 +106,7 @@ def test_a_studys_file_may_hold_the_servers_own_keys(run, start):
     assert "a" in run({"rounds": 1}, engine=sites).history[0]["clients"]
 
 
+@pytest.mark.slow
 def test_a_runs_own_config_and_a_stricter_epsilon_are_accepted(run, start):
     fedprox = {"rounds": 1, "strategy.name": "fedprox"}
     sites = start(config=(run(fedprox).path / "config.toml").read_text())

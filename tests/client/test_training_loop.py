@@ -3,6 +3,7 @@ import pytest
 import torch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["ZeroesItsGradients", "MovesItsWeights", "Masked"])
 @pytest.mark.parametrize("name", ["scaffold", "fedsam", "fedmr"])
 def test_a_models_habits_change_nothing(run, model, name):

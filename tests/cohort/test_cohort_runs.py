@@ -46,6 +46,7 @@ def launch(sites, out, **changes):
     return sites.launch(config, out).summary.model_dump()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("visits", "masks"), [(1, "updates"), (3, False), (2, True)])
 def test_the_table_equals_pandas(tmp_path, visits, masks):
     tables = {name: hospital(500, seed, visits) for seed, name in enumerate("abcd")}
@@ -103,6 +104,7 @@ def test_a_real_site_keeps_its_table_and_the_rows_that_give_its_metrics(tmp_path
     assert not (tmp_path / "run/splits.csv").exists()
 
 
+@pytest.mark.slow
 def test_the_server_is_not_told_whom_the_guard_or_the_limit_left_out(tmp_path):
     tables = {"a": hospital(400, 0), "b": hospital(400, 1)}
     changes = {"privacy.secure_aggregation": "updates", "data.limit": 399}

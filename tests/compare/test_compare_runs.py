@@ -144,6 +144,7 @@ def test_a_sweep_from_before_shrinking_goes_on_only_with_the_exact_fit(out, tmp_
         compare(written(tmp_path, SWEEP), out)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_an_earlier_release_began_keeps_its_defaults(tmp_path):
     sweep = written(tmp_path, f"{BASE}[methods]\nplain = {{}}")
     earlier = ["model.name=mlp", "training.keep=last", "posthoc.method=temperature", "rounds=1"]

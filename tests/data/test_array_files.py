@@ -131,6 +131,7 @@ def test_missing_foreign_and_oversized_files(tmp_path, monkeypatch):
         read_site(path, ReadOptions())
 
 
+@pytest.mark.slow
 def test_any_damaged_byte_is_an_input_error_or_harmless(tmp_path):
     path = npz(tmp_path, x=X[:2, 0], y=Y[:2])
     whole, expected = path.read_bytes(), read_site(path, ReadOptions()).fingerprint()

@@ -105,6 +105,7 @@ def test_near_names(name, heading, is_near):
     assert bool(find_near(name, [heading])) == is_near
 
 
+@pytest.mark.slow
 def test_an_absent_column_and_a_mapping_give_the_model_of_tidy_files(run, save):
     a, b, c = map(patients, range(3))
     tidy = run({"data.sites": save(a=a, b=b, c=c.assign(lactate=np.nan))})
@@ -148,6 +149,7 @@ def test_the_federations_model_does_not_misread_a_mapped_sites_rows(run, save):
         model.predict_proba(path)
 
 
+@pytest.mark.slow
 def test_a_private_site_may_map_its_label_and_lack_a_test(run, save, real_sites):
     odd = in_mmol(patients(1)).drop(columns="lactate").rename(columns={"label": "died"})
     sites = real_sites(save(a=patients(0), b=odd))
@@ -165,6 +167,7 @@ def test_a_small_sites_own_coding_does_not_pass_as_rare_values(run, save):
         run({"data.sites": save(a=patients(0), b=patients(1), c=small)})
 
 
+@pytest.mark.slow
 def test_a_real_sites_mapping_stays_there_and_serves_its_own_model(run, save, real_sites, tmp_path):
     a, b = patients(0), patients(1)
     sites = real_sites(save(a=a, b=in_mmol(b)))

@@ -23,6 +23,7 @@ CLEAN = [[61, 0.1, -9, None], [1, 2.5, 4.0, float("nan")], ["yes", " No ", "Unkn
 ODD = ["", "n/a", "1,5", "04", "maybe", True, 1e39, float("inf"), 3, pd.NA, pd.Timestamp(0)]
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     st.lists(st.tuples(*(st.sampled_from(4 * own + ODD) for own in CLEAN)), min_size=1, max_size=2),

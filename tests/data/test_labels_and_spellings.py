@@ -201,6 +201,7 @@ def test_a_run_of_an_earlier_release_keeps_its_reading_of_a_list():
     assert rows.columns[-1].categories == ["aa"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [

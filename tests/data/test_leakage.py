@@ -114,6 +114,7 @@ def test_sites_of_one_class_each_are_not_taken_to_leak():
     assert not read_frame(frame[frame.label == 1].drop(columns="site")).findings
 
 
+@pytest.mark.slow
 def test_chance_finds_nothing_among_thousands_of_columns_and_a_copy_is_still_seen():
     x, y = np.random.default_rng(0).poisson(0.7, (60, 5000)), np.arange(60) % 2
     assert not read(InMemory((x, y)), ReadOptions()).findings

@@ -215,6 +215,7 @@ def test_typed_numbers_keep_their_value_beside_german_text(read, writer):
     assert read(buffer.getvalue()).x[0].tolist() == pytest.approx([9.171, 9171, 0.5])
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.lists(st.floats(width=32, allow_infinity=False), max_size=8), st.sampled_from(".,"))
 def test_numbers_that_pandas_wrote_come_back_exactly(tmp_path_factory, numbers, decimal):

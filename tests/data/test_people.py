@@ -241,6 +241,7 @@ def test_folders_that_may_be_kinds_are_asked_about(tmp_path):
     assert read_site(tmp_path, ReadOptions(group="none")).groups is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "is_grouped"),
     [
@@ -274,6 +275,7 @@ def test_a_validation_set_is_the_test_set_if_there_is_none(tmp_path):
         assert read_simulated_data(Data(**source, confirm=["*"]), 0).test is None
 
 
+@pytest.mark.slow
 def test_a_run_is_the_same_with_found_and_named_groups_and_at_real_sites(run, real_sites, save):
     rng = np.random.default_rng(0)
 
@@ -295,6 +297,7 @@ def test_a_run_is_the_same_with_found_and_named_groups_and_at_real_sites(run, re
     assert found.summary["coefficients"][1]["se"] > 1.6 * rows[1]["se"]
 
 
+@pytest.mark.slow
 def test_intervals_allow_for_groups_that_only_one_site_or_the_test_set_has(run, save):
     def visits(name, first, each):
         who = np.repeat(np.arange(first, first + 200), each)

@@ -41,6 +41,7 @@ def save(tmp_path, text, encoding):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", WESTERN)
 def test_western_text_passes_word_by_word(tmp_path, text):
     for part in (text, *(f"{word} x" for word in text.split(" "))):

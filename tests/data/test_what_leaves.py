@@ -64,6 +64,7 @@ def hostile_settings(rng, frame):
     return ReadOptions(label=label, **settings)
 
 
+@pytest.mark.slow
 def test_no_cell_leaves_in_a_fault_and_no_private_cell_in_a_schema(tmp_path):
     rng, path, outcomes = np.random.default_rng(0), tmp_path / "site.csv", Counter()
     keys = {None, *(f"data.{key}" for key in ReadOptions.model_fields)}

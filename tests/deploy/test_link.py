@@ -152,6 +152,7 @@ def test_a_site_that_dies_half_way_through_its_reply_gets_the_message_again(
         link.dismiss()
 
 
+@pytest.mark.slow
 def test_records_that_are_not_arrays_may_exceed_the_size_of_a_request(kits, link):
     large = {"bytes": np.random.default_rng(0).bytes(wire.MAX_REQUEST_BYTES + 1), "n": 3}
     content = RecordDict({"large": ConfigRecord(large), "small": ConfigRecord({"a": "b"})})

@@ -72,6 +72,7 @@ def test_no_count_shows_the_few_people_who_lie_furthest_out(tmp_path):
     assert not changed.count_gaps(5)["lacking"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", [None, "north"])
 def test_the_onnx_graph_decides_as_predict_does(tmp_path, site):
     def draw(count, seed):

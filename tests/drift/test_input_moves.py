@@ -102,6 +102,7 @@ def test_one_patients_many_rows_are_not_a_move(hospitals):
     assert moved(nucfl.load(hospitals, "north"), pd.concat([new, oldest])) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("floor", [1, 10])
 def test_no_unlucky_reference_keeps_alarming(hospitals, floor):
     model = nucfl.load(hospitals)

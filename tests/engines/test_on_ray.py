@@ -64,6 +64,7 @@ def test_blocks_give_the_same_weights_on_any_workers_as_sites_one_by_one(run, ro
             assert ours["clients"][name] == pytest.approx(site, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "expected"), [(268, [2] * 16), (267, [])])
 def test_a_large_model_is_not_summed_in_blocks(run, rows, monkeypatch, limit, expected):
     sizes = record_block_sizes(monkeypatch)
@@ -73,6 +74,7 @@ def test_a_large_model_is_not_summed_in_blocks(run, rows, monkeypatch, limit, ex
     assert sizes == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["nan", "raise"])
 def test_a_failing_site_costs_its_block_nothing(run, rows, monkeypatch, how):
     sites = [rows(f"s{index:02}", 8, index) for index in range(35)]
@@ -97,6 +99,7 @@ def test_a_run_reaches_the_start_of_ray_before_it_loads_pytorch(tmp_path):
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 10
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_weights_as_inline_and_listens_on_loopback(run):
     addresses = set()
     started = run({**STATEFUL, "rounds": 1})

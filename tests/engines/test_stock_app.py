@@ -49,6 +49,7 @@ def stock_weights(paths, strategy, make_model):
 FULL_BATCH = {"training": {"batch_size": 1000, "epochs": 4}, "data": {"holdout": 0, "test": 0}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [{}, {"loss": "mdca", "weight": "cosine", "scale": 3}], ids=str)
 @pytest.mark.parametrize("name", ["FedAvg", "FedProx", "FedNova", "Scaffold", "FedDyn"])
 def test_the_product_equals_a_stock_app(run, base, name, penalty):

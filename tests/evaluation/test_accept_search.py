@@ -61,6 +61,7 @@ def test_the_order_of_the_tests_does_not_depend_on_the_labels():
     assert np.array_equal(first.shares, second.shares)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "per_class", "floor"), [(2, True, 1), (2, True, 5), (2, False, 1), (3, True, 1)]
 )

@@ -67,6 +67,7 @@ def test_the_log_losses_are_those_of_the_pooled_rows(classes, positive):
     assert found["regression"].gain_interval == pytest.approx(tuple(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("people", "base", "visits"), [(80, -1, 1), (600, -3.5, 1), (300, -2, 3)])
 def test_the_interval_of_the_lead_over_the_prevalence_holds(people, base, visits, monkeypatch):
     def measure(seed, count, floor):

@@ -186,6 +186,7 @@ def estimates(risks, events, groups=None):
     return {k[:-9]: (found[k[:-9]], found[k]) for k in found if k.endswith("_interval")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "visits", "base"), [(150, 4, -1), (600, 3, -3.3)])
 def test_intervals_cover_when_a_patients_rows_are_alike(count, visits, base):
     rng, trials = np.random.default_rng(1), 150

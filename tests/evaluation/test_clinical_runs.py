@@ -79,6 +79,7 @@ def test_metrics_by_site_and_subgroup_are_those_of_the_pooled_rows(run):
     assert [clinical["subgroups"]["origin"][name] for name in ("isle", "west")] == [None, None]
 
 
+@pytest.mark.slow
 def test_masks_give_the_same_metrics_and_the_page_says_why_no_site_has_any(run, monkeypatch):
     changes = {"evaluation.subgroups": ["sex"], "data.ignore": ["origin"], "data.group": "patient"}
     plain, masked = run(changes), run({**changes, "privacy.secure_aggregation": True})
@@ -147,6 +148,7 @@ def test_a_bad_setting_is_refused_before_training(run, changes, cause):
         run(changes, on_round=pytest.fail)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_real", [False, True])
 def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
     run, real_sites, base, monkeypatch, is_real
@@ -183,6 +185,7 @@ def test_an_external_site_shapes_nothing_and_is_measured_on_all_its_rows(
             run(changes, out=result.path, resume=True)
 
 
+@pytest.mark.slow
 def test_an_external_site_that_is_away_is_named_and_asked_again_on_a_resume(run, real_sites):
     sites, changes = real_sites(), {"evaluation.external": ["c"], "strategy.timeout": 0.3}
     sites.offline.add("c")
@@ -194,6 +197,7 @@ def test_an_external_site_that_is_away_is_named_and_asked_again_on_a_resume(run,
     assert "not evaluated" not in " ".join(again["notes"])
 
 
+@pytest.mark.slow
 def test_a_guarantee_that_fails_a_rare_class_is_warned_of_and_then_protects_it(
     run, base, tmp_path, capsys
 ):

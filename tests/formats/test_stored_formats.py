@@ -38,6 +38,7 @@ def test_a_stored_run_gets_its_report(stored):
     assert "north" in write_report(stored).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_stored_checkpoint_resumes_to_the_weights_that_its_release_reached(stored, tmp_path):
     before = RunFolder(stored).history()
     changes = {"rounds": 4, "data.sites": write_sites(tmp_path)}
@@ -57,6 +58,7 @@ def test_a_newer_format_is_refused_by_name(stored):
         nucfl.load(stored)
 
 
+@pytest.mark.slow
 def test_tiny_simulated_sites_keep_their_columns_of_numbers(tmp_path):
     data = {"source": write_sites(tmp_path)[0], "clients": 20, "partition": "iid"}
     summary = nucfl.run({"rounds": 1, "data": data}, tmp_path / "run", "inline")

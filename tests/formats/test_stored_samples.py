@@ -70,6 +70,7 @@ def test_a_model_gives_the_same_probabilities_sets_and_decisions(command, expect
     assert probs[:, 0] == pytest.approx(pd.read_csv(f"expected/{expected}.csv")["p_ill"], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "words"), [("run", "south"), ("site", "north"), ("private-finished/run", "psilon")]
 )
@@ -78,6 +79,7 @@ def test_a_folder_gets_its_report(command, folder, words):
     assert words in Path(folder, "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_with_its_state_its_pressure_and_its_best_round():
     stored = read_rounds("run/rounds.jsonl")
     assert read_json("run/summary.json")["kept_round"] < len(stored) and stored[-1]["pressure"]
@@ -91,6 +93,7 @@ def test_a_finished_run_goes_on_with_its_state_its_pressure_and_its_best_round()
         assert now["metrics"] == pytest.approx(before["metrics"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_finished_run_still_knows_the_weights_of_its_best_round():
     before = weights_of("run")
     nucfl.run({"decision.coverage": 0.7}, "run", "inline", resume=True)
@@ -136,6 +139,7 @@ def private_sites(sample, **policy):
     return sites
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", ["private-stopped", "private-finished"])
 def test_a_ledgers_spent_budget_still_counts(run, sample):
     with pytest.raises(nucfl.InputError, match=r"privacy budget .*privacy\.epsilon"):
@@ -143,6 +147,7 @@ def test_a_ledgers_spent_budget_still_counts(run, sample):
     run(PRIVATE | {"privacy.epsilon": 1}, engine=private_sites(sample, epsilon=3))
 
 
+@pytest.mark.slow
 def test_a_stopped_private_run_resumes_to_its_end_and_pays_nothing_twice(run):
     """Had the sites paid again for round 2, they would have nothing left for round 3."""
     sites = private_sites("private-stopped", epsilon=2)
@@ -189,6 +194,7 @@ def test_identity_keys_and_a_roster_keep_their_fingerprint(command, kits):
     assert command("roster", "kits/server", *lines) == fingerprint
 
 
+@pytest.mark.slow
 def test_a_masked_run_killed_before_unmasking_resumes_to_the_unbroken_weights(run, command, kits):
     for name in SITES:
         command("identity", f"kits/{name}", "--made-here")

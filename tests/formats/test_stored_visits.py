@@ -17,6 +17,7 @@ def samples(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("ede32cb-visits"), tmp_path / "s"))
 
 
+@pytest.mark.slow
 def test_a_simulation_resumes_with_its_own_split_and_inputs():
     nucfl.run({"rounds": 3}, "simulated", "inline", resume=True)
     assert weights_of("simulated") == pytest.approx(np.loadtxt("simulated-resumed.txt"), abs=1e-5)

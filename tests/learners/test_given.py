@@ -70,6 +70,7 @@ def test_the_recalibration_is_judged_on_other_rows_and_each_site_corrects_it(fin
     assert risks.mean() == pytest.approx(new.died.mean(), abs=0.025)
 
 
+@pytest.mark.slow
 def test_the_report_leads_with_the_model_as_given(finished, capsys):
     run, summary, _ = finished
     write_report(run)
@@ -82,6 +83,7 @@ def test_the_report_leads_with_the_model_as_given(finished, capsys):
         assert not [w for w in ("Trained at", "Training", " round", "β", "As trained") if w in text]
 
 
+@pytest.mark.slow
 def test_the_result_is_used_as_any_model_is(finished, tmp_path):
     run, summary, _ = finished
     model, scores = nucfl.load(run), np.array([0.02, 0.3, 0.9])
@@ -98,6 +100,7 @@ def test_the_result_is_used_as_any_model_is(finished, tmp_path):
     assert adapt_model(run, tmp_path / path, tmp_path / "east", [])[0].correction
 
 
+@pytest.mark.slow
 def test_without_a_holdout_every_row_is_a_test_row(tmp_path):
     tables = three_sites(500)
     summary = go({**RISK, "data.sites": write(tmp_path, tables), "data.holdout": 0}, tmp_path / "r")
@@ -151,6 +154,7 @@ def test_what_is_no_risk_of_the_outcome_stops(tmp_path, change, words, is_one_fi
         go({**RISK, **data}, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_risk_of_the_first_class_and_guarantees(tmp_path):
     tables = {name: t.assign(died=1 - t.died) for name, t in three_sites(800).items()}
     study = {**RISK, "data.sites": write(tmp_path, tables), "evaluation.positive": "0"}
@@ -174,6 +178,7 @@ def test_what_cannot_work_is_refused_at_the_start(changes, words):
         load_config({**RISK, **changes})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", ["updates", True])
 def test_real_sites_give_the_same_figures_and_keep_their_own(tmp_path, real_sites, masks):
     tables = three_sites(300)
@@ -202,6 +207,7 @@ def test_real_sites_give_the_same_figures_and_keep_their_own(tmp_path, real_site
     assert "275 rows" in "\n".join(check_file(tmp_path / paths[1], config, 5))
 
 
+@pytest.mark.slow
 def test_no_site_shows_its_holdout_by_subtraction(tmp_path):
     tables = three_sites(600) | {f"small{n}": patients(56, 10 + n) for n in range(12)}
     summary = go({**RISK, "data.sites": write(tmp_path, tables)}, tmp_path / "run")

@@ -104,6 +104,7 @@ def start(real_sites, paths, **policy):
     return sites
 
 
+@pytest.mark.slow
 def test_a_real_site_knows_its_rows_and_checks_the_hash(tables, tmp_path, real_sites, monkeypatch):
     paths = write(tmp_path, {"a": patients(300, 1), "b": patients(300, 2)})
     start(real_sites, paths).launch(load_real_config(FIRST), tmp_path / "first")

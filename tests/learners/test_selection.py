@@ -78,6 +78,7 @@ def test_under_a_floor_the_sums_are_rounded(overconfident):
     assert not (sums["loss"] * 16 % 1).any() and loss == pytest.approx(exact, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_kept_round_is_the_last_within_noise_of_the_lowest_loss(run, base):
     halves = [
         split_holdout(split_site(read_site(Path(p), ReadOptions()), n, 0, 0.5, 0.2).holdout, 0)[0]
@@ -95,6 +96,7 @@ def test_the_kept_round_is_the_last_within_noise_of_the_lowest_loss(run, base):
     assert np.array_equal(best.vector, vectors[kept])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"strategy.fraction": 0.7}])
 def test_a_resume_may_add_rounds_and_guarantees(run, changes):
     then = OVERFITS | changes | {"decision.coverage": 0.5}
@@ -136,6 +138,7 @@ def test_a_site_answers_only_if_both_halves_keep_the_floor(run, rows, real_sites
     assert [n for n in "abc" if "selection" in dict(sites.answers(n))] == ["b", "c"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -195,6 +198,7 @@ def new_loss(result, interaction):
     return log_loss(rows.label, nucfl.load(result.path).predict_proba(rows.drop(columns="label")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fedavg", "scaffold", "fedmr", "fedcross", "ccvr"])
 def test_a_network_that_finds_an_interaction_is_kept(run, table, name):
     result = run(table(3, **{"strategy.name": name, "data.share": "samples"}))
@@ -204,6 +208,7 @@ def test_a_network_that_finds_an_interaction_is_kept(run, table, name):
     assert new_loss(result, 3) < 0.56  # no regression gets under 0.65
 
 
+@pytest.mark.slow
 def test_a_last_layer_that_was_retrained_for_the_worse_is_undone(run, table):
     harmful = {"strategy.name": "ccvr", "strategy.head_lr": 5.0, "data.share": "samples"}
     result = run(table(3, **harmful))
@@ -211,6 +216,7 @@ def test_a_last_layer_that_was_retrained_for_the_worse_is_undone(run, table):
     assert np.array_equal(result.vector, run(table(3)).vector)
 
 
+@pytest.mark.slow
 def test_a_useless_network_is_given_up_and_leaves_the_regression(run, table, monkeypatch):
     monkeypatch.setattr("nucfl.learners.selection.PATIENCE_STEPS", 60)  # five rounds' steps
     result = run(table(0, rounds=30))
@@ -224,6 +230,7 @@ def test_a_useless_network_is_given_up_and_leaves_the_regression(run, table, mon
     assert longer == summary
 
 
+@pytest.mark.slow
 def test_under_keep_last_every_round_runs_and_the_share_is_still_judged(run, table, monkeypatch):
     monkeypatch.setattr("nucfl.learners.selection.PATIENCE_STEPS", 1)
     summary = run(table(0, **LAST)).summary
@@ -243,6 +250,7 @@ def test_a_network_that_no_site_has_the_rows_to_judge_is_soon_given_up(run, tabl
     assert any("could be checked" in note for note in summary["notes"])
 
 
+@pytest.mark.slow
 def test_real_sites_give_the_network_of_a_simulation(run, table, real_sites):
     settings = table(3, rounds=3, privacy={"min_rows": 5, "secure_aggregation": "updates"})
     sites = real_sites(settings["data.sites"])

@@ -64,6 +64,7 @@ def test_a_timm_model_gives_the_features_that_timm_gives(make, tmp_path):
     np.testing.assert_array_equal(picture_features(rebuilt(larger)), picture_features(larger))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["vit", "resnet", "clip"])
 def test_an_image_model_of_transformers_gives_its_own_features(family, tmp_path):
     import transformers as hf

@@ -76,6 +76,7 @@ def test_real_sites_train_a_head_as_the_simulation_does(run, real_sites, resnet,
     assert largest < (resnet / "model.safetensors").stat().st_size / 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, FINETUNE], ids=["frozen", "finetuned"])
 def test_a_site_that_gets_its_model_late_has_the_backbone_in_it(
     changes, run, real_sites, resnet, tmp_path
@@ -110,6 +111,7 @@ def test_features_are_computed_once_and_again_for_a_changed_file(run, tmp_path, 
     assert sum(counts) == 61
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{}, {**FINETUNE, "data.augment": True}, {"model.backbone": None, "model.name": "linear"}],
@@ -142,6 +144,7 @@ def test_a_finished_model_predicts_without_its_backbones_folder(run, resnet, man
         np.testing.assert_allclose(model.predict_proba(source)[0, 0], table["p_ill"][2], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -177,6 +180,7 @@ def test_a_manifest_gives_subgroups(run, tmp_path):
     assert sum(metrics["rows"] for metrics in by_sex.values()) == trained.summary["raw"]["count"]
 
 
+@pytest.mark.slow
 def test_an_adapted_model_holds_the_backbone(run, tmp_path):
     trained, new = run({"rounds": 1}), Path(tiny.write_manifest(tmp_path, "new", 12, seed=6))
     _, summary = adapt_model(trained.path, new, tmp_path / "adapted", ["decision.coverage=0.8"])
@@ -188,6 +192,7 @@ def test_an_adapted_model_holds_the_backbone(run, tmp_path):
     assert [look.counted_before for look in looks] == [0, 36]
 
 
+@pytest.mark.slow
 def test_finetuning_moves_the_backbone_and_resumes_exactly(run, resnet):
     whole = run(FINETUNE)
     stopped = run({**FINETUNE, "rounds": 1})
@@ -197,6 +202,7 @@ def test_finetuning_moves_the_backbone_and_resumes_exactly(run, resnet):
             assert not np.array_equal(whole.weights[f"backbone.model.{name}"], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, FINETUNE], ids=["frozen", "finetuned"])
 def test_no_word_of_a_text_leaves(changes, notes, run, real_sites, bert, tmp_path):
     sites = allowing(real_sites(), bert)

@@ -79,6 +79,7 @@ def test_a_long_text_is_clipped_as_one_row(bert):
     assert norm == pytest.approx(1e-3, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{}, FINETUNE, {**FINETUNE, "strategy.name": "centralized"}],

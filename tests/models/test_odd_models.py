@@ -9,6 +9,7 @@ from nucfl.models.trial import try_model
 HARMLESS = ["Squeezes", "ReturnsATuple", "ReturnsANamedTuple", "ReturnsAnObject", "ReturnsADict"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [*HARMLESS, "EditsItsInput", "scripted"])
 def test_it_trains_as_the_plain_model_does_and_predicts_one_row(run, model):
     settings = {"strategy.name": "fedsam", "training.batch_size": 35}  # a last batch of one row
@@ -21,6 +22,7 @@ def test_it_trains_as_the_plain_model_does_and_predicts_one_row(run, model):
     assert (row == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model, words",
     [

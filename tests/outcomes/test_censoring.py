@@ -64,6 +64,7 @@ def test_the_figures_are_those_of_the_weighted_rows():
     assert cases.mean() + 0.02 < found.prevalence < cases[weights > 0].mean() - 0.02
 
 
+@pytest.mark.slow
 def test_intervals_allow_for_the_weights():
     found = [measure(followed(400, seed, leaves=400), floor=5) for seed in range(120)]
     assert 0.9 <= np.mean([own.slope_interval[0] < 1 < own.slope_interval[1] for own in found]) < 1

@@ -71,6 +71,7 @@ def test_each_finding_is_measured_on_its_known_rows(run, tmp_path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fednova", "scaffold", "feddyn"])
 def test_nucfl_trains_it_though_a_site_never_looks_for_one(run, tables, tmp_path, strategy):
     save(tmp_path, c=tables["c"].assign(effusion=None))
@@ -82,6 +83,7 @@ def test_nucfl_trains_it_though_a_site_never_looks_for_one(run, tables, tmp_path
     assert list(result.summary["findings"]["effusion"]["clinical"]["sites"]) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_lists_in_one_cell_give_the_same_model_as_columns(run, tmp_path):
     tables = {name: examined(400, seed, unknown=0) for seed, name in enumerate("abc")}
     tables["c"]["nodule"] = 0.0  # so no cell of that site names it
@@ -94,6 +96,7 @@ def test_lists_in_one_cell_give_the_same_model_as_columns(run, tmp_path):
     assert lists[risks].to_numpy() == pytest.approx(columns[risks].to_numpy(), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_finding_of_a_few_people_shapes_nothing_and_is_named_as_too_rare(run, tables, tmp_path):
     def fit(people):
         rare = {name: own.assign(**{"<b>rare": 0}) for name, own in tables.items()}
@@ -110,6 +113,7 @@ def test_a_finding_of_a_few_people_shapes_nothing_and_is_named_as_too_rare(run, 
     assert "<b>rare" not in write_report(result.path).read_text()
 
 
+@pytest.mark.slow
 def test_each_finding_has_its_own_threshold_in_predict_and_in_onnx(run, tmp_path):
     result = run({"decision.sensitivity": 0.8, "data.holdout": 0.5})
     found, card = nucfl.load(result.path).predict(NEW), nucfl.load(result.path).card
@@ -131,6 +135,7 @@ def test_each_finding_has_its_own_threshold_in_predict_and_in_onnx(run, tmp_path
     assert [check.name for check in checks if check.alarm] == ["Not flagged, though nodule"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", ["updates", True])
 def test_real_sites_each_correct_each_finding(run, base, real_sites, tables, tmp_path, masks):
     few = tables["b"].assign(nodule=tables["b"].nodule.where(tables["b"].index < 4))
@@ -152,6 +157,7 @@ def test_real_sites_each_correct_each_finding(run, base, real_sites, tables, tmp
     assert error_of(nucfl.load(run(study).path, "c"), [1.5, 0, 0]) == pytest.approx(own, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_it_is_monitored_and_adapted_by_finding(run, tmp_path):
     result, shift = run({"evaluation.external": ["c"]}), [0, 1.5, 0]
     assert result.summary["external"]["c"]["findings"]["nodule"]["clinical"]["auroc"] > 0.65
@@ -200,6 +206,7 @@ def test_texts_through_a_backbone(run, tmp_path):
     assert roc_auc_score(kinds[:80], found.predict_proba(tmp_path / "a.csv")) > 0.8
 
 
+@pytest.mark.slow
 def test_a_table_in_memory_is_cut_into_sites_and_resumed(tmp_path):
     study = {"data.label": NAMES, "data.clients": 6, "rounds": 1, "training.device": "cpu"}
     first = nucfl.run(study, tmp_path / "run", "inline", data=(table := examined(1500, 3)))

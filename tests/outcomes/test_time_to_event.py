@@ -44,6 +44,7 @@ def by_term(result, key):
     return {own["term"]: own[key] for own in result.summary["coefficients"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", [False, True])
 def test_the_regression_is_coxs_with_sites_as_strata(run, tables, tmp_path, masks):
     tables["b"] = followed(500, 7, level=2, shape=1.5).eval("age = age + 0.5")
@@ -73,6 +74,7 @@ def test_errors_allow_for_a_patients_repeated_rows(run, tables, tmp_path):
     assert by_term(grouped, "se") == pytest.approx(by_term(alone, "se"), rel=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, error", [("regression", 0.02), ("auto", 0.03), ("mlp", 0.04)])
 def test_the_true_risks_and_curves_are_recovered(run, name, error):
     result = run({"model.name": name, "rounds": 8})
@@ -100,6 +102,7 @@ def test_the_reports_equation_is_the_model(run):
     assert "A competing event counts as censoring" in page and "Odds ratio" not in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fednova", "scaffold", "feddyn"])
 def test_nucfl_trains_it_under_each_strategy(run, strategy):
     loss = "mdca" if strategy in ("fedprox", "scaffold") else "dca"
@@ -110,6 +113,7 @@ def test_nucfl_trains_it_under_each_strategy(run, strategy):
         assert not np.allclose(result.vector, run(study | {"calibration.loss": "none"}).vector)
 
 
+@pytest.mark.slow
 def test_a_resume_gives_the_same_model_and_keeps_its_horizon(run):
     study = {"model.name": "mlp", "training.epochs": 1, "training.keep": "last"}
     whole, first = run(study | {"rounds": 3}), run(study | {"rounds": 2})
@@ -165,6 +169,7 @@ def test_a_sites_own_model_has_its_own_baseline(run, tmp_path):
         assert errors[0] < 0.03 and errors[0] < errors[1] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", ["updates", True])
 def test_real_sites_give_a_simulations_model_and_keep_their_own(
     run, base, real_sites, tmp_path, masks
@@ -197,6 +202,7 @@ def test_an_external_site_and_a_servers_files_are_measured(run, tmp_path):
     assert "(external)" in write_report(result.path).read_text()
 
 
+@pytest.mark.slow
 def test_it_is_exported_adapted_and_monitored(run, tmp_path):
     result, sicker = run({"decision.threshold": 0.4}), {"level": 1.3}
     export_onnx(result.path, tmp_path / "model.onnx", "a")
@@ -231,6 +237,7 @@ def test_monitors_reference_is_of_all_rows_and_not_of_those_whose_outcome_is_kno
         assert monitor_file(result.path, Path(path), None, site, [])[0].outputs.distance < 0.05
 
 
+@pytest.mark.slow
 def test_a_second_horizon_is_not_measured_on_the_same_people(run, real_sites):
     sites = real_sites()
     for name in "abc":

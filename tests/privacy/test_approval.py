@@ -115,6 +115,7 @@ def test_an_approval_outlasts_restarts_and_resumes_but_not_a_change(run, sites, 
     assert run(QUICK | {"rounds": 2}, done.path, sites, resume=True).summary["rounds"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

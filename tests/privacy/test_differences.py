@@ -192,6 +192,7 @@ def test_a_raised_floor_is_a_difference(guarded):
     assert len(first[2] - second[2]) == 10
 
 
+@pytest.mark.slow
 def test_a_resume_with_other_subgroups_leaves_out_test_rows_alone(run, tmp_path):
     paths = save(tmp_path, a=patients(300, 1), b=patients(300, 2))
     sites, changes = floored_sites(paths, tmp_path), {"data.sites": paths}
@@ -228,6 +229,7 @@ def test_rows_that_are_alike_are_counted(guarded, caplog):
     assert "leaves out 9 people" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_choice_is_fixed_for_the_run(run, tmp_path):
     table, state = patients(200, 0), tmp_path / "state"
     run(engine=floored_sites(save(tmp_path, a=table), state))

@@ -86,6 +86,7 @@ def with_one_case(**values):
     return table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "is_refused"),
     [
@@ -120,6 +121,7 @@ def test_among_few_sites_a_class_of_one_gives_its_label_and_none_of_its_inputs(r
     np.testing.assert_allclose(bias, 0.3 * residuals.mean(0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_site_with_a_class_of_one_survives_a_lost_site_and_equals_a_simulation(run, tmp_path):
     paths = save(tmp_path, a=with_one_case(age=50), b=patients(60, 1), c=patients(60, 2))
     sites, changes = floored_sites(paths, tmp_path), WHOLE | {"data.sites": paths}
@@ -156,6 +158,7 @@ def test_a_column_of_mostly_zeros_under_a_detection_limit_keeps_its_values(run, 
     assert set(trained["troponin"]) == {0.5, *range(1, 13), 50}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", ["bc", "bcdefghij"])
 def test_the_scaling_sums_less_the_trained_inputs_leave_no_row(run, tmp_path, others):
     """One patient is of a class of their own, and one has the only troponin at their site."""
@@ -226,6 +229,7 @@ def test_a_batch_of_all_rows_but_one_does_not_make_the_model_that_row(run, tmp_p
     assert np.abs(np.corrcoef(unit, x)[0, 1:]).max() < 0.8
 
 
+@pytest.mark.slow
 def test_a_server_cannot_tell_who_is_in_which_batch(run, tmp_path, monkeypatch):
     """The order must rest on more than the server knows, which is the plan and the row count."""
     orders = []

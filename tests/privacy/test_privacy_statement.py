@@ -92,6 +92,7 @@ def test_a_second_accountant_agrees_with_the_reported_epsilon(run):
             assert epsilon == pytest.approx(statement["epsilon"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_default_data_gives_a_private_report_with_no_declarations(tmp_path):
     config = {"privacy.epsilon": 3, "rounds": 1, "training.epochs": 1, "data.clients": 2}
     nucfl.run(config | {"decision.max_error": 0.1}, tmp_path / "run", "inline")
@@ -102,6 +103,7 @@ def test_the_default_data_gives_a_private_report_with_no_declarations(tmp_path):
     assert "This model gives no guarantee" in page
 
 
+@pytest.mark.slow
 def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_sites, tmp_path):
     sites, out = real_sites([rows("a", 600)]), tmp_path / "own"
     sites.start("a", out=out, epsilon=5)
@@ -112,6 +114,7 @@ def test_a_site_fits_its_own_model_without_a_sum_and_marks_it(run, rows, real_si
     assert "have cost epsilon 2 and delta 1e-05 in all" in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("insists", [False, True])
 def test_a_site_that_did_not_insist_does_not_vouch_for_the_run(run, base, tmp_path, insists):
     kind, masks = (MaskedSites, MASKED) if insists else (RealSites, UPDATES)

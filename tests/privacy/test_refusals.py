@@ -109,6 +109,7 @@ def test_the_operator_sees_a_refusal_before_the_server_can(
     assert expected in words and "blurred by a few rows' worth of noise" in words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [{"min_clients": 2}, {"fraction": 0.2}])
 def test_one_persons_flag_does_not_train_in_a_small_sum_of_many_sites(run, tmp_path, strategy):
     tables = {name: patients(30, seed).assign(flag=0) for seed, name in enumerate("abcdefghij")}

@@ -241,6 +241,7 @@ def test_no_stored_figure_rests_on_under_ten_people(run, tmp_path):
     assert any("leaves out lactate, troponin" in note for note in result.summary["notes"])
 
 
+@pytest.mark.slow
 def test_onnx_treats_an_unnamed_category_as_predict_does(study, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     from nucfl.use.predict.export import export_onnx
@@ -265,6 +266,7 @@ def test_a_subgroups_level_is_named_only_for_five_people(run, tmp_path):
     assert description(sites, "a").subgroups == {"ward": ["east", "west"]}
 
 
+@pytest.mark.slow
 def test_a_simulation_of_the_same_files_gives_the_same_weights(run, tmp_path):
     a, b = patients(83, 0, visits=2), patients(81, 1)
     a.loc[0, "ward"], b.loc[:2, "age"] = "leprosy", np.nan
@@ -313,6 +315,7 @@ def test_a_small_site_that_names_no_class_fits_the_rest(told):
         merge_schemas({"a": small})
 
 
+@pytest.mark.slow
 def test_a_site_under_the_floor_changes_no_input(run, tmp_path):
     paths = save(tmp_path, a=patients(80, 0), b=patients(80, 1), tiny=patients(3, 2))
     results = run({"data.sites": paths}), run({"data.sites": paths[:2]})

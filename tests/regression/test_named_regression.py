@@ -51,6 +51,7 @@ def assert_equal(terms, pooled):
     np.testing.assert_allclose([*terms.ratio_interval], np.exp(pooled.conf_int()), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", [False, "updates", True])
 def test_it_equals_the_pooled_fit_in_the_columns_own_units(fit, table, masks):
     done = fit(table, {"privacy.secure_aggregation": masks})
@@ -193,6 +194,7 @@ def test_an_extreme_value_does_not_stop_the_fit(fit, table):
     assert_equal(done.terms, pooled)
 
 
+@pytest.mark.slow
 def test_too_many_terms_need_a_penalty(fit, table, tmp_path):
     noise = pd.DataFrame(np.random.default_rng(2).normal(size=(450, 150))).add_prefix("x")
     with pytest.raises(InputError, match=r"too many terms for its rows: 157 for 450.*penalty"):

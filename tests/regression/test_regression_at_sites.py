@@ -50,6 +50,7 @@ def in_sum(number, step, act):
     return before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["regression", "auto"])
 def test_real_sites_give_the_simulations_weights_and_no_sum_of_their_own(run, start, model):
     sites, study = start({"model.name": model})
@@ -60,6 +61,7 @@ def test_real_sites_give_the_simulations_weights_and_no_sum_of_their_own(run, st
     assert any("gradient and Hessian" in line and "masked" in line for line in sites.logs["a"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 def test_a_killed_server_resumes_to_the_unbroken_fit(run, start, tmp_path, step):
     sites, study = start({"model.name": "auto"})
@@ -77,6 +79,7 @@ def test_a_killed_server_resumes_to_the_unbroken_fit(run, start, tmp_path, step)
     np.testing.assert_allclose(resumed.vector, unbroken.vector, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_no_sum_is_opened_without_a_site_and_the_fit_goes_on_when_it_is_back(run, start, tmp_path):
     sites, study = start()
     sites.before = in_sum(4, "mask", lambda name: name == "c")
@@ -113,6 +116,7 @@ def test_a_latecomer_is_named_and_left_out_of_the_regression(run, start):
     assert "The regression is not fitted to c, which joined later." in summary["notes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model, is_shown", [("regression", True), ("auto", False)])
 def test_the_default_hessian_does_not_isolate_a_row(
     run, start, tables, monkeypatch, model, is_shown

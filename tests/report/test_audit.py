@@ -223,6 +223,7 @@ def test_the_brier_score_of_two_classes_is_marked_as_twice_the_usual_one(audit):
     assert float(shown) == pytest.approx(2 * brier_score_loss(ill, risks), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_audit_does_not_load_pytorch(tmp_path):
     np.savez(tmp_path / "x.npz", logits=np.eye(2)[[0, 1] * 20], labels=[0, 1, 1, 1] * 10)
     command = [sys.executable, "-X", "importtime", "-m", "nucfl", "audit", "x.npz"]

@@ -37,6 +37,7 @@ def audit(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_command_reports_risks_by_site_and_subgroup(frame, tmp_path, capsys):
     frame.to_csv(tmp_path / "outputs.csv", index=False)
     flags = ["--positive", "ILL", "--subgroup", "sex", "--site", "ward", "--out", tmp_path / "out"]

@@ -58,6 +58,7 @@ def follow_steps(page):
     return [command[1] for command in commands]
 
 
+@pytest.mark.slow
 def test_a_good_regression_has_no_warning_and_its_commands_work(run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save(tmp_path, new=patients(200, 7), labelled=patients(300, 9))
@@ -81,6 +82,7 @@ def test_a_good_regression_has_no_warning_and_its_commands_work(run, tmp_path, m
     assert follow_steps(page) == ["predict", "monitor"]
 
 
+@pytest.mark.slow
 def test_the_stages_add_up_on_the_servers_test_set(run, base, tmp_path):
     """Only a network can learn this outcome, which follows the product of two inputs."""
 
@@ -116,6 +118,7 @@ def test_a_model_of_no_use_is_not_offered_for_use(run, tmp_path, monkeypatch):
     assert follow_steps(page) == ["check"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_real", [False, True])
 def test_an_external_sites_column_of_zeros_is_read_as_missing(
     run, real_sites, base, tmp_path, is_real

@@ -31,6 +31,7 @@ def card_of(folder):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", card)).split())
 
 
+@pytest.mark.slow
 def test_a_risks_card_agrees_with_its_test_set_and_with_what_predict_refers(run, tmp_path):
     test, new = save(tmp_path, test=patients(150, 8), new=patients(120, 9))
     changes = {"data.test_source": test, "data.units": {"age": "years"}}
@@ -59,6 +60,7 @@ def test_a_risks_card_agrees_with_its_test_set_and_with_what_predict_refers(run,
     assert card.identity.model_id in words and done.summary["identity"]["model_id"] in words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes, said, unsaid",
     [

@@ -42,6 +42,7 @@ def work_out(equation, value_of):
     return risks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label, other", [("outcome", "three"), ("three", "outcome")])
 def test_the_pages_equation_gives_the_delivered_risks(run, base, capsys, label, other):
     done = run({"data.label": label, "data.ignore": [other]})

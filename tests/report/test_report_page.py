@@ -39,6 +39,7 @@ def wording(make_run, monkeypatch):
     return lambda **changes: words_of(write_report(make_run(**changes)))
 
 
+@pytest.mark.slow
 def test_a_real_run_ends_with_a_page_that_quotes_its_summary(tmp_path):
     settings = dict(matplotlib.rcParams)
     config = {"rounds": 3, "data.clients": 3, "data.holdout": 0.3, "decision.coverage": 0.8}
@@ -167,6 +168,7 @@ def test_one_test_row(wording, measured):
     assert "too few rows" in wording(**measured(1, rows=1))
 
 
+@pytest.mark.slow
 def test_a_thousand_sites_make_a_small_page(make_run):
     page = write_report(make_run([f"site-{n}" for n in range(1000)], rounds=20))
     assert "site-999 (worst)" in words_of(page)

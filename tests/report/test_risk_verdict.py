@@ -75,6 +75,7 @@ def test_a_small_hospital_whose_risks_are_too_low_is_named(positive):
     assert (of_run.warns, of_audit.warns) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_sound_model_is_seldom_said_to_be_wrong():
     verdicts = [
         verdict_on(None, **{str(n): predictions((trial, n), 100) for n in range(4)})

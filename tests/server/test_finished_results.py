@@ -51,6 +51,7 @@ def extend_and_break(run, path, monkeypatch, how):
         run(DECIDED | {"rounds": 5}, path, resume=True, on_round=on_round)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["interrupt", "sites fail", "full disk"])
 def test_a_broken_extension_leaves_the_results_and_can_be_finished(run, monkeypatch, how):
     path = run(DECIDED).path
@@ -62,6 +63,7 @@ def test_a_broken_extension_leaves_the_results_and_can_be_finished(run, monkeypa
     assert summary["rounds"] == 5 and results_in(path) == results_in(unbroken.path)
 
 
+@pytest.mark.slow
 def test_a_broken_extension_can_be_given_up(run, monkeypatch):
     path = run(DECIDED).path
     before, page = results_in(path), write_report(path).read_text()
@@ -122,6 +124,7 @@ def test_a_site_that_returns_cannot_cost_a_finished_private_run_its_metrics(run,
     assert results_in(done.path) == before and done.summary["raw"]["count"] == 12 + 18 + 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("away", [["temperature-gaps"], ["temperature-gaps", "noised-bins"]])
 def test_a_private_run_that_is_killed_at_its_end_resumes_from_the_sums_it_had(
     run, real_sites, tmp_path, monkeypatch, away
@@ -187,6 +190,7 @@ def test_a_private_site_that_has_lost_its_ledger_names_it(run, real_sites, home,
     assert "ledger" in result.history[1]["left_out"]["b"] and "ledger in its" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("can_log", [True, False])
 def test_a_sites_full_disk_is_named_on_both_sides(run, real_sites, monkeypatch, caplog, can_log):
     def fill(*_):
@@ -230,7 +234,7 @@ def test_running_out_of_memory_once_does_not_end_a_private_run(
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="MemoryError"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="out of memory"):
         patch.setattr("nucfl.client.local_round.train", fail)
         run(changes, tmp_path / "out", sites)
     assert run(changes, tmp_path / "out", sites, resume=True).summary["rounds"] == 1

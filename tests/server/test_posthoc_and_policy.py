@@ -114,6 +114,7 @@ def test_the_test_set_cannot_fit_the_temperature(run, rows):
         run({"posthoc.source": rows("copy", 50, 7), "data.test_source": rows("test", 50, 7)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fedcal", "histogram", "vector", "matrix", "isotonic", "bbq"])
 def test_the_saved_model_reproduces_each_methods_summary(run, rows, method):
     test = rows("test", 300, 8)

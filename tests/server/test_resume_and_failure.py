@@ -35,6 +35,7 @@ CHOICES = [{"strategy.name": name} for name in sorted(set(ALGORITHMS) - {"centra
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", CHOICES, ids=str)
 def test_a_resumed_run_equals_an_unbroken_one(run, tmp_path, choice):
     settings = {"rounds": 4, "data.share": "samples", "model.name": "toys:normed", **choice}
@@ -46,6 +47,7 @@ def test_a_resumed_run_equals_an_unbroken_one(run, tmp_path, choice):
     assert resumed.summary == unbroken.summary
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended(run):
     scaffold = {"strategy.name": "scaffold"}
     short = run({**scaffold, "rounds": 2})
@@ -54,6 +56,7 @@ def test_a_finished_run_can_be_extended(run):
     assert len(list(short.path.glob("checkpoint/sites/*/*/*"))) == 2 * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["server.safetensors", "rounds.jsonl"])
 def test_a_full_disk_loses_no_finished_round(run, tmp_path, monkeypatch, name):
     true_open, seen = Path.open, []

@@ -49,6 +49,7 @@ def test_a_shuffled_copy_of_another_sites_file_stops(notes_with):
         notes_with(lambda _: copy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fedavg", "fedmr"])
 def test_an_outsized_update_is_named_in_the_report(run, monkeypatch, name):
     def train(trainer, network, *rest, true=local_round.train):

@@ -20,6 +20,7 @@ def after(number, action):
     return lambda record: record["round"] == number and action()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dead", ["bc", "abc"])
 def test_the_final_questions_need_a_quorum_and_can_be_resumed(run, real_sites, tmp_path, dead):
     sites, out = real_sites(), tmp_path / "out"
@@ -34,6 +35,7 @@ def test_the_final_questions_need_a_quorum_and_can_be_resumed(run, real_sites, t
     assert not (out / "unfinished.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_results_say_which_sites_they_cover(run):
     result = run({**PROMISED, "data.share": {"b": "none"}})
     scope = {"sites": ["a", "c"], "missing": ["b"]}
@@ -108,6 +110,7 @@ def test_a_resume_without_a_site_resets_the_state_and_says_so(run, base):
     assert "without c" in result.summary["notes"][0] and "was reset" in result.summary["notes"][1]
 
 
+@pytest.mark.slow
 def test_an_update_that_the_server_dropped_does_not_advance_the_sites_state(run, real_sites):
     def run_with(lose):
         sites = real_sites()

@@ -21,6 +21,7 @@ def equal(rows):
     return {"data.sites": [rows(name, 60, seed) for seed, name in enumerate("xyz")]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, expected", [("fedavg", 2.667), ("scaffold", 3), ("feddyn", 3)])
 def test_the_quadratic_pair_through_the_whole_product(run, tmp_path, name, expected):
     for label in (0, 1):
@@ -88,6 +89,7 @@ def test_fedprox_with_one_local_step_is_fedavg(run):
     assert same(run({**one_step, "strategy.name": "fedprox"}), run(one_step))
 
 
+@pytest.mark.slow
 def test_fednova_with_equal_steps_is_fedavg(run, equal):
     assert same(run({**equal, "strategy.name": "fednova"}), run(equal))
     assert not same(run({"strategy.name": "fednova"}), run())
@@ -98,6 +100,7 @@ def test_scaffolds_first_round_is_fedavg(run):
     assert not same(run({"strategy.name": "scaffold"}), run())
 
 
+@pytest.mark.slow
 def test_fedspeed_without_a_radius_is_feddyn_on_equal_sites(run, equal):
     feddyn = run({**equal, "strategy.name": "feddyn"})
     assert same(run({**equal, "strategy": {"name": "fedspeed", "radius": 0}}), feddyn, 1e-5)
@@ -119,6 +122,7 @@ def test_ccvr_changes_the_last_layer_alone(run):
     assert changed == {"2.weight", "2.bias"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", [{"weight": 0}, {"scale": 0}, {"loss": "global-dca", "scale": 0}])
 def test_a_zero_weight_is_the_plain_algorithm(run, zero):
     assert same(run({"calibration": zero}), run(PLAIN), 0)
@@ -157,6 +161,7 @@ def test_a_lone_site_taking_small_steps_resembles_its_previous_update(run, base)
     assert beta == pytest.approx(3 / 4, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cosine", "linear-cka", "rbf-cka"])
 def test_half_precision_moves_beta_by_under_a_hundredth(run, monkeypatch, kind):
     settings = {"model.name": "mlp", "calibration.weight": kind, "training.lr": 1e-5}
@@ -178,6 +183,7 @@ def test_the_broadcast_update_costs_half_the_model(run):
     assert nucfl.history[0]["bytes_received"] == pytest.approx(3 * nucfl.vector.nbytes, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", list(PENALTIES))
 @pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"centralized"}))
 def test_every_algorithm_lowers_the_loss_with_every_penalty_and_batch_norm(run, name, loss):
@@ -195,6 +201,7 @@ def test_every_algorithm_lowers_the_loss_with_every_penalty_and_batch_norm(run, 
     toys.normed((4,), 3).load_state_dict(state, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", sorted(set(LOSSES) - {"none"}))
 def test_other_losses_train_with_no_beta_and_no_broadcast(run, loss):
     result = run({"calibration.loss": loss, "evaluation.every": 0, "training.keep": "last"})

@@ -22,6 +22,7 @@ def test_corrected_algorithms_reach_it(make):
     assert weight == pytest.approx(3, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Scaffold, lambda **options: FedDyn(alpha=2, **options)])
 def test_they_reach_it_with_momentum_unequal_sites_and_partial_participation(make):
     grid = quadratic_grid(UNEQUAL, lr=0.005, momentum=0.9)

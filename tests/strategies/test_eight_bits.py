@@ -58,6 +58,7 @@ def test_the_narrow_ring_keeps_changes_that_are_smaller_than_its_unit():
     assert decode(layout, total)["x"].mean() == pytest.approx(0.25 * unit, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, masks",
     [
@@ -82,6 +83,7 @@ def test_updates_far_below_the_models_rounding_still_add_up(run):
     assert np.corrcoef(*moves)[0, 1] > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", [False, "updates"])
 def test_a_resume_gives_the_weights_of_an_unbroken_run(run, masks):
     settings = {**EIGHT, "strategy.name": "scaffold", "model.name": "toys:normed", MASKS: masks}

@@ -52,6 +52,7 @@ def test_an_algorithm_that_needs_sgd_says_so(run, name):
         run({"strategy.name": name, "training.optimizer": "adamw"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [{"optimizer": "adamw", "lr": 0.003}, {"schedule": "cosine"}])
 def test_they_resume_exactly(run, tmp_path, training):
     def stop(line):

@@ -169,6 +169,7 @@ def base(write):
     return {"data": {"sites": sites}, "model": {"name": "regression"}}
 
 
+@pytest.mark.slow
 def test_an_agreed_threshold_takes_no_rows_and_holds_everywhere(run, write, tmp_path):
     first = run({"data.holdout": 0})
     done = run({"data.holdout": 0, "decision.threshold": 0.075}, out=first.path, resume=True)

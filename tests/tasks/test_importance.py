@@ -28,6 +28,7 @@ def base(tmp_path):
     return STUDY | {"rounds": 3, "data": STUDY["data"] | {"sites": save(tmp_path, **tables)}}
 
 
+@pytest.mark.slow
 def test_the_run_and_each_site_report_the_mean_size_of_the_shares(run, base, real_sites, tmp_path):
     sites = real_sites()
     sites.start("a", out=tmp_path / "own", min_rows=5)
@@ -63,6 +64,7 @@ PRIVATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"data.share": "none"}, PRIVATE])
 def test_a_run_that_may_not_ask_has_none_and_can_still_explain(run, base, changes):
     done = run(changes | {"rounds": 1})
@@ -72,6 +74,7 @@ def test_a_run_that_may_not_ask_has_none_and_can_still_explain(run, base, change
     assert nucfl.load(done.path).explain(base["data"]["sites"][0]).attrs["exact"]
 
 
+@pytest.mark.slow
 def test_masks_change_nothing(run):
     plain, masked = (run({"privacy.secure_aggregation": on, "rounds": 1}) for on in (False, True))
     expected = plain.summary["importance"]["inputs"]

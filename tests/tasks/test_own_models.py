@@ -63,6 +63,7 @@ def test_under_masks_each_site_still_gets_its_own_model(run):
     assert sum(own.card.class_mix) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_real_site_gets_the_simulated_ones_model_and_sends_nothing_for_it(
     run, real_sites, tmp_path
 ):
@@ -156,6 +157,7 @@ def test_a_site_that_cannot_write_stays_on_the_list(run, real_sites, tmp_path, c
     assert "b: it cannot write to its --out folder" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_site_that_was_away_gets_its_model_alone_and_nothing_else_changes(
     run, real_sites, tmp_path
 ):

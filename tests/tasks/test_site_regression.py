@@ -73,6 +73,7 @@ def test_a_site_may_lack_classes_or_have_very_few_rows(labels):
     assert 0 < result.nll < 6 and result.gain_interval is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("test", [0.25, 0])
 def test_it_is_measured_on_the_own_models_rows_and_a_tiny_site_is_not_published(
     run, tmp_path, test

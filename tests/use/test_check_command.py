@@ -42,6 +42,7 @@ def swabs(tmp_path):
     return tmp_path / "swabs.csv.gz"
 
 
+@pytest.mark.slow
 def test_one_check_gives_a_config_that_runs(check, swabs, tmp_path):
     status, shown = check(swabs)
     assert (status, "has 2 problems" in shown) == (2, True)

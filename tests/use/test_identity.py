@@ -36,6 +36,7 @@ def command(capsys):
     return call
 
 
+@pytest.mark.slow
 def test_a_real_sites_model_names_the_study_that_its_operator_saw(
     run, real_sites, command, tmp_path
 ):
@@ -104,6 +105,7 @@ def test_a_released_model_gets_an_id_that_never_changes(folder, site, model_id, 
     assert identity.outcome.startswith("label")
 
 
+@pytest.mark.slow
 def test_a_released_models_predictions_are_audited_and_its_export_names_it(command, tmp_path):
     onnx = pytest.importorskip("onnx")
     site = shutil.copytree(RELEASED / "ede32cb/site", tmp_path / "site")

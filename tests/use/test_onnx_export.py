@@ -30,6 +30,7 @@ def assert_same(session, x, expected):
         np.testing.assert_allclose(probs, expected[rows], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shape"),
     [
@@ -46,6 +47,7 @@ def test_image_models(make_run, make_pixels, model, shape):
     assert b"site-packages" not in (run / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_weights_too_large_for_one_file_go_beside_it(make_run, make_pixels, monkeypatch):
     monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 1000)
     path, x = make_pixels(8, 8)
@@ -56,6 +58,7 @@ def test_weights_too_large_for_one_file_go_beside_it(make_run, make_pixels, monk
     assert {path.name for path in run.iterdir()} == names
 
 
+@pytest.mark.slow
 def test_table_with_missing_values_and_categories(make_run, patients, patients_csv):
     run = make_run(patients_csv, reading={"categorical": ["pain"]}, coverage=0.9, set_threshold=0.2)
     session = exported(run)
@@ -86,6 +89,7 @@ def fitted(method):
     return Calibrator.of(method, fit.values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["none", "temperature", "fedcal", "vector", "matrix", "histogram", "isotonic", "bbq"]
 )
@@ -115,6 +119,7 @@ def noisy(shape, classes):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"), [("branching", "cannot export"), ("noisy", "differs")]
 )
@@ -135,6 +140,7 @@ def test_the_model_file_is_never_overwritten(make_run, patients_csv):
         export(run, run / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_the_metadata_gives_predicts_sets_and_flags(make_run, patients_csv, tmp_path):
     sets = {"coverage": 0.9, "per_class": True, "class_thresholds": [0.2, 0.4, 0.0]}
     run = make_run(patients_csv, **sets, sensitivity=0.9, positive=1, risk_threshold=0.33)

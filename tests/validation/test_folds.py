@@ -54,6 +54,7 @@ def predict_out_of_fold(rows):
     return rows.assign(risk=pd.concat(risks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("floor", "tolerance"), [(1, 2e-3), (5, 0.04)])
 @pytest.mark.parametrize("folds", [5, "sites"])
 def test_the_figures_are_those_of_pooled_fits_on_the_same_folds(
@@ -78,6 +79,7 @@ def test_the_figures_are_those_of_pooled_fits_on_the_same_folds(
     np.testing.assert_allclose(risks, whole, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_patients_rows_share_a_fold_and_single_rows_are_shared_out_evenly(run, tables, tmp_path):
     single = pool(tables, run())
     assert np.ptp(single.groupby(["site", "ill"]).fold.value_counts().unstack(), axis=1).max() <= 1
@@ -87,6 +89,7 @@ def test_a_patients_rows_share_a_fold_and_single_rows_are_shared_out_evenly(run,
     assert (grouped.groupby("mrn").fold.nunique() == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["regression", "auto"])
 def test_the_fit_without_a_site_knows_nothing_of_its_outcomes(run, tables, tmp_path, model):
     study = {"evaluation.folds": "sites", "model.name": model, "privacy.min_rows": 1}
@@ -106,6 +109,7 @@ def test_a_site_that_is_off_when_left_out_is_right_after_its_own_correction(run)
     assert own.summary.own.clinical.p_value > 0.3
 
 
+@pytest.mark.slow
 def test_the_report_has_the_forest_plots_and_says_how_it_measured(base, tmp_path):
     summary = nucfl.run(base | {"evaluation": {"folds": "sites"}}, out=tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text()
@@ -170,6 +174,7 @@ def test_what_cannot_be_cross_validated_is_refused_with_the_reason(run, changes,
         run(changes)
 
 
+@pytest.mark.slow
 def test_a_resume_can_neither_add_folds_nor_change_them(base, tmp_path):
     nucfl.run(base | {"evaluation": {}}, out=tmp_path / "run")
     with pytest.raises(InputError, match=r"evaluation\.folds was None"):
@@ -185,6 +190,7 @@ class TestRealSites:
             sites.start(name, out=tmp_path / name, min_rows=5)
         return sites
 
+    @pytest.mark.slow
     def test_a_killed_server_resumes_to_the_simulations_figures(self, run, sites, tmp_path):
         study = UPDATES | {"evaluation.folds": "sites"}
 
@@ -215,6 +221,7 @@ class TestRealSites:
         shown = " ".join(sites.approval_record("a").waiting().words.split())
         assert ("BUT: It leaves out each site in turn" in shown) == (folds == "sites")
 
+    @pytest.mark.slow
     def test_a_folds_only_holder_of_a_category_cannot_be_read_from_the_sums(
         self, run, tables, tmp_path, monkeypatch
     ):

@@ -83,6 +83,7 @@ def test_whatever_lies_at_the_same_path_is_the_same_data(spent_on, tmp_path):
     assert spent_on(saved(patients(1), tmp_path / "rows.csv")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [30, 300, 3000])
 @pytest.mark.parametrize(
     "columns", [None, ["age", "ward", "label"], ["ward", "label"], ["id", "rare", "label"]]
@@ -108,6 +109,7 @@ def test_arrays_and_images_are_known_by_their_contents(spent_on, rows, tmp_path)
     assert spent_on(tmp_path / "z") == 1
 
 
+@pytest.mark.slow
 def test_a_new_kit_and_a_second_consortium_get_no_new_budget(run, rows, tmp_path):
     run(QUICK, engine=RealSites([rows("a", 60, 1), rows("b", 60, 2)], tmp_path / "first"))
     for name in ("a", "renamed"):

@@ -30,6 +30,7 @@ def test_without_noise_the_figures_are_the_plain_ones():
     assert found["confidence"] == pytest.approx(probs.max(1).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [30, 500, 5000])
 def test_noise_does_not_make_a_calibrated_site_look_miscalibrated(count):
     rng = np.random.default_rng(count)

@@ -59,6 +59,7 @@ def sizes_in(replies):
     return [json.loads(text)["examples"] for text in texts]
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_every_count_that_leaves_is_one_noised_count_of_people(run, site_with):
     sites = site_with(visits(1500), visits(1500, 1), epsilon=3, min_rows=5)
     summary = run(STUDY | {"rounds": 2, "training.lr": 0.3}, engine=sites).summary
@@ -90,6 +91,7 @@ def test_a_seed_cannot_be_aimed_to_tell_whether_a_named_person_is_a_patient(run,
     assert run(aimed, engine=sites).summary["posthoc"]["rows"] >= 1
 
 
+@pytest.mark.slow
 def test_a_count_has_the_noise_that_was_paid_for_and_a_restart_repeats_it(run, site_with):
     sites = site_with(visits(300))
     run(STUDY | {"data.holdout": 0, "data.test": 0, "posthoc.method": "none"}, engine=sites)
@@ -187,6 +189,7 @@ def stop(*_):
     raise StopError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before_counts", [False, True])
 def test_a_resume_keeps_the_split_and_the_counts_at_no_cost(
     run, site_with, tmp_path, monkeypatch, before_counts

@@ -68,6 +68,7 @@ def test_a_private_run_learns_and_only_noised_or_declared_things_leave(run, rows
     assert spent(sites, "a") == 2
 
 
+@pytest.mark.slow
 def test_the_seed_does_not_repeat_a_private_run(run):
     assert not np.allclose(run(PRIVATE).vector, run(PRIVATE).vector, atol=1e-3)
 
@@ -115,6 +116,7 @@ TABLE = {
 }
 
 
+@pytest.mark.slow
 def test_a_description_holds_nothing_from_inside_a_row(run, real_sites, tmp_path):
     odd = {"age": np.nan, "sex": "intersex", "label": "unsure"}
     sites = real_sites(
@@ -131,6 +133,7 @@ def test_a_description_holds_nothing_from_inside_a_row(run, real_sites, tmp_path
     assert schema.moments[0].deviation == pytest.approx(10, abs=4)
 
 
+@pytest.mark.slow
 def test_the_hash_of_the_data_is_keyed_by_the_site(run, real_sites, tmp_path, monkeypatch):
     sites = real_sites()
     run(PRIVATE | {"rounds": 1}, engine=sites)
@@ -192,6 +195,7 @@ def test_what_is_not_declared_is_refused_before_anything_is_spent(run, real_site
     assert spent(sites, "a") == 0
 
 
+@pytest.mark.slow
 def test_a_sites_cap_outlasts_runs_restarts_and_edits(run, rows, real_sites):
     sites = real_sites()
     sites.start("a", epsilon=3)
@@ -304,6 +308,7 @@ def test_an_invalid_choice_is_refused_with_an_alternative(run, key, value, reaso
         run(PRIVATE | {key: value})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

@@ -241,6 +241,7 @@ def test_blocks_never_count_in_a_guarantees_favour(classes):
     assert (errors + floored["straddling"][1] >= exact[1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes, per_class", [(2, False), (2, True), (4, False)])
 def test_guarantees_hold_in_repeated_trials(classes, per_class):
     rng, names = np.random.default_rng(classes + per_class), "abcd"[:classes]

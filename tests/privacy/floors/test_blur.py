@@ -61,6 +61,7 @@ def blur(margins, labels, strength, seed, people=None):
     ]
 
 
+@pytest.mark.slow
 def test_the_rounds_sums_do_not_pin_down_five_test_rows(run, tmp_path, is_blurred):
     """The solver is given the labels and the wards, and starts beside the truth."""
     changes = {"rounds": 15, "data.test": 0.05, "evaluation.every": 1, "training.batch_size": 5}
@@ -96,6 +97,7 @@ def test_the_last_replies_do_not_give_the_logit_of_the_only_case(run, tmp_path, 
     assert error > 0.01 if is_blurred else error < 1e-4
 
 
+@pytest.mark.slow
 def test_a_unit_that_one_patient_activates_does_not_give_their_row(run, tmp_path, is_blurred):
     changes = {"model.name": "mlp", "rounds": 5, "data": {"limit": 12, "holdout": 0, "test": 0}}
     run(changes | {"training": {"lr": 0.3, "weight_decay": 0}}, engine=(sites := start(tmp_path)))
@@ -107,6 +109,7 @@ def test_a_unit_that_one_patient_activates_does_not_give_their_row(run, tmp_path
     assert nearest > 0.03 if is_blurred else nearest < 1e-4
 
 
+@pytest.mark.slow
 def test_a_linear_update_is_exact_and_the_figures_beside_it_are_not(run, tmp_path, monkeypatch):
     changes, sent = {"rounds": 2, "training.epochs": 2, "training.keep": "last"}, []
     for folder in (tmp_path / "blurred", tmp_path / "exact"):
@@ -120,6 +123,7 @@ def test_a_linear_update_is_exact_and_the_figures_beside_it_are_not(run, tmp_pat
     assert moved.min() > 0 and moved.max() < 0.2
 
 
+@pytest.mark.slow
 def test_whatever_is_asked_of_model_after_model_is_blurred_fully_and_repeats(run, tmp_path):
     sites = start(tmp_path)
     changes = {"rounds": 4, "evaluation.every": 1, "calibration.loss": "global-dca"}

@@ -56,6 +56,7 @@ def find_small(sites):
     return {(request, name) for request, name, n in cells if ((n > 0) & (n < 5)).any()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "classes, changes", [(2, {}), (2, EVERYTHING), (3, EVERYTHING), (3, {"data.test": 0.02})]
 )

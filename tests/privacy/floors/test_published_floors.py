@@ -45,6 +45,7 @@ def smallest_gap(places):
     return min(abs(a - b) for a, b in combinations({round(place) for place in places}, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes, changes", [(2, {}), (2, EVERYTHING), (3, EVERYTHING)])
 def test_nothing_that_is_published_counts_from_one_to_nine(run, clinics, classes, changes):
     result = run({"data.sites": clinics([420, 300, 90, 35, 12, 6], classes), **changes})
@@ -90,6 +91,7 @@ def test_a_test_split_of_one_patient_is_not_measured(run, clinics):
     assert all(site["raw"] is None for site in summary["sites"].values())
 
 
+@pytest.mark.slow
 def test_a_site_with_three_of_an_outcome_is_withheld_whole_but_its_fault_is_told(run, clinics):
     paths = clinics([600, 500, 400, 185])
     frame = pd.read_csv(paths[-1])
@@ -121,6 +123,7 @@ def test_a_tiny_site_still_trains_and_keeps_its_own_figures(run, clinics):
     assert not result.history[-1]["left_out"]
 
 
+@pytest.mark.slow
 def test_every_command_works_on_the_published_models(run, clinics, tmp_path):
     result = run({"data.sites": clinics([500, 300, 60, 12]), "decision.coverage": 0.6})
     [new] = map(type(tmp_path), clinics([150], seed=1))

@@ -111,6 +111,7 @@ def test_with_too_few_consenting_sites_there_is_no_sum_and_the_report_says_so(ru
     assert any("uncalibrated, because a masked sum needs 3" in note for note in summary["notes"])
 
 
+@pytest.mark.slow
 def test_sampled_rounds_and_a_resume_end_with_an_unbroken_runs_weights(run, tmp_path):
     changes = {"data.sites": [], "data.source": "digits", "data.limit": 300, "data.clients": 5}
     changes |= {"model.name": "mlp"}

@@ -41,6 +41,7 @@ def own_values(plain):
     return found
 
 
+@pytest.mark.slow
 def test_the_recorded_traffic_holds_no_sites_own_values(run, sites, real_sites):
     plain = real_sites()
     run(EVERYTHING, engine=plain), run(EVERYTHING | MASKED, engine=sites)

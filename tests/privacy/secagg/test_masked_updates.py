@@ -97,6 +97,7 @@ def test_real_sites_give_a_plain_simulations_weights_and_results_by_site(run, si
     assert any("update, masked, with (not masked) its row" in line for line in sites.logs["a"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -152,6 +153,7 @@ def test_two_sites_are_enough(run, base, tmp_path):
     assert_same(run(FULL | UPDATES, engine=pair), run(FULL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 def test_a_minority_may_be_lost_at_any_step(run, sites, real_sites, plain, step):
     sites.drop("b", 2, step)
@@ -188,6 +190,7 @@ def test_a_latecomer_is_added_to_the_roster(run, sites, real_sites):
     assert_same(masked, join_late(real_sites(), {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 def test_everyone_may_be_killed_at_any_step(run, sites, plain, tmp_path, step):
     sites.kill_server(2, step, at="c")
@@ -233,6 +236,7 @@ def test_lost_state_is_reset_for_all_and_a_site_that_missed_the_reset_goes_on(ru
     assert sum("was reset in round" in note for note in masked.summary["notes"]) == 1
 
 
+@pytest.mark.slow
 def test_differential_privacy_goes_on_top(run, sites):
     statement = run(PRIVATE | UPDATES | {"rounds": 2}, engine=sites).summary["privacy"]
     sent = {release["what"]: release["protection"] for release in statement["sent"]}
@@ -241,6 +245,7 @@ def test_differential_privacy_goes_on_top(run, sites):
     assert all("loss" not in r.content[records.METRICS] for _, r in sites.asked("a", "update"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["advertise", "confirm"])
 def test_a_site_with_a_new_key_goes_on_once_its_peers_approve(run, base, tmp_path, step):
     base["data"]["sites"].pop()
@@ -363,6 +368,7 @@ def test_the_server_command_exits_2_for_a_method_that_needs_single_updates(tmp_p
     assert "secure_aggregation = false" in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 def test_the_statement_and_the_report_say_what_was_masked(run):
     masked = run(UPDATES | {"rounds": 1})
     statement = masked.summary["privacy"]

@@ -89,6 +89,7 @@ def test_a_site_is_not_told_another_state_than_the_one_that_all_signed(run, whol
     assert not opened(sites, 2)
 
 
+@pytest.mark.slow
 def test_a_reset_of_all_sites_but_one_becomes_a_reset_of_all(run, whole, monkeypatch):
     sites, masks = whole
     send_states(monkeypatch, 2, lambda tokens: {k: v for k, v in tokens.items() if k == "a"})
@@ -97,6 +98,7 @@ def test_a_reset_of_all_sites_but_one_becomes_a_reset_of_all(run, whole, monkeyp
     assert all("last confirmed sum" in "".join(log) for log in sites.logs.values())
 
 
+@pytest.mark.slow
 def test_a_site_does_not_go_back_to_an_earlier_state(run, whole, monkeypatch):
     sites, masks = whole
     send_states(monkeypatch, 3, lambda tokens: tokens and states_behind(sites, 2))
@@ -105,6 +107,7 @@ def test_a_site_does_not_go_back_to_an_earlier_state(run, whole, monkeypatch):
     assert all("last confirmed sum" in "".join(log) for log in sites.logs.values())
 
 
+@pytest.mark.slow
 def test_state_from_a_sum_that_nobody_confirmed_is_not_used_by_one_site_alone(
     run, whole, monkeypatch, tmp_path
 ):
@@ -149,6 +152,7 @@ def test_a_site_with_no_rows_joins_no_sum_whatever_its_floor(masks):
 AGAIN = MASKED | {"rounds": 1, "evaluation.bins": 10, "strategy.timeout": 0.2}
 
 
+@pytest.mark.slow
 def test_a_resume_without_one_site_opens_no_second_sum_and_finishes_once_it_is_back(
     run, strict, tmp_path
 ):
@@ -173,6 +177,7 @@ def test_a_resume_with_one_more_site_keeps_to_the_first_cohort(run, strict, tmp_
     assert again.summary["scope"]["evaluation"]["missing"] == ["d"]
 
 
+@pytest.mark.slow
 def test_more_rounds_without_one_site_do_not_evaluate_the_finished_model_again(
     run, strict, tmp_path
 ):

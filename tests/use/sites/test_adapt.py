@@ -45,6 +45,7 @@ def test_labels_restore_coverage_and_the_folder_opens_like_a_run(
     assert nucfl.load(out).card.correction.scale == pytest.approx(0.5, abs=0.12)
 
 
+@pytest.mark.slow
 def test_small_sites_sets_hold_their_coverage_on_average(finished, draw):
     card, later = nucfl.load(finished(coverage=0.8)).card, draw(0, 2000, SKEWED, apart=1)
     cards = [

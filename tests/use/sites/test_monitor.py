@@ -34,6 +34,7 @@ def as_new(rows, groups=None):
     return NewRows(NewDataset(x, y, [], "new.csv", groups=groups), 2 * x, np.zeros(len(y), bool))
 
 
+@pytest.mark.slow
 def test_an_alarm_stands_for_its_rows_and_is_remembered_for_others(finished, draw, save, command):
     run, bad = finished(**BOTH), save(draw(2, 400, apart=0.7), "<b>bad.csv")
     assert command("monitor", run, save(draw(1, 400).sort_values("label")))[0] == 0
@@ -68,6 +69,7 @@ def test_a_growing_file_adds_only_its_new_labels(finished, draw, save, command):
     assert [look["rows"] for look in findings(run)["looks"]] == [120, 180]
 
 
+@pytest.mark.slow
 def test_a_patient_counts_once(finished, draw, save, command):
     run, rows = finished(group="id", **BOTH), draw(1, 300).assign(id=np.arange(300))
     wrong = rows[(rows.a > 3) & (rows.label == "cold")][:1].assign(label="flu")
@@ -111,6 +113,7 @@ def test_small_looks_add_up(finished, draw):
     assert any(check_rows(card, rows, history).guarantees[0].alarm for rows in looks[:15])
 
 
+@pytest.mark.slow
 def test_false_alarms_stay_under_five_percent_though_small_holdouts_vary(finished, draw):
     card, raised, short = nucfl.load(finished(coverage=0.9)).card, [], []
     rows, rng = as_new(draw(0, 30_000)), np.random.default_rng(0)

@@ -55,6 +55,7 @@ def test_the_measures_are_those_of_other_libraries(look, hospitals, tmp_path):
     assert (tmp_path / "monitor" / "plots" / "auroc.svg").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "key", "words"),
     [
@@ -131,6 +132,7 @@ class Stream:
         return any(find_departure(measure, history, level) for measure in self.measures)
 
 
+@pytest.mark.slow
 def test_halved_cases_are_found_and_twelve_good_looks_are_not():
     found, false = [], []
     for seed in range(5000, 5040):

@@ -110,6 +110,7 @@ def test_predictions_without_a_receipt_give_way_only_to_the_same_bytes(command, 
     assert command("predict", "run", "other.csv", "--out", "copy.csv")[0] == 0
 
 
+@pytest.mark.slow
 def test_an_export_replaces_only_an_export(command, refused):
     refused("export", "run", "--out", "outputs.csv")
     assert command("export", "run")[0] == 0
@@ -133,6 +134,7 @@ def test_a_file_is_not_taken_for_a_folder(refused, name):
     refused(*FOLDER_COMMANDS[name][0], "--out", "t.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adapt", "audit", "monitor"])
 def test_a_folder_of_results_gives_way_only_to_the_same_command(command, refused, name):
     arguments = [*FOLDER_COMMANDS[name][0], "--out", "out"]
@@ -168,6 +170,7 @@ def test_provisioning_again_leaves_a_folder_that_took_a_kits_place(command, refu
     refused("provision", "--sites", "b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "failing"),
     [("adapt", file) for file in ("site.json", "model.safetensors", "report.html")]
@@ -191,6 +194,7 @@ def test_a_full_disk_leaves_the_earlier_result_in_service(command, monkeypatch, 
     assert snapshot("out") == before and not list(Path("out").glob("earlier-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moves", range(4))
 def test_a_site_has_a_model_wherever_the_swap_is_cut_short(command, monkeypatch, moves):
     command("adapt", "run", "new.csv", "--out", "own")
@@ -238,6 +242,7 @@ def test_a_fit_without_labels_never_replaces_one_with_them(command, refused, dra
     assert "fitted with them" in refused("adapt", "run", unlabelled, "--out", "own")
 
 
+@pytest.mark.slow
 def test_repeated_deliveries_leave_one_model(run, real_sites):
     sites = real_sites()
     sites.start("a", out=Path("own"))
