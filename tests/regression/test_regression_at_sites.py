@@ -25,9 +25,7 @@ def tables():
 
 
 @pytest.fixture
-def start(tables, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)
-
+def start(tables, tmp_path):
     def go(changes=None):
         paths = save(tmp_path, **tables)
         return DefaultSites(paths, tmp_path / "state"), STUDY | {"data.sites": paths} | (

@@ -19,14 +19,12 @@ STEPS = ["advertise", "share", "mask", "confirm", "unmask"]
 
 
 @pytest.fixture
-def sites(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)  # half of the time, and no power is cut here
+def sites(base, tmp_path):
     return MaskedSites(base["data"]["sites"], tmp_path / "state")
 
 
 @pytest.fixture
-def default_sites(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)
+def default_sites(base, tmp_path):
     return DefaultSites(base["data"]["sites"], tmp_path / "state")
 
 

@@ -183,8 +183,7 @@ def test_a_resume_can_neither_add_folds_nor_change_them(base, tmp_path):
 
 class TestRealSites:
     @pytest.fixture
-    def sites(self, base, tmp_path, monkeypatch):
-        monkeypatch.setattr("os.fsync", lambda _: None)
+    def sites(self, base, tmp_path):
         sites = DefaultSites(base["data"]["sites"], tmp_path / "state")
         for name in sites.paths:
             sites.start(name, out=tmp_path / name, min_rows=5)
