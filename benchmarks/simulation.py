@@ -21,6 +21,7 @@ import numpy as np
 import overhead
 import pfl_research
 import stock_flower
+import traffic
 import waiting
 from product import median_rounds
 from workloads import WORKLOADS, Workload
@@ -63,6 +64,11 @@ def peers(name, options):
 def penalty(options):
     for weight, cost in overhead.costs(WORKLOADS["A"], 5 if options.short else 15).items():
         yield f"NUCFL on A with {weight}: {cost:+.0%}"
+
+
+def eight_bits(options):
+    for masks in (False, "updates"):
+        yield apart(traffic.compare, "fedavg", masks, [0])
 
 
 def timed(title, measure, options):
@@ -116,6 +122,7 @@ PARTS = {name: partial(peers, name) for name in WORKLOADS} | {
     "default": partial(timed, "nucfl run", waiting.default_run_seconds),
     "rounds": rounds_against_commit,
     "penalty": penalty,
+    "traffic": eight_bits,
     "predict": partial(timed, "predict_proba on one row", waiting.one_row_seconds),
     "sampled": sampled,
     "startup": startup,

@@ -240,9 +240,9 @@ class Gate:
         """The log has every reply. The operator is shown each kind once, and then the rounds."""
         for name, answer in answers.items():
             disclosure = disclosures[name]
-            line = f"Sent {disclosure}."
+            line = f"Sent: {disclosure}."
             if answer.withheld:
-                line = f"Withheld {disclosure.wording} ({answer.withheld})."
+                line = f"Withheld: {disclosure.wording} ({answer.withheld})."
             if line not in self._shown:
                 log.info("%s", visible(line))
             self._shown.add(line)

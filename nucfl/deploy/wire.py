@@ -66,6 +66,7 @@ def deserialize(root: str, contents: dict[str, bytes]) -> Message:
     for name, record in list(message.content.items()) if message.has_content() else ():
         if isinstance(record, ArrayRecord) and _WRAPPED in record:
             inner = flower.inflate_object_from_contents(name, {name: record[_WRAPPED].data})
+            del message.content[name]  # or Flower warns that its type has changed
             message.content[name] = inner  # type: ignore[assignment]  # RecordDict checks the type
     return message
 

@@ -30,7 +30,7 @@ FROZEN = "nucfl-frozen"
 FOLDS = "nucfl-folds"  # the coefficients of the fit without each fold, by its name
 UPDATE_NORM = "nucfl-update-norm"  # worked out by the server, unless the update is masked
 EFFECTIVE_STEPS, KEEPS_STATE = "effective-steps", "keeps-state"
-_ROUNDED = "nucfl.8-bit"
+NPY, _ROUNDED = "numpy.ndarray", "nucfl.8-bit"  # how an array's bytes are read
 
 
 def records_of(content: RecordDict, kind: type[Kind]) -> dict[str, Kind]:
@@ -57,7 +57,7 @@ _name_of = lru_cache(str)  # NumPy is slow to spell a dtype
 def _encode(array: NDArray[Any]) -> Array:
     array = np.asarray(array, order="C")
     data = b"".join([_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8).data])
-    return Array(_name_of(array.dtype), array.shape, "numpy.ndarray", data)
+    return Array(_name_of(array.dtype), array.shape, NPY, data)
 
 
 def _encode_rounded(array: NDArray[Any]) -> Array:

@@ -66,7 +66,9 @@ def for_terminal(status: Status, folder: RunFolder) -> str:
     now = datetime.now(UTC)
     blocks = ["\n".join(_state_run(status, folder, now))]
     if status.sites and (now - status.updated).total_seconds() <= _SILENT_SECONDS:
-        blocks.append(tabulate(_list_sites(status), ["Site", "State", ""], disable_numparse=True))
+        blocks.append(
+            tabulate(_list_sites(status), ["Site", "State", "Details"], disable_numparse=True)
+        )
     if status.curves:
         headings = ["Round", *(_MEASURES[key][0] for key in status.curves)]
         rows = _list_rounds(status)

@@ -17,6 +17,6 @@ def test_a_site_shows_each_kind_of_reply_once_and_logs_them_all(run, real_sites,
     sites = real_sites()
     with caplog.at_level("INFO", "nucfl"):
         run({"privacy.secure_aggregation": "updates"}, engine=sites)
-    assert caplog.text.count("Sent a model update") == caplog.text.count("Round 3/3") == 3
-    assert caplog.text.count("Sent the masking protocol") == 3
+    assert caplog.text.count("Sent: a model update") == caplog.text.count("Round 3/3") == 3
+    assert caplog.text.count("Sent: the masking protocol") == 3
     assert sum("sent the masking protocol" in line for line in sites.logs["a"]) >= 4 * 3

@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, Message, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from safetensors.numpy import load_file
 
+from nucfl.engines.flower import start_run
 from nucfl.privacy.secagg.bonawitz.encoding import Layout, Section, add_words, decode, encode
+from nucfl.privacy.secagg.wire import hash_request
 from nucfl.protocol.records import from_record, to_record
 from nucfl.protocol.rounding import round_values
 from nucfl.runs.checkpoint import load_checkpoint
@@ -47,6 +49,13 @@ def test_a_diverged_vector_still_shows_as_one(bad):
 def test_a_rounded_array_must_have_the_length_that_it_claims(shape):
     with pytest.raises(ValueError):
         from_record(ArrayRecord({"x": Array("float32", shape, "nucfl.8-bit", bytes(33))}))
+
+
+def test_a_cohort_signs_how_the_models_bytes_are_read():
+    start_run()
+    arrays = (Array("float32", (32,), kind, bytes(33)) for kind in ("numpy.ndarray", "nucfl.8-bit"))
+    messages = [Message(RecordDict({"m": ArrayRecord({"x": own})}), 2, "train") for own in arrays]
+    assert hash_request(messages[0], {}) != hash_request(messages[1], {})
 
 
 def test_the_narrow_ring_keeps_changes_that_are_smaller_than_its_unit():

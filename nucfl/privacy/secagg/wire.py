@@ -14,7 +14,7 @@ from nucfl.core import Request
 from nucfl.privacy.secagg.bonawitz.messages import Slot
 from nucfl.privacy.secagg.bonawitz.values import Value, frame_list, sha256
 from nucfl.protocol.messages import ENVELOPE, Assignment, Instruction, Token
-from nucfl.protocol.records import ALGORITHM, ARRAYS, FROZEN, records_of
+from nucfl.protocol.records import ALGORITHM, ARRAYS, FROZEN, NPY, records_of
 from nucfl.protocol.requests import LocalTraining
 
 # A masked answer is one array, in a record with this prefix and the request's name.
@@ -73,7 +73,9 @@ def hash_request(message: Message, states: Mapping[str, str]) -> bytes:
         for key in fields if isinstance(record, ArrayRecord) else sorted(fields):
             value = fields[key]
             content = value.data if isinstance(value, Array) else repr(value).encode()
-            digest.update(frame_list(key, len(content)))
+            # The same bytes read in another way would be another model.
+            reading = [value.stype] if isinstance(value, Array) and value.stype != NPY else []
+            digest.update(frame_list(key, len(content), *reading))
             digest.update(content)
     return digest.digest()
 

@@ -59,9 +59,9 @@ class ModelKeeper:
             log.warning(note)
         verdict = task_of(summary).judge(summary.own, "") if summary.own else None
         told = (verdict.faults or [verdict.headline]) if verdict else []
-        self.kept = f"This site's own model is in {place}, with its report.html. {card.identity}"
+        self.kept = f"This site's own model is in {place}, with its report.html."
         gains = state_gain(summary), state_joining(summary)
-        log.info(" ".join(filter(None, [self.kept, *told, *gains])))
+        log.info(" ".join(filter(None, [f"Wrote {place}. {card.identity}", *told, *gains])))
 
 
 @contextmanager
