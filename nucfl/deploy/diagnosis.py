@@ -56,11 +56,8 @@ def diagnose(error: RpcError, kit: SiteKit, joined_before: bool) -> str:
 
 def _certificate_error(kit: SiteKit) -> ssl.SSLCertVerificationError | None:
     """gRPC reports a bad certificate as it does a server that is down, so ask TLS directly."""
-    context = ssl.create_default_context(cadata=kit.authority.decode())
-    context.set_alpn_protocols(["h2"])
     try:
-        with socket.create_connection((kit.server.host, kit.server.port), _SECONDS) as plain:
-            context.wrap_socket(plain, server_hostname=kit.server.host).close()
+        _fetch_certificate(kit, ssl.create_default_context(cadata=kit.authority.decode()))
     except ssl.SSLCertVerificationError as fault:
         return fault
     except OSError:
@@ -72,13 +69,17 @@ def _is_from_nucfl(kit: SiteKit) -> bool:
     """Whether another federation's server is answering. This only decides if waiting may help."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
     try:
-        with (
-            socket.create_connection((kit.server.host, kit.server.port), _SECONDS) as plain,
-            context.wrap_socket(plain, server_hostname=kit.server.host) as secured,
-        ):
-            shown = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
+        shown = x509.load_der_x509_certificate(_fetch_certificate(kit, context))
     except (OSError, ValueError):
         return False
     return shown.subject == SERVER_NAME
+
+
+def _fetch_certificate(kit: SiteKit, context: ssl.SSLContext) -> bytes:
+    context.set_alpn_protocols(["h2"])
+    with (
+        socket.create_connection((kit.server.host, kit.server.port), _SECONDS) as plain,
+        context.wrap_socket(plain, server_hostname=kit.server.host) as secured,
+    ):
+        return secured.getpeercert(binary_form=True) or b""

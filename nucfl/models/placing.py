@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from nucfl.config.plugins import is_custom
-from nucfl.errors import Fault, InputError
 from nucfl.models.architectures import Shape
+from nucfl.models.building import model_error
 from nucfl.models.network import Network
 from nucfl.runtime.devices import choose_device
 
@@ -31,7 +31,7 @@ def place_network(
         on_cpu, first_line = make(torch.device("cpu")), str(error).strip().partition("\n")[0]
         problem = f"{name} fails on {device} ({first_line}).{_name_tensors(on_cpu.module, device)}"
         if asked != "auto":
-            raise InputError(f"model.name: {problem}", public=Fault("bad-model")) from error
+            raise model_error(problem) from error
     log.warning("Using the CPU, because %s", problem)
     return on_cpu
 

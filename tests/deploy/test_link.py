@@ -187,7 +187,7 @@ def test_a_signature_that_was_accepted_is_refused_once_it_is_old(kits, link, mon
 
     monkeypatch.setattr(wire, "SIGNATURE_SECONDS", 1000)
     with connected(kits, "a") as site:
-        monkeypatch.setattr("nucfl.deploy.link.datetime", Later)
+        monkeypatch.setattr("nucfl.deploy.fleet.datetime", Later)
         with pytest.raises(RpcError, match="Invalid timestamp"):
             site.poll()
 

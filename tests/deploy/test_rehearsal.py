@@ -96,7 +96,7 @@ def test_a_wrong_key_ca_clock_or_version_is_named(kits, link, check, monkeypatch
     for kit, words in {kits / "gone": "revoked", tmp_path / "other/a": "this kit's CA"}.items():
         status, text = check(kit)
         assert status == 2 and words in text and "TLS:" not in text
-    monkeypatch.setattr("nucfl.deploy.link.__version__", "9.9")
+    monkeypatch.setattr("nucfl.deploy.fleet.__version__", "9.9")
     status, text = check(kits / "a")
     assert status == 1 and "runs nucfl 9.9" in text
     for module in ("node", "rehearsal"):

@@ -139,11 +139,9 @@ class UpdateAddends(Addends):
         if not details.get(LOSS, 0.0) <= DIVERGED_LOSS:  # a masked update cannot be taken out again
             raise RefusedError("diverged")
         sent = from_record(records_of(job.message.content, ArrayRecord)[ARRAYS])
-        layout, is_change = (
-            ParameterLayout(sent, model.network.buffer_names),
-            CHANGE in answer.records,
-        )
-        trained = (extras := dict(answer.records)).pop(CHANGE if is_change else ARRAYS)
+        layout = ParameterLayout(sent, model.network.buffer_names)
+        extras, is_change = dict(answer.records), CHANGE in answer.records
+        trained = extras.pop(CHANGE if is_change else ARRAYS)
         update = Update(
             job.assignment().slot,
             int(details[EXAMPLES]),
