@@ -20,7 +20,7 @@ from typing import Any
 from pydantic import create_model
 
 from nucfl.calibration.losses import LOSSES
-from nucfl.calibration.penalties import PENALTIES
+from nucfl.calibration.penalties import DCA, PENALTIES
 from nucfl.config.plugins import look_up
 from nucfl.config.sections import Calibration
 from nucfl.config.settings import Settings, validate
@@ -29,8 +29,24 @@ from nucfl.errors import InputError
 Loss = Callable[["Tensor", "Tensor"], "Tensor"]
 
 
+class TaskObjective:
+    """A batch's loss, from its logits, its targets and the penalty's weight."""
+
+    def __call__(self, logits: Tensor, targets: Tensor, weight: float, /) -> Tensor:
+        raise NotImplementedError
+
+    def differentiate(
+        self, logits: Tensor, targets: Tensor, weight: float, /
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and its gradient in the logits, which must not be part of a graph."""
+        from torch.autograd import grad
+
+        loss = self(logits.requires_grad_(), targets, weight)
+        return loss.detach(), grad(loss, logits)[0]
+
+
 @dataclass(frozen=True)
-class Objective:
+class Objective(TaskObjective):
     base: Loss | None = None  # None is cross-entropy
     penalty: Loss | None = None
     shift: Tensor | None = None  # added to the base loss's logits; the penalty sees raw ones
@@ -49,6 +65,21 @@ class Objective:
             return loss
         log_probs = logits.log_softmax(1) if log_probs is None else log_probs
         return loss.add(self.penalty(log_probs, labels), alpha=weight)
+
+    def differentiate(self, logits: Tensor, labels: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+        """Cross-entropy and DCA have closed forms, which take a third of autograd's time."""
+        from torch.nn.functional import nll_loss
+
+        penalty = self.penalty if weight else None
+        if self.base or self.shift is not None or not isinstance(penalty, DCA | None):
+            return super().differentiate(logits, labels, weight)
+        log_probs, column = logits.log_softmax(1), labels.unsqueeze(1)
+        loss, probs = nll_loss(log_probs, labels), log_probs.exp()
+        slopes = probs.scatter(1, column, -1.0, reduce="add")
+        if penalty:
+            gap, gap_slopes = penalty.differentiate(probs, column)
+            loss, slopes = loss.add_(gap, alpha=weight), slopes.add_(gap_slopes, alpha=weight)
+        return loss, slopes.div_(labels.shape[0])
 
 
 def choose_base_loss(calibration: Calibration) -> Loss | None:

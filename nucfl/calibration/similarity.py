@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 REVERSED_CAP = 10.0
@@ -18,15 +19,12 @@ class Similarity:
     def __init__(self, kind: str, reference: Sequence[Tensor]) -> None:
         self._kind = kind
         self._reference = self._embed(reference)
+        self._squares = _dots(self._reference, self._reference)
 
     def __call__(self, update: Sequence[Tensor]) -> float:
         """A number in [0, 1], and 0 where either update is zero."""
-        pairs = list(zip(self._reference, self._embed(update), strict=True))
-        if not pairs:
-            return 0.0
-        products = [(a.dot(b), a.dot(a), b.dot(b)) for a, b in pairs]
-        sums = torch.stack([term for terms in products for term in terms]).cpu().numpy()
-        sums = sums.astype(np.float64).reshape(-1, 3)
+        own = self._embed(update)
+        sums = np.stack([_dots(self._reference, own), self._squares, _dots(own, own)], 1)
         if self._kind == "cosine":
             sums = sums.sum(0, keepdims=True)
         cross, left, right = sums[np.isfinite(sums).all(1) & (sums[:, 1:] > 0).all(1)].T
@@ -41,6 +39,11 @@ class Similarity:
             for tensor in tensors
             if tensor.ndim >= 2 and len(tensor) >= 2
         ]
+
+
+def _dots(left: Sequence[Tensor], right: Sequence[Tensor]) -> NDArray[np.float64]:
+    dots = [a.dot(b) for a, b in zip(left, right, strict=True)]
+    return torch.stack(dots).cpu().numpy().astype(np.float64) if dots else np.zeros(0)
 
 
 def _linear_gram(rows: Tensor) -> Tensor:

@@ -1,15 +1,14 @@
 """One round at a site: from a training message to its update."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from nucfl.calibration.penalties import PenaltyMethod
+from nucfl.client.backward import make_backward
 from nucfl.client.gate import Job, Trained
 from nucfl.client.model import LocalModel
 from nucfl.client.rows import SiteRows
-from nucfl.client.training import OPTIMIZERS, Batches, Trainer, make_backward, train
+from nucfl.client.training import OPTIMIZERS, Batches, Trainer, train
 from nucfl.client.update import LocalUpdate, StateStore, WeightedPenalty, read_vector
 from nucfl.core import Answer, Arrays
 from nucfl.models.network import Network, list_rounded
@@ -84,13 +83,12 @@ def _make_trainer(
     batches = Batches(
         raw, targets, model.encoder, size, augmented, generator, rows.floor, rows.blanked
     )
-    forward: Callable[[Tensor], Tensor] = network.module
     if isinstance(network.module, RegressionAndNetwork):
-        batches, forward = batches.prepared(network.module.prepare), network.module.finish
+        batches = batches.prepared(network.module.prepare)
     return Trainer(
         batches,
         settings.epochs,
-        make_backward(network, forward, objective, settings.mixed_precision),
+        make_backward(model.forward, objective),
         OPTIMIZERS[settings.optimizer](network, settings, lr),
         objective,
         penalty,

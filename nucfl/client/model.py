@@ -6,6 +6,7 @@ from functools import partial
 from flwr.app import ArrayRecord, Message
 
 from nucfl.calibration.similarity import Similarity
+from nucfl.client.backward import choose_pass
 from nucfl.data.schema.encoder import Encoder
 from nucfl.errors import Fault, InputError
 from nucfl.models.backbones.chosen import ChosenBackbone
@@ -33,6 +34,7 @@ class LocalModel:
             given=plan.given,
         )
         self.network = place_network(make, plan.model, schema.encoded_shape, device)
+        self.forward = choose_pass(self.network, plan.config.training.mixed_precision)
         self.encoder = Encoder(schema).to(self.network.device)
         self._array_names = set(self.network.arrays(copy=False))
         self.similarities: dict[str, Similarity] = {}

@@ -6,7 +6,7 @@ classes would import the compiler, which takes an edge device many seconds.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any
 
@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from nucfl.calibration.objective import TaskObjective
 from nucfl.calibration.penalties import PenaltyMethod
 from nucfl.client.update import WeightedPenalty
 from nucfl.config.sections import Training
 from nucfl.data.schema.encoder import LazyTensor, augment
 from nucfl.models.network import Network
-from nucfl.runtime.devices import has_fused_sgd, precision
+from nucfl.runtime.devices import has_fused_sgd
 from nucfl.strategies.algorithm import Algorithm
-
-Objective = Callable[[Tensor, Tensor, float], Tensor]  # of logits, targets and a penalty's weight
 
 _VALUES_PER_CHUNK, _ROWS_PER_CHUNK = 1 << 22, 512
 
@@ -43,17 +42,35 @@ class Batches:
     blanked: Tensor | None = None  # the rows whose scaled inputs are taken to be 0
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        order = torch.randperm(len(self.raw), generator=self.generator).to(self.raw.device)
+        count = self.raw.shape[0]
+        order = torch.randperm(count, generator=self.generator).to(self.raw.device)
         # Many batches are encoded at once, but not so many that a large site runs out of memory.
         batches = max(1, _VALUES_PER_CHUNK // (self.size * self.raw.shape[1:].numel()))
-        for rows in self._split(order, batches * self.size):
-            inputs = self.encoder(self.raw.index_select(0, rows))
-            if self.blanked is not None:
-                inputs[self.blanked[rows]] = 0
+        chunks = self._split(order, batches * self.size)
+        for rows in chunks:
+            if chunks[1:]:
+                inputs = self._encode(self.raw.index_select(0, rows), rows)
+            else:
+                inputs = self._encoded.index_select(0, rows)
             if self.augmented:
                 inputs = augment(inputs, self.generator)
-            parts = self._split(inputs, self.size), self._split(self.labels[rows], self.size)
+            parts = (
+                self._split(inputs, self.size),
+                self._split(self.labels.index_select(0, rows), self.size),
+            )
             yield from zip(*parts, strict=True)
+
+    @cached_property
+    def _encoded(self) -> Tensor:
+        """Rows that fit one chunk are encoded once for all epochs."""
+        (whole,) = self.raw.split(self.raw.shape[0])
+        return self._encode(whole, slice(None))
+
+    def _encode(self, raw: Tensor, rows: Tensor | slice) -> Tensor:
+        inputs: Tensor = self.encoder(raw)
+        if self.blanked is not None:
+            inputs[self.blanked[rows]] = 0
+        return inputs
 
     def prepared(self, prepare: Callable[[Tensor], Tensor]) -> "Batches":
         """The same batches after the model's fixed first part, which then runs once a round."""
@@ -64,8 +81,8 @@ class Batches:
         return replace(self, raw=raw, encoder=nn.Identity(), blanked=None)
 
     def _split(self, rows: Tensor, size: int) -> tuple[Tensor, ...]:
-        last_start = len(rows) - min(self.fewest, self.size)
-        return rows.tensor_split(list(range(size, last_start + 1, size)))
+        starts = list(range(size, rows.shape[0] - min(self.fewest, self.size) + 1, size))
+        return rows.tensor_split(starts) if starts else (rows,)
 
 
 @dataclass(frozen=True)
@@ -75,7 +92,7 @@ class Trainer:
     # From inputs, labels and the penalty's weight: fills the network's gradient, returns the loss.
     backward: Callable[[Tensor, Tensor, float], Tensor]
     step: Callable[[], None]  # the optimiser, which is new in each round
-    objective: Objective  # what `backward` minimises
+    objective: TaskObjective  # what `backward` minimises
     penalty: PenaltyMethod  # the one in the objective
     most_steps: int | None = None
 
@@ -109,7 +126,7 @@ def train(
             yield from trainer.batches
 
     for inputs, labels in islice(list_batches(), trainer.most_steps):
-        if rows < 0 or (rows == 1) != (len(labels) == 1):
+        if rows < 0 or (rows == 1) != (labels.shape[0] == 1):
             network.start_training(rows := len(labels))
         one_pass = partial(backward, inputs, labels, penalty.next_weight())
         algorithm.gradient(one_pass, network.weights, network.gradient)
@@ -118,24 +135,6 @@ def train(
         trainer.step()
         steps += 1
     return steps, float(loss) / steps
-
-
-def make_backward(
-    network: Network,
-    forward: Callable[[Tensor], Tensor],
-    objective: Objective,
-    mixed_precision: bool,
-) -> Callable[[Tensor, Tensor, float], Tensor]:
-    def backward(inputs: Tensor, labels: Tensor, weight: float) -> Tensor:
-        network.gradient.zero_()
-        with precision(network.device, mixed_precision):
-            logits = forward(inputs)
-        loss = objective(logits.float(), labels, weight)
-        loss.backward()
-        network.reattach()
-        return loss.detach()
-
-    return backward
 
 
 def make_sgd(network: Network, settings: Training, lr: float) -> Callable[[], None]:

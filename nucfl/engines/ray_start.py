@@ -19,6 +19,8 @@ from nucfl.errors import InputError, RunError, missing_extra
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # A small model reaches a worker sooner in the call itself than through Ray's object store.
 _DIRECT_CALLS = {"RAY_max_direct_call_object_size": str(4 << 20)}
+# Otherwise glibc gives each step's activations back to the system, which must clear them again.
+_WARM_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 # Otherwise Ray hides every GPU from a worker that has no share of one, but opens one by name.
 SHOW_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
@@ -110,7 +112,7 @@ def _import_ray() -> Any:
 def _start_node(variables: dict[str, str]) -> subprocess.Popen[str]:
     return subprocess.Popen(
         [sys.executable, "-m", "nucfl.engines.ray_node"],
-        env=os.environ | variables,
+        env=_WARM_HEAP | os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -67,7 +67,7 @@ class Network:
         )
         self.device, self._shape, self._classes = device, shape, classes
         # A user's model may call .view() on a convolution's output, which channels-last breaks.
-        self._channels_last = self._is_built_in = not is_custom(name) and trained is None
+        self._channels_last = self.is_built_in = not is_custom(name) and trained is None
         self._is_as_started = False  # no layer's mode has changed, unless the whole module's has
         if self._channels_last and not has_channels_last(device):
             convolve_channels_first(self.module)  # the flat order is the wire format, so it stays
@@ -108,7 +108,7 @@ class Network:
         # Visiting every layer is a good part of a small site's round, and most rounds need none.
         if self.module.training and self._is_as_started and batch_rows > 1:
             return
-        self._is_as_started = self._is_built_in and batch_rows > 1
+        self._is_as_started = self.is_built_in and batch_rows > 1
         self.module.train()
         for norm in self._frozen_norms:
             norm.eval()

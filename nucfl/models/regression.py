@@ -98,17 +98,18 @@ class RegressionAndNetwork(nn.Module):
         self.scale_network(0.0)
 
     def forward(self, encoded: Tensor) -> Tensor:
-        return self.finish(self.prepare(encoded))
+        inputs, logits = self.separate(self.prepare(encoded))
+        added: Tensor = self.network(inputs)
+        return logits + added
 
     def prepare(self, encoded: Tensor) -> Tensor:
         """The network's inputs and the regression's logits, which no step of SGD changes."""
         tamed = self.regression.terms.tame(encoded)
         return torch.cat([tamed, self.regression.predict(tamed)], 1)
 
-    def finish(self, prepared: Tensor) -> Tensor:
+    def separate(self, prepared: Tensor) -> tuple[Tensor, Tensor]:
         inputs = self.regression.slopes.shape[0]
-        added: Tensor = self.network(prepared[:, :inputs])
-        return prepared[:, inputs:] + added
+        return prepared[:, :inputs], prepared[:, inputs:]
 
     def scale_network(self, factor: float) -> None:
         """Multiply what the network adds."""

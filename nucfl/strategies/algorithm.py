@@ -26,7 +26,7 @@ else:
     Vector = Any
 
 State = dict[str, Vector]
-_CHUNK = 1 << 18
+_CHUNK = 1 << 15
 # A hook, and what is assumed of a class that replaces it without saying.
 _UNDECLARED = (
     ("fold", "additive", False),

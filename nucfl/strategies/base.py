@@ -177,16 +177,16 @@ class AlgorithmStrategy(Strategy):
     def _list_turns(self, setup: Setup) -> dict[str, Turn]:
         layout, turns = self.updates.layout, {}
         kind, settings = type(self._algorithm).__name__.lower(), self._algorithm.model_dump_json()
-        mean_examples = _mean(setup.examples)
+        common = Assignment(
+            algorithm=kind,
+            settings=settings,
+            slot=0,
+            mean_examples=_mean(setup.examples),
+            attempt=setup.attempt,
+        )
         for name, own in self.updates.cohort.items():
-            assignment = Assignment(
-                algorithm=kind,
-                settings=settings,
-                slot=own.slot,
-                mean_examples=mean_examples,
-                attempt=setup.attempt,
-                accepted=setup.tokens.get(name),
-            )
+            changes = {"slot": own.slot, "accepted": setup.tokens.get(name)}
+            assignment = common.model_copy(update=changes)
             start = None
             if own.start is not None:
                 start = to_record(layout.assemble(own.start, layout.arrays), setup.rounded)

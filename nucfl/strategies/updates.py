@@ -41,7 +41,8 @@ class ParameterLayout:
         return self.flatten(self.arrays)
 
     def flatten(self, arrays: Arrays) -> Vector:
-        parts = [arrays[name].reshape(-1) for name in self.parameters]
+        # A vector stays the same object, so a simulated block does not carry it twice.
+        parts = [a if (a := arrays[name]).ndim == 1 else a.reshape(-1) for name in self.parameters]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def unflatten(self, vector: Vector, dtype: type | None = None) -> Arrays:

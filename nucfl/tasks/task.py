@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from nucfl.calibration.calibrator import Calibrator
     from nucfl.calibration.metrics import Floats, Labels, Mask
-    from nucfl.calibration.objective import Loss
+    from nucfl.calibration.objective import Loss, TaskObjective
     from nucfl.calibration.penalties import PenaltyMethod
     from nucfl.calibration.posthoc.method import Fit
     from nucfl.calibration.query import Predictions, Query, Reading
@@ -90,8 +90,8 @@ class Task(ABC):
         penalty: Loss | None,
         targets: Tensor,
         logit_shift: Callable[[Tensor], Tensor | None],
-    ) -> Callable[[Tensor, Tensor, float], Tensor]:
-        """What a site minimises, as a function of logits, targets and the penalty's weight.
+    ) -> TaskObjective:
+        """What a site minimises.
 
         `targets` are those of all the site's training rows. `logit_shift` is the algorithm's
         hook, which is given their counts.

@@ -16,7 +16,8 @@ def test_mixed_precision_stays_near_full_precision(run, monkeypatch):
     def on_the_cpu_too(device, mixed):
         return torch.autocast("cpu", torch.bfloat16, enabled=mixed)
 
-    monkeypatch.setattr("nucfl.client.training.precision", on_the_cpu_too)
+    monkeypatch.setattr("nucfl.client.backward.precision", on_the_cpu_too)
+    monkeypatch.setattr("nucfl.client.backward.has_mixed_precision", lambda device: True)
     mixed, full = run({"training.mixed_precision": True}), run()
     assert 1e-5 < np.abs(mixed.vector - full.vector).max() < 0.05
     assert mixed.vector.dtype == np.float32

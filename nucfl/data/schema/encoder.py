@@ -74,7 +74,7 @@ class Encoder(nn.Module):
                 raw = raw.unsqueeze(1)
             elif self._channel_axis == 2:
                 raw = raw.permute(0, 3, 1, 2).contiguous()
-            return (raw.float() - self.mean) / self.deviation
+            return (raw.float() - self.mean).div_(self.deviation)
         raw = raw.to(self.mean.dtype)
         if self._is_text:
             return raw

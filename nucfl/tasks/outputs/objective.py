@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from nucfl.calibration.objective import TaskObjective
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -29,7 +31,7 @@ def mdca(risks: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class KnownObjective:
+class KnownObjective(TaskObjective):
     """A row's loss is the sum over its outputs, which is its negative log likelihood."""
 
     link: Callable[[Tensor], Tensor]  # from the model's outputs to their log-odds
