@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEVICE ?= cuda
+# The workers fill the cores, and idle threads would spin beside them.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 OLDEST_TESTS ?= tests/deploy tests/cli tests/engines/test_on_ray.py tests/server/test_transport.py
 
 .PHONY: run test test-slow test-oldest test-gpu test-arm lint
@@ -9,17 +11,17 @@ run: .venv/ready
 	$(BIN)/nucfl run
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(PYTEST) -n 2 --dist loadfile -m "not slow"
 
 # Many of these spend their time waiting for other processes, so three share two cores.
 test-slow: .venv/ready
-	$(BIN)/pytest -q -n 3 --dist worksteal -m slow
+	$(PYTEST) -n 3 --dist worksteal -m slow
 
 # The engines and the federation again, on the oldest Flower and libraries that nucfl allows.
 # The trackers stay at their newest, which cannot load beside the oldest protobuf. Plugins are
 # named, because the newest libraries behind the oldest ones declare some that these lack.
 test-oldest: .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q --disable-plugin-autoload -p xdist \
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) --disable-plugin-autoload -p xdist \
 		-n 3 --dist worksteal -k "not tracks" $(OLDEST_TESTS)
 
 test-gpu: .venv/ready

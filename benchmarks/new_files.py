@@ -21,7 +21,7 @@ from nucfl.agreement.profile import Sample, publish_profile
 from nucfl.client.rows import divide
 from nucfl.data.reading import read
 from nucfl.data.schema.floors import coarsen
-from nucfl.data.schema.schema import align_moments, merge_schemas
+from nucfl.data.schema.merging import align_moments, merge_schemas
 from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import describe
 from nucfl.drift.federation import list_sparse

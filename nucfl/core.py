@@ -77,7 +77,8 @@ class Request(Settings):
     # An update or a gradient can give rows away, so real sites mask it by default.
     is_update: ClassVar[bool] = False
     has_one_cohort: ClassVar[bool] = False  # a run's sums of it are all over the same sites
-    subject: ClassVar[str] = ""  # masked sums that share one are too, but wait for no site
+    # Masked sums with the same subject must cover the same sites, but none waits for a site.
+    subject: ClassVar[str] = ""
     # It leaves only "alone", for the server to read, or only "pooled" in a masked sum.
     sent: ClassVar[Literal["alone", "pooled"] | None] = None
     most_answers: ClassVar[int | None] = None  # that a run needs, where no config changes that

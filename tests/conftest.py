@@ -1,14 +1,39 @@
+import gc
 import random
 
 import hypothesis
 import numpy as np
 import pytest
 import torch
+from blank_plots import save_blank
 
 pytest_plugins = ["output_fixtures", "run_fixtures", "wards"]
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None)
 hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    """The libraries' million objects last for ever, so the collector need not visit them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def render():
+    """Plots are built but not rendered, unless a test is marked `renders`."""
+    from matplotlib.figure import Figure
+
+    with pytest.MonkeyPatch.context() as patch:
+        savefig = Figure.savefig
+        patch.setattr(Figure, "savefig", save_blank)
+        yield savefig
+
+
+@pytest.fixture(autouse=True)
+def rendered(request, render, monkeypatch):
+    if request.node.get_closest_marker("renders"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", render)
 
 
 @pytest.fixture(autouse=True)

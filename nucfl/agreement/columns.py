@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats, Labels
+from nucfl.drift.shifts import CHANCE_DEVIATION, ERRORS, HONEST_CHANCE
 
 # Each small whole number has a cell of its own. Other cells are a third of an octave wide, which
 # parts any two units in use, and needs no knowledge of the column.
@@ -21,10 +22,6 @@ ENDS = np.array([-np.inf, *(float(f"{edge:.6g}") for edge in ENDS), np.inf])
 ENDS = np.column_stack([ENDS[:-1], ENDS[1:]])
 _POSITIONS = np.cumsum(np.isin(np.insert(_EDGES, 0, np.nan), [*-_STEPS, *_STEPS]))  # on that scale
 
-# Among real hospitals, the chance that one's value exceeds the others' has not passed this.
-_HONEST_CHANCE = 0.91
-_ERRORS = 3.5
-_CHANCE_DEVIATION = 0.28  # of one person's part in that chance, on the arcsine scale
 _OCTAVE, _FEWEST_APART = 3, 4
 _EXPECTED_PEOPLE = 10  # so many would not all be absent by chance, or be hidden by a floor
 
@@ -82,10 +79,10 @@ def measure_gap(own: Floats, others: Floats, is_text: bool) -> Floats:
         )
     chance, people = measure_chance(own, others)
     angle = np.arcsin(np.sqrt(np.maximum(chance, 1 - chance).clip(0, 1)))
-    lowest = angle - _ERRORS * _CHANCE_DEVIATION / np.sqrt(people.clip(1e-9))
+    lowest = angle - ERRORS * CHANCE_DEVIATION / np.sqrt(people.clip(1e-9))
     # A chance cannot pass 1, so it takes the distance to show that a small site is far away.
     is_apart = (people >= _FEWEST_APART) & (_measure_distance(own, others) >= _OCTAVE)
-    return np.asarray(np.where(is_apart, np.pi / 2, lowest) - np.arcsin(np.sqrt(_HONEST_CHANCE)))
+    return np.asarray(np.where(is_apart, np.pi / 2, lowest) - np.arcsin(np.sqrt(HONEST_CHANCE)))
 
 
 def _measure_distance(own: Floats, others: Floats) -> Floats:

@@ -13,7 +13,8 @@ from nucfl.core import Arrays, UnansweredError
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Finding, is_confirmed, list_stops, unconfirmed
 from nucfl.data.schema.floors import FEWEST_PUBLISHED
-from nucfl.data.schema.schema import Schema, merge_schemas
+from nucfl.data.schema.merging import merge_schemas
+from nucfl.data.schema.schema import Schema
 from nucfl.drift.reference import InputReference
 from nucfl.errors import RunError, SitesError, listing, visible
 from nucfl.protocol.answers import read_answer

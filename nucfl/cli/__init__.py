@@ -1,5 +1,7 @@
 """The command line: the list of commands, and the exit status of each kind of failure."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -73,6 +75,8 @@ class _Notices(logging.Handler):
 def main(arguments: list[str] | None = None) -> None:
     # Pydantic's search for plugins reads every package's metadata, which delays a config error.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    # Otherwise Python spends half a second, as it exits, on collecting PyTorch's modules.
+    atexit.register(gc.freeze)
     log, notices = logging.getLogger("nucfl"), _Notices()
     log.addHandler(notices)
     log.setLevel(logging.INFO)

@@ -66,12 +66,11 @@ def server(
 ) -> None:
     """Coordinate a run with the sites of a kit."""
     from nucfl.cli.running import run_and_show
-    from nucfl.deploy.address import Address
     from nucfl.deploy.kits import read_server_kit
     from nucfl.engines.launch import Engine
 
     server_kit = read_server_kit(kit)
-    address = Address.parse(listen, "--listen") if listen else server_kit.address.listening()
+    address = server_kit.address.listening(listen)
 
     def make_engine() -> Engine:
         from nucfl.deploy.link import serve

@@ -28,7 +28,8 @@ from nucfl.data.schema.floors import (
     find_rare_classes,
     hide_rare_values,
 )
-from nucfl.data.schema.schema import Schema, align_moments
+from nucfl.data.schema.merging import align_moments
+from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import (
     SiteData,
     assign_folds,
@@ -108,6 +109,12 @@ def count_everyone(data: SiteData) -> int:
     return len(np.unique(people_of(data.train, data.holdout, data.test)))
 
 
+def count_round_people(rows: int, people: int, config: Config, most_steps: int | None) -> int:
+    """Those whom a round of training reads. Under --max-steps it is about so many, or more."""
+    read = (most_steps or rows) * config.training.batch_size
+    return people if read >= rows else people * read // rows
+
+
 class SiteRows:
     """A site's rows under one plan."""
 
@@ -117,7 +124,7 @@ class SiteRows:
         self.name = name
         self.data, self.plan, self.device, self._policy = data, plan, device, policy
         self.held = data  # before any protection left people out
-        self.is_guarded = False  # whether one may have, which the server must not learn
+        self.is_guarded = False  # whether a protection may have left people out
         self.splits = name_splits(data, plan.config)
         # What the server may be told. A protection may replace them as it admits the rows.
         self.sizes = {split: len(rows) for split, rows in self.splits.items()}
@@ -128,10 +135,8 @@ class SiteRows:
         # A run from before there were floors goes on as it began.
         has_floors = plan.data_schema is None or plan.data_schema.min_rows > 0
         self.floor = policy.min_rows if has_floors else 1
-        # A private run's schema has none, since its noise covers each person.
-        self._has_floors = self.floor > 1 and bool(
-            plan.data_schema and plan.data_schema.min_rows > 1
-        )
+        # This follows the site's own floor, since the schema's is the server's to choose.
+        self.hides_rare_values = self.floor > 1 and plan.data_schema is not None
         self.is_among_few = plan.has_few_sites and bool(plan.sites or not policy.simulated)
         # Hiding a rare value costs little. Hiding a class could cost all the cases of many sites.
         hides_values = self.is_among_few or plan.has_small_sums
@@ -150,10 +155,8 @@ class SiteRows:
 
     @property
     def people_in_round(self) -> int:
-        """Those whom a round of training reads. Under --max-steps it is about so many, or more."""
         rows, people = self.sizes["train"], self.people["train"]
-        read = (self.most_steps or rows) * self.plan.config.training.batch_size
-        return people if read >= rows else people * read // rows
+        return count_round_people(rows, people, self.plan.config, self.most_steps)
 
     @cached_property
     def unnamed(self) -> list[Finding]:
@@ -229,7 +232,7 @@ class SiteRows:
     @cached_property
     def blanked(self) -> Tensor | None:
         """The training rows that give only their label, which keeps the mix of classes right."""
-        if not (self._has_floors and self.is_among_few):
+        if not (self.hides_rare_values and self.is_among_few):
             return None
         labels = self.data.train.y
         rare = find_rare_classes(labels, people_of(self.data.train), self.floor)
@@ -238,7 +241,7 @@ class SiteRows:
     @property
     def fewest_cases(self) -> int:
         """With fewer cases of a finding, the site's update would be about those few."""
-        return self.floor if self._has_floors and self.is_among_few else 1
+        return self.floor if self.hides_rare_values and self.is_among_few else 1
 
     def outcomes(self, split: Split) -> NDArray[np.float64] | None:
         return self.splits[split].match_outcomes(self.plan.agreed)
@@ -275,7 +278,7 @@ class SiteRows:
             rows, schema = self.splits[split], self.plan.agreed
             # Only a table's exact rows are read again, and a copy of images would be large.
             raw, labels = self.exact_tensors(split) if schema.columns else rows.tensors(schema)
-            if split == "train" and self._has_floors and schema.columns:
+            if split == "train" and self.hides_rare_values and schema.columns:
                 raw = self._hide_rare_values(np.asarray(raw).copy())
             self._tensors[split] = raw, labels
         raw, labels = self._tensors[split]

@@ -19,7 +19,7 @@ from nucfl.models.network import as_tensor
 from nucfl.protocol import records
 from nucfl.protocol.messages import Assignment
 from nucfl.protocol.records import Arrays, from_record, records_of, to_record
-from nucfl.runs.folder import header, read_tensors
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically
 from nucfl.strategies.algorithm import Algorithm, Local
 

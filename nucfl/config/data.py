@@ -117,6 +117,8 @@ class ReadOptions(_FileKeys):
     subgroups: tuple[str, ...] = Field(default=(), exclude=True)
     # Whether an epsilon is for the unit that data.group names, which the rows then cannot change.
     is_private: bool = Field(default=False, exclude=True)
+    # The part of `confirm` that was given for a finished model's new file, and not in training.
+    confirmed_anew: tuple[str, ...] = Field(default=(), exclude=True)
     # The site whose file this is, which chooses the entry of data.site_map.
     site: str | None = Field(default=None, exclude=True)
     # Under model.name = "given" nothing is trained, and a column may hold the risk of a class.

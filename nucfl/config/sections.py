@@ -269,7 +269,7 @@ class Config(Settings):
         unused = ["test"] if keeps_holdout else ["test", "holdout"]
         return {**values, "data": dict.fromkeys(unused, 0.0) | _given(values, "data")}
 
-    @model_validator(mode="before")  # this one too
+    @model_validator(mode="before")  # as above, it must run before `_default_keep`
     @classmethod
     def _given_splits(cls, values: Any) -> Any:
         is_given = _given(values, "model").get("name") == GIVEN

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nucfl.config.data import ReadOptions
+from nucfl.data.cache import Keys, as_keys, hash_key
 from nucfl.data.findings import Finding, Stop, data_error, does_not_fit
 from nucfl.data.identity import Checksums
 from nucfl.data.images.dicom import Display
@@ -20,7 +21,7 @@ from nucfl.data.schema.features import Column, Moments, measure
 from nucfl.data.schema.naming import MISSING, in_order, map_labels, match_classes, normalize_value
 from nucfl.data.schema.outcome import Outcome, conform_outcomes
 from nucfl.data.schema.schema import Kind, Schema
-from nucfl.data.storage import Keys, Rows, as_keys, chunks, hash_key, load_if_small, transform
+from nucfl.data.storage import Rows, chunks, load_if_small, transform
 from nucfl.errors import InputError, listing
 from nucfl.runtime.seeds import derive_rng
 

@@ -191,7 +191,7 @@ def merge_errors(errors: Mapping[str | None, InputError], files: int, options: R
 
 
 def blame_study(stops: Sequence[Stop], files: int) -> list[Stop]:
-    """`stops` are those of all the study's files, of which there are so many."""
+    """`stops` are those of all the study's files, and `files` is their number."""
     shared = [stop.study_remedy for stop in stops]
     return [
         replace(stop, remedies=[own]) if own and shared.count(own) == files else stop

@@ -100,7 +100,6 @@ CHECKS: list[Check] = [
     values.check_array_scales,
     images.check_scan_contrast,
     identifiers.check_class_names,
-    # Checks that use `ParsedSource.finished` come last, so that every stop above is listed.
 ]
 # A server's test set is not split, and nothing of it is sent, so most checks do not concern it.
 TEST_SET_CHECKS: list[Check] = [

@@ -116,7 +116,8 @@ def read_simulated_data(
         findings += found
     findings += check_unfound([*files.values(), *([test] if test and data.test_source else [])])
     raise_stops(findings := unconfirmed(findings, options), "The data", options)
-    notes = [f"{name}: {note}" for name, rows in files.items() for note in rows.notes]
+    noted = {**files, "The test set": test} if test and not is_built_in else files
+    notes = [f"{name}: {note}" for name, rows in noted.items() for note in rows.notes]
     own_names = list(files) if data.sites else source.site_names if data.site_column else ()
     notes += map(str, findings)
     return SimulatedData(sites, test and prepare(test), notes, own_names, limited)

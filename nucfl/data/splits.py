@@ -11,8 +11,9 @@ from nucfl.data.dataset import Dataset, Limited
 from nucfl.data.findings import data_error
 from nucfl.data.schema.features import Column, Moments, measure
 from nucfl.data.schema.floors import cap_extremes, common_values, find_rare_classes, floor_moments
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.data.schema.naming import tidy
-from nucfl.data.schema.schema import Schema, merge_schemas
+from nucfl.data.schema.schema import Schema
 from nucfl.data.storage import concatenate
 from nucfl.runtime.seeds import derive_rng, derive_seed
 

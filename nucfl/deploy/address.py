@@ -44,8 +44,10 @@ class Address:
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
-    def listening(self) -> "Address":
-        """Return the address to listen on: every interface, since the host may be a router's."""
+    def listening(self, option: str | None = None) -> "Address":
+        """Return --listen's address, or else every interface, since the host may be a router's."""
+        if option:
+            return self.parse(option, "--listen")
         ip = as_ip(self.host)
         if self.host == "localhost":
             return Address("127.0.0.1", self.port)

@@ -9,6 +9,7 @@ from grpc import RpcError, StatusCode
 from nucfl.deploy.certificates import SERVER_NAME
 from nucfl.deploy.kits import SiteKit
 from nucfl.deploy.proxy import find_route
+from nucfl.deploy.wire import WRONG_TIME
 from nucfl.errors import InputError, visible
 
 _NOT_YET_VALID, _EXPIRED = 9, 10  # OpenSSL's codes
@@ -27,7 +28,7 @@ def diagnose(error: RpcError, kit: SiteKit, joined_before: bool) -> str:
     if code in _REMEDIES:
         remedy = _REMEDIES[code]
         raise InputError(f"{kit.server} refused {kit.name}: {details}. {remedy}") from error
-    if code == StatusCode.UNAUTHENTICATED and "timestamp" in details:
+    if code == StatusCode.UNAUTHENTICATED and details == WRONG_TIME:
         return _WRONG_CLOCK
     route = find_route(kit.server.host)
     if code == StatusCode.DEADLINE_EXCEEDED:

@@ -16,6 +16,7 @@ from nucfl.deploy.kits import ServerKit
 from nucfl.deploy.pending import PendingMessages
 from nucfl.engines import flower
 from nucfl.engines.flower import fleet_pb2, heartbeat_pb2, message_pb2, run_pb2
+from nucfl.errors import visible
 
 log = logging.getLogger("nucfl")
 
@@ -144,7 +145,13 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
         node_id, now = self._identify(context), datetime.now(UTC).isoformat()
         context.set_trailing_metadata([(wire.TIME_HEADER, now), (wire.RELEASE_HEADER, __version__)])
         self._check_clock(node_id, context)
-        if (name := self.names[node_id]) not in self.checked:
+        name, headers = self.names[node_id], dict(context.invocation_metadata())
+        if (release := headers.get(wire.RELEASE_HEADER)) != __version__:
+            log.warning(
+                "%s runs nucfl %s, and must install %s.", name, visible(str(release)), __version__
+            )
+            return run_pb2.GetRunResponse()
+        if name not in self.checked:
             log.info("%s has checked that it can reach this server.", name)
         context.add_callback(partial(self.checked.add, name))  # the server may stop at the last
         return run_pb2.GetRunResponse()
@@ -186,5 +193,5 @@ class Fleet(flower.fleet_pb2_grpc.FleetServicer):
                     f"Refused {self.names[node_id]}, whose clock is {abs(age):,.0f} s {side} this "
                     "machine's. It joins once the time is right on both."
                 )
-            context.abort(StatusCode.UNAUTHENTICATED, "Invalid timestamp")
+            context.abort(StatusCode.UNAUTHENTICATED, wire.WRONG_TIME)
         self._wrong_clocks.discard(node_id)

@@ -19,6 +19,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from grpc import RpcError, StatusCode
 
+from nucfl import __version__
 from nucfl.deploy import wire
 from nucfl.deploy.certificates import public_pem, sign
 from nucfl.deploy.diagnosis import diagnose
@@ -168,7 +169,8 @@ def _open_channel(kit: SiteKit) -> grpc.Channel:
 def knock(kit: SiteKit) -> dict[str, str]:
     """Make one signed call without joining, and return the headers that the server ends it with."""
     with _open_channel(kit) as channel:
-        method, headers = flower.fleet_pb2_grpc.FleetStub(channel).GetRun, _Signer(kit, "").sign()
+        method = flower.fleet_pb2_grpc.FleetStub(channel).GetRun
+        headers = (*_Signer(kit, "").sign(), (wire.RELEASE_HEADER, __version__))
         _, call = method.with_call(run_pb2.GetRunRequest(), wire.CALL_SECONDS, headers)
         return dict(call.trailing_metadata())
 

@@ -24,8 +24,7 @@ def check_kit(folder: Path, listen: str | None) -> Iterator[str]:
     """Yield a line for each step that works. The first that does not is an error."""
     if read_role(folder) == "server":
         kit = read_server_kit(folder)
-        address = Address.parse(listen, "--listen") if listen else kit.address.listening()
-        return _await_sites(kit, address)
+        return _await_sites(kit, kit.address.listening(listen))
     if listen:
         raise InputError(f"--listen is for the server's kit, and {folder} is a site's.")
     return _call_server(read_site_kit(folder))

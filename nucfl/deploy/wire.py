@@ -22,7 +22,8 @@ KEY_HEADER = "flwr-public-key-bin"
 TIME_HEADER = "flwr-timestamp"
 SIGNATURE_HEADER = "flwr-signature-bin"
 PROCESS_HEADER = "nucfl-process"
-RELEASE_HEADER = "nucfl-release"  # in the server's answer to `nucfl check`, beside its time
+RELEASE_HEADER = "nucfl-release"  # both ends of `nucfl check` send it
+WRONG_TIME = "Invalid timestamp"  # a gateway's own refusals have the same status code
 
 _WRAPPED = "nucfl-wrapped-record"
 _FAREWELL = "nucfl-farewell"

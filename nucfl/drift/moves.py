@@ -19,7 +19,7 @@ from nucfl.data.schema.schema import Schema
 from nucfl.drift.expected import Expected, list_expected
 from nucfl.drift.people import find_people, is_of_few
 from nucfl.drift.reference import InputReference
-from nucfl.drift.sample import FEWEST_PEOPLE, Sample, bound_share
+from nucfl.drift.sample import FEWEST_COMPARED, Sample, bound_share
 from nucfl.drift.stop import find_shifts, word_settings
 from nucfl.drift.wording import word_moments
 from nucfl.errors import visible
@@ -153,7 +153,7 @@ def _compare(
             move.size = (move.new.mean - own.mean) / own.deviation
         kinds = _compare_numbers(own, values, holders, errors, sample.pixels is not None)
         move.moved += list(dict.fromkeys(kinds))
-    if own.missing is not None and people >= FEWEST_PEOPLE:
+    if own.missing is not None and people >= FEWEST_COMPARED:
         margin = SHARE_MARGIN + own.hidden_gaps
         if _differs((missing, people), (own.missing, own.rows), margin, errors):
             move.moved.append("gaps")
@@ -184,7 +184,7 @@ def _compare_categories(
     changes = {name: share - own.categories.get(name, 0) for name, share in shares.items()}
     if not own.categories:
         changes = {_OTHER: shares[_OTHER]} if shares[_OTHER] else {}
-    if not changes or people < FEWEST_PEOPLE:
+    if not changes or people < FEWEST_COMPARED:
         return []
     move.category = max(changes, key=lambda name: round(abs(changes[name]), 2))
     move.size, margin = changes[move.category], SHARE_MARGIN + (own.figures.hidden or 0)
@@ -200,7 +200,7 @@ def _compare_categories(
 def _compare_numbers(
     own: Expected, values: Floats, people: float, errors: float, is_image: bool
 ) -> Iterator[Kind]:
-    if people < FEWEST_PEOPLE:
+    if people < FEWEST_COMPARED:
         return
     if own.bounds and not own.federation:  # training's values were clipped to them
         values = values.clip(*own.bounds)
@@ -218,7 +218,12 @@ def _compare_numbers(
         yield (
             "spread" if min(changes.max(), -changes.min()) > np.abs(changes).max() / 2 else "level"
         )
-    if own.mean is None or not own.deviation or own.flag is not None or own.people < FEWEST_PEOPLE:
+    if (
+        own.mean is None
+        or not own.deviation
+        or own.flag is not None
+        or own.people < FEWEST_COMPARED
+    ):
         return
     # The larger deviation counts for both sides, since either may have missed a long tail.
     noise = errors * math.sqrt(1 / people + 1 / own.people)

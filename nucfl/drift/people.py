@@ -11,7 +11,7 @@ from nucfl.data.people.columns import column_sign, names_person, rate
 from nucfl.data.people.signs import BLANK
 from nucfl.data.schema.naming import column_key
 from nucfl.drift.expected import Expected
-from nucfl.drift.sample import FEWEST_PEOPLE, Sample
+from nucfl.drift.sample import FEWEST_COMPARED, Sample
 
 _ROWS_EACH = 5
 _NARROW = 1 / 4  # of the reference's deviation
@@ -46,7 +46,7 @@ def is_of_few(sample: Sample, inputs: Sequence[Expected]) -> bool:
     for own, values in measured:
         distinct = np.unique(values)
         step = 0.1 if (np.nan_to_num(distinct) % 1).any() else 1
-        if len(distinct) < min(FEWEST_PEOPLE, len(values) / _ROWS_EACH, own.deviation / step):
+        if len(distinct) < min(FEWEST_COMPARED, len(values) / _ROWS_EACH, own.deviation / step):
             others = (sample.x[:, other.place] for other in traits if other is not own)
             if any(_count_pairs(values, other) == len(distinct) for other in others):
                 return True

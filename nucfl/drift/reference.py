@@ -20,7 +20,7 @@ from nucfl.data.schema.features import Moments, measure
 from nucfl.data.schema.floors import FEWEST_PUBLISHED, floor_moments
 from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import people_of, pool
-from nucfl.drift.sample import FEWEST_PEOPLE, Sample
+from nucfl.drift.sample import FEWEST_COMPARED, Sample
 
 # These keep a card and sites.json small. Wider rows keep no cells, and where the inputs of all
 # sites together are too many, only the larger simulated sites get a reference of their own.
@@ -82,7 +82,7 @@ class InputFigures(_Stored, frozen=True):
     ) -> Self | None:
         """`ends` has a low and a high for each of `counts`, in order."""
         ends, counts = ends[counts > 0], counts[counts > 0]
-        if (people := counts.sum()) < max(2 * floor, FEWEST_PEOPLE):
+        if (people := counts.sum()) < max(2 * floor, FEWEST_COMPARED):
             return None
         # No one person's value may decide an end.
         below, rank = counts.cumsum(), max(floor, 2)
@@ -137,7 +137,7 @@ def describe_site(
 
 def describe_sample(sample: Sample, schema: Schema, floor: int = 1) -> InputReference | None:
     x = sample.x
-    if schema.backbone or len(x) < max(2 * floor, FEWEST_PEOPLE):
+    if schema.backbone or len(x) < max(2 * floor, FEWEST_COMPARED):
         return None
     inputs, moments = {}, _measure(x, floor)
     for place, (name, values) in enumerate(zip(schema.input_names, x.T, strict=True)):

@@ -15,7 +15,7 @@ from nucfl.data.storage import chunks
 from nucfl.evaluation.intervals import Z, wilson_interval
 from nucfl.runtime.seeds import derive_rng
 
-FEWEST_PEOPLE = 12  # fewer show nothing about a column
+FEWEST_COMPARED = 12  # fewer show nothing about a column
 _MOST_PEOPLE, _MOST_IMAGES, _MOST_VALUES = 20_000, 500, 2**23
 
 

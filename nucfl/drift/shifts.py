@@ -14,21 +14,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats, Mask
-from nucfl.data.checks.missing_codes import USUAL_CODES
+from nucfl.data.checks.code_evidence import USUAL_CODES
 from nucfl.data.checks.units import usual_conversions
 from nucfl.data.dictionary.answers import is_no_answer, match_values
 from nucfl.data.schema.naming import is_number
 from nucfl.data.schema.schema import Schema
 from nucfl.drift.expected import Expected
-from nucfl.drift.sample import FEWEST_PEOPLE, Sample, bound_share
+from nucfl.drift.sample import FEWEST_COMPARED, Sample, bound_share
 from nucfl.drift.wording import word_gaps, word_number, word_sample, word_values
 from nucfl.errors import listing
 
 ERRORS = 3.5
 # The chance that a value exceeds the reference's. No real hospital has passed the first. The
 # second is enough where the usual conversion of that measurement brings it back to the middle.
-_HONEST_CHANCE, _CONVERTED_CHANCE = 0.91, 0.75
-_CHANCE_DEVIATION = 0.28  # of one person's part in that chance, on the arcsine scale
+HONEST_CHANCE, _CONVERTED_CHANCE = 0.91, 0.75
+CHANCE_DEVIATION = 0.28  # of one person's part in that chance, on the arcsine scale
 _MANY_OUTSIDE, _SOME_OUTSIDE, _NEARLY_ALL = 0.25, 0.1, 0.9
 # A model that saw many gaps in a column has learnt to do without it.
 _FEW_GAPS, _MANY_GAPS = 0.1, 0.4
@@ -49,7 +49,7 @@ class Shift:
 
 
 def _exceeds(hits: float, people: int, limit: float) -> bool:
-    return people >= FEWEST_PEOPLE and bound_share(hits / people, people, ERRORS)[0] > limit
+    return people >= FEWEST_COMPARED and bound_share(hits / people, people, ERRORS)[0] > limit
 
 
 def check_gaps(own: Expected, is_blank: Mask, may_be_sparse: bool) -> Iterator[Shift]:
@@ -107,7 +107,7 @@ def _match_numbers(unknown: list[str], held: list[str], known: list[str]) -> dic
 def check_numbers(own: Expected, values: Floats) -> Iterator[Shift]:
     """`values` has NaN for a gap."""
     rows, values = len(values), values[~np.isnan(values)]
-    if len(values) < FEWEST_PEOPLE or not own.is_used:
+    if len(values) < FEWEST_COMPARED or not own.is_used:
         return
     own = own.allow_signs(values)
     if shift := _find_other_coding(own, values):
@@ -121,7 +121,7 @@ def check_numbers(own: Expected, values: Floats) -> Iterator[Shift]:
         )
         values = values[~is_code]
         yield Shift(own.name, problem, {"missing": codes}, empties=2 * len(values) < rows)
-    if len(values) >= FEWEST_PEOPLE and (shift := _find_other_unit(own, values)):
+    if len(values) >= FEWEST_COMPARED and (shift := _find_other_unit(own, values)):
         yield shift
 
 
@@ -172,8 +172,8 @@ def _find_other_unit(own: Expected, values: Floats) -> Shift | None:
     chance, outside = own.rank(values), int(own.is_outside(values).sum())
     people = len(values) * own.people / (len(values) + own.people)
     angle = math.asin(math.sqrt(max(chance, 1 - chance)))
-    least = math.sin(max(0, angle - ERRORS * _CHANCE_DEVIATION / math.sqrt(people or 1e-9))) ** 2
-    is_apart = least > _HONEST_CHANCE and outside >= max(
+    least = math.sin(max(0, angle - ERRORS * CHANCE_DEVIATION / math.sqrt(people or 1e-9))) ** 2
+    is_apart = least > HONEST_CHANCE and outside >= max(
         _FEWEST_HOLDERS, _SOME_OUTSIDE * len(values)
     )
     is_apart = is_apart or _exceeds(outside, len(values), _MANY_OUTSIDE)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nucfl.calibration.metrics import Floats
 from nucfl.drift.expected import Expected
-from nucfl.drift.sample import FEWEST_PEOPLE
+from nucfl.drift.sample import FEWEST_COMPARED
 from nucfl.drift.shifts import ERRORS
 
 # In deviations: how far each is from its own mean, and how near the other's.
@@ -25,7 +25,7 @@ def find_swaps(
     moved = {}
     for own in (own for own in inputs if own.mean is not None and own.deviation):
         values = x[~np.isnan(x[:, own.place]), own.place]
-        if len(values) >= FEWEST_PEOPLE:
+        if len(values) >= FEWEST_COMPARED:
             spread = max(1, values.std() / own.deviation)
             noise = ERRORS * math.hypot(spread / math.sqrt(len(values)), max(own.people, 1) ** -0.5)
             if _distance(own, values) - noise > _FAR or own.name in shifted:

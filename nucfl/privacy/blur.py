@@ -33,6 +33,7 @@ from nucfl.runtime.seeds import derive_rng
 
 # The noise in a split's summed logits, as a multiple of one row's usual distance from the middle.
 ROWS_WORTH = {"fully": 1.0, "lightly": 0.2}
+_WORDS = {"fully": "blurred", "lightly": "blurred if the rows are few or have a rare class"}
 _CROWD = 30
 
 
@@ -41,7 +42,7 @@ class Blur(Protection):
 
     def disclose(self, request: type[Request], so_far: Disclosure, rows: int | None) -> Disclosure:
         if issubclass(request, Query) and request.blurred:
-            return replace(so_far, protections=(*so_far.protections, "blurred"))
+            return replace(so_far, protections=(*so_far.protections, _WORDS[request.blurred]))
         return so_far
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:

@@ -46,7 +46,7 @@ class SitePrivacy:
         if policy.min_rows > 1 and not config.privacy.epsilon:
             protections.append(Blur())
         if not policy.simulated:
-            protections.append(SiteLimits())
+            protections.append(SiteLimits(policy))
         # Leaving people out would void a private run's sensitivities.
         if not (policy.simulated or config.privacy.epsilon) and policy.min_rows > 1:
             protections.append(Differences(policy))

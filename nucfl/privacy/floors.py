@@ -60,6 +60,9 @@ class Floors(Protection):
         words = f"{'in cells of' if in_cells else 'over'} at least {floor} people"
         return replace(so_far, protections=(*so_far.protections, words))
 
+    def admit(self, rows: SiteRows) -> None:
+        rows.hides_rare_values &= self._cell_floor > 1  # noise covers each person in a private run
+
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         if isinstance(request, Query):
             # A simulation from before there were floors goes on with the sums that it began with.

@@ -1,7 +1,14 @@
 """The limits that a real site applies as it answers, since no config shows them."""
 
+from dataclasses import dataclass
+
+from flwr.app import ConfigRecord
+
+from nucfl.calibration.penalties import HIGHEST, LOWEST
 from nucfl.client.gate import Job, Protection, Work
-from nucfl.client.rows import FEWEST_TRAINING_PEOPLE, SiteRows
+from nucfl.client.rows import FEWEST_TRAINING_PEOPLE, SiteRows, count_round_people
+from nucfl.config.policy import SitePolicy
+from nucfl.config.sections import Config
 from nucfl.core import Answer, Request
 from nucfl.data.dataset import Dataset
 from nucfl.data.schema.floors import FEWEST_HOLDERS, FEWEST_PUBLISHED, find_rare_classes
@@ -9,6 +16,7 @@ from nucfl.data.splits import people_of
 from nucfl.errors import DivergedError, Fault, InputError, listing
 from nucfl.privacy.limits import HIGHEST_LOSS, check_forgetting
 from nucfl.protocol.messages import SMALLEST_SUM, Plan
+from nucfl.protocol.records import PENALTY, records_of
 from nucfl.protocol.requests import LOSS, LocalTraining
 
 
@@ -37,22 +45,46 @@ def check_rows(train: Dataset, plan: Plan, floor: int) -> None:
         )
 
 
+def check_most_steps(train: Dataset, config: Config, policy: SitePolicy) -> None:
+    if config.privacy.epsilon or policy.min_rows <= 1 or not config.most_rounds:
+        return
+    held, needed = train.count_people(), max(policy.min_rows, FEWEST_TRAINING_PEOPLE)
+    people = count_round_people(len(train), held, config, policy.max_steps)
+    if people < min(needed, held):
+        raise InputError(
+            f"With --max-steps {policy.max_steps} and this study's training.batch_size, an "
+            f"update would be about {people} people, and could give their rows away. Raise "
+            f"--max-steps until it is about {needed}.",
+            public=Fault("past-limit", "training.batch_size"),
+        )
+
+
+def _check_penalty(job: Job) -> None:
+    """It comes with each message, for the strategy's sake. Only its factor may change."""
+    if record := records_of(job.message.content, ConfigRecord).get(PENALTY):
+        sent, approved = dict(record), job.instruction.plan.config.calibration
+        factor = sent.pop("factor", 1.0)
+        if sent != approved.model_dump() or not (
+            isinstance(factor, float) and LOWEST <= factor <= HIGHEST
+        ):
+            raise InputError(
+                "The server asks for another penalty than the approved study's [calibration].",
+                public=Fault("not-implied"),
+            )
+
+
+@dataclass(frozen=True)
 class SiteLimits(Protection):
+    policy: SitePolicy
+
     def admit(self, rows: SiteRows) -> None:
         check_rows(rows.data.train, rows.plan, rows.floor)
-        people, needed = rows.people_in_round, max(rows.floor, FEWEST_TRAINING_PEOPLE)
-        is_exposed = rows.floor > 1 and not rows.plan.config.privacy.epsilon
-        if is_exposed and people < min(needed, rows.people["train"]):
-            raise InputError(
-                f"With --max-steps {rows.most_steps} and this study's training.batch_size, an "
-                f"update would be about {people} people, and could give their rows away. Raise "
-                f"--max-steps until it is about {needed}.",
-                public=Fault("past-limit", "training.batch_size"),
-            )
+        check_most_steps(rows.data.train, rows.plan.config, self.policy)
 
     def answer(self, request: Request, job: Job, work: Work) -> Answer:
         if not isinstance(request, LocalTraining):
             return work(job)
+        _check_penalty(job)
         rows = job.rows()
         size, mean_size = rows.sizes["train"], job.assignment().mean_examples
         check_forgetting(rows.plan.config, job.model().algorithm, size / (mean_size or size))

@@ -7,7 +7,7 @@ from nucfl.config.sections import Config
 from nucfl.core import Disclosure
 from nucfl.privacy.dp import statement as dp
 from nucfl.privacy.secagg import statement as masks
-from nucfl.privacy.secagg.mode import list_weaknesses
+from nucfl.privacy.secagg.mode import has_masks, list_weaknesses
 from nucfl.runs.records import PrivacyStatement, Release
 from nucfl.strategies.algorithms import choose_algorithm
 
@@ -54,18 +54,17 @@ def state_own_privacy(
     statement, privacy = state_privacy(config, examples, sent), config.privacy
     if privacy.epsilon and not policy.epsilon:
         statement.not_covered.insert(0, _NOT_INSISTED.format("--epsilon"))
-    is_masked = privacy.secure_aggregation is True or (config.trains and privacy.secure_aggregation)
-    if is_masked and not policy.secure_aggregation:
+    if has_masks(config) and not policy.secure_aggregation:
         statement.not_covered.insert(0, masks.NOT_INSISTED)
     return statement
 
 
 def _headline(config: Config, delta: float | None, simulated: bool) -> str:
-    epsilon, masked = config.privacy.epsilon, config.privacy.secure_aggregation
+    epsilon, masked = config.privacy.epsilon, has_masks(config)
     sentences = ["The sites were simulated, so one party held every row."] if simulated else []
     if epsilon:
         sentences.append(dp.state_guarantee(config, delta))
-    if not config.trains and masked is not True:
+    if not (config.trains or masked):
         sentences.append("No site sent a model update. The server saw each site's own sums.")
     elif masked:
         sentences.append(masks.state_guarantee(config))
@@ -80,8 +79,7 @@ def _headline(config: Config, delta: float | None, simulated: bool) -> str:
 
 
 def _limits(config: Config, simulated: bool) -> list[str]:
-    epsilon, masked, limits = config.privacy.epsilon, config.privacy.secure_aggregation, []
-    masked = masked if config.trains else masked is True
+    epsilon, masked, limits = config.privacy.epsilon, has_masks(config), []
     if epsilon:
         limits += dp.list_limits(config)
     elif masked:

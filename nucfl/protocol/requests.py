@@ -14,7 +14,8 @@ from nucfl.config.settings import Settings
 from nucfl.core import Answer, Arrays, Detail, Disclosure, Request, Shapes, Split, are_counts
 from nucfl.data.schema.features import FLOAT32_MAX, Moments
 from nucfl.data.schema.floors import coarsen
-from nucfl.data.schema.schema import Schema, merge_schemas
+from nucfl.data.schema.merging import merge_schemas
+from nucfl.data.schema.schema import Schema
 from nucfl.protocol.records import EFFECTIVE_STEPS, EXAMPLES, KEEPS_STATE
 from nucfl.runtime.files import parse_json
 

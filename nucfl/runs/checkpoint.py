@@ -15,8 +15,8 @@ from nucfl.data.schema.schema import Schema
 from nucfl.models.given import Given
 from nucfl.models.trial import Probe
 from nucfl.runs import migrations
-from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.records import RoundRecord
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 3

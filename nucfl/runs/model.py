@@ -30,10 +30,11 @@ from nucfl.evaluation.thresholds.rule import Kind
 from nucfl.models.given import Given
 from nucfl.models.trial import Probe
 from nucfl.runs.cohort import Cohort
-from nucfl.runs.folder import RunFolder, header, read_json, read_tensors
+from nucfl.runs.folder import RunFolder
 from nucfl.runs.identity import Identity
 from nucfl.runs.migrations import migrate_model_1, migrate_model_2, migrate_site_summary
 from nucfl.runs.records import Importance, PrivacyStatement, Scope, SiteRegression
+from nucfl.runs.stored import header, read_json, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 3

@@ -22,8 +22,10 @@ from nucfl.runs.model import Card, save_model
 from nucfl.runs.records import PrivacyStatement, Summary
 from nucfl.runtime.files import write_atomically
 from nucfl.server.aggregator import Aggregator
+from nucfl.server.delivery import deliver, deliver_again
+from nucfl.server.external import ExternalSites
 from nucfl.server.federation import SiteFederation
-from nucfl.server.finish import ExternalSites, deliver, deliver_again, finish
+from nucfl.server.finish import finish
 from nucfl.server.learner import Learner
 from nucfl.server.model import read_holdout, start_model
 from nucfl.server.outliers import compare_descriptions

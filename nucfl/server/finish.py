@@ -1,99 +1,29 @@
-"""After training: calibrate, choose thresholds, evaluate, and give the model to each site."""
+"""After training: calibrate, choose thresholds and evaluate."""
 
-import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from flwr.app import ArrayRecord, Message
-
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.calibration.posthoc.method import Fit
-from nucfl.config.sections import Evaluation
 from nucfl.core import UnansweredError
 from nucfl.domain.estimate import learn_domain
-from nucfl.errors import InputError, QuorumLostError, RunError, list_reasons, listing, suggestion
-from nucfl.evaluation.evaluator import Metrics
+from nucfl.errors import listing
 from nucfl.evaluation.reference import Reference
-from nucfl.models.backbones.chosen import choose_backbone
-from nucfl.protocol.answers import read_answer
-from nucfl.protocol.records import ARRAYS, to_record
-from nucfl.protocol.requests import OWN_MODEL, Delivery
 from nucfl.runs.events import Listener
-from nucfl.runs.folder import RunFolder
-from nucfl.runs.model import Card, SimulatedSites, SiteModel, read_simulated_sites
+from nucfl.runs.model import Card
 from nucfl.runs.records import DecisionResult, PosthocResult, Scope, SiteResult, Summary
-from nucfl.runtime.files import write_atomically
-from nucfl.server.federation import SiteFederation
-from nucfl.server.learner import Learner, Measure, learn
-from nucfl.server.model import ServerModel
-from nucfl.server.publishing import publish_own_metrics, publish_sites
-from nucfl.server.roster import Roster
+from nucfl.server.external import ExternalSites
+from nucfl.server.learner import Learner, learn
+from nucfl.server.publishing import publish_sites
 from nucfl.server.run import Run
-from nucfl.server.screening import Screening
-from nucfl.tasks.identity import open_model
-
-log = logging.getLogger("nucfl")
 
 _SCOPE_WORDS = {
     "calibration": "the calibration",
     "decision": "the guarantees",
     "evaluation": "the metrics",
 }
-
-
-class ExternalSites:
-    """Each is a federation of one with its own roster, so that no other step can count it in."""
-
-    def __init__(self, members: Roster, screening: Screening) -> None:
-        names, evaluation = members.transport.names.values(), members.config.evaluation
-        for wanted in evaluation.external:
-            if not any(map(Evaluation(external=[wanted]).is_external, names)):
-                hint = suggestion(wanted, names)
-                raise InputError(f"evaluation.external: there is no site {wanted}. {hint}")
-        if not members.candidates:
-            raise InputError("evaluation.external names every site, so none is left to train.")
-        self._members, self._names = members, sorted(filter(evaluation.is_external, names))
-        self._screening = screening
-        self.present: dict[str, Roster] = {}  # those that came to be evaluated
-
-    def check(self) -> None:
-        """Refuse, before any training, a site whose data the agreed schema cannot hold, or
-        is at odds with the members'."""
-        transport = self._members.transport
-        for name in {transport.names[node] for node in transport.online()} & set(self._names):
-            with suppress(QuorumLostError):  # it is asked again at the end, with a note
-                self._gather(name)
-
-    def evaluate(self, members: SiteFederation, measure: Measure) -> dict[str, Metrics]:
-        metrics = {}
-        for name in self._names:
-            try:
-                roster = self.present[name] = self.present.get(name) or self._gather(name)
-                alone = replace(members, roster=roster, state=roster.state)
-                metrics[name] = measure(alone, subgroups=roster.subgroups)
-                members.state.notes += [f"At {name}: {note}" for note in roster.state.notes]
-                roster.state.notes = []
-            except (InputError, RunError, UnansweredError) as cause:
-                members.note(
-                    f"The external site {name} was not evaluated: {str(cause).rstrip('.')}. "
-                    "The same command with --resume asks it again."
-                )
-        return metrics
-
-    def _gather(self, name: str) -> Roster:
-        members, config = self._members, self._members.config
-        alone = config.strategy.model_copy(update={"fraction": 1.0, "min_clients": None})
-        config = config.model_copy(update={"strategy": alone})
-        state = members.state.model_copy(update={"sites": {}, "notes": []})
-        roster = Roster(members.transport, config, state, members.disclose, only=name)
-        roster.gather(members.backbone_hash)
-        if not self._screening.admit(members.state, roster, name):
-            raise QuorumLostError("it did not compare its rows with the other sites'")
-        state.data_schema = members.state.data_schema
-        return roster
 
 
 def finish(
@@ -195,76 +125,3 @@ def _word_scope(scopes: dict[str, Scope]) -> list[str]:
         f"Only rows from {sites} are behind {' and '.join(words)}. Not covered: {missing}."
         for (sites, missing), words in results.items()
     ]
-
-
-def deliver(
-    roster: Roster,
-    sites: Sequence[str],
-    weights: ArrayRecord,
-    card: Card,
-    summary: Summary,
-    folder: RunFolder,
-) -> None:
-    """Send the model to `sites`, and strike those that took it out of `summary.undelivered`."""
-    transport, present = roster.transport, [site for site in sites if site in roster.candidates]
-    covered = set(card.scope["decision"].sites if "decision" in card.scope else ())
-    messages: dict[str, Message] = {}
-    # In place of the whole scope, each site is told whether the guarantees cover it.
-    for is_covered in (True, False):
-        sent = card.model_dump(mode="json", exclude=Delivery.NOT_SENT)
-        request = Delivery(card=sent | {"needs_site": not is_covered})
-        group = [site for site in present if (site in covered) == is_covered]
-        messages |= roster.address(group, summary.rounds, request, {ARRAYS: weights})
-    failures, simulated = {}, {}
-    for reply in transport.exchange(messages.values()):
-        site = transport.names[reply.metadata.src_node_id]
-        try:
-            if text := read_answer(reply, Delivery.name).details.get(OWN_MODEL):
-                simulated[site] = SiteModel.model_validate_json(str(text))
-        except ValueError as error:
-            failures[site] = str(error)
-    for site, own in simulated.items():
-        publish_own_metrics(own.summary, summary, site)
-    if simulated:
-        stored = SimulatedSites(sites=read_simulated_sites(folder.path) | simulated)
-        write_atomically(folder.sites_path, stored.model_dump_json() + "\n")
-    if failures:
-        log.warning(
-            "Some sites were not sent their model. %s Once they are back, the same command with "
-            "--resume sends it to them.",
-            list_reasons(failures),
-        )
-    if delivered := {site for site in summary.undelivered if site in sites} - failures.keys():
-        summary.undelivered = [site for site in summary.undelivered if site not in delivered]
-        folder.write_summary(summary)
-
-
-def deliver_again(roster: Roster, folder: RunFolder) -> Summary:
-    """Send a finished run's model to the sites that lack it, or to all if none is known to.
-
-    It takes no quorum, since the other sites may have long gone.
-    """
-    folder.pending_config_path.unlink(missing_ok=True)
-    summary, (weights, card) = folder.summary(), open_model(folder.model_path)
-    config, state, schema = roster.config, roster.state, card.data_schema
-    sites = summary.undelivered or sorted(summary.sites.keys() & state.sites.keys())
-    log.info(
-        "The run has finished, and keeps its results. Sending its model to %s.", listing(sites)
-    )
-    backbone = choose_backbone(config, schema)
-    model = ServerModel(
-        config,
-        state.architecture or config.model.name,
-        schema,
-        None,
-        None,
-        bool(state.frozen_hash),
-        backbone,
-        card.given,
-    )
-    module = model.network.module
-    module.load_state_dict({name: weights[name] for name in module.state_dict()})
-    roster.transport.attachments.update(model.attachments())
-    roster.update_plan()
-    deliver(roster, sites, to_record(model.network.arrays()), card, summary, folder)
-    return summary

@@ -11,8 +11,8 @@ from nucfl.config.sections import BY_SITE, Config
 from nucfl.core import Arrays, Disclosure, Request
 from nucfl.data.dictionary.comparison import agree, check_joining
 from nucfl.data.dictionary.sites import list_mapped
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.data.schema.naming import in_order
-from nucfl.data.schema.schema import merge_schemas
 from nucfl.errors import InputError, QuorumLostError, SitesError, list_reasons, listing
 from nucfl.protocol.answers import read_answer
 from nucfl.protocol.faults import BAD_INPUT, STUDY_REFUSALS, read_error

@@ -15,7 +15,7 @@ from nucfl.runs.status import RunState, Status
 from nucfl.runtime.files import write_atomically
 from nucfl.server.transport import Transport
 from nucfl.status import wording
-from nucfl.status.reading import Course
+from nucfl.status.reading import Course, was_risk
 
 log = logging.getLogger("nucfl")
 
@@ -27,7 +27,8 @@ class Board:
 
     def __init__(self, folder: RunFolder, config: Config, transport: Transport) -> None:
         self._folder, self._config, self._transport = folder, config, transport
-        self._lock, self._is_risk, self._has_warned = threading.Lock(), False, False
+        self._lock, self._has_warned = threading.Lock(), False
+        self._is_risk = was_risk(folder)  # a resume may train no round that would say
         try:
             self._course = Course(folder.history())
         except InputError:  # a crash tore the last line, which the run mends before its next round

@@ -6,9 +6,10 @@ from pathlib import Path
 from statistics import median
 
 from nucfl.errors import InputError
-from nucfl.runs.folder import RunFolder, read_json
+from nucfl.runs.folder import RunFolder
 from nucfl.runs.records import RoundMetrics, RoundRecord
 from nucfl.runs.status import FORMAT, Status
+from nucfl.runs.stored import read_json
 
 _RECENT_ROUNDS = 5
 
@@ -40,6 +41,11 @@ class Course:
                 status.curves[key] = curve
 
 
+def was_risk(folder: RunFolder) -> bool:
+    metrics = folder.summary().metrics if folder.finished else None
+    return bool(metrics and metrics.is_risk)
+
+
 def read_status(run: Path) -> Status:
     folder = RunFolder(run)
     if folder.status_path.is_file():
@@ -52,6 +58,5 @@ def read_status(run: Path) -> Status:
         state="finished" if folder.finished else "running",
         updated=datetime.fromtimestamp(written.stat().st_mtime, UTC),
     )
-    metrics = folder.summary().metrics if folder.finished else None
-    Course(folder.history()).fill_in(status, bool(metrics and metrics.is_risk))
+    Course(folder.history()).fill_in(status, was_risk(folder))
     return status

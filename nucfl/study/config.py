@@ -175,12 +175,14 @@ def fixed_keys(config: Config) -> dict[str, Any]:
     fixed = {k: v for k, v in flatten_config(config).items() if not k.startswith(_MAY_CHANGE)}
     if is_local(config.model.name):  # the name holds for one process, so its outputs are compared
         del fixed["model.name"]
-    if config.model.source_hash:  # its key begins as that of the path does
+    if config.model.source_hash:  # the prefix model.source would otherwise free it too
         fixed["model.source_hash"] = config.model.source_hash
     fixed["evaluation.external"] = sorted(config.evaluation.external)
     fixed["evaluation.folds"] = config.evaluation.folds
     if config.data.time:  # these two say what the event is, and what the model's outputs are
         fixed["evaluation.horizon"] = config.evaluation.horizon
+        fixed["evaluation.positive"] = config.evaluation.positive
+    if config.model.risk_column:  # the model's weights hold the class whose risk that is
         fixed["evaluation.positive"] = config.evaluation.positive
     # [decision] reserves rows that nothing may have been fitted to, as a steered penalty is.
     if _is_steered(config):

@@ -132,8 +132,8 @@ def make_study(config: Config, folder: RunFolder, started: Started) -> Study:
     def state_run_privacy(state: ServerState, simulated: bool) -> PrivacyStatement:
         widest = max((site.share for site in state.sites.values()), key=SHARES.index)
         examples = {name: state.sites[name].examples for name in sorted(state.sites)}
-        allowed = {r.wording: disclose(r, "samples") for r in rules[widest].requests.values()}
-        known = {wording: each for wording, each in allowed.items() if not each.withheld}
+        asked = ((r.wording, disclose(r, "samples")) for r in rules[widest].requests.values())
+        known = {wording: each for wording, each in asked if not each.withheld}
         statistics = [known.get(wording, Disclosure(wording)) for wording in state.statistics]
         return state_privacy(
             config, examples, _list_sent(rules[widest], statistics, state.round > 0), simulated

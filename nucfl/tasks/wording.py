@@ -96,14 +96,14 @@ def state_coverage_range(card: Thresholds) -> str | None:
     )
 
 
-def state_scope(card: "Card") -> str | None:
-    """Say whose rows a model's guarantees are for."""
+def state_scope(card: "Card", parts: Sequence["Card"]) -> str | None:
+    """Say whose rows a model's guarantees are for. `parts` are the cards of its risks."""
     if not (card.guarantee_kinds or card.needs_site):
         return None
     if card.site:
-        borrowed = len(card.fallback.kinds) if card.fallback else 0
+        borrowed = sum(len(part.fallback.kinds) for part in parts if part.fallback)
         which = "This site's own guarantees" if borrowed else "The guarantees"
-        is_own = card.guarantee_kinds > borrowed
+        is_own = sum(part.guarantee_kinds for part in parts) > borrowed
         return f"{which} hold for rows like those of {card.site}." if is_own else None
     if not (scope := card.scope.get("decision")):
         return "The guarantees hold for rows like the federation's."

@@ -18,13 +18,14 @@ from nucfl.config.data import SHARES, ReadOptions
 from nucfl.config.plugins import is_custom
 from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
+from nucfl.data.cache import without_cache
 from nucfl.data.dataset import Dataset
-from nucfl.data.dictionary.names import mapping_of, units_of
+from nucfl.data.dictionary.names import mapping_of, name_file, units_of
 from nucfl.data.reading import CheckOnly, read
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.schema import Schema
-from nucfl.data.splits import SiteData, describe, split_site
-from nucfl.data.storage import chunks, without_cache
+from nucfl.data.splits import SiteData, describe
+from nucfl.data.storage import chunks
 from nucfl.errors import InputError
 from nucfl.models.backbones.folders import is_on_disk
 from nucfl.privacy.dp.accounting import protects_people
@@ -59,13 +60,8 @@ def check_file(path: Path, config: Config, min_rows: int, name: str | None = Non
     )
     for note in dataset.notes:
         log.warning(f"{path}: {note}")
-    test = 0 if data.test_source else data.test
-    name = options.site or path.stem
-    site = (
-        split_site(dataset, name, config.seed, data.holdout, test)
-        if config.trains
-        else divide(dataset, name, planned_config(config))
-    )
+    name = options.site or name_file(path)
+    site = divide(dataset, name, planned_config(config))
 
     # PyTorch and Flower take seconds to load, and bad data should be named before that.
     from nucfl.client.rows import check_people

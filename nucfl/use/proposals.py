@@ -79,7 +79,9 @@ def _apply(options: ReadOptions, settings: dict[tuple[str, ...], Any]) -> ReadOp
         for key in reversed(path):
             value = {key: value}
         values = merge_config(values, value)
-    unstored = {"site": options.site, "subgroups": options.subgroups}
+    unstored = {
+        k: getattr(options, k) for k, own in ReadOptions.model_fields.items() if own.exclude
+    }
     return validate(ReadOptions, values, "data").model_copy(update=unstored)
 
 

@@ -2,10 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from nucfl.config.sections import BY_SITE, REGRESSION, Config
@@ -14,7 +12,7 @@ from nucfl.errors import InputError, listing
 from nucfl.evaluation.validation import Validation
 from nucfl.learners.regression.choice import why_too_wide, why_withheld
 from nucfl.learners.regression.learner import Newton, NewtonState, ask_cohort, regression_in
-from nucfl.learners.regression.newton import Fit, Problem, take_step
+from nucfl.learners.regression.newton import Fit, Problem, StepLimits, advance
 from nucfl.learners.regression.sums import MOST_VALUES, ROWS_PER_TERM
 from nucfl.runs.records import Summary
 from nucfl.server.federation import SiteFederation
@@ -24,8 +22,7 @@ from nucfl.validation.sums import MOST_STEPS, FoldSums, count_values
 
 log = logging.getLogger("nucfl")
 
-# Each blurred sum that the server sees lets it average a little of the noise away.
-_MOST_INEXACT_STEPS = 12
+_STEP_LIMITS = StepLimits(exact=MOST_STEPS, blurred=12)
 
 
 class FoldsState(BaseModel, frozen=True):
@@ -90,10 +87,8 @@ class CrossValidation(Learner[FoldsState]):
         )
         steps, unsettled = state.steps + 1, []
         for fold, sums in request.read(ask_cohort(run, final.cohort, request)).items():
-            fit = fits[fold] = take_step(problem, fits[fold], sums)
-            most = MOST_STEPS if problem.is_exact(sums) else _MOST_INEXACT_STEPS
-            if not fit.has_converged and steps >= most:
-                fits[fold] = replace(fit, coefficients=fit.accepted, has_converged=np.array(True))
+            fits[fold], is_unsettled = advance(problem, fits[fold], sums, steps, _STEP_LIMITS)
+            if is_unsettled:
                 unsettled.append(fold)
         if unsettled:
             run.state.note(

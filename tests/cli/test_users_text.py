@@ -24,7 +24,6 @@ QUICK = ["--engine=inline", "--set=rounds=1", "--set=training.epochs=1", "--set=
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"1"))
 
     def go(status, *arguments):
         with pytest.raises(SystemExit) as ended:

@@ -11,7 +11,7 @@ from nucfl.config.data import Data, ReadOptions
 from nucfl.config.values import read_toml
 from nucfl.data import read, reading
 from nucfl.data.findings import Mend, Note, Remedy, Stop
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.errors import Fault, InputError
 
 ROWS = np.arange(40)
@@ -70,7 +70,7 @@ def test_a_test_set_is_neither_screened_nor_limited_and_needs_no_groups(save):
 
 def test_clipping_to_declared_bounds_is_a_mend(save):
     [finding] = read(save(FRAME), ReadOptions(bounds={"age": [0, 85]})).findings
-    assert isinstance(finding, Mend) and f"{(FRAME.age > 85).sum()} in age" in str(finding)
+    assert isinstance(finding, Mend) and "under 10 in age" in str(finding)
 
 
 def test_a_schema_reads_new_rows_as_training_read_them(save):

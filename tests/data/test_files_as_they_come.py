@@ -22,7 +22,7 @@ from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
 from nucfl.data.dictionary.comparison import agree
 from nucfl.data.schema.encoder import Encoder
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.errors import InputError, NeedsSettingsError
@@ -164,7 +164,7 @@ def test_declared_classes_fix_the_list_and_its_order(read):
 def test_declared_bounds_clip_and_reach_the_schema(read):
     rows = read(BASE.assign(Age=np.where(ROWS < 2, 9999, 40)), bounds={"AGE": [0, 120]})
     assert rows.x[:3, 1].tolist() == [120, 120, 40]
-    assert "2 in age" in rows.notes[0]
+    assert "under 10 in age" in rows.notes[0]
     assert merge_schemas({"a": rows.describe()}).bounds == {"age": (0, 120)}
     with pytest.raises(InputError, match="Did you mean weight"):
         read(BASE, bounds={"wieght": [0, 1]})

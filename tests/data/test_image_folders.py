@@ -10,7 +10,7 @@ from PIL import Image
 from nucfl.config.data import Data, ReadOptions
 from nucfl.data import read_site
 from nucfl.data.images import pictures
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.data.simulation import read_simulated_data
 from nucfl.errors import InputError
 

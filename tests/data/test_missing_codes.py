@@ -180,7 +180,7 @@ def test_a_few_codes_count_as_missing_and_the_server_hears_of_nothing(tmp_path, 
     dataset = read_site(tmp_path / "a.csv", ReadOptions())
     assert np.isnan(dataset.x).sum() == np.isnan(dataset.x[:rows, -1]).sum() == rows
     assert [type(found) for found in dataset.findings] == [Mend]
-    assert f"{rows} in pressure" in dataset.notes[0]
+    assert "under 10 in pressure" in dataset.notes[0]
     assert (read_frame(frame, confirm=["*"]).x[:rows, -1] == code).all()
 
 

@@ -1,18 +1,8 @@
 import numpy as np
 import pytest
 
-from nucfl.data import storage
-from nucfl.data.storage import (
-    Cache,
-    CacheError,
-    LazyRows,
-    as_keys,
-    cache_path,
-    chunks,
-    concatenate,
-    hash_key,
-    transform,
-)
+from nucfl.data.cache import FORMAT, Cache, CacheError, as_keys, cache_path, hash_key
+from nucfl.data.storage import LazyRows, chunks, concatenate, transform
 
 ROWS = np.arange(40)
 
@@ -72,7 +62,7 @@ def test_a_damaged_cache_is_never_trusted(harm, refill):
 
 def test_another_format_is_left_alone(monkeypatch):
     counting_cache()[0].fill("Test", 10)
-    monkeypatch.setattr(storage, "FORMAT", storage.FORMAT + 1)
+    monkeypatch.setattr("nucfl.data.cache.FORMAT", FORMAT + 1)
     assert counting_cache()[0].fill("Test", 10) == len(ROWS)
 
 

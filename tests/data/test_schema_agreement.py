@@ -15,7 +15,8 @@ from nucfl.data.arrays import from_arrays
 from nucfl.data.dictionary.comparison import agree, check_joining
 from nucfl.data.dictionary.sites import check_server_file
 from nucfl.data.schema.encoder import Encoder, augment
-from nucfl.data.schema.schema import Schema, check_fits
+from nucfl.data.schema.merging import check_fits
+from nucfl.data.schema.schema import Schema
 from nucfl.data.splits import SiteData, describe, pool, split_site
 from nucfl.errors import InputError
 

@@ -12,7 +12,7 @@ import pytest
 from nucfl.config.data import Data, ReadOptions
 from nucfl.config.policy import SitePolicy
 from nucfl.data import read_site
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import describe, split_site
 from nucfl.deploy.join import _open_data, join

@@ -1,5 +1,6 @@
 """Starting real processes, watching them and ending them."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -8,6 +9,7 @@ import time
 from contextlib import suppress
 
 import psutil
+from blank_plots import save_blank
 
 PATIENCE = 180
 # A new interpreter spends seconds importing these, so most nucfl processes fork from one that has.
@@ -74,7 +76,9 @@ def forked(arguments, folder, environment, log):
 
 
 def _nucfl(arguments, folder, environment, log):
+    gc.freeze()  # a collection would copy every page that this process shares with its parent
     import torch
+    from matplotlib.figure import Figure
 
     from nucfl.cli import main
 
@@ -86,4 +90,5 @@ def _nucfl(arguments, folder, environment, log):
         os.dup2(file.fileno(), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     torch.set_num_threads(1)
+    Figure.savefig = save_blank
     main(arguments)

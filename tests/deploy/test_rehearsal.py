@@ -99,6 +99,7 @@ def test_a_wrong_key_ca_clock_or_version_is_named(kits, link, check, monkeypatch
     monkeypatch.setattr("nucfl.deploy.fleet.__version__", "9.9")
     status, text = check(kits / "a")
     assert status == 1 and "runs nucfl 9.9" in text
+    assert not link.fleet.checked  # the server goes on listening until that site has upgraded
     for module in ("node", "rehearsal"):
         monkeypatch.setattr(f"nucfl.deploy.{module}.datetime", Ahead)
     status, text = check(kits / "a")

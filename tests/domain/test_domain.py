@@ -12,7 +12,7 @@ import nucfl
 from nucfl.cli.use import export
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.domain.estimate import estimate_ranges
 from nucfl.domain.tails import Observed
 

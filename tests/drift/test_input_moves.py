@@ -10,7 +10,7 @@ from wards import ward
 import nucfl
 from nucfl.config.data import ReadOptions
 from nucfl.data.dataset import Dataset
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.drift.moves import compare_inputs
 from nucfl.drift.reference import InputFigures, describe_sample, describe_site
 from nucfl.drift.sample import Sample

@@ -14,7 +14,7 @@ import nucfl
 from nucfl.cli import main
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.errors import InputError
 from nucfl.models.building import build_module
 from nucfl.runs.model import Card, load_model, save_model
@@ -251,3 +251,16 @@ def test_a_measurement_of_both_signs_is_not_taken_for_a_positive_one(tmp_path, m
     save_model(tmp_path / "model.safetensors", weights, card)
     assert set(nucfl.load(tmp_path).predict(new).reason) == {""}
     assert "excess" in stop_of(nucfl.load(tmp_path), new * 18)
+
+
+def test_a_shifted_table_stops_whatever_the_study_confirmed(hospitals, tmp_path):
+    weights, card = load_model(hospitals / "model.safetensors")
+    card.reading = card.reading.model_copy(update={"confirm": ["age"]})
+    save_model(tmp_path / "model.safetensors", weights, card)
+    model, shifted = nucfl.load(tmp_path), OTHERS["age"](NEW)
+    for use in (model.predict, model.explain):
+        with pytest.raises(InputError, match="would be wrong"):
+            use(shifted)
+    for name in ("age", "*"):
+        confirmed = nucfl.load(tmp_path, reading={"data.confirm": [name]})
+        assert len(confirmed.predict(shifted)) == len(NEW)

@@ -81,14 +81,14 @@ def _write_table(path, count):
 def flatten(value, path=""):
     """Return a summary's values by path, without prose, paths or bootstrapped values.
 
-    A bootstrapped value jumps on the least difference in rounding.
+    A bootstrapped value or a hash jumps on the least difference in rounding.
     """
     if isinstance(value, list) and any(isinstance(item, dict | float) for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {path: value}
     skipped = ("bins", "risk_curve", "ece_interval", "noise_floor", "noise_ceiling")
-    skipped += ("source", "out", "notes", "privacy", "thresholds")
+    skipped += ("source", "out", "notes", "privacy", "thresholds", "model_id")
     kept = {key: item for key, item in value.items() if key not in skipped}
     return {k: v for key, item in kept.items() for k, v in flatten(item, f"{path}/{key}").items()}
 

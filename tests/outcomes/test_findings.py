@@ -20,6 +20,7 @@ from nucfl.runs.model import read_site_summary
 from nucfl.use.adapt import adapt_model
 from nucfl.use.monitor import monitor_file
 from nucfl.use.predict.export import export_onnx
+from nucfl.use.predict.guarantees import log_guarantees
 
 NAMES, NEW = list(FINDINGS), examined(2000, 99, unknown=0)
 
@@ -30,8 +31,7 @@ def tables():
 
 
 @pytest.fixture
-def base(tmp_path, tables, monkeypatch):
-    monkeypatch.setattr("nucfl.report.drawing.Gallery.add", lambda *_: None)
+def base(tmp_path, tables):
     data = {"sites": save(tmp_path, **tables), "label": NAMES}
     return {"data": data, "model": {"name": "regression"}, "training": {"device": "cpu"}}
 
@@ -114,6 +114,7 @@ def test_a_finding_of_a_few_people_shapes_nothing_and_is_named_as_too_rare(run, 
 
 
 @pytest.mark.slow
+@pytest.mark.renders
 def test_each_finding_has_its_own_threshold_in_predict_and_in_onnx(run, tmp_path):
     result = run({"decision.sensitivity": 0.8, "data.holdout": 0.5})
     found, card = nucfl.load(result.path).predict(NEW), nucfl.load(result.path).card
@@ -213,3 +214,39 @@ def test_a_table_in_memory_is_cut_into_sites_and_resumed(tmp_path):
     again = nucfl.run({"rounds": 2}, tmp_path / "run", "inline", resume=True, data=table)
     assert first["regression"] == again["regression"] and list(again["findings"]) == NAMES
     assert error_of(nucfl.load(tmp_path / "run")) < 0.035
+
+
+def test_a_note_about_the_whole_run_is_told_once(run, base, real_sites):
+    sites = real_sites()
+    sites.offline.add("c")
+    summary = run({"evaluation.external": ["c"], "strategy.timeout": 0.1}, engine=sites).summary
+    assert sum("external site c was not evaluated" in note for note in summary["notes"]) == 1
+
+
+def test_one_cell_that_is_filled_in_does_not_restart_the_monitor(run, tmp_path):
+    result, seen = run(), examined(600, 7)
+    filled = seen.copy()
+    filled.loc[seen.nodule.isna().idxmax(), "nodule"] = 0
+    for path in save(tmp_path, earlier=examined(600, 8), seen=seen, filled=filled):
+        found = monitor_file(result.path, Path(path), None, None, [])[0]
+    assert found.relabelled == 1 and found.counted_before > 500
+
+
+def test_a_tiny_site_is_withheld_along_with_the_next_smallest(run, tmp_path):
+    save(tmp_path, a=examined(40, 0, unknown=0), b=examined(300, 1))
+    sites = run().summary["sites"]
+    assert [name for name, own in sites.items() if own.get("withheld")] == ["a", "b"]
+
+
+def test_a_sites_model_says_which_thresholds_are_not_its_own(run, tmp_path, caplog):
+    save(tmp_path, a=examined(80, 0), b=examined(1500, 1, shift=[1.5, 0, 0]))
+    result = run({"decision.sensitivity": 0.8, "data.holdout": 0.5})
+    caplog.set_level("INFO")
+    log_guarantees(nucfl.load(result.path, "a").card)
+    assert "uses the federation's" in caplog.text and "The guarantees hold" not in caplog.text
+
+    [path] = save(tmp_path, other=examined(900, 9).drop(columns="oedema"))
+    adapt_model(result.path, Path(path), tmp_path / "own", [])
+    own = nucfl.load(tmp_path / "own").card.findings["oedema"]
+    assert own.borrows("flags") and not own.fallback.is_covered
+    assert read_site_summary(tmp_path / "own").lacks_guarantee

@@ -116,3 +116,34 @@ def test_arrays_hold_no_such_outcome(tmp_path):
     np.savez(tmp_path / "rows.npz", x=np.ones((9, 2)), y=np.arange(9) % 2)
     with pytest.raises(InputError, match="is no table or manifest"):
         read(tmp_path / "rows.npz", load_config(TIME).read_options())
+
+
+def test_plus_and_minus_are_read_and_a_lone_tick_is_not_taken_for_unknown(outcomes):
+    clean = outcomes(FOUND, FINDINGS).outcomes
+    signs = FOUND.assign(oedema=FOUND.oedema.map({0: "-", 1: "+"}))
+    assert np.array_equal(outcomes(signs, FINDINGS).outcomes, clean, equal_nan=True)
+    for marks, meaning in [({0: "-", 1: "1"}, {"-": "0"}), ({0: "0", 1: "x"}, {"x": "1"})]:
+        ticked = FOUND.assign(oedema=FOUND.oedema.map(marks))
+        with pytest.raises(InputError, match="neither a yes nor a no"):
+            outcomes(ticked, FINDINGS)
+        settled = outcomes(ticked, FINDINGS | {"data.label_map": meaning})
+        assert np.array_equal(settled.outcomes, clean, equal_nan=True)
+
+
+def test_an_event_under_another_name_is_not_taken_for_censoring(outcomes):
+    table = TIMES.assign(died=np.array(["well", "recurrence"])[TIMES.died])
+    study = TIME | {"evaluation.positive": "relapse"}
+    with pytest.raises(InputError, match="but never relapse"):
+        outcomes(table, study)
+    mapped = outcomes(table, study | {"data.label_map": {"recurrence": "relapse"}})
+    assert np.array_equal(mapped.y, TIMES.died)
+    assert not outcomes(table, study | {"data.confirm": ["died"]}).y.any()
+    assert not outcomes(TIMES.assign(died="well"), study).y.any()  # a site may have had no event
+
+
+def test_a_labelled_code_among_the_times_is_not_read_as_days(tmp_path):
+    table = TIMES.assign(days=TIMES.days.round().mask(TIMES.index < 9, 9999).astype(int))
+    labels = {"days": {9999: "lost to follow-up"}}
+    table.to_stata(tmp_path / "rows.dta", write_index=False, value_labels=labels)
+    with pytest.raises(InputError, match="9999 has the label 'lost to follow-up'"):
+        read(tmp_path / "rows.dta", load_config(TIME).read_options())

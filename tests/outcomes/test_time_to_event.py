@@ -29,8 +29,7 @@ def tables():
 
 
 @pytest.fixture
-def base(tmp_path, tables, monkeypatch):
-    monkeypatch.setattr("nucfl.report.drawing.Gallery.add", lambda *_: None)
+def base(tmp_path, tables):
     data = {"sites": save(tmp_path, **tables), "label": "died", "time": "days"}
     study = {"data": data, "evaluation": {"horizon": HORIZON}, "model": {"name": "regression"}}
     return study | {"training": {"device": "cpu"}}

@@ -2,11 +2,13 @@
 
 import json
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from flwr.app import ConfigRecord
 from patients import STUDY, floored_sites, patients, save, sent_moments
 
 from nucfl import InputError, RunError
@@ -16,8 +18,9 @@ from nucfl.data import read_site
 from nucfl.data.schema.encoder import Encoder
 from nucfl.errors import Fault
 from nucfl.privacy.limits import check_limits
+from nucfl.protocol.faults import read_error
 from nucfl.protocol.messages import Instruction
-from nucfl.protocol.records import from_record
+from nucfl.protocol.records import PENALTY, from_record
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
 from nucfl.study.config import load_config, load_real_config
 
@@ -289,3 +292,59 @@ def test_a_column_that_the_operator_ignores_has_no_other_role(tmp_path, asked, k
         read_site(path, options, own=ReadOptions(**own))
     assert caught.value.public == Fault("setting-differs", key)
     assert len(read_site(path, options, own=ReadOptions(**own | asked))) == 60
+
+
+def test_a_site_that_counts_on_many_sites_joins_no_small_sum(run, tmp_path):
+    paths = save(tmp_path, **{f"s{k}": patients(40, k) for k in range(10)})
+    sites = floored_sites(paths, tmp_path / "state")
+    sites.offline |= {"s6", "s7", "s8", "s9"}
+    settings = MASKED | {"rounds": 2, "strategy.timeout": 0.2}
+    assert len(run(settings, engine=sites).history[-1]["clients"]) == 6
+    handle = sites.sites["s0"].handle
+
+    def leave_in_round_two(message, context):
+        if Instruction.read(message).round == 2:
+            sites.offline |= {"s4", "s5"}
+        return handle(message, context)
+
+    sites.sites["s0"].handle = leave_in_round_two
+    with pytest.raises(RunError, match="Round 2"):
+        run(settings, engine=sites)
+
+
+def test_a_schema_with_a_lower_floor_does_not_lower_a_sites_own(run, tmp_path):
+    table = patients(60, 0)
+    table.loc[:, "creatinine"] = np.r_[400.0, table.creatinine[1:]]
+    sites = floored_sites(save(tmp_path, a=table, b=patients(60, 1)), tmp_path / "state")
+    run({"data.holdout": 0, "data.test": 0, "data.confirm": ["creatinine"]}, engine=sites)
+    instruction = Instruction.read(sites.asked("a", "update")[0][0])
+    schema = instruction.plan.agreed.model_copy(update={"min_rows": 1})
+    plan = instruction.plan.model_copy(update={"data_schema": schema})
+    rows = sites.sites["a"].read_rows(replace(instruction, plan_json=plan.model_dump_json()))
+    column = schema.input_names.index("creatinine")
+    assert rows.exact_tensors("train")[0][:, column].max() == 400
+    assert rows.tensors("train")[0][:, column].max() < 10
+
+
+@pytest.mark.parametrize("change", [{"scale": 50.0}, {"loss": "mdca"}, {"factor": 100.0}])
+def test_a_penalty_that_was_not_approved_is_refused(run, sites, change):
+    run(engine=sites)
+    message = sites.asked("a", "update")[0][0]
+    assert not sites.send_again("a", message).has_error()
+    message.content[PENALTY] = ConfigRecord({**message.content[PENALTY], **change})
+    assert read_error(sites.send_again("a", message).error).code == "not-implied"
+
+
+def test_a_round_is_not_repeated_without_end_under_other_factors(run, sites):
+    run(engine=sites)
+    message, refused = sites.asked("a", "update")[0][0], []
+    for factor in (0.1, 0.2, 0.3):
+        message.content[PENALTY] = ConfigRecord({**message.content[PENALTY], "factor": factor})
+        refused.append(sites.send_again("a", message).has_error())
+    assert refused == [False, False, True]
+
+
+def test_a_cap_on_steps_does_not_stop_a_study_that_takes_none(run, sites):
+    sites.start("b", max_steps=1, min_rows=5)
+    settings = MASKED | {"model.name": "regression", "training": {"batch_size": 5}}
+    assert run(settings, engine=sites).summary["coefficients"]

@@ -12,12 +12,18 @@ from real_sites import PRIVATE, RealSites
 import nucfl
 from nucfl.cli import main
 from nucfl.config.policy import SitePolicy
+from nucfl.evaluation.bins import HoldoutBins
 from nucfl.privacy.statement import ERRORS, state_privacy
 from nucfl.protocol.records import EFFECTIVE_STEPS, UPDATE_NORM
 from nucfl.protocol.requests import LocalTraining
+from nucfl.runs.checkpoint import Member, ServerState
+from nucfl.runs.folder import RunFolder
+from nucfl.server.aggregator import Aggregator
+from nucfl.server.app import Started
 from nucfl.server.outliers import compare_updates
+from nucfl.server.transport import Transport
 from nucfl.study.config import load_config
-from nucfl.study.parts import preview_rules
+from nucfl.study.parts import make_study, preview_rules
 
 
 def protections(statement):
@@ -149,3 +155,17 @@ def test_a_small_sites_larger_noise_is_no_outlier():
     accepted = {site: {UPDATE_NORM: norm, EFFECTIVE_STEPS: 4.0} for site, norm in norms.items()}
     assert compare_updates(accepted)
     assert not compare_updates(accepted, {"small": 1.0, "b": 0.05, "c": 0.05}.get)
+
+
+def test_two_requests_in_the_same_words_keep_their_protection(base, real_sites):
+    sites = real_sites()
+    config = load_config({**base, "data.test": 0})
+    started = Started(Aggregator(Transport(sites, sites.names, 1)), test=object(), real_sites=True)
+    state = ServerState(fixed={}, server_evaluates=True, statistics=[HoldoutBins.wording])
+    state.sites["a"] = Member(examples=60, share="statistics", digest="")
+    statement = (
+        make_study(config, RunFolder(sites.folder), started)
+        .state_privacy(state, False)
+        .model_dump()
+    )
+    assert "at least 5 people" in protections(statement)[HoldoutBins.wording]

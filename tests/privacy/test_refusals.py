@@ -66,7 +66,7 @@ def test_a_few_values_that_are_no_codes_count_as_missing_at_a_real_site(tmp_path
     save(tmp_path, few=table, more=table.assign(pressure=[-1.0] * 5 + [1.0] * 95))
     rows = read_site(tmp_path / "few.csv", options)
     assert np.isnan(rows.x).sum() == np.isnan(rows.x[:4, 1]).sum() == 4
-    assert "count as missing: 4 in pressure" in str(rows.notes)
+    assert "count as missing: under 10 in pressure" in str(rows.notes)
     for reader, name in ((read, "few.csv"), (read_site, "more.csv")):
         with pytest.raises(InputError, match="not whole numbers"):
             reader(tmp_path / name, options)

@@ -13,7 +13,7 @@ from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
 from nucfl.data.schema.features import Moments
 from nucfl.data.schema.floors import coarsen
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.data.splits import describe, split_site
 from nucfl.domain.moments import infer_domain
 from nucfl.protocol.answers import read_answer

@@ -8,7 +8,7 @@ from patients import patients, save
 
 import nucfl
 from nucfl.errors import InputError, QuorumLostError
-from nucfl.learners.regression import newton
+from nucfl.learners.regression.newton import take_step
 from nucfl.protocol.messages import Instruction
 
 STUDY = UPDATES | {
@@ -122,7 +122,7 @@ def test_the_default_hessian_does_not_isolate_a_row(
     """Two flags for missing values differ in one person, so their rows differ by that person's."""
     tables["a"].loc[:19, ["pressure", "creatinine"]] = np.nan
     tables["a"].loc[20, "pressure"] = np.nan
-    seen, take_step = [], newton.take_step
+    seen = []
 
     def record(problem, fit, sums):
         upper = np.zeros((len(problem.coding),) * 2)
@@ -130,7 +130,7 @@ def test_the_default_hessian_does_not_isolate_a_row(
         seen.append((upper + np.triu(upper, 1).T)[-2:])
         return take_step(problem, fit, sums)
 
-    monkeypatch.setattr("nucfl.learners.regression.learner.take_step", record)
+    monkeypatch.setattr("nucfl.learners.regression.newton.take_step", record)
     sites, study = start({"model.name": model, "data.holdout": 0, "data.test": 0})
     run(study, engine=sites)
     row = np.diff(np.mean(seen, 0), axis=0)[0]
@@ -147,9 +147,9 @@ def test_a_rare_outcomes_gradient_is_blurred_by_a_whole_case(run, start, tables,
 
     def record(problem, fit, sums):
         seen.append(sums["noise"][0])
-        return newton.take_step(problem, fit, sums)
+        return take_step(problem, fit, sums)
 
-    monkeypatch.setattr("nucfl.learners.regression.learner.take_step", record)
+    monkeypatch.setattr("nucfl.learners.regression.newton.take_step", record)
     run(start({"model.name": "auto", "data.holdout": 0, "data.test": 0})[1])
     assert seen[0] == pytest.approx(2 * 0.5**2) and min(seen) > 0.45 and seen[-1] > 0.8
 

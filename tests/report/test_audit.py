@@ -243,3 +243,11 @@ def test_a_risk_also_gets_a_slope_and_an_intercept(audit, tmp_path):
     assert f"Slope {fit['slope']:.4f}, intercept {fit['intercept']:+.4f}" in metric_rows(result)[0]
     assert f"add <strong>{fit['intercept']:.4f}" in write_audit(result, tmp_path / "a").read_text()
     assert audit({"logits": LOGITS, "labels": LABELS})["logistic"] is None
+
+
+def test_unrelated_columns_are_not_scored_as_logits(audit):
+    table = {"y_true": LABELS, "risk": LOGITS[:, 0], "bmi": LOGITS[:, 1], "age": LOGITS[:, 2]}
+    with pytest.raises(InputError, match=r"nothing shows that risk, bmi.* are the outputs"):
+        audit(table, csv={})
+    numbered = dict(zip(["y_true", "z0", "z1", "z2"], table.values(), strict=True))
+    assert audit(table, "logits", csv={})["raw"] == audit(numbered, csv={})["raw"]

@@ -17,8 +17,7 @@ from nucfl.use.adapt import adapt_model
 
 
 @pytest.fixture
-def base(tmp_path, monkeypatch):
-    monkeypatch.setattr("nucfl.report.drawing.Gallery.add", lambda *_: None)
+def base(tmp_path):
     tables = {name: patients(300, seed) for seed, name in enumerate(["north", "<b>south"])}
     data = {"sites": save(tmp_path, **tables), "label": "outcome", "ignore": ["mrn"]}
     return {"data": data, "model": {"name": "regression"}, "training": {"device": "cpu"}}

@@ -17,7 +17,7 @@ from nucfl.use.audit import audit_file
 from nucfl.use.audit.outputs import RiskOptions
 from nucfl.use.audit.page import write_audit
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.renders]
 
 FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "

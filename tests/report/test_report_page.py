@@ -40,6 +40,7 @@ def wording(make_run, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.renders
 def test_a_real_run_ends_with_a_page_that_quotes_its_summary(tmp_path):
     settings = dict(matplotlib.rcParams)
     config = {"rounds": 3, "data.clients": 3, "data.holdout": 0.3, "decision.coverage": 0.8}
@@ -147,6 +148,7 @@ def test_guarantees_are_stated_or_withheld(wording, changes, phrases):
     assert [phrase for phrase in [*phrases, "Raise data.holdout."] if phrase not in words] == []
 
 
+@pytest.mark.renders
 def test_one_round_and_one_site_with_no_posthoc_step_or_penalty(make_run):
     run = make_run(["only"], 1, calibrated=None, posthoc=None, temperature=None, mean_beta=0.0)
     (run / "plots").mkdir()
@@ -169,6 +171,7 @@ def test_one_test_row(wording, measured):
 
 
 @pytest.mark.slow
+@pytest.mark.renders
 def test_a_thousand_sites_make_a_small_page(make_run):
     page = write_report(make_run([f"site-{n}" for n in range(1000)], rounds=20))
     assert "site-999 (worst)" in words_of(page)
@@ -177,6 +180,7 @@ def test_a_thousand_sites_make_a_small_page(make_run):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.renders
 def test_hostile_names_stay_text(make_run, hostile_names):
     run = make_run(hostile_names, notes=hostile_names)
     page = write_report(run)

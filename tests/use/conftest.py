@@ -8,7 +8,7 @@ import torch
 from nucfl.calibration.calibrator import Calibrator
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.models.building import build_module
 from nucfl.runs.model import Card, save_model
 

@@ -161,7 +161,7 @@ def test_it_writes_nothing(check, tmp_path, monkeypatch, home, request, model):
     for variable in ("NUCFL_CACHE", "HOME"):
         monkeypatch.setenv(variable, str(tmp_path / variable))
     monkeypatch.setattr("nucfl.data.storage.RESIDENT_BYTES", 0)
-    monkeypatch.setattr("nucfl.data.storage._UNWRITTEN_BYTES", 500)
+    monkeypatch.setattr("nucfl.data.cache._UNWRITTEN_BYTES", 500)
     before = set(tmp_path.rglob("*"))
     assert check("scans", *settings)[0] == 0
     assert set(tmp_path.rglob("*")) == before and not any(home.iterdir())

@@ -18,8 +18,7 @@ RELEASED = Path(__file__).parents[1] / "formats"
 
 
 @pytest.fixture
-def base(tmp_path, monkeypatch):
-    monkeypatch.setattr("nucfl.report.drawing.Gallery.add", lambda *_: None)
+def base(tmp_path):
     tables = {name: patients(200, seed) for seed, name in enumerate("ab")}
     return STUDY | {"data": STUDY["data"] | {"sites": save(tmp_path, **tables)}}
 

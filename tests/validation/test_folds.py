@@ -110,6 +110,7 @@ def test_a_site_that_is_off_when_left_out_is_right_after_its_own_correction(run)
 
 
 @pytest.mark.slow
+@pytest.mark.renders
 def test_the_report_has_the_forest_plots_and_says_how_it_measured(base, tmp_path):
     summary = nucfl.run(base | {"evaluation": {"folds": "sites"}}, out=tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text()

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from nucfl.data.arrays import CONTINUOUS
 from nucfl.data.checks import ParsedSource
+from nucfl.data.checks.code_evidence import USUAL_CODES
 from nucfl.data.checks.features import Features, are_several
 from nucfl.data.checks.identifiers import identifier_stop, identifies_people, numbers_identify
-from nucfl.data.checks.missing_codes import USUAL_CODES
 from nucfl.data.dictionary.answers import is_no_answer, match_values
 from nucfl.data.findings import Finding, Remedy, Stop
 from nucfl.data.schema import naming

@@ -235,7 +235,7 @@ def _judge(table: Counts, trial: _Trial, what: str, is_ordered: bool = False) ->
         return _Leak(words, not is_ordered, accuracy[best], telling.mean() > 0.5 or marks_one)
     if len(classes) > 2 or total < _FEWEST_ROWS:
         return None
-    # A later event can rule an outcome out without ruling it in: who never died, did not die here.
+    # A later event can rule an outcome out, as being alive at a year rules out death in hospital.
     # The values must take in a third of the other class, and all but none of this one.
     covers = (3 * rest >= n_rest) & (500 * own / n_own <= rest / n_rest)
     ratios = np.zeros(own.shape)

@@ -34,7 +34,8 @@ _OTHER_LATIN = re.compile(
 
 def check_table(source: ParsedSource) -> Iterator[Finding]:
     if table := source.table:
-        yield from table.findings_in(source.inputs)
+        named = filter(None, (source.options.time, source.options.risk_column))
+        yield from table.findings_in([*source.inputs, *filter(None, map(table.find, named))])
         ignored = set(source.ignored)
         read = [cells for cells in table.columns if cells not in ignored]
         found = [*_check_encoding(table, read, source.options)]

@@ -11,7 +11,8 @@ from nucfl.data.dictionary.names import find_near
 from nucfl.data.findings import Finding, Mend, Remedy, Stop, unconfirmed, word_remedies
 from nucfl.data.schema import naming
 from nucfl.data.schema.features import Column
-from nucfl.data.schema.schema import LABELS, Schema, check_fits, merge_schemas
+from nucfl.data.schema.merging import check_fits, merge_schemas
+from nucfl.data.schema.schema import LABELS, Schema
 from nucfl.errors import SitesError, listing
 
 Sites = Mapping[str, Schema]

@@ -18,13 +18,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nucfl.data import storage
+from nucfl.data.cache import CacheError, Keys, Values, as_keys, hash_key, open_cache
 from nucfl.data.findings import DataError, UnusableImageError, data_error
 from nucfl.data.images.contrast import Contrast
 from nucfl.data.images.dicom import Display
 from nucfl.data.images.pictures import decode_picture, measure_picture, read_size
 from nucfl.data.schema.conform import conform_pixels, picture_layout
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage import Indices, Keys, LazyRows, Rows, Values, as_keys, hash_key, open_cache
+from nucfl.data.storage import Indices, LazyRows, Rows
 from nucfl.errors import Fault, InputError, visible
 from nucfl.runtime.progress import progress_bar
 
@@ -70,7 +71,7 @@ class ImageFiles:
             cache = open_cache("contrast", str(self.display), stamps, compute)
             cache.fill("Measuring images", 256)
             found = cache.read(rows)
-        except storage.CacheError:  # decoding says so, and whether it can do without
+        except CacheError:  # decoding says so, and whether it can do without
             found = compute(rows)
         return {row: Contrast(*json.loads(value)) for row, value in enumerate(found) if value}
 
@@ -209,7 +210,7 @@ def decode_thumbnails(files: ImageFiles, side: int | None) -> Rows:
     read: ReadBytes
     try:
         read = files.identify().cache(resize, f"thumbnail {size}").read
-    except storage.CacheError as error:
+    except CacheError as error:
         if not storage.is_small(count * width * height * 3):
             raise
         log.warning(f"{error} These images fit in memory, so they are read without it.")

@@ -60,7 +60,7 @@ def find_ids(
     if not scores:
         return None
     # A stay's rows are more alike than its patient's, but it is the patient who must be kept whole.
-    # A height also takes in several patients, and then nothing stays the same within it.
+    # A measurement's groups can be wider too, but no other column is constant within those.
     best = max(scores, key=lambda cells: scores[cells])
     wider = [c for c, score in scores.items() if score.constant > 1 and is_within(best, c)]
     return min([best, *wider], key=lambda cells: len(cells.values))

@@ -11,7 +11,7 @@ from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import Mend, data_error
 from nucfl.data.schema.features import Column, inputs_last
-from nucfl.data.schema.floors import FEWEST_PUBLISHED
+from nucfl.data.schema.floors import FEWEST_PUBLISHED, word_count
 from nucfl.data.schema.naming import column_key, match_classes, name_categories, tidy
 from nucfl.errors import listing, suggestion
 
@@ -75,7 +75,7 @@ def _declare_categories(dataset: Dataset, options: ReadOptions) -> Dataset:
             filled = ~np.isnan(x[:, place])
             x[:, place] = own.recode(x[:, place], columns[place])
             if count := np.isnan(x[filled, place]).sum():
-                dropped.append(f"{count:,} in {own.name}")
+                dropped.append(f"{word_count(count)} in {own.name}")
     dataset = replace(dataset, x=x, columns=columns)
     note = f"Values that data.categories lacks count as missing: {listing(dropped)}."
     return dataset.with_findings(Mend(note)) if dropped else dataset
@@ -99,7 +99,7 @@ def _declare_codes(dataset: Dataset, keys: list[str], floor: int) -> Dataset:
         return replace(dataset, codes=names)
     for name, values in _select(dataset, x := x.copy(), wrong).items():
         values[wrong[name]] = np.nan
-    counts = listing(f"{rows.sum():,} in {name}" for name, rows in wrong.items())
+    counts = listing(f"{word_count(rows.sum())} in {name}" for name, rows in wrong.items())
     note = f"Values in data.codes that are not whole numbers from 0 count as missing: {counts}."
     return replace(dataset, x=x, codes=names).with_findings(Mend(note))
 
@@ -111,7 +111,7 @@ def _clip(dataset: Dataset, bounds: dict[str, tuple[float, float]]) -> Dataset:
         low, high = bounds[name]
         below, above, inside = values < low, values > high, (values >= low) & (values <= high)
         if count := (below | above).sum():
-            moved.append(f"{count:,} in {name}")
+            moved.append(f"{word_count(count)} in {name}")
             if count > 9 * inside.sum() and _count_people(dataset, inside) < FEWEST_PUBLISHED:
                 narrow[name] = min(_count_people(dataset, end) for end in (below, above))
             values.clip(low, high, out=values)

@@ -179,3 +179,8 @@ def _round_sums(moments: Moments, present: int) -> Moments:
     elif Moments(count=1, mean=mean, squares=deviation**2).lower_code is not None:
         deviation += step  # rounding must not make a flag of a measurement
     return Moments(count=present, mean=mean, squares=present * deviation**2)
+
+
+def word_count(rows: int) -> str:
+    """For a note about a file, which a simulation publishes."""
+    return f"{rows:,}" if rows >= FEWEST_PUBLISHED else f"under {FEWEST_PUBLISHED}"

@@ -1,6 +1,5 @@
 """Numbers as people write them: with either decimal mark, thousands marks, or a < or > before."""
 
-import logging
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -9,11 +8,10 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from nucfl.data.findings import Mend
 from nucfl.data.schema.naming import matches
 from nucfl.data.tables.pool import Pool
 from nucfl.data.tables.table import Cells, Mask, Table
-
-log = logging.getLogger("nucfl")
 
 _SPACES = "[ '\u2019\xa0\u2009\u202f]"
 _OTHER = {".": ",", ",": "."}
@@ -67,10 +65,11 @@ class NumberReader:
         if len(self._file_marks) == 1:
             [mark] = self._file_marks
             if doubtful[_OTHER[mark]].any():
-                log.info(
-                    f"{table.origin}, column {cells.heading}: '{_OTHER[mark]}' is read as a "
-                    f"thousands mark, because other columns have the decimal mark '{mark}'."
+                message = (
+                    f"'{_OTHER[mark]}' is read as a thousands mark, because other columns have "
+                    f"the decimal mark '{mark}'."
                 )
+                table.findings.append(Mend(message, columns=(cells.position,)))
             return mark
         if only_points and table.delimiter == ",":
             return "."

@@ -8,20 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nucfl.config.data import ReadOptions
+from nucfl.config.policy import FEWEST_PEOPLE
 from nucfl.data.dataset import UNLABELLED, Dataset, NewDataset
 from nucfl.data.dictionary.answers import is_no_answer, read_truth
 from nucfl.data.dictionary.names import mapping_of
-from nucfl.data.findings import data_error
+from nucfl.data.findings import Stop, data_error, is_confirmed
 from nucfl.data.schema.naming import MISSING, column_key, in_order, map_labels, normalize_value
 from nucfl.data.schema.outcome import CLASSES, MOST_FINDINGS, Outcome, conform_outcomes
 from nucfl.data.tables.table import Cells, Table
 from nucfl.data.tables.values import ColumnReader, find_column
+from nucfl.errors import listing
 
 Floats = NDArray[np.float64]
 Rows = TypeVar("Rows", bound=Dataset)
 
 _EVENTS = dict.fromkeys(("dead", "died", "death", "deceased", "event"), True)
 _EVENTS |= dict.fromkeys(("alive", "living", "censored", "no event"), False)
+_TICK = re.compile(r"x+|[-*/]+")  # on a form, such a mark may mean yes, no, or that nobody looked
 _NO_FINDING = ("none", "no finding", "no findings")
 
 
@@ -81,8 +84,13 @@ def _is_unknown(name: str, options: ReadOptions) -> bool:
 
 def _read_finding(table: Table, cells: Cells, options: ReadOptions) -> Floats:
     names = _name_values(table, cells, options)
-    values = np.array([read_truth(name) for name in names], np.float64)
-    if (unread := np.isnan(values) & [not _is_unknown(name, options) for name in names]).any():
+    signs = {"+": True, "-": False} if "+" in names else {}
+    values = np.array([signs.get(name, read_truth(name)) for name in names], np.float64)
+    listed = set(map(normalize_value, options.missing))
+    is_unknown = [
+        n in listed or (_is_unknown(n, options) and not _TICK.fullmatch(n)) for n in names
+    ]
+    if (unread := np.isnan(values) & ~np.array(is_unknown)).any():
         problem = 'is neither a yes nor a no. Say in data.label_map if it is "1", "0" or "unknown".'
         raise table.bad_cell(cells, unread, problem, "data.label_map")
     return values[cells.index]
@@ -145,6 +153,8 @@ def _read_events(table: Table, cells: Cells, options: ReadOptions, is_new: bool)
         # One site's "yes" is another's 1.
         is_same = (truth is not None and _EVENTS.get(n, read_truth(n)) == truth for n in names)
         events = np.equal(names, event) | list(is_same)
+        if not (events.any() or is_confirmed(options.label, options)):
+            _refuse_unnamed_event(table, cells, np.array(names), ~is_unknown, options.event)
     else:
         events = np.array([_EVENTS.get(name, read_truth(name)) for name in names], np.float64)
         if (unread := np.isnan(events) & ~is_unknown).any():
@@ -154,3 +164,21 @@ def _read_events(table: Table, cells: Cells, options: ReadOptions, is_new: bool)
             )
             raise table.bad_cell(cells, unread, problem, "evaluation.positive")
     return np.where(is_unknown, np.nan, events)[cells.index]
+
+
+def _refuse_unnamed_event(
+    table: Table, cells: Cells, names: NDArray[np.str_], is_known: NDArray[np.bool_], event: str
+) -> None:
+    """Two common endings, of which neither is the event, may hold it under another name."""
+    endings, rows = np.unique_counts(names[cells.index][is_known[cells.index]])
+    common = endings[rows >= FEWEST_PEOPLE].tolist()
+    if len(common) > 1 and any(_EVENTS.get(n, read_truth(n)) is not False for n in common):
+        raise Stop(
+            f"has {listing(common)} in {cells.heading}, but never {event}, so every row would "
+            f"count as censored. If one of them is that event, say so in data.label_map.",
+            "bad-labels",
+            "data.label_map",
+            (cells.position,),
+            prefix=f"{table.origin} ",
+            subject=cells.name,
+        ).error()

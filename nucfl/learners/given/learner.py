@@ -107,9 +107,9 @@ class GivenModel(Learner[Nothing]):
         if metrics and not is_settled and (places := run.task.find_reversed(metrics)):
             raise InputError(
                 f"The given model ranks the rows the wrong way round ({listing(places)}), so the "
-                f"classes of {config.data.label} do not seem to mean what it takes them to. Mend "
-                "that with evaluation.positive, data.label_map or a site's data.map. If they are "
-                f'right as they are, say so under [data]: confirm = ["{config.data.label}"]'
+                f"classes of {config.data.label} do not seem to mean what it takes them to. Start "
+                "a new run with evaluation.positive, data.label_map or a site's data.map. If they "
+                f'are right as they are, say so under [data]: confirm = ["{config.data.label}"]'
             )
 
 

@@ -90,9 +90,8 @@ def check_sizes(config: Config, sizes: Mapping[str, int]) -> None:
     if not first or first.model.name == GIVEN or is_confirmed(TRAINING_ROWS, config.read_options()):
         return
     summary = RunFolder(source.path.parent).summary()
-    # Where the files are here, `check_rows` has compared the rows themselves.
-    paths = first.data.sites or [first.data.source]
-    if config.data.has_own_files and all(Path(path).exists() for path in paths):
+    # Where those files can still be read, `check_rows` has compared the rows themselves.
+    if config.data.has_own_files and _read_earlier(source, config):
         return
     shares = first.data.holdout, first.data.test * (summary.evaluated_on != "server")
     same = [

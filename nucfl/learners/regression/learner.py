@@ -3,17 +3,15 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from nucfl.core import Arrays, Request, UnansweredError
 from nucfl.data.schema.schema import Schema
-from nucfl.errors import InputError, QuorumLostError, RunError, listing
-from nucfl.learners.regression.newton import Fit, Problem, take_step
+from nucfl.errors import InputError, QuorumLostError, listing
+from nucfl.learners.regression.newton import Fit, Problem, StepLimits, advance
 from nucfl.learners.regression.sums import MOST_STEPS, InputQuantiles, NewtonSums
 from nucfl.models.regression import Regression, Terms, regression_of
 from nucfl.protocol.records import to_record
@@ -23,8 +21,7 @@ from nucfl.server.run import Run
 
 log = logging.getLogger("nucfl")
 
-# Each blurred sum that the server sees lets it average a little of the noise away.
-_MOST_INEXACT_STEPS = 15
+STEP_LIMITS = StepLimits(exact=MOST_STEPS, blurred=15)
 
 
 class NewtonState(BaseModel, frozen=True):
@@ -96,16 +93,11 @@ class Newton(Learner[NewtonState]):
             sums = ask_cohort(run, state.cohort, request(by_person=True))
             return {"by_person": sums, "is_finished": True}
         sums = ask_cohort(run, state.cohort, request())
-        fit, steps = take_step(problem, fit, sums), state.steps + 1
+        steps = state.steps + 1
         log.info("Regression, step %d: log loss %.4f", steps, sums["loss"] / problem.rows)
-        if not (fit.has_converged or problem.is_exact(sums)) and steps == _MOST_INEXACT_STEPS:
+        fit, is_unsettled = advance(problem, fit, sums, steps, STEP_LIMITS)
+        if is_unsettled:
             run.state.note(f"The regression is its best of {steps} steps, and had not settled.")
-            fit = replace(fit, coefficients=fit.accepted, has_converged=np.array(True))
-        if not fit.has_converged and steps == MOST_STEPS:
-            raise RunError(
-                f"The regression has not converged in {steps} steps. Look for extreme values, or "
-                'start a new run with model.penalty = "auto".'
-            )
         regression.set_weights(problem.weights(fit))
         needs_errors = problem.penalty == 0 and run.task.guarantees(self.config).grouped
         is_finished = bool(fit.has_converged and not needs_errors)

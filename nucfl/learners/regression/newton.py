@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.core import Arrays
+from nucfl.errors import RunError
 from nucfl.learners.regression.sums import MOST_VISITS
 
 _TOLERANCE = 1e-12  # the squared step in standard errors, where an exact fit ends
@@ -99,6 +101,27 @@ class Fit:
         return cls(
             coefficients, coefficients, np.array(np.inf), penalties, none, none, empty, empty, no
         )
+
+
+class StepLimits(NamedTuple):
+    exact: int
+    # Each blurred sum that the server sees lets it average a little of the noise away.
+    blurred: int
+
+
+def advance(
+    problem: Problem, fit: Fit, sums: Arrays, step: int, limits: StepLimits
+) -> tuple[Fit, bool]:
+    """The next fit, and whether it is only the best that blurred sums gave within their limit."""
+    fit, is_exact = take_step(problem, fit, sums), problem.is_exact(sums)
+    if fit.has_converged or step < (limits.exact if is_exact else limits.blurred):
+        return fit, False
+    if is_exact:
+        raise RunError(
+            f"The regression has not converged in {step} steps. Look for extreme values, or "
+            'start a new run with model.penalty = "auto".'
+        )
+    return replace(fit, coefficients=fit.accepted, has_converged=np.array(True)), True
 
 
 def take_step(problem: Problem, fit: Fit, sums: Arrays) -> Fit:

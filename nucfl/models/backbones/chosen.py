@@ -12,11 +12,12 @@ from torch import Tensor
 
 from nucfl.config.data import EVERY_INPUT, PIXELS, ReadOptions
 from nucfl.config.sections import Config
+from nucfl.data.cache import open_cache
 from nucfl.data.dataset import Dataset
 from nucfl.data.images.dicom import Display
 from nucfl.data.schema.declared import declare_inputs
 from nucfl.data.schema.schema import Schema
-from nucfl.data.storage import Indices, LazyRows, load_if_small, open_cache
+from nucfl.data.storage import Indices, LazyRows, load_if_small
 from nucfl.models.backbones import module
 from nucfl.models.backbones.folders import bad_backbone, find_allowed, find_folder, hash_folder
 from nucfl.models.backbones.recipe import ImageInput

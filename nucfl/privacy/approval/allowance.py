@@ -15,9 +15,9 @@ from nucfl.config.policy import SitePolicy
 from nucfl.config.sections import Config
 from nucfl.core import Answer, Disclosure, Request
 from nucfl.errors import Fault, InputError
-from nucfl.protocol.records import ARRAYS, records_of
+from nucfl.protocol.records import ARRAYS, PENALTY, records_of
 from nucfl.protocol.requests import Delivery, InputMoments, LocalTraining
-from nucfl.runs.folder import header, read_tensors
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically
 from nucfl.strategies.algorithms import ALGORITHMS, choose_algorithm
 from nucfl.tasks import implied_queries
@@ -83,11 +83,20 @@ class Allowance(Protection):
         settings = self._config.model_dump_json(exclude={"training": {"device"}})
         study = _hash(settings, str(self._policy.min_rows), job.rows().digest)
         folder = state / plan.experiment / "replies" / study / f"{job.instruction.round}"
-        name = _hash(job.memo[_KEY], request.model_dump_json())
+        name = _hash(job.memo[_KEY], request.model_dump_json(), *_list_guidance(request, job))
         # Each of a model's risks has its own allowance. The site has checked that it exists.
         output = request.output if isinstance(request, Query) else None
         kind = request.name if output is None else f"{request.name}-{output}"
         return folder / kind / f"{name}.safetensors"
+
+
+def _list_guidance(request: Request, job: Job) -> list[str | bytes]:
+    """What else decides an update: the penalty, the previous update and the algorithm's vectors."""
+    if not isinstance(request, LocalTraining):
+        return []
+    content = job.message.content
+    vectors = (own for name, own in records_of(content, ArrayRecord).items() if name != ARRAYS)
+    return [str(content.get(PENALTY)), *(array.data for own in vectors for array in own.values())]
 
 
 def _refuse(request: Request, how: str) -> InputError:

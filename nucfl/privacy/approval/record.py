@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from nucfl.errors import Fault, InputError, UnapprovedError, listing
-from nucfl.runs.folder import read_json
+from nucfl.runs.stored import read_json
 from nucfl.runtime.files import write_atomically, writing
 from nucfl.runtime.terminal import show
 

@@ -16,8 +16,8 @@ from nucfl.data.splits import SiteData, people_of
 from nucfl.errors import InputError, listing
 from nucfl.privacy.approval.record import Approvals, Proposal, Terms, word_differences
 from nucfl.privacy.dp.accounting import protects_people
-from nucfl.privacy.secagg.mode import list_weaknesses
-from nucfl.privacy.site_limits import check_rows
+from nucfl.privacy.secagg.mode import list_weaknesses, masks_everything
+from nucfl.privacy.site_limits import check_most_steps, check_rows
 from nucfl.privacy.statement import ERRORS
 from nucfl.protocol.messages import Plan
 from nucfl.strategies.algorithms import choose_algorithm
@@ -53,7 +53,7 @@ class Approval(Protection):
 
     def _describe(self, plan: Plan, read: Callable[[], SiteData]) -> Iterator[str]:
         config, privacy, floor = self.config, self.config.privacy, self.policy.min_rows
-        if config.trains or privacy.secure_aggregation is True:
+        if config.trains or masks_everything(config):
             yield _MASKING[privacy.secure_aggregation or False]
         else:
             yield "The server sees this site's own statistics."
@@ -64,9 +64,11 @@ class Approval(Protection):
             yield f"It has differential privacy, and costs epsilon {privacy.epsilon:g}."
         elif floor > 1:
             yield (
-                f"No statistic is about fewer than {floor} people. Statistics of the model's "
-                "outputs, and the updates of a model with hidden layers, are blurred by a few "
-                "rows' worth of noise. That is not differential privacy, and bounds nothing."
+                f"No statistic is about fewer than {floor} people. Each round's statistics of "
+                "the model's outputs, and the updates of a model with hidden layers, are blurred "
+                "by a few rows' worth of noise. The finished model's statistics are exact, unless "
+                "the rows are few or have a rare class. None of this is differential privacy, and "
+                "it bounds nothing."
             )
         else:
             yield "A statistic may be about one person (--min-rows), and no noise is added."
@@ -80,6 +82,7 @@ class Approval(Protection):
             yield from _describe_rows(data := read(), config)
             yield from _describe_mapping(self.policy)
             check_rows(data.train, plan, floor)
+            check_most_steps(data.train, config, self.policy)
             yield from _describe_rare_classes(data, 1 if privacy.epsilon else floor)
         except InputError as error:
             outcome = ", ".join(config.data.labels)

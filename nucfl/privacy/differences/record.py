@@ -20,7 +20,7 @@ from safetensors.numpy import save
 from nucfl.data.schema.schema import Schema
 from nucfl.errors import Fault, InputError
 from nucfl.privacy.differences.study import LEFT_OUT, Facts, Mask, StoredStudy
-from nucfl.runs.folder import header, read_tensors
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically, writing
 from nucfl.runtime.home import make_home
 

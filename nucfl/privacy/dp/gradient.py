@@ -75,8 +75,7 @@ def private_trainer(
     with clipping(network.module, budget.clip) as clipper:
 
         def backward(inputs: Tensor, labels: Tensor, weight: float) -> Tensor:
-            # The penalty comes with each message, so it may not be the one in the plan.
-            weight = weight if plain.penalty.per_row else 0.0
+            assert plain.penalty.per_row or not weight  # or one row would move the others' terms
             network.gradient.zero_()
             clipper.accumulate(
                 inputs, labels, lambda logits, own: objective(logits, own, weight), batches.people

@@ -12,14 +12,14 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from nucfl.errors import Fault, InputError
-from nucfl.runs.folder import read_json
+from nucfl.runs.stored import read_json
 from nucfl.runtime.files import check_format, replacing, write_atomically, writing
 
 FORMAT = 2
 LEDGER, WITNESS, SENT_LOG = "ledger.sqlite", "ledger-witness.json", "sent.log"
 # Format 1 lay in a site's state folder, and held that site's runs alone.
 FORMAT_1_LEDGER = "privacy-ledger.sqlite"
-_SENT_NOISED = re.compile(r"round \d+: sent .*(, noised|was noised)")
+_SENT_NOISED = re.compile(r"round \d+: sent .*(,| and| was) noised")
 # A cohort is the people whom one budget protects: all the files that were found to share some.
 _TABLES = f"""
 CREATE TABLE home (id TEXT NOT NULL, secret BLOB NOT NULL);

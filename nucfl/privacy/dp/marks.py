@@ -16,11 +16,12 @@ from safetensors.numpy import load, save
 
 from nucfl.config.data import PIXELS, ReadOptions
 from nucfl.data.arrays import NamedArrays, read_arrays
+from nucfl.data.cache import hash_key
 from nucfl.data.images.files import ImageFiles
 from nucfl.data.images.folders import ImageFolder, read_images
 from nucfl.data.reading import open_source
 from nucfl.data.schema.naming import MISSING, is_number, normalize_value
-from nucfl.data.storage import Rows, chunks, hash_key
+from nucfl.data.storage import Rows, chunks
 from nucfl.data.tables.header import training_header
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from nucfl.core import Arrays, Shapes, Split
 from nucfl.data.dataset import Dataset
 from nucfl.data.findings import data_error, does_not_fit
 from nucfl.data.schema.features import Column, Moments, channel_axis
+from nucfl.data.schema.merging import check_fits
 from nucfl.data.schema.naming import column_key
-from nucfl.data.schema.schema import Schema, check_fits
+from nucfl.data.schema.schema import Schema
 from nucfl.errors import listing
 from nucfl.privacy.dp.query import NoisedQuery
 from nucfl.protocol.requests import Scaling

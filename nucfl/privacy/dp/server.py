@@ -31,8 +31,8 @@ from nucfl.privacy.dp.scaling import scaling_query
 from nucfl.privacy.rules import check_private_model, refusal
 from nucfl.protocol.requests import Scaling
 from nucfl.runs.checkpoint import ServerState
-from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.records import Summary
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically
 from nucfl.server.outliers import compare_descriptions
 from nucfl.server.run import Analysis, Run

@@ -29,12 +29,11 @@ from nucfl.privacy.dp.noise import noise_deviation, noised
 from nucfl.privacy.dp.people import count_people, split_people
 from nucfl.privacy.dp.query import NoisedBins, NoisedGap, NoisedQuery, TemperatureGaps
 from nucfl.privacy.dp.scaling import NoisedScaling, check_agreed, declared_schema
-from nucfl.privacy.rules import check_private, check_private_model
+from nucfl.privacy.rules import check_private_model
 from nucfl.protocol.messages import Plan
 from nucfl.protocol.records import EXAMPLES, pack, unpack
 from nucfl.protocol.requests import BETA, LOSS, Delivery, Describe, Description, LocalTraining
 from nucfl.runs.model import SiteSummary
-from nucfl.strategies.algorithms import choose_algorithm
 
 log = logging.getLogger("nucfl")
 
@@ -106,7 +105,6 @@ class Noise(Protection):
     def admit(self, rows: SiteRows) -> None:
         config, ledger, train = self._config, self._ledger, rows.data.train
         assert ledger or self._policy.simulated
-        check_private(config, choose_algorithm(config.strategy))
         if self._is_by_person:
             rows.sizes = dict.fromkeys(rows.sizes, _UNCOUNTED)
         if agreed := rows.plan.data_schema:

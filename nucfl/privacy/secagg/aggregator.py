@@ -180,7 +180,7 @@ class SecureAggregator(Aggregator):
         return first.is_enough(half.added)
 
     def _store(self, sums: list[MaskedSum], state_name: str) -> None:
-        # The first goes last, because it is the one that says that the others are there.
+        # The main sum is saved last, since a resume takes its file to mean that all were saved.
         for one in reversed(sums):
             half, total = one.half, one.total
             if not (isinstance(half, Collector) and one.is_enough(half.added)):

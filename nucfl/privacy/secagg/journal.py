@@ -19,7 +19,7 @@ from nucfl.privacy.secagg.bonawitz.values import sha256
 from nucfl.protocol.faults import Failure
 from nucfl.protocol.messages import ENVELOPE
 from nucfl.protocol.records import METRICS, records_of
-from nucfl.runs.folder import header, read_tensors
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 2  # format 1 lacks only fields that have defaults

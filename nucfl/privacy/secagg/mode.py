@@ -13,6 +13,11 @@ def masks_everything(config: Config) -> bool:
     return config.privacy.secure_aggregation is True
 
 
+def has_masks(config: Config) -> bool:
+    """A study that trains nothing has no update to mask."""
+    return masks_everything(config) or bool(config.trains and config.privacy.secure_aggregation)
+
+
 def is_masked(config: Config, request: type[Request]) -> bool:
     if masks_everything(config):
         return request.split is not None
@@ -33,7 +38,8 @@ def list_weaknesses(config: Config, algorithm: Algorithm) -> list[str]:
             "out each site's own sums for the regression, as if they had no masks. Under a floor "
             "they are blurred."
         )
-    if type(algorithm).fold is not Algorithm.fold:  # not declared, so that none can deny it
+    # This is inferred from `fold`, so that a plugin cannot declare the warning away.
+    if type(algorithm).fold is not Algorithm.fold:
         found.append(
             f"{config.strategy.name} opens two sums that weight the sites differently, so the "
             "server can cancel one site's update out of them, or all of one size. That may leave "

@@ -20,7 +20,7 @@ from nucfl.privacy.secagg.bonawitz.store import Subject
 from nucfl.privacy.secagg.bonawitz.values import REASONS, RefusedError, Value
 from nucfl.privacy.secagg.mode import is_masked, masks_everything
 from nucfl.privacy.secagg.state import STATE, check_state
-from nucfl.protocol.messages import Plan
+from nucfl.protocol.messages import SMALLEST_SUM, Plan
 from nucfl.protocol.records import KEEPS_STATE, UPDATE_NORM
 from nucfl.protocol.requests import BETA, IDENTITY, Describe, LocalTraining
 from nucfl.strategies.algorithms import choose_algorithm
@@ -126,12 +126,20 @@ class Masks(Protection):
         masker = self._masker_for(job.context)
         if self._masks_all:
             return masker  # it accepts only the roster that it pinned
+        plan = job.instruction.plan
         return replace(
             masker,
             pinned=None,
-            min_cohort=max(messages.PAIR, self._config.strategy.min_clients or 0),
-            check_roster=partial(self._check_roster, job.instruction.plan, masker.identity.name),
+            min_cohort=max(self._config.strategy.min_clients or 0, self._smallest_sum(plan)),
+            check_roster=partial(self._check_roster, plan, masker.identity.name),
         )
+
+    def _smallest_sum(self, plan: Plan) -> int:
+        """Among many listed sites, what is rare here trains as it is, and the sum must hide it."""
+        config, policy = self._config, self._policy
+        is_floored = policy.min_rows > 1 and not (policy.simulated or config.privacy.epsilon)
+        counts_on_many = config.most_rounds and not (plan.has_few_sites or plan.has_small_sums)
+        return SMALLEST_SUM if is_floored and counts_on_many else messages.PAIR
 
     def _check_roster(self, plan: Plan, own: str, roster: messages.IdentityRoster) -> None:
         if self._policy.simulated:  # its plan lists no sites

@@ -7,14 +7,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from nucfl.calibration.calibrator import Calibrator
-from nucfl.calibration.metrics import compute_metrics
+from nucfl.calibration.metrics import Mask, compute_metrics
 from nucfl.calibration.query import Pool, Predictions
 from nucfl.config.sections import Config
 from nucfl.core import Arrays, Federation, UnansweredError, select_prefix
 from nucfl.data.schema.naming import in_order
 from nucfl.evaluation.bins import HoldoutBins
 from nucfl.evaluation.evaluator import Evaluator, Measurement, Metrics, summarise_bins
+from nucfl.evaluation.monitoring import MonitoredGuarantee, plausible_miss_rate
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.thresholds.sets import rows_for_sets
 from nucfl.tasks.task import Subgroups
@@ -22,14 +25,6 @@ from nucfl.tasks.task import Subgroups
 if TYPE_CHECKING:
     from nucfl.runs.model import Card
     from nucfl.runs.records import Summary
-
-
-from typing import TYPE_CHECKING
-
-import numpy as np
-
-from nucfl.calibration.metrics import Mask
-from nucfl.evaluation.monitoring import MonitoredGuarantee, plausible_miss_rate
 
 # With more sites than this, nobody reads each one's interval, and they take seconds to compute.
 _SITES_IN_DETAIL = 100

@@ -74,7 +74,7 @@ class Findings(BinaryOutputs):
             holders = np.full((self.outputs, 2), fewest)
         for name, (others, cases) in zip(self.names, holders.tolist(), strict=True):
             if min(others, cases) < fewest:
-                # This does not show how few they are.
+                # Half the floor over a rounded total gives a risk that hides the true count.
                 share = fewest / 2 / max(float(f"{others + cases:.1g}"), fewest)
                 fixed[name] = share if cases <= others else 1 - share
         if len(fixed) == self.outputs:
@@ -139,10 +139,15 @@ class Findings(BinaryOutputs):
         self, judged: Sequence[tuple[Summary, Card]], federation: Federation
     ) -> tuple[Summary, Card]:
         summaries, parts = zip(*judged, strict=True)
+        shared = [note for note in summaries[0].notes if all(note in s.notes for s in summaries)]
+        for note in shared:  # those are about the run
+            federation.note(note)
+        for name, own in zip(self.names, summaries, strict=True):
+            own.notes = [note for note in own.notes if note not in shared]
+            for note in () if own.metrics else own.notes:  # it has no section to hold them
+                federation.note(f"For {name}: {note}")
         summary = cards.join_summaries(dict(zip(self.names, summaries, strict=True)))
         card = cards.join(dict(zip(self.names, parts, strict=True)))
-        if summary.metrics is None:
-            federation.note(next((note for own in summaries for note in own.notes[-1:]), ""))
         return summary, card.model_copy(update={"scope": summary.scope})
 
     def weigh_inputs(

@@ -23,7 +23,9 @@ def split(card: Card, names: Sequence[str]) -> list[Card]:
     """The card of each finding alone. It asks for the guarantees that the whole does."""
     asked = Guarantees(**{name: getattr(card, name) for name in Guarantees.model_fields})
     fitted = (dict(card.findings[name]) if card.findings else {} for name in names)
-    return [card.model_copy(update=own | {"findings": {}}).asking(asked) for own in fitted]
+    # A site is told once, for all findings, whether the guarantees cover it.
+    whole = {"findings": {}, "needs_site": card.needs_site}
+    return [card.model_copy(update=own | whole).asking(asked) for own in fitted]
 
 
 def join(parts: Mapping[str, Card]) -> Card:
@@ -57,7 +59,11 @@ def join_summaries(parts: Mapping[str, Summary]) -> Summary:
     first, by_finding = next(iter(parts.values())), {}
     for name, own in parts.items():
         by_finding[name] = own.metrics and own.metrics.model_copy(update={"notes": own.notes})
-    sites = {name: SiteResult(examples=own.examples) for name, own in first.sites.items()}
+    withheld = {site for own in parts.values() for site, each in own.sites.items() if each.withheld}
+    sites = {
+        name: SiteResult(examples=own.examples, withheld=name in withheld)
+        for name, own in first.sites.items()
+    }
     whole = first.model_copy(update={"sites": sites, "scope": {}, "temperature": None, "raw": None})
     whole.evaluated_on = next(
         (own.evaluated_on for own in parts.values() if own.evaluated_on), None

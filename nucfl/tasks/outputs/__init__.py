@@ -27,6 +27,7 @@ from nucfl.errors import InputError
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.reference import Reference
 from nucfl.evaluation.thresholds import Guarantees, Thresholds
+from nucfl.evaluation.thresholds.rule import Fallback
 from nucfl.tasks.classification import Classification, evaluation, own_model
 from nucfl.tasks.outputs.objective import KnownObjective, dca, mdca
 from nucfl.tasks.outputs.queries import Cases, OutputLoss
@@ -256,12 +257,18 @@ def unchanged_model(
         rows={"calibration": 0, **sizes},
         class_mix=[],
     )
-    unfitted = {
+    unfitted: dict[str, Any] = {
         "correction": None,
         "held_out": None,
         "held_out_low": None,
         "reference": Reference(),
     }
+    if card.sensitivity:
+        # Another site's own threshold goes with its correction, which is dropped.
+        is_shared = card.risk_threshold is not None and (not card.site or card.borrows("flags"))
+        fallback = Fallback(kinds=["flags"], is_covered=False) if is_shared else None
+        unfitted |= {"fallback": fallback, "risk_threshold": fallback and card.risk_threshold}
+        summary.lacks_guarantee, summary.borrowed = True, fallback.kinds if fallback else []
     return card.model_copy(update={"site": name, "scope": {}, **unfitted}), summary
 
 

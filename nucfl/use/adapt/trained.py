@@ -29,9 +29,10 @@ from nucfl.data.simulation import read_simulated_data
 from nucfl.data.splits import SiteData
 from nucfl.errors import InputError, visible
 from nucfl.models.backbones.chosen import choose_backbone
-from nucfl.runs.folder import RunFolder, header, read_tensors
+from nucfl.runs.folder import RunFolder
 from nucfl.runs.migrations import migrate_config
 from nucfl.runs.model import Card, read_site_summary
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically, writing
 from nucfl.runtime.home import home_folder, make_home
 from nucfl.tasks.identity import hash_weights

@@ -1,12 +1,14 @@
 """Outputs and labels in a table: one column a class, or only the top label and its confidence."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
 
-from nucfl.calibration.metrics import Floats, Labels
+from nucfl.calibration.metrics import Floats, Labels, are_probabilities
 from nucfl.config.data import ReadOptions
+from nucfl.data.dictionary.answers import read_truth
 from nucfl.data.schema.naming import (
     in_order,
     is_number,
@@ -36,7 +38,6 @@ _PREDICTED = (
 )
 _CONFIDENCE = ("confidence", "conf")
 _CORRECT = ("correct", "is_correct")
-_YES_NO = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 
 
 def outputs_header(label: str | None) -> Header:
@@ -77,6 +78,8 @@ def read_table_outputs(
             "class (logit_0, logit_1, or prob_cat, prob_dog), or pred_label and confidence."
         )
     saved = _all_classes(reader, truth, columns, others, by_place=guess is None)
+    if kind is None:
+        _refuse_strangers(reader, columns, labels)
     for name, cells in sides.items():
         if name in options.subgroups:
             saved.columns[name] = read_levels(table, cells, ReadOptions())
@@ -86,6 +89,22 @@ def read_table_outputs(
             places, names = merge_spellings(reader.names(cells), cells.index)
             saved.columns[name] = np.array(names)[places]
     return saved
+
+
+def _refuse_strangers(reader: ColumnReader, columns: dict[Cells, str], labels: list[str]) -> None:
+    """Any numbers can be read as logits, so a risk beside a BMI would be scored as two classes."""
+    headings = [cells.heading for cells in columns]
+    is_one_family = len({re.sub(r"\d+", "", heading) for heading in headings}) == 1
+    is_named = headings != [*columns.values()] or match_classes(labels, headings).min() >= 0
+    if is_one_family or is_named:
+        return
+    scores = _scores(reader, columns)
+    if not any(are_probabilities(scores / whole).mean() > 0.5 for whole in (1, 100)):
+        raise InputError(
+            f"{reader.table.origin}: nothing shows that {listing(headings, 6)} are the outputs "
+            "of one model. Name the outputs as in prob_1, or logit_0 and logit_1. If all of "
+            "these are logits, give --kind logits."
+        )
 
 
 def _unescape(texts: Iterable[str]) -> list[str]:
@@ -127,7 +146,7 @@ def _find_truth(reader: ColumnReader, guess: Cells, classes: list[str]) -> Cells
         and match_classes(_unescape(cells.spellings), classes).min() >= 0
     ]
     # Any flag looks like the classes 0 and 1, or no and yes.
-    distinctive = not any(is_number(name) or normalize_value(name) in _YES_NO for name in classes)
+    distinctive = not any(is_number(name) or read_truth(name) is not None for name in classes)
     if len(found := named or (alike if distinctive else [])) == 1:
         return found[0]
     hint = f" Is it {' or '.join(cells.heading for cells in alike)}?" if alike else ""
@@ -215,10 +234,10 @@ def _labels(
 
 
 def _yes_or_no(reader: ColumnReader, cells: Cells, why: str) -> Labels:
-    answers = np.array([_YES_NO.get(normalize_value(text), -1) for text in reader.labels(cells)])
-    if answers.min() < 0:
-        raise reader.table.bad_cell(cells, answers < 0, f"is not 0 or 1 (no or yes), {why}.")
-    return answers[cells.index]
+    answers = np.array([read_truth(text) for text in reader.labels(cells)], np.float64)
+    if (unread := np.isnan(answers)).any():
+        raise reader.table.bad_cell(cells, unread, f"is not 0 or 1 (no or yes), {why}.")
+    return answers.astype(np.int64)[cells.index]
 
 
 def _top_labels(

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from nucfl.drift.moves import compare_inputs
-from nucfl.drift.sample import FEWEST_PEOPLE
+from nucfl.drift.sample import FEWEST_COMPARED
 from nucfl.errors import InputError, visible
 from nucfl.evaluation import monitoring
 from nucfl.evaluation.intervals import upper_tail
@@ -72,7 +72,7 @@ def _check_without_labels(findings: Findings, card: Card, rows: NewRows, history
     share = share_of_look(history.number_file(new.tobytes()))
     level = LEVELS["inputs"] * share
     inputs = compare_inputs(data, card.data_schema, card.input_reference, card.reading, level)
-    if inputs.shifts or inputs.people >= FEWEST_PEOPLE:
+    if inputs.shifts or inputs.people >= FEWEST_COMPARED:
         findings.inputs = inputs
         inputs.alarm &= bool(inputs.shifts) or _is_of_one_site(card, inputs.is_own)
     if card.held_out:

@@ -15,8 +15,8 @@ from safetensors.numpy import save
 from nucfl.calibration.metrics import Floats, Labels, Mask
 from nucfl.evaluation.reference import Estimate
 from nucfl.evaluation.spending import Limits, Window
-from nucfl.runs.folder import header, read_tensors
 from nucfl.runs.migrations import migrate_history_1
+from nucfl.runs.stored import header, read_tensors
 from nucfl.runtime.files import write_atomically
 
 FORMAT = 2

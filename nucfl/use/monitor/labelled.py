@@ -53,7 +53,8 @@ def check_labels(
     people, labelled = _identify(rows, chosen, card)
     is_new, places = history.match(labelled)
     findings.relabelled = int((places >= 0).sum())
-    minority = len(data) - np.unique_counts(data.y).counts.max()
+    labels = data.y if data.outcomes is None else np.column_stack([data.y, data.outcomes == 1])
+    minority = len(data) - np.unique(labels, axis=0, return_counts=True)[1].max()
     relabels = bool(findings.relabelled > _FEW_CORRECTIONS * minority)
 
     is_unseen = history.find_new(people)

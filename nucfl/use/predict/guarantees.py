@@ -15,7 +15,7 @@ def log_guarantees(card: Card) -> None:
     shortfalls = task.state_shortfalls(card, None)
     for warning in (*shortfalls, *_state_gaps(card)):
         log.warning("%s", warning)
-    for line in (*task.state_guarantees(card, None), state_scope(card)):
+    for line in (*task.state_guarantees(card, None), state_scope(card, task.split_card(card))):
         if line and line not in shortfalls:
             log.log(logging.WARNING if card.needs_site else logging.INFO, "%s", line)
 
@@ -32,6 +32,11 @@ def _state_gaps(card: Card) -> list[str]:
         gaps.append(
             f"The holdout was too small for {100 * card.coverage:g}% coverage, or stayed at the "
             "sites, so every set holds all classes."
+        )
+    if borrowed := [name for name, own in card.findings.items() if own.fallback]:
+        gaps.append(
+            f"This site had too few cases of {listing(borrowed, most=20)} for its own thresholds. "
+            "It uses the federation's, whose guarantee is not for this site alone."
         )
     unflagged = [name for name, own in card.findings.items() if own.risk_threshold is None]
     if card.sensitivity and (unflagged if card.findings else card.risk_threshold is None):

@@ -152,6 +152,7 @@ class Model:
         """The calibrated probabilities of whatever `predict` takes, with a column for each class.
 
         A row that the model cannot judge has them too. Only `predict` says which those are.
+        Nor does it stop at a shifted table, as a study of robustness makes on purpose.
         """
         return self.probabilities(self.read(x, keep="inputs").x)
 
@@ -162,7 +163,7 @@ class Model:
         is False if any of them is approximate.
         """
         check_explicable(self.card.data_schema)
-        explanation = self.shares(self.read(x, keep="inputs").x)
+        explanation = self.shares(self.read(x, keep="inputs", stops=True).x)
         table = tabulate_shares(explanation, self.classes)
         table.attrs = {"baseline": explanation.baseline, "exact": bool(explanation.is_exact.all())}
         return table
@@ -337,4 +338,5 @@ def change_options(
     options = options.model_copy(update={"bounds": trained.bounds | options.bounds})
     entries = merge_entries(trained.map, options.map)
     confirm = list(dict.fromkeys([*trained.confirm, *options.confirm]))
-    return options.model_copy(update={"map": entries, "confirm": confirm})
+    anew = (*trained.confirmed_anew, *(options.confirm if "confirm" in changes else ()))
+    return options.model_copy(update={"map": entries, "confirm": confirm, "confirmed_anew": anew})

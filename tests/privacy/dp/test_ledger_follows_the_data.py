@@ -12,9 +12,13 @@ from PIL import Image
 from real_sites import PRIVATE, RealSites
 
 from nucfl.config.data import ReadOptions
+from nucfl.config.policy import SitePolicy
 from nucfl.errors import InputError, QuorumLostError
 from nucfl.privacy.dp.ledger import Cap, Ledger, PrivateRun
 from nucfl.privacy.dp.ledger_file import FORMAT_1_LEDGER, LEDGER, WITNESS
+from nucfl.protocol.requests import LocalTraining
+from nucfl.study.config import load_config
+from nucfl.study.parts import preview_rules
 
 RELEASED = Path(__file__).parents[2] / "formats/ede32cb/private-stopped/state/north"
 QUICK = PRIVATE | {"rounds": 1, "training.epochs": 1}
@@ -150,6 +154,15 @@ def test_a_site_that_starts_with_another_home_is_refused(tmp_path, monkeypatch):
     Ledger("a", tmp_path / "a.csv", tmp_path).charge(PrivateRun("run", 1.0, 1e-6, "terms"), Cap())
     monkeypatch.setenv("NUCFL_HOME", str(tmp_path / "not mounted"))
     with pytest.raises(InputError, match="Is NUCFL_HOME the folder that it was"):
+        Ledger("a", tmp_path / "a.csv", tmp_path).spent()
+
+
+@pytest.mark.parametrize("masks", [False, "updates", True])
+def test_a_lost_ledger_is_noticed_from_todays_log(tmp_path, masks):
+    config = load_config({"privacy": {"epsilon": 1, "secure_aggregation": masks}})
+    update = preview_rules(config, SitePolicy()).disclose(LocalTraining)
+    (tmp_path / "sent.log").write_text(f"2026-01-01 09:00:00Z round 1: sent {update} (9 bytes)")
+    with pytest.raises(InputError, match=r"sent\.log shows private runs"):
         Ledger("a", tmp_path / "a.csv", tmp_path).spent()
 
 

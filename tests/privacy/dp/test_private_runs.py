@@ -267,14 +267,13 @@ def test_a_model_that_overflows_gets_the_same_kind_of_answer(run, real_sites):
     assert np.isfinite(read_answer(reply, query.name).sums["gaps"]).all()
 
 
-def test_a_penalty_that_only_the_message_names_is_not_trained_with(run, real_sites, monkeypatch):
+def test_a_penalty_that_only_the_message_names_is_refused(run, real_sites):
     sites = real_sites()
     with pytest.raises(StopError):
         run(PRIVATE, engine=sites, on_round=stop_after(1))
     message, _ = sites.asked("a", "update")[-1]
     message.content[PENALTY] = ConfigRecord({"loss": "dca", "weight": 1.0, "factor": 1.0})
-    monkeypatch.delattr("nucfl.calibration.penalties.DCA.__call__")
-    assert sites.send_again("a", message, round=2).has_content()
+    assert "not-implied" in sites.send_again("a", message, round=2).error.reason
 
 
 def test_global_dca_is_steered_by_a_noised_gap_or_refused(run, rows, real_sites):

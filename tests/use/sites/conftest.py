@@ -10,7 +10,7 @@ from nucfl.calibration.query import Pool
 from nucfl.cli import main
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
-from nucfl.data.schema.schema import merge_schemas
+from nucfl.data.schema.merging import merge_schemas
 from nucfl.evaluation.evaluator import Evaluator
 from nucfl.evaluation.monitoring import describe_outputs
 from nucfl.evaluation.reference import Reference

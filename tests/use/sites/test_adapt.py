@@ -11,11 +11,6 @@ from nucfl.tasks.classification.own_model import fit_to_unseen_rows
 SKEWED = (0.8, 0.15, 0.05)
 
 
-@pytest.fixture
-def no_plots(monkeypatch):
-    monkeypatch.setattr("nucfl.report.drawing.Gallery.add", lambda *_: None)
-
-
 def predictions(rows, groups=None):
     labels = np.searchsorted(["cold", "flu", "well"], rows.label)
     return StoredPredictions(2 * rows[list("abc")].to_numpy(), labels, groups)
@@ -65,7 +60,7 @@ def test_a_group_stays_on_one_side_and_gives_one_conformal_row(finished, draw):
 
 
 def test_without_labels_the_mix_is_fitted_once_and_nothing_is_guaranteed(
-    finished, draw, save, command, tmp_path, no_plots
+    finished, draw, save, command, tmp_path
 ):
     run, rows = finished(holdout=3000, coverage=0.9, max_error=0.1), draw(1, 2000, SKEWED)
     data, first, second = save(rows.drop(columns="label")), tmp_path / "first", tmp_path / "second"
@@ -81,7 +76,7 @@ def test_without_labels_the_mix_is_fitted_once_and_nothing_is_guaranteed(
 
 
 def test_an_earlier_model_is_kept_and_guarantees_can_be_asked_for(
-    finished, draw, save, command, tmp_path, no_plots
+    finished, draw, save, command, tmp_path
 ):
     run, out = finished(), tmp_path / "own"
     rows = draw(1, 300).rename(columns={"label": "outcome"})
@@ -124,7 +119,7 @@ def test_it_neither_overwrites_a_run_nor_guesses_a_missing_class_mix(finished, d
 
 
 def test_a_site_is_told_when_its_own_model_never_predicts_a_class(
-    finished, draw, save, command, tmp_path, no_plots
+    finished, draw, save, command, tmp_path
 ):
     rows = draw(1, 400, (0.9, 0.08, 0.02), apart=0)
     status, said = command("adapt", finished(), save(rows), "--out", tmp_path / "own")

@@ -42,7 +42,6 @@ FOLDER_COMMANDS = {
 @pytest.fixture(autouse=True)
 def work(finished, draw, save, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"1"))
     finished(coverage=0.9), save(draw(1, 200)), save(draw(2, 150), "other.csv")
     Path("sweep.toml").write_text(SWEEP)
     assert command("predict", "run", "new.csv", "--out", "outputs.csv")[0] == 0
