@@ -18,11 +18,11 @@ test-slow: .venv/ready
 	$(PYTEST) -n 3 --dist worksteal -m slow
 
 # The engines and the federation again, on the oldest Flower and libraries that nucfl allows.
-# The trackers stay at their newest, which cannot load beside the oldest protobuf. Plugins are
-# named, because the newest libraries behind the oldest ones declare some that these lack.
+# Plugins are named, because the newest libraries behind the oldest ones declare some that these
+# lack.
 test-oldest: .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) --disable-plugin-autoload -p xdist \
-		-n 3 --dist worksteal -k "not tracks" $(OLDEST_TESTS)
+		-n 3 --dist worksteal -m "oldest or not slow" $(OLDEST_TESTS)
 
 test-gpu: .venv/ready
 	NUCFL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -s tests/gpu

@@ -37,6 +37,7 @@ def test_an_install_holds_all_that_a_run_needs(tmp_path, source):
     assert printed.startswith(str(tmp_path)) and (tmp_path / "out/report.html").exists()
 
 
+@pytest.mark.oldest
 def test_flwr_run_trains_one_site_a_supernode(tmp_path, stock_ray):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         port, control_port = a.getsockname()[1], b.getsockname()[1]

@@ -31,6 +31,7 @@ def test_a_killed_site_rejoins_at_once_with_its_state(deployed):
     deployed.assert_same_as_simulation()
 
 
+@pytest.mark.oldest
 def test_a_server_that_is_killed_or_stopped_resumes_to_the_same_weights(deployed):
     deployed.hold("a", 2), deployed.hold("c", 4)
     server = deployed.server()
@@ -75,6 +76,7 @@ def test_a_full_disk_loses_no_finished_round(deployed):
     deployed.assert_same_as_simulation("strategy.name=feddyn")
 
 
+@pytest.mark.oldest
 def test_a_stragglers_late_update_is_dropped_and_its_state_does_not_advance(deployed, monkeypatch):
     deployed.hold("c", 2)
     sites = deployed.ready_sites("abc")

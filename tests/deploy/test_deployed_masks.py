@@ -11,6 +11,7 @@ MASKED = "privacy.secure_aggregation=true"
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_killed_site_and_a_killed_server_end_with_a_plain_simulations_weights(deployed):
     deployed.server(MASKED).exits_with(2)
     assert "needs a roster" in deployed.processes[-1].output

@@ -36,6 +36,7 @@ def test_three_sites_end_with_the_weights_of_a_simulation(deployed):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_12_mb_model_arrives_intact_and_a_site_that_shares_nothing_sends_only_updates(deployed):
     model = "held_model:twelve_megabytes"
     settings = f"model.name={model}", "rounds=2", "training.epochs=1", "training.batch_size=64"
@@ -79,6 +80,7 @@ def test_a_site_that_does_not_fit_is_named_before_round_1(deployed):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_an_unregistered_key_a_revoked_key_and_a_wrong_ca_are_refused(deployed):
     kits, other = deployed.kits, deployed.folder / "other"
     provision(kits, None, [], revoke=["a"])

@@ -153,6 +153,7 @@ def test_a_site_that_dies_half_way_through_its_reply_gets_the_message_again(
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_records_that_are_not_arrays_may_exceed_the_size_of_a_request(kits, link):
     large = {"bytes": np.random.default_rng(0).bytes(wire.MAX_REQUEST_BYTES + 1), "n": 3}
     content = RecordDict({"large": ConfigRecord(large), "small": ConfigRecord({"a": "b"})})
@@ -261,6 +262,7 @@ def test_a_signature_by_another_key_and_a_wrong_clock_are_refused(kits, link, mo
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_flow_that_is_dropped_silently_costs_no_training_and_few_bytes(kits, link, port):
     numbers, calls = np.random.default_rng(0).normal(size=500_000), []
     with (

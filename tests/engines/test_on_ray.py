@@ -100,6 +100,7 @@ def test_a_run_reaches_the_start_of_ray_before_it_loads_pytorch(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_ray_gives_the_same_weights_as_inline_and_listens_on_loopback(run):
     addresses = set()
     started = run({**STATEFUL, "rounds": 1})
@@ -112,6 +113,7 @@ def test_ray_gives_the_same_weights_as_inline_and_listens_on_loopback(run):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_the_site_of_a_killed_worker_runs_again_to_the_same_weights(run, tmp_path, caplog):
     marker = tmp_path / "marker"
     settings = {
@@ -161,6 +163,7 @@ def test_memory_levels_off_with_100_sites_and_10_a_round(run, tmp_path):
         "model.name": "mlp",
         "strategy.fraction": 0.1,
         "training.epochs": 1,
+        "training.keep": "last",  # or all 100 sites would judge every round
         "calibration.weight": "cosine",
         "evaluation.every": 0,
     }

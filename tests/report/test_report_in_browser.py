@@ -17,12 +17,20 @@ from nucfl.use.audit import audit_file
 from nucfl.use.audit.outputs import RiskOptions
 from nucfl.use.audit.page import write_audit
 
-pytestmark = [pytest.mark.slow, pytest.mark.renders]
+pytestmark = pytest.mark.slow
 
 FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --disable-dev-shm-usage"
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def rendered(render):
+    """The pages are made once for the module, before any test's mark is read."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", render)
+        yield
 
 
 @pytest.fixture(scope="module")
