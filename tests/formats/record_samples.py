@@ -4,20 +4,25 @@ Run it once for a release that changes a format. README.md says what each sample
 """
 
 import os
+import platform
 import shutil
+import sqlite3
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from masked_sites import Killed, MaskedSites
+from follow_up import FINDINGS, examined, followed
+from masked_sites import DefaultSites, Killed
+from patients import patients
 from real_sites import RealSites
 from safetensors.numpy import load_file
 
 import nucfl
 from nucfl.cli import main
-from nucfl.study.config import load_config
+from nucfl.privacy.secagg.bonawitz.messages import Identity
+from nucfl.study.config import load_config, planned_config, study_terms
 
 SITES = ["north", "south", "west"]
 COMMON = {
@@ -36,6 +41,13 @@ SIMULATED = {
 }
 DELIVERED = {"rounds": 2, "decision": {"max_error": 0.4, "coverage": 0.8}}
 MASKED = {"rounds": 2, "privacy.secure_aggregation": True, "evaluation.every": 0}
+DEFAULT = {"rounds": 2, "privacy.secure_aggregation": "updates", "privacy.min_rows": 5}
+# Each has its rows, and a study that sets nothing but their outcome.
+OUTCOMES = {
+    "classes": (patients, {"data.label": "outcome", "data.ignore": ["mrn"]}),
+    "time": (followed, {"data.label": "died", "data.time": "days", "model.name": "regression"}),
+    "findings": (examined, {"data.label": list(FINDINGS), "model.name": "regression"}),
+}
 PRIVATE = {
     "rounds": 3,
     "privacy.epsilon": 2,
@@ -79,7 +91,15 @@ def record_run(paths):
     command("predict", "run", "data/new.csv", "--site", "south", printed="expected/run-south.csv")
     nucfl.run({"rounds": 6}, shutil.copytree("run", "scratch/run"), "inline", resume=True)
     np.savetxt("expected/run-resumed.txt", weights_of("scratch/run"), "%.9g")
-    shutil.copy("scratch/run/rounds.jsonl", "expected/run-resumed.jsonl")
+
+
+def record_outcomes():
+    for name, (draw, study) in OUTCOMES.items():
+        sites = {site: draw(400, seed) for seed, site in enumerate(SITES[:2])}
+        nucfl.run(study | {"rounds": 2}, f"scratch/{name}", "inline", data=sites)
+        shutil.copy(f"scratch/{name}/model.safetensors", model := f"models/{name}.safetensors")
+        draw(8, 9).to_csv(rows := f"data/{name}.csv", index=False)
+        command("predict", model, rows, printed=f"expected/{name}.csv")
 
 
 def record_site(paths):
@@ -87,81 +107,73 @@ def record_site(paths):
     sites.start("north", out=Path("site"))
     sites.launch(load_config(config_with(DELIVERED)), Path("scratch/delivered"))
     command("predict", "site", "data/new.csv", printed="expected/site.csv")
-    command("adapt", "site", "data/later.csv", "--out", "scratch/adapted")
-    command("predict", "scratch/adapted", "data/new.csv", printed="expected/adapted.csv")
     command("monitor", "site", "data/new.csv")
-    shutil.copytree("site", "scratch/site")
-    command("monitor", "scratch/site", "data/later.csv")
-    shutil.copy("scratch/site/monitor/monitor.json", "expected/monitor.json")
 
 
 def record_private(paths):
-    """The stopped sample's sites have paid for round 2, which its server has not saved."""
-    config, run = load_config(config_with(PRIVATE)), Path("private-finished/run")
+    """The sites have paid for round 2, which the server has not saved."""
+    os.environ["NUCFL_HOME"] = str(Path("scratch/private/home").resolve())
 
     def copy_midway(event):
         number = getattr(getattr(event, "record", None), "round", None)
-        if part := {1: "run", 2: "state"}.get(number):
-            shutil.copytree(f"private-finished/{part}", f"private-stopped/{part}")
+        for part in {1: ["run"], 2: ["state", "home"]}.get(number, []):
+            shutil.copytree(f"scratch/private/{part}", f"private/{part}")
 
-    RealSites(paths, Path("private-finished/state")).launch(config, run, False, [copy_midway])
+    sites = RealSites(paths, Path("scratch/private/state"))
+    config = load_config(config_with(PRIVATE))
+    sites.launch(config, Path("scratch/private/run"), False, [copy_midway])
 
 
-def record_masked(paths):
-    from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
-    server = ("--server", "localhost:9092")
-    command("provision", "--out", "scratch/kits", *server, "--sites", ",".join(SITES))
-    lines = []
+def default_sites(paths, folder, approve):
+    """They have floors, and keys that can be made again. Their home is in `folder` too."""
+    os.environ["NUCFL_HOME"] = str(Path(folder, "home").resolve())
+    sites = DefaultSites(paths, Path(folder, "state"))
     for name in SITES:
-        command("identity", f"scratch/kits/{name}", printed="scratch/line")
-        lines.append(Path("scratch/line").read_text().strip())
-    command("roster", "scratch/kits/server", *lines, printed="expected/fingerprint.txt")
-    for name in ("server/roster.json", *(f"{name}/identity.key" for name in SITES)):
-        Path("masked/kits", name).parent.mkdir(parents=True)
-        shutil.copy(Path("scratch/kits", name), Path("masked/kits", name))
+        sites.keys[name] = Identity.simulate(name)
+        sites.start(name, approve=approve, min_rows=5)
+    return sites
 
-    def start(state):
-        sites = MaskedSites(paths, Path(state))
-        for name in SITES:
-            pem = Path("masked/kits", name, "identity.key").read_bytes()
-            sites.keys[name] = type(sites.keys[name])(name, load_pem_private_key(pem, None))
-        sites.identities = type(sites.identities)(keys={n: k.public for n, k in sites.keys.items()})
-        for name in SITES:
-            sites.start(name)
-        return sites
 
-    config = load_config(config_with(MASKED))
-    start("scratch/unbroken-state").launch(config, Path("scratch/unbroken"))
-    np.savetxt("expected/masked.txt", weights_of("scratch/unbroken"), "%.9g")
-    sites = start("masked/state")
+def record_default(paths):
+    config = load_config(config_with(DEFAULT))
+    unbroken = default_sites(paths, "scratch/unbroken", study_terms(planned_config(config)))
+    unbroken.launch(config, Path("scratch/unbroken/run"))
+    np.savetxt("expected/default.txt", weights_of("scratch/unbroken/run"), "%.9g")
+    sites = default_sites(paths, "default", study_terms(planned_config(config)))
     sites.kill_server(2, "unmask", at=SITES[0])
     with suppress(Killed):
-        sites.launch(config, Path("masked/run"))
+        sites.launch(config, Path("default/run"))
 
 
 def record(folder):
     folder.mkdir()
     os.chdir(folder)
-    for name in ("data", "expected", "scratch"):
+    for name in ("data", "expected", "models", "scratch"):
         Path(name).mkdir()
+    os.environ["NUCFL_HOME"] = str(folder / "scratch/home")
     for seed, (name, count) in enumerate(
         zip([*SITES, "new", "later"], (150, 120, 100, 40, 80), strict=True)
     ):
         write_table(name, count, seed)
     paths = [f"data/{name}.csv" for name in SITES]
     record_run(paths[:2])
+    record_outcomes()
     record_site(paths)
     record_private(paths[:2])
-    record_masked(paths)
+    record_default(paths)
 
     # Pages and plots are large, and are drawn again from the rest.
     for path in [Path("scratch"), *Path().rglob("plots"), *Path().rglob("tables")]:
         shutil.rmtree(path, ignore_errors=True)
-    for path in [*Path().rglob("report.html"), *Path().rglob("lock")]:
+    for path in [*Path().rglob("*.html"), *Path().rglob("lock"), *Path().rglob(".*.nucfl")]:
         path.unlink()
     for path in Path().rglob("config.toml"):
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+    with closing(sqlite3.connect("private/home/ledger.sqlite", isolation_level=None)) as ledger:
+        for own, plain in ((f"{Path.cwd()}/", ""), (f"host {platform.node()} ", "host sample ")):
+            change = "UPDATE places SET place = CAST(replace(CAST(place AS TEXT), ?, ?) AS BLOB)"
+            ledger.execute(change, (own, plain))
+        ledger.execute("VACUUM")
 
 
 if __name__ == "__main__":

@@ -18,16 +18,10 @@ from nucfl.compare.results import build_tables, results_of
 from nucfl.compare.runner import run_cell
 from nucfl.compare.sweep import Cell, jobs_of
 from nucfl.report import write_report
-from nucfl.report.drawing import Gallery
 from nucfl.runs.events import RunFinished
 from nucfl.runs.folder import RunFolder
 from nucfl.study.config import load_config
 from nucfl.tracking import list_scalars
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr(Gallery, "add", lambda self, name, figure: None)
 
 
 @pytest.fixture
