@@ -12,11 +12,11 @@ from nucfl.calibration.metrics import Floats
 from nucfl.evaluation.evaluator import MeasuredDecision, Measurement, Metrics
 from nucfl.evaluation.intervals import exact_interval
 from nucfl.evaluation.risk_metrics import (
-    FEWEST_OUTCOMES,
     Agreement,
     ClinicalMetrics,
     OperatingPoint,
 )
+from nucfl.evaluation.survival import SurvivalMetrics
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.report.drawing import AFTER, BEFORE, COLOURS, GREY, WIDTH, Gallery, canvas
 from nucfl.report.outcomes import plot_kaplan_meier
@@ -280,6 +280,12 @@ def sites_calibration(
     return figure
 
 
+def _plot_curve(curve: SurvivalMetrics | list[Agreement] | None) -> Figure | None:
+    if isinstance(curve, SurvivalMetrics):
+        return plot_kaplan_meier(curve)
+    return plot_risk_curve(curve) if curve else None
+
+
 def describe_model(
     gallery: Gallery,
     task: Task,
@@ -298,12 +304,8 @@ def describe_model(
     has_bins = "reliability" in sections
     figures = plot_model(metrics, method, thresholds.max_error, untouched, has_bins)
     figures["risk-by-site"] = plot_places({name: own for name, own in sites if own})
-    if metrics and metrics.survival:
-        figures["kaplan-meier"] = plot_kaplan_meier(metrics.survival)
-    for number, own in enumerate(metrics.findings.values() if metrics else (), 1):
-        risks = own.clinical if own else None
-        is_shown = risks and min(risks.observed, risks.rows - risks.observed) >= FEWEST_OUTCOMES
-        figures[f"finding-{number}"] = plot_risk_curve(risks.curve) if risks and is_shown else None
+    for name, curve in task.list_curves(metrics).items() if metrics else ():
+        figures[name] = _plot_curve(curve)
     overviews = {name: task.tabulate_overview(own) for name, own in external.items()}
     return {
         "outcome": getattr(task, "outcome", None),

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
-from nucfl.errors import listing
+from nucfl.tasks.reporting import TaskReporting
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     from nucfl.calibration.query import Predictions, Query, Reading
     from nucfl.config.sections import Calibration, Config
     from nucfl.core import Arrays, Federation, Split
-    from nucfl.data.dataset import Dataset
     from nucfl.data.schema.outcome import Outcome
     from nucfl.data.schema.schema import Schema
     from nucfl.evaluation.evaluator import Metrics
@@ -31,18 +28,17 @@ if TYPE_CHECKING:
     from nucfl.evaluation.spending import Measure
     from nucfl.evaluation.thresholds import Guarantees, Thresholds
     from nucfl.evaluation.thresholds.decisions import Decisions
-    from nucfl.evaluation.thresholds.rule import Kind
     from nucfl.evaluation.validation import SiteEstimates
     from nucfl.runs.model import Card, SiteSummary
     from nucfl.runs.records import Importance, RoundMetrics, Summary
     from nucfl.tasks.inputs import Explanation, InputRows
-    from nucfl.tasks.wording import CardParts, Escape, TextTable, Verdict
+    from nucfl.tasks.wording import Escape
 
 Subgroups = Mapping[str, Sequence[str]]  # the levels of each column
 
 
 @dataclass(frozen=True)
-class Task(ABC):
+class Task(TaskReporting):
     """Everything that depends on the kind of label. Get one from `task_of(schema)`.
 
     A site trains with the first group of methods (client/local_round.py), and a server calls the
@@ -320,88 +316,3 @@ class Task(ABC):
     @abstractmethod
     def weigh_own_inputs(self, card: Card, rows: InputRows) -> Importance | None:
         """The inputs' importance on these rows, or None unless they are a table of modest width."""
-
-    # The words of the report and the terminal
-
-    @abstractmethod
-    def risk_class(self, card: Card) -> str | None:
-        """The class whose risk the model gives, or None if it only tells classes apart."""
-
-    @abstractmethod
-    def event(self, config: Config) -> int | None:
-        """The place of the class whose rows count as events, or None if no risk is judged."""
-
-    def state_label(self, config: Config, label: str) -> str:
-        """The line of a study that tells a site what is predicted. `label` says where it stands."""
-        return f"Outcome: {label}, with the classes {', '.join(self.classes)}."
-
-    def count_labels(self, rows: Dataset) -> str:
-        """The line of `nucfl check` that shows what the rows hold."""
-        counts = np.bincount(rows.y, minlength=len(self.classes))
-        classes = (f"{name} ({n:,})" for name, n in zip(self.classes, counts, strict=True))
-        return f"Classes, with their rows: {listing(classes, most=len(counts))}."
-
-    def state_methods(self) -> list[str]:
-        """What a paper's methods must say of this kind of outcome."""
-        return []
-
-    def name_outcome(self, card: Card) -> str:
-        """The label's column and, for a risk, its class."""
-        name = self.risk_class(card)
-        return card.reading.label + ("" if name is None else f" = {name}")
-
-    @abstractmethod
-    def describe_for_card(self, card: Card, metrics: Metrics | None) -> CardParts:
-        """What the model predicts and how well, for its model card."""
-
-    @abstractmethod
-    def title(self, positive: str | None, column: str) -> str:
-        """Name the model, given the class whose risk it reports and the label's column."""
-
-    @abstractmethod
-    def judge(
-        self,
-        metrics: Metrics,
-        method: str,
-        delivered: bool = True,
-        external: Mapping[str, Metrics] | None = None,
-    ) -> Verdict:
-        """Say what the metrics mean. With `delivered`, the reader's model includes `method`."""
-
-    @abstractmethod
-    def state_faults(self, metrics: Metrics | None) -> list[str]:
-        """Warn of a model that is of no use, however well it is calibrated."""
-
-    def tabulate_overview(self, metrics: Metrics) -> TextTable | None:
-        """A table with which the model's page opens."""
-        return None
-
-    @abstractmethod
-    def tabulate_baselines(
-        self, metrics: Metrics, summary: Summary | None = None
-    ) -> TextTable | None:
-        """The model beside simpler ones. With a run's `summary`, also what each stage added."""
-
-    @abstractmethod
-    def find_unprotected(self, thresholds: Thresholds, metrics: Metrics | None) -> dict[Kind, int]:
-        """What the model's file keeps of the shortfalls, as `Thresholds.unprotected`."""
-
-    @abstractmethod
-    def state_shortfalls(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
-        """Warn of rows that a guarantee, though it holds overall, does not protect."""
-
-    @abstractmethod
-    def state_guarantees(self, thresholds: Thresholds, metrics: Metrics | None) -> list[str]:
-        """State the shortfalls, and then each guarantee that the model gives."""
-
-    @abstractmethod
-    def report_sections(self, metrics: Metrics | None) -> list[str]:
-        """The sections of a model's page, in order. Each is a macro of templates/model.html."""
-
-    @abstractmethod
-    def describe_run(self, summary: Summary) -> list[str | TextTable]:
-        """The lines and tables that the terminal shows of a finished run's metrics."""
-
-    @abstractmethod
-    def compare_models(self, summaries: Sequence[SiteSummary]) -> TextTable | None:
-        """The federation's model beside the sites' own, or None if no site measured them."""

@@ -18,6 +18,7 @@ from nucfl.data.schema.schema import Schema
 from nucfl.errors import InputError, listing
 from nucfl.evaluation.evaluator import Metrics
 from nucfl.evaluation.monitoring import MonitoredGuarantee
+from nucfl.evaluation.risk_metrics import Agreement
 from nucfl.evaluation.spending import Measure, Window
 from nucfl.evaluation.thresholds import Thresholds
 from nucfl.evaluation.thresholds.decisions import Decisions
@@ -312,6 +313,13 @@ class Findings(BinaryOutputs):
             f"{100 * thresholds.sensitivity:g}% of its cases, with 95% confidence. One with too "
             "few held-out cases has none, and its flags are left empty."
         ]
+
+    def list_curves(self, metrics: Metrics) -> dict[str, list[Agreement] | None]:
+        judged = results.list_judged(metrics)
+        return {
+            f"finding-{number}": judged[name].curve if name in judged else None
+            for number, name in enumerate(metrics.findings, 1)
+        }
 
     def report_sections(self, metrics: Metrics | None) -> list[str]:
         return ["findings"] if metrics else []

@@ -306,6 +306,9 @@ class TimeToEvent(BinaryOutputs):
         outcomes = parts.outcomes and f"an estimated {parts.outcomes} by the horizon"
         return CardParts(purpose, outcomes, table, [*wording.ASSUMPTIONS, *parts.limits])
 
+    def list_curves(self, metrics: Metrics) -> dict[str, SurvivalMetrics | None]:
+        return {"kaplan-meier": metrics.survival}
+
     def report_sections(self, metrics: Metrics | None) -> list[str]:
         if metrics is None:
             return ["external"]
