@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 import inspect
@@ -67,19 +69,41 @@ class Objective(TaskObjective):
         return loss.add(self.penalty(log_probs, labels), alpha=weight)
 
     def differentiate(self, logits: Tensor, labels: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-        """Cross-entropy and DCA have closed forms, which take a third of autograd's time."""
-        from torch.nn.functional import nll_loss
+        """On a CPU, the closed forms of cross-entropy and DCA take a third of autograd's time."""
+        import torch
 
         penalty = self.penalty if weight else None
-        if self.base or self.shift is not None or not isinstance(penalty, DCA | None):
+        is_usual = not self.base and self.shift is None and isinstance(penalty, DCA | None)
+        if not (is_usual and logits.is_cpu):
             return super().differentiate(logits, labels, weight)
-        log_probs, column = logits.log_softmax(1), labels.unsqueeze(1)
-        loss, probs = nll_loss(log_probs, labels), log_probs.exp()
-        slopes = probs.scatter(1, column, -1.0, reduce="add")
-        if penalty:
-            gap, gap_slopes = penalty.differentiate(probs, column)
-            loss, slopes = loss.add_(gap, alpha=weight), slopes.add_(gap_slopes, alpha=weight)
-        return loss, slopes.div_(labels.shape[0])
+        loss, slopes = _differentiate_dca(logits.numpy(), labels.numpy(), weight if penalty else 0)
+        return torch.scalar_tensor(loss), torch.from_numpy(slopes)
+
+
+def _differentiate_dca(
+    logits: NDArray[np.float32], labels: NDArray[np.int64], weight: float
+) -> tuple[float, NDArray[np.float32]]:
+    """Of cross-entropy + weight x DCA. NumPy's calls cost less than PyTorch's on so few values."""
+    import numpy as np
+
+    count, predicted = len(labels), logits.argmax(1)
+    rows = np.arange(count)
+    with np.errstate(invalid="ignore"):  # a loss that is NaN ends the round with its cause
+        shifted = logits - logits[rows, predicted][:, None]
+    slopes = np.exp(shifted)
+    totals = slopes.sum(1)
+    loss = float((np.log(totals) - shifted[rows, labels]).sum())
+    if weight:
+        confidence = 1 / totals
+        gap = float(confidence.sum()) - int(np.count_nonzero(predicted == labels))
+        loss += weight * abs(gap)
+        pull = confidence * (weight * ((gap > 0) - (gap < 0)))
+        slopes *= ((1 - pull) * confidence)[:, None]
+        slopes[rows, predicted] += pull
+    else:
+        slopes /= totals[:, None]
+    slopes[rows, labels] -= 1
+    return loss / count, slopes / count
 
 
 def choose_base_loss(calibration: Calibration) -> Loss | None:

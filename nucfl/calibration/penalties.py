@@ -42,13 +42,6 @@ class DCA(PenaltyMethod):
         # nll_loss selects, averages and negates in one operation, which is faster than three.
         return (accuracy + nll_loss(log_probs.exp(), predicted)).abs()
 
-    def differentiate(self, probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The penalty, and its gradient in the logits times their rows. Labels are a column."""
-        confidence, predicted = probs.max(1, keepdim=True)
-        gap = confidence.where(predicted != labels, confidence - 1).mean()
-        signed = confidence.mul_(gap.sign())
-        return gap.abs_(), (probs * signed).neg_().scatter_add_(1, predicted, signed)
-
 
 class MDCA(PenaltyMethod):
     """DCA's gap for each class, averaged (Hebbalaguppe et al. 2022)."""

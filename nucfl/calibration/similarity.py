@@ -1,16 +1,22 @@
 """NUCFL's weight beta: how much a site's update resembles the federation's previous one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from statistics import fmean
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 REVERSED_CAP = 10.0
 # A Gram matrix is rows x rows, so a taller tensor is compared on evenly spaced rows.
 MAX_ROWS = 2048
+
+Matrix = NDArray[np.float32]
 
 
 class Similarity:
@@ -18,56 +24,68 @@ class Similarity:
 
     def __init__(self, kind: str, reference: Sequence[Tensor]) -> None:
         self._kind = kind
-        self._reference = self._embed(reference)
-        self._squares = _dots(self._reference, self._reference)
+        with _on_one_thread():
+            self._reference = [(own, float(own.dot(own))) for own in self._embed(reference)]
 
     def __call__(self, update: Sequence[Tensor]) -> float:
         """A number in [0, 1], and 0 where either update is zero."""
-        own = self._embed(update)
-        sums = np.stack([_dots(self._reference, own), self._squares, _dots(own, own)], 1)
-        if self._kind == "cosine":
-            sums = sums.sum(0, keepdims=True)
-        cross, left, right = sums[np.isfinite(sums).all(1) & (sums[:, 1:] > 0).all(1)].T
-        return float(np.clip((cross / np.sqrt(left * right)).mean(), 0, 1)) if len(cross) else 0.0
+        with _on_one_thread():
+            pairs = zip(self._reference, self._embed(update), strict=True)
+            sums = [(float(a.dot(b)), square, float(b.dot(b))) for (a, square), b in pairs]
+        if self._kind == "cosine" and sums:
+            sums = [tuple(np.sum(sums, 0).tolist())]
+        cosines = [
+            cross / math.sqrt(left * right)
+            for cross, left, right in sums
+            if math.isfinite(cross) and 0 < left < math.inf and 0 < right < math.inf
+        ]
+        return min(max(fmean(cosines), 0.0), 1.0) if cosines else 0.0
 
-    def _embed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _embed(self, tensors: Sequence[Tensor]) -> list[Any]:
         if self._kind == "cosine":
             return [tensor.reshape(-1) for tensor in tensors]
         gram = _rbf_gram if self._kind == "rbf-cka" else _linear_gram
-        return [
-            gram(tensor.flatten(1)[:: math.ceil(len(tensor) / MAX_ROWS)]).reshape(-1)
-            for tensor in tensors
-            if tensor.ndim >= 2 and len(tensor) >= 2
-        ]
+        return [gram(own).ravel() for own in tensors if own.ndim >= 2 and own.shape[0] >= 2]
 
 
-def _dots(left: Sequence[Tensor], right: Sequence[Tensor]) -> NDArray[np.float64]:
-    dots = [a.dot(b) for a, b in zip(left, right, strict=True)]
-    return torch.stack(dots).cpu().numpy().astype(np.float64) if dots else np.zeros(0)
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """NumPy's sums are then the same on every engine. A zero update's NaN is left out later."""
+    with _find_blas().limit(limits=1), np.errstate(all="ignore"):
+        yield
 
 
-def _linear_gram(rows: Tensor) -> Tensor:
-    centred = rows - rows.mean(0)
+@cache
+def _find_blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _linear_gram(tensor: Tensor) -> Matrix:
+    # NumPy multiplies out only one triangle of a Gram matrix, which PyTorch cannot.
+    rows: Any = tensor.float().numpy() if tensor.is_cpu else tensor
+    rows = rows.reshape(len(rows), -1)[:: math.ceil(len(rows) / MAX_ROWS)]
+    centred = rows - rows.sum(0) / len(rows)
     gram = centred @ centred.T
     # CKA ignores scale. Removing it here keeps the later squares inside float32.
-    return gram.div_(gram.trace())
+    gram /= gram.trace()
+    return np.asarray(gram if tensor.is_cpu else gram.cpu())
 
 
-def _rbf_gram(rows: Tensor) -> Tensor:
-    gram = _linear_gram(rows)
-    lengths = gram.diagonal().clone()
-    distances = gram.mul_(-2).add_(lengths).add_(lengths[:, None]).clamp_min_(0)
-    kernel = distances.div_(-2 * _median(distances)).exp_()
+def _rbf_gram(tensor: Tensor) -> Matrix:
+    gram = _linear_gram(tensor)
+    lengths = gram.diagonal()
+    distances = np.maximum(lengths + lengths[:, None] - 2 * gram, 0)
+    kernel = np.exp(distances / (-2 * _median(distances)))
     means = kernel.mean(0)
-    return kernel.sub_(means).sub_(means[:, None]).add_(means.mean())
+    return np.asarray(kernel - means - means[:, None] + means.mean())
 
 
-def _median(values: Tensor) -> float:
-    # Several times quicker than torch.median, which also skips the mean of the middle pair.
-    middle = values.numel() // 2
-    parted = np.partition(values.cpu().numpy(), middle, axis=None)
+def _median(values: Matrix) -> float:
+    # Several times quicker than np.median, which partitions twice.
+    middle = values.size // 2
+    parted = np.partition(values, middle, axis=None)
     upper = float(parted[middle])
-    return upper if values.numel() % 2 else (upper + float(parted[:middle].max())) / 2
+    return upper if values.size % 2 else (upper + float(parted[:middle].max())) / 2
 
 
 class Beta:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
+from nucfl.cli.arguments import ConfigArgument, ResumeOption, SetOption, TrackOption, set_option
 from nucfl.errors import InputError, NoSourceError, listing, suggestion
 from nucfl.runtime.home import home_folder
 from nucfl.runtime.terminal import show, word_command

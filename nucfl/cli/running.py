@@ -1,13 +1,12 @@
-"""What the commands share: their arguments, and launching a run with its progress shown."""
+"""Launching a run from the command line, with its progress shown."""
 
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
-from typer import Argument, Option
 
 from nucfl.config.plugins import is_custom
 from nucfl.config.sections import Config
@@ -17,23 +16,6 @@ from nucfl.runtime.terminal import show, word_command
 
 if TYPE_CHECKING:
     from nucfl.runs.events import Listener
-
-
-def set_option(help: str) -> object:
-    return Option("--set", metavar="KEY=VALUE", help=help)
-
-
-ConfigArgument = Annotated[
-    Path | None, Argument(help="A TOML file. Every key has a default.", show_default=False)
-]
-SetOption = Annotated[list[str] | None, set_option("Change one key, as in strategy.name=scaffold.")]
-ResumeOption = Annotated[
-    bool, Option("--resume", help="Continue the run in --out from its last finished round.")
-]
-TrackOption = Annotated[
-    list[str] | None,
-    Option(metavar="mlflow|tensorboard", help="Log the run there too. May be repeated."),
-]
 
 
 def run_and_show(

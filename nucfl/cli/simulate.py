@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from nucfl.cli.running import ConfigArgument, ResumeOption, SetOption, TrackOption
+from nucfl.cli.arguments import ConfigArgument, ResumeOption, SetOption, TrackOption
 from nucfl.errors import InputError, RunError
 from nucfl.runtime.terminal import show
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from nucfl.cli.running import set_option
+from nucfl.cli.arguments import set_option
 from nucfl.runtime.terminal import show
 
 ALARM = 3
