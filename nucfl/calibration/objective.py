@@ -88,11 +88,11 @@ def _differentiate_dca(
 
     count, predicted = len(labels), logits.argmax(1)
     rows = np.arange(count)
-    with np.errstate(invalid="ignore"):  # a loss that is NaN ends the round with its cause
+    with np.errstate(all="ignore"):  # a loss that is not finite ends the round with its cause
         shifted = logits - logits[rows, predicted][:, None]
-    slopes = np.exp(shifted)
-    totals = slopes.sum(1)
-    loss = float((np.log(totals) - shifted[rows, labels]).sum())
+        slopes = np.exp(shifted)
+        totals = slopes.sum(1)
+        loss = float((np.log(totals) - shifted[rows, labels]).sum())
     if weight:
         confidence = 1 / totals
         gap = float(confidence.sum()) - int(np.count_nonzero(predicted == labels))
