@@ -96,7 +96,8 @@ def time_nucfl(folder):
             )
         processes.run(
             f"nucfl server kits/server --out run --set rounds={ROUNDS} --set data.holdout=0 "
-            f"--set training.epochs={EPOCHS} --set data.test_source=a.npz --set posthoc.method=none"
+            f"--set training.epochs={EPOCHS} --set data.test_source=test.npz "
+            "--set posthoc.method=none"
         )
     rounds = [json.loads(line) for line in (folder / "run/rounds.jsonl").read_text().splitlines()]
     assert all(len(record["clients"]) == len(SITES) for record in rounds)
@@ -139,7 +140,7 @@ def main():
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for site in SITES:
+        for site in (*SITES, "test"):
             pixels = rng.integers(256, size=(ROWS, 28, 28), dtype=np.uint8)
             np.savez(folder / f"{site}.npz", x=pixels, y=rng.integers(10, size=ROWS))
         # The first round loads and warms things up, on both sides.

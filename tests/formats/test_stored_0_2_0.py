@@ -46,6 +46,7 @@ def test_a_simulated_site_keeps_its_own_model():
     assert risks == pytest.approx(pd.read_csv("expected/run-south.csv")["p_ill"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on():
     nucfl.run({"rounds": 6}, "run", "inline", resume=True)
     assert weights_of("run") == pytest.approx(np.loadtxt("expected/run-resumed.txt"), abs=1e-5)
@@ -58,12 +59,14 @@ def test_a_monitors_history_counts_no_row_twice():
         assert found.rows_so_far == stored + added
 
 
+@pytest.mark.slow
 def test_real_sites_resume_to_the_unbroken_weights_on_their_stored_approval(run):
     sites = default_sites(PATHS, "default", approve=None)
     result = run(DEFAULT | {"strategy.timeout": 1}, Path("default/run"), sites, resume=True)
     assert result.vector == pytest.approx(np.loadtxt("expected/default.txt"), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_withdrawal_is_held_against_the_stored_record_of_differences(run):
     pd.read_csv(PATHS[0])[1:].to_csv(PATHS[0], index=False)
     result = run(DEFAULT, engine=default_sites(PATHS, "default", approve="any"))

@@ -294,6 +294,7 @@ def test_a_column_that_the_operator_ignores_has_no_other_role(tmp_path, asked, k
     assert len(read_site(path, options, own=ReadOptions(**own | asked))) == 60
 
 
+@pytest.mark.slow
 def test_a_site_that_counts_on_many_sites_joins_no_small_sum(run, tmp_path):
     paths = save(tmp_path, **{f"s{k}": patients(40, k) for k in range(10)})
     sites = floored_sites(paths, tmp_path / "state")
