@@ -138,6 +138,11 @@ class ReadOptions(_FileKeys):
     def _lists_findings(self) -> bool:
         return bool(self.findings)
 
+    def in_use(self) -> "ReadOptions":
+        """That a column was as intended in training says nothing of its unit in a later file."""
+        kept = [name for name in self.confirm if name in (EVERY_INPUT, *self.confirmed_anew)]
+        return self.model_copy(update={"confirm": kept})
+
     def for_site(self, name: str | None) -> Self:
         """For a file that holds this one site's rows."""
         if name is None:

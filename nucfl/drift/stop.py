@@ -32,7 +32,6 @@ def stop_if_shifted(
     rows: NewDataset, schema: Schema, reference: InputReference | None, options: ReadOptions
 ) -> None:
     """Raise one error that names every column that would make the predictions wrong."""
-    options = _for_new_file(options)
     if stops := find_shifts(rows, schema, reference, options):
         told = [f"- {stop.message}" for stop in stops[:_MOST_TOLD]]
         if others := [str(stop.subject) for stop in stops[_MOST_TOLD:]]:
@@ -45,7 +44,6 @@ def stop_if_shifted(
 
 def refuse_unread(rows: NewDataset, options: ReadOptions) -> None:
     """For a caller that makes no comparison: a column of words has no numbers to predict from."""
-    options = _for_new_file(options)
     unread = (each for each in unconfirmed(rows.findings, options) if each.columns)
     raise_stops(unread, rows.origin, options)
 
@@ -54,7 +52,6 @@ def find_shifts(
     rows: NewDataset, schema: Schema, reference: InputReference | None, options: ReadOptions
 ) -> list[Stop]:
     """Each stop's subject is its column. All its remedies are needed, and are no alternatives."""
-    options = _for_new_file(options)
     stops = unconfirmed((each for each in rows.findings if isinstance(each, Stop)), options)
     read = [stop for stop in stops if isinstance(stop, Stop)]
     if len(rows) < FEWEST_COMPARED or schema.backbone or EVERY_INPUT in options.confirm:
@@ -73,12 +70,6 @@ def find_shifts(
     if not names or (is_of_few(sample, inputs) if schema.columns else is_stray):
         return read
     return read + [_word(shift, options, bool(schema.columns)) for shift in shifted]
-
-
-def _for_new_file(options: ReadOptions) -> ReadOptions:
-    """That a column was as intended in training says nothing of its unit in a later file."""
-    kept = [name for name in options.confirm if name in (EVERY_INPUT, *options.confirmed_anew)]
-    return options.model_copy(update={"confirm": kept})
 
 
 def _has_moments(inputs: Sequence[Expected]) -> bool:

@@ -15,6 +15,7 @@ from nucfl.cli import main
 from nucfl.config.data import ReadOptions
 from nucfl.data import read_site
 from nucfl.data.schema.merging import merge_schemas
+from nucfl.drift.stop import find_shifts
 from nucfl.errors import InputError
 from nucfl.models.building import build_module
 from nucfl.runs.model import Card, load_model, save_model
@@ -264,3 +265,11 @@ def test_a_shifted_table_stops_whatever_the_study_confirmed(hospitals, tmp_path)
     for name in ("age", "*"):
         confirmed = nucfl.load(tmp_path, reading={"data.confirm": [name]})
         assert len(confirmed.predict(shifted)) == len(NEW)
+
+
+def test_a_validations_own_confirm_settles_its_stop(hospitals):
+    """A study of a given model compares its sites' rows under the study's options."""
+    model = nucfl.load(hospitals)
+    rows, schema = model.read(OTHERS["age"](NEW)), model.card.data_schema
+    assert [stop.subject for stop in find_shifts(rows, schema, None, ReadOptions())] == ["age"]
+    assert not find_shifts(rows, schema, None, ReadOptions(confirm=["age"]))

@@ -71,7 +71,9 @@ def _check_without_labels(findings: Findings, card: Card, rows: NewRows, history
     new = monitoring.output_histograms(card.federation_calibrator(logits))
     share = share_of_look(history.number_file(new.tobytes()))
     level = LEVELS["inputs"] * share
-    inputs = compare_inputs(data, card.data_schema, card.input_reference, card.reading, level)
+    inputs = compare_inputs(
+        data, card.data_schema, card.input_reference, card.reading.in_use(), level
+    )
     if inputs.shifts or inputs.people >= FEWEST_COMPARED:
         findings.inputs = inputs
         inputs.alarm &= bool(inputs.shifts) or _is_of_one_site(card, inputs.is_own)

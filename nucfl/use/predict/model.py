@@ -215,9 +215,9 @@ class Model:
             options = for_new_file(source, options, self.study)
         rows = read(source, options, schema, backbone=backbone, keep=keep)
         if stops:
-            stop_if_shifted(rows, schema, self.card.input_reference, options)
+            stop_if_shifted(rows, schema, self.card.input_reference, options.in_use())
         if keep != "labels":  # `adapt` and `monitor` put these among their own notes
-            refuse_unread(rows, options)
+            refuse_unread(rows, options.in_use())
             for finding in (each for each in rows.findings if not isinstance(each, Stop)):
                 log.warning(finding.about(rows.origin))
         return refer_rows(rows, Guard(schema, self.own_domain(rows)) if is_own else self.guard)
