@@ -12,7 +12,7 @@ from nucfl.data.dataset import Dataset
 from nucfl.data.dictionary.names import find_near
 from nucfl.data.findings import Finding, Mend, Remedy, Stop, data_error
 from nucfl.data.schema.features import SUREST, Column
-from nucfl.data.schema.floors import FEWEST_PUBLISHED
+from nucfl.data.schema.floors import word_count
 from nucfl.data.schema.naming import column_key
 from nucfl.data.tables import numbers as written
 from nucfl.data.tables.table import Cells, Mask, Table
@@ -47,9 +47,8 @@ def find_risks(table: Table, options: ReadOptions, at_site: bool) -> RiskColumn:
     if not (kept := ~np.isnan(risks)).any():
         problem = f"has no value in {cells.heading}, which {KEY} names."
         raise data_error("bad-values", problem, KEY, origin=table.origin)
-    if gaps := np.count_nonzero(~kept):
-        # A simulation's notes are published.
-        count = f"{gaps:,}" if at_site or gaps >= FEWEST_PUBLISHED else f"Under {FEWEST_PUBLISHED}"
+    if gaps := int(np.count_nonzero(~kept)):
+        count = f"{gaps:,}" if at_site else word_count(gaps).capitalize()
         findings.append(Mend(f"{count} rows have no {cells.heading}, and are left out."))
     if np.isin(risks, (0, 1)).any():
         message = f"In {cells.heading}, a risk of exactly 0 or 1 has no log-odds."
